@@ -1,0 +1,49 @@
+//! Llama 2 and 3, SmolLM2, Mistral, Mixtral and MiniCPM5.
+
+use std::f32::consts::TAU;
+
+use super::{Config, Family, NewKeys, RopePairs};
+
+pub(super) const LLAMA: Family = Family {
+    name: "llama",
+    classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MixtralForCausalLM", "LlamaModel"],
+    names: &[
+        ("~.block_sparse_moe.gate", "ffn_gate_inp"),
+        ("~.block_sparse_moe.experts.#.w1", "ffn_gate_exps"),
+        ("~.block_sparse_moe.experts.#.w3", "ffn_up_exps"),
+        ("~.block_sparse_moe.experts.#.w2", "ffn_down_exps"),
+    ],
+    biases: &["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down"],
+    rope_pairs: RopePairs::Adjacent,
+    reorders_qk: true,
+    convert,
+    ..Family::PLAIN
+};
+
+fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    let head_dim = NewKeys::bounded("head_dim", config.head_dim()?)?;
+    keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
+    keys.set("rope.dimension_count", head_dim);
+    let rope = config.rope("full_attention")?;
+    if rope.rope_type()? == "llama3" {
+        keys.rope_divisors = Some(llama3_divisors(&rope, head_dim)?);
+    }
+    Ok(())
+}
+
+/// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+fn llama3_divisors(rope: &Config, head_dim: u32) -> Result<Vec<f32>, String> {
+    let setting = |key, default: f32| rope.optional(key).map(|value| value.unwrap_or(default));
+    let (base, factor) = (setting("rope_theta", 1e4)?, setting("factor", 8.0)?);
+    let (low, high) = (setting("low_freq_factor", 1.0)?, setting("high_freq_factor", 4.0)?);
+    let context = setting("original_max_position_embeddings", 8192.0)?;
+    let divisor = |pair: u32| match context / (TAU * base.powf((2 * pair) as f32 / head_dim as f32)) {
+        turns if turns > high => 1.0,
+        turns if turns < low => factor,
+        turns => {
+            let blend = (turns - low) / (high - low);
+            1.0 / ((1.0 - blend) / factor + blend)
+        }
+    };
+    Ok((0..head_dim / 2).map(divisor).collect())
+}

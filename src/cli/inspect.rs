@@ -1,0 +1,226 @@
+//! `ggmill inspect`
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use regex::Regex;
+
+use super::terminal::{self, Bars, printable, quantity, row, table};
+use super::{Outcome, written};
+use crate::arch::layer_of;
+use crate::error::{Error, Result};
+use crate::gguf::{TensorInfo, Value};
+use crate::inspect::{self, Contents, Statistics, Summary};
+use crate::source::Source;
+use crate::text;
+
+const SHOWN_ELEMENTS: usize = 5;
+const SHOWN_CHARACTERS: usize = 72;
+
+/// Show what a model holds: summary, metadata and tensors
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  ggmill inspect smol.gguf -c 4096\n  ggmill inspect smol.gguf --key tokenizer.chat_template > template.jinja"
+)]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(value_name = "FILE")]
+    source: PathBuf,
+    /// Print JSON, with the members of `gguf-dump --json` and a summary
+    #[arg(long)]
+    json: bool,
+    /// Print JSON, with the values of arrays
+    #[arg(long)]
+    json_array: bool,
+    /// Leave out the tensors
+    #[arg(long)]
+    no_tensors: bool,
+    /// Give the memory needed for this context; 0 is the model's own [default: that, up to 8192]
+    #[arg(short, long = "ctx-size", value_name = "N")]
+    context: Option<usize>,
+    /// Shorten nothing, and list each layer's tensors
+    #[arg(short, long)]
+    all: bool,
+    /// Show only the keys and tensors whose names match this regular expression
+    #[arg(long, value_name = "PATTERN")]
+    filter: Option<Regex>,
+    /// Print only this key's value, raw; an array as JSON
+    #[arg(long, conflicts_with_all = ["stats", "filter"])]
+    key: Option<String>,
+    /// Read this tensor, and print statistics of its values
+    #[arg(long, value_name = "TENSOR", conflicts_with = "filter")]
+    stats: Option<String>,
+}
+
+fn summary_table(summary: &Summary) -> String {
+    let active = summary
+        .active_parameters
+        .map_or(String::new(), |active| format!(", of which {} are active for a token", quantity(active)));
+    let layers = summary.layers.map_or(String::new(), |layers| format!(", {layers} layers"));
+    let label = summary.file_type.as_ref().map_or(String::new(), |label| format!(", labelled {label}"));
+    let splitter = summary.pre_tokenizer.as_ref().map_or(String::new(), |pre| format!(" ({pre})"));
+    let memory = summary.memory.as_ref().map(|memory| {
+        let (total, cache) = (text::size(memory.total_bytes), text::size(memory.kv_cache_bytes));
+        format!("{total} at a context of {}, of which {cache} is the key-value cache", memory.context)
+    });
+    let lines = [
+        ("Name", summary.name.clone()),
+        ("Family", summary.architecture.as_ref().map(|family| format!("{family}{layers}"))),
+        ("Parameters", Some(format!("{}{active}", quantity(summary.parameters)))),
+        ("Context", summary.context_length.map(|tokens| format!("{tokens} tokens"))),
+        (
+            "Tokenizer",
+            summary
+                .tokenizer
+                .as_ref()
+                .map(|model| format!("{model}{splitter}, {} tokens", summary.vocabulary.unwrap_or(0))),
+        ),
+        ("Chat template", Some(if summary.chat_template { "yes" } else { "no" }.into())),
+        ("Memory to run", memory),
+        ("Shards", (summary.shards > 1).then(|| summary.shards.to_string())),
+        (
+            "Weights",
+            Some(format!(
+                "{} at {:.2} bits per weight{label}",
+                text::size(summary.tensor_bytes),
+                summary.bits_per_weight
+            )),
+        ),
+    ];
+    let facts = table("ll", lines.into_iter().filter_map(|(label, fact)| Some(row![label, fact?])));
+    let gaps = summary.incomplete.iter().map(|gap| format!("\nINCOMPLETE: {}", printable(gap)));
+    format!("{facts}\n{}{}", written::type_table(&summary.types), String::from_iter(gaps))
+}
+
+/// A value on one line, cut short unless `whole`.
+pub(super) fn describe(value: &Value, whole: bool) -> String {
+    match value {
+        Value::Array(array) => {
+            let shown = if whole { array.len() } else { SHOWN_ELEMENTS.min(array.len()) };
+            let quoted = |item: Value| {
+                if item.as_text().is_some() { format!("\"{}\"", describe(&item, whole)) } else { item.to_string() }
+            };
+            let items = array.iter().take(shown).map(quoted).chain((shown < array.len()).then(|| "…".into()));
+            format!("[{}]", Vec::from_iter(items).join(", "))
+        }
+        _ => match value.to_string() {
+            text if whole || text.chars().count() <= SHOWN_CHARACTERS => text,
+            text => format!("{text:.SHOWN_CHARACTERS$}… ({} bytes)", text.len()),
+        },
+    }
+}
+
+/// Such as "0-3,5".
+fn runs(layers: &[usize]) -> String {
+    let run = |run: &[usize]| if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() };
+    Vec::from_iter(layers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(run)).join(",")
+}
+
+/// With `fold`, the tensors that differ only in their layer share a line.
+fn tensor_table<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, fold: bool) -> String {
+    let mut lines = IndexMap::<_, (&TensorInfo, Vec<usize>)>::new();
+    for tensor in tensors {
+        let (layer, name) =
+            layer_of(&tensor.name).filter(|_| fold).map_or((None, &*tensor.name), |(layer, rest)| (Some(layer), rest));
+        lines.entry((layer.is_some(), name, &tensor.shape, tensor.ty)).or_insert((tensor, Vec::new())).1.extend(layer);
+    }
+    let lines = lines.into_iter().map(|((_, name, ..), (first, mut layers))| {
+        layers.sort_unstable();
+        let (shape, size) = (written::shape(&first.shape), text::size(first.byte_len));
+        match layers.len() {
+            0 | 1 => row![first.name, shape, first.ty, size],
+            _ => row![format!("blk.*.{name}"), shape, first.ty, size, format!("layers {}", runs(&layers))],
+        }
+    });
+    table("lrlrl", [row!["Tensor", "Shape", "Type", "Size", ""]].into_iter().chain(lines))
+}
+
+impl Args {
+    fn wants(&self, name: &str) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.is_match(name))
+    }
+
+    fn text(&self, contents: &Contents, summary: &Summary) -> String {
+        let keys = Vec::from_iter(contents.first().metadata.iter().filter(|(key, _)| self.wants(key)));
+        let kind = |value: &Value| {
+            if matches!(value, Value::Array(_)) { value.to_string() } else { value.value_type().name().into() }
+        };
+        // Values can be megabytes long, so they stay out of the table, which would pad every line to match.
+        let labels = table(
+            "ll",
+            [row!["Key", "Type", "|"]]
+                .into_iter()
+                .chain(keys.iter().map(|(key, value)| row![format!("{key:.200}"), kind(value), "|"])),
+        );
+        let values =
+            ["Value".into()].into_iter().chain(keys.iter().map(|(_, value)| printable(&describe(value, self.all))));
+        let metadata = labels
+            .lines()
+            .zip(values)
+            .map(|(label, value)| format!("{}{value}", label.strip_suffix('|').unwrap_or(label)));
+
+        let tensors = contents.tensors().filter(|tensor| !self.no_tensors && self.wants(&tensor.name));
+        let sections = [
+            self.filter.is_none().then(|| summary_table(summary)),
+            (!keys.is_empty()).then(|| Vec::from_iter(metadata).join("\n")),
+            tensors.clone().next().map(|_| tensor_table(tensors, !self.all && self.filter.is_none())),
+        ];
+        Vec::from_iter(sections.into_iter().flatten()).join("\n\n")
+    }
+
+    fn show_key(&self, contents: &Contents, key: &str) -> Result<()> {
+        use std::io::IsTerminal;
+        match contents
+            .first()
+            .metadata
+            .get(key)
+            .ok_or_else(|| Error::file(&self.source, format!("it has no key {key}")))?
+        {
+            value if self.json || matches!(value, Value::Array(_)) => terminal::show(inspect::value_to_json(value)),
+            Value::String(bytes) if !std::io::stdout().is_terminal() => terminal::emit(bytes).map(drop),
+            value => terminal::show(Vec::from_iter(value.to_string().lines().map(printable)).join("\n")),
+        }
+    }
+
+    fn show_statistics(&self, name: &str) -> Result<()> {
+        let source = Source::open(&self.source, &Bars::default())?;
+        let tensor =
+            source.tensor(name).ok_or_else(|| Error::file(&self.source, format!("it has no tensor {name}")))?;
+        let statistics = serde_json::json!(Statistics::of(tensor)?);
+        if self.json {
+            return terminal::show_json(&statistics);
+        }
+        let short = |figure: &serde_json::Value| {
+            figure.as_f64().filter(|_| figure.is_f64()).map_or(figure.to_string(), |number| (number as f32).to_string())
+        };
+        let figures = statistics
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(label, figure)| row![label.replace('_', " "), short(figure)]);
+        terminal::show(table(
+            "ll",
+            [row!["tensor", name], row!["shape", written::shape(&tensor.shape)], row!["type", tensor.ty]]
+                .into_iter()
+                .chain(figures),
+        ))
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        if let Some(name) = &self.stats {
+            return self.show_statistics(name).map(|()| Outcome::Done);
+        }
+        let contents = Contents::open(&self.source, &Bars::default())?;
+        let summary = Summary::new(&contents, self.context);
+        match &self.key {
+            Some(key) => self.show_key(&contents, key),
+            None if self.json || self.json_array => {
+                terminal::show_json(&inspect::to_json(&contents, &summary, self.json_array, !self.no_tensors, |name| {
+                    self.wants(name)
+                }))
+            }
+            None => terminal::show(self.text(&contents, &summary)),
+        }?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,101 @@
+//! The command line: a file for each command. Nothing else in the crate prints.
+
+mod bench;
+mod chat;
+mod convert;
+mod inspect;
+mod options;
+mod perplexity;
+mod quantize;
+mod reply;
+mod run;
+mod signals;
+mod terminal;
+mod tokenize;
+mod validate;
+mod written;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::error::Result;
+
+/// How a command ended that did not fail.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Done,
+    /// A check or a quality gate said no.
+    Rejected,
+}
+
+impl Outcome {
+    fn passed_if(passed: bool) -> Self {
+        if passed { Self::Done } else { Self::Rejected }
+    }
+}
+
+#[derive(Parser)]
+#[command(
+    name = "ggmill",
+    version,
+    about,
+    max_term_width = 100,
+    after_help = "\
+A SOURCE is a GGUF file, a Hugging Face checkpoint folder, or a Hub name.
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 a check or quality gate said no.
+
+Example:
+  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0"
+)]
+enum Command {
+    Convert(convert::Args),
+    Quantize(Box<quantize::Args>),
+    Inspect(inspect::Args),
+    Perplexity(perplexity::Args),
+    Validate(validate::Args),
+    Run(run::Args),
+    Chat(chat::Args),
+    Bench(bench::Args),
+    Tokenize(tokenize::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<Outcome> {
+        match self {
+            Self::Convert(args) => args.run(),
+            Self::Quantize(args) => args.run(),
+            Self::Inspect(args) => args.run(),
+            Self::Perplexity(args) => args.run(),
+            Self::Validate(args) => args.run(),
+            Self::Run(args) => args.run(),
+            Self::Chat(args) => args.run(),
+            Self::Bench(args) => args.run(),
+            Self::Tokenize(args) => args.run(),
+        }
+    }
+}
+
+/// Ends the program as clap does, for a mistake that clap cannot see.
+fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
+    let mut program = Command::command();
+    program.build();
+    program
+        .find_subcommand_mut(command)
+        .expect("the command exists")
+        .error(clap::error::ErrorKind::InvalidValue, message)
+        .exit()
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    signals::watch();
+    match command.run() {
+        Ok(Outcome::Done) => ExitCode::SUCCESS,
+        Ok(Outcome::Rejected) => ExitCode::from(3),
+        Err(error) => {
+            terminal::tell(&format!("error: {}", terminal::printable(&error.to_string())));
+            ExitCode::FAILURE
+        }
+    }
+}

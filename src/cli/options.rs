@@ -1,0 +1,81 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+
+use crate::error::{Error, Result};
+use crate::{evaluate, ops, text};
+
+#[derive(clap::Args)]
+pub(super) struct Threads {
+    /// Threads to use [default: one for each physical core]
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    pub threads: Option<i32>,
+}
+
+impl Threads {
+    /// Sets the number for the rest of the program. As in llama.cpp, 0 and -1 mean the default.
+    pub fn apply(&self) -> Result<()> {
+        let count = self.threads.filter(|&count| count > 0).map_or_else(ops::default_threads, |count| count as usize);
+        let built = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
+        built.map_err(|error| Error::Request(format!("cannot start {count} threads: {error}")))
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "text", multiple = false)]
+pub(super) struct Text {
+    /// Read the text from a UTF-8 file
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// The text itself
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+}
+
+impl Text {
+    /// As in llama.cpp, a file's last line end is not part of its text.
+    pub fn read(&self) -> Result<Option<String>> {
+        let Some(path) = &self.file else { return Ok(self.prompt.clone()) };
+        text::read(path).map(|text| Some(text.strip_suffix('\n').unwrap_or(&text).to_owned()))
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Scoring {
+    #[command(flatten)]
+    pub text: Text,
+    /// Tokens in a chunk; the second half of each is scored
+    #[arg(short, long = "ctx-size", value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(4..))]
+    pub context: u32,
+    /// Score at most this many chunks [default: all]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
+    pub chunks: Option<i32>,
+}
+
+impl Scoring {
+    pub fn options(&self) -> Result<evaluate::Options> {
+        let chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
+        Ok(evaluate::Options { text: self.text.read()?, context: self.context as usize, chunks })
+    }
+}
+
+/// Parses a finite number that is not negative.
+pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) -> Result<T, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&number: &T| (0.0..f64::INFINITY).contains(&number.into()))
+        .ok_or("expected a number, 0 or more")
+}
+
+/// Parses a size in decimal units, as llama-gguf-split does: 500M, 2G.
+pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text
+        .trim_end_matches(['B', 'b'])
+        .split_at(text.find(char::is_alphabetic).unwrap_or(0).min(text.trim_end_matches(['B', 'b']).len()));
+    let unit = ["K", "M", "G", "T"]
+        .iter()
+        .position(|known| known.eq_ignore_ascii_case(unit))
+        .map(|power| 1e3f64.powi(power as i32 + 1));
+    let bytes = non_negative::<f64>(number).ok().zip(unit).map(|(number, unit)| (number * unit) as u64);
+    bytes.filter(|&bytes| bytes > 0).ok_or("expected a size such as 500M or 2G")
+}

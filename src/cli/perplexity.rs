@@ -1,0 +1,47 @@
+//! `ggmill perplexity`
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::Outcome;
+use super::options::{Scoring, Threads};
+use super::terminal::{self, Bars};
+use crate::error::Result;
+use crate::evaluate::{self, Estimate};
+use crate::source::Source;
+
+/// Measure a model's perplexity on a text, as llama-perplexity does
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ggmill perplexity -m smol.gguf -f wiki.test.raw --chunks 16", mut_group("text", |group| group.required(true)))]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(short, long, value_name = "SOURCE")]
+    model: PathBuf,
+    #[command(flatten)]
+    scoring: Scoring,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    threads: Threads,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        let (progress, options) = (Bars::default(), self.scoring.options()?);
+        let report = evaluate::validate(&Source::open(&self.model, &progress)?, &[], &options, &progress)?;
+        let (Estimate { value, standard_error }, tokens, chunks) = (report.perplexity, report.tokens, report.chunks);
+        if self.json {
+            terminal::show_json(
+                &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks}),
+            )?;
+        } else {
+            terminal::show(format_args!(
+                "Scored {tokens} tokens in {chunks} chunks\nFinal estimate: PPL = {value:.4} +/- {standard_error:.5}"
+            ))?;
+        }
+        Ok(Outcome::Done)
+    }
+}

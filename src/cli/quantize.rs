@@ -1,0 +1,196 @@
+//! `ggmill quantize`, with llama-quantize's command line.
+
+use std::path::PathBuf;
+
+use super::options::{Scoring, Threads, decimal_size};
+use super::terminal::{self, Bars};
+use super::validate::{self, Gates};
+use super::{Outcome, written, wrong_usage};
+use crate::error::{InFile, Result};
+use crate::model::Model;
+use crate::output::Sharding;
+use crate::quant::TensorType;
+use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
+use crate::quantize::{FileType, Imatrix, Options, Recipe};
+use crate::source::Source;
+use crate::tokenizer::Tokenizer;
+use crate::{evaluate, text};
+
+/// Quantize a GGUF or a checkpoint
+#[derive(clap::Args)]
+#[command(
+    override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]",
+    after_help = "Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
+    group(clap::ArgGroup::new("judging").args(["file", "prompt", "context", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
+)]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    source: PathBuf,
+    /// TYPE is Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, Q6_K, TQ2_0, F32, F16, BF16 or COPY, in any
+    /// case, or its id. OUTPUT defaults to ggml-model-TYPE.gguf beside a GGUF, and to NAME-TYPE.gguf here for a checkpoint
+    #[arg(value_name = "[OUTPUT] TYPE [THREADS]", required = true)]
+    rest: Vec<PathBuf>,
+    #[command(flatten)]
+    threads: Threads,
+    /// Show each tensor's type, the rule behind it and the exact size, and write nothing
+    #[arg(long, conflicts_with = "validate")]
+    dry_run: bool,
+    /// Write shards of at most this much tensor data, such as 500M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = decimal_size, conflicts_with = "keep_split")]
+    split_max_size: Option<u64>,
+    /// Write the same shards as the input has
+    #[arg(long)]
+    keep_split: bool,
+    /// Drop these layers and renumber the rest
+    #[arg(long, value_name = "L0,L1,...", value_delimiter = ',')]
+    prune_layers: Vec<usize>,
+    /// Set a key; TYPE is int, float, bool or str
+    #[arg(long, value_name = "KEY=TYPE:VALUE")]
+    override_kv: Vec<KeyOverride>,
+    /// Accepted for llama-quantize's sake; ggmill never holds a whole tensor
+    #[arg(long, value_name = "MIB")]
+    max_buffer_size: Option<u64>,
+
+    /// Give every matrix the base type, with no mix
+    #[arg(long, help_heading = "Types")]
+    pure: bool,
+    /// Copy output.weight as it is
+    #[arg(long, help_heading = "Types")]
+    leave_output_tensor: bool,
+    /// The type of the output matrix
+    #[arg(long, value_name = "TYPE", value_parser = writable_type, help_heading = "Types")]
+    output_tensor_type: Option<TensorType>,
+    /// The type of the token embedding
+    #[arg(long, value_name = "TYPE", value_parser = writable_type, help_heading = "Types")]
+    token_embedding_type: Option<TensorType>,
+    /// The type of the tensors whose names match a regular expression; the first rule that matches wins
+    #[arg(long, value_name = "PATTERN=TYPE", help_heading = "Types")]
+    tensor_type: Vec<TypeRule>,
+    /// More such rules, separated by white space
+    #[arg(long, value_name = "FILE", help_heading = "Types")]
+    tensor_type_file: Vec<PathBuf>,
+    /// Refuse to substitute another type where rows do not divide into blocks
+    #[arg(long, help_heading = "Types")]
+    strict: bool,
+    /// Accept tensors that are already quantized
+    #[arg(long, help_heading = "Types")]
+    allow_requantize: bool,
+    /// Write TQ2_0 even from weights that are not ternary
+    #[arg(long, help_heading = "Types")]
+    force: bool,
+
+    /// Round with an importance matrix, in GGUF or the older .dat form
+    #[arg(long, value_name = "FILE", help_heading = "Rounding")]
+    imatrix: Option<PathBuf>,
+    /// Use only its entries whose names contain this
+    #[arg(
+        long,
+        value_name = "TEXT",
+        requires = "imatrix",
+        conflicts_with = "exclude_weights",
+        help_heading = "Rounding"
+    )]
+    include_weights: Vec<String>,
+    /// Leave out its entries whose names contain this
+    #[arg(long, value_name = "TEXT", requires = "imatrix", help_heading = "Rounding")]
+    exclude_weights: Vec<String>,
+
+    /// Then compare the result with SOURCE, as `ggmill validate` does
+    #[arg(long, help_heading = "Validation")]
+    validate: bool,
+    #[command(flatten, next_help_heading = "Validation")]
+    scoring: Scoring,
+    #[command(flatten)]
+    gates: Gates,
+}
+
+/// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
+fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i32>), String> {
+    let word = |index: usize| words[index].to_string_lossy();
+    let has_output = words.len() > 2 || (words.len() == 2 && !FileType::is_named_by(&word(0)));
+    let at = usize::from(has_output);
+    if words.len() > at + 2 || (has_output && words[at].extension().is_some_and(|extension| extension == "gguf")) {
+        return Err(
+            "too many arguments; expected SOURCE [OUTPUT] TYPE [THREADS]. Of a split model, give only the first shard"
+                .into(),
+        );
+    }
+    let file_type = word(at).parse().map_err(|error: crate::Error| error.to_string())?;
+    let threads = (words.len() > at + 1).then(|| word(at + 1).parse().ok().filter(|&count| count <= 1024));
+    let threads = threads.map(|count| count.ok_or_else(|| format!("{:?} is not a number of threads", word(at + 1))));
+    Ok((has_output.then(|| words[0].clone()), file_type, threads.transpose()?))
+}
+
+impl Args {
+    fn imatrix(&self) -> Result<Option<Imatrix>> {
+        let Some(path) = &self.imatrix else { return Ok(None) };
+        let mut imatrix = Imatrix::read(path)?;
+        imatrix
+            .select(&self.include_weights, true)
+            .and_then(|()| imatrix.select(&self.exclude_weights, false))
+            .in_file(path)?;
+        Ok(Some(imatrix))
+    }
+
+    fn options(&self, file_type: FileType, source: &Source) -> Result<Options> {
+        let mut type_rules = self.tensor_type.clone();
+        for path in &self.tensor_type_file {
+            for rule in text::read(path)?.split_whitespace() {
+                type_rules
+                    .push(rule.parse().map_err(|problem| format!("in the rule {rule:?}: {problem}")).in_file(path)?);
+            }
+        }
+        let input_shards = if source.is_checkpoint { 1 } else { source.files.len() };
+        let like_input =
+            if self.keep_split && input_shards > 1 { Sharding::LikeInput(input_shards) } else { Sharding::OneFile };
+        Ok(Options {
+            file_type,
+            pure: self.pure,
+            allow_requantize: self.allow_requantize,
+            strict: self.strict,
+            force: self.force,
+            leave_output: self.leave_output_tensor,
+            output_type: self.output_tensor_type,
+            embedding_type: self.token_embedding_type,
+            type_rules,
+            key_overrides: self.override_kv.clone(),
+            imatrix: self.imatrix()?,
+            pruned_layers: self.prune_layers.clone(),
+            sharding: self.split_max_size.map_or(like_input, Sharding::MaxBytes),
+            other_inputs: self.tensor_type_file.iter().chain(&self.scoring.text.file).cloned().collect(),
+        })
+    }
+
+    /// What validation will use, checked now so that it cannot fail after a long job.
+    fn scoring(&self, source: &Source) -> Result<evaluate::Options> {
+        let scoring = self.scoring.options()?;
+        Model::without_layers(source)?;
+        evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, &scoring)?;
+        Ok(scoring)
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        let (output, file_type, threads) =
+            positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
+        Threads { threads: threads.or(self.threads.threads) }.apply()?;
+        let progress = Bars::default();
+        let source = Source::open(&self.source, &progress)?;
+        let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
+        let recipe = Recipe::new(&source, &self.options(file_type, &source)?, &progress)?;
+        if self.dry_run {
+            written::show_plan(&recipe)?;
+            return written::show_summary("Would write", &source, &recipe, &output).map(|()| Outcome::Done);
+        }
+
+        let scoring = self.validate.then(|| self.scoring(&source)).transpose()?;
+        let files = recipe.plan.write(&output, "Quantizing", &progress)?;
+        written::show_summary("Wrote", &source, &recipe, &output)?;
+
+        let Some(scoring) = scoring else { return Ok(Outcome::Done) };
+        terminal::show("")?;
+        let models = [Source::open(&files[0], &progress)?];
+        let judged = validate::Judged::new(&source, &models, &scoring, &self.gates, &progress)?;
+        terminal::show(judged.text())?;
+        Ok(judged.outcome())
+    }
+}

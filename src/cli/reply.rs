@@ -1,0 +1,121 @@
+//! What `run` and `chat` share: their flags, and streaming one reply.
+
+use std::path::PathBuf;
+
+use serde_json::{Map, Value as Json};
+
+use super::options::{Threads, non_negative};
+use super::signals::Interruptible;
+use super::terminal::{self, Bars};
+use crate::error::{InFile, Result};
+use crate::generate::{Ending, Generator, Pace, Reply, Sampler, Sampling};
+use crate::source::Source;
+use crate::tokenizer::{ChatTemplate, Message, Token};
+
+#[derive(clap::Args)]
+pub(super) struct Settings {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(short, long, value_name = "SOURCE")]
+    pub model: PathBuf,
+    /// The most tokens in a reply; -1 is no limit
+    #[arg(short = 'n', long, visible_alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    predict: i64,
+    /// Tokens that the context holds; 0 is the model's own [default: that, up to 8192]
+    #[arg(short, long = "ctx-size", value_name = "N")]
+    context: Option<usize>,
+    /// The system message
+    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
+    system: Option<String>,
+    /// Variables for the chat template, such as '{"enable_thinking":false}'
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Json>>(text))]
+    chat_template_kwargs: Option<Map<String, Json>>,
+    /// Accepted for llama.cpp's sake; templates are always Jinja
+    #[arg(long)]
+    jinja: bool,
+    #[command(flatten)]
+    threads: Threads,
+
+    /// Higher is more varied; 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "X", default_value_t = 0.8, value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    temp: f32,
+    /// Keep the N likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N", default_value_t = 40, help_heading = "Sampling")]
+    top_k: usize,
+    /// Keep the likeliest tokens that together have this probability
+    #[arg(long, value_name = "X", default_value_t = 0.95, value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    top_p: f32,
+    /// Drop tokens less likely than this share of the likeliest
+    #[arg(long, value_name = "X", default_value_t = 0.05, value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    min_p: f32,
+    /// Above 1, makes recent tokens less likely
+    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = penalty, help_heading = "Sampling")]
+    repeat_penalty: f32,
+    /// How many tokens count as recent
+    #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Sampling")]
+    repeat_last_n: usize,
+    /// The same seed gives the same text; -1 is random
+    #[arg(short, long, value_name = "N", default_value_t = -1, allow_negative_numbers = true, help_heading = "Sampling")]
+    seed: i64,
+}
+
+fn penalty(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|penalty| (0.01..=100.0).contains(penalty)).ok_or("expected a number from 0.01 to 100")
+}
+
+impl Settings {
+    pub fn open(&self) -> Result<(Source, Generator)> {
+        self.threads.apply()?;
+        let source = Source::open(&self.model, &Bars::default())?;
+        let Self { temp: temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, .. } = *self;
+        let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n };
+        let seed = u64::try_from(self.seed).unwrap_or_else(|_| fastrand::u64(..));
+        let generator = Generator::new(&source, self.context, Sampler::new(sampling, seed))?;
+        Ok((source, generator))
+    }
+
+    pub fn template(&self, source: &Source) -> Result<Option<ChatTemplate>> {
+        let mut template = ChatTemplate::of(&source.metadata).in_file(&source.path)?;
+        if let Some((template, variables)) = template.as_mut().zip(self.chat_template_kwargs.clone()) {
+            template.variables = variables;
+        }
+        Ok(template)
+    }
+
+    pub fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(|text| Message::new("system", text)).collect()
+    }
+
+    /// Prints a reply as it is written, and then its speeds. Ctrl-C ends it.
+    pub fn stream(&self, generator: &mut Generator, prompt: &[Token]) -> Result<Reply> {
+        let (limit, interruptible) = (usize::try_from(self.predict).unwrap_or(usize::MAX), Interruptible::begin());
+        let reply = generator
+            .reply(prompt, limit, |piece| Ok(terminal::emit(harmless(piece))? && interruptible.may_go_on()))?;
+        if terminal::emit("\n")? {
+            if reply.ending == Ending::ContextFull {
+                terminal::tell(&format!(
+                    "note: the reply stops here because the context of {} tokens is full; raise it with -c",
+                    generator.context()
+                ));
+            }
+            let speed = |pace: Pace| {
+                format!(
+                    "{} tokens, {:.1} per second",
+                    pace.tokens,
+                    pace.tokens as f64 / pace.time.as_secs_f64().max(1e-9)
+                )
+            };
+            terminal::tell(&format!("[prompt: {}; generation: {}]", speed(reply.reading), speed(reply.writing)));
+        }
+        Ok(reply)
+    }
+}
+
+/// A model's words must not steer the terminal. A file or a pipe gets them as they are.
+fn harmless(piece: &str) -> String {
+    use std::io::IsTerminal;
+    let on_terminal = std::io::stdout().is_terminal();
+    piece
+        .chars()
+        .map(|c| if on_terminal && !c.is_whitespace() { terminal::printable(&c.to_string()) } else { c.into() })
+        .collect()
+}

@@ -1,0 +1,52 @@
+//! `ggmill tokenize`
+
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::options::Text;
+use super::terminal::{self, Bars, printable};
+use crate::error::{InFile, Result};
+use crate::source::Source;
+use crate::text;
+use crate::tokenizer::{Controls, Token, Tokenizer};
+
+/// Show the tokens of a text
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ggmill tokenize -m smol.gguf -p \"Hello, world\" --ids", mut_group("text", |group| group.required(true)))]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(short, long, value_name = "SOURCE")]
+    model: PathBuf,
+    #[command(flatten)]
+    text: Text,
+    /// Print only the ids, as a JSON array
+    #[arg(long)]
+    ids: bool,
+    /// Do not begin with BOS, even if the vocabulary asks for it
+    #[arg(long)]
+    no_bos: bool,
+    /// Treat the spelling of a control token as plain text
+    #[arg(long)]
+    no_parse_special: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        // Unlike the other commands, and like llama-tokenize, this keeps a file's last line end.
+        let text = self.text.file.as_deref().map_or_else(|| Ok(self.text.prompt.unwrap_or_default()), text::read)?;
+        let tokenizer = Tokenizer::new(&Source::open(&self.model, &Bars::default())?.metadata).in_file(&self.model)?;
+        let mut tokens = Vec::from_iter(tokenizer.leading_token().filter(|_| !self.no_bos));
+        tokens
+            .extend(tokenizer.encode(&text, if self.no_parse_special { Controls::AsText } else { Controls::AsTokens }));
+
+        let line = |&id: &Token| {
+            let piece = Some(tokenizer.piece(id))
+                .filter(|piece| !piece.is_empty())
+                .unwrap_or_else(|| tokenizer.vocabulary.text(id).into());
+            let shown = str::from_utf8(&piece).map_or_else(|_| piece.escape_ascii().to_string(), printable);
+            format!("{id:6} -> '{shown}'\n")
+        };
+        terminal::emit(if self.ids { format!("{tokens:?}\n") } else { tokens.iter().map(line).collect() })?;
+        Ok(Outcome::Done)
+    }
+}

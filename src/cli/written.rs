@@ -1,0 +1,90 @@
+//! What `convert` and `quantize` say about the file that they write, or would write.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::terminal::{self, row, table};
+use crate::error::Result;
+use crate::inspect::TypeShare;
+use crate::quantize::{FileType, Recipe};
+use crate::source::Source;
+use crate::text;
+
+/// For a checkpoint, in the current folder: its own may be a cache.
+pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
+    if !source.is_checkpoint {
+        return source.path.with_file_name(format!("ggml-model-{file_type}.gguf"));
+    }
+    let name: String = source.metadata.required("general.name").unwrap_or_default();
+    format!("{}-{file_type}.gguf", name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")).into()
+}
+
+pub(super) fn shape(sizes: &[usize]) -> String {
+    sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" × ")
+}
+
+pub(super) fn type_table(shares: &[TypeShare]) -> String {
+    let (weights, _) = TypeShare::totals(shares);
+    let line = |share: &TypeShare| {
+        let percent = 100.0 * share.weights as f64 / weights.max(1) as f64;
+        row![
+            "",
+            share.name,
+            format!("{} tensors", share.tensors),
+            text::size(share.bytes),
+            format!("{percent:.1}% of weights")
+        ]
+    };
+    table("llrrr", shares.iter().map(line))
+}
+
+/// Each tensor's type, with the rule that chose it.
+pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
+    let lines = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
+        let substituted =
+            choice.instead_of.map_or(String::new(), |wanted| format!("; rows do not divide into {wanted} blocks"));
+        let importance = if tensor.importance.is_some() { "; with imatrix" } else { "" };
+        row![
+            tensor.name,
+            shape(&tensor.shape),
+            tensor.origin.ty,
+            tensor.ty,
+            tensor.byte_len(),
+            format!("{}{substituted}{importance}", choice.rule)
+        ]
+    });
+    let header = row!["Tensor", "Shape", "From", "To", "Bytes", "Rule"];
+    terminal::show(format_args!("{}\n", table("lrllrl", [header].into_iter().chain(lines))))
+}
+
+/// `verb` says what happens to the files, such as "Wrote".
+pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<()> {
+    let mut lines = Vec::new();
+    for shard in recipe.plan.shards(output)? {
+        let (name, bytes) = (terminal::printable(&shard.path.to_string_lossy()), shard.layout.file_len);
+        lines.push(format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes)));
+    }
+    let shares = TypeShare::tally(
+        recipe.plan.tensors.iter().map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
+    );
+    let (weights, bytes) = TypeShare::totals(&shares);
+    lines.push(format!(
+        "  {} weights at {:.2} bits per weight, from {:.2} in {}",
+        terminal::quantity(weights),
+        8.0 * bytes as f64 / weights.max(1) as f64,
+        source.bits_per_weight(),
+        text::size(source.file_bytes())
+    ));
+    lines.push(type_table(&shares));
+
+    let mut substituted = BTreeMap::<_, (usize, usize)>::new();
+    for (tensor, wanted) in recipe.substitutions() {
+        let (count, weights) = substituted.entry((wanted, tensor.ty)).or_default();
+        (*count, *weights) = (*count + 1, *weights + tensor.origin.weight_count());
+    }
+    lines.extend(substituted.into_iter().map(|((wanted, used), (count, share))| {
+        let (percent, block) = (100.0 * share as f64 / weights.max(1) as f64, wanted.block_len());
+        format!("  Substituted {used} for {wanted} in {count} tensors ({percent:.1}% of weights): {block} does not divide their rows")
+    }));
+    terminal::show(lines.join("\n"))
+}

@@ -1,0 +1,133 @@
+//! Measures models on a text, by llama-perplexity's protocol, so that figures compare with published ones.
+
+mod score;
+mod statistics;
+
+use crate::error::{Error, InFile, Result};
+use crate::model::{Cache, Model};
+use crate::ops::{Pool, Rows};
+use crate::progress::{Progress, Unit};
+use crate::source::Source;
+use crate::tokenizer::{Controls, Token, Tokenizer};
+pub(crate) use score::{Prediction, Score};
+pub use statistics::{Comparison, Estimate, Report};
+
+/// Prose, dialogue, code and several languages, written for ggmill by a language model.
+const BUILT_IN_TEXT: &str = include_str!("built_in.txt");
+/// Logits are made for this many tokens at a time, since each token's take up to a megabyte.
+const LOGIT_ROWS: usize = 64;
+
+/// What to measure on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default, a built-in text of a few thousand tokens.
+    pub text: Option<String>,
+    /// Tokens in a chunk. The second half of each is scored. By default 512.
+    pub context: usize,
+    /// The most chunks to score. By default all.
+    pub chunks: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { text: None, context: 512, chunks: None }
+    }
+}
+
+/// Runs `base` and each of `models` over the text, chunk by chunk, and compares their predictions. With no models,
+/// this measures the perplexity of `base`. It uses as many threads as the current rayon pool has.
+pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: &dyn Progress) -> Result<Report> {
+    let all = [base].iter().chain(models).map(|source| Model::load(source)).collect::<Result<Vec<_>>>()?;
+    models.iter().try_for_each(|model| check_same_vocabulary(base, model))?;
+    let chunks = chunks(&Tokenizer::new(&base.metadata).in_file(&base.path)?, options)?;
+    if options.context > all[0].blueprint.context {
+        progress.note(&format!(
+            "the model was trained on {} tokens of context, fewer than a chunk has",
+            all[0].blueprint.context
+        ));
+    }
+    let mut caches =
+        all.iter().map(|model| Cache::new(&model.blueprint, options.context)).collect::<Result<Vec<_>>>()?;
+
+    let pool = Pool::like_rayon();
+    let mut scores = vec![Vec::new(); all.len()];
+    progress.begin("Scoring", chunks.len() as u64, Unit::Steps);
+    for chunk in &chunks {
+        // The last token is only a target.
+        let (inputs, targets) = (&chunk[..chunk.len() - 1], &chunk[chunk.len() / 2 + 1..]);
+        let states = all.iter().zip(&mut caches).map(|(model, cache)| {
+            cache.truncate(0);
+            (model, model.read(&pool, cache, inputs, targets.len()))
+        });
+        score_states(&pool, &Vec::from_iter(states), targets, &mut scores)?;
+        progress.advance(1);
+    }
+    progress.end();
+    Ok(Report::new(&scores, chunks.len()))
+}
+
+/// Adds each model's scores for `targets`, given its final states. The first model is the base.
+pub(crate) fn score_states(
+    pool: &Pool,
+    models: &[(&Model, Rows)],
+    targets: &[Token],
+    scores: &mut [Vec<Score>],
+) -> Result<()> {
+    for (part, targets) in targets.chunks(LOGIT_ROWS).enumerate() {
+        let logits = |(model, states): &(&Model, Rows)| {
+            model.logits(pool, &states.select(part * LOGIT_ROWS..part * LOGIT_ROWS + targets.len()))
+        };
+        let logits: Vec<Rows> = models.iter().map(logits).collect();
+        let scored = pool.map(targets.iter().enumerate(), |(row, &target)| {
+            let predictions: Vec<_> = logits.iter().map(|logits| Prediction::new(logits.row(row))).collect();
+            Vec::from_iter(predictions.iter().map(|prediction| prediction.score(target, &predictions[0])))
+        });
+        for (index, (model, _)) in models.iter().enumerate() {
+            if scored.iter().any(|token| !token[index].is_finite()) {
+                return Err(Error::file(
+                    &model.path,
+                    "the model's output is NaN or infinite; `ggmill check` looks for the cause",
+                ));
+            }
+            scores[index].extend(scored.iter().map(|token| token[index]));
+        }
+    }
+    Ok(())
+}
+
+fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
+    let tokens =
+        |source: &Source| source.metadata.required::<Vec<String>>("tokenizer.ggml.tokens").in_file(&source.path);
+    let (expected, found) = (tokens(base)?, tokens(model)?);
+    let difference = match expected.iter().zip(&found).position(|(expected, found)| expected != found) {
+        Some(id) => format!("token {id} is {:?} here and {:?} there", found[id], expected[id]),
+        None if expected.len() != found.len() => format!("{} tokens here and {} there", found.len(), expected.len()),
+        None => return Ok(()),
+    };
+    Err(Error::file(
+        &model.path,
+        format!(
+            "its vocabulary differs from that of {}, so they cannot be compared: {difference}",
+            base.path.display()
+        ),
+    ))
+}
+
+/// The text in whole chunks, each of which starts as a text does.
+pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec<Token>>> {
+    let Options { text, context, chunks } = options;
+    if *context < 4 || *chunks == Some(0) {
+        return Err(Error::Request("there must be at least one chunk, of at least 4 tokens".into()));
+    }
+    let tokens = tokenizer.encode_from_start(text.as_deref().unwrap_or(BUILT_IN_TEXT), Controls::AsText);
+    if tokens.len() / 2 < *context {
+        return Err(Error::Request(format!(
+            "the text has {} tokens, but a context of {context} needs at least {}; give a longer text, or a smaller context with -c",
+            tokens.len(),
+            context.saturating_mul(2)
+        )));
+    }
+    let from_start = |chunk: &[Token]| [&[tokenizer.leading_token().unwrap_or(chunk[0])], &chunk[1..]].concat();
+    Ok(tokens.chunks_exact(*context).take(chunks.unwrap_or(usize::MAX)).map(from_start).collect())
+}

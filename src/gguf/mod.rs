@@ -1,0 +1,22 @@
+//! The GGUF container: typed metadata, followed by aligned tensors.
+
+pub(crate) mod cursor;
+mod header;
+mod metadata;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub(crate) use header::{DEFAULT_ALIGNMENT, Layout, alignment};
+pub use metadata::Metadata;
+pub use reader::{Gguf, TensorInfo};
+pub use value::{Array, Value};
+pub(crate) use value::{FromValue, ValueType};
+
+/// The keys that number the shards of a split model.
+pub(crate) mod split_keys {
+    pub const NUMBER: &str = "split.no";
+    pub const COUNT: &str = "split.count";
+    pub const TENSORS: &str = "split.tensors.count";
+}

@@ -1,0 +1,69 @@
+//! What is in a model. It reads headers only, so it answers at once, and copes with a file that is not whole.
+
+mod json;
+mod statistics;
+mod summary;
+
+use std::path::{Path, PathBuf};
+
+use crate::bytes::Bytes;
+use crate::error::{InFile, Result};
+use crate::gguf::{Gguf, Layout, TensorInfo};
+use crate::output::Plan;
+use crate::progress::Progress;
+use crate::quantize::{conversion, natural_type};
+use crate::source::{Source, shards};
+pub(crate) use json::{to_json, value_to_json};
+pub(crate) use statistics::Statistics;
+pub(crate) use summary::{Summary, TypeShare};
+
+/// The headers of a model's files.
+pub(crate) struct Contents {
+    pub path: PathBuf,
+    /// The first has the metadata.
+    pub shards: Vec<Gguf>,
+    /// What keeps the model from being whole.
+    pub gaps: Vec<String>,
+}
+
+impl Contents {
+    /// For a checkpoint, the header that converting it would write.
+    pub fn open(path: &Path, progress: &dyn Progress) -> Result<Self> {
+        let parse = |path: &Path| Gguf::parse(Bytes::map(path)?).in_file(path);
+        if !path.is_file() {
+            let source = Source::open(path, progress)?;
+            let Plan { metadata, tensors, .. } = conversion(&source, natural_type(&source), false)?.plan;
+            let records = tensors.iter().map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
+            let header =
+                Layout::new(&metadata, records).and_then(|layout| Gguf::parse(layout.header.into())).in_file(path)?;
+            return Ok(Self { path: path.into(), shards: vec![header], gaps: Vec::new() });
+        }
+
+        let mut contents = Self { path: path.into(), shards: Vec::new(), gaps: Vec::new() };
+        let first = parse(path)?;
+        let paths = shards::paths(path, &first.metadata).in_file(path);
+        contents.add(Ok(first), path);
+        match paths {
+            Ok(paths) => paths[1..].iter().for_each(|path| contents.add(parse(path), path)),
+            Err(error) => contents.gaps.push(error.to_string()),
+        }
+        Ok(contents)
+    }
+
+    fn add(&mut self, shard: Result<Gguf>, path: &Path) {
+        let whole = shard.and_then(|shard| {
+            let whole = shard.check_whole().in_file(path);
+            self.shards.push(shard);
+            whole
+        });
+        self.gaps.extend(whole.err().map(|error| error.to_string()));
+    }
+
+    pub fn first(&self) -> &Gguf {
+        &self.shards[0]
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &TensorInfo> + Clone {
+        self.shards.iter().flat_map(|shard| &shard.tensors)
+    }
+}

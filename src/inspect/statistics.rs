@@ -1,0 +1,33 @@
+//! The distribution of one tensor's values.
+
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::source::Tensor;
+
+/// All but the counts leave out values that are NaN or infinite.
+#[derive(Serialize)]
+pub(crate) struct Statistics {
+    pub weights: usize,
+    pub min: f32,
+    pub max: f32,
+    pub mean: f64,
+    pub standard_deviation: f64,
+    pub zeros: usize,
+    pub non_finite: usize,
+}
+
+impl Statistics {
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        tensor.check_readable()?;
+        let (mut min, mut max, mut sum, mut squares, mut zeros, mut finite) =
+            (f32::INFINITY, f32::NEG_INFINITY, 0.0, 0.0, 0, 0);
+        for x in tensor.runs_of_values().flatten().filter(|x| x.is_finite()) {
+            (min, max, sum, squares) = (min.min(x), max.max(x), sum + f64::from(x), squares + f64::from(x).powi(2));
+            (zeros, finite) = (zeros + usize::from(x == 0.0), finite + 1);
+        }
+        let (weights, mean) = (tensor.weight_count(), sum / finite as f64);
+        let standard_deviation = (squares / finite as f64 - mean * mean).max(0.0).sqrt();
+        Ok(Self { weights, min, max, mean, standard_deviation, zeros, non_finite: weights - finite })
+    }
+}

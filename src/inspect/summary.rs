@@ -1,0 +1,129 @@
+//! What a person wants to know about a model first.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Contents;
+use crate::arch::{Blueprint, Keys};
+use crate::generate::DEFAULT_CONTEXT;
+use crate::gguf::Value;
+use crate::model::Cache;
+use crate::quant::TensorType;
+use crate::quantize::FileType;
+use crate::tokenizer::ChatTemplate;
+
+/// The tensors of one type.
+#[derive(Serialize)]
+pub(crate) struct TypeShare {
+    #[serde(rename = "type")]
+    pub name: String,
+    pub tensors: usize,
+    pub weights: u64,
+    pub bytes: u64,
+}
+
+impl TypeShare {
+    /// From each tensor's type, weights and bytes. The largest share comes first.
+    pub fn tally(tensors: impl Iterator<Item = (TensorType, usize, u64)>) -> Vec<Self> {
+        let mut shares = BTreeMap::new();
+        for (ty, weights, bytes) in tensors {
+            let share =
+                shares.entry(ty).or_insert_with(|| Self { name: ty.to_string(), tensors: 0, weights: 0, bytes: 0 });
+            share.tensors += 1;
+            share.weights = share.weights.saturating_add(weights as u64);
+            share.bytes = share.bytes.saturating_add(bytes);
+        }
+        let mut shares: Vec<_> = shares.into_values().collect();
+        shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
+        shares
+    }
+
+    /// The weights and the bytes of all shares.
+    pub fn totals(shares: &[Self]) -> (u64, u64) {
+        shares.iter().fold((0, 0), |(weights, bytes), share| {
+            (weights.saturating_add(share.weights), bytes.saturating_add(share.bytes))
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Memory {
+    pub context: usize,
+    pub kv_cache_bytes: u64,
+    /// Weights and cache.
+    pub total_bytes: u64,
+}
+
+/// A member is `None` where the file does not say.
+#[derive(Serialize)]
+pub(crate) struct Summary {
+    pub name: Option<String>,
+    pub architecture: Option<String>,
+    pub file_type: Option<String>,
+    pub parameters: u64,
+    /// Those that one token uses, in a model with experts.
+    pub active_parameters: Option<u64>,
+    pub tensor_bytes: u64,
+    pub bits_per_weight: f64,
+    pub types: Vec<TypeShare>,
+    pub layers: Option<usize>,
+    pub context_length: Option<usize>,
+    pub tokenizer: Option<String>,
+    pub pre_tokenizer: Option<String>,
+    pub vocabulary: Option<usize>,
+    pub chat_template: bool,
+    /// Known for the families that ggmill runs.
+    pub memory: Option<Memory>,
+    pub shards: usize,
+    /// Why the model is not whole, if it is not.
+    pub incomplete: Vec<String>,
+}
+
+impl Summary {
+    pub fn new(contents: &Contents, context: Option<usize>) -> Self {
+        let metadata = &contents.first().metadata;
+        let text = |key: &str| metadata.optional::<String>(key).ok().flatten();
+        let number = |key: &str| Keys::new(metadata).ok()?.optional::<usize>(key).ok()?;
+        let sized = contents.tensors().map(|tensor| (tensor.ty, tensor.shape.iter().product(), tensor.byte_len));
+        let types = TypeShare::tally(sized.clone());
+        let (parameters, tensor_bytes) = TypeShare::totals(&types);
+
+        let experts =
+            contents.tensors().zip(sized).filter(|(tensor, _)| tensor.name.contains("_exps.")).map(|(_, sized)| sized);
+        let (in_experts, _) = TypeShare::totals(&TypeShare::tally(experts));
+        let active =
+            number("expert_count").zip(number("expert_used_count")).filter(|&(count, used)| 0 < used && used <= count);
+        let memory = Blueprint::read(metadata).ok().map(|blueprint| {
+            let context = context.map_or(blueprint.context.min(DEFAULT_CONTEXT), |asked| {
+                if asked == 0 { blueprint.context } else { asked }
+            });
+            let kv_cache_bytes = Cache::bytes(&blueprint, context);
+            Memory { context, kv_cache_bytes, total_bytes: tensor_bytes.saturating_add(kv_cache_bytes) }
+        });
+        Self {
+            name: text("general.name"),
+            architecture: text("general.architecture"),
+            file_type: metadata.optional(FileType::KEY).ok().flatten().and_then(FileType::name_of),
+            parameters,
+            active_parameters: active
+                .map(|(count, used)| parameters - in_experts + in_experts / count as u64 * used as u64),
+            tensor_bytes,
+            bits_per_weight: 8.0 * tensor_bytes as f64 / parameters.max(1) as f64,
+            types,
+            layers: number("block_count"),
+            context_length: number("context_length"),
+            tokenizer: text("tokenizer.ggml.model"),
+            pre_tokenizer: text("tokenizer.ggml.pre"),
+            vocabulary: if let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") {
+                Some(tokens.len())
+            } else {
+                None
+            },
+            chat_template: metadata.get(ChatTemplate::KEY).is_some(),
+            memory,
+            shards: contents.shards.len(),
+            incomplete: contents.gaps.clone(),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Rounds activations to 8 bits, as llama.cpp does before it multiplies them with quantized weights.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::simd::Simd;
+use super::unpack::code_range;
+use super::{Isa, View};
+use crate::quant::TensorType as T;
+use crate::quant::codes::group_len;
+
+/// 32 activations of one token. A matrix of them is stored by group, and within a group by token.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct QuantizedGroup {
+    /// Signed bytes, four to a word.
+    pub(super) codes: [u32; 8],
+    pub(super) scale: f32,
+    /// What a weight group's offset or bias multiplies: the sum of all 32 values, or of each 16.
+    pub(super) sums: [f32; 2],
+}
+
+/// How activations are prepared for one type of weights. Types with equal formats can share them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct ActivationFormat {
+    /// How many share a scale: 32 as in Q8_0, or 256 as in Q8_K.
+    block_len: usize,
+    sums_of_16: bool,
+    sum_factor: f32,
+}
+
+impl ActivationFormat {
+    /// `None` for float weights, which take activations as they are.
+    pub fn for_weights(ty: T) -> Option<Self> {
+        let bias = code_range(ty).bias;
+        let sum_factor = if bias == 0 { 1.0 } else { -f32::from(bias) };
+        ty.is_quantized().then_some(Self { block_len: ty.block_len(), sums_of_16: group_len(ty) == 16, sum_factor })
+    }
+}
+
+impl Isa {
+    /// Quantizes `x` (tokens × columns, in whole blocks) into `groups` (groups × tokens).
+    pub fn quantize_activations(self, format: ActivationFormat, x: View, groups: &mut [QuantizedGroup]) {
+        assert_eq!(groups.len() * 32, x.rows() * x.columns());
+        with_simd!(self, |s| {
+            for token in 0..x.rows() {
+                for (block, values) in x.row(token).chunks_exact(format.block_len).enumerate() {
+                    let largest = largest_magnitude(s, values);
+                    let gain = Some(127.0 / largest).filter(|gain| gain.is_finite()).unwrap_or(0.0);
+                    for (group, values) in values.as_chunks().0.iter().enumerate() {
+                        let group = block * (format.block_len / 32) + group;
+                        groups[group * x.rows() + token] = quantize_group(format, values, gain, largest / 127.0);
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// NaN wins, so that it reaches the scale and shows in the result.
+#[inline(always)]
+fn largest_magnitude<S: Simd>(_: S, values: &[f32]) -> f32 {
+    let mut largest = 0;
+    for group in values.as_chunks::<32>().0 {
+        largest = largest.max(group.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)));
+    }
+    f32::from_bits(largest)
+}
+
+#[inline(always)]
+fn quantize_group(format: ActivationFormat, values: &[f32; 32], gain: f32, scale: f32) -> QuantizedGroup {
+    // Adding 1.5·2²³ rounds to even and leaves the integer in the low bits.
+    let mut codes = [0i8; 32];
+    for (code, x) in codes.iter_mut().zip(values) {
+        *code = (x * gain + 12_582_912.0).to_bits() as i8;
+    }
+    // Sums of unsigned bytes have an instruction of their own.
+    let sum = |codes: &[i8]| codes.iter().map(|&code| i32::from(code as u8 ^ 0x80)).sum::<i32>() - 16 * 128;
+    let (first, second) = (sum(&codes[..16]), sum(&codes[16..]));
+    let sums = if format.sums_of_16 { [first, second] } else { [first + second, 0] };
+    let sums = [sums[0] as f32 * scale * format.sum_factor, sums[1] as f32 * scale * format.sum_factor];
+    QuantizedGroup { codes: bytemuck::cast(codes), scale, sums }
+}

@@ -1,0 +1,223 @@
+//! Products of floats: F32, F16 and BF16 weights, attention, and calibration's statistics.
+
+use std::cell::RefCell;
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+use super::simd::Simd;
+use super::{Isa, View, ViewMut};
+use crate::quant::TensorType as T;
+
+/// The right-hand side of [`Isa::multiply_add`] is a whole number of strips wide, on every instruction set.
+pub(crate) const STRIP: usize = 64;
+/// Six rows of sums, times `TILE_VECTORS`, leave just enough registers for the operands.
+const TILE_ROWS: usize = 6;
+/// Columns of the weights that are laid out for the tile at a time.
+const PANEL_DEPTH: usize = 256;
+/// With fewer tokens, laying out a panel costs more than it saves.
+const MIN_PANEL_TOKENS: usize = 5;
+
+/// A number that the right-hand side can be stored as.
+pub(crate) trait Element: Copy {
+    const TYPE: T;
+}
+
+impl Element for f32 {
+    const TYPE: T = T::F32;
+}
+
+impl Element for f16 {
+    const TYPE: T = T::F16;
+}
+
+/// # Safety
+/// `LANES` numbers of type `ty` are readable at `from`.
+#[inline(always)]
+unsafe fn read<S: Simd>(s: S, ty: T, from: *const u8) -> S::F {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        match ty {
+            T::F16 => s.read_f16(from),
+            T::BF16 => s.read_bf16(from),
+            _ => from.cast::<S::F>().read_unaligned(),
+        }
+    }
+}
+
+/// A row of a panel, aligned so that no load crosses a cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct PanelRow([f32; STRIP]);
+
+thread_local! {
+    /// A panel of weights, and below it the sums of all tokens.
+    static SCRATCH: RefCell<Vec<PanelRow>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Isa {
+    /// `c += a·b`. The columns of `b` and `c` are a multiple of [`STRIP`].
+    pub fn multiply_add<B: Element>(self, a: View, b: View<B>, mut c: ViewMut) {
+        assert!(a.columns() == b.rows() && a.rows() == c.rows() && b.columns() == c.columns());
+        assert!(c.columns().is_multiple_of(STRIP));
+        with_simd!(self, |s| tiles(s, a, b, &mut c))
+    }
+
+    /// `out[token][row] = weights[row] · x[token]`, for weights of a float type.
+    pub fn multiply_floats(self, ty: T, weights: &[u8], x: View, mut out: ViewMut) {
+        assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
+        if x.rows() >= MIN_PANEL_TOKENS {
+            return SCRATCH.with_borrow_mut(|scratch| self.multiply_by_panels(ty, weights, x, out, scratch));
+        }
+        match ty {
+            T::F16 => with_simd!(self, |s| dot_rows(s, T::F16, weights, x, &mut out)),
+            T::BF16 => with_simd!(self, |s| dot_rows(s, T::BF16, weights, x, &mut out)),
+            _ => with_simd!(self, |s| dot_rows(s, T::F32, weights, x, &mut out)),
+        }
+    }
+
+    fn multiply_by_panels(self, ty: T, weights: &[u8], x: View, mut out: ViewMut, scratch: &mut Vec<PanelRow>) {
+        let (tokens, row_bytes) = (x.rows(), ty.bytes_for(x.columns()));
+        scratch.resize(scratch.len().max(PANEL_DEPTH + tokens), PanelRow::zeroed());
+        let (panel, sums) =
+            bytemuck::cast_slice_mut(&mut scratch[..PANEL_DEPTH + tokens]).split_at_mut(PANEL_DEPTH * STRIP);
+        for (index, strip) in weights.chunks(STRIP * row_bytes).enumerate() {
+            sums.fill(0.0);
+            for start in (0..x.columns()).step_by(PANEL_DEPTH) {
+                let depth = PANEL_DEPTH.min(x.columns() - start);
+                let panel = &mut panel[..depth * STRIP];
+                let columns = View::new(strip, row_bytes)
+                    .part(0..strip.len() / row_bytes, ty.bytes_for(start)..ty.bytes_for(start + depth));
+                with_simd!(self, |s| transpose(s, ty, columns, panel));
+                self.multiply_add(
+                    x.part(0..tokens, start..start + depth),
+                    View::new(panel, STRIP),
+                    ViewMut::new(sums, STRIP),
+                );
+            }
+            let rows = strip.len() / row_bytes;
+            for (token, sums) in sums.chunks_exact(STRIP).enumerate() {
+                out.row(token)[index * STRIP..][..rows].copy_from_slice(&sums[..rows]);
+            }
+        }
+    }
+}
+
+/// Writes up to [`STRIP`] rows of `weights` as the columns of `panel`. Columns beyond them keep what they held.
+#[inline(always)]
+fn transpose<S: Simd>(s: S, ty: T, weights: View<u8>, panel: &mut [f32]) {
+    let (width, per_read) = (ty.block_bytes(), 16 / ty.block_bytes());
+    let (whole_rows, whole_columns) = (weights.rows() / S::LANES * S::LANES, weights.columns() / 16 * per_read);
+    for row in (0..whole_rows).step_by(S::LANES) {
+        for column in (0..whole_columns).step_by(per_read) {
+            // SAFETY: `LANES` rows from `row`, and 16 bytes from `column`, lie within `weights`.
+            let words =
+                unsafe { s.read_columns(weights.as_ptr().add(row * weights.stride + column * width), weights.stride) };
+            let panel = &mut panel[column * STRIP + row..];
+            for (j, word) in words.into_iter().enumerate() {
+                if ty == T::F32 {
+                    s.store(s.as_float(word), &mut panel[j * STRIP..]);
+                    continue;
+                }
+                let (first, second) = match ty {
+                    T::F16 => (s.low_f16(word), s.low_f16(s.shift_right(word, 16))),
+                    _ => (s.as_float(s.shift_left(word, 16)), s.as_float(s.field(word, 0, 0xffff << 16))),
+                };
+                s.store(first, &mut panel[2 * j * STRIP..]);
+                s.store(second, &mut panel[(2 * j + 1) * STRIP..]);
+            }
+        }
+    }
+    for row in 0..weights.rows() {
+        for column in if row < whole_rows { whole_columns } else { 0 }..weights.columns() / width {
+            crate::quant::decode(
+                ty,
+                &weights.row(row)[column * width..][..width],
+                &mut panel[column * STRIP + row..][..1],
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn tiles<S: Simd, B: Element>(s: S, a: View, b: View<B>, c: &mut ViewMut) {
+    let width = S::TILE_VECTORS * S::LANES;
+    for column in (0..c.columns()).step_by(width) {
+        let b = b.part(0..b.rows(), column..column + width);
+        for row in (0..c.rows()).step_by(TILE_ROWS) {
+            let rows = row..c.rows().min(row + TILE_ROWS);
+            let (a, c) = (a.part(rows.clone(), 0..a.columns()), c.part(rows.clone(), column..column + width));
+            match rows.len() {
+                1 => tile::<S, B, 1>(s, a, b, c),
+                2 => tile::<S, B, 2>(s, a, b, c),
+                3 => tile::<S, B, 3>(s, a, b, c),
+                4 => tile::<S, B, 4>(s, a, b, c),
+                5 => tile::<S, B, 5>(s, a, b, c),
+                _ => tile::<S, B, 6>(s, a, b, c),
+            }
+        }
+    }
+}
+
+/// `c += a·b` for `M` rows and `TILE_VECTORS` vectors.
+#[inline(always)]
+fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: ViewMut) {
+    let width = S::TILE_VECTORS * S::LANES;
+    assert!(a.rows() == M && c.rows() == M && b.rows() == a.columns() && b.columns() == width && c.columns() == width);
+    let mut sums = [[s.splat(0.0); 4]; M];
+    // SAFETY: every index stays within the shapes that were just asserted.
+    unsafe {
+        for k in 0..a.columns() {
+            let mut right = [s.splat(0.0); 4];
+            for (v, right) in right[..S::TILE_VECTORS].iter_mut().enumerate() {
+                *right = read(s, B::TYPE, b.as_ptr().add(k * b.stride + v * S::LANES).cast());
+            }
+            if B::TYPE == T::F16 && M < TILE_ROWS {
+                // So few rows means generation, where the key-value cache streams from memory.
+                s.prefetch(b.as_ptr().wrapping_add((k + 32) * b.stride).cast());
+                s.prefetch(b.as_ptr().wrapping_add((k + 32) * b.stride + width / 2).cast());
+            }
+            for (m, sums) in sums.iter_mut().enumerate() {
+                let left = s.splat(*a.as_ptr().add(m * a.stride + k));
+                for v in 0..S::TILE_VECTORS {
+                    sums[v] = s.mul_add(left, right[v], sums[v]);
+                }
+            }
+        }
+        for (m, sums) in sums.iter().enumerate() {
+            for (v, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
+                let at = c.as_mut_ptr().add(m * c.stride + v * S::LANES).cast::<S::F>();
+                at.write_unaligned(s.add(at.read_unaligned(), sum));
+            }
+        }
+    }
+}
+
+/// One dot product at a time, which reads the weights once and in order.
+#[inline(always)]
+fn dot_rows<S: Simd>(s: S, ty: T, weights: &[u8], x: View, out: &mut ViewMut) {
+    let step = 4 * S::LANES;
+    let whole = x.columns() / step * step;
+    let mut tail = [0.0; 64];
+    let tail = &mut tail[..x.columns() - whole];
+    for (index, row) in weights.chunks_exact(ty.bytes_for(x.columns())).enumerate() {
+        if !tail.is_empty() {
+            crate::quant::decode(ty, &row[ty.bytes_for(whole)..], tail);
+        }
+        for token in 0..x.rows() {
+            let mut sums = [s.splat(0.0); 4];
+            for (w, x) in row.chunks_exact(ty.bytes_for(step)).zip(x.row(token).chunks_exact(step)) {
+                for line in 0..w.len().div_ceil(64) {
+                    s.prefetch(w.as_ptr().wrapping_add(4096 + 64 * line));
+                }
+                for (v, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: `w` holds four vectors' worth of numbers.
+                    let w = unsafe { read(s, ty, w.as_ptr().add(ty.bytes_for(v * S::LANES))) };
+                    *sum = s.mul_add(w, s.load(&x[v * S::LANES..]), *sum);
+                }
+            }
+            let rest: f32 = tail.iter().zip(&x.row(token)[whole..]).map(|(w, x)| w * x).sum();
+            out.row(token)[index] = s.sum(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))) + rest;
+        }
+    }
+}

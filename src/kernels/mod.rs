@@ -1,0 +1,78 @@
+//! One tile of work on one thread, for the best instruction set that the CPU has.
+//!
+//! A kernel is written once against [`simd::Simd`], and compiled for each instruction set. Most put a different row,
+//! or group of weights, in each lane, so that every lane does the scalar steps in the scalar order.
+
+#![allow(unsafe_code)]
+
+/// Runs `$body` with `$simd` bound to the instruction set, in a function that is compiled for it.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        with_simd!(@each $isa, $simd, $body; Portable, #[cfg(target_arch = "x86_64")] Avx2, #[cfg(target_arch = "x86_64")] Avx512)
+    };
+    (@each $isa:expr, $simd:ident, $body:expr; $($(#[$only:meta])? $variant:ident),*) => {
+        match $isa {
+            $($(#[$only])? Isa::$variant($simd) => $simd.run(#[inline(always)] || $body),)*
+        }
+    };
+}
+
+mod activations;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod elementwise;
+mod encode;
+mod float_matmul;
+mod portable;
+mod quant_matmul;
+mod search;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod unpack;
+mod view;
+
+pub(crate) use activations::{ActivationFormat, QuantizedGroup};
+pub(crate) use float_matmul::STRIP;
+pub(crate) use view::{View, ViewMut};
+
+/// An instruction set. Holding one proves that this CPU runs it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+}
+
+impl Isa {
+    /// All that this CPU runs, slowest first.
+    pub fn available() -> Vec<Self> {
+        let mut sets = vec![Some(Self::Portable(portable::Portable))];
+        #[cfg(target_arch = "x86_64")]
+        sets.extend([avx2::Avx2::detect().map(Self::Avx2), avx512::Avx512::detect().map(Self::Avx512)]);
+        sets.into_iter().flatten().collect()
+    }
+
+    /// The fastest, unless `GGMILL_ISA` names another that this CPU runs.
+    pub fn best() -> Self {
+        static BEST: std::sync::LazyLock<Isa> = std::sync::LazyLock::new(|| {
+            let (sets, wanted) = (Isa::available(), std::env::var("GGMILL_ISA").unwrap_or_default());
+            *sets.iter().find(|isa| isa.name() == wanted).unwrap_or(&sets[sets.len() - 1])
+        });
+        *BEST
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Quantized weights times 8-bit activations, for one token or many.
+//!
+//! A group of weights is unpacked into registers, with a row in each lane, and stays there while every token passes by.
+//! So no weight is copied, no sum crosses lanes, and a token's result does not depend on the batch that it is in.
+
+use std::mem::MaybeUninit;
+
+use super::activations::QuantizedGroup;
+use super::simd::{MAX_LANES, Simd};
+use super::unpack::{Blocks, Group, Sink, code_range};
+use super::{Isa, ViewMut};
+use crate::quant::TensorType as T;
+use crate::quant::codes::group_len;
+
+impl Isa {
+    /// The most tokens in one call of [`Isa::multiply_quantized`]. Their sums take a quarter of the first-level cache,
+    /// and unpacking is then a small share of the work.
+    pub const TOKEN_TILE: usize = 128;
+
+    /// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `ty`.
+    pub fn multiply_quantized(self, ty: T, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
+        macro_rules! for_types {
+            ($($name:ident)*) => {
+                match ty {
+                    $(T::$name => with_simd!(self, |s| multiply(s, T::$name, weights, activations, &mut out)),)*
+                    other => unreachable!("{other} has no kernel"),
+                }
+            };
+        }
+        for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0)
+    }
+}
+
+/// Adds each group's products to the tokens' sums.
+struct Products<'a, S: Simd> {
+    s: S,
+    ty: T,
+    sums: &'a mut [S::F],
+    /// The activations of the groups still to come.
+    activations: &'a [QuantizedGroup],
+}
+
+impl<S: Simd> Sink<S> for Products<'_, S> {
+    #[inline(always)]
+    fn take(&mut self, group: Group<S>) {
+        let (s, range) = (self.s, code_range(self.ty));
+        let words = if group_len(self.ty) == 16 { 4 } else { 8 };
+        let tokens;
+        (tokens, self.activations) = self.activations.split_at(self.sums.len());
+        for (sum, token) in self.sums.iter_mut().zip(tokens) {
+            let mut total = *sum;
+            for half in 0..8 / words {
+                let at = half * words..(half + 1) * words;
+                let dot = s.to_float(s.dot(range.top, &group.codes[at.clone()], &token.codes[at]));
+                let (scale, token_sum) = (s.splat(token.scale), s.splat(token.sums[half]));
+                let product = if range.bias == 0 { s.mul(dot, scale) } else { s.mul_add(dot, scale, token_sum) };
+                total = s.mul_add(product, group.step[half], total);
+                if range.has_origin {
+                    total = s.mul_add(token_sum, group.origin[half], total);
+                }
+            }
+            *sum = total;
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+    let tokens = out.rows();
+    let blocks = activations.len() / tokens * 32 / ty.block_len();
+    let row_bytes = blocks * ty.block_bytes();
+    assert!(tokens <= Isa::TOKEN_TILE && weights.len() == out.columns() * row_bytes);
+
+    let mut storage = [MaybeUninit::uninit(); Isa::TOKEN_TILE];
+    let mut padded;
+    for (index, mut strip) in weights.chunks(S::LANES * row_bytes).enumerate() {
+        let rows = strip.len() / row_bytes;
+        // The rows of a strip are read side by side, which the CPU cannot foresee. Fetch the next strip in file order.
+        let mut ahead = strip.as_ptr().wrapping_add(strip.len().max(4096));
+        if rows < S::LANES {
+            padded = strip.to_vec();
+            padded.resize(S::LANES * row_bytes, 0);
+            strip = &padded;
+        }
+
+        storage[..tokens].fill(MaybeUninit::new(s.splat(0.0)));
+        // SAFETY: these were filled just now.
+        let sums = unsafe { storage[..tokens].assume_init_mut() };
+        let mut products = Products { s, ty, sums, activations };
+        for block in 0..blocks {
+            for line in 0..(S::LANES * ty.block_bytes()).div_ceil(64) {
+                s.prefetch(ahead.wrapping_add(64 * line));
+            }
+            ahead = ahead.wrapping_add(S::LANES * ty.block_bytes());
+            // SAFETY: `strip` has `LANES` rows of `blocks` blocks each.
+            unsafe { Blocks::new(s, ty, strip.as_ptr().add(block * ty.block_bytes()), row_bytes) }
+                .unpack(&mut products);
+        }
+
+        for (token, &sum) in products.sums.iter().enumerate() {
+            let out = &mut out.row(token)[index * S::LANES..];
+            if rows == S::LANES {
+                s.store(sum, out);
+            } else {
+                let lanes: [f32; MAX_LANES] = s.lanes(sum);
+                out.copy_from_slice(&lanes[..rows]);
+            }
+        }
+    }
+}

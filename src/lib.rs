@@ -1,0 +1,53 @@
+//! Converts, quantizes, inspects and validates GGUF language models on the CPU, with llama.cpp's results.
+//!
+//! ```no_run
+//! use ggmill::quantize::{FileType, Options, quantize};
+//! use ggmill::{Source, evaluate};
+//!
+//! let original = Source::open("HuggingFaceTB/SmolLM2-135M-Instruct", &())?;
+//! quantize(&original, "smol-q4_0.gguf", &Options::new(FileType::Q4_0), &())?;
+//!
+//! let quantized = Source::open("smol-q4_0.gguf", &())?;
+//! let report = evaluate::validate(&original, &[&quantized], &Default::default(), &())?;
+//! println!("mean KL divergence: {:.4}", report.models[0].kld_mean.value);
+//! # Ok::<(), ggmill::Error>(())
+//! ```
+
+#[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
+compile_error!("ggmill needs a 64-bit, little-endian Unix system");
+
+// Each group imports only from the groups below it.
+
+/// The program's entry point. Not part of the library's interface.
+#[doc(hidden)]
+pub mod cli;
+
+pub mod evaluate;
+mod generate;
+mod inspect;
+pub mod quantize;
+
+mod model;
+mod output;
+
+mod source;
+
+mod arch;
+mod ops;
+mod tokenizer;
+
+pub mod gguf;
+mod kernels;
+
+mod quant;
+
+mod atomic;
+mod bytes;
+mod error;
+mod progress;
+mod text;
+
+pub use error::{Error, Result};
+pub use progress::{Progress, Unit};
+pub use quant::TensorType;
+pub use source::Source;

@@ -1,0 +1,5 @@
+//! The `ggmill` program.
+
+fn main() -> std::process::ExitCode {
+    ggmill::cli::main()
+}

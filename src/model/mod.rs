@@ -1,0 +1,10 @@
+//! A model that runs: its weights, the key-value cache, and the one forward pass of all families.
+
+mod cache;
+mod feed_forward;
+mod forward;
+mod weights;
+
+pub(crate) use cache::{BATCH, Cache, check_memory};
+pub(crate) use forward::{Batch, Sequence};
+pub(crate) use weights::{FeedForward, LayerWeights, Model};

@@ -1,0 +1,176 @@
+//! Weights times activations: rounds each input once, then cuts all products of a step into one burst of tiles.
+
+use std::ops::Range;
+
+use super::{Pool, Rows};
+use crate::bytes::Bytes;
+use crate::kernels::{ActivationFormat, Isa, QuantizedGroup, STRIP, ViewMut};
+use crate::quant::TensorType;
+
+/// Floats in one group of quantized activations, which borrow the buffers of [`Rows`].
+const GROUP_FLOATS: usize = size_of::<QuantizedGroup>() / size_of::<f32>();
+/// A tile has at least this many multiplications, so that handing it out costs little.
+const MIN_TILE_WORK: usize = 1 << 15;
+
+/// A matrix of weights, where it lies in its file, and its bias.
+#[derive(Clone)]
+pub(crate) struct Linear {
+    pub ty: TensorType,
+    pub columns: usize,
+    pub bytes: Bytes,
+    pub bias: Option<Vec<f32>>,
+}
+
+impl Linear {
+    pub fn rows(&self) -> usize {
+        self.bytes.len() / self.ty.bytes_for(self.columns)
+    }
+
+    pub fn apply(&self, pool: &Pool, input: &Rows) -> Rows {
+        multiply(pool, &[Product::plain(self, input)]).remove(0)
+    }
+}
+
+/// What turns a gate's and an up matrix's results into one.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate {
+    /// See [`Isa::gate`].
+    pub curve: [f32; 2],
+    pub clamp: Option<f32>,
+}
+
+impl Gate {
+    pub fn combine(self, gate: &mut [f32], up: &mut [f32]) {
+        if let Some(limit) = self.clamp {
+            gate.iter_mut().for_each(|z| *z = z.min(limit));
+            up.iter_mut().for_each(|z| *z = z.clamp(-limit, limit));
+        }
+        Isa::best().gate(self.curve, gate, up);
+    }
+}
+
+pub(crate) struct Product<'a> {
+    pub input: &'a Rows,
+    pub weights: &'a Linear,
+    /// If given, `weights` is a gate, and this is the matrix that it lets through.
+    pub gated: Option<(Gate, &'a Linear)>,
+}
+
+impl<'a> Product<'a> {
+    pub fn plain(weights: &'a Linear, input: &'a Rows) -> Self {
+        Self { input, weights, gated: None }
+    }
+}
+
+/// An input in 8 bits: one tile of tokens after another.
+struct Rounded<'a> {
+    input: &'a Rows,
+    format: ActivationFormat,
+    groups: Rows,
+}
+
+impl Rounded<'_> {
+    fn serves(&self, input: &Rows, format: ActivationFormat) -> bool {
+        std::ptr::eq(self.input, input) && self.format == format
+    }
+}
+
+fn round_inputs<'a>(pool: &Pool, products: &[Product<'a>]) -> Vec<Rounded<'a>> {
+    let mut all: Vec<Rounded> = Vec::new();
+    for &Product { input, weights, gated } in products {
+        let types = [Some(weights.ty), gated.map(|(_, up)| up.ty)];
+        for format in types.into_iter().flatten().filter_map(ActivationFormat::for_weights) {
+            if !all.iter().any(|rounded| rounded.serves(input, format)) {
+                all.push(Rounded { input, format, groups: Rows::scratch(input.len() / 32, GROUP_FLOATS) });
+            }
+        }
+    }
+
+    let mut parts = Vec::new();
+    for Rounded { input, format, groups } in &mut all {
+        let (width, groups): (_, &mut [QuantizedGroup]) = (input.width(), bytemuck::cast_slice_mut(groups));
+        for (tile, groups) in groups.chunks_mut(Isa::TOKEN_TILE * width / 32).enumerate() {
+            let tokens = tile * Isa::TOKEN_TILE..input.count().min((tile + 1) * Isa::TOKEN_TILE);
+            let columns = (MIN_TILE_WORK / tokens.len()).next_multiple_of(256);
+            for (part, groups) in groups.chunks_mut(tokens.len() * columns / 32).enumerate() {
+                parts.push((
+                    *format,
+                    input.view().part(tokens.clone(), part * columns..width.min((part + 1) * columns)),
+                    groups,
+                ));
+            }
+        }
+    }
+    pool.for_each(parts, |(format, values, groups)| Isa::best().quantize_activations(format, values, groups));
+    all
+}
+
+/// A matrix with its input in the form that its type needs.
+struct Operands<'a> {
+    weights: &'a Linear,
+    input: &'a Rows,
+    groups: Option<&'a [QuantizedGroup]>,
+}
+
+impl<'a> Operands<'a> {
+    fn new(weights: &'a Linear, input: &'a Rows, all: &'a [Rounded]) -> Self {
+        assert_eq!(input.width(), weights.columns);
+        let rounded = ActivationFormat::for_weights(weights.ty)
+            .and_then(|format| all.iter().find(|rounded| rounded.serves(input, format)));
+        Self { weights, input, groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)) }
+    }
+
+    /// `tokens` starts at a multiple of the token tile.
+    fn fill(&self, tokens: Range<usize>, first_row: usize, out: &mut ViewMut) {
+        let (isa, Linear { ty, columns, bytes, bias }, rows) = (Isa::best(), self.weights, out.columns());
+        let bytes = &bytes[ty.bytes_for(first_row * columns)..][..ty.bytes_for(rows * columns)];
+        match self.groups {
+            None => isa.multiply_floats(
+                *ty,
+                bytes,
+                self.input.view().part(tokens.clone(), 0..*columns),
+                out.part(0..tokens.len(), 0..rows),
+            ),
+            Some(groups) => {
+                let groups = &groups[tokens.start * columns / 32..tokens.end * columns / 32];
+                for (groups, (_, _, out)) in groups
+                    .chunks(Isa::TOKEN_TILE * columns / 32)
+                    .zip(out.part(0..tokens.len(), 0..rows).tiles(Isa::TOKEN_TILE, rows))
+                {
+                    isa.multiply_quantized(*ty, bytes, groups, out);
+                }
+            }
+        }
+        for (token, bias) in (0..tokens.len()).filter_map(|token| Some((token, bias.as_ref()?))) {
+            out.row(token).iter_mut().zip(&bias[first_row..]).for_each(|(x, bias)| *x += bias);
+        }
+    }
+}
+
+/// The result of each product, with a row for each token.
+pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
+    let rounded = round_inputs(pool, products);
+    let operands = products.iter().map(|&Product { input, weights, gated }| {
+        (Operands::new(weights, input, &rounded), gated.map(|(gate, up)| (gate, Operands::new(up, input, &rounded))))
+    });
+    let operands: Vec<_> = operands.collect();
+    let mut results: Vec<_> =
+        products.iter().map(|product| Rows::scratch(product.input.count(), product.weights.rows())).collect();
+
+    let tiles = operands.iter().zip(&mut results).flat_map(|(operands, result)| {
+        // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
+        let tokens = if operands.0.groups.is_some() { Isa::TOKEN_TILE } else { 2 * Isa::TOKEN_TILE };
+        let rows = (MIN_TILE_WORK / operands.0.input.len().max(1)).max(1).next_multiple_of(STRIP);
+        result.view_mut().tiles(tokens, rows).map(move |tile| (operands, tile))
+    });
+    pool.for_each(tiles, |((main, gated), (first_token, first_row, mut out))| {
+        let tokens = first_token..first_token + out.rows();
+        main.fill(tokens.clone(), first_row, &mut out);
+        if let Some((gate, up)) = gated {
+            let mut passed = Rows::scratch(out.rows(), out.columns());
+            up.fill(tokens, first_row, &mut passed.view_mut());
+            passed.rows_mut().enumerate().for_each(|(token, passed)| gate.combine(out.row(token), passed));
+        }
+    });
+    results
+}

@@ -1,0 +1,19 @@
+//! The operations of a forward pass, with their tiling and threads. They know no model.
+//!
+//! Work is always cut the same way, whatever the number of threads, so results never depend on it.
+
+mod attention;
+mod cache;
+mod matmul;
+mod pool;
+mod rope;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use attention::{Queries, attend};
+pub(crate) use cache::{CacheShape, LayerCache};
+pub(crate) use matmul::{Gate, Linear, Product, multiply};
+pub(crate) use pool::{Pool, default_threads};
+pub(crate) use rope::Angles;
+pub(crate) use rows::Rows;

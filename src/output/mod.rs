@@ -1,0 +1,133 @@
+//! Plan, then stream. Every job that writes a GGUF describes it as a [`Plan`], and hands that to the one writer.
+
+mod transfer;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{InFile, Result};
+use crate::gguf::{Layout, Metadata, split_keys};
+use crate::quant::TensorType;
+use crate::source::{Source, Tensor, shards};
+pub(crate) use writer::Staged;
+
+/// A tensor of the output, and where its values come from.
+#[derive(Clone)]
+pub(crate) struct Planned {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub ty: TensorType,
+    pub origin: Tensor,
+    /// One weight for each column of each matrix.
+    pub importance: Option<Arc<[f32]>>,
+}
+
+impl Planned {
+    pub fn new(origin: &Tensor, ty: TensorType) -> Self {
+        Self { name: origin.name.clone(), shape: origin.shape.clone(), ty, origin: origin.clone(), importance: None }
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        if self.ty == self.origin.ty {
+            self.origin.byte_len()
+        } else {
+            self.ty.bytes_for(self.origin.weight_count()) as u64
+        }
+    }
+}
+
+/// How tensors are spread over files.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Sharding {
+    #[default]
+    OneFile,
+    /// The shards that the input has, of which there are this many.
+    LikeInput(usize),
+    MaxBytes(u64),
+    MaxTensors(usize),
+}
+
+pub(crate) struct Plan {
+    pub metadata: Metadata,
+    pub tensors: Vec<Planned>,
+    pub sharding: Sharding,
+    /// The files that the output must not replace.
+    pub inputs: Vec<PathBuf>,
+    /// Whether NaN and infinity stop the job even in tensors that are only copied.
+    pub checks_copies: bool,
+}
+
+/// One file of the output.
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub tensors: std::ops::Range<usize>,
+    pub layout: Layout,
+}
+
+impl Plan {
+    /// All of `source` as it is, in one file.
+    pub fn copy_of(source: &Source) -> Self {
+        let mut metadata = source.metadata.clone();
+        for key in [split_keys::NUMBER, split_keys::COUNT, split_keys::TENSORS] {
+            metadata.remove(key);
+        }
+        let tensors = source.tensors.iter().map(|tensor| Planned::new(tensor, tensor.ty)).collect();
+        Self { metadata, tensors, sharding: Sharding::OneFile, inputs: source.files.clone(), checks_copies: false }
+    }
+
+    /// The index of each shard's first tensor.
+    fn shard_starts(&self) -> Vec<usize> {
+        match self.sharding {
+            Sharding::OneFile => vec![0],
+            Sharding::LikeInput(count) => {
+                (0..count).map(|shard| self.tensors.partition_point(|tensor| tensor.origin.shard < shard)).collect()
+            }
+            Sharding::MaxTensors(most) => (0..self.tensors.len().max(1)).step_by(most).collect(),
+            Sharding::MaxBytes(most) => {
+                let (mut starts, mut filled) = (vec![0], 0);
+                for (index, tensor) in self.tensors.iter().enumerate() {
+                    let bytes = tensor.byte_len().next_multiple_of(crate::gguf::DEFAULT_ALIGNMENT);
+                    if index > 0 && filled + bytes > most {
+                        starts.push(index);
+                        filled = 0;
+                    }
+                    filled += bytes;
+                }
+                starts
+            }
+        }
+    }
+
+    /// The files that the plan makes. Shards take `path`, less any `.gguf`, as their prefix.
+    pub fn shards(&self, path: &Path) -> Result<Vec<Shard>> {
+        let starts = self.shard_starts();
+        let count =
+            u16::try_from(starts.len()).map_err(|_| format!("{} shards are too many", starts.len())).in_file(path)?;
+        let prefix = if path.extension().is_some_and(|extension| extension == "gguf") {
+            path.with_extension("")
+        } else {
+            path.into()
+        };
+        let shard = |(index, &start): (usize, &usize)| {
+            let tensors = start..starts.get(index + 1).copied().unwrap_or(self.tensors.len());
+            let mut metadata = if index == 0 { self.metadata.clone() } else { Metadata::default() };
+            if self.sharding != Sharding::OneFile {
+                metadata.set(split_keys::NUMBER, index as u16);
+                metadata.set(split_keys::COUNT, count);
+                metadata.set(split_keys::TENSORS, self.tensors.len() as i32);
+            }
+            let records = self.tensors[tensors.clone()]
+                .iter()
+                .map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
+            let layout = Layout::new(&metadata, records).in_file(path)?;
+            let path = if self.sharding == Sharding::OneFile {
+                path.into()
+            } else {
+                shards::shard_path(&prefix, index, starts.len())
+            };
+            Ok(Shard { path, tensors, layout })
+        };
+        starts.iter().enumerate().map(shard).collect()
+    }
+}

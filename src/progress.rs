@@ -1,0 +1,25 @@
+//! How a job tells its caller what it is doing. The library itself never prints.
+
+/// What the steps of a stage count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unit {
+    /// Bytes of a file.
+    Bytes,
+    /// Equal pieces of work, such as chunks of text or layers.
+    Steps,
+}
+
+/// Receives a job's progress, possibly from several threads. `&()` ignores it all.
+pub trait Progress: Sync {
+    /// A stage of `total` units begins.
+    fn begin(&self, _stage: &str, _total: u64, _unit: Unit) {}
+    /// The current stage has done `amount` more units.
+    fn advance(&self, _amount: u64) {}
+    /// The current stage is over.
+    fn end(&self) {}
+    /// Something that the user should know, though it does not stop the job.
+    fn note(&self, _message: &str) {}
+}
+
+impl Progress for () {}

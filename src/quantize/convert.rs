@@ -1,0 +1,52 @@
+//! The types that llama.cpp's converter gives a checkpoint's tensors, which are simpler than the quantizer's mix.
+
+use super::planner::{Choice, Recipe};
+use super::{FileType, is_embedding, ternary};
+use crate::error::{Error, Result};
+use crate::output::{Plan, Planned};
+use crate::quant::TensorType as T;
+use crate::source::Source;
+
+/// BF16 if the first 16-bit matrix is, else F16.
+pub(crate) fn natural_type(source: &Source) -> FileType {
+    let first = source.tensors.iter().find(|tensor| tensor.shape.len() >= 2 && matches!(tensor.ty, T::F16 | T::BF16));
+    if first.is_some_and(|tensor| tensor.ty == T::BF16) { FileType::BF16 } else { FileType::F16 }
+}
+
+fn choose(tensor: &Planned, base: T) -> (T, Choice) {
+    let name = &tensor.name;
+    let full_precision = tensor.shape.len() < 2
+        || !name.ends_with(".weight")
+        || name.ends_with("_norm.weight")
+        || name.contains("ffn_gate_inp");
+    let (ty, rule, instead_of) = if full_precision {
+        (T::F32, "never quantized", None)
+    } else if base == T::TQ2_0 && (is_embedding(name) || name == "output.weight") {
+        (T::F16, "not ternary", None)
+    } else if base.fits(tensor.origin.row_len()) {
+        (base, "base type", None)
+    } else {
+        (T::F16, "base type", Some(base))
+    };
+    (ty, Choice { rule: rule.into(), instead_of })
+}
+
+pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> Result<Recipe> {
+    let Some((id, base)) = file_type.id_and_base().filter(|_| source.tensors.iter().all(|tensor| tensor.ty.is_float()))
+    else {
+        return Err(Error::file(&source.path, "it is already quantized; use `ggmill quantize --allow-requantize`"));
+    };
+    let mut plan = Plan { checks_copies: true, ..Plan::copy_of(source) };
+    plan.metadata.set(FileType::KEY, id);
+    plan.metadata.set("general.quantization_version", 2u32);
+    let mut choices = Vec::new();
+    for tensor in &mut plan.tensors {
+        let (ty, choice) = choose(tensor, base);
+        tensor.ty = ty;
+        choices.push(choice);
+    }
+    if !force {
+        ternary::check(&plan.tensors)?;
+    }
+    Ok(Recipe { plan, choices })
+}

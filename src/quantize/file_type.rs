@@ -1,0 +1,138 @@
+//! What a user asks for: a mix of tensor types, with llama-quantize's name and id.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::Error;
+use crate::quant::TensorType as T;
+
+macro_rules! file_types {
+    ($($(#[$doc:meta])* $name:ident = $id:literal, $base:ident;)*) => {
+        /// A type of file that ggmill writes. It parses from llama-quantize's names, in any case, and from its ids.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(non_camel_case_types)]
+        #[non_exhaustive]
+        pub enum FileType {
+            $($(#[$doc])* $name,)*
+            /// Every tensor keeps its type.
+            COPY,
+        }
+
+        impl FileType {
+            const ALL: &[Self] = &[$(Self::$name,)* Self::COPY];
+
+            /// The value of `general.file_type`, and the type of most tensors.
+            pub(crate) fn id_and_base(self) -> Option<(u32, T)> {
+                match self {
+                    $(Self::$name => Some(($id, T::$base)),)*
+                    Self::COPY => None,
+                }
+            }
+        }
+    };
+}
+
+file_types! {
+    /// 32-bit floats.
+    F32 = 0, F32;
+    /// 16-bit floats.
+    F16 = 1, F16;
+    /// 16-bit floats with F32's range.
+    BF16 = 32, BF16;
+    /// 4.5 bits for each weight.
+    Q4_0 = 2, Q4_0;
+    /// 5 bits for each weight.
+    Q4_1 = 3, Q4_1;
+    /// 5.5 bits for each weight.
+    Q5_0 = 8, Q5_0;
+    /// 6 bits for each weight.
+    Q5_1 = 9, Q5_1;
+    /// 8.5 bits for each weight.
+    Q8_0 = 7, Q8_0;
+    /// 4.5 bits for each weight, with unevenly spaced levels.
+    IQ4_NL = 25, IQ4_NL;
+    /// Q4_K, with a few tensors in Q5_K.
+    Q4_K_S = 14, Q4_K;
+    /// Q4_K, with half of the most sensitive tensors in Q6_K.
+    Q4_K_M = 15, Q4_K;
+    /// Q5_K throughout.
+    Q5_K_S = 16, Q5_K;
+    /// Q5_K, with half of the most sensitive tensors in Q6_K.
+    Q5_K_M = 17, Q5_K;
+    /// 6.56 bits for each weight.
+    Q6_K = 18, Q6_K;
+    /// 2.06 bits for each weight, for ternary models only.
+    TQ2_0 = 37, TQ2_0;
+}
+
+/// llama-quantize's other file types.
+const OTHERS: &[(u32, &str)] = &[
+    (10, "Q2_K"),
+    (11, "Q3_K_S"),
+    (12, "Q3_K_M"),
+    (12, "Q3_K"),
+    (13, "Q3_K_L"),
+    (19, "IQ2_XXS"),
+    (20, "IQ2_XS"),
+    (21, "Q2_K_S"),
+    (22, "IQ3_XS"),
+    (23, "IQ3_XXS"),
+    (24, "IQ1_S"),
+    (26, "IQ3_S"),
+    (27, "IQ3_M"),
+    (28, "IQ2_S"),
+    (29, "IQ2_M"),
+    (30, "IQ4_XS"),
+    (31, "IQ1_M"),
+    (36, "TQ1_0"),
+    (38, "MXFP4_MOE"),
+    (39, "NVFP4"),
+    (40, "Q1_0"),
+    (41, "Q2_0"),
+    (42, "F8_E4M3"),
+];
+
+impl FileType {
+    pub(crate) const KEY: &str = "general.file_type";
+
+    /// The name of any file type, written by ggmill or not.
+    pub(crate) fn name_of(id: u32) -> Option<String> {
+        let ours = Self::ALL.iter().find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id));
+        ours.map(Self::to_string).or_else(|| OTHERS.iter().find(|other| other.0 == id).map(|other| other.1.into()))
+    }
+
+    /// The id that llama.cpp gives a file that is mostly of type `base`.
+    pub(crate) fn id_for(base: T) -> Option<u32> {
+        Self::ALL.iter().rev().filter_map(|ty| ty.id_and_base()).find(|&(_, own)| own == base).map(|(id, _)| id)
+    }
+
+    /// Whether `word` is meant as a file type, even if one that ggmill cannot write.
+    pub(crate) fn is_named_by(word: &str) -> bool {
+        word.parse::<Self>().is_ok()
+            || OTHERS.iter().any(|(id, name)| name.eq_ignore_ascii_case(word) || word.parse() == Ok(*id))
+    }
+}
+
+impl fmt::Display for FileType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl FromStr for FileType {
+    type Err = Error;
+
+    fn from_str(word: &str) -> Result<Self, Error> {
+        let name = word.parse().ok().and_then(Self::name_of).unwrap_or_else(|| word.to_uppercase());
+        let found = Self::ALL.iter().find(|ty| [name.clone(), format!("{name}_M")].contains(&ty.to_string()));
+        found.copied().ok_or_else(|| {
+            let ours: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
+            let problem = if OTHERS.iter().any(|other| other.1 == name) {
+                format!("ggmill cannot write {name}")
+            } else {
+                format!("{word:?} is not a type")
+            };
+            Error::Request(format!("{problem}; the types that it writes are {}", ours.join(", ")))
+        })
+    }
+}

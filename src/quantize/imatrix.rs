@@ -1,0 +1,120 @@
+//! Reads an importance matrix, in llama.cpp's GGUF form or its older `.dat` form.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::bytes::Bytes;
+use crate::error::{InFile, Result};
+use crate::gguf::cursor::Cursor;
+use crate::gguf::{Gguf, Metadata};
+use crate::quant::{self, TensorType};
+
+pub(crate) const SUMS_SUFFIX: &str = ".in_sum2";
+pub(crate) const COUNTS_SUFFIX: &str = ".counts";
+
+/// For each weight tensor, the mean square of each column's input.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Imatrix {
+    pub path: PathBuf,
+    pub entries: BTreeMap<String, Arc<[f32]>>,
+    dataset: Option<String>,
+    chunks: u32,
+}
+
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / 4];
+    quant::decode(TensorType::F32, bytes, &mut values);
+    values
+}
+
+impl Imatrix {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = Bytes::map(path)?;
+        let parsed = Self::parse(bytes.clone()).in_file(path)?;
+        bytes.release();
+        Ok(Self { path: path.into(), ..parsed })
+    }
+
+    pub fn parse(bytes: Bytes) -> Result<Self, String> {
+        let parsed = if bytes.starts_with(b"GGUF") {
+            Gguf::parse(bytes).and_then(Self::from_gguf)
+        } else {
+            Self::from_dat(&bytes)
+        };
+        let imatrix = parsed.map_err(|problem| format!("not a usable importance matrix: {problem}"))?;
+        for (name, values) in &imatrix.entries {
+            if let Some(at) = values.iter().position(|value| !(0.0..f32::INFINITY).contains(value)) {
+                return Err(format!("the importance of column {at} of {name} is {}", values[at]));
+            }
+        }
+        Ok(imatrix)
+    }
+
+    fn from_gguf(gguf: Gguf) -> Result<Self, String> {
+        gguf.check_whole()?;
+        let datasets: Vec<String> = gguf.metadata.required("imatrix.datasets")?;
+        let (dataset, chunks) = (datasets.into_iter().next(), gguf.metadata.required("imatrix.chunk_count")?);
+        let tensors: BTreeMap<_, _> =
+            gguf.tensors.iter().filter(|info| info.ty == TensorType::F32).map(|info| (info.name(), info)).collect();
+        let mut entries = BTreeMap::new();
+        for (name, sums) in tensors.iter().filter_map(|(name, info)| Some((name.strip_suffix(SUMS_SUFFIX)?, info))) {
+            let counts =
+                tensors.get(&*format!("{name}{COUNTS_SUFFIX}")).ok_or_else(|| format!("{name} has no counts"))?;
+            let (mut values, counts) = (floats(&gguf.data(sums)), floats(&gguf.data(counts)));
+            if values.is_empty() || !values.len().is_multiple_of(counts.len()) {
+                return Err(format!("the sums and counts of {name} do not match"));
+            }
+            let columns = values.len() / counts.len();
+            for (sums, count) in values.chunks_mut(columns).zip(counts.iter().map(|count| count.round())) {
+                // An expert that no token reached has no data, so all its columns count alike.
+                sums.iter_mut().for_each(|sum| *sum = if count > 0.0 { *sum / count } else { 1.0 });
+            }
+            entries.insert(name.into(), values.into());
+        }
+        Ok(Self { entries, dataset, chunks, ..Self::default() })
+    }
+
+    fn from_dat(bytes: &[u8]) -> Result<Self, String> {
+        fn text(cursor: &mut Cursor) -> Result<String, String> {
+            let len = cursor.u32()?;
+            Ok(String::from_utf8_lossy(cursor.take(len.into())?).into_owned())
+        }
+        let (mut cursor, mut imatrix) = (Cursor::new(bytes), Self::default());
+        for _ in 0..cursor.u32()?.max(1) {
+            let (name, calls, len) = (text(&mut cursor)?, cursor.u32()? as i32, cursor.u32()?);
+            let sums = floats(cursor.take(4 * u64::from(len))?);
+            imatrix.entries.insert(name, sums.iter().map(|sum| sum / calls.max(1) as f32).collect());
+        }
+        if cursor.remaining() > 0 {
+            imatrix.chunks = cursor.u32()?;
+            imatrix.dataset = Some(text(&mut cursor)?).filter(|name| !name.is_empty());
+        }
+        Ok(imatrix)
+    }
+
+    /// Keeps the entries whose names contain one of `parts`, or with `keep` false, the others.
+    pub fn select(&mut self, parts: &[String], keep: bool) -> Result<(), String> {
+        if let Some(part) = parts.iter().find(|&part| !self.entries.keys().any(|name| name.contains(part))) {
+            return Err(format!("no entry's name contains {part:?}"));
+        }
+        self.entries.retain(|name, _| parts.is_empty() || parts.iter().any(|part| name.contains(part)) == keep);
+        Ok(())
+    }
+
+    /// Records in a model's metadata where its importance data came from.
+    pub fn credit(&self, metadata: &mut Metadata) {
+        let bare_name = |path: &Path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name[..name.floor_char_boundary(127)].to_owned()
+        };
+        metadata.set("quantize.imatrix.file", bare_name(&self.path));
+        if let Some(dataset) = &self.dataset {
+            metadata.set("quantize.imatrix.dataset", bare_name(Path::new(dataset)));
+        }
+        metadata.set("quantize.imatrix.entries_count", self.entries.len() as u32);
+        if self.chunks > 0 {
+            metadata.set("quantize.imatrix.chunks_count", self.chunks);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What conversion needs of tokenizer.json. Tokens borrow from the file's text, which keeps a large one small in memory.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use crate::tokenizer::Token;
+use crate::tokenizer::splitter::{DIGIT, GPT2, Rule};
+
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// Older files write a merge as one string with a space in it.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(super) enum Merge<'a> {
+    Joined(#[serde(borrow)] Text<'a>),
+    Pair(#[serde(borrow)] Text<'a>, #[serde(borrow)] Text<'a>),
+}
+
+impl Merge<'_> {
+    pub fn parts(&self) -> (&str, &str) {
+        match self {
+            Self::Joined(both) => both.0.split_once(' ').unwrap_or((&both.0, "")),
+            Self::Pair(left, right) => (&left.0, &right.0),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Model<'a> {
+    #[serde(borrow)]
+    pub vocab: FxHashMap<Text<'a>, Token>,
+    #[serde(borrow)]
+    pub merges: Vec<Merge<'a>>,
+    #[serde(default)]
+    pub byte_fallback: bool,
+    #[serde(default)]
+    pub ignore_merges: bool,
+    pub unk_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct TokenizerJson<'a> {
+    #[serde(borrow)]
+    pub model: Model<'a>,
+    #[serde(default)]
+    pub added_tokens: Vec<Json>,
+    #[serde(default)]
+    pub normalizer: Json,
+    #[serde(default)]
+    pub pre_tokenizer: Json,
+    #[serde(default)]
+    pub post_processor: Json,
+}
+
+/// The steps of a pipeline stage, with any nesting of sequences undone.
+fn steps<'a>(stage: &'a Json, list: &str) -> Vec<&'a Json> {
+    match stage[list].as_array() {
+        Some(inner) => inner.iter().flat_map(|step| steps(step, list)).collect(),
+        None => [stage].into_iter().filter(|step| !step.is_null()).collect(),
+    }
+}
+
+impl<'a> TokenizerJson<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, String> {
+        serde_json::from_str(text).map_err(|error| format!("not a BPE tokenizer in valid JSON: {error}"))
+    }
+
+    /// Recognises the splitter by how it cuts, so that a new vocabulary with a known rule needs no new code.
+    pub fn splitter(&self) -> Result<&'static Rule, String> {
+        let pattern_of = |step: &Json| match step["type"].as_str() {
+            Some("ByteLevel") if step["use_regex"] == false => Some(None),
+            Some("ByteLevel") => Some(Some(GPT2.to_owned())),
+            Some("Digits") if step["individual_digits"] == true => Some(Some(DIGIT.to_owned())),
+            Some("Split") => step["pattern"]["Regex"].as_str().map(|pattern| Some(pattern.to_owned())),
+            _ => None,
+        };
+        let patterns: Option<Vec<_>> =
+            steps(&self.pre_tokenizer, "pretokenizers").into_iter().map(pattern_of).collect();
+        let rule =
+            patterns.and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>()));
+        rule.ok_or_else(|| {
+            format!(
+                "the pre-tokenizer is not one that ggmill knows: {}. If one of {} cuts the same way, name it with \
+                 `ggmill convert --pre-tokenizer`",
+                self.pre_tokenizer,
+                Rule::all_names()
+            )
+        })
+    }
+
+    /// Whether the post-processor puts a special token before a text, and one after it. `None` where it is silent.
+    pub fn frames_text(&self) -> Option<(bool, bool)> {
+        let steps = steps(&self.post_processor, "processors");
+        let is_special = |item: Option<&Json>| item.is_some_and(|item| item.get("SpecialToken").is_some());
+        match steps.iter().find_map(|step| step["single"].as_array()) {
+            Some(template) => Some((is_special(template.first()), is_special(template.last()))),
+            None => steps.iter().any(|step| step["type"] == "ByteLevel").then_some((false, false)),
+        }
+    }
+
+    /// For a vocabulary in SentencePiece's style: whether a text gets a space in front.
+    pub fn prefixes_space(&self) -> bool {
+        let prepends = |step: &&Json| {
+            step["type"] == "Prepend" || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never")
+        };
+        steps(&self.normalizer, "normalizers").iter().chain(&steps(&self.pre_tokenizer, "pretokenizers")).any(prepends)
+    }
+}

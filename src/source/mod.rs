@@ -1,0 +1,87 @@
+//! A model as metadata and named tensors whose rows can be read, wherever it comes from: a GGUF file, its shards, or
+//! a Hugging Face checkpoint seen through the conversion rules.
+
+mod checkpoint;
+mod hub;
+pub(crate) mod shards;
+mod tensor;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+use crate::gguf::Metadata;
+use crate::progress::Progress;
+pub(crate) use tensor::Tensor;
+
+/// A model that jobs can read. Opening one reads its headers, but none of its weights.
+pub struct Source {
+    /// As the caller gave it.
+    pub(crate) path: PathBuf,
+    pub(crate) metadata: Metadata,
+    pub(crate) tensors: Vec<Tensor>,
+    /// Every file behind it, which no output may replace.
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) is_checkpoint: bool,
+    positions: HashMap<String, usize>,
+}
+
+impl Source {
+    /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, or a Hugging Face Hub name such as
+    /// `HuggingFaceTB/SmolLM2-135M-Instruct`, which is fetched into the standard cache. An existing path always wins.
+    pub fn open(path: impl AsRef<Path>, progress: &dyn Progress) -> Result<Self> {
+        Self::open_with(path.as_ref(), None, progress)
+    }
+
+    /// `splitter` names the pre-tokenizer of a checkpoint whose own is not recognised.
+    pub(crate) fn open_with(path: &Path, splitter: Option<&str>, progress: &dyn Progress) -> Result<Self> {
+        if path.is_dir() {
+            checkpoint::open(path, path, splitter, progress)
+        } else if let Some(name) = hub::name_in(path) {
+            checkpoint::open(&hub::snapshot(name, progress)?, path, splitter, progress)
+        } else if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
+            Err(Error::file(path, "not a GGUF file; for a checkpoint, give the folder that holds config.json"))
+        } else {
+            shards::open(path)
+        }
+    }
+
+    /// The keys and values, as a GGUF file of this model has them.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    pub(crate) fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>, files: Vec<PathBuf>) -> Result<Self> {
+        let mut positions = HashMap::new();
+        for (position, tensor) in tensors.iter().enumerate() {
+            if positions.insert(tensor.name.clone(), position).is_some() {
+                return Err(Error::file(&tensor.file, format!("tensor {} appears twice in the model", tensor.name)));
+            }
+        }
+        Ok(Self { path: path.into(), metadata, tensors, files, is_checkpoint: false, positions })
+    }
+
+    pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.positions.get(name).map(|&position| &self.tensors[position])
+    }
+
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
+    }
+
+    pub(crate) fn weight_count(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.weight_count() as u64).sum()
+    }
+
+    pub(crate) fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().map(Tensor::byte_len).sum()
+    }
+
+    pub(crate) fn bits_per_weight(&self) -> f64 {
+        8.0 * self.tensor_bytes() as f64 / self.weight_count().max(1) as f64
+    }
+
+    pub(crate) fn file_bytes(&self) -> u64 {
+        self.files.iter().filter_map(|file| file.metadata().ok()).map(|facts| facts.len()).sum()
+    }
+}

@@ -1,0 +1,194 @@
+//! One tensor of a source. Its rows are converted only when they are read.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::checkpoint::fp8::Fp8;
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::kernels::Isa;
+use crate::quant::{self, TensorType};
+
+#[derive(Clone)]
+pub(super) enum Encoding {
+    Plain(TensorType),
+    Fp8(Fp8),
+}
+
+/// Consecutive rows, as they lie in a file.
+#[derive(Clone)]
+pub(super) struct Part {
+    pub bytes: Bytes,
+    pub encoding: Encoding,
+}
+
+impl Part {
+    pub fn rows(&self, rows: Range<usize>, row_len: usize) -> Self {
+        let (row_bytes, encoding) = match &self.encoding {
+            Encoding::Plain(ty) => (ty.bytes_for(row_len), Encoding::Plain(*ty)),
+            Encoding::Fp8(scales) => (row_len, Encoding::Fp8(scales.skip_rows(rows.start))),
+        };
+        Self { bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes), encoding }
+    }
+
+    pub fn decode(&self, values: &mut [f32]) {
+        match &self.encoding {
+            Encoding::Plain(ty) => Isa::best().decode(*ty, &self.bytes, values),
+            Encoding::Fp8(scales) => scales.decode(&self.bytes, values),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub name: String,
+    /// Row length first.
+    pub shape: Vec<usize>,
+    /// The type that a GGUF file holds this tensor in with no loss.
+    pub ty: TensorType,
+    pub file: Arc<Path>,
+    /// Which shard of a split GGUF it is in.
+    pub shard: usize,
+    /// Of equal size. A checkpoint has a part for each expert.
+    pub(super) parts: Vec<Part>,
+    /// Within each head of this many rows, the two halves are to be interleaved.
+    pub(super) reordered_head: Option<usize>,
+}
+
+impl Tensor {
+    pub fn new(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, file: Arc<Path>) -> Self {
+        let parts = vec![Part { bytes, encoding: Encoding::Plain(ty) }];
+        Self { name: name.into(), shape: shape.into(), ty, file, shard: 0, parts, reordered_head: None }
+    }
+
+    pub fn from_values(name: &str, shape: &[usize], values: &[f32], file: Arc<Path>) -> Self {
+        Self::new(name, shape, TensorType::F32, bytemuck::cast_slice(values).to_vec().into(), file)
+    }
+
+    pub fn row_len(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    /// Of all matrices together.
+    pub fn row_count(&self) -> usize {
+        self.shape.iter().skip(1).product()
+    }
+
+    /// Of one matrix: a tensor of experts has several.
+    pub fn matrix_rows(&self) -> usize {
+        self.shape.get(1).copied().unwrap_or(1)
+    }
+
+    pub fn weight_count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        if self.ty.is_known() {
+            self.ty.bytes_for(self.weight_count()) as u64
+        } else {
+            self.parts[0].bytes.len() as u64
+        }
+    }
+
+    /// The shape without its trailing sizes of 1.
+    pub fn trimmed_shape(&self) -> Vec<usize> {
+        let rank = self.shape.iter().rposition(|&size| size != 1).map_or(1, |last| last + 1);
+        if self.shape.is_empty() { vec![1] } else { self.shape[..rank].to_vec() }
+    }
+
+    pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
+        Error::file(&self.file, format!("tensor {}: {problem}", self.name))
+    }
+
+    /// Where the weight with this index is, in words.
+    pub fn position(&self, weight: usize) -> String {
+        format!("row {}, column {}", weight / self.row_len(), weight % self.row_len())
+    }
+
+    pub fn check_readable(&self) -> Result<()> {
+        if quant::is_readable(self.ty) {
+            Ok(())
+        } else {
+            Err(self.fault(format!("ggmill cannot decode the type {}", self.ty)))
+        }
+    }
+
+    /// The whole tensor, if a file holds it exactly as a GGUF of its type would.
+    pub fn as_stored(&self) -> Option<&Bytes> {
+        match &self.parts[..] {
+            [only] if self.needs_no_conversion(only) => Some(&only.bytes),
+            _ => None,
+        }
+    }
+
+    fn needs_no_conversion(&self, part: &Part) -> bool {
+        self.reordered_head.is_none() && matches!(part.encoding, Encoding::Plain(ty) if ty == self.ty)
+    }
+
+    /// `rows` as runs that lie together in a file.
+    fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = (Part, usize)> {
+        let (part_rows, mut next) = (self.row_count() / self.parts.len(), rows.start);
+        std::iter::from_fn(move || {
+            if next == rows.end {
+                return None;
+            }
+            let (start, len) = match self.reordered_head {
+                Some(head) => (next / head * head + next % head / 2 + next % 2 * (head / 2), 1),
+                None => (next, (rows.end - next).min(part_rows - next % part_rows)),
+            };
+            next += len;
+            Some((self.parts[start / part_rows].rows(start % part_rows..start % part_rows + len, self.row_len()), len))
+        })
+    }
+
+    /// The tensor's type must be readable.
+    pub fn decode_rows(&self, rows: Range<usize>, values: &mut [f32]) {
+        let mut rest = values;
+        for (run, len) in self.runs(rows) {
+            run.decode(rest.split_off_mut(..len * self.row_len()).expect("there is room for all rows"));
+        }
+    }
+
+    pub fn values(&self, rows: Range<usize>) -> Vec<f32> {
+        let mut values = vec![0.0; rows.len() * self.row_len()];
+        self.decode_rows(rows, &mut values);
+        values
+    }
+
+    /// All values, a few rows at a time, in memory that does not grow with the tensor.
+    pub fn runs_of_values(&self) -> impl Iterator<Item = Vec<f32>> {
+        let (step, rows) =
+            ((1 << 18) / self.row_len().max(1) + 1, if self.row_len() == 0 { 0 } else { self.row_count() });
+        (0..rows).step_by(step).map(move |start| {
+            let values = self.values(start..rows.min(start + step));
+            self.release(start..rows.min(start + step));
+            values
+        })
+    }
+
+    /// `rows` in the tensor's own type, with no copy where the file allows.
+    pub fn encoded_rows(&self, rows: Range<usize>) -> Bytes {
+        match self.runs(rows.clone()).next() {
+            Some((run, len)) if len == rows.len() && self.needs_no_conversion(&run) => run.bytes,
+            _ => {
+                let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
+                Isa::best().encode(self.ty, &self.values(rows.clone()), None, &mut bytes);
+                self.release(rows);
+                bytes.into()
+            }
+        }
+    }
+
+    /// Lets the memory behind `rows` go.
+    pub fn release(&self, rows: Range<usize>) {
+        match self.reordered_head {
+            Some(head) => self.parts[0]
+                .rows(rows.start / head * head..rows.end.next_multiple_of(head), self.row_len())
+                .bytes
+                .release(),
+            None => self.runs(rows).for_each(|(run, _)| run.bytes.release()),
+        }
+    }
+}

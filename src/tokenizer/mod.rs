@@ -1,0 +1,207 @@
+//! Text to token ids and back, from the vocabulary in a model's metadata, with llama.cpp's results.
+
+pub(crate) mod alphabet;
+mod merge;
+pub(crate) mod splitter;
+mod template;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+use rustc_hash::FxHashMap;
+
+use crate::gguf::Metadata;
+use merge::Merger;
+use splitter::Splitter;
+pub(crate) use template::{ChatTemplate, Message};
+pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary};
+
+pub(crate) type Token = u32;
+
+/// What SentencePiece writes for a space.
+const SPACE_MARK: &str = "▁";
+/// Brackets a token id that stands for that token's spelling as plain text. It is a Unicode noncharacter.
+const SHIELD: char = '\u{fdd0}';
+
+/// What to make of text that spells a control token.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Controls {
+    AsText,
+    AsTokens,
+}
+
+/// The rank of each pair of tokens that merge, and the token that they make.
+type Merges = FxHashMap<(Token, Token), (u32, Token)>;
+
+enum Scheme {
+    /// Joins the neighbours whose union has the best score.
+    SentencePiece { scores: Vec<f32>, space_prefix: bool },
+    /// Joins by rank, over GPT-2's alphabet of bytes.
+    BytePairs { merges: Merges, splitter: Splitter },
+    /// Joins by rank, over characters, with SentencePiece's spaces and byte tokens.
+    CharacterPairs { merges: Merges, splitter: Splitter },
+}
+
+pub(crate) struct Tokenizer {
+    pub vocabulary: Vocabulary,
+    scheme: Scheme,
+    /// The tokens that are cut out of a text before anything else, longest first.
+    specials: Vec<Token>,
+}
+
+enum Fragment<'a> {
+    Text(&'a str),
+    Special(Token),
+}
+
+impl Tokenizer {
+    pub fn new(metadata: &Metadata) -> Result<Self, String> {
+        let mut vocabulary = Vocabulary::read(metadata)?;
+        let scheme = match metadata.required::<String>("tokenizer.ggml.model")?.as_str() {
+            "llama" => {
+                let mut scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
+                scores.resize(vocabulary.len(), 0.0);
+                vocabulary.adds_bos.get_or_insert(true);
+                vocabulary.bos = vocabulary.bos.or(Some(1).filter(|_| vocabulary.len() > 1));
+                let space_prefix = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+                Scheme::SentencePiece { scores, space_prefix }
+            }
+            "gpt2" => {
+                let rule = splitter::Rule::named(
+                    &metadata.optional("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned()),
+                )?;
+                vocabulary.adds_bos.get_or_insert(rule.adds_bos);
+                Scheme::BytePairs { merges: vocabulary.read_merges(metadata)?, splitter: Splitter::new(rule) }
+            }
+            "gemma4" => {
+                vocabulary.adds_bos = Some(true);
+                Scheme::CharacterPairs {
+                    merges: vocabulary.read_merges(metadata)?,
+                    splitter: Splitter::new(&splitter::LINES),
+                }
+            }
+            other => {
+                return Err(format!(
+                    "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4"
+                ));
+            }
+        };
+        let mut specials: Vec<_> = (0..vocabulary.len() as Token)
+            .filter(|&id| matches!(vocabulary.kind(id), Kind::Control | Kind::Unknown | Kind::UserDefined))
+            .filter(|&id| !vocabulary.text(id).is_empty())
+            .collect();
+        specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
+        Ok(Self { vocabulary, scheme, specials })
+    }
+
+    /// The token that a text begins with, if the vocabulary asks for one.
+    pub fn leading_token(&self) -> Option<Token> {
+        self.vocabulary.bos.filter(|_| self.vocabulary.adds_bos == Some(true))
+    }
+
+    /// A whole text: [`Self::encode`] after the leading token, which is never doubled.
+    pub fn encode_from_start(&self, text: &str, controls: Controls) -> Vec<Token> {
+        let mut tokens = self.encode(text, controls);
+        if let Some(leading) = self.leading_token().filter(|leading| tokens.first() != Some(leading)) {
+            tokens.insert(0, leading);
+        }
+        tokens
+    }
+
+    pub fn encode(&self, text: &str, controls: Controls) -> Vec<Token> {
+        let (mut tokens, mut merger) = (Vec::new(), Merger::default());
+        for fragment in self.cut_out_specials(text, controls) {
+            match fragment {
+                Fragment::Special(id) => tokens.push(id),
+                Fragment::Text(text) if controls == Controls::AsText => {
+                    self.encode_plain(text, &mut merger, &mut tokens)
+                }
+                Fragment::Text(text) => self.encode_plain(&self.unshield(text), &mut merger, &mut tokens),
+            }
+        }
+        tokens
+    }
+
+    /// Marks the control tokens that `text` spells, so that they stay text even under [`Controls::AsTokens`].
+    pub fn shield(&self, text: &str) -> String {
+        let text = text.replace(SHIELD, "\u{fffd}");
+        let shielded = |fragment| match fragment {
+            Fragment::Text(text) => text.to_owned(),
+            Fragment::Special(id) if self.vocabulary.kind(id) == Kind::UserDefined => {
+                self.vocabulary.text(id).to_owned()
+            }
+            Fragment::Special(id) => format!("{SHIELD}{id}{SHIELD}"),
+        };
+        self.cut_out_specials(&text, Controls::AsTokens).into_iter().map(shielded).collect()
+    }
+
+    fn unshield(&self, text: &str) -> String {
+        let known = |id: &Token| (*id as usize) < self.vocabulary.len();
+        let restore = |(index, part): (usize, &str)| match part.parse().ok().filter(known) {
+            Some(id) if index % 2 == 1 => self.vocabulary.text(id).to_owned(),
+            _ => part.to_owned(),
+        };
+        text.split(SHIELD).enumerate().map(restore).collect()
+    }
+
+    fn cut_out_specials<'a>(&self, text: &'a str, controls: Controls) -> Vec<Fragment<'a>> {
+        let mut fragments = vec![Fragment::Text(text)];
+        for &id in &self.specials {
+            let spelling = self.vocabulary.text(id);
+            if (controls == Controls::AsText && self.vocabulary.kind(id) != Kind::UserDefined)
+                || !text.contains(spelling)
+            {
+                continue;
+            }
+            for fragment in std::mem::take(&mut fragments) {
+                let Fragment::Text(text) = fragment else {
+                    fragments.push(fragment);
+                    continue;
+                };
+                fragments.extend(
+                    text.split(spelling).flat_map(|part| [Fragment::Special(id), Fragment::Text(part)]).skip(1),
+                );
+            }
+        }
+        fragments.retain(|fragment| !matches!(fragment, Fragment::Text("")));
+        fragments
+    }
+
+    fn encode_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<Token>) {
+        let vocabulary = &self.vocabulary;
+        let mut by_rank = |piece: &str, merges: &Merges, whole_first: bool| match vocabulary.id(piece) {
+            Some(id) if whole_first => tokens.push(id),
+            _ => merger.merge(piece, vocabulary, |left, right, _| merges.get(&(left?, right?)).copied(), tokens),
+        };
+        match &self.scheme {
+            Scheme::BytePairs { merges, splitter } => {
+                for piece in splitter.split(text) {
+                    by_rank(&alphabet::spell(piece.as_bytes()), merges, splitter.whole_piece_first);
+                }
+            }
+            Scheme::CharacterPairs { merges, splitter } => {
+                for piece in splitter.split(&text.replace(' ', SPACE_MARK)) {
+                    by_rank(piece, merges, piece.starts_with('\n'));
+                }
+            }
+            Scheme::SentencePiece { scores, space_prefix } => {
+                let marked = format!("{}{text}", if *space_prefix { " " } else { "" }).replace(' ', SPACE_MARK);
+                let join =
+                    |_, _, union: &str| vocabulary.id(union).map(|id| (merge::rank_of_score(scores[id as usize]), id));
+                merger.merge(&marked, vocabulary, join, tokens);
+            }
+        }
+    }
+
+    /// The bytes that a token stands for in a text; none for a control token. They may end in mid-character.
+    pub fn piece(&self, id: Token) -> Vec<u8> {
+        let text = self.vocabulary.text(id);
+        match (self.vocabulary.kind(id), &self.scheme) {
+            (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
+            (Kind::UserDefined, _) => text.into(),
+            (Kind::Byte, _) => vocabulary::byte_of_token(text).into_iter().collect(),
+            (Kind::Normal, Scheme::BytePairs { .. }) => alphabet::read(text),
+            (Kind::Normal, _) => text.replace(SPACE_MARK, " ").into(),
+        }
+    }
+}
