@@ -30,7 +30,7 @@ impl Bytes {
             return Err(Error::file(path, "not a regular file"));
         }
         let file = File::open(path).doing("open", path)?;
-        // SAFETY: the mapping is read-only, and ggmill replaces files by renaming, never by writing into them.
+        // SAFETY: the mapping is read-only, and ggmill writes into no file while it borrows those bytes of it.
         // As with any mapped file, another program must not change it meanwhile.
         let map = unsafe { Mmap::map(&file) }.doing("map", path)?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped(map)) })

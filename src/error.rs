@@ -36,6 +36,10 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    pub(crate) fn not_finite(model: &Path) -> Self {
+        Self::file(model, "the model's output is NaN or infinite; `ggmill check` looks for the cause")
+    }
+
     pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
         Self::File { path: path.to_owned(), problem: problem.into() }
     }

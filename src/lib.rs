@@ -22,6 +22,8 @@ compile_error!("ggmill needs a 64-bit, little-endian Unix system");
 #[doc(hidden)]
 pub mod cli;
 
+mod calibrate;
+
 pub mod evaluate;
 mod generate;
 mod inspect;
@@ -46,6 +48,9 @@ mod bytes;
 mod error;
 mod progress;
 mod text;
+#[cfg(test)]
+#[path = "../tools/toy/mod.rs"]
+mod toy;
 
 pub use error::{Error, Result};
 pub use progress::{Progress, Unit};

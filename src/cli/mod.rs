@@ -1,8 +1,10 @@
 //! The command line: a file for each command. Nothing else in the crate prints.
 
 mod bench;
+mod calibration;
 mod chat;
 mod convert;
+mod imatrix;
 mod inspect;
 mod options;
 mod perplexity;
@@ -58,6 +60,7 @@ enum Command {
     Chat(chat::Args),
     Bench(bench::Args),
     Tokenize(tokenize::Args),
+    Imatrix(imatrix::Args),
 }
 
 impl Command {
@@ -72,6 +75,7 @@ impl Command {
             Self::Chat(args) => args.run(),
             Self::Bench(args) => args.run(),
             Self::Tokenize(args) => args.run(),
+            Self::Imatrix(args) => args.run(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::options::{Scoring, Threads, decimal_size};
 use super::terminal::{self, Bars};
 use super::validate::{self, Gates};
-use super::{Outcome, written, wrong_usage};
+use super::{Outcome, calibration, written, wrong_usage};
 use crate::error::{InFile, Result};
 use crate::model::Model;
 use crate::output::Sharding;
@@ -14,7 +14,7 @@ use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
-use crate::{evaluate, text};
+use crate::{calibrate, evaluate, text};
 
 /// Quantize a GGUF or a checkpoint
 #[derive(clap::Args)]
@@ -94,6 +94,8 @@ pub(super) struct Args {
     /// Leave out its entries whose names contain this
     #[arg(long, value_name = "TEXT", requires = "imatrix", help_heading = "Rounding")]
     exclude_weights: Vec<String>,
+    #[command(flatten, next_help_heading = "Rounding")]
+    calibration: calibration::Flags,
 
     /// Then compare the result with SOURCE, as `ggmill validate` does
     #[arg(long, help_heading = "Validation")]
@@ -157,7 +159,13 @@ impl Args {
             imatrix: self.imatrix()?,
             pruned_layers: self.prune_layers.clone(),
             sharding: self.split_max_size.map_or(like_input, Sharding::MaxBytes),
-            other_inputs: self.tensor_type_file.iter().chain(&self.scoring.text.file).cloned().collect(),
+            other_inputs: self
+                .tensor_type_file
+                .iter()
+                .chain(&self.scoring.text.file)
+                .chain(&self.calibration.calibration_text)
+                .cloned()
+                .collect(),
         })
     }
 
@@ -176,15 +184,21 @@ impl Args {
         let progress = Bars::default();
         let source = Source::open(&self.source, &progress)?;
         let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
-        let recipe = Recipe::new(&source, &self.options(file_type, &source)?, &progress)?;
+        let mut recipe = Recipe::new(&source, &self.options(file_type, &source)?, &progress)?;
         if self.dry_run {
             written::show_plan(&recipe)?;
             return written::show_summary("Would write", &source, &recipe, &output).map(|()| Outcome::Done);
         }
 
         let scoring = self.validate.then(|| self.scoring(&source)).transpose()?;
-        let files = recipe.plan.write(&output, "Quantizing", &progress)?;
+        let calibrate = |settings| calibrate::write(&source, &mut recipe.plan, &output, &settings, &progress);
+        let calibrated = self.calibration.settings()?.map(calibrate).transpose()?;
+        let files = match &calibrated {
+            Some(calibrated) => calibrated.files.clone(),
+            None => recipe.plan.write(&output, "Quantizing", &progress)?,
+        };
         written::show_summary("Wrote", &source, &recipe, &output)?;
+        calibrated.iter().try_for_each(|calibrated| terminal::show(calibration::summary(calibrated)))?;
 
         let Some(scoring) = scoring else { return Ok(Outcome::Done) };
         terminal::show("")?;

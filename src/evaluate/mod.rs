@@ -85,10 +85,7 @@ pub(crate) fn score_states(
         });
         for (index, (model, _)) in models.iter().enumerate() {
             if scored.iter().any(|token| !token[index].is_finite()) {
-                return Err(Error::file(
-                    &model.path,
-                    "the model's output is NaN or infinite; `ggmill check` looks for the cause",
-                ));
+                return Err(Error::not_finite(&model.path));
             }
             scores[index].extend(scored.iter().map(|token| token[index]));
         }

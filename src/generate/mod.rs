@@ -103,12 +103,7 @@ impl Generator {
         let (mut text, mut unfinished, mut ending) = (String::new(), Vec::new(), Ending::Limit);
         for count in 1..=limit {
             let token = self.sampler.pick(&mut logits, &self.history);
-            let token = token.ok_or_else(|| {
-                Error::file(
-                    &self.model.path,
-                    "the model's output is NaN or infinite; `ggmill check` looks for the cause",
-                )
-            })?;
+            let token = token.ok_or_else(|| Error::not_finite(&self.model.path))?;
             if self.tokenizer.vocabulary.ends_generation(token) {
                 ending = Ending::EndToken;
                 break;

@@ -45,10 +45,12 @@ impl Isa {
             for token in 0..x.rows() {
                 for (block, values) in x.row(token).chunks_exact(format.block_len).enumerate() {
                     let largest = largest_magnitude(s, values);
-                    let gain = Some(127.0 / largest).filter(|gain| gain.is_finite()).unwrap_or(0.0);
+                    // Anything smaller is as good as zero, and would make the gain overflow.
+                    let gain = 127.0 / largest.max(1e-30);
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
-                        let group = block * (format.block_len / 32) + group;
-                        groups[group * x.rows() + token] = quantize_group(format, values, gain, largest / 127.0);
+                        let group = &mut groups[(block * (format.block_len / 32) + group) * x.rows() + token];
+                        group.scale = largest * (1.0 / 127.0);
+                        fill_group(s, format, values, gain, group);
                     }
                 }
             }
@@ -56,7 +58,7 @@ impl Isa {
     }
 }
 
-/// NaN wins, so that it reaches the scale and shows in the result.
+/// NaN if a value is, so that it reaches the scale and shows in the result.
 #[inline(always)]
 fn largest_magnitude<S: Simd>(_: S, values: &[f32]) -> f32 {
     let mut largest = 0;
@@ -66,17 +68,18 @@ fn largest_magnitude<S: Simd>(_: S, values: &[f32]) -> f32 {
     f32::from_bits(largest)
 }
 
+/// Sets the codes and sums of a group that has its scale.
 #[inline(always)]
-fn quantize_group(format: ActivationFormat, values: &[f32; 32], gain: f32, scale: f32) -> QuantizedGroup {
-    // Adding 1.5·2²³ rounds to even and leaves the integer in the low bits.
-    let mut codes = [0i8; 32];
-    for (code, x) in codes.iter_mut().zip(values) {
-        *code = (x * gain + 12_582_912.0).to_bits() as i8;
+fn fill_group<S: Simd>(s: S, format: ActivationFormat, values: &[f32; 32], gain: f32, group: &mut QuantizedGroup) {
+    let mut halves = [s.splat(0.0); 2];
+    for at in (0..32).step_by(S::LANES) {
+        let codes = s.round(s.mul(s.load(&values[at..]), s.splat(gain)));
+        s.store_bytes(s.truncate(codes), &mut bytemuck::cast_slice_mut(&mut group.codes)[at..]);
+        halves[at / 16] = s.add(halves[at / 16], codes);
     }
-    // Sums of unsigned bytes have an instruction of their own.
-    let sum = |codes: &[i8]| codes.iter().map(|&code| i32::from(code as u8 ^ 0x80)).sum::<i32>() - 16 * 128;
-    let (first, second) = (sum(&codes[..16]), sum(&codes[16..]));
-    let sums = if format.sums_of_16 { [first, second] } else { [first + second, 0] };
-    let sums = [sums[0] as f32 * scale * format.sum_factor, sums[1] as f32 * scale * format.sum_factor];
-    QuantizedGroup { codes: bytemuck::cast(codes), scale, sums }
+    let factor = group.scale * format.sum_factor;
+    group.sums = match format.sums_of_16 {
+        true => [s.sum(halves[0]) * factor, s.sum(halves[1]) * factor],
+        false => [s.sum(s.add(halves[0], halves[1])) * factor, 0.0],
+    };
 }

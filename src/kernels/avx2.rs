@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::simd::{SIGNED, Simd, intrinsics, sums_in_16_bits};
+use super::simd::{SIGNED, Simd, intrinsics};
+use super::x86::sums_in_16_bits;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -55,7 +56,7 @@ impl Simd for Avx2 {
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
-        fn look_up(table: [i8; 16], bytes: I) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
+        fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
         fn low_f16(a: I) -> F {{
             let halves = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves)))
@@ -63,7 +64,11 @@ impl Simd for Avx2 {
         fn store_f16(a: F, to: &mut [[u8; 2]]) -> () {
             to[..8].copy_from_slice(bytemuck::cast_slice(&[_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)]))
         }
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn store_bytes(a: I, to: &mut [i8]) -> () {{
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            to[..8].copy_from_slice(&bytemuck::cast_slice(&[_mm_packs_epi16(halves, halves)])[..8]);
+        }}
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
             let (mut total, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());

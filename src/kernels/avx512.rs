@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::simd::{SIGNED, Simd, intrinsics, sums_in_16_bits};
+use super::simd::{SIGNED, Simd, intrinsics};
+use super::x86::{opaque, sums_in_16_bits};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -57,12 +58,15 @@ impl Simd for Avx512 {
         fn add_ints(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
         fn shift_left(a: I, bits: u32) -> I { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
-        fn look_up(table: [i8; 16], bytes: I) -> I { _mm512_shuffle_epi8(bytemuck::cast([table; 4]), bytes) }
+        fn look_up(bytes: I, table: [i8; 16]) -> I { _mm512_shuffle_epi8(bytemuck::cast([table; 4]), bytes) }
         fn low_f16(a: I) -> F { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)) }
         fn store_f16(a: F, to: &mut [[u8; 2]]) -> () {
             to[..16].copy_from_slice(bytemuck::cast_slice(&[_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)]))
         }
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn store_bytes(a: I, to: &mut [i8]) -> () {
+            to[..16].copy_from_slice(bytemuck::cast_slice(&[_mm512_cvtepi32_epi8(a)]))
+        }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
             let zero = _mm512_setzero_si512();
@@ -88,11 +92,13 @@ impl Simd for Avx512 {
         // SAFETY: the caller vouches for 16 bytes of each row, and `self` for the instructions.
         unsafe {
             let mut rows = [_mm512_setzero_si512(); 4];
-            for (r, four) in rows.iter_mut().enumerate() {
-                *four = _mm512_castsi128_si512(_mm_loadu_si128(first.add(r * stride).cast()));
-                *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(first.add((r + 4) * stride).cast()));
-                *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(first.add((r + 8) * stride).cast()));
-                *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(first.add((r + 12) * stride).cast()));
+            let (mut row, apart) = (first, 4 * stride);
+            for four in &mut rows {
+                *four = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
+                *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(row.add(apart).cast()));
+                *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(row.add(2 * apart).cast()));
+                *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(row.add(3 * apart).cast()));
+                row = opaque(row.wrapping_add(stride));
             }
             let (a, b) = (_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[0], rows[1]));
             let (c, d) = (_mm512_unpacklo_epi32(rows[2], rows[3]), _mm512_unpackhi_epi32(rows[2], rows[3]));
@@ -102,6 +108,17 @@ impl Simd for Avx512 {
                 _mm512_unpacklo_epi64(b, d),
                 _mm512_unpackhi_epi64(b, d),
             ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_column(self, first: *const u8, stride: usize) -> I {
+        assert!(stride < 1 << 27);
+        // SAFETY: the caller vouches for the bytes of each row, and `self` for the instructions. The offsets fit in 32
+        // bits, as asserted.
+        unsafe {
+            let rows: I = bytemuck::cast(std::array::from_fn::<u32, 16, _>(|row| row as u32));
+            _mm512_i32gather_epi32::<1>(_mm512_mullo_epi32(rows, _mm512_set1_epi32(stride as i32)), first.cast())
         }
     }
 

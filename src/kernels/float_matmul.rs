@@ -13,8 +13,8 @@ use crate::quant::TensorType as T;
 pub(crate) const STRIP: usize = 64;
 /// Six rows of sums, times `TILE_VECTORS`, leave just enough registers for the operands.
 const TILE_ROWS: usize = 6;
-/// Columns of the weights that are laid out for the tile at a time.
-const PANEL_DEPTH: usize = 256;
+/// Columns of the weights that are laid out for the tile at a time. The panel then fits the first-level cache.
+const PANEL_DEPTH: usize = 96;
 /// With fewer tokens, laying out a panel costs more than it saves.
 const MIN_PANEL_TOKENS: usize = 5;
 
@@ -167,28 +167,53 @@ fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: V
     let mut sums = [[s.splat(0.0); 4]; M];
     // SAFETY: every index stays within the shapes that were just asserted.
     unsafe {
-        for k in 0..a.columns() {
-            let mut right = [s.splat(0.0); 4];
-            for (v, right) in right[..S::TILE_VECTORS].iter_mut().enumerate() {
-                *right = read(s, B::TYPE, b.as_ptr().add(k * b.stride + v * S::LANES).cast());
+        // Four steps to a turn of the loop, since its own instructions compete with the multiplications.
+        let whole = a.columns() / 4 * 4;
+        for k in (0..whole).step_by(4) {
+            for k in [k, k + 1, k + 2, k + 3] {
+                tile_step(s, a, b, k, &mut sums);
             }
-            if B::TYPE == T::F16 && M < TILE_ROWS {
-                // So few rows means generation, where the key-value cache streams from memory.
-                s.prefetch(b.as_ptr().wrapping_add((k + 32) * b.stride).cast());
-                s.prefetch(b.as_ptr().wrapping_add((k + 32) * b.stride + width / 2).cast());
-            }
-            for (m, sums) in sums.iter_mut().enumerate() {
-                let left = s.splat(*a.as_ptr().add(m * a.stride + k));
-                for v in 0..S::TILE_VECTORS {
-                    sums[v] = s.mul_add(left, right[v], sums[v]);
-                }
-            }
+        }
+        for k in whole..a.columns() {
+            tile_step(s, a, b, k, &mut sums);
         }
         for (m, sums) in sums.iter().enumerate() {
             for (v, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
                 let at = c.as_mut_ptr().add(m * c.stride + v * S::LANES).cast::<S::F>();
                 at.write_unaligned(s.add(at.read_unaligned(), sum));
             }
+        }
+    }
+}
+
+/// Adds column `k` of `a` times row `k` of `b`.
+///
+/// # Safety
+/// `a` has `M` rows and a column `k`; `b` has a row `k`, of `TILE_VECTORS` vectors.
+#[inline(always)]
+unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
+    s: S,
+    a: View,
+    b: View<B>,
+    k: usize,
+    sums: &mut [[S::F; 4]; M],
+) {
+    let mut right = [s.splat(0.0); 4];
+    for (v, right) in right[..S::TILE_VECTORS].iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this row of `b`.
+        *right = unsafe { read(s, B::TYPE, b.as_ptr().add(k * b.stride + v * S::LANES).cast()) };
+    }
+    if B::TYPE == T::F16 && M < TILE_ROWS {
+        // So few rows means generation, where the key-value cache streams from memory.
+        for line in 0..(S::TILE_VECTORS * S::LANES).div_ceil(32) {
+            s.prefetch(b.as_ptr().wrapping_add((k + 24) * b.stride + 32 * line).cast());
+        }
+    }
+    for (m, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this column of `a`.
+        let left = s.splat(unsafe { *a.as_ptr().add(m * a.stride + k) });
+        for v in 0..S::TILE_VECTORS {
+            sums[v] = s.mul_add(left, right[v], sums[v]);
         }
     }
 }

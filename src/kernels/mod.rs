@@ -25,17 +25,22 @@ mod avx512;
 mod elementwise;
 mod encode;
 mod float_matmul;
+mod pair;
 mod portable;
 mod quant_matmul;
 mod search;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod trials;
 mod unpack;
 mod view;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub(crate) use activations::{ActivationFormat, QuantizedGroup};
 pub(crate) use float_matmul::STRIP;
+pub(crate) use trials::{Levels, Rounding, TRIALS, Trials};
 pub(crate) use view::{View, ViewMut};
 
 /// An instruction set. Holding one proves that this CPU runs it.

@@ -58,7 +58,7 @@ impl Simd for Portable {
 
     // Left out of line: unrolled into every kernel, these would only slow the build.
     #[inline(never)]
-    fn look_up(self, table: [i8; 16], bytes: I) -> I {
+    fn look_up(self, bytes: I, table: [i8; 16]) -> I {
         bytemuck::cast(bytemuck::cast::<I, [u8; 16]>(bytes).map(|byte| table[usize::from(byte)]))
     }
 
@@ -90,6 +90,11 @@ impl Simd for Portable {
     unsafe fn read_bf16(self, from: *const u8) -> F {
         // SAFETY: the caller vouches for four numbers.
         unsafe { from.cast::<[bf16; 4]>().read_unaligned() }.map(bf16::to_f32)
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, a: I, to: &mut [i8]) {
+        to[..4].copy_from_slice(&a.map(|lane| lane as i8));
     }
 
     #[inline(always)]

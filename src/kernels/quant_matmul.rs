@@ -6,6 +6,7 @@
 use std::mem::MaybeUninit;
 
 use super::activations::QuantizedGroup;
+use super::pair::Pair;
 use super::simd::{MAX_LANES, Simd};
 use super::unpack::{Blocks, Group, Sink, code_range};
 use super::{Isa, ViewMut};
@@ -13,22 +14,47 @@ use crate::quant::TensorType as T;
 use crate::quant::codes::group_len;
 
 impl Isa {
-    /// The most tokens in one call of [`Isa::multiply_quantized`]. Their sums take a quarter of the first-level cache,
+    /// The most tokens in one call of [`Isa::multiply_quantized`]. Their sums take at most half of the first-level cache,
     /// and unpacking is then a small share of the work.
     pub const TOKEN_TILE: usize = 128;
 
     /// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `ty`.
     pub fn multiply_quantized(self, ty: T, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
-        macro_rules! for_types {
-            ($($name:ident)*) => {
-                match ty {
-                    $(T::$name => with_simd!(self, |s| multiply(s, T::$name, weights, activations, &mut out)),)*
-                    other => unreachable!("{other} has no kernel"),
-                }
-            };
+        match self {
+            Isa::Portable(s) => by_type::<_, false>(s, ty, weights, activations, &mut out),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(s) => by_tokens(s, s, ty, weights, activations, &mut out),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(s) => by_tokens(s, Pair(s), ty, weights, activations, &mut out),
         }
-        for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0)
     }
+}
+
+/// A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
+fn by_tokens(
+    lone: impl Simd,
+    many: impl Simd,
+    ty: T,
+    weights: &[u8],
+    activations: &[QuantizedGroup],
+    out: &mut ViewMut,
+) {
+    match out.rows() {
+        1 => by_type::<_, true>(lone, ty, weights, activations, out),
+        _ => by_type::<_, false>(many, ty, weights, activations, out),
+    }
+}
+
+fn by_type<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+    macro_rules! for_types {
+        ($($name:ident)*) => {
+            match ty {
+                $(T::$name => s.run(#[inline(always)] || multiply::<S, LONE>(s, T::$name, weights, activations, out)),)*
+                other => unreachable!("{other} has no kernel"),
+            }
+        };
+    }
+    for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0)
 }
 
 /// Adds each group's products to the tokens' sums.
@@ -38,6 +64,8 @@ struct Products<'a, S: Simd> {
     sums: &'a mut [S::F],
     /// The activations of the groups still to come.
     activations: &'a [QuantizedGroup],
+    /// The weights to fetch next, a group's worth at a time.
+    ahead: *const u8,
 }
 
 impl<S: Simd> Sink<S> for Products<'_, S> {
@@ -45,6 +73,12 @@ impl<S: Simd> Sink<S> for Products<'_, S> {
     fn take(&mut self, group: Group<S>) {
         let (s, range) = (self.s, code_range(self.ty));
         let words = if group_len(self.ty) == 16 { 4 } else { 8 };
+        let group_bytes = S::LANES * self.ty.block_bytes() * 32 / self.ty.block_len();
+        for line in 0..group_bytes.div_ceil(64) {
+            s.prefetch(self.ahead.wrapping_add(64 * line));
+        }
+        self.ahead = self.ahead.wrapping_add(group_bytes);
+
         let tokens;
         (tokens, self.activations) = self.activations.split_at(self.sums.len());
         for (sum, token) in self.sums.iter_mut().zip(tokens) {
@@ -65,8 +99,8 @@ impl<S: Simd> Sink<S> for Products<'_, S> {
 }
 
 #[inline(always)]
-fn multiply<S: Simd>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
-    let tokens = out.rows();
+fn multiply<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+    let tokens = if LONE { 1 } else { out.rows() };
     let blocks = activations.len() / tokens * 32 / ty.block_len();
     let row_bytes = blocks * ty.block_bytes();
     assert!(tokens <= Isa::TOKEN_TILE && weights.len() == out.columns() * row_bytes);
@@ -76,7 +110,7 @@ fn multiply<S: Simd>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup]
     for (index, mut strip) in weights.chunks(S::LANES * row_bytes).enumerate() {
         let rows = strip.len() / row_bytes;
         // The rows of a strip are read side by side, which the CPU cannot foresee. Fetch the next strip in file order.
-        let mut ahead = strip.as_ptr().wrapping_add(strip.len().max(4096));
+        let ahead = strip.as_ptr().wrapping_add(strip.len().max(4096));
         if rows < S::LANES {
             padded = strip.to_vec();
             padded.resize(S::LANES * row_bytes, 0);
@@ -86,12 +120,8 @@ fn multiply<S: Simd>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup]
         storage[..tokens].fill(MaybeUninit::new(s.splat(0.0)));
         // SAFETY: these were filled just now.
         let sums = unsafe { storage[..tokens].assume_init_mut() };
-        let mut products = Products { s, ty, sums, activations };
+        let mut products = Products { s, ty, sums, activations, ahead };
         for block in 0..blocks {
-            for line in 0..(S::LANES * ty.block_bytes()).div_ceil(64) {
-                s.prefetch(ahead.wrapping_add(64 * line));
-            }
-            ahead = ahead.wrapping_add(S::LANES * ty.block_bytes());
             // SAFETY: `strip` has `LANES` rows of `blocks` blocks each.
             unsafe { Blocks::new(s, ty, strip.as_ptr().add(block * ty.block_bytes()), row_bytes) }
                 .unpack(&mut products);

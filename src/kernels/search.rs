@@ -2,7 +2,7 @@
 //! as the scalar code, so the results are the same to the bit.
 
 use super::simd::Simd;
-use crate::quant::IQ4_LEVELS;
+use super::trials::nearest_iq4_level;
 use crate::quant::search::{Fit, Method, NEGLIGIBLE, Scalar, Search, symmetric_targets, table_targets};
 
 #[derive(Clone, Copy)]
@@ -154,11 +154,7 @@ fn table<S: Simd, const N: usize>(s: S, x: &[S::F; N], w: &[S::F; N]) -> Fits<S>
         table_targets(),
         #[inline(always)]
         |gain, i| {
-            let (scaled, mut level) = (s.mul(gain, x[i]), s.splat(IQ4_LEVELS[0].into()));
-            for above in 1..16 {
-                let (low, high) = (f32::from(IQ4_LEVELS[above - 1]), f32::from(IQ4_LEVELS[above]));
-                level = s.select(s.less(scaled, s.splat((low + high) / 2.0)), level, s.splat(high));
-            }
+            let level = nearest_iq4_level(s, s.mul(gain, x[i]));
             let weighted = s.mul(w[i], level);
             (s.mul(weighted, x[i]), s.mul(weighted, level))
         },

@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 
 /// The most lanes that any instruction set has.
-pub(super) const MAX_LANES: usize = 16;
+pub(super) const MAX_LANES: usize = 32;
 
 /// As the `top` of [`Simd::dot`]: the codes are signed bytes.
 pub(super) const SIGNED: u8 = 255;
@@ -50,7 +50,7 @@ pub(super) trait Simd: Copy {
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
     /// Replaces each byte, which is below 16, by that entry of `table`.
-    fn look_up(self, table: [i8; 16], bytes: Self::I) -> Self::I;
+    fn look_up(self, bytes: Self::I, table: [i8; 16]) -> Self::I;
     /// The f16 in the low half of each lane.
     fn low_f16(self, a: Self::I) -> Self::F;
 
@@ -64,6 +64,13 @@ pub(super) trait Simd: Copy {
     /// 16 bytes are readable at `first + r·stride` for each r below `LANES`.
     unsafe fn read_columns(self, first: *const u8, stride: usize) -> [Self::I; 4];
 
+    /// The first vector of [`Simd::read_columns`], under the same conditions.
+    #[inline(always)]
+    unsafe fn read_column(self, first: *const u8, stride: usize) -> Self::I {
+        // SAFETY: the caller vouches for the same bytes.
+        unsafe { self.read_columns(first, stride)[0] }
+    }
+
     /// # Safety
     /// `LANES` f16 are readable at `from`, which need not be aligned.
     unsafe fn read_f16(self, from: *const u8) -> Self::F;
@@ -74,6 +81,9 @@ pub(super) trait Simd: Copy {
 
     /// Fills the first `LANES` of `to`.
     fn store_f16(self, a: Self::F, to: &mut [[u8; 2]]);
+
+    /// Fills the first `LANES` of `to`. Each lane fits in a byte.
+    fn store_bytes(self, a: Self::I, to: &mut [i8]);
 
     /// Asks for a cache line. Any address will do.
     #[inline(always)]
@@ -129,7 +139,7 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn reduce(self, a: Self::F, combine: impl Fn(f32, f32) -> f32) -> f32 {
         let mut lanes = self.lanes(a);
-        for half in [8, 4, 2, 1] {
+        for half in [16, 8, 4, 2, 1] {
             for i in 0..if half < Self::LANES { half } else { 0 } {
                 lanes[i] = combine(lanes[i], lanes[i + half]);
             }
@@ -170,9 +180,3 @@ macro_rules! intrinsics {
 
 #[allow(unused_imports)]
 pub(super) use intrinsics;
-
-/// How many x86 `maddubs` results, of codes up to `top`, add up without passing 16 bits.
-#[cfg(target_arch = "x86_64")]
-pub(super) const fn sums_in_16_bits(top: u8) -> usize {
-    if top == SIGNED { 1 } else { i16::MAX as usize / (2 * 127 * top as usize) }
-}

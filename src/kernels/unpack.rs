@@ -73,6 +73,13 @@ impl<S: Simd> Blocks<S> {
     }
 
     #[inline(always)]
+    fn word(self, at: usize) -> S::I {
+        assert!(at + 16 <= self.ty.block_bytes());
+        // SAFETY: as in `words`.
+        unsafe { self.s.read_column(self.first.add(at), self.stride) }
+    }
+
+    #[inline(always)]
     fn run_of_32(self, at: usize) -> [S::I; 8] {
         let ([a, b, c, d], [e, f, g, h]) = (self.words(at), self.words(at + 16));
         [a, b, c, d, e, f, g, h]
@@ -128,7 +135,7 @@ impl<S: Simd> Blocks<S> {
     fn iq4_levels(self, at: usize) -> [S::I; 8] {
         let mut codes = self.nibbles(self.words(at));
         for code in &mut codes {
-            *code = self.s.look_up(IQ4_LEVELS, *code);
+            *code = self.s.look_up(*code, IQ4_LEVELS);
         }
         codes
     }
@@ -142,8 +149,8 @@ impl<S: Simd> Blocks<S> {
     pub fn unpack(self, sink: &mut impl Sink<S>) {
         match self.ty {
             T::Q4_0 | T::Q4_1 | T::Q5_0 | T::Q5_1 => sink.take(self.nibble_block()),
-            T::Q8_0 => sink.take(self.group(self.run_of_32(2), self.s.low_f16(self.words(0)[0]))),
-            T::IQ4_NL => sink.take(self.group(self.iq4_levels(2), self.s.low_f16(self.words(0)[0]))),
+            T::Q8_0 => sink.take(self.group(self.run_of_32(2), self.s.low_f16(self.word(0)))),
+            T::IQ4_NL => sink.take(self.group(self.iq4_levels(2), self.s.low_f16(self.word(0)))),
             T::IQ4_XS => self.iq4_xs(sink),
             T::Q2_K => self.q2_k(sink),
             T::Q3_K => self.q3_k(sink),
@@ -157,7 +164,7 @@ impl<S: Simd> Blocks<S> {
 
     #[inline(always)]
     fn nibble_block(self) -> Group<S> {
-        let (s, head) = (self.s, self.words(0));
+        let (s, head) = (self.s, if code_count(self.ty) == 32 { self.words(0) } else { [self.word(0); 4] });
         let mut group = self.group(self.nibbles(self.words(self.ty.block_bytes() - 16)), s.low_f16(head[0]));
         if has_offset(self.ty) {
             group.origin[0] = self.high_f16(head[0]);

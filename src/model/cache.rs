@@ -58,14 +58,12 @@ impl Cache {
             &format!("a context of {context} tokens (set a smaller one with -c)"),
             Self::bytes(blueprint, context),
         )?;
-        Self::for_layers(blueprint, context, |_| true)
+        Self::unchecked(blueprint, context)
     }
 
-    /// A cache that only the `wanted` layers can use.
-    pub fn for_layers(blueprint: &Blueprint, context: usize, wanted: impl Fn(usize) -> bool) -> Result<Self> {
-        let layers = Self::shapes(blueprint, context)
-            .enumerate()
-            .map(|(index, shape)| shape.filter(|_| wanted(index)).map(LayerCache::new).transpose());
+    /// For a caller that fills only some layers at a time. A layer takes memory once it is written.
+    pub fn unchecked(blueprint: &Blueprint, context: usize) -> Result<Self> {
+        let layers = Self::shapes(blueprint, context).map(|shape| shape.map(LayerCache::new).transpose());
         let layers = layers
             .collect::<Result<_, _>>()
             .map_err(|error| Error::Request(format!("cannot allocate a context of {context} tokens: {error}")))?;
@@ -76,6 +74,11 @@ impl Cache {
             context,
             slides: blueprint.layers.iter().any(|layer| layer.window.is_some()),
         })
+    }
+
+    /// Frees a layer's keys and values, which no later layer may need.
+    pub fn drop_layer(&mut self, index: usize) {
+        self.layers[index] = None;
     }
 
     pub fn len(&self) -> usize {

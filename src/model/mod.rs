@@ -3,8 +3,11 @@
 mod cache;
 mod feed_forward;
 mod forward;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub(crate) use cache::{BATCH, Cache, check_memory};
+pub(crate) use feed_forward::Routing;
 pub(crate) use forward::{Batch, Sequence};
 pub(crate) use weights::{FeedForward, LayerWeights, Model};

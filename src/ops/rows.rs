@@ -78,6 +78,17 @@ impl Rows {
         ViewMut::new(self, width)
     }
 
+    pub fn transposed(&self) -> Self {
+        const BAND: usize = 16;
+        let (count, mut transposed) = (self.count(), Self::scratch(self.width, self.count()));
+        for (band, rows) in self.chunks(BAND * self.width).enumerate() {
+            for (column, to) in transposed.chunks_exact_mut(count).enumerate() {
+                to[band * BAND..].iter_mut().zip(rows.chunks_exact(self.width)).for_each(|(to, row)| *to = row[column]);
+            }
+        }
+        transposed
+    }
+
     /// A copy of the given rows.
     pub fn select(&self, rows: impl ExactSizeIterator<Item = usize>) -> Self {
         let mut selected = Self::scratch(rows.len(), self.width);

@@ -9,7 +9,9 @@ use super::transfer::{self, Buffers};
 use super::{Plan, Shard};
 use crate::atomic::{self, PendingFile};
 use crate::error::{Doing, Result};
+use crate::gguf::Gguf;
 use crate::progress::{Progress, Unit};
+use crate::source::{Source, shards};
 
 /// The files of a plan, still under temporary names.
 pub(crate) struct Staged<'a> {
@@ -21,7 +23,7 @@ impl Plan {
     /// Writes everything, and returns the files' names.
     pub(crate) fn write(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Vec<PathBuf>> {
         let staged = Staged::create(self, path)?;
-        staged.fill(|_| true, stage, progress)?;
+        staged.fill(stage, progress)?;
         staged.commit()
     }
 }
@@ -52,9 +54,9 @@ impl<'a> Staged<'a> {
             .doing("write", &shard.path)
     }
 
-    /// Fills the `wanted` tensors from their origins, on the current rayon pool.
-    pub fn fill(&self, wanted: impl Fn(usize) -> bool + Sync, stage: &str, progress: &dyn Progress) -> Result<()> {
-        let tensors = self.plan.tensors.iter().enumerate().filter(|&(index, _)| wanted(index));
+    /// Fills the tensors from their origins, on the current rayon pool.
+    pub fn fill(&self, stage: &str, progress: &dyn Progress) -> Result<()> {
+        let tensors = self.plan.tensors.iter().enumerate();
         progress.begin(stage, tensors.clone().map(|(_, tensor)| tensor.byte_len()).sum(), Unit::Bytes);
         // Taking the pieces in order keeps reading and writing close to sequential, which disks reward.
         let pieces = tensors.flat_map(|(index, tensor)| transfer::pieces(tensor).map(move |piece| (index, piece)));
@@ -68,9 +70,13 @@ impl<'a> Staged<'a> {
         written
     }
 
-    /// Where the files are until they get their names.
-    pub fn temporary_paths(&self) -> Vec<&Path> {
-        self.shards.iter().map(|(_, pending)| pending.temporary_path()).collect()
+    /// The model as the files hold it now, and as they will after any later write. The caller must not hold bytes of a
+    /// tensor while that tensor is written.
+    pub fn as_source(&self) -> Result<Source> {
+        let files = Vec::from_iter(self.shards.iter().map(|(_, pending)| pending.temporary_path().to_owned()));
+        let mut source = shards::assemble(Gguf::open(&files[0])?, files)?;
+        source.path.clone_from(&self.shards[0].0.path);
+        Ok(source)
     }
 
     pub fn commit(self) -> Result<Vec<PathBuf>> {

@@ -61,6 +61,11 @@ impl Codes {
         }
     }
 
+    /// Multiplies all values by `factor`, to within the rounding of an f16.
+    pub fn rescale(&mut self, factor: f32) {
+        (self.d, self.m) = (f16::from_f32(self.d.to_f32() * factor), f16::from_f32(self.m.to_f32() * factor));
+    }
+
     /// The distance between a group's levels, and the value of its level 0.
     pub fn step_and_origin(&self, group: usize) -> (f32, f32) {
         (self.d.to_f32() * f32::from(self.scale[group]), self.m.to_f32() * f32::from(self.offset[group]))

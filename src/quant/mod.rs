@@ -86,7 +86,7 @@ pub(crate) fn encode(search: impl Search, ty: T, values: &[f32], importance: Opt
 }
 
 /// The byte offsets of a block's f16 scales, for the types whose layout ggmill knows that far.
-fn scale_offsets(ty: T) -> &'static [usize] {
+pub(crate) fn scale_offsets(ty: T) -> &'static [usize] {
     match ty {
         T::Q4_0 | T::Q5_0 | T::Q8_0 | T::IQ4_NL | T::IQ4_XS => &[0],
         T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS | T::IQ3_S | T::IQ1_S => &[0],

@@ -162,12 +162,12 @@ fn affine(x: &[f32], w: &[f32], top: f32, spreads: impl Iterator<Item = f32>) ->
 }
 
 /// The value of largest magnitude, with its sign. The earliest wins a tie, and all zeros give +0.
-pub(super) fn peak(x: &[f32]) -> f32 {
+pub(crate) fn peak(x: &[f32]) -> f32 {
     x.iter().fold(0.0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak })
 }
 
 /// The least and the greatest value. The earliest wins a tie, which decides the sign of a zero.
-pub(super) fn extremes(x: &[f32]) -> (f32, f32) {
+pub(crate) fn extremes(x: &[f32]) -> (f32, f32) {
     x.iter().fold((x[0], x[0]), |(min, max), &x| (if x < min { x } else { min }, if x > max { x } else { max }))
 }
 

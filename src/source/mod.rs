@@ -65,6 +65,12 @@ impl Source {
         self.positions.get(name).map(|&position| &self.tensors[position])
     }
 
+    /// Lets the memory behind a layer's tensors go; with `None`, behind those of no layer.
+    pub(crate) fn release(&self, layer: Option<usize>) {
+        let in_layer = |tensor: &&Tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer;
+        self.tensors.iter().filter(in_layer).for_each(|tensor| tensor.release(0..tensor.row_count()));
+    }
+
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
     }

@@ -38,6 +38,12 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
 pub(super) fn open(path: &Path) -> Result<Source> {
     let first = Gguf::open(path)?;
     let files = paths(path, &first.metadata).in_file(path)?;
+    assemble(first, files)
+}
+
+/// `first` was read from the first of `files`.
+pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
+    let path = &files[0].clone();
     let mut tensors = tensors_of(&first, path, 0);
     for (index, file) in files.iter().enumerate().skip(1) {
         let shard = Gguf::open(file)?;

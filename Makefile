@@ -1,0 +1,39 @@
+CARGO ?= cargo
+PEER_PYTHON = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)/native/bin/python
+
+.PHONY: demo test test-real lint lint-python programs bench quality golden
+
+# The main job: fetch a small model, quantize it, and judge the result against the original.
+demo:
+	mkdir -p target/models
+	$(CARGO) run --release --locked -- quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct target/models/demo-Q4_0.gguf Q4_0
+
+test:
+	$(CARGO) test --locked
+
+# Downloads SmolLM2-135M-Instruct (270 MB) once.
+test-real:
+	$(CARGO) test --locked --test cli -- --ignored
+
+lint:
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- --deny warnings
+
+lint-python:
+	cd tools && ruff check . && ruff format --check . && mypy .
+
+programs:
+	$(CARGO) build --release --locked --bin ggmill --example toy
+
+# The rest compare with llama.cpp, which tools/peers.sh installs. PARTS picks some of a program's tables.
+bench: programs
+	tools/peers.sh cli native
+	python3 tools/bench.py $(PARTS)
+
+quality: programs
+	tools/peers.sh cli
+	python3 tools/quality.py $(PARTS)
+
+golden: programs
+	tools/peers.sh cli native torch
+	$(PEER_PYTHON) tools/golden.py $(PARTS)

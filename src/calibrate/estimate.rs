@@ -1,0 +1,72 @@
+//! How long calibration will take and how much memory it needs, said before it starts.
+
+use std::time::{Duration, Instant};
+
+use super::samples::{CACHE_BUDGET, Paged};
+use crate::arch::{Blueprint, Layer};
+use crate::error::Result;
+use crate::model::{BATCH, check_memory};
+use crate::ops::{Pool, Rows};
+use crate::progress::Progress;
+use crate::text;
+
+/// Sampling, two forward passes and the statistics, in forward passes of the original; fitted to SmolLM2.
+const PASSES: f64 = 4.5;
+/// Trying the grids of one path, in multiplications for each weight.
+const SEARCH_COST: f64 = 1500.0;
+
+/// The weights that one token meets in a layer, and all of them.
+fn weights(blueprint: &Blueprint, layer: &Layer) -> (f64, f64) {
+    let with_experts = |experts: usize| {
+        let hidden =
+            layer.dense_width as f64 + experts as f64 * layer.experts.map_or(0, |experts| experts.width) as f64;
+        blueprint.width as f64 * (2.0 * (layer.query_width() + layer.kv_width()) as f64 + 3.0 * hidden)
+    };
+    (
+        with_experts(layer.experts.map_or(0, |experts| experts.used)),
+        with_experts(layer.experts.map_or(0, |experts| experts.count)),
+    )
+}
+
+/// Refuses a job that cannot fit in memory.
+pub(super) fn announce(
+    pool: &Pool,
+    original: &Paged,
+    tokens: usize,
+    paths: usize,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let blueprint = &original.model.blueprint;
+    let sizes = Vec::from_iter(blueprint.layers.iter().map(|layer| weights(blueprint, layer)));
+    let widest = blueprint
+        .layers
+        .iter()
+        .map(|layer| layer.dense_width.max(layer.query_width()).max(blueprint.width))
+        .max()
+        .unwrap_or(0) as f64;
+    let per_token = widest + (4 * blueprint.width + 2 * blueprint.layer_input_width * blueprint.layers.len()) as f64;
+    let largest_layer = sizes.iter().map(|&(_, all)| all).fold(0.0, f64::max);
+    let output = (blueprint.width * blueprint.vocabulary) as f64;
+    let walking = 4.0 * (tokens as f64 * per_token + 5.0 * widest * widest) + 3.0 * (largest_layer + output);
+    let bytes = (walking as u64).max(CACHE_BUDGET + original.source.tensor_bytes().min(1 << 30) / 2);
+    check_memory("calibration (--calibration-tokens sets its size)", bytes)?;
+
+    let query = original.model.load_layer(original.source, 0).query;
+    let input = Rows::zeros(BATCH, query.columns);
+    let time = |_| {
+        let start = Instant::now();
+        query.apply(pool, &input);
+        start.elapsed()
+    };
+    let seconds_each = (0..4).map(time).min().unwrap_or_default().as_secs_f64() / (input.len() * query.rows()) as f64;
+    let work: f64 = sizes
+        .iter()
+        .map(|(met, all)| PASSES * met * tokens as f64 + (SEARCH_COST + widest / 2.0) * all * paths as f64)
+        .sum();
+    let duration = indicatif::HumanDuration(Duration::try_from_secs_f64(work * seconds_each).unwrap_or_default());
+    progress.note(&format!(
+        "calibrating on {tokens} tokens will take roughly {duration} and {} of memory",
+        text::size(bytes)
+    ));
+    Ok(())
+}

@@ -1,0 +1,257 @@
+//! Calibrates the matrices that share one input: gathers its statistics, corrects for drift, rescales, and rounds.
+
+use std::ops::Range;
+
+use super::algebra::{Factor, Moments, times_transposed};
+use super::metric::Metric;
+use super::{grids, knob, rounding};
+use crate::error::Result;
+use crate::kernels::Isa;
+use crate::ops::{Pool, Rows};
+use crate::output::{Planned, Staged};
+use crate::quant::codes::group_len;
+
+/// Rows that are rounded together, times their paths: enough to share the reading of the feedback.
+const TILE_PATHS: usize = 96;
+
+/// One matrix of the output: a whole tensor, or one expert's part.
+#[derive(Clone)]
+pub(super) struct Matrix<'a> {
+    /// In the plan.
+    pub index: usize,
+    pub tensor: &'a Planned,
+    pub rows: Range<usize>,
+}
+
+impl Matrix<'_> {
+    pub fn is_calibrated(&self) -> bool {
+        grids::levels(self.tensor.ty).is_some() && self.tensor.ty != self.tensor.origin.ty
+    }
+
+    fn tiles(&self, rows: usize) -> impl Iterator<Item = Range<usize>> {
+        self.rows.clone().step_by(rows).map(move |first| first..self.rows.end.min(first + rows))
+    }
+
+    fn original(&self, rows: Range<usize>) -> Rows {
+        Rows::from_values(self.tensor.origin.values(rows), self.tensor.origin.row_len())
+    }
+
+    pub fn put(&self, staged: &Staged, first_row: usize, bytes: &[u8]) -> Result<()> {
+        staged.put(self.index, self.tensor.ty.bytes_for(first_row * self.tensor.origin.row_len()) as u64, bytes)
+    }
+}
+
+/// What the original model had at this point, toward which the matrices can steer back.
+pub(super) enum Drift<'a> {
+    Unknown,
+    /// Its inputs to these matrices.
+    Inputs(&'a [Rows]),
+    /// What the one matrix here should give, for the residual to be the original's again.
+    Outputs(&'a [Rows]),
+}
+
+/// The inputs of some matrices in the model as quantized so far, in pieces.
+pub(super) struct Inputs<'a> {
+    pub values: &'a [Rows],
+    /// How much each token's error matters, if they differ.
+    pub weights: Option<&'a [Vec<f32>]>,
+    pub drift: Drift<'a>,
+}
+
+/// What is added to the original weights.
+enum Correction {
+    None,
+    /// The weights times the transpose of this.
+    Mixing(Rows),
+    /// This.
+    Direct(Rows),
+}
+
+/// Why matrices got only weighted rounding.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fallback {
+    FewTokens,
+    NoFactor,
+}
+
+pub(super) struct Fitter<'a> {
+    pub pool: &'a Pool,
+    pub staged: &'a Staged<'a>,
+    pub paths: usize,
+}
+
+pub(super) struct Fitted {
+    /// What the inputs must now be divided by.
+    pub scales: Option<Vec<f32>>,
+    pub fallback: Option<Fallback>,
+}
+
+/// The diagonal of `moments`, raised so that what the samples happen to show is not trusted too far.
+fn damped(moments: &Rows, damping: f32) -> Vec<f32> {
+    let diagonal = Vec::from_iter(moments.rows().enumerate().map(|(index, row)| row[index]));
+    // The mean would let a few huge channels drown the rest.
+    let mut sorted = diagonal.clone();
+    let typical = sorted
+        .select_nth_unstable_by(diagonal.len() / 2, f32::total_cmp)
+        .1
+        .max(1e-6 * Isa::best().largest_magnitude(&diagonal));
+    let own = knob("OWN", 0.25);
+    diagonal.iter().map(|&x| if typical.is_normal() { x + damping * (own * x + typical) } else { 1.0 }).collect()
+}
+
+impl Fitter<'_> {
+    /// The inputs' second moments, and their moments with what has drifted (inputs × drift).
+    fn gather(&self, inputs: &Inputs, columns: usize) -> (Rows, Option<Rows>) {
+        let (Drift::Inputs(other) | Drift::Outputs(other)) = inputs.drift else {
+            return (self.moments(inputs, columns, None), None);
+        };
+        let mut cross = Moments::new(columns, other[0].width());
+        (self.moments(inputs, columns, Some((other, &mut cross))), Some(cross.to_rows()))
+    }
+
+    fn moments(&self, inputs: &Inputs, columns: usize, mut cross: Option<(&[Rows], &mut Moments)>) -> Rows {
+        let mut moments = Moments::symmetric(columns);
+        for (piece, values) in inputs.values.iter().enumerate() {
+            let mut weighted = values.transposed();
+            if let Some(weights) = inputs.weights {
+                weighted.update(self.pool, |_, row| {
+                    row.iter_mut().zip(&weights[piece]).for_each(|(x, weight)| *x *= weight * weight)
+                });
+            }
+            moments.add(self.pool, &weighted, values);
+            if let Some((other, cross)) = &mut cross {
+                cross.add(self.pool, &weighted, &other[piece]);
+            }
+        }
+        moments.to_rows()
+    }
+
+    /// A share of the ridge regression that would best undo the drift.
+    fn correction(&self, drift: &Drift, moments: &Rows, cross: Option<Rows>, first: &Matrix) -> Option<Correction> {
+        let diagonal = damped(moments, knob("RIDGE", 0.5));
+        let mut shortfall = cross?.transposed();
+        let factor = Factor::new(diagonal.len(), |a, b| if a == b { diagonal[a] } else { moments.row(a)[b] })?;
+        let subtract =
+            |wanted: &mut [f32], got: &[f32]| wanted.iter_mut().zip(got).for_each(|(wanted, got)| *wanted -= got);
+        match drift {
+            Drift::Outputs(_) => self.pool.for_each(
+                shortfall.chunks_mut(144 * moments.width()).zip(first.tiles(144)),
+                |(wanted, rows)| {
+                    subtract(wanted, &times_transposed(&first.original(rows), moments));
+                },
+            ),
+            _ => subtract(&mut shortfall, moments),
+        }
+        factor.divide(self.pool, &mut shortfall);
+        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { knob("AOUT", 0.5) } else { knob("AIN", 0.6) });
+        let correction = if matches!(drift, Drift::Outputs(_)) {
+            Correction::Direct
+        } else {
+            |rows: Rows| Correction::Mixing(rows.transposed())
+        };
+        Isa::best().largest_magnitude(&shortfall).is_finite().then(|| correction(shortfall))
+    }
+
+    /// A column whose errors cost much, next to the size of its weights, is scaled up, and so gets more of its block's
+    /// levels. `channel` maps each column to the one whose scale it must share.
+    fn scales(&self, matrices: &[Matrix], costs: &[f32], channel: &dyn Fn(usize) -> usize) -> Vec<f32> {
+        let (mut cost, mut power) = (vec![0.0; costs.len()], vec![0.0; costs.len()]);
+        costs.iter().enumerate().for_each(|(column, x)| cost[channel(column)] += x);
+        let mut squares = vec![0.0; costs.len()];
+        for weights in matrices.iter().flat_map(|matrix| matrix.tiles(256).map(|rows| matrix.original(rows))) {
+            for row in weights.rows() {
+                // Each row has scales of its own, so only its shape counts.
+                let gain = 1.0 / Isa::best().dot(row, row).max(1e-30);
+                squares.iter_mut().zip(row).for_each(|(sum, w)| *sum += w * w * gain);
+            }
+        }
+        squares.iter().enumerate().for_each(|(column, x)| power[channel(column)] += x);
+        let (a, b) = (knob("EXPA", 0.25), knob("EXPW", 0.25));
+        let logs = Vec::from_iter(
+            (0..costs.len()).map(channel).map(|channel| a * cost[channel].ln() - b * power[channel].max(1e-12).ln()),
+        );
+        let centre = logs.iter().sum::<f32>() / logs.len() as f32;
+        // Within these limits, the scales of a rescaled producer stay well inside F16's range.
+        logs.iter()
+            .map(|log| if centre.is_finite() { (log - centre).exp().clamp(1.0 / 8.0, 8.0) } else { 1.0 })
+            .collect()
+    }
+
+    /// Rewrites those of `matrices` whose types are calibrated. With `channel`, their columns may be rescaled.
+    pub fn fit(
+        &self,
+        matrices: &[Matrix],
+        inputs: &Inputs,
+        channel: Option<&dyn Fn(usize) -> usize>,
+    ) -> Result<Fitted> {
+        let channel = channel.filter(|_| matrices.iter().all(Matrix::is_calibrated));
+        let matrices = Vec::from_iter(matrices.iter().filter(|matrix| matrix.is_calibrated()).cloned());
+        let Some(first) = matrices.first() else { return Ok(Fitted { scales: None, fallback: None }) };
+        let (columns, tokens) = (first.tensor.origin.row_len(), inputs.values.iter().map(Rows::count).sum::<usize>());
+        let (moments, cross) = self.gather(inputs, columns);
+
+        // The fewer tokens there are for each column, the more of what they show is chance.
+        let diagonal =
+            damped(&moments, knob("DAMP", 0.04) + knob("DAMPN", 0.5) * columns as f32 / tokens.max(1) as f32);
+        let metric_for = |group_len| {
+            if tokens < columns / 4 {
+                Err(Fallback::FewTokens)
+            } else {
+                Metric::full(&moments, &diagonal, group_len).ok_or(Fallback::NoFactor)
+            }
+        };
+        let correction = self
+            .correction(&inputs.drift, &moments, cross.filter(|_| tokens >= columns), first)
+            .unwrap_or(Correction::None);
+
+        let mut fitted = Fitted { scales: None, fallback: None };
+        for len in [32, 16] {
+            let alike = Vec::from_iter(matrices.iter().filter(|matrix| group_len(matrix.tensor.ty) == len));
+            if alike.is_empty() {
+                continue;
+            }
+            let mut metric = metric_for(len).unwrap_or_else(|fallback| {
+                fitted.fallback = Some(fallback);
+                Metric::diagonal(&diagonal)
+            });
+            fitted.scales = fitted.scales.or_else(|| Some(self.scales(&matrices, &metric.costs_by_column(), channel?)));
+            fitted.scales.iter().for_each(|scales| metric.rescale(scales));
+            let tiles = alike.iter().flat_map(|&matrix| matrix.tiles(96).map(move |rows| (matrix, rows)));
+            let written = self.pool.map(tiles, |(matrix, rows)| {
+                self.round_rows(matrix, rows, &correction, fitted.scales.as_deref(), &metric)
+            });
+            written.into_iter().collect::<Result<()>>()?;
+        }
+        Ok(fitted)
+    }
+
+    fn round_rows(
+        &self,
+        matrix: &Matrix,
+        rows: Range<usize>,
+        correction: &Correction,
+        scales: Option<&[f32]>,
+        metric: &Metric,
+    ) -> Result<()> {
+        let mut weights = matrix.original(rows.clone());
+        let change = match correction {
+            Correction::None => None,
+            Correction::Mixing(mixing) => Some(times_transposed(&weights, mixing)),
+            Correction::Direct(all) => Some(all.select(rows.start - matrix.rows.start..rows.end - matrix.rows.start)),
+        };
+        change.iter().for_each(|change| weights.iter_mut().zip(change.iter()).for_each(|(w, change)| *w += change));
+        for (row, scales) in weights.rows_mut().filter_map(|row| Some((row, scales?))) {
+            row.iter_mut().zip(scales).for_each(|(w, scale)| *w *= scale);
+        }
+        let together = TILE_PATHS.div_ceil(self.paths);
+        let bytes = (0..rows.len()).step_by(together).flat_map(|first| {
+            rounding::round(
+                matrix.tensor.ty,
+                &weights.select(first..rows.len().min(first + together)),
+                metric,
+                self.paths,
+            )
+        });
+        matrix.put(self.staged, rows.start, &Vec::from_iter(bytes))
+    }
+}

@@ -1,0 +1,137 @@
+//! Calibration text, written by the model itself, so that no data set is needed.
+
+use crate::error::{Error, InFile, Result};
+use crate::generate::{Sampler, Sampling};
+use crate::kernels::Isa;
+use crate::model::{BATCH, Cache, Model, Sequence};
+use crate::ops::{Pool, Rows};
+use crate::progress::{Progress, Unit};
+use crate::source::Source;
+use crate::tokenizer::{ChatTemplate, Controls, Kind, Message, Token, Tokenizer};
+
+/// Tokens in a sample. Many short ones are more varied than a few long ones.
+pub(super) const SAMPLE_LEN: usize = BATCH / 2;
+/// The most memory that the caches of the samples in progress take.
+pub(super) const CACHE_BUDGET: u64 = 512 << 20;
+/// A larger model's layers leave memory after each use.
+const RESIDENT_LIMIT: u64 = 512 << 20;
+
+/// Left alone, a model mostly writes one kind of English. These lead it elsewhere.
+const OPENINGS: &[&str] = &[
+    "def ",
+    "Die Geschichte der",
+    "#include <",
+    "La ville de",
+    "import ",
+    "En el año",
+    "In 19",
+    "function ",
+    "Il primo",
+    "\"I",
+    "class ",
+    "В этом",
+    "Let $",
+    "Nach dem",
+    "    for ",
+    "He was born in",
+    "我们",
+    "Dans un",
+    "public static ",
+    "The album",
+    "A cidade de",
+    "Abstract: We",
+    "    if ",
+    "Los resultados",
+];
+
+/// Runs a model in memory that does not grow with its number of layers.
+pub(super) struct Paged<'a> {
+    pub source: &'a Source,
+    pub model: Model,
+}
+
+impl<'a> Paged<'a> {
+    pub fn new(source: &'a Source) -> Result<Self> {
+        Ok(Self { source, model: Model::without_layers(source)? })
+    }
+
+    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
+        self.model.forward_with(pool, sequences, |index, run| {
+            run(&self.model.load_layer(self.source, index));
+            if self.source.tensor_bytes() > RESIDENT_LIMIT {
+                self.source.release(Some(index));
+            }
+        })
+    }
+}
+
+/// What sample number `index` starts with: a chat turn, one of the openings, or any token.
+fn opening(index: usize, tokenizer: &Tokenizer, chat: Option<&[Token]>, random: &mut fastrand::Rng) -> Vec<Token> {
+    let vocabulary = &tokenizer.vocabulary;
+    let mut tokens = Vec::from_iter(tokenizer.leading_token());
+    match (index % 8, chat) {
+        (0, Some(chat)) => tokens = chat.into(),
+        (1 | 4 | 6, _) => tokens
+            .extend(tokenizer.encode(OPENINGS[(index / 8 * 3 + index % 8 / 3) % OPENINGS.len()], Controls::AsText)),
+        _ => {}
+    }
+    if !matches!(index % 8, 1 | 4 | 6) || tokens.is_empty() {
+        let mut draws = (0..100).map(|_| random.u32(..vocabulary.len() as Token));
+        tokens.push(draws.find(|&id| vocabulary.kind(id) == Kind::Normal).unwrap_or(0));
+    }
+    tokens
+}
+
+/// The template's text up to where the user speaks. The model then writes both sides.
+fn chat_opening(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
+    const MARK: &str = "Zebra";
+    let text = ChatTemplate::of(&source.metadata).ok()??.render(tokenizer, &[Message::new("user", MARK)], true).ok()?;
+    // A template that gives the date would make the samples differ from day to day.
+    let steady = !source.metadata.required::<String>(ChatTemplate::KEY).ok()?.contains("strftime_now");
+    let start = text.split_once(MARK)?.0;
+    let tokens =
+        tokenizer.encode_from_start(if steady { start } else { &start[start.rfind("user")?..] }, Controls::AsTokens);
+    Some(tokens[tokens.len().saturating_sub(SAMPLE_LEN / 2)..].into())
+}
+
+/// `count` samples of [`SAMPLE_LEN`] tokens.
+pub(super) fn write(
+    pool: &Pool,
+    writer: &Paged,
+    count: usize,
+    seed: u64,
+    progress: &dyn Progress,
+) -> Result<Vec<Vec<Token>>> {
+    let (source, blueprint) = (writer.source, &writer.model.blueprint);
+    let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+    let (chat, mut random) = (chat_opening(source, &tokenizer), fastrand::Rng::with_seed(seed));
+    let mut samples = Vec::from_iter((0..count).map(|index| opening(index, &tokenizer, chat.as_deref(), &mut random)));
+
+    let most = (CACHE_BUDGET / Cache::bytes(blueprint, SAMPLE_LEN)).clamp(8, Isa::TOKEN_TILE as u64) as usize;
+    progress.begin("Sampling text", (count * (SAMPLE_LEN - 1)) as u64, Unit::Steps);
+    for batch in samples.chunks_mut(count.div_ceil(count.div_ceil(most))) {
+        let mut caches = batch.iter().map(|_| Cache::unchecked(blueprint, SAMPLE_LEN)).collect::<Result<Vec<_>>>()?;
+        let mut samplers = Vec::from_iter(batch.iter().map(|_| Sampler::new(Sampling::UNFILTERED, random.u64(..))));
+        for position in 0..SAMPLE_LEN - 1 {
+            let sequences = caches.iter_mut().zip(&*batch).map(|(cache, tokens)| Sequence {
+                cache,
+                tokens: &tokens[position..=position],
+                wanted: 1,
+            });
+            let mut logits = writer.model.logits(pool, &writer.forward(pool, sequences.collect()));
+            let picks =
+                pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| sampler.pick(logits, &[]));
+            for (tokens, pick) in batch.iter_mut().zip(picks).filter(|(tokens, _)| tokens.len() == position + 1) {
+                tokens.push(pick.ok_or_else(|| Error::not_finite(&source.path))?);
+            }
+            progress.advance(batch.len() as u64);
+        }
+    }
+    progress.end();
+    Ok(samples)
+}
+
+/// Joins samples into sequences of `len` tokens, so that far positions are seen too.
+pub(super) fn join(samples: &[Vec<Token>], len: usize) -> Vec<Vec<Token>> {
+    samples.chunks(len.div_ceil(SAMPLE_LEN)).map(<[_]>::concat).collect()
+}

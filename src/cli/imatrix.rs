@@ -1,0 +1,59 @@
+//! `ggmill imatrix`
+
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::options::{Scoring, Threads};
+use super::terminal::{self, Bars, printable};
+use crate::error::Result;
+use crate::source::Source;
+use crate::{atomic, calibrate};
+
+/// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
+#[derive(clap::Args)]
+#[command(
+    after_help = "Without -f or -p, the model writes the text itself: 32 chunks unless --chunks says otherwise.\n\n\
+        Example:\n  ggmill imatrix -m smol-f16.gguf -o smol.imatrix.gguf",
+    mut_arg("context", |arg| arg.help("Tokens in a chunk")),
+    mut_arg("chunks", |arg| arg.help("Use at most this many chunks [default: all of a text]"))
+)]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(short, long, value_name = "SOURCE")]
+    model: PathBuf,
+    /// The file to write
+    #[arg(short, long, alias = "output-file", value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    scoring: Scoring,
+    /// The seed of the text that the model writes
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Collect for output.weight too
+    #[arg(long)]
+    process_output: bool,
+    #[command(flatten)]
+    threads: Threads,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        let (progress, options, text) = (Bars::default(), self.scoring.options()?, &self.scoring.text);
+        let source = Source::open(&self.model, &progress)?;
+        atomic::check_target(&self.output, &Vec::from_iter(source.files.iter().chain(&text.file).cloned()))?;
+        let unnamed =
+            if text.prompt.is_some() { "prompt".into() } else { format!("sampled from the model, seed {}", self.seed) };
+        let dataset =
+            text.file.as_ref().and_then(|file| file.file_name()).map_or(unnamed, |name| name.to_string_lossy().into());
+        let plan =
+            calibrate::importance_matrix(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
+        plan.write(&self.output, "Writing", &progress)?;
+        terminal::show(format_args!(
+            "Wrote {}: {} tensors",
+            printable(&self.output.to_string_lossy()),
+            plan.tensors.len() / 2
+        ))?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,99 @@
+//! Two vectors as one. Where registers allow, this halves the loads of activations for each multiplication.
+
+use super::simd::Simd;
+
+#[derive(Clone, Copy)]
+pub(super) struct Pair<S>(pub S);
+
+/// Defines methods that apply to each half. The arguments after `;` go to both as they are.
+macro_rules! by_halves {
+    ($(fn $name:ident($($vector:ident: $kind:ident),* $(; $shared:ident: $ty:ty)?) -> $result:ident;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($vector: Self::$kind,)* $($shared: $ty)?) -> Self::$result {
+            [self.0.$name($($vector[0],)* $($shared)?), self.0.$name($($vector[1],)* $($shared)?)]
+        }
+    )*};
+}
+
+impl<S: Simd> Simd for Pair<S> {
+    const LANES: usize = 2 * S::LANES;
+    const TILE_VECTORS: usize = S::TILE_VECTORS / 2;
+    type F = [S::F; 2];
+    type I = [S::I; 2];
+    type Mask = [S::Mask; 2];
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.0.run(kernel)
+    }
+
+    by_halves! {
+        fn splat(; x: f32) -> F;
+        fn add(a: F, b: F) -> F;
+        fn sub(a: F, b: F) -> F;
+        fn mul(a: F, b: F) -> F;
+        fn div(a: F, b: F) -> F;
+        fn mul_add(a: F, b: F, c: F) -> F;
+        fn min(a: F, b: F) -> F;
+        fn max(a: F, b: F) -> F;
+        fn round(a: F) -> F;
+        fn less(a: F, b: F) -> Mask;
+        fn select(mask: Mask, yes: F, no: F) -> F;
+        fn truncate(a: F) -> I;
+        fn to_float(a: I) -> F;
+        fn splat_bits(; bits: u32) -> I;
+        fn and(a: I, b: I) -> I;
+        fn or(a: I, b: I) -> I;
+        fn add_ints(a: I, b: I) -> I;
+        fn shift_left(a: I; bits: u32) -> I;
+        fn shift_right(a: I; bits: u32) -> I;
+        fn look_up(bytes: I; table: [i8; 16]) -> I;
+        fn low_f16(a: I) -> F;
+    }
+
+    #[inline(always)]
+    fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I {
+        let (mut first, mut second) = ([codes[0][0]; 8], [codes[0][1]; 8]);
+        for (i, pair) in codes.iter().enumerate() {
+            [first[i], second[i]] = *pair;
+        }
+        [self.0.dot(top, &first[..codes.len()], activations), self.0.dot(top, &second[..codes.len()], activations)]
+    }
+
+    #[inline(always)]
+    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [Self::I; 4] {
+        // SAFETY: the caller vouches for the rows of both halves.
+        let (a, b) =
+            unsafe { (self.0.read_columns(first, stride), self.0.read_columns(first.add(S::LANES * stride), stride)) };
+        [[a[0], b[0]], [a[1], b[1]], [a[2], b[2]], [a[3], b[3]]]
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const u8) -> Self::F {
+        // SAFETY: the caller vouches for the numbers of both halves.
+        unsafe { [self.0.read_f16(from), self.0.read_f16(from.add(2 * S::LANES))] }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const u8) -> Self::F {
+        // SAFETY: the caller vouches for the numbers of both halves.
+        unsafe { [self.0.read_bf16(from), self.0.read_bf16(from.add(2 * S::LANES))] }
+    }
+
+    #[inline(always)]
+    fn store_f16(self, a: Self::F, to: &mut [[u8; 2]]) {
+        self.0.store_f16(a[0], to);
+        self.0.store_f16(a[1], &mut to[S::LANES..]);
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, a: Self::I, to: &mut [i8]) {
+        self.0.store_bytes(a[0], to);
+        self.0.store_bytes(a[1], &mut to[S::LANES..]);
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
+    }
+}

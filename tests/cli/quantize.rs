@@ -1,0 +1,175 @@
+//! The file is the one that was asked for.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn whole_files_are_llama_quantizes_at_any_thread_count() {
+    let (sandbox, mut cases) = (Sandbox::new(), golden("quantize.json"));
+    let cases = cases.as_object_mut().unwrap();
+    for (name, toy) in cases.remove("toys").unwrap().as_object().unwrap() {
+        sandbox.checkpoint(name, toy["config"].as_str().unwrap(), toy["settings"].clone());
+        sandbox.ok(&format!("convert {name} -o {name}.gguf --outtype {}", toy["outtype"].as_str().unwrap()));
+    }
+    ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"].iter().for_each(|name| sandbox.copy_golden(name));
+    let differing = cases.iter().zip([1, 2, 5].iter().cycle()).filter(|((case, digest), threads)| {
+        let [toy, flags @ .., ty] = &Vec::from_iter(case.split(' '))[..] else { panic!("{case}") };
+        sandbox.ok(&format!("quantize --force {} {toy}.gguf out.gguf {ty} {threads}", flags.join(" ")));
+        sha256(&sandbox.read("out.gguf")) != **digest
+    });
+    assert_eq!(Vec::from_iter(differing.map(|((case, _), _)| case)), [""; 0]);
+}
+
+#[test]
+fn a_checkpoint_gives_the_same_file_as_its_conversion() {
+    let sandbox = Sandbox::with("llama3", wide());
+    sandbox.ok("quantize toy q4_k");
+    sandbox.ok("quantize toy.gguf 15 2");
+    assert!(sandbox.read("toy-Q4_K_M.gguf") == sandbox.read("ggml-model-Q4_K_M.gguf"));
+}
+
+#[test]
+fn a_type_that_cannot_be_written_is_refused_by_name() {
+    let sandbox = Sandbox::llama();
+    sandbox.refuses(2, "quantize toy.gguf iq2_xs", &["cannot write IQ2_XS", "Q4_K_M"]);
+    sandbox.refuses(2, "quantize toy.gguf out.gguf 10", &["cannot write Q2_K"]);
+    sandbox.refuses(2, "quantize --tensor-type attn=q3_k toy.gguf Q4_0", &["q3_k", "Q6_K"]);
+}
+
+#[test]
+fn substituted_types_are_reported_and_strict_refuses_them() {
+    for (width, used) in [(288, "Q5_0"), (896, "Q5_0"), (14, "F16")] {
+        let sandbox = Sandbox::with("llama", json!({"hidden_size": width}));
+        let summary = sandbox.ok("quantize toy.gguf out.gguf Q4_K_M").out;
+        assert_mentions(&summary, &[&format!("Substituted {used} for Q4_K"), "% of weights)", "bits per weight"]);
+        assert_eq!(sandbox.type_of("out.gguf", "blk.0.attn_q.weight"), used);
+        sandbox.refuses(1, "quantize --strict toy.gguf strict.gguf Q4_K_M", &["--strict", &format!("rows of {width}")]);
+    }
+}
+
+#[test]
+fn an_explicit_rule_always_wins_and_the_plan_names_it() {
+    let sandbox = Sandbox::llama();
+    sandbox.write("rules.txt", "\u{feff}ffn_up=q5_1\r\n");
+    for base in ["Q4_0", "Q8_0 --pure", "F16", "COPY"] {
+        let command = format!(
+            "quantize --tensor-type attn_v=q5_0 --tensor-type-file rules.txt --output-tensor-type f32 toy.gguf out.gguf {base}"
+        );
+        let plan = sandbox.ok(&format!("{command} --dry-run")).out;
+        assert!(!sandbox.path("out.gguf").exists());
+        sandbox.ok(&command);
+        let types = ["blk.1.attn_v.weight", "blk.0.ffn_up.weight", "output.weight"]
+            .map(|name| sandbox.type_of("out.gguf", name));
+        assert_eq!(types, ["Q5_0", "Q5_1", "F32"]);
+        assert_mentions(
+            &plan,
+            &["--tensor-type attn_v=q5_0", "never quantized", &format!("({} bytes)", sandbox.read("out.gguf").len())],
+        );
+        sandbox.remove("out.gguf");
+    }
+    sandbox.refuses(1, "quantize --tensor-type atn_v=q5_0 toy.gguf Q4_0", &["atn_v=q5_0 matches no tensor"]);
+}
+
+#[test]
+fn tq2_0_takes_only_ternary_weights_and_keeps_them_exactly() {
+    let sandbox = Sandbox::with("llama", wide());
+    sandbox.refuses(1, "quantize toy.gguf out.gguf TQ2_0", &["not ternary", "--force"]);
+    sandbox.refuses(1, "convert toy --outtype tq2_0", &["not ternary", "--force"]);
+
+    let mut settings = wide();
+    settings["toy_ternary"] = json!(true);
+    sandbox.checkpoint("ternary", "maple", settings);
+    sandbox.ok("convert ternary --outtype f32 -o exact.gguf");
+    sandbox.ok("quantize ternary out.gguf TQ2_0");
+    sandbox.refuses(1, "quantize out.gguf back.gguf F32", &["--allow-requantize"]);
+    sandbox.ok("quantize --allow-requantize out.gguf back.gguf F32");
+    assert_eq!(sandbox.type_of("out.gguf", "blk.2.ffn_down_exps.weight"), "TQ2_0");
+    let layers = |file| Vec::from_iter(sandbox.tensors(file).into_iter().filter(|(name, _)| name.starts_with("blk.")));
+    assert!(layers("back.gguf") == layers("exact.gguf"));
+}
+
+#[test]
+fn values_that_a_type_cannot_hold_are_refused_with_their_position() {
+    let sandbox = Sandbox::llama();
+    let set = |tensor: &str, index: usize, value: f32| {
+        sandbox.edit_stored(|tensors| {
+            let bytes = &mut tensors.iter_mut().find(|stored| stored.0 == tensor).unwrap().3;
+            bytes[2 * index..][..2].copy_from_slice(&half::bf16::from_f32(value).to_le_bytes());
+        });
+    };
+    set("model.layers.1.mlp.up_proj.weight", 3 * 64 + 5, 1e6);
+    sandbox.refuses(
+        1,
+        "quantize toy Q4_0",
+        &["model.safetensors", "blk.1.ffn_up.weight", "row 3, column 5", "too large"],
+    );
+    sandbox.refuses(1, "convert toy --outtype f16", &["row 3, column 5", "BF16"]);
+    sandbox.ok("convert toy -o large.gguf");
+    for value in [f32::NAN, f32::INFINITY] {
+        set("model.layers.1.mlp.up_proj.weight", 3 * 64 + 5, value);
+        ["convert toy", "quantize toy Q8_0"]
+            .iter()
+            .for_each(|command| sandbox.refuses(1, command, &["blk.1.ffn_up.weight", "row 3, column 5"]));
+        sandbox.refuses(1, "validate toy --base toy.gguf --chunks 1", &["toy", "NaN or infinite"]);
+    }
+}
+
+#[test]
+fn an_imatrix_is_compared_with_the_model_first() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("imatrix -m toy.gguf -c 128 --chunks 1 -o two.gguf");
+    sandbox.checkpoint("deeper", "llama", json!({"num_hidden_layers": 3}));
+    assert_mentions(
+        &sandbox.ok("quantize --imatrix two.gguf deeper Q4_0").err,
+        &["covers 14 of 21", "blk.2.attn_k.weight"],
+    );
+    sandbox.copy_golden("wide.imatrix.dat");
+    sandbox.refuses(
+        1,
+        "quantize --imatrix wide.imatrix.dat toy.gguf Q4_0",
+        &["wide.imatrix.dat", "256 values", "needs 64"],
+    );
+    sandbox.refuses(1, "quantize --imatrix toy/config.json toy.gguf Q4_0", &["config.json", "importance matrix"]);
+}
+
+#[test]
+fn split_keys_are_written_anew_on_every_output() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize --split-max-size 70K toy.gguf part.gguf COPY");
+    sandbox.ok("quantize part-00001-of-00004.gguf joined.gguf Q4_0");
+    sandbox.ok("quantize toy.gguf direct.gguf Q4_0");
+    assert!(sandbox.read("joined.gguf") == sandbox.read("direct.gguf"));
+
+    sandbox.ok("quantize --keep-split part-00001-of-00004.gguf kept.gguf Q4_0");
+    assert_eq!(sandbox.key("kept-00003-of-00004.gguf", "split.no").unwrap(), "2");
+    let judged = sandbox.ok("validate kept-00001-of-00004.gguf --base direct.gguf --chunks 1 --json").json();
+    assert_eq!(judged["models"][0]["kld_mean"], 0.0);
+
+    sandbox.refuses(1, "quantize part-00002-of-00004.gguf Q4_0", &["give the first"]);
+    sandbox.remove("part-00003-of-00004.gguf");
+    sandbox.refuses(1, "quantize part-00001-of-00004.gguf Q4_0", &["part-00003-of-00004.gguf", "No such file"]);
+}
+
+#[test]
+fn any_architecture_is_quantized_at_its_own_alignment() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize --override-kv general.architecture=str:novel --override-kv general.alignment=int:128 toy.gguf novel.gguf COPY");
+    sandbox.ok("quantize --override-kv novel.shift=int:-4 novel.gguf out.gguf Q8_0");
+    sandbox.ok("quantize toy.gguf usual.gguf Q8_0");
+    assert!(sandbox.tensors("out.gguf") == sandbox.tensors("usual.gguf"));
+    assert_eq!(sandbox.key("out.gguf", "novel.shift").unwrap(), "-4");
+    sandbox.refuses(1, "run -m out.gguf -p hi", &["out.gguf", "unknown model family \"novel\""]);
+}
+
+#[test]
+fn pruning_also_shortens_the_settings_that_go_by_layer() {
+    let sandbox = Sandbox::with("spark2_5", json!({}));
+    sandbox.ok("quantize --prune-layers 0 toy.gguf out.gguf Q8_0");
+    assert_eq!(
+        sandbox.ok("inspect out.gguf --key spark2_5.attention.sliding_window_pattern").json(),
+        json!([false, true])
+    );
+    sandbox.ok("run -m out.gguf -p hi -n 1");
+    sandbox.refuses(1, "quantize --prune-layers 3 toy.gguf Q8_0", &["no layer 3"]);
+}

@@ -1,0 +1,193 @@
+//! A scratch folder with toy models in it, and the program run there.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use ggmill::gguf::{Gguf, Value};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value as Json, json};
+use sha2::{Digest, Sha256};
+
+use crate::toy;
+
+pub struct Sandbox(tempfile::TempDir);
+
+/// A tensor of a checkpoint: name, type, shape and bytes.
+pub type Stored = (String, Dtype, Vec<usize>, Vec<u8>);
+
+pub struct Output {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Output {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).expect("output is UTF-8");
+        Self { status: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    pub fn json(&self) -> Json {
+        serde_json::from_str(&self.out).unwrap()
+    }
+}
+
+pub fn golden(name: &str) -> Json {
+    serde_json::from_slice(&std::fs::read(format!("testdata/golden/{name}")).unwrap()).unwrap()
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Settings for a toy whose widths 256 divides.
+pub fn wide() -> Json {
+    json!({"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "moe_intermediate_size": 256})
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "expected {part:?} in:\n{text}"));
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    /// With the checkpoint `toy`, and `toy.gguf` converted from it.
+    pub fn with(config: &str, settings: Json) -> Self {
+        let sandbox = Self::new();
+        sandbox.checkpoint("toy", config, settings);
+        sandbox.ok("convert toy -o toy.gguf");
+        sandbox
+    }
+
+    pub fn llama() -> Self {
+        Self::with("llama", json!({}))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn remove(&self, name: &str) {
+        std::fs::remove_file(self.path(name)).unwrap();
+    }
+
+    pub fn copy_golden(&self, name: &str) {
+        std::fs::copy(format!("testdata/golden/{name}"), self.path(name)).unwrap();
+    }
+
+    /// The names and sizes of the folder's files.
+    pub fn listing(&self) -> Vec<(PathBuf, u64)> {
+        let entries = std::fs::read_dir(self.0.path()).unwrap().flatten();
+        let mut files =
+            Vec::from_iter(entries.map(|entry| (entry.path(), entry.metadata().map_or(0, |facts| facts.len()))));
+        files.sort();
+        files
+    }
+
+    pub fn checkpoint(&self, folder: &str, config: &str, settings: Json) {
+        let mut config = toy::config(config);
+        config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+        toy::checkpoint::write(&config, &self.path(folder)).unwrap();
+    }
+
+    pub fn edit_json(&self, name: &str, change: impl FnOnce(&mut Json)) {
+        let mut json = serde_json::from_slice(&self.read(name)).unwrap();
+        change(&mut json);
+        self.write(name, json.to_string());
+    }
+
+    pub fn stored(&self) -> Vec<Stored> {
+        let bytes = self.read("toy/model.safetensors");
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.into_iter().map(|(name, view)| (name, view.dtype(), view.shape().into(), view.data().into())).collect()
+    }
+
+    pub fn store(&self, name: &str, tensors: &[Stored]) {
+        let views = tensors
+            .iter()
+            .map(|(name, dtype, shape, bytes)| (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+        self.write(name, safetensors::serialize(views, None).unwrap());
+    }
+
+    pub fn edit_stored(&self, change: impl FnOnce(&mut Vec<Stored>)) {
+        let mut tensors = self.stored();
+        change(&mut tensors);
+        self.store("toy/model.safetensors", &tensors);
+    }
+
+    pub fn gguf(&self, name: &str) -> Gguf {
+        Gguf::open(self.path(name)).unwrap()
+    }
+
+    pub fn key(&self, file: &str, key: &str) -> Option<String> {
+        self.gguf(file).metadata().get(key).map(Value::to_string)
+    }
+
+    pub fn type_of(&self, file: &str, tensor: &str) -> String {
+        self.gguf(file).tensors().iter().find(|info| info.name() == tensor).unwrap().tensor_type().to_string()
+    }
+
+    /// Each tensor's name and bytes, in order of name.
+    pub fn tensors(&self, file: &str) -> Vec<(String, Vec<u8>)> {
+        let gguf = self.gguf(file);
+        let mut tensors = Vec::from_iter(
+            gguf.tensors().iter().map(|info| (info.name().into(), gguf.tensor_data(info.name()).unwrap().into())),
+        );
+        tensors.sort();
+        tensors
+    }
+
+    /// The program and its arguments, behind the emulator that the tests themselves run under, if any.
+    pub fn words(arguments: &str) -> Vec<String> {
+        let emulator = std::env::var("GGMILL_TEST_RUNNER").unwrap_or_default();
+        let words =
+            emulator.split_whitespace().chain([env!("CARGO_BIN_EXE_ggmill")]).chain(arguments.split_whitespace());
+        words.map(String::from).collect()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let words = Self::words(arguments);
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .current_dir(self.0.path())
+            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HUB_CACHE", self.path("hub"));
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Output {
+        Output::of(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn ok(&self, arguments: &str) -> Output {
+        let output = self.run(arguments);
+        assert_eq!(output.status, 0, "{arguments}: {}{}", output.out, output.err);
+        output
+    }
+
+    /// Expects `status` and a message with all of `parts`, and that no file came, went or changed its size.
+    #[track_caller]
+    pub fn refuses(&self, status: i32, arguments: &str, parts: &[&str]) {
+        let (before, output) = (self.listing(), self.run(arguments));
+        assert_eq!(output.status, status, "{arguments}: {}", output.err);
+        assert_mentions(&output.err, parts);
+        assert_eq!(output.err.matches("error:").count(), 1, "{}", output.err);
+        assert_eq!(self.listing(), before);
+    }
+}

@@ -1,0 +1,117 @@
+//! No file is ever lost or left half-written.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn the_output_never_replaces_an_input() {
+    let sandbox = Sandbox::llama();
+    std::os::unix::fs::symlink("toy.gguf", sandbox.path("soft.gguf")).unwrap();
+    std::fs::hard_link(sandbox.path("toy.gguf"), sandbox.path("hard.gguf")).unwrap();
+    for output in ["toy.gguf", "./toy/../toy.gguf", "soft.gguf", "hard.gguf"] {
+        sandbox.refuses(1, &format!("quantize toy.gguf {output} Q4_0"), &[output, "same file as the input"]);
+    }
+    sandbox.refuses(1, "convert toy -o toy/model.safetensors", &["same file as the input"]);
+    sandbox.refuses(1, "imatrix -m toy.gguf -o hard.gguf", &["same file as the input"]);
+
+    sandbox.ok("quantize --split-max-size 90K toy.gguf p COPY");
+    let shards = ["p-00001-of-00003.gguf", "p-00002-of-00003.gguf", "p-00003-of-00003.gguf"];
+    sandbox.refuses(2, &format!("quantize {} Q4_0", shards.join(" ")), &["too many arguments"]);
+    sandbox.refuses(1, &format!("quantize {} Q4_0", shards[..2].join(" ")), &["same file as the input"]);
+    sandbox.refuses(1, &format!("quantize --keep-split {} p.gguf Q4_0", shards[0]), &["same file as the input"]);
+}
+
+#[test]
+fn a_missing_folder_or_a_damaged_input_gets_one_clear_message() {
+    let sandbox = Sandbox::llama();
+    sandbox.refuses(1, "quantize toy.gguf nowhere/out.gguf Q4_0", &["the folder nowhere does not exist"]);
+    sandbox.refuses(1, "quantize toy.gguf toy Q4_0", &["not a regular file"]);
+    sandbox.refuses(1, "quantize toy/config.json Q4_0", &["config.json", "not a GGUF file"]);
+    for mistyped in ["tyo.gguf", "models/toy.gguf", "toy/other", "./a/b"] {
+        sandbox.refuses(1, &format!("quantize {mistyped} Q4_0"), &[mistyped, "No such file"]);
+    }
+    sandbox.write("cut.gguf", &sandbox.read("toy.gguf")[..100_000]);
+    sandbox.refuses(1, "quantize cut.gguf Q4_0", &["cut.gguf", "cut short"]);
+}
+
+#[test]
+fn an_older_output_survives_a_full_disk() {
+    let sandbox = Sandbox::llama();
+    sandbox.write("out.gguf", "older");
+    let (before, mut limited) = (sandbox.listing(), Command::new("sh"));
+    limited.args(["-c", "ulimit -f 40; exec \"$@\"", "sh"]).args(Sandbox::words("quantize toy.gguf out.gguf Q8_0"));
+    let output = Output::of(limited.current_dir(sandbox.path("")));
+    assert_eq!((output.status, sandbox.listing()), (1, before));
+    assert_mentions(&output.err, &["out.gguf", "File too large"]);
+}
+
+#[test]
+fn a_stopped_run_leaves_the_older_output_and_ctrl_c_cleans_up() {
+    let sandbox = Sandbox::llama();
+    sandbox.write("out.gguf", "older");
+    let before = sandbox.listing();
+    for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
+        let slow = "quantize --calibrate --calibration-tokens 200000 toy.gguf out.gguf Q4_0";
+        let mut child = sandbox.command(slow).stderr(Stdio::null()).spawn().unwrap();
+        while sandbox.listing() == before {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(signal.as_raw()));
+        assert_eq!(sandbox.read("out.gguf"), b"older");
+        assert_eq!(sandbox.listing() == before, signal != Signal::KILL);
+    }
+}
+
+#[test]
+fn outputs_get_the_usual_permissions() {
+    let sandbox = Sandbox::llama();
+    sandbox.write("plain", "");
+    let mode = |name| sandbox.path(name).metadata().unwrap().permissions().mode();
+    assert_eq!(mode("toy.gguf"), mode("plain"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn memory_does_not_grow_with_the_model() {
+    let sandbox = Sandbox::new();
+    // The kernel keeps the peak, and a full pipe holds the finished program until that has been read.
+    let peak_kib = |layers: u32| {
+        sandbox.checkpoint(
+            "toy",
+            "llama",
+            json!({"num_hidden_layers": layers, "hidden_size": 512, "intermediate_size": 512}),
+        );
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        std::io::Write::write_all(&mut writer, &vec![0; rustix::pipe::fcntl_getpipe_size(&reader).unwrap()]).unwrap();
+        let mut child = sandbox.command(&format!("quantize toy {layers}.gguf Q8_0 2")).stdout(writer).spawn().unwrap();
+        while !sandbox.path(&format!("{layers}.gguf")).exists() {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
+        assert!(child.wait().unwrap().success());
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    };
+    // The larger model has 110 MiB more.
+    assert!(peak_kib(64) < peak_kib(2) + 24 * 1024);
+}
+
+#[test]
+fn a_closed_pipe_ends_the_program_quietly() {
+    let sandbox = Sandbox::llama();
+    for command in ["inspect toy.gguf --json-array", "run -m toy.gguf -p hi", "bench -m toy.gguf -r 1"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = Output::of(sandbox.command(command).stdout(writer));
+        assert_eq!((output.status, &*output.err), (0, ""), "{command}");
+    }
+}

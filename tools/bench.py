@@ -1,0 +1,165 @@
+"""Measure ggmill against llama.cpp, in alternating runs, and print the tables of docs/performance.md: `make bench`.
+
+Usage: bench.py [--rounds N] [PART]...
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from common import GGMILL, PEERS, ROOT, WORK, generated, llama, print_header, print_row, quantized, run, smol, toy
+
+MIB = 1 << 20
+THREADS = 2
+
+
+def shape(width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int) -> dict[str, object]:
+    return {
+        "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "head_dim": head, "vocab_size": vocabulary, "max_position_embeddings": 8192,
+    }  # fmt: skip
+
+
+def wide_model() -> Path:
+    """About SmolLM2-360M's size, but with widths that 256 divides, and ternary."""
+    settings = {**shape(1024, 2560, 28, 16, 4, 64, 49152), "toy_ternary": True, "tie_word_embeddings": True}
+    return generated("wide", "llama", settings)
+
+
+def medians(rounds: int, *measurements: Callable[[], list[float]]) -> list[list[float]]:
+    """Take the measurements in turn, again and again. For each, return the median of each of its figures."""
+    results = [[measure() for measure in measurements] for _ in range(rounds)]
+    return [[statistics.median(figures) for figures in zip(*runs, strict=True)] for runs in zip(*results, strict=True)]
+
+
+def cost(*command: object) -> list[float]:
+    """The seconds that a command takes, and its peak resident memory in MiB."""
+    began = time.perf_counter()
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status != 0:
+        raise RuntimeError(f"{command} failed")
+    return [time.perf_counter() - began, usage.ru_maxrss / 1024]
+
+
+def writing(output: Path, *command: object) -> list[float]:
+    figures = cost(*command)
+    output.unlink()
+    return figures
+
+
+def quantize(rounds: int) -> None:
+    print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory")
+    source = smol("360M")
+    for place, folder in [("tmpfs", Path("/dev/shm")), ("disk", WORK)]:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            output = Path(scratch) / "out.gguf"
+            for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
+                programs: list[list[object]] = [[llama("quantize")], [GGMILL, "quantize"]]
+                runs = [partial(writing, output, *program, source, output, kind, THREADS) for program in programs]
+                (peer, peer_memory), (ours, memory) = medians(rounds, *runs)
+                memories = f"{memory:.0f} MiB against {peer_memory:.0f}"
+                print_row(kind, place, f"{peer:.2f} s", f"{ours:.2f} s", f"{peer / ours:.1f}×", memories)
+
+
+def our_speed(model: Path, *flags: object) -> list[float]:
+    tests = json.loads(run(GGMILL, "bench", "-m", model, "-r", 1, "-o", "json", "-t", THREADS, *flags))
+    return [test["avg_ts"] for test in tests]
+
+
+def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0) -> None:
+    def peer() -> list[float]:
+        arguments = [model, depth or 512, 128, THREADS, int(depth > 0)]
+        return list(json.loads(run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments).splitlines()[0]))
+
+    def ours() -> list[float]:
+        return our_speed(model, "-p", depth, "-n", 0) + our_speed(model, "-p", 0, "-d", depth) if depth else our_speed(model)
+
+    figures = zip(*medians(rounds, peer, ours), strict=True)
+    print_row(label, *[f"{own:.1f} against {peers:.1f}: {own / peers:.2f}×" for peers, own in figures])
+
+
+def runner(rounds: int) -> None:
+    print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
+    for name, model, kinds in [
+        ("SmolLM2-360M", smol("360M"), ["Q4_0", "Q8_0", "F16"]),
+        ("Generated", wide_model(), ["Q6_K", "Q4_K_M", "TQ2_0"]),
+    ]:
+        for kind in kinds:
+            compare_speeds(rounds, f"{name} {kind}", quantized(model, kind))
+
+
+def depth(rounds: int) -> None:
+    print_header("Model", "Prompt of 4,096, tokens/s", "Generation after it, tokens/s")
+    compare_speeds(rounds, "SmolLM2-360M Q4_0", quantized(smol("360M"), "Q4_0"), 4096)
+
+
+def experts(rounds: int) -> None:
+    print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
+    kinds = ["sliding_attention"] * 3 + ["full_attention"]
+    maple = {**shape(2048, 4096, 2, 16, 4, 128, 151936 // 12), "num_experts": 256, "num_experts_per_tok": 8}
+    maple |= {"moe_intermediate_size": 512, "sliding_window": 512, "layer_types": kinds[2:], "toy_ternary": True}
+    ernie = {**shape(2560, 12288, 2, 20, 4, 128, 103424 // 14), "moe_num_experts": 64, "moe_k": 6}
+    ernie |= {"moe_intermediate_size": 1536}
+    compare_speeds(rounds, "Maple's shape, TQ2_0", quantized(generated("maple", "maple", maple), "TQ2_0"))
+    compare_speeds(rounds, "ERNIE's shape, Q4_0", quantized(generated("ernie", "ernie4_5-moe", ernie), "Q4_0"))
+
+
+def crowding(rounds: int) -> None:
+    model = quantized(smol("360M"), "Q4_0")
+
+    def beside_busy_process() -> list[float]:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return our_speed(model, "-p", 0)
+            finally:
+                busy.kill()
+
+    def with_eight_threads() -> list[float]:
+        return [json.loads(run(GGMILL, "bench", "-m", model, "-r", 1, "-o", "json", "-p", 0, "-t", 8))[0]["avg_ts"]]
+
+    [alone], [eight], [busy] = medians(rounds, lambda: our_speed(model, "-p", 0), with_eight_threads, beside_busy_process)
+    print_header("Generation", "Tokens/s", "Share")
+    for label, speed in [("Undisturbed", alone), ("With `-t 8`", eight), ("Beside a busy process", busy)]:
+        print_row(label, f"{speed:.1f}", f"{speed / alone:.2f}")
+
+    summary = json.loads(run(GGMILL, "inspect", model, "--json", "-c", 640))["summary"]
+    _, peak = cost(GGMILL, "run", "-m", model, "--raw", "-p", " the" * 512, "-n", 128, "-c", 640, "-s", 1, "-t", THREADS)
+    needed = (model.stat().st_size + summary["memory"]["kv_cache_bytes"]) / MIB
+    print(f"\nRunning peaks at {peak:.0f} MiB; the file and the cache are {needed:.0f} MiB: {peak / needed - 1:+.1%}")
+
+
+def memory(_rounds: int) -> None:
+    """Generated checkpoints whose embedding is one tensor of 1.07 GB."""
+    print_header("Checkpoint", "convert to F16", "quantize that to Q4_K_M")
+    for layers in [2, 16]:
+        folder = toy(WORK / "large", "llama", {**shape(4096, 14336, layers, 32, 8, 128, 131072), "tie_word_embeddings": True})
+        size = (folder / "model.safetensors").stat().st_size / 1e9
+        os.sync()
+        costs = [cost(GGMILL, "convert", folder, "--outtype", "f16", "-o", folder / "f16.gguf", "-t", THREADS)]
+        costs += [cost(GGMILL, "quantize", folder / "f16.gguf", "Q4_K_M", THREADS)]
+        shutil.rmtree(folder)
+        print_row(f"{size:.2f} GB", *[f"{took:.1f} s ({took / size:.2f} s/GB), {peak:.0f} MiB" for took, peak in costs])
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (quantize, memory, runner, depth, experts, crowding)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    arguments = parser.parse_args()
+    for name in arguments.parts or parts:
+        parts[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

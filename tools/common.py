@@ -1,0 +1,69 @@
+"""Where the programs are, and the models that the comparisons run on."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS = Path(os.environ.get("GGMILL_PEERS", Path.home() / ".cache/ggmill-peers"))
+GGMILL = Path(os.environ.get("GGMILL", ROOT / "target/release/ggmill"))
+WORK = ROOT / "target/models"
+BUILT_IN_TEXT = ROOT / "src/evaluate/built_in.txt"
+
+
+def run(*command: object) -> str:
+    """Run a program, and return its standard output followed by its standard error."""
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        raise RuntimeError(f"{' '.join(map(str, command))} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
+def llama(program: str) -> Path:
+    return PEERS / "cli/bin" / f"llama-{program}"
+
+
+def toy(folder: Path, config: str, settings: Mapping[str, object]) -> Path:
+    """Write a seeded checkpoint into `folder`."""
+    changes = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
+    run(ROOT / "target/release/examples/toy", ROOT / f"testdata/configs/{config}.json", folder, *changes)
+    return folder
+
+
+def smol(size: str) -> Path:
+    """SmolLM2 of this size in F16, converted once."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    path = WORK / f"smol-{size}-F16.gguf"
+    if not path.exists():
+        run(GGMILL, "convert", f"HuggingFaceTB/SmolLM2-{size}-Instruct", "--outtype", "f16", "--outfile", path)
+    return path
+
+
+def generated(name: str, config: str, settings: Mapping[str, object]) -> Path:
+    """A generated model in F16, converted once."""
+    path = WORK / f"{name}-F16.gguf"
+    if not path.exists():
+        folder = toy(WORK / name, config, settings)
+        run(GGMILL, "convert", folder, "--outtype", "f16", "--outfile", path)
+        shutil.rmtree(folder)
+    return path
+
+
+def quantized(original: Path, file_type: str) -> Path:
+    path = original.with_name(original.name.replace("F16", file_type))
+    if not path.exists():
+        run(GGMILL, "quantize", original, path, file_type)
+    return path
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

@@ -1,0 +1,131 @@
+"""Rewrite testdata/golden from llama.cpp, the gguf package and transformers: `make golden`.
+
+ggmill only converts the toys here. Every expected value comes from a peer.
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+from common import BUILT_IN_TEXT, GGMILL, PEERS, ROOT, llama, run, toy
+
+GOLDEN = ROOT / "testdata/golden"
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 1}
+TOYS: dict[str, dict[str, Any]] = {
+    "wide": {"config": "llama", "outtype": "f16", "settings": {**WIDE, "num_hidden_layers": 8}},
+    "narrow": {"config": "llama3", "outtype": "bf16", "settings": {"hidden_size": 288}},
+    "experts": {"config": "mixtral", "outtype": "f16", "settings": WIDE},
+    "extreme": {"config": "llama", "outtype": "f32", "settings": {**WIDE, "toy_extreme": True, "torch_dtype": "float32"}},
+    "deep": {"config": "llama", "outtype": "f16", "settings": {**WIDE, "num_hidden_layers": 16, "tie_word_embeddings": True}},
+}
+ROUNDED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "TQ2_0"]
+FLAGS = [
+    "--pure Q4_K",
+    "--leave-output-tensor 2",
+    "--output-tensor-type q5_1 --token-embedding-type f16 q4_0",
+    "--tensor-type attn_v=q8_0 --tensor-type blk\\.[13]\\.ffn_down=q5_k Q4_K_M",
+    "--override-kv general.name=str:other --override-kv a.b=int:7 --override-kv a.c=float:0.5 "
+    "--override-kv a.d=bool:true Q8_0",
+    "--prune-layers 1,6 Q4_K_M",
+    "--imatrix wide.imatrix.dat Q4_0",
+    "--imatrix wide.imatrix.gguf --include-weights ffn_ Q6_K",
+    "--imatrix wide.imatrix.gguf --exclude-weights attn_q Q6_K",
+]
+# Past every toy's sliding window, and past one batch of the runner and the wrap of its sliding cache.
+TOKENS = [(index * index * 7 + index * 13) % 280 + 4 for index in range(420)]
+KEPT_POSITIONS = [0, 30, 255, 256, 410, 419]
+KEPT_LOGITS = 24
+
+
+def save(name: str, entries: dict[str, Any]) -> None:
+    """One entry to a line, so that changes can be read."""
+    lines = [f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
+    (GOLDEN / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def convert(folder: Path, outtype: str) -> Path:
+    path = folder.with_suffix(".gguf")
+    run(GGMILL, "convert", folder, "--outtype", outtype, "--outfile", path)
+    return path
+
+
+def quantize(scratch: Path) -> None:
+    """The SHA-256 of llama-quantize's whole output."""
+    models = {name: convert(toy(scratch / name, it["config"], it["settings"]), it["outtype"]) for name, it in TOYS.items()}
+    for name, form in [("wide", "gguf"), ("wide", "dat"), ("experts", "gguf")]:
+        output = ["-o", f"{name}.imatrix.{form}", "--output-format", form]
+        run("env", "-C", BUILT_IN_TEXT.parent, llama("imatrix"), "-m", models[name], "-f", BUILT_IN_TEXT.name,
+            "--chunks", 2, output[0], GOLDEN / output[1], *output[2:])  # fmt: skip
+    cases = [f"{name} {kind}" for name in TOYS for kind in [*ROUNDED, "F32", "F16", "BF16", "COPY"]]
+    cases += [f"{name} --imatrix {name}.imatrix.gguf {kind}" for name in ["wide", "experts"] for kind in ROUNDED]
+    cases += [f"wide {flags}" for flags in FLAGS]
+    digests = {}
+    for case in cases:
+        name, *flags, kind = case.split()
+        run("env", "-C", GOLDEN, llama("quantize"), *flags, models[name], scratch / "out.gguf", kind)
+        digests[case] = hashlib.sha256((scratch / "out.gguf").read_bytes()).hexdigest()
+    save("quantize.json", {"toys": TOYS, **digests})
+
+
+def blocks(_scratch: Path) -> None:
+    """Random blocks of each type that ggmill reads, each followed by its values."""
+    writer, random = gguf.GGUFWriter(GOLDEN / "blocks.gguf", "blocks"), np.random.default_rng(1)
+    for name in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0".split():
+        kind = gguf.GGMLQuantizationType[name]
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        while True:
+            data = random.integers(0, 256, (1, 512 // weights * size), dtype=np.uint8)
+            if np.isfinite(values := gguf.quants.dequantize(data, kind)).all():
+                break
+        writer.add_tensor(name, data, raw_dtype=kind)
+        writer.add_tensor(f"{name}.values", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+
+
+def logits(scratch: Path) -> None:
+    """Some of each family's F32 logits. transformers must give the same, where it has the family."""
+    entries: dict[str, Any] = {"tokens": TOKENS, "positions": KEPT_POSITIONS}
+    folders = [toy(scratch / path.stem, path.stem, {}) for path in sorted((ROOT / "testdata/configs").glob("*.json"))]
+    run(PEERS / "torch/bin/python", ROOT / "tools/original_logits.py", json.dumps(TOKENS), *folders)
+    for folder in folders:
+        model = llama_cpp.Llama(str(convert(folder, "f32")), n_ctx=512, logits_all=True, verbose=False)
+        model.eval(TOKENS)
+        found = {"llama.cpp": np.array(model.scores[: len(TOKENS)])}
+        if (folder / "logits.npy").exists():
+            found["transformers"] = np.load(folder / "logits.npy")
+            gap = np.median(np.abs(found["transformers"] - found["llama.cpp"]).max(axis=1))
+            print(f"{folder.name}: llama.cpp on our conversion differs from transformers by {gap:.4f} at the median token")
+        kept = {peer: values[KEPT_POSITIONS, :KEPT_LOGITS].astype(float).round(4).tolist() for peer, values in found.items()}
+        entries[folder.name] = kept
+    save("logits.json", entries)
+
+
+def perplexity(scratch: Path) -> None:
+    """llama-perplexity's figure on the built-in text, for a toy that adds BOS and one that does not."""
+    entries = {}
+    for name in ["llama", "ernie4_5"]:
+        model = convert(toy(scratch / name, name, {}), "f32")
+        report = run(llama("perplexity"), "-m", model, "-f", BUILT_IN_TEXT, "-c", 128, "--chunks", 6)
+        figure, _, error = report.split("Final estimate: PPL = ")[1].split()[:3]
+        entries[name] = {"perplexity": float(figure), "standard_error": float(error)}
+    save("perplexity.json", entries)
+
+
+def main() -> None:
+    GOLDEN.mkdir(exist_ok=True)
+    for part in (quantize, blocks, logits, perplexity):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Installs the programs that ggmill is measured against. Needs micromamba, Python 3 and a C++ compiler.
+# Usage: tools/peers.sh [cli] [native] [torch]
+set -eu
+root=${GGMILL_PEERS:-$HOME/.cache/ggmill-peers}
+
+for peer; do
+    home=$root/$peer
+    [ -e "$home/.ready" ] && continue
+    rm -rf "$home"
+    if [ "$peer" = cli ]; then
+        # llama-quantize, llama-perplexity and their kin. This build has no AVX2, so never time its inference.
+        micromamba create --yes --quiet --prefix "$home" --channel conda-forge llama.cpp=9222
+    elif [ "$peer" = native ]; then
+        # llama.cpp compiled for this CPU, for inference speed, logits and token ids.
+        python3 -m venv "$home"
+        CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" "$home/bin/pip" install --quiet llama-cpp-python==0.3.38 gguf==0.19.0
+    elif [ "$peer" = torch ]; then
+        micromamba create --yes --quiet --prefix "$home" --channel conda-forge python=3.12 pytorch-cpu pip
+        "$home/bin/pip" install --quiet transformers sentencepiece protobuf
+    else
+        echo "$0: no peer is called $peer" >&2
+        exit 2
+    fi
+    touch "$home/.ready"
+done

@@ -1,0 +1,130 @@
+//! Fills a family's tensors with seeded values, large enough that every part of the model shows in its output.
+
+use std::borrow::Cow;
+use std::error::Error;
+use std::path::Path;
+
+use half::{bf16, f16};
+use safetensors::{Dtype, View};
+use serde_json::Value as Json;
+
+use super::{layout, vocabulary};
+
+/// SplitMix64, spelled out because the golden files depend on every bit of it.
+pub struct Random(u64);
+
+impl Random {
+    pub fn seeded_by(name: &str) -> Self {
+        Self(name.bytes().fold(0, |seed, byte| Self(seed ^ u64::from(byte)).next()))
+    }
+
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    /// Bell-shaped, with a variance of 1: the sum of four even draws.
+    pub fn bell(&mut self) -> f32 {
+        let bits = self.next();
+        ((0..4).map(|part| (bits >> (16 * part) & 0xffff) as i32).sum::<i32>() - 131_070) as f32 / 37_837.0
+    }
+}
+
+pub struct Weights {
+    pub name: String,
+    /// In PyTorch's order: row length last.
+    pub shape: Vec<usize>,
+    dtype: Dtype,
+    ternary: bool,
+    extreme: bool,
+}
+
+impl Weights {
+    pub fn values(&self) -> impl Iterator<Item = f32> {
+        let (mut random, row_len) = (Random::seeded_by(&self.name), self.shape[self.shape.len() - 1]);
+        let is_matrix = self.shape.len() > 1 && !self.name.ends_with("bias");
+        let (centre, spread) = match &self.name {
+            name if name.ends_with("correction_bias") => (0.0, 0.1),
+            name if name.ends_with("bias") => (0.0, 0.5),
+            _ if !is_matrix => (1.0, 0.2),
+            // Large enough to reach Maple's clamp.
+            name if name.contains(".experts.") && !name.contains("down_proj") => (0.0, 4.0 / (row_len as f32).sqrt()),
+            name if name.contains(".experts.") => (0.0, 0.25 / (row_len as f32).sqrt()),
+            _ => (0.0, 1.5 / (row_len as f32).sqrt()),
+        };
+        let ternary = self.ternary && is_matrix && self.name.contains("_proj");
+        let extreme = self.extreme && is_matrix;
+        (0..self.shape.iter().product()).map(move |index: usize| match ternary {
+            _ if extreme => extreme_value(index / row_len, index % row_len, random.bell()),
+            true => {
+                bf16::from_f32(spread * (1.0 + (index / row_len % 5) as f32 / 8.0)).to_f32()
+                    * ((random.next() % 3) as f32 - 1.0)
+            }
+            false => centre + spread * random.bell(),
+        })
+    }
+}
+
+/// Rows that are hard to round: zeros, ties, constants, one sign only, and every scale from huge to subnormal.
+fn extreme_value(row: usize, column: usize, bell: f32) -> f32 {
+    match row % 64 {
+        0 => 0.0,
+        1 => (bell * 8.0).round() / 2.0,
+        2 => 0.25,
+        3 => -0.25,
+        4 => bell.abs(),
+        5 => -bell.abs(),
+        6 => bell * (column / 16 % 2) as f32,
+        7 => bell.signum(),
+        row => (8..row).fold(bell * 16384.0, |x, _| x / 8.0),
+    }
+}
+
+impl View for &Weights {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        Cow::Owned(match self.dtype {
+            Dtype::F32 => self.values().flat_map(f32::to_le_bytes).collect(),
+            Dtype::F16 => self.values().flat_map(|x| f16::from_f32(x).to_le_bytes()).collect(),
+            _ => self.values().flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect(),
+        })
+    }
+
+    fn data_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+}
+
+pub fn weights(config: &Json) -> Vec<Weights> {
+    let dtype = match config["torch_dtype"].as_str() {
+        Some("float32") => Dtype::F32,
+        Some("float16") => Dtype::F16,
+        _ => Dtype::BF16,
+    };
+    let (ternary, extreme) = (config["toy_ternary"] == true, config["toy_extreme"] == true);
+    layout::tensors(config).into_iter().map(|(name, shape)| Weights { name, shape, dtype, ternary, extreme }).collect()
+}
+
+pub fn write(config: &Json, folder: &Path) -> Result<(), Box<dyn Error>> {
+    std::fs::create_dir_all(folder)?;
+    std::fs::write(folder.join("config.json"), format!("{config:#}"))?;
+    for (name, contents) in vocabulary::files(config["model_type"].as_str().unwrap_or_default()) {
+        std::fs::write(folder.join(name), contents)?;
+    }
+    let weights = weights(config);
+    let notes = Some([("format".into(), "pt".into())].into());
+    Ok(safetensors::serialize_to_file(
+        weights.iter().map(|tensor| (&tensor.name, tensor)),
+        notes,
+        &folder.join("model.safetensors"),
+    )?)
+}
