@@ -29,6 +29,9 @@ mod generate;
 mod inspect;
 pub mod quantize;
 
+mod repack;
+mod runtime;
+
 mod model;
 mod output;
 

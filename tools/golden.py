@@ -13,7 +13,8 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
-from common import BUILT_IN_TEXT, GGMILL, PEERS, ROOT, llama, run, toy
+import vocabularies
+from common import BUILT_IN_TEXT, GGMILL, PEERS, ROOT, llama, run, smol, toy
 
 GOLDEN = ROOT / "testdata/golden"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 1}
@@ -41,6 +42,8 @@ FLAGS = [
 TOKENS = [(index * index * 7 + index * 13) % 280 + 4 for index in range(420)]
 KEPT_POSITIONS = [0, 30, 255, 256, 410, 419]
 KEPT_LOGITS = 24
+# Of the tensors, in order of name, that llama.cpp's convert_hf_to_gguf.py writes with --outtype f16.
+CONVERTER_DIGEST = "0ce87c3c2a0b92a829256b314691a2aef782364956f417bc13f947eb52cf3c58"
 
 
 def save(name: str, entries: dict[str, Any]) -> None:
@@ -119,9 +122,35 @@ def perplexity(scratch: Path) -> None:
     save("perplexity.json", entries)
 
 
+def tokens(scratch: Path) -> None:
+    """llama.cpp's ids for a mixed text, under each splitter and scheme. The splitters share one vocabulary."""
+    text = vocabularies.mixed_text(700, 3)
+    entries: dict[str, Any] = {"text": text}
+    for scheme in [*vocabularies.SPLITTERS, "llama", "gemma4"]:
+        kept = {"gpt-2": "gpt2", "llama": "llama", "gemma4": "gemma4"}.get(scheme)
+        path = GOLDEN / f"vocabulary-{kept}.gguf" if kept else scratch / "vocabulary.gguf"
+        vocabularies.write_vocabulary(path, scheme)
+        entries[scheme] = vocabularies.peer_ids(path, text)
+    save("tokens.json", entries)
+
+
+def smollm2(scratch: Path) -> None:
+    """llama.cpp's results for SmolLM2-135M-Instruct, on the built-in text."""
+    original, logits_file = smol("135M"), scratch / "logits"
+    digests = {"F16": CONVERTER_DIGEST}
+    for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
+        run(llama("quantize"), original, scratch / kind, kind)
+        tensors = sorted(gguf.GGUFReader(scratch / kind).tensors, key=lambda tensor: tensor.name)
+        digests[kind] = hashlib.sha256(b"".join(tensor.data.tobytes() for tensor in tensors)).hexdigest()
+    base = run(llama("perplexity"), "-m", original, "-f", BUILT_IN_TEXT, "--kl-divergence-base", logits_file)
+    judged = run(llama("perplexity"), "-m", scratch / "Q4_0", "--kl-divergence-base", logits_file, "--kl-divergence")
+    figures = {"f16_perplexity": base.split("Final estimate: PPL = ")[1], "q4_0_kld": judged.split("Mean    KLD:")[1]}
+    save("smollm2.json", {"tensor_digests": digests, **{name: float(rest.split()[0]) for name, rest in figures.items()}})
+
+
 def main() -> None:
     GOLDEN.mkdir(exist_ok=True)
-    for part in (quantize, blocks, logits, perplexity):
+    for part in (quantize, blocks, logits, perplexity, tokens, smollm2):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -11,7 +11,7 @@ mod qwen;
 mod spark;
 mod tensors;
 
-pub(crate) use blueprint::{Blueprint, Experts, Layer, Rope, Yarn};
+pub(crate) use blueprint::{Blueprint, Layer, Rope};
 pub(crate) use config::Config;
 pub(crate) use keys::{Keys, NewKeys};
 pub(crate) use tensors::{COMMON_NAMES, layer_of};

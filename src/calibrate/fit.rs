@@ -25,7 +25,7 @@ pub(super) struct Matrix<'a> {
 
 impl Matrix<'_> {
     pub fn is_calibrated(&self) -> bool {
-        grids::levels(self.tensor.ty).is_some() && self.tensor.ty != self.tensor.origin.ty
+        grids::levels(self.tensor.ty).is_some() && self.tensor.is_rounded()
     }
 
     fn tiles(&self, rows: usize) -> impl Iterator<Item = Range<usize>> {

@@ -119,7 +119,12 @@ pub(crate) fn write(
     settings: &Settings,
     progress: &dyn Progress,
 ) -> Result<Calibrated> {
-    if !plan.tensors.iter().any(|tensor| grids::levels(tensor.ty).is_some() && tensor.ty != tensor.origin.ty) {
+    if plan.tensors.iter().any(|tensor| tensor.ty.is_interleaved()) {
+        return Err(Error::Request(
+            "--calibrate writes plain layouts; calibrate to Q4_0, then use `ggmill repack`".into(),
+        ));
+    }
+    if !plan.tensors.iter().any(|tensor| grids::levels(tensor.ty).is_some() && tensor.is_rounded()) {
         return Err(Error::Request(
             "--calibrate has nothing to do: no tensor is rounded to a type that it improves".into(),
         ));

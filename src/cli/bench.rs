@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Value as Json, json};
 
 use super::Outcome;
+use super::options::Numa;
 use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::evaluate::Estimate;
@@ -52,6 +53,8 @@ pub(super) struct Args {
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "md")]
     output: Format,
+    #[command(flatten)]
+    numa: Numa,
 }
 
 fn mean_and_deviation(samples: &[f64]) -> (f64, f64) {
@@ -137,6 +140,7 @@ impl Args {
     }
 
     pub fn run(self) -> Result<Outcome> {
+        self.numa.apply(self.tests().map(|(threads, _)| threads).max().unwrap_or(1))?;
         let mut records = Vec::new();
         for path in &self.model {
             let source = Source::open(path, &Bars::default())?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::Outcome;
-use super::options::{Scoring, Threads};
+use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars, printable};
 use crate::error::Result;
 use crate::source::Source;
@@ -33,12 +33,12 @@ pub(super) struct Args {
     #[arg(long)]
     process_output: bool,
     #[command(flatten)]
-    threads: Threads,
+    compute: Compute,
 }
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
-        self.threads.apply()?;
+        self.compute.apply()?;
         let (progress, options, text) = (Bars::default(), self.scoring.options()?, &self.scoring.text);
         let source = Source::open(&self.model, &progress)?;
         atomic::check_target(&self.output, &Vec::from_iter(source.files.iter().chain(&text.file).cloned()))?;

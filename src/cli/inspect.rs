@@ -77,6 +77,7 @@ fn summary_table(summary: &Summary) -> String {
         ),
         ("Chat template", Some(if summary.chat_template { "yes" } else { "no" }.into())),
         ("Memory to run", memory),
+        ("Repacked", summary.repacked.then(|| crate::repack::WHO_OPENS.into())),
         ("Shards", (summary.shards > 1).then(|| summary.shards.to_string())),
         (
             "Weights",

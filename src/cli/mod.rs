@@ -9,6 +9,7 @@ mod inspect;
 mod options;
 mod perplexity;
 mod quantize;
+mod repack;
 mod reply;
 mod run;
 mod signals;
@@ -61,6 +62,7 @@ enum Command {
     Bench(bench::Args),
     Tokenize(tokenize::Args),
     Imatrix(imatrix::Args),
+    Repack(repack::Args),
 }
 
 impl Command {
@@ -76,6 +78,7 @@ impl Command {
             Self::Bench(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Imatrix(args) => args.run(),
+            Self::Repack(args) => args.run(),
         }
     }
 }

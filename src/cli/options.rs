@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::terminal::tell;
 use crate::error::{Error, Result};
+use crate::ops::numa;
 use crate::{evaluate, ops, text};
 
 #[derive(clap::Args)]
@@ -78,4 +80,55 @@ pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
         .map(|power| 1e3f64.powi(power as i32 + 1));
     let bytes = non_negative::<f64>(number).ok().zip(unit).map(|(number, unit)| (number * unit) as u64);
     bytes.filter(|&bytes| bytes > 0).ok_or("expected a size such as 500M or 2G")
+}
+
+/// Threads, for a command that runs a model.
+#[derive(clap::Args)]
+pub(super) struct Compute {
+    #[command(flatten)]
+    pub threads: Threads,
+    #[command(flatten)]
+    pub numa: Numa,
+}
+
+impl Compute {
+    pub fn apply(&self) -> Result<()> {
+        self.threads.apply()?;
+        self.numa.apply(rayon::current_num_threads())
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "placement")]
+pub(super) struct Numa {
+    /// With tp, each NUMA node's pinned threads own a share of every matrix, placed in that node's memory
+    #[arg(long, value_name = "MODE", default_value = "none", value_parser = ["none", "tp"])]
+    numa: String,
+    /// How many nodes `--numa tp` uses [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    nodes: Option<u16>,
+    /// Show which CPUs and rows each node has
+    #[arg(long)]
+    print_binding: bool,
+}
+
+impl Numa {
+    pub fn apply(&self, threads: usize) -> Result<()> {
+        match (&*self.numa, self.nodes) {
+            ("tp", count) => numa::spread_over(count.map(usize::from))?,
+            (_, Some(2..)) => return Err(Error::Request("--nodes above 1 needs --numa tp".into())),
+            _ if self.print_binding => tell("no thread is pinned, and the system places all memory"),
+            _ => {}
+        }
+        let (seats, count) = (numa::seats(threads), numa::nodes().len());
+        for (index, node) in numa::nodes().iter().enumerate().filter(|_| self.print_binding) {
+            let cpus = Vec::from_iter(seats.iter().filter(|(owner, _)| *owner == index).map(|(_, cpu)| cpu));
+            tell(&format!(
+                "node {}: a thread on each of the CPUs {cpus:?}; part {} of {count} of every matrix's rows",
+                node.id,
+                index + 1
+            ));
+        }
+        Ok(())
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::Outcome;
-use super::options::{Scoring, Threads};
+use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::evaluate::{self, Estimate};
@@ -24,12 +24,12 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    threads: Threads,
+    compute: Compute,
 }
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
-        self.threads.apply()?;
+        self.compute.apply()?;
         let (progress, options) = (Bars::default(), self.scoring.options()?);
         let report = evaluate::validate(&Source::open(&self.model, &progress)?, &[], &options, &progress)?;
         let (Estimate { value, standard_error }, tokens, chunks) = (report.perplexity, report.tokens, report.chunks);

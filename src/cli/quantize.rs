@@ -26,7 +26,8 @@ use crate::{calibrate, evaluate, text};
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
     source: PathBuf,
-    /// TYPE is Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, Q6_K, TQ2_0, F32, F16, BF16 or COPY, in any
+    /// TYPE is Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, Q6_K, TQ2_0, F32, F16, BF16, COPY,
+    /// Q4_0_4_4, Q4_0_4_8 or Q4_0_8_8, in any
     /// case, or its id. OUTPUT defaults to ggml-model-TYPE.gguf beside a GGUF, and to NAME-TYPE.gguf here for a checkpoint
     #[arg(value_name = "[OUTPUT] TYPE [THREADS]", required = true)]
     rest: Vec<PathBuf>,
@@ -72,6 +73,9 @@ pub(super) struct Args {
     /// Refuse to substitute another type where rows do not divide into blocks
     #[arg(long, help_heading = "Types")]
     strict: bool,
+    /// Keep to the types and the order of keys that this runtime needs
+    #[arg(long, value_parser = ["arclight"], help_heading = "Types")]
+    runtime: Option<String>,
     /// Accept tensors that are already quantized
     #[arg(long, help_heading = "Types")]
     allow_requantize: bool,
@@ -109,7 +113,8 @@ pub(super) struct Args {
 /// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
 fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i32>), String> {
     let word = |index: usize| words[index].to_string_lossy();
-    let has_output = words.len() > 2 || (words.len() == 2 && !FileType::is_named_by(&word(0)));
+    let has_output =
+        words.len() > 2 || (words.len() == 2 && !(FileType::is_named_by(&word(0)) && word(1).parse::<i32>().is_ok()));
     let at = usize::from(has_output);
     if words.len() > at + 2 || (has_output && words[at].extension().is_some_and(|extension| extension == "gguf")) {
         return Err(
@@ -142,7 +147,7 @@ impl Args {
                     .push(rule.parse().map_err(|problem| format!("in the rule {rule:?}: {problem}")).in_file(path)?);
             }
         }
-        let input_shards = if source.is_checkpoint { 1 } else { source.files.len() };
+        let input_shards = source.shard_count();
         let like_input =
             if self.keep_split && input_shards > 1 { Sharding::LikeInput(input_shards) } else { Sharding::OneFile };
         Ok(Options {
@@ -151,6 +156,7 @@ impl Args {
             allow_requantize: self.allow_requantize,
             strict: self.strict,
             force: self.force,
+            for_arclight: self.runtime.is_some(),
             leave_output: self.leave_output_tensor,
             output_type: self.output_tensor_type,
             embedding_type: self.token_embedding_type,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value as Json};
 
-use super::options::{Threads, non_negative};
+use super::options::{Compute, non_negative};
 use super::signals::Interruptible;
 use super::terminal::{self, Bars};
 use crate::error::{InFile, Result};
@@ -33,7 +33,7 @@ pub(super) struct Settings {
     #[arg(long)]
     jinja: bool,
     #[command(flatten)]
-    threads: Threads,
+    compute: Compute,
 
     /// Higher is more varied; 0 always takes the likeliest token
     #[arg(long, alias = "temperature", value_name = "X", default_value_t = 0.8, value_parser = non_negative::<f32>, help_heading = "Sampling")]
@@ -64,7 +64,7 @@ fn penalty(text: &str) -> Result<f32, &'static str> {
 
 impl Settings {
     pub fn open(&self) -> Result<(Source, Generator)> {
-        self.threads.apply()?;
+        self.compute.apply()?;
         let source = Source::open(&self.model, &Bars::default())?;
         let Self { temp: temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, .. } = *self;
         let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n };

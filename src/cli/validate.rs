@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::Outcome;
-use super::options::{Scoring, Threads, non_negative};
+use super::options::{Compute, Scoring, non_negative};
 use super::terminal::{self, Bars, printable, row, table};
 use crate::error::Result;
 use crate::evaluate::{self, Comparison, Estimate, Report};
@@ -32,7 +32,7 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    threads: Threads,
+    compute: Compute,
 }
 
 #[derive(clap::Args)]
@@ -169,7 +169,7 @@ impl<'a> Judged<'a> {
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
-        self.threads.apply()?;
+        self.compute.apply()?;
         let (progress, options) = (Bars::default(), self.scoring.options()?);
         let models = self.models.iter().map(|path| Source::open(path, &progress)).collect::<Result<Vec<_>>>()?;
         let base = Source::open(&self.base, &progress)?;

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use super::terminal::{self, row, table};
 use crate::error::Result;
 use crate::inspect::TypeShare;
+use crate::output::{Plan, Shard};
+use crate::quant::TensorType;
 use crate::quantize::{FileType, Recipe};
+use crate::repack::{Tally, WHO_OPENS};
 use crate::source::Source;
 use crate::text;
 
@@ -57,13 +60,28 @@ pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
     terminal::show(format_args!("{}\n", table("lrllrl", [header].into_iter().chain(lines))))
 }
 
-/// `verb` says what happens to the files, such as "Wrote".
-pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<()> {
-    let mut lines = Vec::new();
-    for shard in recipe.plan.shards(output)? {
+/// A line for each file. `verb` says what happens to it, such as "Wrote".
+pub(super) fn files(verb: &str, plan: &Plan, output: &Path) -> Result<String> {
+    let line = |shard: &Shard| {
         let (name, bytes) = (terminal::printable(&shard.path.to_string_lossy()), shard.layout.file_len);
-        lines.push(format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes)));
+        format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes))
+    };
+    Ok(Vec::from_iter(plan.shards(output)?.iter().map(line)).join("\n"))
+}
+
+pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, ragged }: &Tally) -> Result<()> {
+    if !layout.is_interleaved() {
+        return terminal::show(format_args!("  {in_layout} tensors are plain Q4_0"));
     }
+    terminal::show(format_args!(
+        "  {in_layout} matrices are {layout}; left plain: {embeddings} embeddings, {ragged} whose rows do not divide"
+    ))?;
+    terminal::tell(&format!("note: {WHO_OPENS}"));
+    Ok(())
+}
+
+pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<()> {
+    let mut lines = vec![files(verb, &recipe.plan, output)?];
     let shares = TypeShare::tally(
         recipe.plan.tensors.iter().map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
     );
@@ -86,5 +104,6 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
         let (percent, block) = (100.0 * share as f64 / weights.max(1) as f64, wanted.block_len());
         format!("  Substituted {used} for {wanted} in {count} tensors ({percent:.1}% of weights): {block} does not divide their rows")
     }));
-    terminal::show(lines.join("\n"))
+    terminal::show(lines.join("\n"))?;
+    recipe.repacked.iter().try_for_each(|(layout, tally)| show_layout(*layout, tally))
 }

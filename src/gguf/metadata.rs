@@ -26,6 +26,11 @@ impl Metadata {
         self.0.insert(key, value.into());
     }
 
+    /// Sets `key`, which keeps its place if it has one.
+    pub(crate) fn replace(&mut self, key: impl Into<String>, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
+    }
+
     pub(crate) fn remove(&mut self, key: &str) -> Option<Value> {
         self.0.shift_remove(key)
     }

@@ -69,6 +69,9 @@ impl TensorInfo {
         if !ty.fits(row_len) {
             return Err(fault(format!("rows of {row_len} do not divide into {ty} blocks of {}", ty.block_len())));
         }
+        if !shape.get(1).unwrap_or(&1).is_multiple_of(ty.interleaved_rows()) {
+            return Err(fault(format!("its rows do not divide into the records of {ty}")));
+        }
         let byte_len = ty.bytes_for(shape.iter().product()) as u64;
         Ok(Self { name: name.into(), shape, ty, record_offset, offset: cursor.u64()?, byte_len })
     }

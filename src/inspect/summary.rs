@@ -75,6 +75,8 @@ pub(crate) struct Summary {
     pub chat_template: bool,
     /// Known for the families that ggmill runs.
     pub memory: Option<Memory>,
+    /// Whether any tensor has an interleaved type.
+    pub repacked: bool,
     pub shards: usize,
     /// Why the model is not whole, if it is not.
     pub incomplete: Vec<String>,
@@ -122,6 +124,7 @@ impl Summary {
             },
             chat_template: metadata.get(ChatTemplate::KEY).is_some(),
             memory,
+            repacked: contents.tensors().any(|tensor| tensor.ty.is_interleaved()),
             shards: contents.shards.len(),
             incomplete: contents.gaps.clone(),
         }

@@ -53,6 +53,10 @@ impl Simd for Avx2 {
         fn splat_bits(bits: u32) -> I { _mm256_set1_epi32(bits as i32) }
         fn and(a: I, b: I) -> I { _mm256_and_si256(a, b) }
         fn or(a: I, b: I) -> I { _mm256_or_si256(a, b) }
+        fn xor(a: I, b: I) -> I { _mm256_xor_si256(a, b) }
+        fn even_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn spread_halves(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
@@ -103,6 +107,12 @@ impl Simd for Avx2 {
                 _mm256_unpackhi_epi64(b, d),
             ]
         }
+    }
+
+    #[inline(always)]
+    unsafe fn read_quads(self, first: *const u8, near: usize, _far: usize) -> I {
+        // SAFETY: the caller vouches for both quads, and `self` for the instructions.
+        unsafe { _mm256_loadu2_m128i(first.add(near).cast(), first.cast()) }
     }
 
     #[inline(always)]

@@ -55,6 +55,10 @@ impl Simd for Avx512 {
         fn splat_bits(bits: u32) -> I { _mm512_set1_epi32(bits as i32) }
         fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
         fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
+        fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
+        fn even_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn spread_halves(a: I) -> I { _mm512_unpacklo_epi16(a, _mm512_setzero_si512()) }
         fn add_ints(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
         fn shift_left(a: I, bits: u32) -> I { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
@@ -119,6 +123,17 @@ impl Simd for Avx512 {
         unsafe {
             let rows: I = bytemuck::cast(std::array::from_fn::<u32, 16, _>(|row| row as u32));
             _mm512_i32gather_epi32::<1>(_mm512_mullo_epi32(rows, _mm512_set1_epi32(stride as i32)), first.cast())
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_quads(self, first: *const u8, near: usize, far: usize) -> I {
+        // SAFETY: the caller vouches for all four quads, and `self` for the instructions.
+        unsafe {
+            let quads = _mm512_castsi128_si512(_mm_loadu_si128(first.cast()));
+            let quads = _mm512_inserti32x4::<1>(quads, _mm_loadu_si128(first.add(near).cast()));
+            let quads = _mm512_inserti32x4::<2>(quads, _mm_loadu_si128(first.add(far).cast()));
+            _mm512_inserti32x4::<3>(quads, _mm_loadu_si128(first.add(far + near).cast()))
         }
     }
 

@@ -8,12 +8,18 @@
 /// Runs `$body` with `$simd` bound to the instruction set, in a function that is compiled for it.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        with_simd!(@each $isa, $simd, $body; Portable, #[cfg(target_arch = "x86_64")] Avx2, #[cfg(target_arch = "x86_64")] Avx512)
-    };
-    (@each $isa:expr, $simd:ident, $body:expr; $($(#[$only:meta])? $variant:ident),*) => {
         match $isa {
-            $($(#[$only])? Isa::$variant($simd) => $simd.run(#[inline(always)] || $body),)*
+            Isa::Portable($simd) => with_simd!(@run $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => with_simd!(@run $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => with_simd!(@run $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, _) => with_simd!(@run $simd, $body),
         }
+    };
+    (@run $simd:ident, $body:expr) => {
+        $simd.run(#[inline(always)] || $body)
     };
 }
 
@@ -25,6 +31,8 @@ mod avx512;
 mod elementwise;
 mod encode;
 mod float_matmul;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod pair;
 mod portable;
 mod quant_matmul;
@@ -51,6 +59,13 @@ pub(crate) enum Isa {
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<{ neon::PLAIN }>),
+    /// Only products of bytes gain from the extensions, so all other kernels use the first member.
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::I8MM }>),
 }
 
 impl Isa {
@@ -59,6 +74,15 @@ impl Isa {
         let mut sets = vec![Some(Self::Portable(portable::Portable))];
         #[cfg(target_arch = "x86_64")]
         sets.extend([avx2::Avx2::detect().map(Self::Avx2), avx512::Avx512::detect().map(Self::Avx512)]);
+        #[cfg(target_arch = "aarch64")]
+        if let Some(plain) = neon::Neon::detect() {
+            let (dotprod, i8mm) = (neon::Neon::detect(), neon::Neon::detect());
+            sets.extend([
+                Some(Self::Neon(plain)),
+                dotprod.map(|s| Self::Dotprod(plain, s)),
+                i8mm.map(|s| Self::I8mm(plain, s)),
+            ]);
+        }
         sets.into_iter().flatten().collect()
     }
 
@@ -78,6 +102,12 @@ impl Isa {
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(..) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Self::Dotprod(..) => "dotprod",
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm(..) => "i8mm",
         }
     }
 }

@@ -15,9 +15,20 @@ macro_rules! by_halves {
     )*};
 }
 
+/// Up to eight pairs, as their first and their second halves.
+#[inline(always)]
+fn halves<V: Copy>(pairs: &[[V; 2]]) -> [[V; 8]; 2] {
+    let mut halves = [[pairs[0][0]; 8]; 2];
+    for (i, pair) in pairs.iter().enumerate() {
+        [halves[0][i], halves[1][i]] = *pair;
+    }
+    halves
+}
+
 impl<S: Simd> Simd for Pair<S> {
     const LANES: usize = 2 * S::LANES;
     const TILE_VECTORS: usize = S::TILE_VECTORS / 2;
+    const TOKENS_IN_TWOS: bool = S::TOKENS_IN_TWOS;
     type F = [S::F; 2];
     type I = [S::I; 2];
     type Mask = [S::Mask; 2];
@@ -44,6 +55,10 @@ impl<S: Simd> Simd for Pair<S> {
         fn splat_bits(; bits: u32) -> I;
         fn and(a: I, b: I) -> I;
         fn or(a: I, b: I) -> I;
+        fn xor(a: I, b: I) -> I;
+        fn even_words(a: I, b: I) -> I;
+        fn odd_words(a: I, b: I) -> I;
+        fn spread_halves(a: I) -> I;
         fn add_ints(a: I, b: I) -> I;
         fn shift_left(a: I; bits: u32) -> I;
         fn shift_right(a: I; bits: u32) -> I;
@@ -53,11 +68,16 @@ impl<S: Simd> Simd for Pair<S> {
 
     #[inline(always)]
     fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I {
-        let (mut first, mut second) = ([codes[0][0]; 8], [codes[0][1]; 8]);
-        for (i, pair) in codes.iter().enumerate() {
-            [first[i], second[i]] = *pair;
-        }
-        [self.0.dot(top, &first[..codes.len()], activations), self.0.dot(top, &second[..codes.len()], activations)]
+        let ([first, second], len) = (halves(codes), codes.len());
+        [self.0.dot(top, &first[..len], activations), self.0.dot(top, &second[..len], activations)]
+    }
+
+    #[inline(always)]
+    fn dot_two(self, top: u8, codes: &[Self::I], activations: [&[u32]; 2]) -> [Self::I; 2] {
+        let ([first, second], len) = (halves(codes), codes.len());
+        let (a, b) =
+            (self.0.dot_two(top, &first[..len], activations), self.0.dot_two(top, &second[..len], activations));
+        [[a[0], b[0]], [a[1], b[1]]]
     }
 
     #[inline(always)]
@@ -66,6 +86,18 @@ impl<S: Simd> Simd for Pair<S> {
         let (a, b) =
             unsafe { (self.0.read_columns(first, stride), self.0.read_columns(first.add(S::LANES * stride), stride)) };
         [[a[0], b[0]], [a[1], b[1]], [a[2], b[2]], [a[3], b[3]]]
+    }
+
+    #[inline(always)]
+    unsafe fn read_quads(self, first: *const u8, near: usize, far: usize) -> Self::I {
+        let quads = S::LANES / 4;
+        // SAFETY: the caller vouches for the quads of both halves.
+        unsafe {
+            [
+                self.0.read_quads(first, near, far),
+                self.0.read_quads(first.add(quads % 2 * near + quads / 2 * far), near, far),
+            ]
+        }
     }
 
     #[inline(always)]

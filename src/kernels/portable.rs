@@ -50,6 +50,10 @@ impl Simd for Portable {
         fn splat_bits(bits: u32) -> I { |_| bits }
         fn and(a: I, b: I) -> I { |i| a[i] & b[i] }
         fn or(a: I, b: I) -> I { |i| a[i] | b[i] }
+        fn xor(a: I, b: I) -> I { |i| a[i] ^ b[i] }
+        fn even_words(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2] }
+        fn odd_words(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2 + 1] }
+        fn spread_halves(a: I) -> I { |i| a[i / 2] >> (i % 2 * 16) & 0xffff }
         fn add_ints(a: I, b: I) -> I { |i| a[i].wrapping_add(b[i]) }
         fn shift_left(a: I, bits: u32) -> I { |i| a[i] << bits }
         fn shift_right(a: I, bits: u32) -> I { |i| a[i] >> bits }
@@ -78,6 +82,12 @@ impl Simd for Portable {
     unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
         // SAFETY: the caller vouches for 16 bytes of each row.
         from_fn(|j| from_fn(|row| unsafe { first.add(row * stride + 4 * j).cast::<u32>().read_unaligned() }))
+    }
+
+    #[inline(always)]
+    unsafe fn read_quads(self, first: *const u8, _near: usize, _far: usize) -> I {
+        // SAFETY: the caller vouches for 16 bytes.
+        unsafe { first.cast::<I>().read_unaligned() }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use super::activations::QuantizedGroup;
 use super::pair::Pair;
 use super::simd::{MAX_LANES, Simd};
-use super::unpack::{Blocks, Group, Sink, code_range};
+use super::unpack::{Blocks, CodeRange, Group, Sink, code_range};
 use super::{Isa, ViewMut};
 use crate::quant::TensorType as T;
 use crate::quant::codes::group_len;
@@ -21,7 +21,13 @@ impl Isa {
     /// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `ty`.
     pub fn multiply_quantized(self, ty: T, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
         match self {
-            Isa::Portable(s) => by_type::<_, false>(s, ty, weights, activations, &mut out),
+            Isa::Portable(s) => by_type::<_, false>(Pair(s), ty, weights, activations, &mut out),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Dotprod(_, s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
+            #[cfg(target_arch = "aarch64")]
+            Isa::I8mm(_, s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(s) => by_tokens(s, s, ty, weights, activations, &mut out),
             #[cfg(target_arch = "x86_64")]
@@ -54,7 +60,7 @@ fn by_type<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations: 
             }
         };
     }
-    for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0)
+    for_types!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8)
 }
 
 /// Adds each group's products to the tokens' sums.
@@ -81,21 +87,53 @@ impl<S: Simd> Sink<S> for Products<'_, S> {
 
         let tokens;
         (tokens, self.activations) = self.activations.split_at(self.sums.len());
-        for (sum, token) in self.sums.iter_mut().zip(tokens) {
+        let in_twos = if S::TOKENS_IN_TWOS { tokens.len() / 2 * 2 } else { 0 };
+        let (paired, single) = self.sums.split_at_mut(in_twos);
+        for (sums, [first, second]) in paired.as_chunks_mut::<2>().0.iter_mut().zip(tokens.as_chunks().0) {
+            for half in 0..8 / words {
+                let at = half * words..(half + 1) * words;
+                let dots =
+                    s.dot_two(range.top, &group.codes[at.clone()], [&first.codes[at.clone()], &second.codes[at]]);
+                *sums = [
+                    add_dot(s, &range, &group, half, first, dots[0], sums[0]),
+                    add_dot(s, &range, &group, half, second, dots[1], sums[1]),
+                ];
+            }
+        }
+        for (sum, token) in single.iter_mut().zip(&tokens[in_twos..]) {
             let mut total = *sum;
             for half in 0..8 / words {
                 let at = half * words..(half + 1) * words;
-                let dot = s.to_float(s.dot(range.top, &group.codes[at.clone()], &token.codes[at]));
-                let (scale, token_sum) = (s.splat(token.scale), s.splat(token.sums[half]));
-                let product = if range.bias == 0 { s.mul(dot, scale) } else { s.mul_add(dot, scale, token_sum) };
-                total = s.mul_add(product, group.step[half], total);
-                if range.has_origin {
-                    total = s.mul_add(token_sum, group.origin[half], total);
-                }
+                total = add_dot(
+                    s,
+                    &range,
+                    &group,
+                    half,
+                    token,
+                    s.dot(range.top, &group.codes[at.clone()], &token.codes[at]),
+                    total,
+                );
             }
             *sum = total;
         }
     }
+}
+
+/// `sum` plus what the `dot` of codes stands for.
+#[inline(always)]
+fn add_dot<S: Simd>(
+    s: S,
+    range: &CodeRange,
+    group: &Group<S>,
+    half: usize,
+    token: &QuantizedGroup,
+    dot: S::I,
+    sum: S::F,
+) -> S::F {
+    let (dot, scale, token_sum) = (s.to_float(dot), s.splat(token.scale), s.splat(token.sums[half]));
+    let product = if range.bias == 0 { s.mul(dot, scale) } else { s.mul_add(dot, scale, token_sum) };
+    let sum = s.mul_add(product, group.step[half], sum);
+    if range.has_origin { s.mul_add(token_sum, group.origin[half], sum) } else { sum }
 }
 
 #[inline(always)]
@@ -104,6 +142,8 @@ fn multiply<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations:
     let blocks = activations.len() / tokens * 32 / ty.block_len();
     let row_bytes = blocks * ty.block_bytes();
     assert!(tokens <= Isa::TOKEN_TILE && weights.len() == out.columns() * row_bytes);
+
+    assert!(S::LANES.is_multiple_of(8) && out.columns().is_multiple_of(ty.interleaved_rows()));
 
     let mut storage = [MaybeUninit::uninit(); Isa::TOKEN_TILE];
     let mut padded;
@@ -122,9 +162,11 @@ fn multiply<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations:
         let sums = unsafe { storage[..tokens].assume_init_mut() };
         let mut products = Products { s, ty, sums, activations, ahead };
         for block in 0..blocks {
-            // SAFETY: `strip` has `LANES` rows of `blocks` blocks each.
-            unsafe { Blocks::new(s, ty, strip.as_ptr().add(block * ty.block_bytes()), row_bytes) }
-                .unpack(&mut products);
+            // SAFETY: `strip` has `LANES` rows of `blocks` blocks each, in whole records if they are interleaved.
+            unsafe {
+                Blocks::new(s, ty, strip.as_ptr().add(block * ty.block_bytes() * ty.interleaved_rows()), row_bytes)
+            }
+            .unpack(&mut products);
         }
 
         for (token, &sum) in products.sums.iter().enumerate() {

@@ -15,6 +15,8 @@ pub(super) trait Simd: Copy {
     const LANES: usize;
     /// How many vectors wide a float tile of six rows can be, with all its sums in registers.
     const TILE_VECTORS: usize;
+    /// Whether [`Simd::dot_two`] is faster than two of [`Simd::dot`].
+    const TOKENS_IN_TWOS: bool = false;
     /// `LANES` × f32.
     type F: Pod;
     /// `LANES` × 32 bits.
@@ -46,6 +48,7 @@ pub(super) trait Simd: Copy {
     fn splat_bits(self, bits: u32) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn add_ints(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
@@ -54,9 +57,28 @@ pub(super) trait Simd: Copy {
     /// The f16 in the low half of each lane.
     fn low_f16(self, a: Self::I) -> Self::F;
 
+    /// In each quad of lanes: lanes 0 and 2 of `a`, then those of `b`.
+    fn even_words(self, a: Self::I, b: Self::I) -> Self::I;
+    /// In each quad of lanes: lanes 1 and 3 of `a`, then those of `b`.
+    fn odd_words(self, a: Self::I, b: Self::I) -> Self::I;
+    /// In each quad of lanes: its first four 16-bit numbers, one to a lane.
+    fn spread_halves(self, a: Self::I) -> Self::I;
+
     /// In each lane, the sum over `codes` of its four bytes times four of `activations`, which follow in order.
     /// Codes run from 0 to `top`, or are [`SIGNED`]; no activation is −128.
     fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I;
+
+    /// [`Simd::dot`] for two tokens.
+    #[inline(always)]
+    fn dot_two(self, top: u8, codes: &[Self::I], [first, second]: [&[u32]; 2]) -> [Self::I; 2] {
+        [self.dot(top, codes, first), self.dot(top, codes, second)]
+    }
+
+    /// Reads 16 bytes into each quad of lanes: quad q from `first + (q mod 2)·near + (q div 2)·far`.
+    ///
+    /// # Safety
+    /// Those bytes are readable.
+    unsafe fn read_quads(self, first: *const u8, near: usize, far: usize) -> Self::I;
 
     /// Reads 16 bytes from each of `LANES` rows. Lane r of vector j holds bytes 4j to 4j + 3 of row r.
     ///
@@ -64,7 +86,10 @@ pub(super) trait Simd: Copy {
     /// 16 bytes are readable at `first + r·stride` for each r below `LANES`.
     unsafe fn read_columns(self, first: *const u8, stride: usize) -> [Self::I; 4];
 
-    /// The first vector of [`Simd::read_columns`], under the same conditions.
+    /// The first vector of [`Simd::read_columns`].
+    ///
+    /// # Safety
+    /// As there.
     #[inline(always)]
     unsafe fn read_column(self, first: *const u8, stride: usize) -> Self::I {
         // SAFETY: the caller vouches for the same bytes.

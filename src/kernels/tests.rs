@@ -32,8 +32,10 @@ fn rounded_to_8_bits(x: &[f32], block_len: usize) -> Vec<f32> {
     x.chunks(block_len).flat_map(round).collect()
 }
 
-fn check_quantized_product(ty: T, weights: &[u8], x: &[f32], columns: usize) {
-    let (values, tokens) = (decoded(ty, weights), x.len() / columns);
+/// `plain` holds the weights in the plain form of `ty`.
+fn check_quantized_product(ty: T, plain: &[u8], x: &[f32], columns: usize) {
+    let (values, tokens, weights) = (decoded(ty.plain(), plain), x.len() / columns, &mut plain.to_vec());
+    quant::interleave(ty, columns, plain, weights);
     for isa in Isa::available() {
         let mut groups = vec![bytemuck::Zeroable::zeroed(); x.len() / 32];
         isa.quantize_activations(ActivationFormat::for_weights(ty).unwrap(), View::new(x, columns), &mut groups);
@@ -50,14 +52,14 @@ fn check_quantized_product(ty: T, weights: &[u8], x: &[f32], columns: usize) {
 }
 
 fn runnable_block_types() -> impl Iterator<Item = T> {
-    T::KNOWN.iter().copied().filter(|&ty| ty.is_quantized() && quant::is_readable(ty))
+    T::KNOWN.iter().copied().filter(|&ty| ty.is_quantized() && quant::is_readable(ty.plain()))
 }
 
 /// Blocks of arbitrary bytes, but with finite scales.
 fn blocks(ty: T, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> {
     let mut bytes = Vec::from_iter((0..count * ty.block_bytes()).map(|_| byte()));
     for block in bytes.chunks_mut(ty.block_bytes()) {
-        quant::scale_offsets(ty).iter().for_each(|at| block[at + 1] &= 0xbf);
+        quant::scale_offsets(ty.plain()).iter().for_each(|at| block[at + 1] &= 0xbf);
     }
     bytes
 }
@@ -85,7 +87,7 @@ fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
         {
             check_quantized_product(
                 ty,
-                &blocks(ty, 33 * 256 / ty.block_len(), || byte),
+                &blocks(ty, 40 * 256 / ty.block_len(), || byte),
                 &vec![sign * 1e6; tokens * 256],
                 256,
             );
@@ -117,7 +119,7 @@ proptest! {
     fn quantized_products_match(seed: u64, rows in 1usize..70, blocks_in_row in 1usize..4, tokens in prop_oneof![Just(1usize), 2usize..8]) {
         let mut random = fastrand::Rng::with_seed(seed);
         for ty in runnable_block_types() {
-            let (weights, columns) = (blocks(ty, rows * blocks_in_row, || random.u8(..)), blocks_in_row * ty.block_len());
+            let (weights, columns) = (blocks(ty, rows.next_multiple_of(ty.interleaved_rows()) * blocks_in_row, || random.u8(..)), blocks_in_row * ty.block_len());
             let mut x = noise(&mut random, tokens * columns);
             x[..32].fill(if seed % 2 == 0 { 0.0 } else { 1e4 });
             check_quantized_product(ty, &weights, &x, columns);

@@ -14,7 +14,7 @@ pub(super) struct CodeRange {
 }
 
 pub(super) const fn code_range(ty: T) -> CodeRange {
-    let (top, bias) = match ty {
+    let (top, bias) = match ty.plain() {
         T::TQ1_0 | T::TQ2_0 => (3, 1),
         T::Q2_K => (3, 0),
         T::Q3_K => (7, 4),
@@ -59,6 +59,7 @@ const fn each_byte(mask: u8) -> u32 {
 impl<S: Simd> Blocks<S> {
     /// # Safety
     /// For as long as the result is used, a block of `ty` is readable at `first + r·stride` for each r below `LANES`.
+    /// For an interleaved type, a whole record is, for each r that starts one; and `LANES` is a multiple of 8.
     #[inline(always)]
     pub unsafe fn new(s: S, ty: T, first: *const u8, stride: usize) -> Self {
         Self { s, ty, first, stride }
@@ -151,6 +152,7 @@ impl<S: Simd> Blocks<S> {
             T::Q4_0 | T::Q4_1 | T::Q5_0 | T::Q5_1 => sink.take(self.nibble_block()),
             T::Q8_0 => sink.take(self.group(self.run_of_32(2), self.s.low_f16(self.word(0)))),
             T::IQ4_NL => sink.take(self.group(self.iq4_levels(2), self.s.low_f16(self.word(0)))),
+            T::Q4_0_4_4 | T::Q4_0_4_8 | T::Q4_0_8_8 => sink.take(self.record()),
             T::IQ4_XS => self.iq4_xs(sink),
             T::Q2_K => self.q2_k(sink),
             T::Q3_K => self.q3_k(sink),
@@ -180,6 +182,31 @@ impl<S: Simd> Blocks<S> {
             }
         }
         group
+    }
+
+    /// 16 bytes of a record for each four rows. The last four rows of an 8-row record find theirs `further` on.
+    #[inline(always)]
+    fn quads(self, at: usize, further: usize) -> S::I {
+        let (rows, further) = if self.ty.interleaved_rows() == 8 { (8, further) } else { (4, 0) };
+        assert!(at + further + 16 <= rows * self.ty.block_bytes());
+        let near = if rows == 8 { further } else { 4 * self.stride };
+        // SAFETY: the bytes lie within the records, for which `new`'s caller vouches.
+        unsafe { self.s.read_quads(self.first.add(at), near, 8 * self.stride) }
+    }
+
+    /// An interleaved layout already has a row in each lane, or in each two lanes.
+    #[inline(always)]
+    fn record(self) -> Group<S> {
+        let (s, rows) = (self.s, self.ty.interleaved_rows());
+        let mut words = [s.splat_bits(0); 4];
+        for half in 0..2 {
+            let at = 2 * rows + half * 8 * rows;
+            let (a, b) = (self.quads(at, 32), self.quads(at + 16, 32));
+            let (a, b) = if self.ty == T::Q4_0_4_4 { (a, b) } else { (s.even_words(a, b), s.odd_words(a, b)) };
+            words[2 * half] = s.xor(a, s.splat_bits(each_byte(0x88)));
+            words[2 * half + 1] = s.xor(b, s.splat_bits(each_byte(0x88)));
+        }
+        self.group(self.nibbles(words), s.low_f16(s.spread_halves(self.quads(0, 8))))
     }
 
     #[inline(always)]

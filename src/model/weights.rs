@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::arch::{Blueprint, Layer};
 use crate::error::{Error, InFile, Result};
-use crate::ops::Linear;
+use crate::ops::{Linear, numa};
 use crate::source::{Source, Tensor};
 use crate::text;
 
@@ -64,6 +64,15 @@ pub(crate) struct LayerWeights {
     pub post_feed_forward_norm: Option<Vec<f32>>,
     pub input_mixer: Option<InputMixer>,
     pub output_scale: Option<f32>,
+}
+
+impl LayerWeights {
+    fn matrices(&self) -> impl Iterator<Item = &Linear> {
+        let attention = [&self.query, &self.attention_output].into_iter().chain(self.key_value.iter().flatten());
+        let blocks = self.dense.iter().chain(&self.experts).flat_map(|block| [&block.gate, &block.up, &block.down]);
+        let mixer = self.input_mixer.iter().flat_map(|mixer| [&mixer.gate, &mixer.projection]);
+        attention.chain(blocks).chain(mixer).chain(&self.head_gate).chain(&self.router)
+    }
 }
 
 /// Looks up tensors by stem. The source has been checked against the blueprint, so those that it requires are there.
@@ -129,6 +138,7 @@ impl Model {
     pub fn load(source: &Source) -> Result<Self> {
         let mut model = Self::without_layers(source)?;
         model.layers = (0..model.blueprint.layers.len()).map(|index| model.load_layer(source, index)).collect();
+        model.layers.iter().flat_map(LayerWeights::matrices).chain([&model.output]).for_each(numa::place);
         Ok(model)
     }
 
@@ -139,6 +149,14 @@ impl Model {
             return Err(Error::file(&source.path, text::some_of(&faults)));
         }
         source.tensors.iter().try_for_each(Tensor::check_readable)?;
+        for (index, layer) in blueprint.layers.iter().enumerate() {
+            let fused = source.tensor(&format!("blk.{index}.attn_qkv.weight"));
+            if let Some(fused) = fused.filter(|fused| !layer.kv_width().is_multiple_of(fused.ty.interleaved_rows())) {
+                return Err(
+                    fused.fault("its records mix rows of Q, K and V; `ggmill repack --layout plain` mends that")
+                );
+            }
+        }
 
         let find = Finder { source, prefix: String::new() };
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Pool, Rows};
+use super::{Pool, Rows, numa};
 use crate::bytes::Bytes;
 use crate::kernels::{ActivationFormat, Isa, QuantizedGroup, STRIP, ViewMut};
 use crate::quant::TensorType;
@@ -157,13 +157,18 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
     let mut results: Vec<_> =
         products.iter().map(|product| Rows::scratch(product.input.count(), product.weights.rows())).collect();
 
-    let tiles = operands.iter().zip(&mut results).flat_map(|(operands, result)| {
+    let mut teams = Vec::from_iter((0..numa::nodes().len().max(1)).map(|_| Vec::new()));
+    for (operands, result) in operands.iter().zip(&mut results) {
         // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
         let tokens = if operands.0.groups.is_some() { Isa::TOKEN_TILE } else { 2 * Isa::TOKEN_TILE };
-        let rows = (MIN_TILE_WORK / operands.0.input.len().max(1)).max(1).next_multiple_of(STRIP);
-        result.view_mut().tiles(tokens, rows).map(move |tile| (operands, tile))
-    });
-    pool.for_each(tiles, |((main, gated), (first_token, first_row, mut out))| {
+        let (rows, all_rows) =
+            ((MIN_TILE_WORK / operands.0.input.len().max(1)).max(1).next_multiple_of(STRIP), result.width());
+        for tile in result.view_mut().tiles(tokens, rows) {
+            let owner = (0..numa::nodes().len()).find(|&node| numa::share(node, all_rows).contains(&tile.1));
+            teams[owner.unwrap_or(0)].push((operands, tile));
+        }
+    }
+    pool.for_each_in_teams(teams, |((main, gated), (first_token, first_row, mut out))| {
         let tokens = first_token..first_token + out.rows();
         main.fill(tokens.clone(), first_row, &mut out);
         if let Some((gate, up)) = gated {

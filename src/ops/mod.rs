@@ -5,6 +5,7 @@
 mod attention;
 mod cache;
 mod matmul;
+pub(crate) mod numa;
 mod pool;
 mod rope;
 mod rows;

@@ -12,6 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
+use super::numa;
+
 /// Longer than the gaps within a forward pass, and short enough to cost nothing between passes.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -33,6 +35,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 struct Share {
     next: AtomicUsize,
     end: usize,
+    /// Only threads of the same team help with it.
+    team: usize,
 }
 
 struct Burst {
@@ -53,7 +57,11 @@ impl Burst {
     /// Does this thread's share, then helps with the others.
     fn work(&self, thread: usize) {
         let mut done = 0;
-        for share in self.shares[thread..].iter().chain(&self.shares[..thread]) {
+        for share in self.shares[thread..]
+            .iter()
+            .chain(&self.shares[..thread])
+            .filter(|share| share.team == self.shares[thread].team)
+        {
             while let item = share.next.fetch_add(1, Ordering::Relaxed)
                 && item < share.end
             {
@@ -98,7 +106,8 @@ pub(crate) struct Pool {
 impl Pool {
     /// More threads than CPUs could only take turns, so no more than that are started.
     pub fn new(threads: usize) -> Self {
-        Self::with_exactly(threads.min(usable_cpus()))
+        let cpus = Vec::from_iter(numa::seats(threads).iter().map(|&(_, cpu)| cpu));
+        Self::start(if cpus.is_empty() { threads.min(usable_cpus()) } else { cpus.len() }, &cpus)
     }
 
     /// As many threads as the current rayon pool has, so that a library's caller sets the number in one place.
@@ -106,20 +115,41 @@ impl Pool {
         Self::new(rayon::current_num_threads())
     }
 
-    pub(super) fn with_exactly(threads: usize) -> Self {
+    /// Pins the threads to `cpus`, if there are any. The calling thread is the first.
+    pub(super) fn start(threads: usize, cpus: &[usize]) -> Self {
         let board = Arc::<Board>::default();
-        let start = |index| {
-            let board = Arc::clone(&board);
-            thread::Builder::new().name(format!("ggmill-{index}")).spawn(move || serve(&board, index)).ok()
+        let start = |index: usize| {
+            let (board, cpu) = (Arc::clone(&board), cpus.get(index).copied());
+            thread::Builder::new().name(format!("ggmill-{index}")).spawn(move || serve(&board, index, cpu)).ok()
         };
         let workers = (1..threads).map_while(start).collect();
+        cpus.first().inspect(|&&cpu| numa::pin(cpu));
         Self { board, workers }
     }
 
     /// Calls `task` on each of `items`, in any order, with the calling thread taking part.
     pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
-        let slots: Vec<_> = items.into_iter().map(|item| Mutex::new(Some(item))).collect();
-        self.run(slots.len(), &|index| task(lock(&slots[index]).take().expect("each item is claimed once")));
+        self.for_each_in_teams(vec![Vec::from_iter(items)], task);
+    }
+
+    /// The same, with the threads divided evenly into teams, each of which does only its own list.
+    pub(super) fn for_each_in_teams<T: Send>(&self, lists: Vec<Vec<T>>, task: impl Fn(T) + Sync) {
+        let (threads, count) = (self.workers.len() + 1, lists.iter().map(Vec::len).sum::<usize>());
+        if threads == 1 || (count <= 1 && lists.len() == 1) || !threads.is_multiple_of(lists.len()) {
+            return lists.into_iter().flatten().for_each(task);
+        }
+        let (mut shares, mut first, members) = (Vec::new(), 0, threads / lists.len());
+        for (team, list) in lists.iter().enumerate() {
+            let edge = |member: usize| first + member * list.len() / members;
+            shares.extend((0..members).map(|member| Share {
+                next: AtomicUsize::new(edge(member)),
+                end: edge(member + 1),
+                team,
+            }));
+            first += list.len();
+        }
+        let slots: Vec<_> = lists.into_iter().flatten().map(|item| Mutex::new(Some(item))).collect();
+        self.run(shares, count, &|index| task(lock(&slots[index]).take().expect("each item is claimed once")));
     }
 
     /// The results of `task` for each of `items`, in order.
@@ -130,18 +160,13 @@ impl Pool {
         results.into_iter().flatten().collect()
     }
 
-    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(task);
-        }
-        let threads = self.workers.len() + 1;
-        let share =
-            |thread| Share { next: AtomicUsize::new(thread * count / threads), end: (thread + 1) * count / threads };
+    /// `shares` has one entry for each thread, and covers the items up to `count` once.
+    fn run(&self, shares: Vec<Share>, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let burst = Arc::new(Burst {
             // SAFETY: only the lifetime changes. Nothing below can unwind or return before all items are done, and the
             // task is not touched after that.
             task: unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(task) },
-            shares: (0..threads).map(share).collect(),
+            shares,
             unfinished: AtomicUsize::new(count),
             panic: Mutex::new(None),
             caller: thread::current(),
@@ -161,7 +186,8 @@ impl Pool {
     }
 }
 
-fn serve(board: &Board, thread: usize) {
+fn serve(board: &Board, thread: usize, cpu: Option<usize>) {
+    cpu.inspect(|&cpu| numa::pin(cpu));
     let mut seen = 0;
     loop {
         wait_until(|| board.posted.load(Ordering::Acquire) != seen);

@@ -11,7 +11,7 @@ fn noise(seed: u64, count: usize, width: usize) -> Rows {
 
 #[test]
 fn a_pool_does_each_item_once_even_with_more_threads_than_cores() {
-    let pool = Pool::with_exactly(8);
+    let pool = Pool::start(8, &[]);
     for count in (0..40).cycle().take(2000) {
         let calls = AtomicUsize::new(0);
         let squares = pool.map(0..count, |item| (calls.fetch_add(1, Ordering::Relaxed), item * item).1);
@@ -21,7 +21,7 @@ fn a_pool_does_each_item_once_even_with_more_threads_than_cores() {
 
 #[test]
 fn a_panic_in_a_task_reaches_the_caller_and_the_pool_lives_on() {
-    let pool = Pool::with_exactly(3);
+    let pool = Pool::start(3, &[]);
     assert!(
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.for_each(0..9, |item| assert_ne!(item, 7))))
             .is_err()
@@ -32,7 +32,7 @@ fn a_panic_in_a_task_reaches_the_caller_and_the_pool_lives_on() {
 #[test]
 fn attention_follows_its_definition_in_batches_and_token_by_token() {
     const LEN: usize = 1100;
-    let pool = Pool::with_exactly(3);
+    let pool = Pool::start(3, &[]);
     for (head_dim, group, window) in [(8, 3, None), (80, 1, Some(70)), (64, 2, Some(600))] {
         let (keys, values, queries) =
             (noise(1, LEN, 2 * head_dim), noise(2, LEN, 2 * head_dim), noise(3, LEN, 2 * group * head_dim));
@@ -71,4 +71,12 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
             }
         }
     }
+}
+
+#[test]
+fn a_team_does_only_its_own_items() {
+    let (pool, caller) = (Pool::start(2, &[]), std::thread::current().id());
+    pool.for_each_in_teams(vec![vec![true; 3], vec![false; 500]], |first_team| {
+        assert_eq!(std::thread::current().id() == caller, first_team)
+    });
 }

@@ -28,6 +28,11 @@ impl Planned {
         Self { name: origin.name.clone(), shape: origin.shape.clone(), ty, origin: origin.clone(), importance: None }
     }
 
+    /// Whether the values are encoded anew, not just copied or rearranged.
+    pub fn is_rounded(&self) -> bool {
+        self.ty.plain() != self.origin.ty.plain()
+    }
+
     pub fn byte_len(&self) -> u64 {
         if self.ty == self.origin.ty {
             self.origin.byte_len()
@@ -74,6 +79,14 @@ impl Plan {
         }
         let tensors = source.tensors.iter().map(|tensor| Planned::new(tensor, tensor.ty)).collect();
         Self { metadata, tensors, sharding: Sharding::OneFile, inputs: source.files.clone(), checks_copies: false }
+    }
+
+    /// All of `source` as it is, in as many files and with every key in its place.
+    pub fn same_files_as(source: &Source) -> Self {
+        match source.shard_count() {
+            1 => Self { metadata: source.metadata.clone(), ..Self::copy_of(source) },
+            count => Self { sharding: Sharding::LikeInput(count), ..Self::copy_of(source) },
+        }
     }
 
     /// The index of each shard's first tensor.

@@ -52,19 +52,20 @@ pub(super) fn pieces(tensor: &Planned) -> Box<dyn Iterator<Item = Piece> + Send>
             .map(Piece::Copy),
         );
     }
-    let rows = rows_for(PIECE_WEIGHTS, origin.row_len());
+    let rows = rows_for(PIECE_WEIGHTS, tensor);
     Box::new(
         cut(0..origin.row_count(), origin.matrix_rows()).flat_map(move |matrix| cut(matrix, rows)).map(Piece::Encode),
     )
 }
 
 /// About `weights` weights, in whole runs unless rows are so long that a run would be large.
-fn rows_for(weights: usize, row_len: usize) -> usize {
-    if row_len * RUN_ROWS > PIECE_WEIGHTS {
-        (weights / row_len).max(1)
+fn rows_for(weights: usize, tensor: &Planned) -> usize {
+    let row_len = tensor.origin.row_len();
+    (weights / row_len).max(1).next_multiple_of(if row_len * RUN_ROWS > PIECE_WEIGHTS {
+        tensor.ty.interleaved_rows()
     } else {
-        (weights / row_len).max(1).next_multiple_of(RUN_ROWS)
-    }
+        RUN_ROWS
+    })
 }
 
 impl Piece {
@@ -94,9 +95,16 @@ impl Piece {
                     buffers.bytes.resize(rows.len() * row_bytes, 0);
                 }
                 let bytes = &mut buffers.bytes[..rows.len() * row_bytes];
-                let run_rows = rows_for(RUN_WEIGHTS, origin.row_len());
+                let run_rows = rows_for(RUN_WEIGHTS, tensor);
                 for (run, bytes) in cut(rows.clone(), run_rows).zip(bytes.chunks_mut(run_rows * row_bytes)) {
+                    if ty.is_quantized() && ty.plain() == origin.ty.plain() {
+                        quant::interleave(ty, origin.row_len(), &origin.plain_rows(run), bytes);
+                        continue;
+                    }
                     encode_rows(tensor, run, &mut buffers.values, bytes)?;
+                    if ty.is_interleaved() {
+                        quant::interleave(ty, origin.row_len(), &Vec::from(&*bytes), bytes);
+                    }
                 }
                 origin.release(rows.clone());
                 write((rows.start * row_bytes) as u64, bytes)
@@ -106,7 +114,7 @@ impl Piece {
 }
 
 fn encode_rows(tensor: &Planned, rows: Range<usize>, values: &mut Vec<f32>, bytes: &mut [u8]) -> Result<()> {
-    let (origin, ty, isa) = (&tensor.origin, tensor.ty, Isa::best());
+    let (origin, ty, isa) = (&tensor.origin, tensor.ty.plain(), Isa::best());
     let row_len = origin.row_len();
     let position = |at: usize| origin.position(rows.start * row_len + at);
     values.resize(rows.len() * row_len, 0.0);

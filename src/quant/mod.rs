@@ -6,6 +6,7 @@
 pub(crate) mod codes;
 pub(crate) mod direct;
 mod floats;
+mod interleave;
 mod iq4;
 mod low_bit_k;
 mod nibble_blocks;
@@ -20,6 +21,7 @@ mod types;
 
 use codes::Codes;
 pub(crate) use floats::F16_LIMIT;
+pub(crate) use interleave::{deinterleave, interleave};
 pub(crate) use iq4::LEVELS as IQ4_LEVELS;
 use search::Search;
 pub use types::TensorType;
@@ -91,6 +93,8 @@ pub(crate) fn scale_offsets(ty: T) -> &'static [usize] {
         T::Q4_0 | T::Q5_0 | T::Q8_0 | T::IQ4_NL | T::IQ4_XS => &[0],
         T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS | T::IQ3_S | T::IQ1_S => &[0],
         T::Q4_1 | T::Q5_1 | T::Q4_K | T::Q5_K => &[0, 2],
+        T::Q4_0_4_4 | T::Q4_0_4_8 => &[0, 2, 4, 6],
+        T::Q4_0_8_8 => &[0, 2, 4, 6, 8, 10, 12, 14],
         T::Q2_K => &[80, 82],
         T::Q3_K => &[108],
         T::Q6_K => &[208],
@@ -107,5 +111,6 @@ pub(crate) fn first_non_finite(ty: T, bytes: &[u8]) -> Option<usize> {
     }
     let offsets = scale_offsets(ty);
     let broken = |block: &[u8]| offsets.iter().any(|&at| block[at + 1] & 0x7c == 0x7c);
-    bytes.chunks_exact(ty.block_bytes().max(1)).position(broken).map(|block| block * ty.block_len())
+    let rows = ty.interleaved_rows();
+    bytes.chunks_exact(rows * ty.block_bytes().max(1)).position(broken).map(|record| record * rows * ty.block_len())
 }

@@ -48,5 +48,5 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
     if !force {
         ternary::check(&plan.tensors)?;
     }
-    Ok(Recipe { plan, choices })
+    Ok(Recipe { plan, choices, repacked: None })
 }

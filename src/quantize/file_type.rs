@@ -63,6 +63,12 @@ file_types! {
     Q6_K = 18, Q6_K;
     /// 2.06 bits for each weight, for ternary models only.
     TQ2_0 = 37, TQ2_0;
+    /// Q4_0, interleaved 4 rows by 4 bytes. Today's llama.cpp does not open this or the next two.
+    Q4_0_4_4 = 33, Q4_0_4_4;
+    /// Q4_0, interleaved 4 rows by 8 bytes.
+    Q4_0_4_8 = 34, Q4_0_4_8;
+    /// Q4_0, interleaved 8 rows by 8 bytes.
+    Q4_0_8_8 = 35, Q4_0_8_8;
 }
 
 /// llama-quantize's other file types.

@@ -35,6 +35,7 @@ pub struct Options {
     pub strict: bool,
     /// Writes TQ2_0 even from weights that are not ternary.
     pub force: bool,
+    pub(crate) for_arclight: bool,
     pub(crate) leave_output: bool,
     pub(crate) output_type: Option<TensorType>,
     pub(crate) embedding_type: Option<TensorType>,
@@ -56,6 +57,7 @@ impl Options {
             allow_requantize: false,
             strict: false,
             force: false,
+            for_arclight: false,
             leave_output: false,
             output_type: None,
             embedding_type: None,

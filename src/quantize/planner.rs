@@ -10,7 +10,7 @@ use crate::output::{Plan, Planned, Sharding};
 use crate::progress::Progress;
 use crate::quant::{self, TensorType};
 use crate::source::Source;
-use crate::text;
+use crate::{repack, runtime, text};
 
 /// Why a tensor has its type.
 #[derive(Clone)]
@@ -24,6 +24,8 @@ pub(crate) struct Choice {
 pub(crate) struct Recipe {
     pub plan: Plan,
     pub choices: Vec<Choice>,
+    /// The layout that Q4_0 matrices were given, if not the plain one.
+    pub repacked: Option<(TensorType, repack::Tally)>,
 }
 
 struct Chooser<'a> {
@@ -103,6 +105,13 @@ impl Chooser<'_> {
 
 impl Recipe {
     pub fn new(source: &Source, options: &Options, progress: &dyn Progress) -> Result<Self> {
+        if let Some((_, layout)) =
+            options.file_type.id_and_base().filter(|(_, base)| base.is_interleaved() && !options.for_arclight)
+        {
+            let mut recipe = Self::new(source, &Options { file_type: FileType::Q4_0, ..options.clone() }, progress)?;
+            recipe.repacked = Some((layout, repack::arrange(&mut recipe.plan, layout)));
+            return Ok(recipe);
+        }
         let mut plan = Plan { checks_copies: true, sharding: options.sharding, ..Plan::copy_of(source) };
         if plan.tensors.is_empty() {
             return Err(Error::file(&source.path, "it has no tensors to quantize"));
@@ -135,7 +144,10 @@ impl Recipe {
         chooser.account_for_rules(progress).in_file(&source.path)?;
         pruned_keys.into_iter().for_each(|(key, value)| plan.metadata.set(key, value));
 
-        let mut recipe = Self { plan, choices };
+        let mut recipe = Self { plan, choices, repacked: None };
+        if options.for_arclight {
+            recipe.suit_arclight(options, progress).in_file(&source.path)?;
+        }
         recipe.check(source, options)?;
         if let Some(imatrix) = &options.imatrix {
             attach_importance(&mut recipe.plan.tensors, imatrix, progress).in_file(&imatrix.path)?;
@@ -148,9 +160,32 @@ impl Recipe {
         self.plan.tensors.iter().zip(&self.choices).filter_map(|(tensor, choice)| Some((tensor, choice.instead_of?)))
     }
 
+    /// Keeps to what ArcLight loads where that is the mix's choice, and refuses where the user asked for something else.
+    fn suit_arclight(&mut self, options: &Options, progress: &dyn Progress) -> Result<(), String> {
+        use FileType as F;
+        const TYPES: &str = "ArcLight loads only F32, F16, Q4_0, Q8_0 and Q6_K matrices, and no Q8_0 embedding";
+        if !matches!(options.file_type, F::F32 | F::F16 | F::Q4_0 | F::Q8_0 | F::Q6_K | F::COPY) {
+            return Err(format!("{TYPES}, so it cannot run {}; choose Q4_0, Q6_K or Q8_0", options.file_type));
+        }
+        if self.plan.sharding != Sharding::OneFile {
+            return Err("ArcLight does not load split files".into());
+        }
+        runtime::arclight_family(&self.plan.metadata)?.inspect(|note| progress.note(note));
+        self.plan.metadata = runtime::arclight_metadata(&self.plan.metadata)?;
+        for (tensor, choice) in self.plan.tensors.iter_mut().zip(&mut self.choices) {
+            let ty = runtime::arclight_type(&tensor.name, tensor.ty, tensor.origin.row_len());
+            if ty != tensor.ty && choice.rule.starts_with("--") && choice.rule != "--pure" {
+                return Err(format!("{TYPES}, but {} makes {} {}", choice.rule, tensor.name, tensor.ty));
+            } else if ty != tensor.ty {
+                (tensor.ty, *choice) = (ty, Choice { rule: "--runtime arclight".into(), instead_of: None });
+            }
+        }
+        Ok(())
+    }
+
     fn check(&self, source: &Source, options: &Options) -> Result<()> {
         let requantized =
-            self.plan.tensors.iter().find(|tensor| tensor.origin.ty.is_quantized() && tensor.ty != tensor.origin.ty);
+            self.plan.tensors.iter().find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_rounded());
         if let Some(Planned { origin, .. }) = requantized.filter(|_| !options.allow_requantize) {
             return Err(origin.fault(format!(
                 "it is already {}, and rounding twice loses quality; start from the original, or give --allow-requantize",
@@ -197,8 +232,7 @@ fn guess_file_type(source: &Source) -> u32 {
 /// Compares all names and widths first, so that no run stops halfway.
 fn attach_importance(tensors: &mut [Planned], imatrix: &Imatrix, progress: &dyn Progress) -> Result<(), String> {
     let (mut covered, mut missing) = (0, Vec::new());
-    for tensor in tensors.iter_mut().filter(|tensor| quant::uses_importance(tensor.ty) && tensor.ty != tensor.origin.ty)
-    {
+    for tensor in tensors.iter_mut().filter(|tensor| quant::uses_importance(tensor.ty) && tensor.is_rounded()) {
         let origin = &tensor.origin;
         let needed = origin.weight_count() / origin.matrix_rows().max(1);
         match imatrix.entries.get(&origin.name) {

@@ -71,6 +71,10 @@ impl Source {
         self.tensors.iter().filter(in_layer).for_each(|tensor| tensor.release(0..tensor.row_count()));
     }
 
+    pub(crate) fn shard_count(&self) -> usize {
+        if self.is_checkpoint { 1 } else { self.files.len() }
+    }
+
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
     }

@@ -108,7 +108,7 @@ impl Tensor {
     }
 
     pub fn check_readable(&self) -> Result<()> {
-        if quant::is_readable(self.ty) {
+        if quant::is_readable(self.ty.plain()) {
             Ok(())
         } else {
             Err(self.fault(format!("ggmill cannot decode the type {}", self.ty)))
@@ -145,6 +145,9 @@ impl Tensor {
 
     /// The tensor's type must be readable.
     pub fn decode_rows(&self, rows: Range<usize>, values: &mut [f32]) {
+        if self.ty.is_interleaved() {
+            return Isa::best().decode(self.ty.plain(), &self.plain_rows(rows), values);
+        }
         let mut rest = values;
         for (run, len) in self.runs(rows) {
             run.decode(rest.split_off_mut(..len * self.row_len()).expect("there is room for all rows"));
@@ -179,6 +182,19 @@ impl Tensor {
                 bytes.into()
             }
         }
+    }
+
+    /// `rows` in the plain form of the tensor's type.
+    pub fn plain_rows(&self, rows: Range<usize>) -> Bytes {
+        if !self.ty.is_interleaved() {
+            return self.encoded_rows(rows);
+        }
+        let (together, row_bytes) = (self.ty.interleaved_rows(), self.ty.bytes_for(self.row_len()));
+        let first = rows.start / together * together;
+        let records = self.encoded_rows(first..rows.end.next_multiple_of(together));
+        let mut plain = vec![0; records.len()];
+        quant::deinterleave(self.ty, self.row_len(), &records, &mut plain);
+        Bytes::from(plain).slice((rows.start - first) * row_bytes..(rows.end - first) * row_bytes)
     }
 
     /// Lets the memory behind `rows` go.

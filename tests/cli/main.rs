@@ -2,11 +2,13 @@
 
 mod calibrate;
 mod convert;
+mod deployment;
 mod evaluate;
 mod generate;
 mod inspect;
 mod quantize;
 mod real_model;
+mod repack;
 mod support;
 #[path = "../../tools/toy/mod.rs"]
 mod toy;

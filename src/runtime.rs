@@ -1,0 +1,47 @@
+//! What ArcLight, a CPU runtime, can load, and how a file is made to suit it.
+
+use crate::arch::Keys;
+use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, alignment};
+use crate::quant::TensorType as T;
+
+/// The type nearest to `ty` that ArcLight takes for this tensor. Its embeddings cannot be Q8_0.
+pub(crate) fn arclight_type(name: &str, ty: T, row_len: usize) -> T {
+    match ty {
+        T::Q8_0 if name == "token_embd.weight" && T::Q6_K.fits(row_len) => T::Q6_K,
+        T::Q8_0 if name == "token_embd.weight" => T::F16,
+        T::F32 | T::F16 | T::Q4_0 | T::Q8_0 | T::Q6_K => ty,
+        T::BF16 => T::F32,
+        _ => T::Q4_0,
+    }
+}
+
+/// Refuses a model that no choice of types could make work. May return something that the user should know.
+pub(crate) fn arclight_family(metadata: &Metadata) -> Result<Option<&'static str>, String> {
+    let keys = Keys::new(metadata)?;
+    match (&*keys.architecture, keys.optional::<f32>("rope.freq_base")?.unwrap_or(1e4)) {
+        ("qwen3", 1e6) => Ok(None),
+        ("qwen3", base) => Err(format!("ArcLight always uses a RoPE base of 1000000, but this model's is {base}")),
+        ("llama", _) => Ok(Some(
+            "ArcLight 1.0 runs only the qwen3 family, though its deployment guide also lists Llama 2 and MiniCPM5",
+        )),
+        (other, _) => Err(format!("ArcLight runs the qwen3 family, not {other}")),
+    }
+}
+
+/// ArcLight reads keys in one pass, so those that others depend on must come first. It also assumes the usual alignment.
+pub(crate) fn arclight_metadata(metadata: &Metadata) -> Result<Metadata, String> {
+    let keys = Keys::new(metadata)?;
+    let own = ["block_count", "embedding_length", "attention.head_count", "attention.head_count_kv"]
+        .map(|key| keys.full_name(key));
+    let leading = Vec::from_iter(
+        ["general.architecture"].into_iter().chain(own.iter().map(String::as_str)).chain(["tokenizer.ggml.tokens"]),
+    );
+    let mut entries = Vec::from_iter(metadata.iter());
+    entries.sort_by_key(|(key, _)| leading.iter().position(|leading| leading == key).unwrap_or(leading.len()));
+    let mut ordered = Metadata::default();
+    entries.into_iter().for_each(|(key, value)| ordered.set(key, value.clone()));
+    if alignment(metadata)? != DEFAULT_ALIGNMENT {
+        ordered.remove("general.alignment");
+    }
+    Ok(ordered)
+}
