@@ -8,16 +8,17 @@ demo:
 	mkdir -p target/models
 	$(CARGO) run --release --locked -- quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct target/models/demo-Q4_0.gguf Q4_0
 
+# Optimized, because the tests run whole models; and so they share their build with the demo.
 test:
-	$(CARGO) test --locked
+	$(CARGO) test --release --locked
 
 # Downloads SmolLM2-135M-Instruct (270 MB) once.
 test-real:
-	$(CARGO) test --locked --test cli -- --ignored
+	$(CARGO) test --release --locked --test cli -- --ignored
 
 lint:
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- --deny warnings
+	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
 
 lint-python:
 	cd tools && ruff check . && ruff format --check . && mypy .

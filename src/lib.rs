@@ -29,6 +29,7 @@ mod generate;
 mod inspect;
 pub mod quantize;
 
+mod edit;
 mod repack;
 mod runtime;
 

@@ -1,8 +1,71 @@
-//! What ArcLight, a CPU runtime, can load, and how a file is made to suit it.
+//! What other runtimes can load, and how a file is made to suit ArcLight, which takes the least.
+
+use std::path::Path;
 
 use crate::arch::Keys;
 use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, alignment};
 use crate::quant::TensorType as T;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Runtime {
+    LlamaCpp,
+    ArcLight,
+}
+
+impl Runtime {
+    /// Why the file at `path` will not load, each reason with its mending, and perhaps a note. Its `tensors` are given
+    /// as name, type and row length.
+    pub fn objections(
+        self,
+        path: &Path,
+        metadata: &Metadata,
+        tensors: &[(&str, T, usize)],
+        shards: usize,
+    ) -> (Vec<String>, Option<&'static str>) {
+        let (path, mut faults) = (path.display(), Vec::new());
+        let name = if self == Self::LlamaCpp { "llama.cpp" } else { "ArcLight" };
+        if tensors.iter().any(|(_, ty, _)| ty.is_interleaved()) {
+            faults.push(format!(
+                "{name} does not open repacked files; mend it with `ggmill repack {path} OUTPUT --layout plain`"
+            ));
+        }
+        if self == Self::LlamaCpp {
+            return (faults, None);
+        }
+        let refused = tensors.iter().filter(|&&(name, ty, row_len)| arclight_type(name, ty, row_len) != ty.plain());
+        if let Some((first, ty, _)) = refused.clone().next() {
+            faults.push(format!(
+                "ArcLight does not load the types of {} tensors, such as {ty} for {first}; make the file again with \
+                 `ggmill quantize --runtime arclight ORIGINAL OUTPUT Q4_0`",
+                refused.count()
+            ));
+        }
+        if shards > 1 || !arclight_reads_keys(metadata) {
+            faults.push(format!(
+                "ArcLight needs one file, aligned to 32, with its keys in a certain order; mend it with \
+                 `ggmill quantize --runtime arclight {path} OUTPUT COPY`"
+            ));
+        }
+        let note = arclight_family(metadata).unwrap_or_else(|problem| {
+            faults.push(problem);
+            None
+        });
+        (faults, note)
+    }
+}
+
+fn arclight_reads_keys(metadata: &Metadata) -> bool {
+    let place = |ending: &str| metadata.iter().position(|(key, _)| key.ends_with(ending));
+    let stages: [&[&str]; 3] =
+        [&[".block_count", ".embedding_length"], &[".head_count", ".head_count_kv"], &[".key_length", ".value_length"]];
+    let precede = |early: &[&str], late: &[&str]| {
+        early.iter().all(|early| late.iter().all(|late| place(late).is_none_or(|late| place(early) < Some(late))))
+    };
+    place("general.architecture") == Some(0)
+        && alignment(metadata) == Ok(DEFAULT_ALIGNMENT)
+        && stages.windows(2).all(|pair| precede(pair[0], pair[1]))
+        && precede(&["ggml.tokens"], &["ggml.token_type"])
+}
 
 /// The type nearest to `ty` that ArcLight takes for this tensor. Its embeddings cannot be Q8_0.
 pub(crate) fn arclight_type(name: &str, ty: T, row_len: usize) -> T {

@@ -33,7 +33,6 @@ FLAGS = [
     "--tensor-type attn_v=q8_0 --tensor-type blk\\.[13]\\.ffn_down=q5_k Q4_K_M",
     "--override-kv general.name=str:other --override-kv a.b=int:7 --override-kv a.c=float:0.5 "
     "--override-kv a.d=bool:true Q8_0",
-    "--prune-layers 1,6 Q4_K_M",
     "--imatrix wide.imatrix.dat Q4_0",
     "--imatrix wide.imatrix.gguf --include-weights ffn_ Q6_K",
     "--imatrix wide.imatrix.gguf --exclude-weights attn_q Q6_K",

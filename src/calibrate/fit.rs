@@ -53,8 +53,8 @@ pub(super) enum Drift<'a> {
 /// The inputs of some matrices in the model as quantized so far, in pieces.
 pub(super) struct Inputs<'a> {
     pub values: &'a [Rows],
-    /// How much each token's error matters, if they differ.
-    pub weights: Option<&'a [Vec<f32>]>,
+    /// How much each token's error matters.
+    pub weights: &'a [Vec<f32>],
     pub drift: Drift<'a>,
 }
 
@@ -113,11 +113,9 @@ impl Fitter<'_> {
         let mut moments = Moments::symmetric(columns);
         for (piece, values) in inputs.values.iter().enumerate() {
             let mut weighted = values.transposed();
-            if let Some(weights) = inputs.weights {
-                weighted.update(self.pool, |_, row| {
-                    row.iter_mut().zip(&weights[piece]).for_each(|(x, weight)| *x *= weight * weight)
-                });
-            }
+            let weights = &inputs.weights[piece];
+            weighted
+                .update(self.pool, |_, row| row.iter_mut().zip(weights).for_each(|(x, weight)| *x *= weight * weight));
             moments.add(self.pool, &weighted, values);
             if let Some((other, cross)) = &mut cross {
                 cross.add(self.pool, &weighted, &other[piece]);
@@ -128,7 +126,7 @@ impl Fitter<'_> {
 
     /// A share of the ridge regression that would best undo the drift.
     fn correction(&self, drift: &Drift, moments: &Rows, cross: Option<Rows>, first: &Matrix) -> Option<Correction> {
-        let diagonal = damped(moments, knob("RIDGE", 0.5));
+        let diagonal = damped(moments, knob("RIDGE", 1.0));
         let mut shortfall = cross?.transposed();
         let factor = Factor::new(diagonal.len(), |a, b| if a == b { diagonal[a] } else { moments.row(a)[b] })?;
         let subtract =
@@ -143,7 +141,7 @@ impl Fitter<'_> {
             _ => subtract(&mut shortfall, moments),
         }
         factor.divide(self.pool, &mut shortfall);
-        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { knob("AOUT", 0.5) } else { knob("AIN", 0.6) });
+        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { knob("AOUT", 0.7) } else { knob("AIN", 0.85) });
         let correction = if matches!(drift, Drift::Outputs(_)) {
             Correction::Direct
         } else {

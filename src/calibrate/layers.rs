@@ -31,9 +31,12 @@ pub(super) struct Walk<'a> {
 }
 
 /// Errors matter in proportion to the residual that they land in, since what follows normalises it.
-fn inverse_sizes(residuals: &[Rows]) -> Vec<Vec<f32>> {
-    let inverse_size = |x: &[f32]| (x.len() as f32 / Isa::best().dot(x, x).max(1e-12)).sqrt();
-    residuals.iter().map(|piece| piece.rows().map(inverse_size).collect()).collect()
+fn weights_in_residual(stream: &Stream) -> Vec<Vec<f32>> {
+    let mut weights = stream.token_weights();
+    for (weight, x) in weights.iter_mut().flatten().zip(stream.residuals.iter().flat_map(Rows::rows)) {
+        *weight *= (x.len() as f32 / Isa::best().dot(x, x).max(1e-12)).sqrt();
+    }
+    weights
 }
 
 fn divide_columns(pieces: &mut [Rows], scales: &[f32]) {
@@ -96,7 +99,7 @@ impl<'a> Walk<'a> {
     fn fit_after_norm(&mut self, matrices: &[Matrix], norm: &Matrix, is_only_reader: bool) -> Result<()> {
         let weight = norm.tensor.origin.values(0..1);
         let (wanted, values) = (self.original.normed(&weight), self.quantized.normed(&weight));
-        let inputs = Inputs { values: &values, weights: None, drift: Drift::Inputs(&wanted) };
+        let inputs = Inputs { values: &values, weights: &self.original.token_weights(), drift: Drift::Inputs(&wanted) };
         let may_rescale = is_only_reader && norm.tensor.ty == TensorType::F32;
         let Some(scales) = self.fit(matrices, &inputs, may_rescale.then_some(&|column| column))? else { return Ok(()) };
         let weight = Vec::from_iter(weight.iter().zip(scales).map(|(weight, scale)| weight / scale));
@@ -104,7 +107,7 @@ impl<'a> Walk<'a> {
     }
 
     /// A matrix that reads, channel by channel, what the rows of `producer` give. Those take up its rescaling.
-    /// `channel` gives the first column that reads the same row as a column, and `row` that row.
+    /// `heads` is the width of a head and how many of them share one of V, if the producer is V.
     fn fit_after_rows(
         &mut self,
         matrix: &[Matrix],
@@ -145,8 +148,8 @@ impl<'a> Walk<'a> {
         pieces.collect()
     }
 
-    /// A matrix whose result joins the residual. The original has taken that step already; `adds_directly` says that
-    /// nothing else was part of it.
+    /// A matrix whose result joins the residual. The original has taken that step already. `direct` is its matrix, if
+    /// the step was nothing but adding that matrix's result.
     fn fit_into_residual(
         &mut self,
         matrix: &[Matrix],
@@ -155,13 +158,9 @@ impl<'a> Walk<'a> {
         producer: Option<Matrix>,
         heads: Option<(usize, usize)>,
     ) -> Result<()> {
-        let (weights, shortfall) =
-            (inverse_sizes(&self.original.residuals), direct.map(|matrix| self.shortfall(matrix)));
-        let inputs = Inputs {
-            values,
-            weights: Some(&weights),
-            drift: shortfall.as_deref().map_or(Drift::Unknown, Drift::Outputs),
-        };
+        let (weights, shortfall) = (weights_in_residual(&self.original), direct.map(|matrix| self.shortfall(matrix)));
+        let inputs =
+            Inputs { values, weights: &weights, drift: shortfall.as_deref().map_or(Drift::Unknown, Drift::Outputs) };
         if let Some(scales) = self.fit_after_rows(matrix, &inputs, producer, heads)? {
             divide_columns(values, &scales);
         }
@@ -233,9 +232,9 @@ impl<'a> Walk<'a> {
                 break;
             }
             let ExpertInputs { inputs, weights } = ExpertInputs::gather(expert, &routings, inputs);
-            self.fit(&readers, &Inputs { values: &inputs, weights: Some(&weights), drift: Drift::Unknown }, None)?;
+            self.fit(&readers, &Inputs { values: &inputs, weights: &weights, drift: Drift::Unknown }, None)?;
             let hidden = self.quantized.hidden(index, &self.current(index).experts[expert], &inputs);
-            let hidden = Inputs { values: &hidden, weights: Some(&weights), drift: Drift::Unknown };
+            let hidden = Inputs { values: &hidden, weights: &weights, drift: Drift::Unknown };
             self.fit_after_rows(&down, &hidden, self.scalable_up(index, "_exps", expert), None)?;
         }
         Ok(())

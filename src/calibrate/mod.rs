@@ -132,7 +132,7 @@ pub(crate) fn write(
     let (pool, original) = (Pool::like_rayon(), Paged::new(source)?);
     let (own, sample_count) = (own_sequences(source, settings)?, settings.tokens.div_ceil(SAMPLE_LEN));
     let tokens = sample_count * SAMPLE_LEN + own.iter().map(Vec::len).sum::<usize>();
-    let paths = knob("PATHS", (settings.tokens / 4096).clamp(1, 8) as f32) as usize;
+    let paths = knob("PATHS", (settings.tokens / 2048).clamp(1, 8) as f32) as usize;
     estimate::announce(&pool, &original, tokens, paths, progress)?;
 
     let plain_metadata = plan.metadata.clone();

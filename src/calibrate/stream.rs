@@ -47,6 +47,15 @@ impl<'a> Stream<'a> {
         Ok(stream)
     }
 
+    /// How much each token's errors matter. Most heads rest their attention on a sequence's first token, so an error
+    /// there reaches every later one.
+    pub fn token_weights(&self) -> Vec<Vec<f32>> {
+        let first = super::knob("SINK", 6.0);
+        let weights =
+            |positions: Range<usize>| positions.map(|position| if position == 0 { first } else { 1.0 }).collect();
+        self.pieces.iter().map(|(_, positions)| weights(positions.clone())).collect()
+    }
+
     pub fn normed(&self, weight: &[f32]) -> Vec<Rows> {
         self.residuals.iter().map(|x| self.model.norm(self.pool, x, weight)).collect()
     }

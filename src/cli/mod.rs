@@ -3,7 +3,11 @@
 mod bench;
 mod calibration;
 mod chat;
+mod check;
 mod convert;
+mod diff;
+mod edit;
+mod hash;
 mod imatrix;
 mod inspect;
 mod options;
@@ -12,6 +16,7 @@ mod quantize;
 mod repack;
 mod reply;
 mod run;
+mod shards;
 mod signals;
 mod terminal;
 mod tokenize;
@@ -63,6 +68,12 @@ enum Command {
     Tokenize(tokenize::Args),
     Imatrix(imatrix::Args),
     Repack(repack::Args),
+    Check(check::Args),
+    Hash(hash::Args),
+    Diff(diff::Args),
+    Edit(edit::Args),
+    Split(shards::Split),
+    Merge(shards::Merge),
 }
 
 impl Command {
@@ -79,6 +90,12 @@ impl Command {
             Self::Tokenize(args) => args.run(),
             Self::Imatrix(args) => args.run(),
             Self::Repack(args) => args.run(),
+            Self::Check(args) => args.run(),
+            Self::Hash(args) => args.run(),
+            Self::Diff(args) => args.run(),
+            Self::Edit(args) => args.run(),
+            Self::Split(args) => args.run(),
+            Self::Merge(args) => args.run(),
         }
     }
 }

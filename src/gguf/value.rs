@@ -41,6 +41,28 @@ macro_rules! value_types {
                 }
             }
 
+            /// From a name such as `u32` or `str`.
+            pub fn from_short_name(name: &str) -> Option<Self> {
+                match name {
+                    $(stringify!($number) => Some(Self::$variant),)*
+                    "int" => Some(Self::U32),
+                    "float" => Some(Self::F32),
+                    "bool" => Some(Self::Bool),
+                    "str" => Some(Self::String),
+                    _ => None,
+                }
+            }
+
+            /// A value of this type from text. Arrays have no such form.
+            pub fn parse(self, text: &str) -> Option<Value> {
+                match self {
+                    $(Self::$variant => text.parse().ok().map(Value::$variant),)*
+                    Self::Bool => text.parse().ok().map(Value::Bool),
+                    Self::String => Some(text.into()),
+                    Self::Array => None,
+                }
+            }
+
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*

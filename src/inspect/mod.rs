@@ -1,8 +1,13 @@
 //! What is in a model. It reads headers only, so it answers at once, and copes with a file that is not whole.
 
+mod check;
+mod diff;
+mod hash;
 mod json;
 mod statistics;
 mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
@@ -13,6 +18,9 @@ use crate::output::Plan;
 use crate::progress::Progress;
 use crate::quantize::{conversion, natural_type};
 use crate::source::{Source, shards};
+pub(crate) use check::Findings;
+pub(crate) use diff::Differences;
+pub(crate) use hash::{Digests, read_manifest};
 pub(crate) use json::{to_json, value_to_json};
 pub(crate) use statistics::Statistics;
 pub(crate) use summary::{Summary, TypeShare};

@@ -35,7 +35,7 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
     Ok(paths)
 }
 
-pub(super) fn open(path: &Path) -> Result<Source> {
+pub(crate) fn open(path: &Path) -> Result<Source> {
     let first = Gguf::open(path)?;
     let files = paths(path, &first.metadata).in_file(path)?;
     assemble(first, files)

@@ -10,6 +10,7 @@ mod quantize;
 mod real_model;
 mod repack;
 mod support;
+mod toolbox;
 #[path = "../../tools/toy/mod.rs"]
 mod toy;
 mod writing;

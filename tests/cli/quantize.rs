@@ -170,6 +170,9 @@ fn pruning_also_shortens_the_settings_that_go_by_layer() {
         sandbox.ok("inspect out.gguf --key spark2_5.attention.sliding_window_pattern").json(),
         json!([false, true])
     );
+    let norm =
+        |file, layer| sandbox.gguf(file).tensor_data(&format!("blk.{layer}.attn_norm.weight")).map(<[u8]>::to_vec);
+    assert_eq!([0, 1, 2].map(|layer| norm("out.gguf", layer)), [1, 2, 3].map(|layer| norm("toy.gguf", layer)));
     sandbox.ok("run -m out.gguf -p hi -n 1");
     sandbox.refuses(1, "quantize --prune-layers 3 toy.gguf Q8_0", &["no layer 3"]);
 }

@@ -1,0 +1,43 @@
+//! `ggmill check`
+
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::options::Threads;
+use super::terminal::{self, Bars, printable};
+use crate::error::Result;
+use crate::inspect::Findings;
+use crate::runtime::Runtime;
+
+/// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 3 if there is a fault.\n\nExample:\n  ggmill check smol.gguf --runtime llama.cpp")]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    file: PathBuf,
+    /// Also say why this runtime would not load it, and how to mend that
+    #[arg(long, value_parser = ["llama.cpp", "arclight"])]
+    runtime: Option<String>,
+    #[command(flatten)]
+    threads: Threads,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        let runtime = self.runtime.map(|name| if name == "arclight" { Runtime::ArcLight } else { Runtime::LlamaCpp });
+        let Findings { faults, notes } = Findings::of(&self.file, runtime, &Bars::default())?;
+        let verdict = match faults.len() {
+            0 => "no faults".into(),
+            1 => "1 fault".into(),
+            count => format!("{count} faults"),
+        };
+        let lines = faults
+            .iter()
+            .map(|fault| format!("fault: {fault}"))
+            .chain(notes.iter().map(|note| format!("note: {note}")));
+        let lines = lines.chain([format!("{}: {verdict}", self.file.display())]);
+        terminal::show(Vec::from_iter(lines.map(|line| printable(&line))).join("\n"))?;
+        Ok(Outcome::passed_if(faults.is_empty()))
+    }
+}

@@ -1,0 +1,68 @@
+//! `ggmill edit`
+
+use std::path::PathBuf;
+
+use super::terminal::{self, Bars};
+use super::{Outcome, written};
+use crate::error::{Doing, InFile, Result};
+use crate::gguf::Gguf;
+use crate::output::Plan;
+use crate::source::shards;
+use crate::tokenizer::ChatTemplate;
+use crate::{edit, text};
+
+/// Set and remove metadata keys; tensors stay as they are
+#[derive(clap::Args)]
+#[command(
+    group(clap::ArgGroup::new("changes").args(["set", "remove", "chat_template_file"]).multiple(true).required(true)),
+    after_help = "Example:\n  ggmill edit smol.gguf --set general.name=Smol --chat-template-file template.jinja"
+)]
+pub(super) struct Args {
+    /// A GGUF file, or the first shard of one
+    input: PathBuf,
+    /// The file to write [default: replace INPUT, once the new file is whole]
+    output: Option<PathBuf>,
+    /// An existing key keeps its type. A new one takes a type as in u16:7 or str:7, or else a guess. An array is a JSON list
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+    /// Remove a key; this comes before any --set
+    #[arg(long, value_name = "KEY")]
+    remove: Vec<String>,
+    /// Replace the chat template by this Jinja file
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .filter(|(key, _)| !key.is_empty())
+        .map(|(key, value)| (key.into(), value.into()))
+        .ok_or("expected KEY=VALUE")
+}
+
+impl Args {
+    /// In place, only the first file changes, since no other has keys; and a link stays a link.
+    fn plan_and_target(&self) -> Result<(Plan, PathBuf)> {
+        let source = shards::open(&self.input)?;
+        if let Some(output) = &self.output {
+            return Ok((Plan::same_files_as(&source), output.clone()));
+        }
+        let plan = Plan::same_files_as(&shards::assemble(Gguf::open(&self.input)?, vec![self.input.clone()])?);
+        Ok((Plan { inputs: Vec::new(), ..plan }, self.input.canonicalize().doing("open", &self.input)?))
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        let (mut plan, target) = self.plan_and_target()?;
+        self.remove.iter().try_for_each(|key| edit::remove(&mut plan.metadata, key)).in_file(&self.input)?;
+        self.set.iter().try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value)).in_file(&self.input)?;
+        if let Some(path) = &self.chat_template_file {
+            let template = text::read(path)?;
+            ChatTemplate::new(&template).in_file(path)?;
+            plan.metadata.replace(ChatTemplate::KEY, template);
+            plan.inputs.push(path.clone());
+        }
+        plan.write(&target, "Writing", &Bars::default())?;
+        terminal::show(written::files("Wrote", &plan, &target)?)?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,118 @@
+//! Looks for everything that would keep a model from loading, or from working.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::Contents;
+use crate::arch::{Blueprint, Family};
+use crate::error::{Error, Result};
+use crate::gguf::{Metadata, Value};
+use crate::progress::Progress;
+use crate::quant;
+use crate::runtime::Runtime;
+use crate::source::{Source, Tensor};
+use crate::tokenizer::{ChatTemplate, Message, Tokenizer};
+
+#[derive(Default)]
+pub(crate) struct Findings {
+    pub faults: Vec<String>,
+    /// What could not be checked, and what is odd but works.
+    pub notes: Vec<String>,
+}
+
+impl Findings {
+    /// Fails only if the file cannot be read at all.
+    pub fn of(path: &Path, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
+        let mut findings = Self::default();
+        let contents = match Contents::open(path, progress) {
+            Err(error @ Error::File { .. }) if path.exists() => {
+                return Ok(Self { faults: vec![error.to_string()], ..findings });
+            }
+            other => other?,
+        };
+        findings.faults.extend(contents.gaps.iter().cloned());
+        findings.check_model(&contents);
+        findings.check_vocabulary(&contents);
+        if contents.gaps.is_empty() {
+            match Source::open(path, &()) {
+                Ok(source) => findings.faults.par_extend(source.tensors.par_iter().filter_map(non_finite)),
+                Err(error) => findings.faults.push(error.to_string()),
+            }
+        }
+        if let Some(runtime) = runtime {
+            let tensors = Vec::from_iter(
+                contents.tensors().map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
+            );
+            let (faults, note) = runtime.objections(path, &contents.first().metadata, &tensors, contents.shards.len());
+            findings.faults.extend(faults);
+            findings.notes.extend(note.map(String::from));
+        }
+        Ok(findings)
+    }
+
+    fn check_model(&mut self, contents: &Contents) {
+        let metadata = &contents.first().metadata;
+        let unknown =
+            BTreeSet::from_iter(contents.tensors().filter(|tensor| !tensor.ty.is_known()).map(|tensor| tensor.ty.id()));
+        self.faults.extend(unknown.iter().map(|id| format!("some tensors have the unknown type {id}")));
+        match metadata.architecture().map(|name| Family::named(&name).map_err(|_| name)) {
+            Err(problem) => self.faults.push(problem),
+            Ok(Err(name)) => self
+                .notes
+                .push(format!("ggmill does not know the family {name}, so its keys and tensors were not checked")),
+            Ok(Ok(_)) => match Blueprint::read(metadata) {
+                Ok(blueprint) => self
+                    .faults
+                    .extend(blueprint.tensor_faults(contents.tensors().map(|tensor| (tensor.name(), tensor.shape())))),
+                Err(problem) => self.faults.push(problem),
+            },
+        }
+    }
+
+    fn check_vocabulary(&mut self, contents: &Contents) {
+        let metadata = &contents.first().metadata;
+        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else { return };
+        let rows =
+            contents.tensors().find(|tensor| tensor.name == "token_embd.weight").and_then(|tensor| tensor.shape.get(1));
+        if let Some(rows) = rows.filter(|&&rows| rows != tokens.len()) {
+            self.faults.push(format!("the vocabulary has {} tokens, but the embedding has {rows} rows", tokens.len()));
+        }
+        let mut in_range = metadata.clone();
+        for (key, id) in
+            metadata.iter().filter(|(key, _)| key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id"))
+        {
+            if id.as_integer().is_none_or(|id| !(0..tokens.len() as i128).contains(&id)) {
+                self.faults.push(format!("{key} is {id:.40}, but there are only {} tokens", tokens.len()));
+                in_range.remove(key);
+            }
+        }
+        match Tokenizer::new(&in_range) {
+            Ok(tokenizer) => self.faults.extend(render_template(metadata, &tokenizer).err()),
+            Err(problem) if problem.contains("is not supported") => {
+                self.notes.push(format!("{problem}; so the template was not checked"))
+            }
+            Err(problem) => self.faults.push(problem),
+        }
+    }
+}
+
+fn render_template(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<(), String> {
+    let turns = ["user", "assistant", "user"].map(|role| Message::new(role, "Hello"));
+    ChatTemplate::of(metadata)?.map_or(Ok(()), |template| template.render(tokenizer, &turns, true).map(drop))
+}
+
+fn non_finite(tensor: &Tensor) -> Option<String> {
+    let (rows, step) = (tensor.row_count(), ((1 << 20) / tensor.row_len().max(1)).max(1).next_multiple_of(8));
+    let place = (0..rows).step_by(step).take(if tensor.ty.is_known() { tensor.weight_count() } else { 0 }).find_map(
+        |first| {
+            let bytes = tensor.encoded_rows(first..rows.min(first + step));
+            let found = quant::first_non_finite(tensor.ty, &bytes);
+            bytes.release();
+            found.map(|at| tensor.position(first * tensor.row_len() + at))
+        },
+    )?;
+    let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
+    Some(format!("tensor {} has {what} that is NaN or infinite, first at {place}", tensor.name))
+}

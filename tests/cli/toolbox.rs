@@ -1,0 +1,146 @@
+//! `check`, `hash`, `diff`, `edit`, `split` and `merge`.
+
+use ggmill::gguf::Value;
+use serde_json::json;
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_faults(sandbox: &Sandbox, arguments: &str, parts: &[&str]) {
+    let output = sandbox.run(&format!("check {arguments}"));
+    assert_eq!(output.status, 3, "{}{}", output.out, output.err);
+    assert_mentions(&output.out, parts);
+}
+
+#[test]
+fn check_lists_every_fault() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy.gguf q.gguf Q4_0");
+    assert_eq!(sandbox.ok("check q.gguf --runtime llama.cpp").out, "q.gguf: no faults\n");
+
+    sandbox.write("template", "{{ raise_exception('no turns') }}");
+    sandbox.ok(
+        "edit q.gguf --set llama.block_count=3 --set tokenizer.ggml.eos_token_id=999 --chat-template-file template",
+    );
+    let at = sandbox.ok("inspect q.gguf --json").json()["tensors"]["blk.1.attn_q.weight"]["data_offset"]
+        .as_u64()
+        .unwrap() as usize;
+    let mut bytes = sandbox.read("q.gguf");
+    bytes[at + 3 * 18 + 1] = 0x7c;
+    sandbox.write("q.gguf", &bytes);
+    assert_faults(
+        &sandbox,
+        "q.gguf",
+        &[
+            "blk.2.ffn_up.weight is missing",
+            "eos_token_id is 999",
+            "no turns",
+            "attn_q.weight has a scale",
+            "row 1, column 32",
+        ],
+    );
+
+    sandbox.ok(r#"edit toy.gguf few.gguf --set tokenizer.ggml.tokens=["a","b","c"] --remove llama.context_length"#);
+    assert_faults(
+        &sandbox,
+        "few.gguf",
+        &["3 tokens, but the embedding has 320 rows", "llama.context_length is missing"],
+    );
+    for (len, fault) in [(50_000, "cut short"), (100, "cut short"), (2, "not a GGUF")] {
+        sandbox.write("cut.gguf", &bytes[..len]);
+        assert_faults(&sandbox, "cut.gguf", &[fault]);
+    }
+    sandbox.refuses(1, "check absent.gguf", &["No such file"]);
+}
+
+#[test]
+fn check_says_why_a_runtime_will_not_load_a_file() {
+    let sandbox = Sandbox::with("qwen3", wide());
+    sandbox.ok("quantize toy.gguf k.gguf Q4_K_M");
+    assert_faults(&sandbox, "k.gguf --runtime arclight", &["Q4_K", "quantize --runtime arclight"]);
+    sandbox.ok("quantize toy.gguf packed.gguf Q4_0_4_8");
+    assert_faults(&sandbox, "packed.gguf --runtime llama.cpp", &["ggmill repack packed.gguf OUTPUT --layout plain"]);
+    sandbox.ok("quantize --override-kv qwen3.block_count=int:2 toy.gguf late.gguf Q4_0");
+    assert_faults(&sandbox, "late.gguf --runtime arclight", &["quantize --runtime arclight late.gguf OUTPUT COPY"]);
+    sandbox.ok("quantize --runtime arclight late.gguf mended.gguf COPY");
+    sandbox.ok("check mended.gguf --runtime arclight");
+}
+
+#[test]
+fn hash_covers_the_tensors_only() {
+    let sandbox = Sandbox::llama();
+    let (manifest, gguf) = (sandbox.ok("hash toy.gguf").out, sandbox.gguf("toy.gguf"));
+    let all = Vec::from_iter(gguf.tensors().iter().flat_map(|info| gguf.tensor_data(info.name()).unwrap()).copied());
+    assert!(manifest.starts_with(&format!(
+        "sha256    {}  toy.gguf:output.weight\n",
+        sha256(gguf.tensor_data("output.weight").unwrap())
+    )));
+    assert!(manifest.ends_with(&format!("sha256    {}  toy.gguf\n", sha256(&all))));
+
+    sandbox.write("manifest", manifest.replace('\n', "\r\n"));
+    sandbox.ok("edit toy.gguf --set general.name=other");
+    sandbox.ok("hash toy.gguf --check manifest");
+    assert_eq!(sandbox.run("hash ./toy.gguf --check manifest").status, 3);
+    sandbox.ok("convert toy --outtype f32 -o toy.gguf");
+    let output = sandbox.run("hash toy.gguf --check manifest");
+    assert_eq!(output.status, 3);
+    assert_mentions(&output.out, &["output.weight  -  Mismatch", "output_norm.weight  -  Ok"]);
+}
+
+#[test]
+fn diff_gives_each_tensors_error() {
+    let sandbox = Sandbox::llama();
+    assert_mentions(&sandbox.ok("diff toy toy.gguf").out, &["2 keys and 0 tensors differ; 21 tensors are the same"]);
+    sandbox.ok("quantize toy.gguf q.gguf Q8_0");
+    let found = sandbox.ok("diff toy.gguf q.gguf --json").json();
+    assert_eq!(
+        (&found["metadata"]["general.file_type"]["b"]["value"], &found["equal_tensors"]),
+        (&json!(7), &json!(5))
+    );
+    // Even rounding errs by a step over √12, and the largest of 32 such values is about 2.25 deviations.
+    let relative = found["tensors"]["output.weight"]["error"]["relative"].as_f64().unwrap();
+    assert!((relative / (2.25 / 127.0 / 12f64.sqrt()) - 1.0).abs() < 0.05, "{relative}");
+}
+
+#[test]
+fn edit_keeps_types_and_tensor_bytes() {
+    let sandbox = Sandbox::llama();
+    let (original, template) =
+        (sandbox.read("toy.gguf"), sandbox.ok("inspect toy.gguf --key tokenizer.chat_template").out);
+    let tensors = sandbox.tensors("toy.gguf");
+    for text in ["x".repeat(1001), "y".into(), template] {
+        sandbox.write("template", &text);
+        sandbox.ok("edit toy.gguf --chat-template-file template");
+        assert!(
+            sandbox.key("toy.gguf", "tokenizer.chat_template") == Some(text) && sandbox.tensors("toy.gguf") == tensors
+        );
+    }
+    assert!(sandbox.read("toy.gguf") == original);
+
+    sandbox.ok("edit toy.gguf out --set general.name=7 --set llama.rope.freq_base=5 --set a=u16:7 --set b=-1 --set c=nan --set d=[1,2]");
+    let values = ["general.name", "llama.rope.freq_base", "a", "b", "c"]
+        .map(|key| sandbox.gguf("out").metadata().get(key).cloned().unwrap());
+    assert_eq!(values, ["7".into(), Value::F32(5.0), Value::U16(7), Value::I32(-1), "nan".into()]);
+    assert_eq!(sandbox.key("out", "d").unwrap(), "2 × INT32");
+    for (change, problem) in [
+        ("--set llama.block_count=-1", "is a UINT32"),
+        ("--set llama.block_count=f32:1", "--remove"),
+        ("--remove absent", "no key absent"),
+        ("--set general.alignment=3", "power of two"),
+        ("toy.gguf --set a=1", "same file"),
+    ] {
+        sandbox.refuses(1, &format!("edit toy.gguf {change}"), &[problem]);
+    }
+}
+
+#[test]
+fn split_and_merge_give_the_file_back() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("split toy.gguf p --split-max-tensors 8");
+    assert_eq!([1, 2, 3].map(|shard| sandbox.gguf(&format!("p-0000{shard}-of-00003.gguf")).tensors().len()), [8, 8, 5]);
+    for name in ["other", "toy"] {
+        sandbox.ok(&format!("edit p-00001-of-00003.gguf --set general.name={name}"));
+    }
+    sandbox.ok("merge p-00001-of-00003.gguf whole.gguf");
+    assert!(sandbox.read("whole.gguf") == sandbox.read("toy.gguf"));
+}
