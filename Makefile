@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEER_PYTHON = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)/native/bin/python
 
-.PHONY: demo test test-real lint lint-python programs bench quality golden
+.PHONY: demo test test-real test-arm lint lint-arm lint-python programs bench quality golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -15,6 +15,19 @@ test:
 # Downloads SmolLM2-135M-Instruct (270 MB) once.
 test-real:
 	$(CARGO) test --release --locked --test cli -- --ignored
+
+# Each emulated CPU, with the kernels that it must get.
+ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
+# Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
+ARM_TESTS = kernels:: quant:: ops:: model:: repack:: whole_files_are_llama_quantizes
+
+test-arm:
+	set -e; for pair in $(ARM_CPUS); do \
+		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test --release --locked --lib --test cli -- $(ARM_TESTS); \
+	done
+
+lint-arm:
+	tools/arm.sh max clippy --release --locked --all-targets -- --deny warnings
 
 lint:
 	$(CARGO) fmt --check

@@ -22,7 +22,9 @@ MIB = 1 << 20
 THREADS = 2
 
 
-def shape(width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int) -> dict[str, object]:
+def shape(
+    width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int
+) -> dict[str, object]:
     return {
         "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads,
         "num_key_value_heads": kv_heads, "head_dim": head, "vocab_size": vocabulary, "max_position_embeddings": 8192,
@@ -79,10 +81,16 @@ def our_speed(model: Path, *flags: object) -> list[float]:
 def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0) -> None:
     def peer() -> list[float]:
         arguments = [model, depth or 512, 128, THREADS, int(depth > 0)]
-        return list(json.loads(run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments).splitlines()[0]))
+        return list(
+            json.loads(run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments).splitlines()[0])
+        )
 
     def ours() -> list[float]:
-        return our_speed(model, "-p", depth, "-n", 0) + our_speed(model, "-p", 0, "-d", depth) if depth else our_speed(model)
+        return (
+            our_speed(model, "-p", depth, "-n", 0) + our_speed(model, "-p", 0, "-d", depth)
+            if depth
+            else our_speed(model)
+        )
 
     figures = zip(*medians(rounds, peer, ours), strict=True)
     print_row(label, *[f"{own:.1f} against {peers:.1f}: {own / peers:.2f}×" for peers, own in figures])
@@ -127,13 +135,17 @@ def crowding(rounds: int) -> None:
     def with_eight_threads() -> list[float]:
         return [json.loads(run(GGMILL, "bench", "-m", model, "-r", 1, "-o", "json", "-p", 0, "-t", 8))[0]["avg_ts"]]
 
-    [alone], [eight], [busy] = medians(rounds, lambda: our_speed(model, "-p", 0), with_eight_threads, beside_busy_process)
+    [alone], [eight], [busy] = medians(
+        rounds, lambda: our_speed(model, "-p", 0), with_eight_threads, beside_busy_process
+    )
     print_header("Generation", "Tokens/s", "Share")
     for label, speed in [("Undisturbed", alone), ("With `-t 8`", eight), ("Beside a busy process", busy)]:
         print_row(label, f"{speed:.1f}", f"{speed / alone:.2f}")
 
     summary = json.loads(run(GGMILL, "inspect", model, "--json", "-c", 640))["summary"]
-    _, peak = cost(GGMILL, "run", "-m", model, "--raw", "-p", " the" * 512, "-n", 128, "-c", 640, "-s", 1, "-t", THREADS)
+    _, peak = cost(
+        GGMILL, "run", "-m", model, "--raw", "-p", " the" * 512, "-n", 128, "-c", 640, "-s", 1, "-t", THREADS
+    )
     needed = (model.stat().st_size + summary["memory"]["kv_cache_bytes"]) / MIB
     print(f"\nRunning peaks at {peak:.0f} MiB; the file and the cache are {needed:.0f} MiB: {peak / needed - 1:+.1%}")
 
@@ -142,7 +154,9 @@ def memory(_rounds: int) -> None:
     """Generated checkpoints whose embedding is one tensor of 1.07 GB."""
     print_header("Checkpoint", "convert to F16", "quantize that to Q4_K_M")
     for layers in [2, 16]:
-        folder = toy(WORK / "large", "llama", {**shape(4096, 14336, layers, 32, 8, 128, 131072), "tie_word_embeddings": True})
+        folder = toy(
+            WORK / "large", "llama", {**shape(4096, 14336, layers, 32, 8, 128, 131072), "tie_word_embeddings": True}
+        )
         size = (folder / "model.safetensors").stat().st_size / 1e9
         os.sync()
         costs = [cost(GGMILL, "convert", folder, "--outtype", "f16", "-o", folder / "f16.gguf", "-t", THREADS)]

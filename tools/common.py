@@ -16,7 +16,9 @@ BUILT_IN_TEXT = ROOT / "src/evaluate/built_in.txt"
 
 def run(*command: object) -> str:
     """Run a program, and return its standard output followed by its standard error."""
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, errors="replace", check=False
+    )
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(map(str, command))} exited with {done.returncode}:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr

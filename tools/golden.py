@@ -13,6 +13,7 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
+
 import vocabularies
 from common import BUILT_IN_TEXT, GGMILL, PEERS, ROOT, llama, run, smol, toy
 
@@ -22,8 +23,16 @@ TOYS: dict[str, dict[str, Any]] = {
     "wide": {"config": "llama", "outtype": "f16", "settings": {**WIDE, "num_hidden_layers": 8}},
     "narrow": {"config": "llama3", "outtype": "bf16", "settings": {"hidden_size": 288}},
     "experts": {"config": "mixtral", "outtype": "f16", "settings": WIDE},
-    "extreme": {"config": "llama", "outtype": "f32", "settings": {**WIDE, "toy_extreme": True, "torch_dtype": "float32"}},
-    "deep": {"config": "llama", "outtype": "f16", "settings": {**WIDE, "num_hidden_layers": 16, "tie_word_embeddings": True}},
+    "extreme": {
+        "config": "llama",
+        "outtype": "f32",
+        "settings": {**WIDE, "toy_extreme": True, "torch_dtype": "float32"},
+    },
+    "deep": {
+        "config": "llama",
+        "outtype": "f16",
+        "settings": {**WIDE, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    },
 }
 ROUNDED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "TQ2_0"]
 FLAGS = [
@@ -59,7 +68,9 @@ def convert(folder: Path, outtype: str) -> Path:
 
 def quantize(scratch: Path) -> None:
     """The SHA-256 of llama-quantize's whole output."""
-    models = {name: convert(toy(scratch / name, it["config"], it["settings"]), it["outtype"]) for name, it in TOYS.items()}
+    models = {
+        name: convert(toy(scratch / name, it["config"], it["settings"]), it["outtype"]) for name, it in TOYS.items()
+    }
     for name, form in [("wide", "gguf"), ("wide", "dat"), ("experts", "gguf")]:
         output = ["-o", f"{name}.imatrix.{form}", "--output-format", form]
         run("env", "-C", BUILT_IN_TEXT.parent, llama("imatrix"), "-m", models[name], "-f", BUILT_IN_TEXT.name,
@@ -104,8 +115,12 @@ def logits(scratch: Path) -> None:
         if (folder / "logits.npy").exists():
             found["transformers"] = np.load(folder / "logits.npy")
             gap = np.median(np.abs(found["transformers"] - found["llama.cpp"]).max(axis=1))
-            print(f"{folder.name}: llama.cpp on our conversion differs from transformers by {gap:.4f} at the median token")
-        kept = {peer: values[KEPT_POSITIONS, :KEPT_LOGITS].astype(float).round(4).tolist() for peer, values in found.items()}
+            print(
+                f"{folder.name}: llama.cpp on our conversion differs from transformers by {gap:.4f} at the median token"
+            )
+        kept = {
+            peer: values[KEPT_POSITIONS, :KEPT_LOGITS].astype(float).round(4).tolist() for peer, values in found.items()
+        }
         entries[folder.name] = kept
     save("logits.json", entries)
 
@@ -144,7 +159,9 @@ def smollm2(scratch: Path) -> None:
     base = run(llama("perplexity"), "-m", original, "-f", BUILT_IN_TEXT, "--kl-divergence-base", logits_file)
     judged = run(llama("perplexity"), "-m", scratch / "Q4_0", "--kl-divergence-base", logits_file, "--kl-divergence")
     figures = {"f16_perplexity": base.split("Final estimate: PPL = ")[1], "q4_0_kld": judged.split("Mean    KLD:")[1]}
-    save("smollm2.json", {"tensor_digests": digests, **{name: float(rest.split()[0]) for name, rest in figures.items()}})
+    save(
+        "smollm2.json", {"tensor_digests": digests, **{name: float(rest.split()[0]) for name, rest in figures.items()}}
+    )
 
 
 def main() -> None:

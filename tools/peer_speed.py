@@ -14,7 +14,12 @@ import llama_cpp
 def main() -> None:
     prompt, generated, threads, deep = map(int, sys.argv[2:])
     model = llama_cpp.Llama(
-        sys.argv[1], n_ctx=prompt + generated, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+        sys.argv[1],
+        n_ctx=prompt + generated,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=True,
+        verbose=False,
     )
 
     def speed(count: int, batch: int, fresh: bool) -> float:

@@ -12,14 +12,68 @@ from pathlib import Path
 
 import gguf
 import llama_cpp
+
 from common import BUILT_IN_TEXT, GGMILL, run
 
 SPLITTERS = ["gpt-2", "smollm", "starcoder", "qwen2", "llama-bpe", "minicpm5", "spark2_5", "tekken"]
 FRAGMENTS = [
-    *["the", "The", "HTTPServer", "camelCase", "ÉcoleÉté", "naïve", "e\u0301", "Straße", "Привет", "мирОК", "ελλάδα", "ſ"],
+    *[
+        "the",
+        "The",
+        "HTTPServer",
+        "camelCase",
+        "ÉcoleÉté",
+        "naïve",
+        "e\u0301",
+        "Straße",
+        "Привет",
+        "мирОК",
+        "ελλάδα",
+        "ſ",
+    ],
     *["中文", "日本語", "カタカナ", "ひらがな", "한국어", "हिन्दी", "عربي", "ไทย", "🙂", "👩‍🚀", "½", "٣٤", "Ⅷ"],
-    *["7", "42", "1234567", "3.14", "'s", "'LL", "'ve", "'T", "’s", "'", ".", ",", "!?", "...", "//", "/", "=>", "_", "$", "€", "▁"],
-    *[" ", " ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\n\n\n", "\r", " \n", "\u00a0", "\u3000", "\u2028", "\x0b", "\x85"],
+    *[
+        "7",
+        "42",
+        "1234567",
+        "3.14",
+        "'s",
+        "'LL",
+        "'ve",
+        "'T",
+        "’s",
+        "'",
+        ".",
+        ",",
+        "!?",
+        "...",
+        "//",
+        "/",
+        "=>",
+        "_",
+        "$",
+        "€",
+        "▁",
+    ],
+    *[
+        " ",
+        " ",
+        " ",
+        " ",
+        "  ",
+        "    ",
+        "\t",
+        "\n",
+        "\n\n",
+        "\n\n\n",
+        "\r",
+        " \n",
+        "\u00a0",
+        "\u3000",
+        "\u2028",
+        "\x0b",
+        "\x85",
+    ],
     *["<s>", "<think>", "<th"],
 ]
 SPECIALS = [("<unk>", 2), ("<s>", 3), ("</s>", 3), ("<think>", 4)]
@@ -92,7 +146,10 @@ def main() -> None:
         file.write_bytes(text.encode())
         for scheme in [*SPLITTERS, "llama", "gemma4"]:
             write_vocabulary(model, scheme)
-            expected, found = peer_ids(model, text), json.loads(run(GGMILL, "tokenize", "-m", model, "-f", file, "--ids", "--no-bos"))
+            expected, found = (
+                peer_ids(model, text),
+                json.loads(run(GGMILL, "tokenize", "-m", model, "-f", file, "--ids", "--no-bos")),
+            )
             print(f"{scheme}: {len(expected)} tokens, {'the same' if found == expected else 'DIFFERENT'}")
 
 

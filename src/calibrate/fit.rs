@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::algebra::{Factor, Moments, times_transposed};
 use super::metric::Metric;
-use super::{grids, knob, rounding};
+use super::{grids, rounding};
 use crate::error::Result;
 use crate::kernels::Isa;
 use crate::ops::{Pool, Rows};
@@ -13,6 +13,13 @@ use crate::quant::codes::group_len;
 
 /// Rows that are rounded together, times their paths: enough to share the reading of the feedback.
 const TILE_PATHS: usize = 96;
+
+// Chosen on SmolLM2-135M, with the built-in text as the judge. Nearby values do about as well.
+const DAMPING: f32 = 0.04;
+/// Drift is estimated from the same few tokens as everything else, and a full correction would fit their noise.
+const DRIFT_DAMPING: f32 = 1.0;
+const INPUT_DRIFT_SHARE: f32 = 0.85;
+const OUTPUT_DRIFT_SHARE: f32 = 0.7;
 
 /// One matrix of the output: a whole tensor, or one expert's part.
 #[derive(Clone)]
@@ -95,8 +102,7 @@ fn damped(moments: &Rows, damping: f32) -> Vec<f32> {
         .select_nth_unstable_by(diagonal.len() / 2, f32::total_cmp)
         .1
         .max(1e-6 * Isa::best().largest_magnitude(&diagonal));
-    let own = knob("OWN", 0.25);
-    diagonal.iter().map(|&x| if typical.is_normal() { x + damping * (own * x + typical) } else { 1.0 }).collect()
+    diagonal.iter().map(|&x| if typical.is_normal() { x + damping * (x / 4.0 + typical) } else { 1.0 }).collect()
 }
 
 impl Fitter<'_> {
@@ -126,7 +132,7 @@ impl Fitter<'_> {
 
     /// A share of the ridge regression that would best undo the drift.
     fn correction(&self, drift: &Drift, moments: &Rows, cross: Option<Rows>, first: &Matrix) -> Option<Correction> {
-        let diagonal = damped(moments, knob("RIDGE", 1.0));
+        let diagonal = damped(moments, DRIFT_DAMPING);
         let mut shortfall = cross?.transposed();
         let factor = Factor::new(diagonal.len(), |a, b| if a == b { diagonal[a] } else { moments.row(a)[b] })?;
         let subtract =
@@ -141,7 +147,7 @@ impl Fitter<'_> {
             _ => subtract(&mut shortfall, moments),
         }
         factor.divide(self.pool, &mut shortfall);
-        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { knob("AOUT", 0.7) } else { knob("AIN", 0.85) });
+        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { OUTPUT_DRIFT_SHARE } else { INPUT_DRIFT_SHARE });
         let correction = if matches!(drift, Drift::Outputs(_)) {
             Correction::Direct
         } else {
@@ -151,7 +157,7 @@ impl Fitter<'_> {
     }
 
     /// A column whose errors cost much, next to the size of its weights, is scaled up, and so gets more of its block's
-    /// levels. `channel` maps each column to the one whose scale it must share.
+    /// levels. The fourth root of the ratio of cost to mean square gives the least total cost. `channel` maps each column to the one whose scale it must share.
     fn scales(&self, matrices: &[Matrix], costs: &[f32], channel: &dyn Fn(usize) -> usize) -> Vec<f32> {
         let (mut cost, mut power) = (vec![0.0; costs.len()], vec![0.0; costs.len()]);
         costs.iter().enumerate().for_each(|(column, x)| cost[channel(column)] += x);
@@ -164,9 +170,10 @@ impl Fitter<'_> {
             }
         }
         squares.iter().enumerate().for_each(|(column, x)| power[channel(column)] += x);
-        let (a, b) = (knob("EXPA", 0.25), knob("EXPW", 0.25));
         let logs = Vec::from_iter(
-            (0..costs.len()).map(channel).map(|channel| a * cost[channel].ln() - b * power[channel].max(1e-12).ln()),
+            (0..costs.len())
+                .map(channel)
+                .map(|channel| 0.25 * cost[channel].ln() - 0.25 * power[channel].max(1e-12).ln()),
         );
         let centre = logs.iter().sum::<f32>() / logs.len() as f32;
         // Within these limits, the scales of a rescaled producer stay well inside F16's range.
@@ -189,8 +196,7 @@ impl Fitter<'_> {
         let (moments, cross) = self.gather(inputs, columns);
 
         // The fewer tokens there are for each column, the more of what they show is chance.
-        let diagonal =
-            damped(&moments, knob("DAMP", 0.04) + knob("DAMPN", 0.5) * columns as f32 / tokens.max(1) as f32);
+        let diagonal = damped(&moments, DAMPING + 0.5 * columns as f32 / tokens.max(1) as f32);
         let metric_for = |group_len| {
             if tokens < columns / 4 {
                 Err(Fallback::FewTokens)

@@ -8,6 +8,7 @@ mod estimate;
 mod fit;
 mod grids;
 mod importance;
+mod judge;
 mod layers;
 mod metric;
 mod rounding;
@@ -17,25 +18,24 @@ mod stream;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, InFile, Result};
-use crate::evaluate::{self, Estimate, Report};
-use crate::model::{Cache, Sequence};
-use crate::ops::{Pool, Rows};
+use crate::evaluate::Estimate;
+use crate::ops::Pool;
 use crate::output::{Plan, Staged};
 use crate::progress::{Progress, Unit};
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 use fit::{Fallback, Fitter};
 pub(crate) use importance::importance_matrix;
+use judge::Judge;
 use layers::Walk;
 use samples::{Paged, SAMPLE_LEN};
 
 const SEQUENCE_LEN: usize = 512;
 const HELD_OUT_SAMPLES: usize = 8;
+/// The search for a row's blocks widens with the number of tokens, so that one setting trades time for quality.
+const TOKENS_FOR_A_PATH: usize = 2048;
+const MAX_PATHS: usize = 8;
 const METHOD: &str = "ggmill error-compensating search";
-
-pub(super) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 pub(crate) struct Settings {
     /// How many tokens the model writes. Time grows in proportion.
@@ -72,45 +72,6 @@ fn own_sequences(source: &Source, settings: &Settings) -> Result<Vec<Vec<Token>>
     Ok((0..count).map(|index| [&leading, all[index * all.len() / count]].concat()).collect())
 }
 
-/// Compares models with the original on samples.
-struct Judge<'a> {
-    pool: &'a Pool,
-    original: &'a Paged<'a>,
-    samples: &'a [Vec<Token>],
-    expected: Rows,
-}
-
-impl<'a> Judge<'a> {
-    fn states(pool: &Pool, paged: &Paged, samples: &[Vec<Token>]) -> Result<Rows> {
-        let mut caches =
-            samples.iter().map(|_| Cache::unchecked(&paged.model.blueprint, SAMPLE_LEN)).collect::<Result<Vec<_>>>()?;
-        let sequences = caches.iter_mut().zip(samples).map(|(cache, tokens)| Sequence {
-            cache,
-            tokens: &tokens[..SAMPLE_LEN - 1],
-            wanted: SAMPLE_LEN - 1,
-        });
-        let states = paged.forward(pool, sequences.collect());
-        (0..paged.model.blueprint.layers.len()).for_each(|layer| paged.source.release(Some(layer)));
-        Ok(states)
-    }
-
-    fn new(pool: &'a Pool, original: &'a Paged, samples: &'a [Vec<Token>]) -> Result<Self> {
-        Ok(Self { pool, original, samples, expected: Self::states(pool, original, samples)? })
-    }
-
-    fn divergence(&self, source: &Source) -> Result<Estimate> {
-        let (paged, mut scores) = (Paged::new(source)?, [Vec::new(), Vec::new()]);
-        let models = [
-            (&self.original.model, self.expected.clone()),
-            (&paged.model, Self::states(self.pool, &paged, self.samples)?),
-        ];
-        let targets = Vec::from_iter(self.samples.iter().flat_map(|tokens| &tokens[1..SAMPLE_LEN]).copied());
-        evaluate::score_states(self.pool, &models, &targets, &mut scores)?;
-        [self.original.source, source].iter().for_each(|source| source.release(None));
-        Ok(Report::new(&scores, self.samples.len()).models[0].kld_mean)
-    }
-}
-
 /// Writes `plan`, which quantizes `source`, with calibrated rounding.
 pub(crate) fn write(
     source: &Source,
@@ -132,7 +93,7 @@ pub(crate) fn write(
     let (pool, original) = (Pool::like_rayon(), Paged::new(source)?);
     let (own, sample_count) = (own_sequences(source, settings)?, settings.tokens.div_ceil(SAMPLE_LEN));
     let tokens = sample_count * SAMPLE_LEN + own.iter().map(Vec::len).sum::<usize>();
-    let paths = knob("PATHS", (settings.tokens / 2048).clamp(1, 8) as f32) as usize;
+    let paths = (settings.tokens / TOKENS_FOR_A_PATH).clamp(1, MAX_PATHS);
     estimate::announce(&pool, &original, tokens, paths, progress)?;
 
     let plain_metadata = plan.metadata.clone();
@@ -146,18 +107,7 @@ pub(crate) fn write(
     let quantized = Paged::new(&output)?;
 
     // The plainly rounded model writes the samples, since it is the faster one.
-    let samples: Vec<Vec<Token>> = match std::env::var("SAMPLES") {
-        Ok(p) if Path::new(&p).exists() => crate::text::read_json(Path::new(&p))?,
-        p => {
-            let samples = samples::write(&pool, &quantized, sample_count + HELD_OUT_SAMPLES, settings.seed, progress)?;
-            if let Ok(p) = p {
-                std::fs::write(p, serde_json::to_string(&samples).unwrap()).unwrap();
-            }
-            samples
-        }
-    };
-    let samples = [&samples[..sample_count], &samples[samples.len() - HELD_OUT_SAMPLES..]].concat();
-    let t0 = std::time::Instant::now();
+    let samples = samples::write(&pool, &quantized, sample_count + HELD_OUT_SAMPLES, settings.seed, progress)?;
     let (samples, held_out) = samples.split_at(sample_count);
     let judge = Judge::new(&pool, &original, held_out)?;
     let plain = judge.divergence(&output)?;
@@ -167,14 +117,12 @@ pub(crate) fn write(
     let mut walk = Walk::new(fitter, plan, [&original, &quantized], &sequences, !settings.keep_channels)?;
     let layers = original.model.blueprint.layers.len();
     progress.begin("Calibrating layers", layers as u64, Unit::Steps);
-    let stop = knob("STOP", 1e3) as usize;
-    for layer in 0..layers.min(stop) {
+    for layer in 0..layers {
         walk.layer(layer)?;
         progress.advance(1);
     }
     walk.output()?;
     progress.end();
-    eprintln!("walk {:?}", t0.elapsed());
 
     let count = |fallback| walk.outcomes.iter().filter(|&&outcome| outcome == Some(fallback)).count();
     let (matrices, few_tokens, no_factor) =
@@ -182,7 +130,7 @@ pub(crate) fn write(
     drop(walk);
     // An output that is not even finite is worse than any other.
     let calibrated = judge.divergence(&output).unwrap_or(Estimate { value: f64::INFINITY, standard_error: 0.0 });
-    let (kept, held_out_tokens) = (calibrated.value < plain.value, judge.expected.count());
+    let (kept, held_out_tokens) = (calibrated.value < plain.value, judge.tokens());
     let files = if kept {
         staged.commit()?
     } else {

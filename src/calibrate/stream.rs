@@ -50,9 +50,9 @@ impl<'a> Stream<'a> {
     /// How much each token's errors matter. Most heads rest their attention on a sequence's first token, so an error
     /// there reaches every later one.
     pub fn token_weights(&self) -> Vec<Vec<f32>> {
-        let first = super::knob("SINK", 6.0);
+        const FIRST: f32 = 6.0;
         let weights =
-            |positions: Range<usize>| positions.map(|position| if position == 0 { first } else { 1.0 }).collect();
+            |positions: Range<usize>| positions.map(|position| if position == 0 { FIRST } else { 1.0 }).collect();
         self.pieces.iter().map(|(_, positions)| weights(positions.clone())).collect()
     }
 

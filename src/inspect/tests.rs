@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::model::{Cache, Model};
-use crate::ops::Pool;
+use crate::ops::{Pool, Rows};
 use crate::quantize::{FileType, Imatrix, Options, Recipe, quantize};
 use crate::tokenizer::{Controls, Tokenizer};
 use crate::toy;
@@ -25,8 +25,8 @@ fn mutated(bytes: &[u8], places: &[usize], random: &mut fastrand::Rng) -> Vec<u8
     bytes
 }
 
-/// Does all that the commands do with a file. Returns whether it could be run.
-fn exercise(bytes: Vec<u8>, pool: &Pool, runs: bool) -> Option<()> {
+/// Does all that the commands do with a file. Returns its logits, if it could be run.
+fn exercise(bytes: Vec<u8>, pool: &Pool, runs: bool) -> Option<Rows> {
     let mut contents = Contents { path: "toy".into(), shards: vec![Gguf::parse(bytes.into()).ok()?], gaps: Vec::new() };
     Summary::new(&contents, None);
     let source =
@@ -35,7 +35,7 @@ fn exercise(bytes: Vec<u8>, pool: &Pool, runs: bool) -> Option<()> {
     let model = Model::load(&source).ok().filter(|_| runs)?;
     let tokens = Tokenizer::new(&source.metadata).ok()?.encode_from_start("the <|im_end|>é", Controls::AsTokens);
     let states = model.read(pool, &mut Cache::unchecked(&model.blueprint, 64).ok()?, &tokens, tokens.len().min(1));
-    Some(drop(model.logits(pool, &states)))
+    Some(model.logits(pool, &states))
 }
 
 #[test]
