@@ -83,7 +83,7 @@ fn the_best_instruction_set_is_the_one_chosen() {
 fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
     for ty in runnable_block_types() {
         for (byte, sign, tokens) in
-            [(0xff, 1.0, 1), (0xff, -1.0, 3), (0x80, 1.0, 2), (0x80, -1.0, 1), (0x7f, 1.0, 2), (0x11, -1.0, 1)]
+            [(0xff, 1.0, 1), (0xff, -1.0, 3), (0x80, 1.0, 2), (0x80, -1.0, 1), (0x7f, 1.0, 2), (0x10, -1.0, 1)]
         {
             check_quantized_product(
                 ty,

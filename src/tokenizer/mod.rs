@@ -186,8 +186,10 @@ impl Tokenizer {
             }
             Scheme::SentencePiece { scores, space_prefix } => {
                 let marked = format!("{}{text}", if *space_prefix { " " } else { "" }).replace(' ', SPACE_MARK);
+                // Plain text never adds up to a control token.
+                let ordinary = |union: &str| vocabulary.id(union).filter(|&id| vocabulary.kind(id) != Kind::Control);
                 let join =
-                    |_, _, union: &str| vocabulary.id(union).map(|id| (merge::rank_of_score(scores[id as usize]), id));
+                    |_, _, union: &str| ordinary(union).map(|id| (merge::rank_of_score(scores[id as usize]), id));
                 merger.merge(&marked, vocabulary, join, tokens);
             }
         }
