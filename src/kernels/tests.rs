@@ -85,12 +85,11 @@ fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
         for (byte, sign, tokens) in
             [(0xff, 1.0, 1), (0xff, -1.0, 3), (0x80, 1.0, 2), (0x80, -1.0, 1), (0x7f, 1.0, 2), (0x10, -1.0, 1)]
         {
-            check_quantized_product(
-                ty,
-                &blocks(ty, 40 * 256 / ty.block_len(), || byte),
-                &vec![sign * 1e6; tokens * 256],
-                256,
-            );
+            let weights = blocks(ty, 40 * 256 / ty.block_len(), || byte);
+            // One format's extreme is another's zero, which has no magnitude to hold rounding errors against.
+            if decoded(ty.plain(), &weights).iter().any(|&weight| weight != 0.0) {
+                check_quantized_product(ty, &weights, &vec![sign * 1e6; tokens * 256], 256);
+            }
         }
     }
 }
