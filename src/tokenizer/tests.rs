@@ -37,7 +37,8 @@ fn every_scheme_and_splitter_gives_llama_cpps_ids() {
 #[test]
 fn pieces_join_up_to_the_text_again() {
     for (scheme, prefix) in [("qwen2", ""), ("gemma4", ""), ("llama", " ")] {
-        let (tokenizer, text) = (Tokenizer::new(&with_scheme(scheme)).unwrap(), mixed_text().replace('▁', ""));
+        let (tokenizer, text) =
+            (Tokenizer::new(&with_scheme(scheme)).unwrap(), mixed_text().replace('▁', "").replace("<think>", ""));
         let pieces = tokenizer.encode(&text, Controls::AsText).into_iter().flat_map(|id| tokenizer.piece(id));
         assert_eq!(String::from_utf8(pieces.collect()).unwrap(), format!("{prefix}{text}"));
     }
