@@ -45,12 +45,13 @@ impl Bytes {
     #[allow(unsafe_code)]
     pub fn release(&self) {
         if let Owner::Mapped(map) = &*self.owner {
-            // A fault also maps the pages around it, which may lie in a part that was released before.
-            const FAULT_AROUND: usize = 64 << 10;
-            let start = self.range.start.saturating_sub(FAULT_AROUND);
+            // A fault may map the whole huge page around it, so all of that goes, or the edges would pile up.
+            const HUGE_PAGE: usize = 2 << 20;
+            let start = self.range.start / HUGE_PAGE * HUGE_PAGE;
+            let end = self.range.end.next_multiple_of(HUGE_PAGE).min(map.len());
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // SAFETY: the mapping is read-only and backed by a file, so dropped pages read back the same.
-            let _only_advice = unsafe { map.unchecked_advise_range(advice, start, self.range.end - start) };
+            let _only_advice = unsafe { map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }
