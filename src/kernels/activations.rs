@@ -44,7 +44,7 @@ impl Isa {
         with_simd!(self, |s| {
             for token in 0..x.rows() {
                 for (block, values) in x.row(token).chunks_exact(format.block_len).enumerate() {
-                    let largest = largest_magnitude(s, values);
+                    let largest = largest_magnitude(values);
                     // Anything smaller is as good as zero, and would make the gain overflow.
                     let gain = 127.0 / largest.max(1e-30);
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
@@ -60,7 +60,7 @@ impl Isa {
 
 /// NaN if a value is, so that it reaches the scale and shows in the result.
 #[inline(always)]
-fn largest_magnitude<S: Simd>(_: S, values: &[f32]) -> f32 {
+fn largest_magnitude(values: &[f32]) -> f32 {
     let mut largest = 0;
     for group in values.as_chunks::<32>().0 {
         largest = largest.max(group.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)));

@@ -24,6 +24,7 @@ type I = __m512i;
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    const PAIRS_FOR_MANY: bool = true;
     type F = F;
     type I = I;
     type Mask = __mmask16;

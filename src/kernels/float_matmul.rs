@@ -168,7 +168,7 @@ fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: V
     // SAFETY: every index stays within the shapes that were just asserted.
     unsafe {
         // Four steps to a turn of the loop, since its own instructions compete with the multiplications.
-        let whole = a.columns() / 4 * 4;
+        let whole = if S::UNROLLS_TILE { a.columns() / 4 * 4 } else { 0 };
         for k in (0..whole).step_by(4) {
             for k in [k, k + 1, k + 2, k + 3] {
                 tile_step(s, a, b, k, &mut sums);

@@ -15,7 +15,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512($simd) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, _) => with_simd!(@run $simd, $body),
+            Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) => with_simd!(@run $simd, $body),
         }
     };
     (@run $simd:ident, $body:expr) => {
@@ -46,6 +46,7 @@ mod view;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use crate::quant::TensorType;
 pub(crate) use activations::{ActivationFormat, QuantizedGroup};
 pub(crate) use float_matmul::STRIP;
 pub(crate) use trials::{Levels, Rounding, TRIALS, Trials};
@@ -65,7 +66,7 @@ pub(crate) enum Isa {
     #[cfg(target_arch = "aarch64")]
     Dotprod(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>),
     #[cfg(target_arch = "aarch64")]
-    I8mm(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::I8MM }>),
+    I8mm(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>, neon::Neon<{ neon::I8MM }>),
 }
 
 impl Isa {
@@ -80,7 +81,7 @@ impl Isa {
             sets.extend([
                 Some(Self::Neon(plain)),
                 dotprod.map(|s| Self::Dotprod(plain, s)),
-                i8mm.map(|s| Self::I8mm(plain, s)),
+                dotprod.zip(i8mm).map(|(dotprod, s)| Self::I8mm(plain, dotprod, s)),
             ]);
         }
         sets.into_iter().flatten().collect()
@@ -93,6 +94,17 @@ impl Isa {
             *sets.iter().find(|isa| isa.name() == wanted).unwrap_or(&sets[sets.len() - 1])
         });
         *BEST
+    }
+
+    /// The interleaved form of Q4_0 that llama.cpp uses with this instruction set.
+    pub fn interleaved_layout(self) -> TensorType {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) | Self::Avx512(_) => TensorType::Q4_0_8_8,
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm(..) => TensorType::Q4_0_4_8,
+            _ => TensorType::Q4_0_4_4,
+        }
     }
 
     pub fn name(self) -> &'static str {

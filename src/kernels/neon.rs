@@ -82,6 +82,15 @@ fn zip_halves(a: I, b: I) -> [I; 2] {
     }
 }
 
+/// `vector`, with its origin hidden from the optimizer. That would otherwise shrink a broadcast to half a vector, and
+/// then spend an instruction on moving the upper codes down for each `smlal2`.
+#[inline(always)]
+fn opaque(mut vector: I) -> I {
+    // SAFETY: there is no instruction, so the value stays what it was.
+    unsafe { asm!("/* {:v} */", inout(vreg) vector, options(pure, nomem, nostack, preserves_flags)) };
+    vector
+}
+
 /// Without `sdot`: products gather in 16 bits for as long as they cannot overflow.
 #[inline(always)]
 fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
@@ -90,7 +99,7 @@ fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
     unsafe {
         let (mut totals, mut products) = ([vdupq_n_s32(0); 2], [vdupq_n_s16(0); 2]);
         for i in 0..codes.len() {
-            let (w, a) = (vreinterpretq_s8_u32(codes[i]), vreinterpretq_s8_u32(vdupq_n_u32(activations[i])));
+            let (w, a) = (vreinterpretq_s8_u32(codes[i]), vreinterpretq_s8_u32(opaque(vdupq_n_u32(activations[i]))));
             products = [vmlal_s8(products[0], vget_low_s8(w), vget_low_s8(a)), vmlal_high_s8(products[1], w, a)];
             if (i + 1) % run == 0 || i + 1 == codes.len() {
                 totals = [vpadalq_s16(totals[0], products[0]), vpadalq_s16(totals[1], products[1])];
@@ -104,7 +113,10 @@ fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
 impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
+    const UNROLLS_TILE: bool = false;
     const TOKENS_IN_TWOS: bool = LEVEL == I8MM;
+    const PAIRS_FOR_MANY: bool = LEVEL != PLAIN;
+    const PAIRS_FOR_ONE: bool = LEVEL != PLAIN;
     type F = F;
     type I = I;
     type Mask = I;
@@ -164,6 +176,11 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         fn store_bytes(a: I, to: &mut [i8]) -> () {{
             let bytes: [i8; 8] = bytemuck::cast(vmovn_u16(vcombine_u16(vmovn_u32(a), vdup_n_u16(0))));
             to[..4].copy_from_slice(&bytes[..4]);
+        }}
+        fn settled(a: F) -> F {{
+            let mut a = a;
+            asm!("/* {:v} */", inout(vreg) a, options(nomem, nostack, preserves_flags));
+            a
         }}
         fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
 

@@ -20,42 +20,52 @@ impl Isa {
 
     /// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `ty`.
     pub fn multiply_quantized(self, ty: T, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
-        match self {
-            Isa::Portable(s) => by_type::<_, false>(Pair(s), ty, weights, activations, &mut out),
+        // A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
+        let is_lone = out.rows() == 1;
+        let out = &mut out;
+        match (self, is_lone) {
+            (Isa::Portable(s), _) => by_type::<_, false>(s, ty, weights, activations, out),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon(s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
+            (Isa::Neon(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
             #[cfg(target_arch = "aarch64")]
-            Isa::Dotprod(_, s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
+            (Isa::Neon(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            // `smmla` needs two tokens.
             #[cfg(target_arch = "aarch64")]
-            Isa::I8mm(_, s) => by_tokens(Pair(s), Pair(s), ty, weights, activations, &mut out),
+            (Isa::Dotprod(_, s) | Isa::I8mm(_, s, _), true) => by_type::<_, true>(s, ty, weights, activations, out),
+            #[cfg(target_arch = "aarch64")]
+            (Isa::Dotprod(_, s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            #[cfg(target_arch = "aarch64")]
+            (Isa::I8mm(.., s), false) => by_type::<_, false>(s, ty, weights, activations, out),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(s) => by_tokens(s, s, ty, weights, activations, &mut out),
+            (Isa::Avx2(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(s) => by_tokens(s, Pair(s), ty, weights, activations, &mut out),
+            (Isa::Avx2(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Avx512(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Avx512(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
         }
     }
 }
 
-/// A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
-fn by_tokens(
-    lone: impl Simd,
-    many: impl Simd,
-    ty: T,
-    weights: &[u8],
-    activations: &[QuantizedGroup],
-    out: &mut ViewMut,
-) {
-    match out.rows() {
-        1 => by_type::<_, true>(lone, ty, weights, activations, out),
-        _ => by_type::<_, false>(many, ty, weights, activations, out),
-    }
+/// Whether a strip is two vectors of rows. They share the loads of activations, but need twice the registers.
+const fn in_pairs<S: Simd>(ty: T, is_lone: bool) -> bool {
+    // For a lone token, unpacking is inside the loop, and only the simplest kinds leave enough registers.
+    let unpacks_simply = ty.block_len() == 32 && code_range(ty).top == 15;
+    S::LANES < ty.interleaved_rows() || if is_lone { S::PAIRS_FOR_ONE && unpacks_simply } else { S::PAIRS_FOR_MANY }
 }
 
 fn by_type<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
     macro_rules! for_types {
         ($($name:ident)*) => {
             match ty {
-                $(T::$name => s.run(#[inline(always)] || multiply::<S, LONE>(s, T::$name, weights, activations, out)),)*
+                $(T::$name => s.run(#[inline(always)] || {
+                    if const { in_pairs::<S>(T::$name, LONE) } {
+                        multiply::<_, LONE>(Pair(s), T::$name, weights, activations, out)
+                    } else {
+                        multiply::<_, LONE>(s, T::$name, weights, activations, out)
+                    }
+                }),)*
                 other => unreachable!("{other} has no kernel"),
             }
         };
@@ -68,7 +78,7 @@ struct Products<'a, S: Simd> {
     s: S,
     ty: T,
     sums: &'a mut [S::F],
-    /// The activations of the groups still to come.
+    /// The activations of the groups still to come: one for each token, and for each call of `take` that will follow.
     activations: &'a [QuantizedGroup],
     /// The weights to fetch next, a group's worth at a time.
     ahead: *const u8,
@@ -86,7 +96,8 @@ impl<S: Simd> Sink<S> for Products<'_, S> {
         self.ahead = self.ahead.wrapping_add(group_bytes);
 
         let tokens;
-        (tokens, self.activations) = self.activations.split_at(self.sums.len());
+        // SAFETY: `multiply` unpacks only as many blocks as it has activations for.
+        (tokens, self.activations) = unsafe { self.activations.split_at_unchecked(self.sums.len()) };
         let in_twos = if S::TOKENS_IN_TWOS { tokens.len() / 2 * 2 } else { 0 };
         let (paired, single) = self.sums.split_at_mut(in_twos);
         for (sums, [first, second]) in paired.as_chunks_mut::<2>().0.iter_mut().zip(tokens.as_chunks().0) {
@@ -114,7 +125,7 @@ impl<S: Simd> Sink<S> for Products<'_, S> {
                     total,
                 );
             }
-            *sum = total;
+            *sum = s.settled(total);
         }
     }
 }
@@ -142,8 +153,7 @@ fn multiply<S: Simd, const LONE: bool>(s: S, ty: T, weights: &[u8], activations:
     let blocks = activations.len() / tokens * 32 / ty.block_len();
     let row_bytes = blocks * ty.block_bytes();
     assert!(tokens <= Isa::TOKEN_TILE && weights.len() == out.columns() * row_bytes);
-
-    assert!(S::LANES.is_multiple_of(8) && out.columns().is_multiple_of(ty.interleaved_rows()));
+    assert!([S::LANES, out.columns()].iter().all(|rows| rows.is_multiple_of(ty.interleaved_rows())));
 
     let mut storage = [MaybeUninit::uninit(); Isa::TOKEN_TILE];
     let mut padded;

@@ -15,8 +15,13 @@ pub(super) trait Simd: Copy {
     const LANES: usize;
     /// How many vectors wide a float tile of six rows can be, with all its sums in registers.
     const TILE_VECTORS: usize;
+    /// Whether registers remain for that tile to take four steps at a time.
+    const UNROLLS_TILE: bool = true;
     /// Whether [`Simd::dot_two`] is faster than two of [`Simd::dot`].
     const TOKENS_IN_TWOS: bool = false;
+    /// Whether a quantized product has the registers for two vectors of rows: with many tokens, and with one.
+    const PAIRS_FOR_MANY: bool = false;
+    const PAIRS_FOR_ONE: bool = false;
     /// `LANES` × f32.
     type F: Pod;
     /// `LANES` × 32 bits.
@@ -109,6 +114,13 @@ pub(super) trait Simd: Copy {
 
     /// Fills the first `LANES` of `to`. Each lane fits in a byte.
     fn store_bytes(self, a: Self::I, to: &mut [i8]);
+
+    /// `a`, computed by this point. The compiler would otherwise put off the arithmetic, but not the loads that feed it,
+    /// and run out of registers.
+    #[inline(always)]
+    fn settled(self, a: Self::F) -> Self::F {
+        a
+    }
 
     /// Asks for a cache line. Any address will do.
     #[inline(always)]

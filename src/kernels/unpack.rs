@@ -59,7 +59,7 @@ const fn each_byte(mask: u8) -> u32 {
 impl<S: Simd> Blocks<S> {
     /// # Safety
     /// For as long as the result is used, a block of `ty` is readable at `first + r·stride` for each r below `LANES`.
-    /// For an interleaved type, a whole record is, for each r that starts one; and `LANES` is a multiple of 8.
+    /// For an interleaved type, a whole record is, for each r that starts one; and `LANES` is a multiple of its rows.
     #[inline(always)]
     pub unsafe fn new(s: S, ty: T, first: *const u8, stride: usize) -> Self {
         Self { s, ty, first, stride }
