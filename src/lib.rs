@@ -1,5 +1,9 @@
 //! Converts, quantizes, inspects and validates GGUF language models on the CPU, with llama.cpp's results.
 //!
+//! [`Source`] opens a model from a GGUF file, a checkpoint folder or the Hugging Face Hub. [`quantize`] writes it in
+//! another type, [`evaluate`] measures what that cost, and [`gguf`] reads any GGUF file. Jobs use as many threads as the
+//! current rayon pool has, and tell a [`Progress`] how far they are. The `examples` folder has a program for each.
+//!
 //! ```no_run
 //! use ggmill::quantize::{FileType, Options, quantize};
 //! use ggmill::{Source, evaluate};
@@ -21,12 +25,14 @@ compile_error!("ggmill needs a 64-bit, little-endian Unix system");
 /// The program's entry point. Not part of the library's interface.
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(test, fuzzing))]
+pub mod robustness;
 
 mod calibrate;
+mod inspect;
 
 pub mod evaluate;
 mod generate;
-mod inspect;
 pub mod quantize;
 
 mod edit;
@@ -38,9 +44,10 @@ mod output;
 
 mod source;
 
-mod arch;
 mod ops;
 mod tokenizer;
+
+mod arch;
 
 pub mod gguf;
 mod kernels;
@@ -50,7 +57,10 @@ mod quant;
 mod atomic;
 mod bytes;
 mod error;
+mod isolate;
+mod memory;
 mod progress;
+mod ranges;
 mod text;
 #[cfg(test)]
 #[path = "../tools/toy/mod.rs"]

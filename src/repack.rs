@@ -1,27 +1,14 @@
 //! Moves a model's Q4_0 matrices between the plain layout and the interleaved ones. No value changes.
 
 use crate::error::{Error, Result};
-use crate::kernels::Isa;
+use crate::gguf::FileType;
 use crate::output::Plan;
 use crate::quant::TensorType as T;
 use crate::source::Source;
 
-/// Each layout's name, tensor type and `general.file_type`.
-pub(crate) const LAYOUTS: [(&str, T, u32); 4] =
-    [("plain", T::Q4_0, 2), ("4x4", T::Q4_0_4_4, 33), ("4x8", T::Q4_0_4_8, 34), ("8x8", T::Q4_0_8_8, 35)];
-
 /// What every message about a repacked file says.
 pub(crate) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December 2024, but not in \
     today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
-
-/// The layout that llama.cpp would use on this CPU.
-pub(crate) fn layout_for_this_cpu() -> T {
-    match Isa::best().name() {
-        "avx2" | "avx512" => T::Q4_0_8_8,
-        "i8mm" => T::Q4_0_4_8,
-        _ => T::Q4_0_4_4,
-    }
-}
 
 /// Tensors of Q4_0, by what became of them.
 #[derive(Default)]
@@ -47,11 +34,10 @@ pub(crate) fn arrange(plan: &mut Plan, layout: T) -> Tally {
         (*count, tensor.ty) = (*count + 1, ty);
     }
     // Another label, such as that of a mix with some Q4_0 in it, stays: there would be no way to restore it.
-    let label = plan.metadata.optional::<u32>("general.file_type").ok().flatten();
-    if let Some((.., id)) =
-        LAYOUTS.iter().find(|(_, ty, _)| *ty == layout).filter(|_| LAYOUTS.iter().any(|(.., id)| Some(*id) == label))
-    {
-        plan.metadata.replace("general.file_type", *id);
+    let label = plan.metadata.optional(FileType::KEY).ok().flatten().and_then(FileType::from_id);
+    let is_q4_0 = label.and_then(FileType::id_and_base).is_some_and(|(_, base)| base.plain() == T::Q4_0);
+    if let Some(id) = FileType::id_for(layout).filter(|_| is_q4_0) {
+        plan.metadata.replace(FileType::KEY, id);
     }
     tally
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::arch::Keys;
 use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, alignment};
 use crate::quant::TensorType as T;
+use crate::text;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Runtime {
@@ -35,9 +36,9 @@ impl Runtime {
         let refused = tensors.iter().filter(|&&(name, ty, row_len)| arclight_type(name, ty, row_len) != ty.plain());
         if let Some((first, ty, _)) = refused.clone().next() {
             faults.push(format!(
-                "ArcLight does not load the types of {} tensors, such as {ty} for {first}; make the file again with \
+                "ArcLight does not load the types of {}, such as {ty} for {first}; make the file again with \
                  `ggmill quantize --runtime arclight ORIGINAL OUTPUT Q4_0`",
-                refused.count()
+                text::count(refused.count(), "tensor")
             ));
         }
         if shards > 1 || !arclight_reads_keys(metadata) {

@@ -42,6 +42,11 @@ pub(crate) fn describe_start(bytes: &[u8]) -> String {
     }
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+/// Such as "1 tensor" or "2 tensors".
+pub(crate) fn count(number: usize, singular: &str) -> String {
+    match (number, singular) {
+        (1, _) => format!("1 {singular}"),
+        (_, "matrix") => format!("{number} matrices"),
+        _ => format!("{number} {singular}s"),
+    }
 }

@@ -3,6 +3,9 @@
 use super::{Family, Keys};
 use crate::gguf::{Metadata, Value};
 
+/// Unless more is asked for, the context is at most this: a model's own may need far more memory than its weights.
+const DEFAULT_CONTEXT: usize = 8192;
+
 pub(crate) struct Blueprint {
     pub family: &'static Family,
     pub width: usize,
@@ -86,6 +89,15 @@ impl Blueprint {
             layer.check(&blueprint.layers[layer.cache_layer]).map_err(|problem| format!("layer {index}: {problem}"))?;
         }
         Ok(blueprint)
+    }
+
+    /// The context to run with. As in llama.cpp, asking for 0 gives the model's own.
+    pub fn context_for(&self, asked: Option<usize>) -> usize {
+        match asked {
+            None => self.context.min(DEFAULT_CONTEXT),
+            Some(0) => self.context,
+            Some(context) => context,
+        }
     }
 
     fn read_layers(&mut self, keys: &Keys) -> Result<(), String> {

@@ -14,7 +14,7 @@ mod tensors;
 pub(crate) use blueprint::{Blueprint, Layer, Rope};
 pub(crate) use config::Config;
 pub(crate) use keys::{Keys, NewKeys};
-pub(crate) use tensors::{COMMON_NAMES, layer_of};
+pub(crate) use tensors::{COMMON_NAMES, file_order, layer_of, without_trailing_ones};
 
 /// Which two dimensions of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -35,6 +35,11 @@ pub(crate) fn layer_of(name: &str) -> Option<(usize, &str)> {
     Some((number.parse().ok()?, rest))
 }
 
+/// Sorts tensors as llama-quantize does: those of no layer, then layer by layer, each lot by name.
+pub(crate) fn file_order(name: &str) -> (Option<usize>, String) {
+    (layer_of(name).map(|(layer, _)| layer), name.into())
+}
+
 /// A tensor that a model must, or may, have.
 pub(crate) struct Expected {
     pub name: String,
@@ -65,7 +70,7 @@ impl List {
     }
 }
 
-fn without_trailing_ones(shape: &[usize]) -> &[usize] {
+pub(crate) fn without_trailing_ones(shape: &[usize]) -> &[usize] {
     &shape[..shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1)]
 }
 

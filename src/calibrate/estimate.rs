@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::samples::{CACHE_BUDGET, Paged};
+use super::paged::Paged;
+use super::samples::CACHE_BUDGET;
 use crate::arch::{Blueprint, Layer};
 use crate::error::Result;
-use crate::model::{BATCH, check_memory};
+use crate::model::BATCH;
 use crate::ops::{Pool, Rows};
 use crate::progress::Progress;
-use crate::text;
+use crate::{memory, text};
 
 /// Sampling, two forward passes and the statistics, in forward passes of the original; fitted to SmolLM2.
 const PASSES: f64 = 4.5;
@@ -49,7 +50,7 @@ pub(super) fn announce(
     let output = (blueprint.width * blueprint.vocabulary) as f64;
     let walking = 4.0 * (tokens as f64 * per_token + 5.0 * widest * widest) + 3.0 * (largest_layer + output);
     let bytes = (walking as u64).max(CACHE_BUDGET + original.source.tensor_bytes().min(1 << 30) / 2);
-    check_memory("calibration (--calibration-tokens sets its size)", bytes)?;
+    memory::check_free("calibration (--calibration-tokens sets its size)", bytes)?;
 
     let query = original.model.load_layer(original.source, 0).query;
     let input = Rows::zeros(BATCH, query.columns);

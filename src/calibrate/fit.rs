@@ -10,6 +10,7 @@ use crate::kernels::Isa;
 use crate::ops::{Pool, Rows};
 use crate::output::{Planned, Staged};
 use crate::quant::codes::group_len;
+use crate::ranges;
 
 /// Rows that are rounded together, times their paths: enough to share the reading of the feedback.
 const TILE_PATHS: usize = 96;
@@ -30,13 +31,18 @@ pub(super) struct Matrix<'a> {
     pub rows: Range<usize>,
 }
 
+/// Whether calibration has a say in how a tensor is rounded.
+pub(super) fn improves(tensor: &Planned) -> bool {
+    grids::levels(tensor.ty).is_some() && tensor.is_rounded()
+}
+
 impl Matrix<'_> {
     pub fn is_calibrated(&self) -> bool {
-        grids::levels(self.tensor.ty).is_some() && self.tensor.is_rounded()
+        improves(self.tensor)
     }
 
     fn tiles(&self, rows: usize) -> impl Iterator<Item = Range<usize>> {
-        self.rows.clone().step_by(rows).map(move |first| first..self.rows.end.min(first + rows))
+        ranges::cut(self.rows.clone(), rows)
     }
 
     fn original(&self, rows: Range<usize>) -> Rows {
@@ -49,6 +55,7 @@ impl Matrix<'_> {
 }
 
 /// What the original model had at this point, toward which the matrices can steer back.
+#[derive(Clone, Copy)]
 pub(super) enum Drift<'a> {
     Unknown,
     /// Its inputs to these matrices.
@@ -67,7 +74,6 @@ pub(super) struct Inputs<'a> {
 
 /// What is added to the original weights.
 enum Correction {
-    None,
     /// The weights times the transpose of this.
     Mixing(Rows),
     /// This.
@@ -107,16 +113,12 @@ fn damped(moments: &Rows, damping: f32) -> Vec<f32> {
 
 impl Fitter<'_> {
     /// The inputs' second moments, and their moments with what has drifted (inputs × drift).
-    fn gather(&self, inputs: &Inputs, columns: usize) -> (Rows, Option<Rows>) {
-        let (Drift::Inputs(other) | Drift::Outputs(other)) = inputs.drift else {
-            return (self.moments(inputs, columns, None), None);
-        };
-        let mut cross = Moments::new(columns, other[0].width());
-        (self.moments(inputs, columns, Some((other, &mut cross))), Some(cross.to_rows()))
-    }
-
-    fn moments(&self, inputs: &Inputs, columns: usize, mut cross: Option<(&[Rows], &mut Moments)>) -> Rows {
+    fn gather(&self, inputs: &Inputs, drift: Drift, columns: usize) -> (Rows, Option<Rows>) {
         let mut moments = Moments::symmetric(columns);
+        let mut cross = match drift {
+            Drift::Unknown => None,
+            Drift::Inputs(other) | Drift::Outputs(other) => Some((other, Moments::new(columns, other[0].width()))),
+        };
         for (piece, values) in inputs.values.iter().enumerate() {
             let mut weighted = values.transposed();
             let weights = &inputs.weights[piece];
@@ -127,37 +129,36 @@ impl Fitter<'_> {
                 cross.add(self.pool, &weighted, &other[piece]);
             }
         }
-        moments.to_rows()
+        (moments.to_rows(), cross.map(|(_, cross)| cross.to_rows()))
     }
 
-    /// A share of the ridge regression that would best undo the drift.
-    fn correction(&self, drift: &Drift, moments: &Rows, cross: Option<Rows>, first: &Matrix) -> Option<Correction> {
+    /// A share of the ridge regression that would best undo the drift. `None` if it has no finite solution.
+    fn correction(&self, drift: Drift, moments: &Rows, cross: Rows, first: &Matrix) -> Option<Correction> {
         let diagonal = damped(moments, DRIFT_DAMPING);
-        let mut shortfall = cross?.transposed();
         let factor = Factor::new(diagonal.len(), |a, b| if a == b { diagonal[a] } else { moments.row(a)[b] })?;
         let subtract =
             |wanted: &mut [f32], got: &[f32]| wanted.iter_mut().zip(got).for_each(|(wanted, got)| *wanted -= got);
-        match drift {
-            Drift::Outputs(_) => self.pool.for_each(
-                shortfall.chunks_mut(144 * moments.width()).zip(first.tiles(144)),
-                |(wanted, rows)| {
-                    subtract(wanted, &times_transposed(&first.original(rows), moments));
-                },
-            ),
-            _ => subtract(&mut shortfall, moments),
-        }
-        factor.divide(self.pool, &mut shortfall);
-        shortfall.scale(if matches!(drift, Drift::Outputs(_)) { OUTPUT_DRIFT_SHARE } else { INPUT_DRIFT_SHARE });
-        let correction = if matches!(drift, Drift::Outputs(_)) {
-            Correction::Direct
-        } else {
-            |rows: Rows| Correction::Mixing(rows.transposed())
+        let solve = |mut shortfall: Rows, share: f32| {
+            factor.divide(self.pool, &mut shortfall);
+            shortfall.scale(share);
+            Isa::best().largest_magnitude(&shortfall).is_finite().then_some(shortfall)
         };
-        Isa::best().largest_magnitude(&shortfall).is_finite().then(|| correction(shortfall))
+        let mut shortfall = cross.transposed();
+        drop(cross);
+        if let Drift::Outputs(_) = drift {
+            let tiles = shortfall.chunks_mut(144 * moments.width()).zip(first.tiles(144));
+            self.pool
+                .for_each(tiles, |(wanted, rows)| subtract(wanted, &times_transposed(&first.original(rows), moments)));
+            solve(shortfall, OUTPUT_DRIFT_SHARE).map(Correction::Direct)
+        } else {
+            subtract(&mut shortfall, moments);
+            solve(shortfall, INPUT_DRIFT_SHARE).map(|mixing| Correction::Mixing(mixing.transposed()))
+        }
     }
 
     /// A column whose errors cost much, next to the size of its weights, is scaled up, and so gets more of its block's
-    /// levels. The fourth root of the ratio of cost to mean square gives the least total cost. `channel` maps each column to the one whose scale it must share.
+    /// levels. The fourth root of the ratio of cost to mean square gives the least total cost. `channel` maps each
+    /// column to the one whose scale it must share.
     fn scales(&self, matrices: &[Matrix], costs: &[f32], channel: &dyn Fn(usize) -> usize) -> Vec<f32> {
         let (mut cost, mut power) = (vec![0.0; costs.len()], vec![0.0; costs.len()]);
         costs.iter().enumerate().for_each(|(column, x)| cost[channel(column)] += x);
@@ -193,7 +194,9 @@ impl Fitter<'_> {
         let matrices = Vec::from_iter(matrices.iter().filter(|matrix| matrix.is_calibrated()).cloned());
         let Some(first) = matrices.first() else { return Ok(Fitted { scales: None, fallback: None }) };
         let (columns, tokens) = (first.tensor.origin.row_len(), inputs.values.iter().map(Rows::count).sum::<usize>());
-        let (moments, cross) = self.gather(inputs, columns);
+        // A regression needs at least as many tokens as it has unknowns.
+        let drift = if tokens >= columns { inputs.drift } else { Drift::Unknown };
+        let (moments, cross) = self.gather(inputs, drift, columns);
 
         // The fewer tokens there are for each column, the more of what they show is chance.
         let diagonal = damped(&moments, DAMPING + 0.5 * columns as f32 / tokens.max(1) as f32);
@@ -204,9 +207,7 @@ impl Fitter<'_> {
                 Metric::full(&moments, &diagonal, group_len).ok_or(Fallback::NoFactor)
             }
         };
-        let correction = self
-            .correction(&inputs.drift, &moments, cross.filter(|_| tokens >= columns), first)
-            .unwrap_or(Correction::None);
+        let correction = cross.and_then(|cross| self.correction(drift, &moments, cross, first));
 
         let mut fitted = Fitted { scales: None, fallback: None };
         for len in [32, 16] {
@@ -222,7 +223,7 @@ impl Fitter<'_> {
             fitted.scales.iter().for_each(|scales| metric.rescale(scales));
             let tiles = alike.iter().flat_map(|&matrix| matrix.tiles(96).map(move |rows| (matrix, rows)));
             let written = self.pool.map(tiles, |(matrix, rows)| {
-                self.round_rows(matrix, rows, &correction, fitted.scales.as_deref(), &metric)
+                self.round_rows(matrix, rows, correction.as_ref(), fitted.scales.as_deref(), &metric)
             });
             written.into_iter().collect::<Result<()>>()?;
         }
@@ -233,29 +234,21 @@ impl Fitter<'_> {
         &self,
         matrix: &Matrix,
         rows: Range<usize>,
-        correction: &Correction,
+        correction: Option<&Correction>,
         scales: Option<&[f32]>,
         metric: &Metric,
     ) -> Result<()> {
         let mut weights = matrix.original(rows.clone());
-        let change = match correction {
-            Correction::None => None,
-            Correction::Mixing(mixing) => Some(times_transposed(&weights, mixing)),
-            Correction::Direct(all) => Some(all.select(rows.start - matrix.rows.start..rows.end - matrix.rows.start)),
-        };
+        let change = correction.map(|correction| match correction {
+            Correction::Mixing(mixing) => times_transposed(&weights, mixing),
+            Correction::Direct(all) => all.select(rows.start - matrix.rows.start..rows.end - matrix.rows.start),
+        });
         change.iter().for_each(|change| weights.iter_mut().zip(change.iter()).for_each(|(w, change)| *w += change));
         for (row, scales) in weights.rows_mut().filter_map(|row| Some((row, scales?))) {
             row.iter_mut().zip(scales).for_each(|(w, scale)| *w *= scale);
         }
-        let together = TILE_PATHS.div_ceil(self.paths);
-        let bytes = (0..rows.len()).step_by(together).flat_map(|first| {
-            rounding::round(
-                matrix.tensor.ty,
-                &weights.select(first..rows.len().min(first + together)),
-                metric,
-                self.paths,
-            )
-        });
+        let bytes = ranges::cut(0..rows.len(), TILE_PATHS.div_ceil(self.paths))
+            .flat_map(|together| rounding::round(matrix.tensor.ty, &weights.select(together), metric, self.paths));
         matrix.put(self.staged, rows.start, &Vec::from_iter(bytes))
     }
 }

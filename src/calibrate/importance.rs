@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::samples::{self, Paged, SAMPLE_LEN};
+use super::paged::Paged;
+use super::samples::{self, SAMPLE_LEN};
 use super::stream::{ExpertInputs, Stream};
 use crate::error::{Error, InFile, Result};
 use crate::evaluate;

@@ -1,6 +1,7 @@
 //! Compares models with the original on samples that calibration does not use.
 
-use super::samples::{Paged, SAMPLE_LEN};
+use super::paged::Paged;
+use super::samples::SAMPLE_LEN;
 use crate::error::Result;
 use crate::evaluate::{self, Estimate, Report};
 use crate::model::{Cache, Sequence};

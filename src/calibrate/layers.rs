@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::fit::{Drift, Fallback, Fitter, Inputs, Matrix};
-use super::samples::Paged;
+use super::paged::Paged;
 use super::stream::{ExpertInputs, Stream};
 use crate::error::Result;
 use crate::kernels::Isa;

@@ -11,6 +11,7 @@ mod importance;
 mod judge;
 mod layers;
 mod metric;
+mod paged;
 mod rounding;
 mod samples;
 mod stream;
@@ -28,7 +29,8 @@ use fit::{Fallback, Fitter};
 pub(crate) use importance::importance_matrix;
 use judge::Judge;
 use layers::Walk;
-use samples::{Paged, SAMPLE_LEN};
+use paged::Paged;
+use samples::SAMPLE_LEN;
 
 const SEQUENCE_LEN: usize = 512;
 const HELD_OUT_SAMPLES: usize = 8;
@@ -85,7 +87,7 @@ pub(crate) fn write(
             "--calibrate writes plain layouts; calibrate to Q4_0, then use `ggmill repack`".into(),
         ));
     }
-    if !plan.tensors.iter().any(|tensor| grids::levels(tensor.ty).is_some() && tensor.is_rounded()) {
+    if !plan.tensors.iter().any(fit::improves) {
         return Err(Error::Request(
             "--calibrate has nothing to do: no tensor is rounded to a type that it improves".into(),
         ));

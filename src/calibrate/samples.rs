@@ -1,10 +1,11 @@
 //! Calibration text, written by the model itself, so that no data set is needed.
 
+use super::paged::Paged;
 use crate::error::{Error, InFile, Result};
 use crate::generate::{Sampler, Sampling};
 use crate::kernels::Isa;
-use crate::model::{BATCH, Cache, Model, Sequence};
-use crate::ops::{Pool, Rows};
+use crate::model::{BATCH, Cache, Sequence};
+use crate::ops::Pool;
 use crate::progress::{Progress, Unit};
 use crate::source::Source;
 use crate::tokenizer::{ChatTemplate, Controls, Kind, Message, Token, Tokenizer};
@@ -13,8 +14,6 @@ use crate::tokenizer::{ChatTemplate, Controls, Kind, Message, Token, Tokenizer};
 pub(super) const SAMPLE_LEN: usize = BATCH / 2;
 /// The most memory that the caches of the samples in progress take.
 pub(super) const CACHE_BUDGET: u64 = 512 << 20;
-/// A larger model's layers leave memory after each use.
-const RESIDENT_LIMIT: u64 = 512 << 20;
 
 /// Left alone, a model mostly writes one kind of English. These lead it elsewhere.
 const OPENINGS: &[&str] = &[
@@ -44,38 +43,18 @@ const OPENINGS: &[&str] = &[
     "Los resultados",
 ];
 
-/// Runs a model in memory that does not grow with its number of layers.
-pub(super) struct Paged<'a> {
-    pub source: &'a Source,
-    pub model: Model,
-}
-
-impl<'a> Paged<'a> {
-    pub fn new(source: &'a Source) -> Result<Self> {
-        Ok(Self { source, model: Model::without_layers(source)? })
-    }
-
-    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
-        self.model.forward_with(pool, sequences, |index, run| {
-            run(&self.model.load_layer(self.source, index));
-            if self.source.tensor_bytes() > RESIDENT_LIMIT {
-                self.source.release(Some(index));
-            }
-        })
-    }
-}
-
 /// What sample number `index` starts with: a chat turn, one of the openings, or any token.
 fn opening(index: usize, tokenizer: &Tokenizer, chat: Option<&[Token]>, random: &mut fastrand::Rng) -> Vec<Token> {
     let vocabulary = &tokenizer.vocabulary;
     let mut tokens = Vec::from_iter(tokenizer.leading_token());
-    match (index % 8, chat) {
-        (0, Some(chat)) => tokens = chat.into(),
-        (1 | 4 | 6, _) => tokens
-            .extend(tokenizer.encode(OPENINGS[(index / 8 * 3 + index % 8 / 3) % OPENINGS.len()], Controls::AsText)),
-        _ => {}
+    // Of every eight samples, three take the next of the openings, and one is a chat.
+    let nth_opening = [1, 4, 6].iter().position(|&slot| slot == index % 8).map(|rank| index / 8 * 3 + rank);
+    if let Some(nth) = nth_opening {
+        tokens.extend(tokenizer.encode(OPENINGS[nth % OPENINGS.len()], Controls::AsText));
+    } else if let Some(chat) = chat.filter(|_| index.is_multiple_of(8)) {
+        tokens = chat.into();
     }
-    if !matches!(index % 8, 1 | 4 | 6) || tokens.is_empty() {
+    if nth_opening.is_none() || tokens.is_empty() {
         let mut draws = (0..100).map(|_| random.u32(..vocabulary.len() as Token));
         tokens.push(draws.find(|&id| vocabulary.kind(id) == Kind::Normal).unwrap_or(0));
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Value as Json, json};
 
 use super::Outcome;
+use super::format::quantity;
 use super::options::Numa;
 use super::terminal::{self, Bars};
 use crate::error::Result;
@@ -96,7 +97,7 @@ fn markdown(record: &Json, first: bool) -> String {
     let line = markdown_line([
         record["model_type"].as_str().unwrap_or_default(),
         &text::size(number("model_size") as u64),
-        &terminal::quantity(number("model_n_params") as u64),
+        &quantity(number("model_n_params") as u64),
         "CPU",
         &record["n_threads"].to_string(),
         &(test + &depth),
@@ -112,15 +113,12 @@ fn markdown(record: &Json, first: bool) -> String {
 
 fn csv(record: &Json, first: bool) -> String {
     let fields = Vec::from_iter(record.as_object().into_iter().flatten().filter(|(_, value)| !value.is_array()));
-    let quoted = |value: &Json| {
-        format!("\"{}\"", value.as_str().map_or_else(|| value.to_string(), |text| text.replace('"', "\"\"")))
-    };
-    let header = if first {
-        Vec::from_iter(fields.iter().map(|(name, _)| name.as_str())).join(",") + "\n"
-    } else {
-        String::new()
-    };
-    header + &Vec::from_iter(fields.iter().map(|(_, value)| quoted(value))).join(",") + "\n"
+    let values = fields.iter().map(|(_, value)| value.as_str().map_or_else(|| value.to_string(), String::from));
+    let mut line = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
+    line.write_record(values).expect("writing to memory cannot fail");
+    // As in llama-bench, the names go without quotes.
+    let header = first.then(|| Vec::from_iter(fields.iter().map(|(name, _)| name.as_str())).join(",") + "\n");
+    header.unwrap_or_default() + &String::from_utf8_lossy(&line.into_inner().unwrap_or_default())
 }
 
 impl Args {

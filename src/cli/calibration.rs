@@ -29,10 +29,9 @@ pub(super) struct Flags {
 impl Flags {
     /// `None` without `--calibrate`.
     pub fn settings(&self) -> Result<Option<Settings>> {
-        let read = |path: &PathBuf| {
-            Some(text::read(path))
-                .filter(|text| !text.as_ref().is_ok_and(|text| text.trim().is_empty()))
-                .unwrap_or_else(|| Err(Error::file(path, "it has no text")))
+        let read = |path: &PathBuf| match text::read(path)? {
+            text if text.trim().is_empty() => Err(Error::file(path, "it has no text")),
+            text => Ok(text),
         };
         let text = self.calibration_text.as_ref().map(read).transpose()?;
         Ok(self.calibrate.then_some(Settings {

@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use super::Outcome;
+use super::format::printable;
 use super::options::Threads;
-use super::terminal::{self, Bars, printable};
+use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::inspect::Findings;
 use crate::runtime::Runtime;
+use crate::text;
 
 /// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
 #[derive(clap::Args)]
@@ -27,11 +29,7 @@ impl Args {
         self.threads.apply()?;
         let runtime = self.runtime.map(|name| if name == "arclight" { Runtime::ArcLight } else { Runtime::LlamaCpp });
         let Findings { faults, notes } = Findings::of(&self.file, runtime, &Bars::default())?;
-        let verdict = match faults.len() {
-            0 => "no faults".into(),
-            1 => "1 fault".into(),
-            count => format!("{count} faults"),
-        };
+        let verdict = if faults.is_empty() { "no faults".into() } else { text::count(faults.len(), "fault") };
         let lines = faults
             .iter()
             .map(|fault| format!("fault: {fault}"))

@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use serde_json::{Map, json};
 
-use super::inspect::describe;
+use super::Outcome;
+use super::format::{describe, row, shape, table};
 use super::options::Threads;
-use super::terminal::{self, Bars, row, table};
-use super::{Outcome, written};
+use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::gguf::Value;
 use crate::inspect::{Differences, value_to_json};
 use crate::source::{Source, Tensor};
+use crate::text;
 
 /// Show how two models differ: their keys, and each tensor's type and error
 #[derive(clap::Args)]
@@ -34,7 +35,7 @@ fn text(differences: &Differences) -> String {
     };
     let keys = differences.keys.iter().map(|(key, [a, b])| row![format!("{key:.200}"), value(*a), value(*b)]);
     let side = |tensor: Option<&Tensor>| {
-        tensor.map_or("(absent)".into(), |tensor| format!("{} {}", tensor.ty, written::shape(&tensor.shape)))
+        tensor.map_or("(absent)".into(), |tensor| format!("{} {}", tensor.ty, shape(&tensor.shape)))
     };
     let tensors = differences.tensors.iter().map(|tensor| {
         let errors = tensor.error.map(|error| {
@@ -49,8 +50,11 @@ fn text(differences: &Differences) -> String {
             table("lllrrr", [row!["Tensor", "A", "B", "RMS error", "Relative", "Largest"]].into_iter().chain(tensors))
         }),
         Some(format!(
-            "{key_count} keys and {tensor_count} tensors differ; {} tensors are the same",
-            differences.equal_tensors
+            "{} and {} differ; {} the same",
+            text::count(key_count, "key"),
+            text::count(tensor_count, "tensor"),
+            text::count(differences.equal_tensors, "tensor")
+                + if differences.equal_tensors == 1 { " is" } else { " are" }
         )),
     ];
     Vec::from_iter(sections.into_iter().flatten()).join("\n\n")

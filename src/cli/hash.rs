@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::Outcome;
+use super::format::printable;
 use super::options::Threads;
-use super::terminal::{self, printable};
+use super::terminal;
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::inspect::{Digests, read_manifest};

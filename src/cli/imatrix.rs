@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::Outcome;
+use super::format::printable;
 use super::options::{Compute, Scoring};
-use super::terminal::{self, Bars, printable};
+use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::source::Source;
 use crate::{atomic, calibrate};

@@ -5,17 +5,15 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use regex::Regex;
 
-use super::terminal::{self, Bars, printable, quantity, row, table};
-use super::{Outcome, written};
+use super::Outcome;
+use super::format::{describe, printable, quantity, row, shape, table, type_table};
+use super::terminal::{self, Bars};
 use crate::arch::layer_of;
 use crate::error::{Error, Result};
 use crate::gguf::{TensorInfo, Value};
 use crate::inspect::{self, Contents, Statistics, Summary};
 use crate::source::Source;
 use crate::text;
-
-const SHOWN_ELEMENTS: usize = 5;
-const SHOWN_CHARACTERS: usize = 72;
 
 /// Show what a model holds: summary, metadata and tensors
 #[derive(clap::Args)]
@@ -90,25 +88,7 @@ fn summary_table(summary: &Summary) -> String {
     ];
     let facts = table("ll", lines.into_iter().filter_map(|(label, fact)| Some(row![label, fact?])));
     let gaps = summary.incomplete.iter().map(|gap| format!("\nINCOMPLETE: {}", printable(gap)));
-    format!("{facts}\n{}{}", written::type_table(&summary.types), String::from_iter(gaps))
-}
-
-/// A value on one line, cut short unless `whole`.
-pub(super) fn describe(value: &Value, whole: bool) -> String {
-    match value {
-        Value::Array(array) => {
-            let shown = if whole { array.len() } else { SHOWN_ELEMENTS.min(array.len()) };
-            let quoted = |item: Value| {
-                if item.as_text().is_some() { format!("\"{}\"", describe(&item, whole)) } else { item.to_string() }
-            };
-            let items = array.iter().take(shown).map(quoted).chain((shown < array.len()).then(|| "…".into()));
-            format!("[{}]", Vec::from_iter(items).join(", "))
-        }
-        _ => match value.to_string() {
-            text if whole || text.chars().count() <= SHOWN_CHARACTERS => text,
-            text => format!("{text:.SHOWN_CHARACTERS$}… ({} bytes)", text.len()),
-        },
-    }
+    format!("{facts}\n{}{}", type_table(&summary.types), String::from_iter(gaps))
 }
 
 /// Such as "0-3,5".
@@ -127,7 +107,7 @@ fn tensor_table<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, fold: bool) -
     }
     let lines = lines.into_iter().map(|((_, name, ..), (first, mut layers))| {
         layers.sort_unstable();
-        let (shape, size) = (written::shape(&first.shape), text::size(first.byte_len));
+        let (shape, size) = (shape(&first.shape), text::size(first.byte_len));
         match layers.len() {
             0 | 1 => row![first.name, shape, first.ty, size],
             _ => row![format!("blk.*.{name}"), shape, first.ty, size, format!("layers {}", runs(&layers))],
@@ -201,7 +181,7 @@ impl Args {
             .map(|(label, figure)| row![label.replace('_', " "), short(figure)]);
         terminal::show(table(
             "ll",
-            [row!["tensor", name], row!["shape", written::shape(&tensor.shape)], row!["type", tensor.ty]]
+            [row!["tensor", name], row!["shape", shape(&tensor.shape)], row!["type", tensor.ty]]
                 .into_iter()
                 .chain(figures),
         ))

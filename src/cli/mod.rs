@@ -4,9 +4,12 @@ mod bench;
 mod calibration;
 mod chat;
 mod check;
+mod comparison;
+mod completions;
 mod convert;
 mod diff;
 mod edit;
+mod format;
 mod hash;
 mod imatrix;
 mod inspect;
@@ -19,6 +22,8 @@ mod run;
 mod shards;
 mod signals;
 mod terminal;
+#[cfg(test)]
+mod tests;
 mod tokenize;
 mod validate;
 mod written;
@@ -74,6 +79,7 @@ enum Command {
     Edit(edit::Args),
     Split(shards::Split),
     Merge(shards::Merge),
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -96,6 +102,7 @@ impl Command {
             Self::Edit(args) => args.run(),
             Self::Split(args) => args.run(),
             Self::Merge(args) => args.run(),
+            Self::Completions(args) => args.run(),
         }
     }
 }
@@ -118,7 +125,7 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Rejected) => ExitCode::from(3),
         Err(error) => {
-            terminal::tell(&format!("error: {}", terminal::printable(&error.to_string())));
+            terminal::tell(&format!("error: {}", format::printable(&error.to_string())));
             ExitCode::FAILURE
         }
     }

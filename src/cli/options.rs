@@ -1,6 +1,6 @@
 //! Flags that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::terminal::tell;
 use crate::error::{Error, Result};
@@ -35,6 +35,15 @@ pub(super) struct Text {
 }
 
 impl Text {
+    /// What a report calls the text.
+    pub fn name(&self) -> String {
+        match (self.file.as_deref().and_then(Path::file_name), &self.prompt) {
+            (Some(file), _) => file.display().to_string(),
+            (_, Some(_)) => "the given text".into(),
+            _ => "ggmill's built-in text".into(),
+        }
+    }
+
     /// As in llama.cpp, a file's last line end is not part of its text.
     pub fn read(&self) -> Result<Option<String>> {
         let Some(path) = &self.file else { return Ok(self.prompt.clone()) };
@@ -69,17 +78,11 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
         .ok_or("expected a number, 0 or more")
 }
 
-/// Parses a size in decimal units, as llama-gguf-split does: 500M, 2G.
+/// Parses a size, in decimal units unless it says otherwise, as llama-gguf-split does: 500M, 2G.
 pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
-    let (number, unit) = text
-        .trim_end_matches(['B', 'b'])
-        .split_at(text.find(char::is_alphabetic).unwrap_or(0).min(text.trim_end_matches(['B', 'b']).len()));
-    let unit = ["K", "M", "G", "T"]
-        .iter()
-        .position(|known| known.eq_ignore_ascii_case(unit))
-        .map(|power| 1e3f64.powi(power as i32 + 1));
-    let bytes = non_negative::<f64>(number).ok().zip(unit).map(|(number, unit)| (number * unit) as u64);
-    bytes.filter(|&bytes| bytes > 0).ok_or("expected a size such as 500M or 2G")
+    // A bare number is more likely a forgotten unit than a count of bytes.
+    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes > 0 && text.contains(char::is_alphabetic));
+    bytes.ok_or("expected a size such as 500M or 2G")
 }
 
 /// Threads, for a command that runs a model.

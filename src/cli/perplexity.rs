@@ -10,6 +10,7 @@ use super::terminal::{self, Bars};
 use crate::error::Result;
 use crate::evaluate::{self, Estimate};
 use crate::source::Source;
+use crate::text;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
 #[derive(clap::Args)]
@@ -39,7 +40,8 @@ impl Args {
             )?;
         } else {
             terminal::show(format_args!(
-                "Scored {tokens} tokens in {chunks} chunks\nFinal estimate: PPL = {value:.4} +/- {standard_error:.5}"
+                "Scored {tokens} tokens in {}\nFinal estimate: PPL = {value:.4} +/- {standard_error:.5}",
+                text::count(chunks, "chunk")
             ))?;
         }
         Ok(Outcome::Done)

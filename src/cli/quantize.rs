@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::options::{Scoring, Threads, decimal_size};
+use super::comparison::{Gates, Judged};
+use super::options::{Compute, Scoring, decimal_size};
 use super::terminal::{self, Bars};
-use super::validate::{self, Gates};
 use super::{Outcome, calibration, written, wrong_usage};
 use crate::error::{InFile, Result};
 use crate::model::Model;
@@ -27,12 +27,12 @@ pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
     source: PathBuf,
     /// TYPE is Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, Q6_K, TQ2_0, F32, F16, BF16, COPY,
-    /// Q4_0_4_4, Q4_0_4_8 or Q4_0_8_8, in any
-    /// case, or its id. OUTPUT defaults to ggml-model-TYPE.gguf beside a GGUF, and to NAME-TYPE.gguf here for a checkpoint
+    /// Q4_0_4_4, Q4_0_4_8 or Q4_0_8_8, in any case, or its id. OUTPUT defaults to ggml-model-TYPE.gguf beside a GGUF,
+    /// and to NAME-TYPE.gguf here for a checkpoint
     #[arg(value_name = "[OUTPUT] TYPE [THREADS]", required = true)]
     rest: Vec<PathBuf>,
     #[command(flatten)]
-    threads: Threads,
+    compute: Compute,
     /// Show each tensor's type, the rule behind it and the exact size, and write nothing
     #[arg(long, conflicts_with = "validate")]
     dry_run: bool,
@@ -183,10 +183,11 @@ impl Args {
         Ok(scoring)
     }
 
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(mut self) -> Result<Outcome> {
         let (output, file_type, threads) =
             positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
-        Threads { threads: threads.or(self.threads.threads) }.apply()?;
+        self.compute.threads.threads = threads.or(self.compute.threads.threads);
+        self.compute.apply()?;
         let progress = Bars::default();
         let source = Source::open(&self.source, &progress)?;
         let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
@@ -209,7 +210,7 @@ impl Args {
         let Some(scoring) = scoring else { return Ok(Outcome::Done) };
         terminal::show("")?;
         let models = [Source::open(&files[0], &progress)?];
-        let judged = validate::Judged::new(&source, &models, &scoring, &self.gates, &progress)?;
+        let judged = Judged::new(&source, &models, &scoring, self.scoring.text.name(), &self.gates, &progress)?;
         terminal::show(judged.text())?;
         Ok(judged.outcome())
     }

@@ -6,8 +6,22 @@ use super::options::Threads;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
 use crate::error::Result;
-use crate::repack::{self, LAYOUTS};
+use crate::kernels::Isa;
+use crate::quant::TensorType;
+use crate::repack;
 use crate::source::Source;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Layout {
+    Auto,
+    #[value(name = "4x4")]
+    FourByFour,
+    #[value(name = "4x8")]
+    FourByEight,
+    #[value(name = "8x8")]
+    EightByEight,
+    Plain,
+}
 
 /// Interleave a model's Q4_0 matrices for ARM, or make them plain again
 #[derive(clap::Args)]
@@ -21,8 +35,8 @@ pub(super) struct Args {
     /// The file to write
     output: PathBuf,
     /// Rows × bytes that are interleaved; auto picks for this CPU
-    #[arg(long, default_value = "auto", value_parser = ["auto", "4x4", "4x8", "8x8", "plain"])]
-    layout: String,
+    #[arg(long, default_value = "auto")]
+    layout: Layout,
     #[command(flatten)]
     threads: Threads,
 }
@@ -31,10 +45,13 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
         let progress = Bars::default();
-        let layout = LAYOUTS
-            .iter()
-            .find(|(name, ..)| *name == self.layout)
-            .map_or_else(repack::layout_for_this_cpu, |&(_, ty, _)| ty);
+        let layout = match self.layout {
+            Layout::Auto => Isa::best().interleaved_layout(),
+            Layout::FourByFour => TensorType::Q4_0_4_4,
+            Layout::FourByEight => TensorType::Q4_0_4_8,
+            Layout::EightByEight => TensorType::Q4_0_8_8,
+            Layout::Plain => TensorType::Q4_0,
+        };
         let (plan, tally) = repack::plan(&Source::open(&self.input, &progress)?, layout)?;
         plan.write(&self.output, "Repacking", &progress)?;
         terminal::show(written::files("Wrote", &plan, &self.output)?)?;

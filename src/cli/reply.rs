@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value as Json};
 
+use super::format::printable;
 use super::options::{Compute, non_negative};
 use super::signals::Interruptible;
 use super::terminal::{self, Bars};
@@ -116,6 +117,6 @@ fn harmless(piece: &str) -> String {
     let on_terminal = std::io::stdout().is_terminal();
     piece
         .chars()
-        .map(|c| if on_terminal && !c.is_whitespace() { terminal::printable(&c.to_string()) } else { c.into() })
+        .map(|c| if on_terminal && !c.is_whitespace() { printable(&c.to_string()) } else { c.into() })
         .collect()
 }

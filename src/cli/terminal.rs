@@ -4,9 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::RwLock;
 
-use comfy_table::{CellAlignment, Table};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::format::printable;
 use crate::error::{Doing, Result};
 use crate::progress::{Progress, Unit};
 
@@ -31,42 +31,6 @@ pub(super) fn show_json(json: &serde_json::Value) -> Result<()> {
 /// Writes a line to standard error.
 pub(super) fn tell(line: &str) {
     let _nowhere_to_report = writeln!(std::io::stderr(), "{line}");
-}
-
-/// Text from a file, with whatever could steer a terminal escaped.
-pub(super) fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if steers(c) { c.escape_debug().to_string() } else { c.to_string() }).collect()
-}
-
-/// Columns with no borders. `alignment` has `l` or `r` for each.
-pub(super) fn table<Row: IntoIterator<Item = String>>(alignment: &str, rows: impl IntoIterator<Item = Row>) -> String {
-    let mut table = Table::new();
-    table.load_style(comfy_table::presets::NOTHING);
-    table.add_rows(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(|cell| printable(&cell)))));
-    for (column, side) in table.column_iter_mut().zip(alignment.chars()) {
-        column.set_padding((0, 2)).set_cell_alignment(if side == 'r' {
-            CellAlignment::Right
-        } else {
-            CellAlignment::Left
-        });
-    }
-    table.trim_fmt()
-}
-
-/// A row of a [`table`], from anything that displays.
-macro_rules! row {
-    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
-}
-pub(super) use row;
-
-/// Such as "134.5 M".
-pub(super) fn quantity(count: u64) -> String {
-    match count as f64 {
-        count @ 1e9.. => format!("{:.2} B", count / 1e9),
-        count @ 1e6.. => format!("{:.1} M", count / 1e6),
-        count => count.to_string(),
-    }
 }
 
 /// Shows a job's progress as a bar, if standard error is a terminal.

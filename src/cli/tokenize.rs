@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::Outcome;
+use super::format::printable;
 use super::options::Text;
-use super::terminal::{self, Bars, printable};
+use super::terminal::{self, Bars};
 use crate::error::{InFile, Result};
 use crate::source::Source;
 use crate::text;

@@ -1,9 +1,10 @@
-//! What `convert` and `quantize` say about the file that they write, or would write.
+//! What commands say about the files that they write, or would write.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::terminal::{self, row, table};
+use super::format::{printable, quantity, row, shape, table, type_table};
+use super::terminal;
 use crate::error::Result;
 use crate::inspect::TypeShare;
 use crate::output::{Plan, Shard};
@@ -20,25 +21,6 @@ pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
     }
     let name: String = source.metadata.required("general.name").unwrap_or_default();
     format!("{}-{file_type}.gguf", name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")).into()
-}
-
-pub(super) fn shape(sizes: &[usize]) -> String {
-    sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" × ")
-}
-
-pub(super) fn type_table(shares: &[TypeShare]) -> String {
-    let (weights, _) = TypeShare::totals(shares);
-    let line = |share: &TypeShare| {
-        let percent = 100.0 * share.weights as f64 / weights.max(1) as f64;
-        row![
-            "",
-            share.name,
-            format!("{} tensors", share.tensors),
-            text::size(share.bytes),
-            format!("{percent:.1}% of weights")
-        ]
-    };
-    table("llrrr", shares.iter().map(line))
 }
 
 /// Each tensor's type, with the rule that chose it.
@@ -63,18 +45,20 @@ pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
 /// A line for each file. `verb` says what happens to it, such as "Wrote".
 pub(super) fn files(verb: &str, plan: &Plan, output: &Path) -> Result<String> {
     let line = |shard: &Shard| {
-        let (name, bytes) = (terminal::printable(&shard.path.to_string_lossy()), shard.layout.file_len);
+        let (name, bytes) = (printable(&shard.path.to_string_lossy()), shard.layout.file_len);
         format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes))
     };
     Ok(Vec::from_iter(plan.shards(output)?.iter().map(line)).join("\n"))
 }
 
 pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, ragged }: &Tally) -> Result<()> {
+    let matrices = text::count(*in_layout, "matrix");
     if !layout.is_interleaved() {
-        return terminal::show(format_args!("  {in_layout} tensors are plain Q4_0"));
+        return terminal::show(format_args!("  Plain Q4_0: {matrices}"));
     }
+    let embeddings = text::count(*embeddings, "embedding");
     terminal::show(format_args!(
-        "  {in_layout} matrices are {layout}; left plain: {embeddings} embeddings, {ragged} whose rows do not divide"
+        "  {layout}: {matrices}; left plain: {embeddings}, {ragged} whose rows do not divide"
     ))?;
     terminal::tell(&format!("note: {WHO_OPENS}"));
     Ok(())
@@ -88,7 +72,7 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
     let (weights, bytes) = TypeShare::totals(&shares);
     lines.push(format!(
         "  {} weights at {:.2} bits per weight, from {:.2} in {}",
-        terminal::quantity(weights),
+        quantity(weights),
         8.0 * bytes as f64 / weights.max(1) as f64,
         source.bits_per_weight(),
         text::size(source.file_bytes())
@@ -102,7 +86,8 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
     }
     lines.extend(substituted.into_iter().map(|((wanted, used), (count, share))| {
         let (percent, block) = (100.0 * share as f64 / weights.max(1) as f64, wanted.block_len());
-        format!("  Substituted {used} for {wanted} in {count} tensors ({percent:.1}% of weights): {block} does not divide their rows")
+        let count = text::count(count, "tensor");
+        format!("  Substituted {used} for {wanted} in {count} ({percent:.1}% of weights): {block} does not divide their rows")
     }));
     terminal::show(lines.join("\n"))?;
     recipe.repacked.iter().try_for_each(|(layout, tally)| show_layout(*layout, tally))

@@ -13,9 +13,6 @@ use crate::tokenizer::{Token, Tokenizer};
 pub(crate) use bench::BenchTest;
 pub(crate) use sampler::{Sampler, Sampling};
 
-/// Without `-c`, the context is what the model was trained for, up to this.
-pub(crate) const DEFAULT_CONTEXT: usize = 8192;
-
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ending {
@@ -54,13 +51,8 @@ pub(crate) struct Generator {
 impl Generator {
     pub fn new(source: &Source, context: Option<usize>, sampler: Sampler) -> Result<Self> {
         let model = Model::load(source)?;
-        let context = match context {
-            None => model.blueprint.context.min(DEFAULT_CONTEXT),
-            Some(0) => model.blueprint.context,
-            Some(context) => context,
-        };
-        let (cache, tokenizer) =
-            (Cache::new(&model.blueprint, context)?, Tokenizer::new(&source.metadata).in_file(&source.path)?);
+        let cache = Cache::new(&model.blueprint, model.blueprint.context_for(context))?;
+        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
         Ok(Self { model, tokenizer, pool: Pool::like_rayon(), cache, history: Vec::new(), sampler })
     }
 

@@ -1,6 +1,7 @@
 //! The GGUF container: typed metadata, followed by aligned tensors.
 
 pub(crate) mod cursor;
+pub(crate) mod file_type;
 mod header;
 mod metadata;
 mod reader;
@@ -8,6 +9,7 @@ mod reader;
 mod tests;
 mod value;
 
+pub(crate) use file_type::FileType;
 pub(crate) use header::{DEFAULT_ALIGNMENT, Layout, alignment};
 pub use metadata::Metadata;
 pub use reader::{Gguf, TensorInfo};

@@ -87,6 +87,12 @@ pub struct Gguf {
     pub(crate) tensors: Vec<TensorInfo>,
 }
 
+impl std::fmt::Debug for Gguf {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Gguf").field("version", &self.version).field("tensors", &self.tensors).finish_non_exhaustive()
+    }
+}
+
 impl Gguf {
     /// Opens a file and checks its structure. No tensor data is read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {

@@ -15,7 +15,6 @@ use crate::runtime::Runtime;
 use crate::source::{Source, Tensor};
 use crate::tokenizer::{ChatTemplate, Message, Tokenizer};
 
-#[derive(Default)]
 pub(crate) struct Findings {
     pub faults: Vec<String>,
     /// What could not be checked, and what is odd but works.
@@ -25,31 +24,49 @@ pub(crate) struct Findings {
 impl Findings {
     /// Fails only if the file cannot be read at all.
     pub fn of(path: &Path, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
-        let mut findings = Self::default();
         let contents = match Contents::open(path, progress) {
             Err(error @ Error::File { .. }) if path.exists() => {
-                return Ok(Self { faults: vec![error.to_string()], ..findings });
+                return Ok(Self { faults: vec![error.to_string()], notes: Vec::new() });
             }
             other => other?,
         };
-        findings.faults.extend(contents.gaps.iter().cloned());
-        findings.check_model(&contents);
-        findings.check_vocabulary(&contents);
+        let mut findings = Self::in_headers(&contents, runtime);
         if contents.gaps.is_empty() {
             match Source::open(path, &()) {
-                Ok(source) => findings.faults.par_extend(source.tensors.par_iter().filter_map(non_finite)),
+                Ok(source) => findings.faults.par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
                 Err(error) => findings.faults.push(error.to_string()),
             }
         }
+        Ok(findings)
+    }
+
+    pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
+        let mut findings = Self { faults: contents.gaps.clone(), notes: Vec::new() };
+        findings.check_model(contents);
+        findings.check_vocabulary(contents);
         if let Some(runtime) = runtime {
             let tensors = Vec::from_iter(
                 contents.tensors().map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
             );
-            let (faults, note) = runtime.objections(path, &contents.first().metadata, &tensors, contents.shards.len());
+            let (faults, note) =
+                runtime.objections(&contents.path, &contents.first().metadata, &tensors, contents.shards.len());
             findings.faults.extend(faults);
             findings.notes.extend(note.map(String::from));
         }
-        Ok(findings)
+        findings
+    }
+
+    /// The first value or scale that is not finite.
+    pub fn in_weights(tensor: &Tensor) -> Option<String> {
+        // A tensor of an unknown type has no rows to look at.
+        let place = tensor.runs_of_rows().take_while(|_| tensor.ty.is_known()).find_map(|rows| {
+            let bytes = tensor.encoded_rows(rows.clone());
+            let found = quant::first_non_finite(tensor.ty, &bytes);
+            bytes.release();
+            found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
+        })?;
+        let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
+        Some(format!("tensor {} has {what} that is NaN or infinite, first at {place}", tensor.name))
     }
 
     fn check_model(&mut self, contents: &Contents) {
@@ -88,31 +105,15 @@ impl Findings {
                 in_range.remove(key);
             }
         }
-        match Tokenizer::new(&in_range) {
-            Ok(tokenizer) => self.faults.extend(render_template(metadata, &tokenizer).err()),
-            Err(problem) if problem.contains("is not supported") => {
-                self.notes.push(format!("{problem}; so the template was not checked"))
-            }
-            Err(problem) => self.faults.push(problem),
+        match Tokenizer::unsupported(metadata) {
+            Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
+            None => self.faults.extend(render_template(&in_range).err()),
         }
     }
 }
 
-fn render_template(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<(), String> {
+fn render_template(metadata: &Metadata) -> Result<(), String> {
+    let tokenizer = Tokenizer::new(metadata)?;
     let turns = ["user", "assistant", "user"].map(|role| Message::new(role, "Hello"));
-    ChatTemplate::of(metadata)?.map_or(Ok(()), |template| template.render(tokenizer, &turns, true).map(drop))
-}
-
-fn non_finite(tensor: &Tensor) -> Option<String> {
-    let (rows, step) = (tensor.row_count(), ((1 << 20) / tensor.row_len().max(1)).max(1).next_multiple_of(8));
-    let place = (0..rows).step_by(step).take(if tensor.ty.is_known() { tensor.weight_count() } else { 0 }).find_map(
-        |first| {
-            let bytes = tensor.encoded_rows(first..rows.min(first + step));
-            let found = quant::first_non_finite(tensor.ty, &bytes);
-            bytes.release();
-            found.map(|at| tensor.position(first * tensor.row_len() + at))
-        },
-    )?;
-    let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
-    Some(format!("tensor {} has {what} that is NaN or infinite, first at {place}", tensor.name))
+    ChatTemplate::of(metadata)?.map_or(Ok(()), |template| template.render(&tokenizer, &turns, true).map(drop))
 }

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, TensorInfo};
-use crate::text;
+use crate::{ranges, text};
 
 pub(crate) struct Digests {
     /// Each tensor's name and digest, in the order of the file.
@@ -21,12 +21,12 @@ fn digest(gguf: &Gguf, tensors: &[TensorInfo]) -> String {
     const STEP: usize = 4 << 20;
     let mut digest = Sha256::new();
     for data in tensors.iter().map(|tensor| gguf.data(tensor)) {
-        for part in (0..data.len()).step_by(STEP).map(|start| data.slice(start..data.len().min(start + STEP))) {
+        for part in ranges::cut(0..data.len(), STEP).map(|part| data.slice(part)) {
             digest.update(&*part);
             part.release();
         }
     }
-    text::hex(&digest.finalize())
+    hex::encode(digest.finalize())
 }
 
 impl Digests {

@@ -6,8 +6,6 @@ mod hash;
 mod json;
 mod statistics;
 mod summary;
-#[cfg(test)]
-mod tests;
 
 use std::path::{Path, PathBuf};
 

@@ -6,11 +6,9 @@ use serde::Serialize;
 
 use super::Contents;
 use crate::arch::{Blueprint, Keys};
-use crate::generate::DEFAULT_CONTEXT;
-use crate::gguf::Value;
+use crate::gguf::{FileType, Value};
 use crate::model::Cache;
 use crate::quant::TensorType;
-use crate::quantize::FileType;
 use crate::tokenizer::ChatTemplate;
 
 /// The tensors of one type.
@@ -97,9 +95,7 @@ impl Summary {
         let active =
             number("expert_count").zip(number("expert_used_count")).filter(|&(count, used)| 0 < used && used <= count);
         let memory = Blueprint::read(metadata).ok().map(|blueprint| {
-            let context = context.map_or(blueprint.context.min(DEFAULT_CONTEXT), |asked| {
-                if asked == 0 { blueprint.context } else { asked }
-            });
+            let context = blueprint.context_for(context);
             let kv_cache_bytes = Cache::bytes(&blueprint, context);
             Memory { context, kv_cache_bytes, total_bytes: tensor_bytes.saturating_add(kv_cache_bytes) }
         });

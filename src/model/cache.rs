@@ -3,8 +3,8 @@
 use crate::arch::Blueprint;
 use crate::error::{Error, Result};
 use crate::kernels::STRIP;
+use crate::memory;
 use crate::ops::{CacheShape, LayerCache};
-use crate::text;
 
 /// The most tokens of one sequence in one pass. More would not be faster, and would need larger buffers.
 pub(crate) const BATCH: usize = 256;
@@ -18,21 +18,6 @@ pub(crate) struct Cache {
     pub(super) reached: usize,
     context: usize,
     slides: bool,
-}
-
-/// Refuses `bytes` if the machine, or the container, does not have them free.
-pub(crate) fn check_memory(what: &str, bytes: u64) -> Result<()> {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let free = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.available_memory());
-    if free > 0 && bytes > free {
-        return Err(Error::Request(format!(
-            "{what} needs {} of memory, but {} is available",
-            text::size(bytes),
-            text::size(free)
-        )));
-    }
-    Ok(())
 }
 
 impl Cache {
@@ -54,7 +39,7 @@ impl Cache {
     }
 
     pub fn new(blueprint: &Blueprint, context: usize) -> Result<Self> {
-        check_memory(
+        memory::check_free(
             &format!("a context of {context} tokens (set a smaller one with -c)"),
             Self::bytes(blueprint, context),
         )?;

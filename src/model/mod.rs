@@ -7,7 +7,7 @@ mod forward;
 mod tests;
 mod weights;
 
-pub(crate) use cache::{BATCH, Cache, check_memory};
+pub(crate) use cache::{BATCH, Cache};
 pub(crate) use feed_forward::Routing;
 pub(crate) use forward::{Batch, Sequence};
 pub(crate) use weights::{FeedForward, LayerWeights, Model};

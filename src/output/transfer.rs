@@ -6,6 +6,7 @@ use super::Planned;
 use crate::error::Result;
 use crate::kernels::Isa;
 use crate::quant::{self, F16_LIMIT, TensorType};
+use crate::ranges::cut;
 
 /// Large enough that system calls cost little, and small enough that a piece's output is still in the cache when it is
 /// written.
@@ -37,20 +38,11 @@ pub(super) fn check(tensor: &Planned) -> Result<()> {
     if is_copy(tensor) { Ok(()) } else { tensor.origin.check_readable() }
 }
 
-fn cut(whole: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Send {
-    whole.clone().step_by(step).map(move |start| start..whole.end.min(start + step))
-}
-
 pub(super) fn pieces(tensor: &Planned) -> Box<dyn Iterator<Item = Piece> + Send> {
     let origin = &tensor.origin;
     if is_copy(tensor) || origin.weight_count() == 0 {
-        return Box::new(
-            cut(
-                0..tensor.byte_len() as usize,
-                tensor.ty.bytes_for(PIECE_WEIGHTS).max(tensor.ty.block_bytes().max(1) << 12),
-            )
-            .map(Piece::Copy),
-        );
+        let step = tensor.ty.bytes_for(PIECE_WEIGHTS).max(tensor.ty.block_bytes().max(1) << 12);
+        return Box::new(cut(0..tensor.byte_len() as usize, step).map(Piece::Copy));
     }
     let rows = rows_for(PIECE_WEIGHTS, tensor);
     Box::new(

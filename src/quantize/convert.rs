@@ -1,7 +1,8 @@
 //! The types that llama.cpp's converter gives a checkpoint's tensors, which are simpler than the quantizer's mix.
 
-use super::planner::{Choice, Recipe};
-use super::{FileType, is_embedding, ternary};
+use super::chooser::Choice;
+use super::mix::is_embedding;
+use super::{FileType, Recipe, ternary};
 use crate::error::{Error, Result};
 use crate::output::{Plan, Planned};
 use crate::quant::TensorType as T;

@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::mix::is_embedding;
 use crate::bytes::Bytes;
 use crate::error::{InFile, Result};
 use crate::gguf::cursor::Cursor;
 use crate::gguf::{Gguf, Metadata};
+use crate::output::Planned;
+use crate::progress::Progress;
 use crate::quant::{self, TensorType};
+use crate::text;
 
 pub(crate) const SUMS_SUFFIX: &str = ".in_sum2";
 pub(crate) const COUNTS_SUFFIX: &str = ".counts";
@@ -99,6 +103,42 @@ impl Imatrix {
             return Err(format!("no entry's name contains {part:?}"));
         }
         self.entries.retain(|name, _| parts.is_empty() || parts.iter().any(|part| name.contains(part)) == keep);
+        Ok(())
+    }
+
+    /// Gives the tensors their entries. It compares all names and widths first, so that no run stops halfway.
+    pub fn attach(&self, tensors: &mut [Planned], progress: &dyn Progress) -> Result<(), String> {
+        let (mut covered, mut missing) = (0, Vec::new());
+        for tensor in tensors.iter_mut().filter(|tensor| quant::uses_importance(tensor.ty) && tensor.is_rounded()) {
+            let origin = &tensor.origin;
+            let needed = origin.weight_count() / origin.matrix_rows().max(1);
+            match self.entries.get(&origin.name) {
+                Some(values) if values.len() == needed => {
+                    tensor.importance = Some(values.clone());
+                    covered += 1;
+                }
+                // llama-imatrix collects nothing for these unless it is asked to.
+                _ if is_embedding(&origin.name) => {}
+                None if origin.name == "output.weight" => {}
+                None => missing.push(&origin.name),
+                Some(values) => {
+                    return Err(format!(
+                        "it has {} values for {}, which needs {needed}; it was made for another model",
+                        values.len(),
+                        origin.name
+                    ));
+                }
+            }
+        }
+        match (covered, &missing[..]) {
+            (0, []) => progress.note("the importance matrix has no effect on these types"),
+            (_, []) => {}
+            _ => progress.note(&format!(
+                "the importance matrix covers {covered} of {} tensors; rounded without it: {}",
+                covered + missing.len(),
+                text::some_of(&missing)
+            )),
+        }
         Ok(())
     }
 

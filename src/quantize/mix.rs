@@ -46,7 +46,7 @@ pub(super) fn is_quantizable(tensor: &Tensor) -> bool {
         && !time_mix.is_some_and(|kind| KEPT_TIME_MIXES.contains(&kind))
 }
 
-pub(crate) fn is_embedding(name: &str) -> bool {
+pub(super) fn is_embedding(name: &str) -> bool {
     matches!(name, "token_embd.weight" | "per_layer_token_embd.weight")
 }
 

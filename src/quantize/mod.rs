@@ -1,7 +1,7 @@
 //! Converting and quantizing: a source becomes a GGUF of the types that llama.cpp's tools would choose.
 
+mod chooser;
 mod convert;
-mod file_type;
 pub(crate) mod imatrix;
 mod mix;
 pub(crate) mod overrides;
@@ -12,14 +12,13 @@ mod ternary;
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
+pub use crate::gguf::file_type::FileType;
 use crate::output::Sharding;
 use crate::progress::Progress;
 use crate::quant::TensorType;
 use crate::source::Source;
 pub(crate) use convert::{conversion, natural_type};
-pub use file_type::FileType;
 pub(crate) use imatrix::Imatrix;
-pub(crate) use mix::is_embedding;
 use overrides::{KeyOverride, TypeRule};
 pub(crate) use planner::Recipe;
 

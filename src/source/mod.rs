@@ -26,6 +26,12 @@ pub struct Source {
     positions: HashMap<String, usize>,
 }
 
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Source").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
 impl Source {
     /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, or a Hugging Face Hub name such as
     /// `HuggingFaceTB/SmolLM2-135M-Instruct`, which is fetched into the standard cache. An existing path always wins.

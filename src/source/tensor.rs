@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::checkpoint::fp8::Fp8;
+use crate::arch::without_trailing_ones;
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::kernels::Isa;
 use crate::quant::{self, TensorType};
+use crate::ranges;
 
 #[derive(Clone)]
 pub(super) enum Encoding {
@@ -94,8 +96,10 @@ impl Tensor {
 
     /// The shape without its trailing sizes of 1.
     pub fn trimmed_shape(&self) -> Vec<usize> {
-        let rank = self.shape.iter().rposition(|&size| size != 1).map_or(1, |last| last + 1);
-        if self.shape.is_empty() { vec![1] } else { self.shape[..rank].to_vec() }
+        match without_trailing_ones(&self.shape) {
+            [] => vec![1],
+            shape => shape.into(),
+        }
     }
 
     pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
@@ -162,13 +166,17 @@ impl Tensor {
 
     /// All values, a few rows at a time, in memory that does not grow with the tensor.
     pub fn runs_of_values(&self) -> impl Iterator<Item = Vec<f32>> {
-        let (step, rows) =
-            ((1 << 18) / self.row_len().max(1) + 1, if self.row_len() == 0 { 0 } else { self.row_count() });
-        (0..rows).step_by(step).map(move |start| {
-            let values = self.values(start..rows.min(start + step));
-            self.release(start..rows.min(start + step));
+        self.runs_of_rows().map(|rows| {
+            let values = self.values(rows.clone());
+            self.release(rows);
             values
         })
+    }
+
+    /// All rows, in runs of bounded size that split no interleaved record.
+    pub fn runs_of_rows(&self) -> impl Iterator<Item = Range<usize>> {
+        let rows = if self.row_len() == 0 { 0 } else { self.row_count() };
+        ranges::cut(0..rows, ((1 << 18) / self.row_len().max(1) + 1).next_multiple_of(self.ty.interleaved_rows()))
     }
 
     /// `rows` in the tensor's own type, with no copy where the file allows.

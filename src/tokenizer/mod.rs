@@ -33,6 +33,28 @@ pub(crate) enum Controls {
 /// The rank of each pair of tokens that merge, and the token that they make.
 type Merges = FxHashMap<(Token, Token), (u32, Token)>;
 
+/// The scheme that a file names, before its tables are read.
+enum Named {
+    SentencePiece,
+    BytePairs(&'static splitter::Rule),
+    CharacterPairs,
+}
+
+impl Named {
+    /// The outer error is a damaged key; the inner one, a name that ggmill does not know.
+    fn read(metadata: &Metadata) -> Result<Result<Self, String>, String> {
+        Ok(match metadata.required::<String>("tokenizer.ggml.model")?.as_str() {
+            "llama" => Ok(Self::SentencePiece),
+            "gpt2" => {
+                let splitter: Option<String> = metadata.optional("tokenizer.ggml.pre")?;
+                splitter::Rule::named(splitter.as_deref().unwrap_or("default")).map(Self::BytePairs)
+            }
+            "gemma4" => Ok(Self::CharacterPairs),
+            other => Err(format!("the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4")),
+        })
+    }
+}
+
 enum Scheme {
     /// Joins the neighbours whose union has the best score.
     SentencePiece { scores: Vec<f32>, space_prefix: bool },
@@ -57,8 +79,8 @@ enum Fragment<'a> {
 impl Tokenizer {
     pub fn new(metadata: &Metadata) -> Result<Self, String> {
         let mut vocabulary = Vocabulary::read(metadata)?;
-        let scheme = match metadata.required::<String>("tokenizer.ggml.model")?.as_str() {
-            "llama" => {
+        let scheme = match Named::read(metadata)?? {
+            Named::SentencePiece => {
                 let mut scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
                 scores.resize(vocabulary.len(), 0.0);
                 vocabulary.adds_bos.get_or_insert(true);
@@ -66,24 +88,16 @@ impl Tokenizer {
                 let space_prefix = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
                 Scheme::SentencePiece { scores, space_prefix }
             }
-            "gpt2" => {
-                let rule = splitter::Rule::named(
-                    &metadata.optional("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned()),
-                )?;
+            Named::BytePairs(rule) => {
                 vocabulary.adds_bos.get_or_insert(rule.adds_bos);
                 Scheme::BytePairs { merges: vocabulary.read_merges(metadata)?, splitter: Splitter::new(rule) }
             }
-            "gemma4" => {
+            Named::CharacterPairs => {
                 vocabulary.adds_bos = Some(true);
                 Scheme::CharacterPairs {
                     merges: vocabulary.read_merges(metadata)?,
                     splitter: Splitter::new(&splitter::LINES),
                 }
-            }
-            other => {
-                return Err(format!(
-                    "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4"
-                ));
             }
         };
         let mut specials: Vec<_> = (0..vocabulary.len() as Token)
@@ -92,6 +106,11 @@ impl Tokenizer {
             .collect();
         specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
         Ok(Self { vocabulary, scheme, specials })
+    }
+
+    /// Why a vocabulary that may well be sound cannot be used here, if that is so.
+    pub fn unsupported(metadata: &Metadata) -> Option<String> {
+        Named::read(metadata).ok()?.err()
     }
 
     /// The token that a text begins with, if the vocabulary asks for one.

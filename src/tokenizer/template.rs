@@ -2,17 +2,19 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::{Environment, ErrorKind, Template, Value};
 use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{Controls, Kind, Token, Tokenizer};
 use crate::gguf::Metadata;
+use crate::isolate::{self, Limits};
+use crate::text;
 
-/// Instructions that one rendering may run. Real templates need a few hundred for each message.
+/// Steps that one rendering may take; making 64 bytes is a step too. Real templates need a few hundred for each message.
 const FUEL: u64 = 2_000_000;
-/// Bytes that one rendering may write.
-const MAX_OUTPUT: usize = 64 << 20;
+/// For what the engine does not count, such as printing a list that holds itself.
+const LIMITS: Limits = Limits { cpu_seconds: 3, bytes: 512 << 20 };
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Message {
@@ -27,7 +29,7 @@ impl Message {
 }
 
 pub(crate) struct ChatTemplate {
-    environment: Environment<'static>,
+    source: String,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
 }
@@ -41,21 +43,21 @@ impl ChatTemplate {
     }
 
     pub fn new(source: &str) -> Result<Self, String> {
-        let mut environment = Environment::new();
-        environment
-            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(describe)?);
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
-        environment.add_function("strftime_now", |format: String| {
-            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
-        });
-        environment.add_filter("tojson", to_json);
         // `generation` blocks only mark the assistant's words for training.
         let marker = regex::Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("the pattern is valid");
-        let source = marker.replace_all(source, "${1}${2}with${3}").into_owned();
-        environment.add_template_owned("chat", source).map_err(describe)?;
-        Ok(Self { environment, variables: Map::new() })
+        let template = Self { source: marker.replace_all(source, "${1}${2}with${3}").into(), variables: Map::new() };
+        template.compile_and(|_| Ok(String::new())).map(|_| template)
+    }
+
+    /// A template is a program from an untrusted file, so it is compiled and run in a process of its own.
+    fn compile_and(&self, job: impl FnOnce(Template) -> Result<String, minijinja::Error>) -> Result<String, String> {
+        let now = jiff::ZonedDateTime::now();
+        let work = || environment(now).and_then(|engine| job(engine.template_from_named_str("chat", &self.source)?));
+        let answer = isolate::run(LIMITS, || work().map_err(describe));
+        answer.map_err(|error| format!("cannot start a process for the chat template: {error}"))?.unwrap_or_else(|| {
+            let (seconds, memory) = (LIMITS.cpu_seconds, text::size(LIMITS.bytes));
+            Err(format!("the chat template nests without end, or needs more than {seconds} seconds or {memory}"))
+        })
     }
 
     /// With `open_reply`, the text ends where the assistant is to speak.
@@ -67,10 +69,7 @@ impl ChatTemplate {
         context.insert("add_generation_prompt".into(), json!(open_reply));
         context.insert("bos_token".into(), spelling(vocabulary.bos));
         context.insert("eos_token".into(), spelling(vocabulary.eos));
-        let template = self.environment.get_template("chat").map_err(describe)?;
-        let mut output = Limited(Vec::new());
-        template.render_captured_to(Serde(&context), &mut output).map_err(describe)?;
-        Ok(String::from_utf8_lossy(&output.0).into_owned())
+        self.compile_and(|template| template.render(Serde(&context)))
     }
 
     /// The tokens of a conversation, up to where the assistant replies. What the messages say is never a control token.
@@ -90,19 +89,17 @@ impl ChatTemplate {
     }
 }
 
-struct Limited(Vec<u8>);
-
-impl std::io::Write for Limited {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT {
-            return Err(std::io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
+/// The engine, with what transformers adds to Jinja.
+fn environment<'source>(now: jiff::ZonedDateTime) -> Result<Environment<'source>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
+    environment
+        .add_function("strftime_now", move |format: String| jiff::fmt::strtime::format(format, &now).map_err(failure));
+    environment.add_filter("tojson", to_json);
+    Ok(environment)
 }
 
 fn failure(reason: impl ToString) -> minijinja::Error {
@@ -112,7 +109,6 @@ fn failure(reason: impl ToString) -> minijinja::Error {
 fn describe(error: minijinja::Error) -> String {
     match error.kind() {
         ErrorKind::OutOfFuel => format!("the chat template does not finish within {FUEL} steps"),
-        ErrorKind::WriteFailure => format!("the chat template writes more than {MAX_OUTPUT} bytes"),
         _ => format!("the chat template fails: {error}"),
     }
 }

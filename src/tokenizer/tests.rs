@@ -64,11 +64,29 @@ fn templates_render_as_in_python_and_within_limits() {
     let render =
         |source: &str| ChatTemplate::new(source)?.render(&tokenizer, &[Message::new("user", " <é>,\n ")], true);
     assert_eq!(render("{{ messages | tojson }}").unwrap(), r#"[{"role": "user", "content": " <é>,\n "}]"#);
+    assert_eq!(render("{{ {'a': ['\\t']} | tojson(indent=2) }}").unwrap(), "{\n  \"a\": [\n    \"\\t\"\n  ]\n}");
     assert_eq!(render("  {% generation %}\n{{ messages[0].content.strip() }}{% endgeneration %}").unwrap(), "<é>,");
     assert_eq!(render("{{ strftime_now('%Y') }}").unwrap().len(), 4);
-    assert!(
-        render("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}")
-            .unwrap_err()
-            .contains("steps")
-    );
+    let doubling = |start| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for _ in range(64) %}}{{% set n.x = n.x + n.x %}}{{% endfor %}}{{{{ n.x }}}}"
+        )
+    };
+    for greedy in [
+        "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+        "{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}",
+        &doubling("'x'"),
+        "{{ ('x' * 99999).replace('x', 'x' * 99999) }}",
+        "{{ ('x' * 99999).join(['x'] * 99999) }}",
+    ] {
+        assert!(render(greedy).unwrap_err().contains("steps"), "{greedy}");
+    }
+    for uncounted in [
+        &doubling("[1]"),
+        "{% set n = namespace() %}{% set n.x = n %}{{ n }}",
+        "{{ (['x' * 99999] * 99999) | tojson }}",
+        &format!("{{{{ a{} }}}}", "+a".repeat(1_000_000)),
+    ] {
+        assert!(render(uncounted).unwrap_err().contains("the chat template"), "{uncounted:.80}");
+    }
 }

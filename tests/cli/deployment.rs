@@ -46,7 +46,11 @@ fn results_across_numa_nodes_equal_those_without() {
         sandbox.write(&format!("nodes/node{node}/cpulist"), format!("{cpus}\n"));
     }
     let run = |arguments: &str| Output::of(sandbox.command(arguments).env("GGMILL_NODES_DIR", "nodes"));
-    for command in ["validate q.gguf --base toy.gguf -c 64 --chunks 1 --json", "run -m q.gguf -p hi -n 5 -s 1"] {
+    for command in [
+        "validate q.gguf --base toy.gguf -c 64 --chunks 1 --json",
+        "run -m q.gguf -p hi -n 5 -s 1",
+        "quantize --validate -c 64 --chunks 1 toy.gguf again.gguf Q4_0",
+    ] {
         let spread = run(&format!("{command} --numa tp --nodes 2 --print-binding"));
         assert_mentions(&spread.err, &["node 0: ", "part 1 of 2", "node 2: ", "part 2 of 2"]);
         assert_eq!((spread.status, spread.out), (0, sandbox.ok(&format!("{command} --numa none")).out));

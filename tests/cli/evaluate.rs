@@ -72,3 +72,60 @@ fn unusable_texts_and_pairs_are_explained() {
     sandbox.checkpoint("other", "ernie4_5", json!({}));
     sandbox.refuses(1, "validate other --base toy.gguf", &["other", "vocabulary differs", "token 0"]);
 }
+
+/// A file name that is markup in both Markdown and SVG.
+const AWKWARD: &str = "_a|<b>&amp;*c*`d`[e](f)\\~g~_.gguf";
+
+fn compared() -> Sandbox {
+    let sandbox = Sandbox::llama();
+    std::fs::create_dir(sandbox.path("private")).unwrap();
+    sandbox.ok(&format!("quantize toy.gguf private/{AWKWARD} Q4_0"));
+    sandbox.ok("quantize toy.gguf toy-Q8_0.gguf Q8_0");
+    sandbox
+}
+
+#[test]
+fn markdown_is_one_table_whose_names_stay_text() {
+    use pulldown_cmark::{Event, Options, Parser, Tag};
+    let (sandbox, command) = (compared(), format!("validate private/{AWKWARD} toy-Q8_0.gguf --base toy --chunks 1"));
+    let markdown = sandbox.ok(&format!("{command} --markdown")).out;
+    let mut cells = Vec::new();
+    for event in Parser::new_ext(&markdown, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH) {
+        match event {
+            Event::Start(Tag::TableCell | Tag::Paragraph) => cells.push(String::new()),
+            Event::Text(text) => cells.last_mut().unwrap().push_str(&text),
+            Event::Start(Tag::Table(_) | Tag::TableHead | Tag::TableRow) | Event::End(_) => {}
+            markup => panic!("{markup:?} in {markdown}"),
+        }
+    }
+    assert_eq!([&cells[8], &cells[16], &cells[24]], ["toy", AWKWARD, "toy-Q8_0.gguf"]);
+    let kld = sandbox.ok(&format!("{command} --json")).json()["models"][0]["kld_mean"].as_f64().unwrap();
+    assert!(cells[21].starts_with(&format!("{kld:.4} ± ")) && cells[32].starts_with("Scored 255 tokens"), "{markdown}");
+}
+
+#[test]
+fn the_plot_is_logarithmic_and_its_labels_stay_text_and_apart() {
+    let sandbox = compared();
+    sandbox.ok("quantize toy.gguf toy-Q5_0.gguf Q5_0");
+    sandbox.write("twin.gguf", sandbox.read("toy-Q8_0.gguf"));
+    let models = format!("private/{AWKWARD} toy-Q5_0.gguf toy-Q8_0.gguf twin.gguf toy.gguf");
+    let report = sandbox.ok(&format!("validate {models} --base toy --chunks 1 --json --plot p.svg")).json();
+    let svg = String::from_utf8(sandbox.read("p.svg")).unwrap();
+    let svg = roxmltree::Document::parse(&svg).unwrap();
+    let number = |node: roxmltree::Node, name: &str| node.attribute(name).unwrap().parse::<f64>().unwrap();
+
+    let heights = Vec::from_iter(svg.descendants().filter(|node| node.has_tag_name("circle")).map(|c| number(c, "cy")));
+    let logarithms = [0, 1, 2].map(|model| report["models"][model]["kld_mean"].as_f64().unwrap().ln());
+    let middle = (logarithms[1] - logarithms[0]) / (logarithms[2] - logarithms[0]);
+    assert!((heights[0] + middle * (heights[2] - heights[0]) - heights[1]).abs() < 2.0 && heights[0] < heights[2]);
+
+    let labels = [AWKWARD, "toy-Q8_0.gguf", "twin.gguf", "toy.gguf (≈ 0)"].map(|name| {
+        let label = svg.descendants().find(|node| node.has_tag_name("text") && node.text().unwrap().trim() == name);
+        ["x", "y"].map(|axis| number(label.expect(name), axis))
+    });
+    assert_ne!(labels[1], labels[2]);
+
+    sandbox.refuses(2, "validate --plot twin.gguf toy.gguf --base toy", &[".svg"]);
+    sandbox.refuses(1, "validate toy.gguf --base toy --plot absent/p.svg", &["absent"]);
+    sandbox.refuses(1, "validate toy.gguf --base toy -f p.svg --plot p.svg", &["same file"]);
+}

@@ -39,7 +39,7 @@ pub fn golden(name: &str) -> Json {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 /// Settings for a toy whose widths 256 divides.

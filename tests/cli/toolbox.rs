@@ -144,3 +144,26 @@ fn split_and_merge_give_the_file_back() {
     sandbox.ok("merge p-00001-of-00003.gguf whole.gguf");
     assert!(sandbox.read("whole.gguf") == sandbox.read("toy.gguf"));
 }
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let sandbox = Sandbox::new();
+    sandbox.write("script", sandbox.ok("completions bash").out);
+    for (typed, completed) in [("vali", "validate"), ("validate --mark", "--markdown")] {
+        let script = format!(
+            r#". "$0"; COMP_WORDS=(ggmill {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _ggmill ggmill "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD - 1]}}"; echo "${{COMPREPLY[@]}}""#
+        );
+        let mut bash = std::process::Command::new("bash");
+        assert_eq!(Output::of(bash.arg("-c").arg(script).arg(sandbox.path("script"))).out.trim(), completed);
+    }
+}
+
+#[test]
+fn a_tokenizer_that_ggmill_lacks_is_a_note_and_a_damaged_one_a_fault() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("edit toy.gguf other.gguf --set tokenizer.ggml.pre=newer");
+    assert_mentions(&sandbox.ok("check other.gguf").out, &["note:", "\"newer\"", "no faults"]);
+    sandbox.ok("edit toy.gguf --remove tokenizer.ggml.merges");
+    assert_faults(&sandbox, "toy.gguf", &["tokenizer.ggml.merges is missing"]);
+}

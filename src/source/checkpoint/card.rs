@@ -4,29 +4,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::Folder;
+use super::{Folder, OneOrMany};
 use crate::error::Result;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::progress::Progress;
 use crate::text;
-
-/// Cards write a list of one as the item itself.
-#[derive(Deserialize)]
-#[serde(untagged)]
-pub(super) enum OneOrMany<T> {
-    One(T),
-    Many(Vec<T>),
-}
-
-impl<T> OneOrMany<T> {
-    pub fn list(items: Option<Self>) -> Vec<T> {
-        match items {
-            None => Vec::new(),
-            Some(Self::One(item)) => vec![item],
-            Some(Self::Many(items)) => items,
-        }
-    }
-}
 
 #[derive(Default, Deserialize)]
 struct Card {

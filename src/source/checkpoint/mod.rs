@@ -12,6 +12,7 @@ mod weights;
 
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Source, Tensor};
@@ -40,6 +41,24 @@ const TEXT_FILES: &[&str] = &[
 /// Whether conversion may read a file of this name.
 pub(super) fn reads(name: &str) -> bool {
     TEXT_FILES.contains(&name) || (name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/'))
+}
+
+/// A checkpoint's files write a list of one as the item itself.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    fn list(items: Option<Self>) -> Vec<T> {
+        match items {
+            None => Vec::new(),
+            Some(Self::One(item)) => vec![item],
+            Some(Self::Many(items)) => items,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

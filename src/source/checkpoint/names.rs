@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::arch::{Blueprint, COMMON_NAMES, Family, layer_of};
+use crate::arch::{Blueprint, COMMON_NAMES, Family, file_order};
 use crate::error::Result;
 use crate::progress::Progress;
 use crate::quant::TensorType;
@@ -124,7 +124,7 @@ impl Mapped {
                 }
             }
         }
-        tensors.sort_by_cached_key(|tensor| (layer_of(&tensor.name).map(|(layer, _)| layer), tensor.name.clone()));
+        tensors.sort_by_cached_key(|tensor| file_order(&tensor.name));
         Ok(tensors)
     }
 }

@@ -2,8 +2,7 @@
 
 use serde_json::Value as Json;
 
-use super::Folder;
-use super::card::OneOrMany;
+use super::{Folder, OneOrMany};
 use crate::arch::Config;
 use crate::error::{InFile, Result};
 use crate::gguf::Metadata;

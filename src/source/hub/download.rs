@@ -144,7 +144,7 @@ impl Listing {
         }
         progress.end();
         // Large files go by their SHA-256; small ones by a Git hash, which is shorter.
-        if hash.len() == 64 && crate::text::hex(&digest.finalize()) != hash {
+        if hash.len() == 64 && hex::encode(digest.finalize()) != hash {
             return Err(fault("the download does not match its SHA-256; try again".into()));
         }
         PendingFile::commit(vec![pending])?;

@@ -1,4 +1,4 @@
-//! What a user asks for: a mix of tensor types, with llama-quantize's name and id.
+//! `general.file_type`: a mix of tensor types, with llama-quantize's name and id.
 
 use std::fmt;
 use std::str::FromStr;
@@ -101,10 +101,14 @@ const OTHERS: &[(u32, &str)] = &[
 impl FileType {
     pub(crate) const KEY: &str = "general.file_type";
 
+    pub(crate) fn from_id(id: u32) -> Option<Self> {
+        Self::ALL.iter().copied().find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id))
+    }
+
     /// The name of any file type, written by ggmill or not.
     pub(crate) fn name_of(id: u32) -> Option<String> {
-        let ours = Self::ALL.iter().find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id));
-        ours.map(Self::to_string).or_else(|| OTHERS.iter().find(|other| other.0 == id).map(|other| other.1.into()))
+        let other = || OTHERS.iter().find(|other| other.0 == id).map(|other| other.1.into());
+        Self::from_id(id).map(|ty| ty.to_string()).or_else(other)
     }
 
     /// The id that llama.cpp gives a file that is mostly of type `base`.

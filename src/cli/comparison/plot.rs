@@ -1,0 +1,157 @@
+//! The comparison as an SVG picture: file size against KL divergence.
+
+use std::ops::Range;
+
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+use super::Judged;
+use crate::cli::format::printable;
+use crate::error::{Error, Result};
+use crate::evaluate::Estimate;
+
+const WIDTH: i32 = 760;
+const HEIGHT: i32 = 460;
+const FONT: &str = "sans-serif";
+const INK: RGBColor = RGBColor(31, 95, 170);
+/// A logarithmic axis has no zero, so a smaller divergence is drawn here.
+const FLOOR: f64 = 1e-6;
+/// A label's room in pixels. The viewer chooses the font, so these are generous.
+const LETTER_WIDTH: i32 = 8;
+const LINE_HEIGHT: i32 = 16;
+const MAX_LETTERS: usize = 44;
+
+type Pixel = (i32, i32);
+type Drawn<T> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
+
+struct Point {
+    name: String,
+    size: f64,
+    divergence: Estimate,
+}
+
+impl Point {
+    /// The low end of the error bar, the value, and the high end.
+    fn heights(&self) -> [f64; 3] {
+        let Estimate { value, standard_error } = self.divergence;
+        // One token can carry the whole mean; the bar would then reach zero and flatten all else.
+        [(value - standard_error).max(value / 10.0), value, value + standard_error].map(|height| height.max(FLOOR))
+    }
+
+    fn label(&self) -> String {
+        // Names of quantized files differ at their ends, so a long one loses its start.
+        let name = printable(&self.name);
+        let name = match name.char_indices().nth_back(MAX_LETTERS) {
+            Some((at, first)) => format!("…{}", &name[at + first.len_utf8()..]),
+            None => name,
+        };
+        if self.divergence.value < FLOOR { name + " (≈ 0)" } else { name }
+    }
+}
+
+fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
+    values.clone().fold(f64::MAX, f64::min)..values.fold(f64::MIN, f64::max)
+}
+
+/// The pixels that a label or a point covers.
+#[derive(Clone)]
+struct Patch(Range<i32>, Range<i32>);
+
+impl Patch {
+    fn meets(&self, other: &Self) -> bool {
+        let meet = |a: &Range<i32>, b: &Range<i32>| a.start < b.end && b.start < a.end;
+        meet(&self.0, &other.0) && meet(&self.1, &other.1)
+    }
+
+    fn lies_in(&self, frame: &Self) -> bool {
+        let within = |a: &Range<i32>, b: &Range<i32>| b.start <= a.start && a.end <= b.end;
+        within(&self.0, &frame.0) && within(&self.1, &frame.1)
+    }
+}
+
+/// The place nearest to a point where its label covers nothing else: to the right if it can, else to the left.
+fn place_label((x, y): Pixel, letters: usize, frame: &Patch, taken: &[Patch]) -> Patch {
+    let width = LETTER_WIDTH * letters as i32;
+    let patch = |left: i32, lines_down: i32| {
+        let top = y + lines_down * LINE_HEIGHT - LINE_HEIGHT / 2;
+        Patch(left..left + width, top..top + LINE_HEIGHT)
+    };
+    let lines = (0..HEIGHT / LINE_HEIGHT).flat_map(|distance| [-distance, distance]);
+    let mut places = lines.flat_map(|line| [patch(x + 12, line), patch(x - 12 - width, line)]);
+    let is_free = |place: &Patch| place.lies_in(frame) && !taken.iter().any(|other| other.meets(place));
+    places.find(is_free).unwrap_or_else(|| patch(x + 12, 0))
+}
+
+fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &[(Pixel, String)]) -> Drawn<()> {
+    use plotters::style::text_anchor::{HPos, Pos, VPos};
+    let mut taken = Vec::from_iter(labels.iter().map(|&((x, y), _)| Patch(x - 6..x + 6, y - 6..y + 6)));
+    for (point, label) in labels {
+        let place = place_label(*point, label.chars().count(), frame, &taken);
+        let (x, side) = if place.0.start > point.0 { (place.0.start, HPos::Left) } else { (place.0.end, HPos::Right) };
+        let anchor = (x, place.1.start + LINE_HEIGHT / 2);
+        if anchor.1 != point.1 {
+            canvas.draw(&PathElement::new([*point, anchor], BLACK.mix(0.4)))?;
+        }
+        canvas.draw_text(label, &TextStyle::from((FONT, 16)).pos(Pos::new(side, VPos::Center)), anchor)?;
+        taken.push(place);
+    }
+    Ok(())
+}
+
+fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<String> {
+    let (sizes, heights) = (span(points.iter().map(|point| point.size)), span(points.iter().flat_map(Point::heights)));
+    let room = (0.1 * (sizes.end - sizes.start)).max(0.02 * sizes.end);
+    let decades = 10f64.powf(heights.start.log10().floor())..10f64.powf(heights.end.log10().floor() + 1.0);
+
+    let mut svg = String::new();
+    let canvas = SVGBackend::with_string(&mut svg, (WIDTH as u32, HEIGHT as u32)).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    canvas.draw_text(title, &(FONT, 21).into(), (16, 14))?;
+    canvas.draw_text(method, &(FONT, 15).into_font().color(&BLACK.mix(0.65)), (16, 38))?;
+    let mut chart = ChartBuilder::on(&canvas)
+        .margin(16)
+        .margin_top(68)
+        .x_label_area_size(44)
+        .y_label_area_size(72)
+        .build_cartesian_2d((sizes.start - room).max(0.0)..sizes.end + 2.0 * room, decades.log_scale())?;
+    // Ticks come with the noise of their arithmetic, which an f32 is too coarse to show.
+    let tick = |value: &f64| (*value as f32).to_string();
+    chart
+        .configure_mesh()
+        .x_desc(format!("File size, {unit}"))
+        .y_desc("Mean KL divergence (lower is better)")
+        .x_label_formatter(&tick)
+        .y_label_formatter(&tick)
+        .x_max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.15))
+        .light_line_style(BLACK.mix(0.05))
+        .label_style((FONT, 16))
+        .draw()?;
+    chart.draw_series(points.iter().map(|point| {
+        let [low, value, high] = point.heights();
+        ErrorBar::new_vertical(point.size, low, value, high, INK.filled(), 8)
+    }))?;
+
+    let label = |point: &Point| (chart.backend_coord(&(point.size, point.heights()[1])), point.label());
+    let (across, down) = chart.plotting_area().get_pixel_range();
+    draw_labels(&canvas, &Patch(across, down), &Vec::from_iter(points.iter().map(label)))?;
+    canvas.present()?;
+    drop((chart, canvas));
+    Ok(svg)
+}
+
+impl Judged<'_> {
+    pub fn plot(&self) -> Result<String> {
+        let is_large = self.models.iter().any(|model| model.file_bytes() >= 1 << 30);
+        let (unit, unit_bytes) = if is_large { ("GiB", 1 << 30) } else { ("MiB", 1 << 20) };
+        let mut names = self.short_names();
+        let title = format!("Distance from {}", printable(&names.remove(0)));
+        let points = self.results().zip(names).map(|((model, result), name)| Point {
+            name,
+            size: model.file_bytes() as f64 / f64::from(unit_bytes),
+            divergence: result.kld_mean,
+        });
+        draw(&Vec::from_iter(points), unit, [&title, &printable(&self.method())])
+            .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
+    }
+}
