@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEER_PYTHON = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)/native/bin/python
 
-.PHONY: demo test test-real test-arm lint lint-arm lint-python programs bench quality golden
+.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench quality golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -26,12 +26,28 @@ test-arm:
 		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test --release --locked --lib --test cli -- $(ARM_TESTS); \
 	done
 
+# Instructions for each multiply-add in the ARM kernels, from their disassembly.
+arm-loops:
+	tools/arm.sh max rustc --release --locked --lib -- -C symbol-mangling-version=v0
+	python3 tools/arm_loops.py target/arm/aarch64-unknown-linux-gnu/release/libggmill.rlib
+
+# Installs the packaged crate, built with no network code, and does the main job with it outside the checkout.
+test-install: programs
+	tools/install_check.sh
+
+# Needs a nightly toolchain and cargo-fuzz. PARTS picks some of the targets.
+FUZZ_SECONDS ?= 600
+fuzz: programs
+	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model)
+
 lint-arm:
 	tools/arm.sh max clippy --release --locked --all-targets -- --deny warnings
 
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
+	$(CARGO) clippy --release --locked --no-default-features -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --release --locked --no-deps --lib
 
 lint-python:
 	cd tools && ruff check . && ruff format --check . && mypy .

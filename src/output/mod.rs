@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::{InFile, Result};
-use crate::gguf::{Layout, Metadata, split_keys};
+use crate::gguf::{Layout, Metadata, Value, split_keys};
 use crate::quant::TensorType;
 use crate::source::{Source, Tensor, shards};
 pub(crate) use writer::Staged;
@@ -83,10 +83,23 @@ impl Plan {
 
     /// All of `source` as it is, in as many files and with every key in its place.
     pub fn same_files_as(source: &Source) -> Self {
-        match source.shard_count() {
-            1 => Self { metadata: source.metadata.clone(), ..Self::copy_of(source) },
-            count => Self { sharding: Sharding::LikeInput(count), ..Self::copy_of(source) },
+        let sharding =
+            if source.shard_count() > 1 { Sharding::LikeInput(source.shard_count()) } else { Sharding::OneFile };
+        Self { metadata: source.metadata.clone(), sharding, ..Self::copy_of(source) }
+    }
+
+    /// The keys that number a shard, in the order that the plan has them in, or else in that of llama.cpp's tool.
+    fn shard_keys(&self, index: u16, count: u16) -> [(&'static str, Value); 3] {
+        let mut keys = [
+            (split_keys::NUMBER, index.into()),
+            (split_keys::TENSORS, (self.tensors.len() as i32).into()),
+            (split_keys::COUNT, count.into()),
+        ];
+        if let Sharding::LikeInput(_) = self.sharding {
+            keys.swap(1, 2); // Here llama-quantize differs from llama-gguf-split.
         }
+        keys.sort_by_key(|(key, _)| self.metadata.iter().position(|(own, _)| own == *key));
+        keys
     }
 
     /// The index of each shard's first tensor.
@@ -126,9 +139,7 @@ impl Plan {
             let tensors = start..starts.get(index + 1).copied().unwrap_or(self.tensors.len());
             let mut metadata = if index == 0 { self.metadata.clone() } else { Metadata::default() };
             if self.sharding != Sharding::OneFile {
-                metadata.set(split_keys::NUMBER, index as u16);
-                metadata.set(split_keys::COUNT, count);
-                metadata.set(split_keys::TENSORS, self.tensors.len() as i32);
+                self.shard_keys(index as u16, count).into_iter().for_each(|(key, value)| metadata.replace(key, value));
             }
             let records = self.tensors[tensors.clone()]
                 .iter()

@@ -138,6 +138,12 @@ fn split_and_merge_give_the_file_back() {
     let sandbox = Sandbox::llama();
     sandbox.ok("split toy.gguf p --split-max-tensors 8");
     assert_eq!([1, 2, 3].map(|shard| sandbox.gguf(&format!("p-0000{shard}-of-00003.gguf")).tensors().len()), [8, 8, 5]);
+    // llama-gguf-split's order, which a copy keeps.
+    sandbox.ok("edit p-00001-of-00003.gguf copy --set general.name=toy");
+    for shard in ["p-00002-of-00003.gguf", "copy-00002-of-00003.gguf"] {
+        let keys = Vec::from_iter(sandbox.gguf(shard).metadata().iter().map(|(key, _)| key.to_owned()));
+        assert_eq!(keys, ["split.no", "split.tensors.count", "split.count"]);
+    }
     for name in ["other", "toy"] {
         sandbox.ok(&format!("edit p-00001-of-00003.gguf --set general.name={name}"));
     }

@@ -101,7 +101,9 @@ fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &
 fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<String> {
     let (sizes, heights) = (span(points.iter().map(|point| point.size)), span(points.iter().flat_map(Point::heights)));
     let room = (0.1 * (sizes.end - sizes.start)).max(0.02 * sizes.end);
-    let decades = 10f64.powf(heights.start.log10().floor())..10f64.powf(heights.end.log10().floor() + 1.0);
+    // A little beyond whole decades, so that rounding cannot cost the outer ones their labels.
+    let decade = |height: f64| 10f64.powf(height.log10().floor());
+    let decades = 0.9 * decade(heights.start)..11.0 * decade(heights.end);
 
     let mut svg = String::new();
     let canvas = SVGBackend::with_string(&mut svg, (WIDTH as u32, HEIGHT as u32)).into_drawing_area();
@@ -129,7 +131,7 @@ fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<Strin
         .draw()?;
     chart.draw_series(points.iter().map(|point| {
         let [low, value, high] = point.heights();
-        ErrorBar::new_vertical(point.size, low, value, high, INK.filled(), 8)
+        ErrorBar::new_vertical(point.size, low, value, high, INK.filled(), 7)
     }))?;
 
     let label = |point: &Point| (chart.backend_coord(&(point.size, point.heights()[1])), point.label());

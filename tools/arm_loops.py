@@ -1,0 +1,83 @@
+"""Read the inner loops of the ARM kernels, and print the table of docs/arm.md: `make arm-loops`.
+
+Usage: arm_loops.py LIBRARY    An aarch64 build with v0 symbol names, which tell the kernels apart.
+"""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from common import ROOT, print_header, print_row, run
+
+LEVELS = ["NEON", "dotprod", "i8mm"]
+# For each level, the multiply-adds in each instruction that does its work.
+MULTIPLICATIONS = [{"smull": 8, "smull2": 8, "smlal": 8, "smlal2": 8}, {"sdot": 16}, {"smmla": 32}]
+
+
+class Instruction(NamedTuple):
+    address: int
+    name: str
+    operands: str
+
+    def target(self) -> int | None:
+        """Where it branches to, if it is a branch."""
+        is_branch = re.fullmatch(r"b|b\..*|[ct]bn?z", self.name)
+        return int(re.findall(r"([0-9a-f]+) <", self.operands)[0], 16) if is_branch else None
+
+
+def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
+    listing = run("aarch64-linux-gnu-objdump", "--disassemble", "--demangle=rust", "--no-show-raw-insn", library)
+    for function in listing.split("\n\n"):
+        lines = re.findall(r"^ +([0-9a-f]+):\t(\S+)[ \t]*(.*)$", function, re.MULTILINE)
+        yield function.partition("\n")[0], [Instruction(int(at, 16), name, rest) for at, name, rest in lines]
+
+
+def work(code: list[Instruction], weights: dict[str, int]) -> int:
+    """Multiply-adds in `code`. Products of addresses have the same names, but not vector registers."""
+    return sum(weights.get(step.name, 0) for step in code if step.operands.startswith("v"))
+
+
+def inner_loops(code: list[Instruction], weights: dict[str, int]) -> list[list[Instruction]]:
+    """The loops that multiply, and hold no other that does."""
+    spans = {(start, step.address) for step in code if (start := step.target()) is not None and start <= step.address}
+    loops = {span: [step for step in code if span[0] <= step.address <= span[1]] for span in spans}
+    loops = {span: loop for span, loop in loops.items() if work(loop, weights)}
+    return [loop for (a, b), loop in loops.items() if sum(a <= c and d <= b for c, d in loops) == 1]
+
+
+def describe(loops: list[list[Instruction]], weights: dict[str, int]) -> str:
+    """Instructions for each multiply-add in the loops that do the most, and whatever should not be in any loop."""
+    most = max(work(loop, weights) for loop in loops)
+    cost = max(len(loop) for loop in loops if work(loop, weights) == most) / most
+    faults = {
+        "calls": max(sum(step.name in ("bl", "blr") for step in loop) for loop in loops),
+        "stack": max(sum(bool(re.search(r"\[(sp|x29)", step.operands)) for step in loop) for loop in loops),
+        "branches": max(sum(step.target() is not None for step in loop[:-1]) for loop in loops),
+    }
+    return ", ".join([f"{cost:.2f}", *[f"{fault} {count}" for fault, count in faults.items() if count]])
+
+
+def main() -> None:
+    source = (ROOT / "src/kernels/quant_matmul.rs").read_text()
+    types = re.findall(r"for_types!\(([\w\s]+)\)", source)[0].split()
+    cells: dict[str, dict[tuple[bool, int], str]] = defaultdict(dict)
+    tiles = []
+    for name, code in functions(sys.argv[1]):
+        if found := re.search(r"::with_\w+::<.*by_type<.*Neon<(\d).*, (true|false).*closure#(\d+)", name):
+            weights = MULTIPLICATIONS[int(found[1])]
+            cell = describe(inner_loops(code, weights), weights)
+            cells[types[int(found[3])]][found[2] == "true", int(found[1])] = cell
+        elif re.search(r"with_neon.*multiply_add", name):
+            tiles += inner_loops(code, {"fmla": 4})
+
+    columns = [(False, 0), (False, 1), (False, 2), (True, 0), (True, 1)]
+    print_header("Type", *[f"{'Generation' if lone else 'Prompt'}, {LEVELS[level]}" for lone, level in columns])
+    for kind in types:
+        print_row(kind, *[cells[kind].get(column, "") for column in columns])
+    print(f"\nThe float tile: {describe(tiles, {'fmla': 4})}")
+
+
+if __name__ == "__main__":
+    main()
