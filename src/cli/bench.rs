@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value as Json, json};
 
 use super::Outcome;
-use super::format::quantity;
+use super::format::{printable, quantity};
 use super::options::Numa;
 use super::terminal::{self, Bars};
 use crate::error::Result;
@@ -89,13 +89,14 @@ fn markdown_line([model, size, params, backend, threads, test, speed]: [&str; 7]
     format!("| {model:20} | {size:>10} | {params:>8} | {backend:7} | {threads:>7} | {test:>14} | {speed:>16} |\n")
 }
 
-fn markdown(record: &Json, first: bool) -> String {
+/// `name` is the member that tells the models apart.
+fn markdown(record: &Json, name: &str, first: bool) -> String {
     let number = |name: &str| record[name].as_f64().unwrap_or(0.0);
     let test =
         if number("n_prompt") > 0.0 { format!("pp{}", record["n_prompt"]) } else { format!("tg{}", record["n_gen"]) };
     let depth = if number("n_depth") > 0.0 { format!(" @ d{}", record["n_depth"]) } else { String::new() };
     let line = markdown_line([
-        record["model_type"].as_str().unwrap_or_default(),
+        &printable(record[name].as_str().unwrap_or_default()),
         &text::size(number("model_size") as u64),
         &quantity(number("model_n_params") as u64),
         "CPU",
@@ -139,6 +140,7 @@ impl Args {
 
     pub fn run(self) -> Result<Outcome> {
         self.numa.apply(self.tests().map(|(threads, _)| threads).max().unwrap_or(1))?;
+        let name = if self.model.len() > 1 { "model_filename" } else { "model_type" };
         let mut records = Vec::new();
         for path in &self.model {
             let source = Source::open(path, &Bars::default())?;
@@ -147,7 +149,7 @@ impl Args {
                 let times = test.run(&model, &Pool::new(threads), self.repetitions.into())?;
                 let record = record(&source, &model, threads, test, &times);
                 let line = match self.output {
-                    Format::Md => markdown(&record, records.is_empty()),
+                    Format::Md => markdown(&record, name, records.is_empty()),
                     Format::Csv => csv(&record, records.is_empty()),
                     Format::Jsonl => format!("{record}\n"),
                     Format::Json => String::new(),

@@ -10,16 +10,17 @@ use super::{Outcome, terminal};
 use crate::error::{Error, InFile, Result};
 use crate::tokenizer::Message;
 
+const KEYS: &str = "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves.";
+
 /// Talk with a model
 #[derive(clap::Args)]
-#[command(after_help = "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves.\n\n\
-    Example:\n  ggmill chat -m smol.gguf --system \"Answer briefly.\"")]
+#[command(after_help = format!("{KEYS}\n\nExample:\n  ggmill chat -m smol.gguf --system \"Answer briefly.\""))]
 pub(super) struct Args {
+    #[command(flatten)]
+    settings: Settings,
     /// The first turn
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    #[command(flatten)]
-    settings: Settings,
 }
 
 fn input_error(error: ReadlineError) -> Error {
@@ -43,7 +44,7 @@ impl Args {
         let template = self.settings.template(&source)?.ok_or_else(no_template)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if std::io::stdin().is_terminal() {
-            terminal::tell("Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves.");
+            terminal::tell(KEYS);
         }
 
         let mut messages = self.settings.opening();
@@ -51,6 +52,7 @@ impl Args {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
+                "/help" => terminal::tell(KEYS),
                 "/clear" => messages = self.settings.opening(),
                 _ => {
                     messages.push(Message::new("user", line));

@@ -16,7 +16,7 @@ use crate::text;
 #[command(after_help = "Exits with 3 if there is a fault.\n\nExample:\n  ggmill check smol.gguf --runtime llama.cpp")]
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
-    file: PathBuf,
+    source: PathBuf,
     /// Also say why this runtime would not load it, and how to mend that
     #[arg(long, value_parser = ["llama.cpp", "arclight"])]
     runtime: Option<String>,
@@ -28,13 +28,13 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
         let runtime = self.runtime.map(|name| if name == "arclight" { Runtime::ArcLight } else { Runtime::LlamaCpp });
-        let Findings { faults, notes } = Findings::of(&self.file, runtime, &Bars::default())?;
+        let Findings { faults, notes } = Findings::of(&self.source, runtime, &Bars::default())?;
         let verdict = if faults.is_empty() { "no faults".into() } else { text::count(faults.len(), "fault") };
         let lines = faults
             .iter()
             .map(|fault| format!("fault: {fault}"))
             .chain(notes.iter().map(|note| format!("note: {note}")));
-        let lines = lines.chain([format!("{}: {verdict}", self.file.display())]);
+        let lines = lines.chain([format!("{}: {verdict}", self.source.display())]);
         terminal::show(Vec::from_iter(lines.map(|line| printable(&line))).join("\n"))?;
         Ok(Outcome::passed_if(faults.is_empty()))
     }

@@ -16,12 +16,12 @@ use crate::tokenizer::splitter::Rule;
     after_help = "Example:\n  ggmill convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16 --outfile smol-f16.gguf"
 )]
 pub(super) struct Args {
-    /// A checkpoint folder or a Hub name
+    /// A checkpoint folder or a Hub name; or a GGUF file that is not quantized
     source: PathBuf,
     /// The file to write [default: NAME-TYPE.gguf in the current folder]
     #[arg(short, long, value_name = "FILE")]
     outfile: Option<PathBuf>,
-    /// The type of the matrices; auto keeps the checkpoint's own 16-bit type
+    /// The type of the matrices; auto keeps the checkpoint's own 16-bit type. For others, use `ggmill quantize`
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = ["auto", "f32", "f16", "bf16", "q8_0", "tq2_0"])]
     outtype: String,
     /// Use this splitting rule, for a tokenizer whose own is not recognised

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::format::{describe, printable};
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
 use crate::error::{Doing, InFile, Result};
@@ -9,7 +10,7 @@ use crate::gguf::Gguf;
 use crate::output::Plan;
 use crate::source::shards;
 use crate::tokenizer::ChatTemplate;
-use crate::{edit, text};
+use crate::{edit, inspect, text};
 
 /// Set and remove metadata keys; tensors stay as they are
 #[derive(clap::Args)]
@@ -53,6 +54,7 @@ impl Args {
 
     pub fn run(self) -> Result<Outcome> {
         let (mut plan, target) = self.plan_and_target()?;
+        let before = plan.metadata.clone();
         self.remove.iter().try_for_each(|key| edit::remove(&mut plan.metadata, key)).in_file(&self.input)?;
         self.set.iter().try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value)).in_file(&self.input)?;
         if let Some(path) = &self.chat_template_file {
@@ -62,7 +64,15 @@ impl Args {
             plan.inputs.push(path.clone());
         }
         plan.write(&target, "Writing", &Bars::default())?;
-        terminal::show(written::files("Wrote", &plan, &target)?)?;
+        terminal::show(written::files("Wrote", &plan, self.output.as_ref().unwrap_or(&self.input))?)?;
+        inspect::differing_keys([&before, &plan.metadata]).into_iter().try_for_each(|(key, values)| {
+            let change = match values.map(|value| value.map(|value| describe(value, false))) {
+                [Some(old), Some(new)] => format!("Changed {key} from {old} to {new}"),
+                [None, Some(new)] => format!("Added {key}: {new}"),
+                _ => format!("Removed {key}"),
+            };
+            terminal::show(format_args!("  {}", printable(&change)))
+        })?;
         Ok(Outcome::Done)
     }
 }

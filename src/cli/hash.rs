@@ -13,7 +13,7 @@ use crate::inspect::{Digests, read_manifest};
 /// Print the SHA-256 of each tensor and of all together, or check them
 #[derive(clap::Args)]
 #[command(after_help = "Metadata is not hashed, so editing it changes no digest.\n\n\
-    Example:\n  ggmill hash smol.gguf > smol.sha256\n  ggmill hash smol.gguf --check smol.sha256")]
+    Examples:\n  ggmill hash smol.gguf > smol.sha256\n  ggmill hash smol.gguf --check smol.sha256")]
 pub(super) struct Args {
     /// A GGUF file, or one shard
     file: PathBuf,
@@ -60,6 +60,8 @@ impl Args {
                 "note: the manifest has no line for {}; names must match as they were typed",
                 printable(&path)
             ));
+        } else if manifest.is_some() {
+            terminal::tell(&format!("Digests that agree: {agreeing}; that differ: {differing}"));
         }
         Ok(Outcome::passed_if(manifest.is_none() || (differing == 0 && agreeing > 0)))
     }

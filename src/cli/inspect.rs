@@ -22,7 +22,6 @@ use crate::text;
 )]
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
-    #[arg(value_name = "FILE")]
     source: PathBuf,
     /// Print JSON, with the members of `gguf-dump --json` and a summary
     #[arg(long)]
@@ -71,9 +70,9 @@ fn summary_table(summary: &Summary) -> String {
             summary
                 .tokenizer
                 .as_ref()
-                .map(|model| format!("{model}{splitter}, {} tokens", summary.vocabulary.unwrap_or(0))),
+                .map(|model| format!("{model}{splitter}, {} tokens", summary.vocabulary_size.unwrap_or(0))),
         ),
-        ("Chat template", Some(if summary.chat_template { "yes" } else { "no" }.into())),
+        ("Chat template", Some(if summary.has_chat_template { "yes" } else { "no" }.into())),
         ("Memory to run", memory),
         ("Repacked", summary.repacked.then(|| crate::repack::WHO_OPENS.into())),
         ("Shards", (summary.shards > 1).then(|| summary.shards.to_string())),
@@ -171,20 +170,14 @@ impl Args {
         if self.json {
             return terminal::show_json(&statistics);
         }
-        let short = |figure: &serde_json::Value| {
-            figure.as_f64().filter(|_| figure.is_f64()).map_or(figure.to_string(), |number| (number as f32).to_string())
+        let line = |(label, figure): (&String, &serde_json::Value)| {
+            let text = match (figure.as_f64().filter(|_| figure.is_f64()), figure.as_str()) {
+                (Some(number), _) => (number as f32).to_string(),
+                (_, text) => text.map_or_else(|| figure.to_string(), String::from),
+            };
+            row![label.replace('_', " "), text]
         };
-        let figures = statistics
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(label, figure)| row![label.replace('_', " "), short(figure)]);
-        terminal::show(table(
-            "ll",
-            [row!["tensor", name], row!["shape", shape(&tensor.shape)], row!["type", tensor.ty]]
-                .into_iter()
-                .chain(figures),
-        ))
+        terminal::show(table("ll", statistics.as_object().into_iter().flatten().map(line)))
     }
 
     pub fn run(self) -> Result<Outcome> {

@@ -36,7 +36,7 @@ impl Args {
         let (Estimate { value, standard_error }, tokens, chunks) = (report.perplexity, report.tokens, report.chunks);
         if self.json {
             terminal::show_json(
-                &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks}),
+                &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks, "context": options.context}),
             )?;
         } else {
             terminal::show(format_args!(

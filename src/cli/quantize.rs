@@ -26,10 +26,7 @@ use crate::{calibrate, evaluate, text};
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
     source: PathBuf,
-    /// TYPE is Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, Q6_K, TQ2_0, F32, F16, BF16, COPY,
-    /// Q4_0_4_4, Q4_0_4_8 or Q4_0_8_8, in any case, or its id. OUTPUT defaults to ggml-model-TYPE.gguf beside a GGUF,
-    /// and to NAME-TYPE.gguf here for a checkpoint
-    #[arg(value_name = "[OUTPUT] TYPE [THREADS]", required = true)]
+    #[arg(value_name = "TYPE", required = true, help = type_help())]
     rest: Vec<PathBuf>,
     #[command(flatten)]
     compute: Compute,
@@ -110,17 +107,28 @@ pub(super) struct Args {
     gates: Gates,
 }
 
+fn type_help() -> String {
+    format!(
+        "One of {}, in any case, or its id. An OUTPUT before it defaults to ggml-model-TYPE.gguf beside a GGUF, and to \
+         NAME-TYPE.gguf here for a checkpoint. THREADS after it is the same as -t",
+        FileType::all_names()
+    )
+}
+
 /// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
 fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i32>), String> {
     let word = |index: usize| words[index].to_string_lossy();
     let has_output =
         words.len() > 2 || (words.len() == 2 && !(FileType::is_named_by(&word(0)) && word(1).parse::<i32>().is_ok()));
     let at = usize::from(has_output);
-    if words.len() > at + 2 || (has_output && words[at].extension().is_some_and(|extension| extension == "gguf")) {
-        return Err(
-            "too many arguments; expected SOURCE [OUTPUT] TYPE [THREADS]. Of a split model, give only the first shard"
-                .into(),
-        );
+    let is_gguf = words[at].extension().is_some_and(|extension| extension == "gguf");
+    if is_gguf || words.len() > at + 2 {
+        let problem = match words.len() {
+            1 => "TYPE is missing",
+            2 => "TYPE is missing, or is not last",
+            _ => "too many arguments (of a split model, give only the first shard)",
+        };
+        return Err(format!("{problem}; expected SOURCE [OUTPUT] TYPE [THREADS], such as in.gguf out.gguf Q4_0"));
     }
     let file_type = word(at).parse().map_err(|error: crate::Error| error.to_string())?;
     let threads = (words.len() > at + 1).then(|| word(at + 1).parse().ok().filter(|&count| count <= 1024));

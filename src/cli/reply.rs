@@ -11,6 +11,7 @@ use super::terminal::{self, Bars};
 use crate::error::{InFile, Result};
 use crate::generate::{Ending, Generator, Pace, Reply, Sampler, Sampling};
 use crate::source::Source;
+use crate::text;
 use crate::tokenizer::{ChatTemplate, Message, Token};
 
 #[derive(clap::Args)]
@@ -98,14 +99,16 @@ impl Settings {
                     generator.context()
                 ));
             }
-            let speed = |pace: Pace| {
-                format!(
-                    "{} tokens, {:.1} per second",
-                    pace.tokens,
-                    pace.tokens as f64 / pace.time.as_secs_f64().max(1e-9)
-                )
+            let speed = |tokens: usize, pace: Pace| match pace.tokens {
+                0 => text::count(tokens, "token"),
+                timed => format!(
+                    "{}, {:.1} per second",
+                    text::count(tokens, "token"),
+                    timed as f64 / pace.time.as_secs_f64()
+                ),
             };
-            terminal::tell(&format!("[prompt: {}; generation: {}]", speed(reply.reading), speed(reply.writing)));
+            let (reading, writing) = (speed(reply.reading.tokens, reply.reading), speed(reply.tokens, reply.writing));
+            terminal::tell(&format!("[prompt: {reading}; generation: {writing}]"));
         }
         Ok(reply)
     }

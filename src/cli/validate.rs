@@ -59,7 +59,10 @@ impl Args {
         let judged = Judged::new(&base, &models, &options, self.scoring.text.name(), &self.gates, &progress)?;
         match (self.json, self.markdown) {
             (true, _) => terminal::show_json(&judged.json()),
-            (_, true) => terminal::show(judged.markdown()),
+            // Only what belongs on a card goes to standard output.
+            (_, true) => {
+                terminal::show(judged.markdown()).map(|()| judged.failures().for_each(|line| terminal::tell(&line)))
+            }
             _ => terminal::show(judged.text()),
         }?;
         if let Some(plot) = &self.plot {

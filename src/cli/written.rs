@@ -56,10 +56,10 @@ pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, rag
     if !layout.is_interleaved() {
         return terminal::show(format_args!("  Plain Q4_0: {matrices}"));
     }
-    let embeddings = text::count(*embeddings, "embedding");
-    terminal::show(format_args!(
-        "  {layout}: {matrices}; left plain: {embeddings}, {ragged} whose rows do not divide"
-    ))?;
+    let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
+    left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
+    let left = if left.is_empty() { String::new() } else { format!("; left plain: {}", left.join(", ")) };
+    terminal::show(format_args!("  {layout}: {matrices}{left}"))?;
     terminal::tell(&format!("note: {WHO_OPENS}"));
     Ok(())
 }
@@ -79,16 +79,18 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
     ));
     lines.push(type_table(&shares));
 
-    let mut substituted = BTreeMap::<_, (usize, usize)>::new();
+    let mut substituted = BTreeMap::<_, Vec<_>>::new();
     for (tensor, wanted) in recipe.substitutions() {
-        let (count, weights) = substituted.entry((wanted, tensor.ty)).or_default();
-        (*count, *weights) = (*count + 1, *weights + tensor.origin.weight_count());
+        substituted.entry((wanted, tensor.ty)).or_default().push(tensor);
     }
-    lines.extend(substituted.into_iter().map(|((wanted, used), (count, share))| {
+    for ((wanted, used), tensors) in substituted {
+        let which = if let [only] = tensors[..] { printable(&only.name) } else { text::count(tensors.len(), "tensor") };
+        let share: usize = tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
         let (percent, block) = (100.0 * share as f64 / weights.max(1) as f64, wanted.block_len());
-        let count = text::count(count, "tensor");
-        format!("  Substituted {used} for {wanted} in {count} ({percent:.1}% of weights): {block} does not divide their rows")
-    }));
+        lines.push(format!(
+            "  Substituted {used} for {wanted} in {which} ({percent:.1}% of weights): {block} does not divide the rows"
+        ));
+    }
     terminal::show(lines.join("\n"))?;
     recipe.repacked.iter().try_for_each(|(layout, tally)| show_layout(*layout, tally))
 }

@@ -47,6 +47,12 @@ pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: 
             all[0].blueprint.context
         ));
     }
+    if base.bits_per_weight() < 16.0
+        && models.iter().all(|model| model.bits_per_weight() > base.bits_per_weight())
+        && !models.is_empty()
+    {
+        progress.note("the base has fewer bits than what is compared with it; it is meant to be the original");
+    }
     let mut caches =
         all.iter().map(|model| Cache::new(&model.blueprint, options.context)).collect::<Result<Vec<_>>>()?;
 
@@ -120,8 +126,8 @@ pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec
     let tokens = tokenizer.encode_from_start(text.as_deref().unwrap_or(BUILT_IN_TEXT), Controls::AsText);
     if tokens.len() / 2 < *context {
         return Err(Error::Request(format!(
-            "the text has {} tokens, but a context of {context} needs at least {}; give a longer text, or a smaller context with -c",
-            tokens.len(),
+            "the text has {}, but a context of {context} needs at least {}; give a longer text, or a smaller context with -c",
+            crate::text::count(tokens.len(), "token"),
             context.saturating_mul(2)
         )));
     }

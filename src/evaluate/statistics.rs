@@ -90,21 +90,6 @@ impl Report {
     }
 }
 
-impl Comparison {
-    /// The mean divergence in plain words. The bands are a rule of thumb.
-    pub(crate) fn verdict(&self) -> &'static str {
-        match self.kld_mean.value {
-            0.0 => "identical to the base",
-            ..0.005 => "practically the same as the base",
-            ..0.03 => "very close to the base",
-            ..0.1 => "close to the base; fine for most uses",
-            ..0.3 => "noticeably worse than the base, but usable",
-            ..1.0 => "much worse than the base",
-            _ => "broken: it no longer behaves like the base",
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::Prediction;

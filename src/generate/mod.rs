@@ -34,7 +34,9 @@ pub(crate) struct Reply {
     pub ending: Ending,
     /// Of the part of the prompt that the cache did not hold yet.
     pub reading: Pace,
+    /// Of the passes after the first token, which comes with the prompt's.
     pub writing: Pace,
+    pub tokens: usize,
 }
 
 /// A model with a cache that lasts from one reply to the next.
@@ -93,17 +95,19 @@ impl Generator {
         let (mut reading, mut writing) = (Pace::default(), Pace::default());
         let mut logits = self.feed(&prompt[self.cache.len()..], &mut reading);
         let (mut text, mut unfinished, mut ending) = (String::new(), Vec::new(), Ending::Limit);
-        for count in 1..=limit {
+        let mut tokens = 0;
+        while tokens < limit {
             let token = self.sampler.pick(&mut logits, &self.history);
             let token = token.ok_or_else(|| Error::not_finite(&self.model.path))?;
             if self.tokenizer.vocabulary.ends_generation(token) {
                 ending = Ending::EndToken;
                 break;
             }
+            tokens += 1;
             unfinished.extend(self.tokenizer.piece(token));
             let piece = take_whole_characters(&mut unfinished);
             text.push_str(&piece);
-            match (emit(&piece)?, count == limit, self.cache.len() == self.context()) {
+            match (emit(&piece)?, tokens == limit, self.cache.len() == self.context()) {
                 (false, ..) => ending = Ending::Interrupted,
                 (_, true, _) => {}
                 (_, _, true) => ending = Ending::ContextFull,
@@ -114,7 +118,7 @@ impl Generator {
             }
             break;
         }
-        Ok(Reply { text, ending, reading, writing })
+        Ok(Reply { text, ending, reading, writing, tokens })
     }
 }
 

@@ -101,6 +101,10 @@ const OTHERS: &[(u32, &str)] = &[
 impl FileType {
     pub(crate) const KEY: &str = "general.file_type";
 
+    pub(crate) fn all_names() -> String {
+        Vec::from_iter(Self::ALL.iter().map(Self::to_string)).join(", ")
+    }
+
     pub(crate) fn from_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id))
     }
@@ -136,13 +140,12 @@ impl FromStr for FileType {
         let name = word.parse().ok().and_then(Self::name_of).unwrap_or_else(|| word.to_uppercase());
         let found = Self::ALL.iter().find(|ty| [name.clone(), format!("{name}_M")].contains(&ty.to_string()));
         found.copied().ok_or_else(|| {
-            let ours: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
             let problem = if OTHERS.iter().any(|other| other.1 == name) {
                 format!("ggmill cannot write {name}")
             } else {
                 format!("{word:?} is not a type")
             };
-            Error::Request(format!("{problem}; the types that it writes are {}", ours.join(", ")))
+            Error::Request(format!("{problem}; the types that ggmill writes are {}", Self::all_names()))
         })
     }
 }

@@ -42,6 +42,12 @@ impl Findings {
 
     pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
         let mut findings = Self { faults: contents.gaps.clone(), notes: Vec::new() };
+        if contents.first().metadata.optional("general.type") == Ok(Some("imatrix".to_owned())) {
+            findings
+                .notes
+                .push("it is an importance matrix, not a model, so only its structure and values were checked".into());
+            return findings;
+        }
         findings.check_model(contents);
         findings.check_vocabulary(contents);
         if let Some(runtime) = runtime {
@@ -107,13 +113,21 @@ impl Findings {
         }
         match Tokenizer::unsupported(metadata) {
             Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
-            None => self.faults.extend(render_template(&in_range).err()),
+            None => match render_template(&in_range) {
+                Ok(Some(text)) if !text.contains(GREETING) => {
+                    self.notes.push("the chat template leaves out what the messages say".into())
+                }
+                rendered => self.faults.extend(rendered.err()),
+            },
         }
     }
 }
 
-fn render_template(metadata: &Metadata) -> Result<(), String> {
+const GREETING: &str = "Good morning";
+
+/// `None` if there is no template.
+fn render_template(metadata: &Metadata) -> Result<Option<String>, String> {
     let tokenizer = Tokenizer::new(metadata)?;
-    let turns = ["user", "assistant", "user"].map(|role| Message::new(role, "Hello"));
-    ChatTemplate::of(metadata)?.map_or(Ok(()), |template| template.render(&tokenizer, &turns, true).map(drop))
+    let turns = ["user", "assistant", "user"].map(|role| Message::new(role, GREETING));
+    ChatTemplate::of(metadata)?.map(|template| template.render(&tokenizer, &turns, true)).transpose()
 }

@@ -3,11 +3,10 @@
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::gguf::Value;
+use crate::gguf::{Metadata, Value};
 use crate::source::{Source, Tensor};
 
 pub(crate) struct Differences<'a> {
-    /// Each key that differs, with its value in the first model and in the second.
     pub keys: Vec<(&'a str, [Option<&'a Value>; 2])>,
     pub tensors: Vec<TensorDifference<'a>>,
     pub equal_tensors: usize,
@@ -54,20 +53,23 @@ fn compare<'a>(name: &'a str, sides: [Option<&'a Tensor>; 2]) -> Option<TensorDi
     (a.ty != b.ty || error.is_none_or(|error| error.rms != 0.0)).then_some(TensorDifference { name, sides, error })
 }
 
+/// Each key that differs, with its value on either side.
+pub(crate) fn differing_keys(sides: [&Metadata; 2]) -> Vec<(&str, [Option<&Value>; 2])> {
+    let keys = indexmap::IndexSet::<_>::from_iter(sides.iter().flat_map(|side| side.iter()).map(|(key, _)| key));
+    keys.into_iter().map(|key| (key, sides.map(|side| side.get(key)))).filter(|(_, [a, b])| a != b).collect()
+}
+
 impl<'a> Differences<'a> {
     pub fn between(models: [&'a Source; 2]) -> Self {
-        let all_keys = indexmap::IndexSet::<_>::from_iter(
-            models.iter().flat_map(|model| model.metadata.iter()).map(|(key, _)| key),
-        );
-        let keys = all_keys
-            .into_iter()
-            .map(|key| (key, models.map(|model| model.metadata.get(key))))
-            .filter(|(_, [a, b])| a != b);
         let names = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(
             models.iter().flat_map(|model| model.shapes()).map(|(name, _)| name),
         ));
         let tensors: Vec<_> =
             names.par_iter().filter_map(|name| compare(name, models.map(|model| model.tensor(name)))).collect();
-        Self { keys: keys.collect(), equal_tensors: names.len() - tensors.len(), tensors }
+        Self {
+            keys: differing_keys(models.map(|model| &model.metadata)),
+            equal_tensors: names.len() - tensors.len(),
+            tensors,
+        }
     }
 }

@@ -17,7 +17,7 @@ use crate::progress::Progress;
 use crate::quantize::{conversion, natural_type};
 use crate::source::{Source, shards};
 pub(crate) use check::Findings;
-pub(crate) use diff::Differences;
+pub(crate) use diff::{Differences, differing_keys};
 pub(crate) use hash::{Digests, read_manifest};
 pub(crate) use json::{to_json, value_to_json};
 pub(crate) use statistics::Statistics;

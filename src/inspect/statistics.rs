@@ -8,6 +8,10 @@ use crate::source::Tensor;
 /// All but the counts leave out values that are NaN or infinite.
 #[derive(Serialize)]
 pub(crate) struct Statistics {
+    pub tensor: String,
+    pub shape: Vec<usize>,
+    #[serde(rename = "type")]
+    pub type_name: String,
     pub weights: usize,
     pub min: f32,
     pub max: f32,
@@ -28,6 +32,17 @@ impl Statistics {
         }
         let (weights, mean) = (tensor.weight_count(), sum / finite as f64);
         let standard_deviation = (squares / finite as f64 - mean * mean).max(0.0).sqrt();
-        Ok(Self { weights, min, max, mean, standard_deviation, zeros, non_finite: weights - finite })
+        Ok(Self {
+            tensor: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            type_name: tensor.ty.to_string(),
+            weights,
+            min,
+            max,
+            mean,
+            standard_deviation,
+            zeros,
+            non_finite: weights - finite,
+        })
     }
 }

@@ -69,8 +69,8 @@ pub(crate) struct Summary {
     pub context_length: Option<usize>,
     pub tokenizer: Option<String>,
     pub pre_tokenizer: Option<String>,
-    pub vocabulary: Option<usize>,
-    pub chat_template: bool,
+    pub vocabulary_size: Option<usize>,
+    pub has_chat_template: bool,
     /// Known for the families that ggmill runs.
     pub memory: Option<Memory>,
     /// Whether any tensor has an interleaved type.
@@ -113,12 +113,12 @@ impl Summary {
             context_length: number("context_length"),
             tokenizer: text("tokenizer.ggml.model"),
             pre_tokenizer: text("tokenizer.ggml.pre"),
-            vocabulary: if let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") {
+            vocabulary_size: if let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") {
                 Some(tokens.len())
             } else {
                 None
             },
-            chat_template: metadata.get(ChatTemplate::KEY).is_some(),
+            has_chat_template: metadata.get(ChatTemplate::KEY).is_some(),
             memory,
             repacked: contents.tensors().any(|tensor| tensor.ty.is_interleaved()),
             shards: contents.shards.len(),

@@ -129,3 +129,13 @@ fn the_plot_is_logarithmic_and_its_labels_stay_text_and_apart() {
     sandbox.refuses(1, "validate toy.gguf --base toy --plot absent/p.svg", &["absent"]);
     sandbox.refuses(1, "validate toy.gguf --base toy -f p.svg --plot p.svg", &["same file"]);
 }
+
+#[test]
+fn a_base_and_a_model_in_each_others_place_get_a_note() {
+    let sandbox = compared();
+    assert_mentions(
+        &sandbox.ok("validate toy.gguf --base toy-Q8_0.gguf --chunks 1").err,
+        &["note: the base has fewer bits"],
+    );
+    assert_eq!(sandbox.ok("validate toy-Q8_0.gguf --base toy.gguf --chunks 1").err, "");
+}

@@ -105,3 +105,11 @@ fn bench_reports_as_llama_bench_does() {
     assert_mentions(&sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1").out, &["| model", "pp8", "tg4"]);
     assert_eq!(sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1 -o csv").out.lines().count(), 3);
 }
+
+#[test]
+fn the_count_of_generated_tokens_is_the_limit_that_stopped_them() {
+    let sandbox = Sandbox::llama();
+    for (limit, said) in [(1, "generation: 1 token]"), (5, "generation: 5 tokens, ")] {
+        assert_mentions(&sandbox.ok(&format!("run -m toy.gguf -p hi --temp 0 -n {limit}")).err, &[said]);
+    }
+}

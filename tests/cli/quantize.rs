@@ -176,3 +176,11 @@ fn pruning_also_shortens_the_settings_that_go_by_layer() {
     sandbox.ok("run -m out.gguf -p hi -n 1");
     sandbox.refuses(1, "quantize --prune-layers 3 toy.gguf Q8_0", &["no layer 3"]);
 }
+
+#[test]
+fn a_missing_or_misplaced_type_is_named_as_the_mistake() {
+    let sandbox = Sandbox::llama();
+    for arguments in ["toy.gguf out.gguf", "toy.gguf Q4_0 out.gguf", "Q4_0 toy.gguf out.gguf"] {
+        sandbox.refuses(2, &format!("quantize {arguments}"), &["TYPE is missing", "SOURCE [OUTPUT] TYPE"]);
+    }
+}

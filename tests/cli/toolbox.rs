@@ -173,3 +173,18 @@ fn a_tokenizer_that_ggmill_lacks_is_a_note_and_a_damaged_one_a_fault() {
     sandbox.ok("edit toy.gguf --remove tokenizer.ggml.merges");
     assert_faults(&sandbox, "toy.gguf", &["tokenizer.ggml.merges is missing"]);
 }
+
+#[test]
+fn edit_says_what_changed_and_check_notes_what_is_odd() {
+    let sandbox = Sandbox::llama();
+    sandbox.write("template", "no turns");
+    let edit =
+        "edit toy.gguf --set general.name=new --set general.nmae=x --remove general.type --chat-template-file template";
+    assert_mentions(
+        &sandbox.ok(edit).out,
+        &["Wrote toy.gguf", "Changed general.name from toy to new", "Added general.nmae: x", "Removed general.type"],
+    );
+    assert_mentions(&sandbox.ok("check toy.gguf").out, &["note: the chat template leaves out"]);
+    sandbox.ok("imatrix -m toy -c 128 --chunks 1 -o imatrix");
+    assert_mentions(&sandbox.ok("check imatrix").out, &["note: it is an importance matrix", "no faults"]);
+}

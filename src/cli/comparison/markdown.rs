@@ -23,14 +23,10 @@ impl Judged<'_> {
     pub fn markdown(&self) -> String {
         let line =
             |cells: &Vec<String>| format!("| {} |", Vec::from_iter(cells.iter().map(|c| escaped(c))).join(" | "));
-        let names = self.short_names();
-        let rows = self.rows(&names);
+        let rows = self.rows(&self.short_names());
         let mut lines = Vec::from_iter(rows.iter().map(line));
         lines.insert(1, format!("| --- |{}", " --: |".repeat(rows[0].len() - 1)));
-        lines.extend([String::new(), escaped(&self.method())]);
-        for (name, result) in names[1..].iter().zip(&self.report.models) {
-            lines.extend(self.gates.failures(result).iter().map(|why| format!("\nFAILED: {}: {why}", escaped(name))));
-        }
+        lines.extend([String::new(), escaped(&self.method("± is"))]);
         lines.join("\n")
     }
 }

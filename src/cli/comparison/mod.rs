@@ -52,6 +52,19 @@ pub(super) struct Judged<'a> {
     text_name: String,
 }
 
+/// The mean divergence in plain words. The bands are a rule of thumb.
+fn verdict(result: &Comparison) -> &'static str {
+    match result.kld_mean.value {
+        0.0 => "identical to the base",
+        ..0.005 => "practically the same as the base",
+        ..0.03 => "very close to the base",
+        ..0.1 => "close to the base; fine for most uses",
+        ..0.3 => "noticeably worse than the base, but usable",
+        ..1.0 => "much worse than the base",
+        _ => "broken: it no longer behaves like the base",
+    }
+}
+
 fn with_error(estimate: Estimate, decimals: usize) -> String {
     format!("{:.decimals$} ± {:.decimals$}", estimate.value, estimate.standard_error)
 }
@@ -74,7 +87,7 @@ impl<'a> Judged<'a> {
     }
 
     pub fn outcome(&self) -> Outcome {
-        Outcome::passed_if(self.report.models.iter().all(|result| self.gates.failures(result).is_empty()))
+        Outcome::passed_if(self.failures().next().is_none())
     }
 
     /// The base's path, then each model's, as they were given.
@@ -119,21 +132,29 @@ impl<'a> Judged<'a> {
         rows
     }
 
-    fn method(&self) -> String {
+    /// `marks` says how the errors are shown, such as "± is".
+    fn method(&self, marks: &str) -> String {
         let (tokens, chunks) = (self.report.tokens, text::count(self.report.chunks, "chunk"));
         format!(
-            "Scored {tokens} tokens of {}, in {chunks} of {}; ± is one standard error.",
+            "Scored {tokens} tokens of {}, in {chunks} of {}; {marks} one standard error.",
             self.text_name, self.context
         )
     }
 
+    /// A line for each gate that a model did not pass.
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.results().flat_map(|(model, result)| {
+            let line = |failure| printable(&format!("FAILED: {}: {failure}", model.path.display()));
+            self.gates.failures(result).into_iter().map(line)
+        })
+    }
+
     pub fn text(&self) -> String {
-        let mut lines = vec![table("lrrrrrrr", self.rows(&self.paths())), String::new(), printable(&self.method())];
-        for (model, result) in self.results() {
-            let name = printable(&model.path.to_string_lossy());
-            lines.push(format!("{name} is {}.", result.verdict()));
-            lines.extend(self.gates.failures(result).iter().map(|failure| format!("FAILED: {name}: {failure}")));
-        }
+        let mut lines =
+            vec![table("lrrrrrrr", self.rows(&self.paths())), String::new(), printable(&self.method("± is"))];
+        let verdicts =
+            self.results().map(|(model, result)| format!("{} is {}.", model.path.display(), verdict(result)));
+        lines.extend(verdicts.map(|line| printable(&line)).chain(self.failures()));
         lines.join("\n")
     }
 
@@ -155,11 +176,10 @@ impl<'a> Judged<'a> {
                 entry[format!("{name}_error")] = json!(estimate.standard_error);
             }
             entry["kld_p99"] = json!(result.kld_p99);
-            entry["verdict"] = json!(result.verdict());
             entry["passed"] = json!(self.gates.failures(result).is_empty());
             entry
         });
         let Report { perplexity, tokens, chunks, .. } = self.report;
-        json!({"base": describe(self.base, perplexity), "models": Vec::from_iter(models), "tokens": tokens, "chunks": chunks})
+        json!({"base": describe(self.base, perplexity), "models": Vec::from_iter(models), "tokens": tokens, "chunks": chunks, "context": self.context})
     }
 }

@@ -153,7 +153,7 @@ impl Judged<'_> {
             size: model.file_bytes() as f64 / f64::from(unit_bytes),
             divergence: result.kld_mean,
         });
-        draw(&Vec::from_iter(points), unit, [&title, &printable(&self.method())])
+        draw(&Vec::from_iter(points), unit, [&title, &printable(&self.method("bars are"))])
             .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
     }
 }
