@@ -20,6 +20,7 @@ from common import GGMILL, PEERS, ROOT, WORK, generated, llama, print_header, pr
 
 MIB = 1 << 20
 THREADS = 2
+PLACES = [("tmpfs", Path("/dev/shm")), ("disk", WORK)]
 
 
 def shape(
@@ -62,7 +63,7 @@ def writing(output: Path, *command: object) -> list[float]:
 def quantize(rounds: int) -> None:
     print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory")
     source = smol("360M")
-    for place, folder in [("tmpfs", Path("/dev/shm")), ("disk", WORK)]:
+    for place, folder in PLACES:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             output = Path(scratch) / "out.gguf"
             for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
@@ -71,6 +72,20 @@ def quantize(rounds: int) -> None:
                 (peer, peer_memory), (ours, memory) = medians(rounds, *runs)
                 memories = f"{memory:.0f} MiB against {peer_memory:.0f}"
                 print_row(kind, place, f"{peer:.2f} s", f"{ours:.2f} s", f"{peer / ours:.1f}×", memories)
+
+
+def repack(rounds: int) -> None:
+    """Against `cp`, which is made to copy the bytes and to sync them, as ggmill does."""
+    print_header("Output on", "cp", "To 4x4", "To 8x8", "8x8 to plain", "Peak memory")
+    plain = quantized(smol("360M"), "Q4_0")
+    for place, folder in PLACES:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            output, packed = Path(scratch) / "out.gguf", quantized(smol("360M"), "Q4_0_8_8")
+            copy = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', plain, output]
+            jobs = [(plain, "4x4"), (plain, "8x8"), (packed, "plain")]
+            repacks = [[GGMILL, "repack", file, output, "--layout", layout, "-t", THREADS] for file, layout in jobs]
+            costs = medians(rounds, *[partial(writing, output, *command) for command in [copy, *repacks]])
+            print_row(place, *[f"{took:.2f} s" for took, _ in costs], f"{max(peak for _, peak in costs[1:]):.0f} MiB")
 
 
 def our_speed(model: Path, *flags: object) -> list[float]:
@@ -166,7 +181,7 @@ def memory(_rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (quantize, memory, runner, depth, experts, crowding)}
+    parts = {part.__name__: part for part in (quantize, repack, memory, runner, depth, experts, crowding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

@@ -72,25 +72,12 @@ fn narrow_to_bf16(values: &[f32], bytes: &mut [u8]) -> usize {
 /// `quant::direct`, with a block in each lane.
 #[inline(always)]
 fn direct<S: Simd>(s: S, ty: T, values: &[f32], bytes: &mut [u8]) -> usize {
-    let batch = 32 * S::LANES;
+    let (batch, mut x) = (32 * S::LANES, [s.splat(0.0); 32]);
     for (values, blocks) in values.chunks_exact(batch).zip(bytes.chunks_exact_mut(ty.bytes_for(batch))) {
-        let (d, m, codes) = direct_codes(s, ty, &s.load_groups::<32>(values));
+        s.load_groups(values, &mut x);
+        let (d, m) = round_in_place(s, ty, &mut x);
 
-        // The 32-bit words that follow a block's scales: up to eight of codes, or the fifth bits and four of nibbles.
-        let mut words = [s.splat_bits(0); 8];
-        let fifth_bits = usize::from(code_count(ty) == 32);
-        for (i, &code) in codes.iter().enumerate() {
-            let byte = 8 * (i % 4) as u32;
-            let (word, bits) = match ty {
-                T::Q8_0 => (i / 4, s.shift_left(s.field(code, 0, 255), byte)),
-                _ => (fifth_bits + i % 16 / 4, s.shift_left(s.field(code, 0, 15), byte + 4 * (i / 16) as u32)),
-            };
-            words[word] = s.or(words[word], bits);
-            if fifth_bits == 1 {
-                words[0] = s.or(words[0], s.shift_left(s.shift_right(code, 4), i as u32));
-            }
-        }
-
+        let words = pack_words(s, ty, &x);
         let mut scales = [[[0; 2]; MAX_LANES]; 2];
         s.store_f16(d, &mut scales[0]);
         s.store_f16(m, &mut scales[1]);
@@ -108,9 +95,36 @@ fn direct<S: Simd>(s: S, ty: T, values: &[f32], bytes: &mut [u8]) -> usize {
     values.len() / batch * batch
 }
 
-/// The scale, the offset and the stored codes of a block.
+/// The 32-bit words that follow a block's scales: eight of codes, or any fifth bits and then four of nibbles.
 #[inline(always)]
-fn direct_codes<S: Simd>(s: S, ty: T, x: &[S::F; 32]) -> (S::F, S::F, [S::I; 32]) {
+fn pack_words<S: Simd>(s: S, ty: T, codes: &[S::F; 32]) -> [S::I; 8] {
+    // Four codes to a word first, so that the rest works on all four at once.
+    let mut words = [s.splat_bits(0); 8];
+    for (word, codes) in words.iter_mut().zip(codes.as_chunks::<4>().0) {
+        for (byte, &code) in (0..4).zip(codes) {
+            *word = s.or(*word, s.shift_left(s.field(s.truncate(code), 0, 255), 8 * byte));
+        }
+    }
+    if ty == T::Q8_0 {
+        return words;
+    }
+    let (mut packed, first_nibbles) = ([s.splat_bits(0); 8], usize::from(code_count(ty) == 32));
+    for (j, &word) in (0..8).zip(&words).filter(|_| first_nibbles == 1) {
+        // Copies of the word, 7 bits apart, bring its four fifth bits together.
+        let bits = s.field(word, 4, 0x0101_0101);
+        let twice = s.or(bits, s.shift_right(bits, 7));
+        packed[0] = s.or(packed[0], s.shift_left(s.field(s.or(twice, s.shift_right(twice, 14)), 0, 15), 4 * j));
+    }
+    for j in 0..4 {
+        let (low, high) = (s.field(words[j], 0, 0x0f0f_0f0f), s.field(words[j + 4], 0, 0x0f0f_0f0f));
+        packed[first_nibbles + j] = s.or(low, s.shift_left(high, 4));
+    }
+    packed
+}
+
+/// Replaces a block's values by numbers that truncate to its stored codes. Returns its scale and offset.
+#[inline(always)]
+fn round_in_place<S: Simd>(s: S, ty: T, x: &mut [S::F; 32]) -> (S::F, S::F) {
     let (zero, count) = (s.splat(0.0), f32::from(code_count(ty)));
     let (d, m) = if ty == T::Q8_0 {
         (s.div(s.abs(peak(s, x)), s.splat(127.0)), zero)
@@ -125,9 +139,9 @@ fn direct_codes<S: Simd>(s: S, ty: T, x: &[S::F; 32]) -> (S::F, S::F, [S::I; 32]
     let overflowed = s.less(s.splat(f32::MAX), s.select(s.less(zero, s.abs(d)), s.abs(reciprocal), zero));
     let centre = s.select(overflowed, zero, s.splat(count / 2.0 + 0.5));
 
-    let mut codes = [s.splat_bits(0); 32];
-    for (code, &x) in codes.iter_mut().zip(x) {
-        *code = s.truncate(if ty == T::Q8_0 {
+    for code in x {
+        let x = *code;
+        *code = if ty == T::Q8_0 {
             // Adding the float just below a half, with the value's sign, makes truncation round ties away from zero.
             let scaled = s.mul(x, gain);
             let sign = s.field(s.to_bits(scaled), 0, 1 << 31);
@@ -136,7 +150,7 @@ fn direct_codes<S: Simd>(s: S, ty: T, x: &[S::F; 32]) -> (S::F, S::F, [S::I; 32]
             s.min(s.add(s.mul(s.sub(x, m), gain), s.splat(0.5)), s.splat(count - 1.0))
         } else {
             s.min(s.add(s.mul(x, gain), centre), s.splat(count - 1.0))
-        });
+        };
     }
-    (d, m, codes)
+    (d, m)
 }

@@ -1,6 +1,8 @@
 //! The searches of `quant::search`, with a group in each lane. Every lane does the same operations in the same order
 //! as the scalar code, so the results are the same to the bit.
 
+use bytemuck::Zeroable;
+
 use super::simd::Simd;
 use super::trials::nearest_iq4_level;
 use crate::quant::search::{Fit, Method, NEGLIGIBLE, Scalar, Search, symmetric_targets, table_targets};
@@ -39,11 +41,13 @@ impl<S: Simd> Search for Lanes<S> {
     fn fit<const N: usize>(self, method: Method, values: &[f32], weights: &[f32]) -> Vec<Fit> {
         let s = self.0;
         let mut fits = Vec::with_capacity(values.len() / N);
-        for (x, w) in values.chunks_exact(N * S::LANES).zip(weights.chunks_exact(N * S::LANES)) {
+        let (mut x, mut w) = ([S::F::zeroed(); N], [S::F::zeroed(); N]);
+        for (values, weights) in values.chunks_exact(N * S::LANES).zip(weights.chunks_exact(N * S::LANES)) {
             let [step, origin, gain, from] = s.run(
                 #[inline(always)]
                 || {
-                    let (x, w) = (s.load_groups::<N>(x), s.load_groups::<N>(w));
+                    s.load_groups(values, &mut x);
+                    s.load_groups(weights, &mut w);
                     let found = match method {
                         Method::Symmetric(n) => symmetric(s, &x, &w, n),
                         Method::Affine { top, first, pace, trials } => {

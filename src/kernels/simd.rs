@@ -189,17 +189,16 @@ pub(super) trait Simd: Copy {
         self.reduce(a, |a, b| a + b)
     }
 
-    /// `LANES` groups of `N` values, with a group in each lane: vector i holds each group's value i.
+    /// `LANES` groups of `N` values, with a group in each lane: vector i gets each group's value i. The caller keeps
+    /// `vectors` from call to call, since clearing and returning so many would cost as much as filling them.
     #[inline(always)]
-    fn load_groups<const N: usize>(self, groups: &[f32]) -> [Self::F; N] {
+    fn load_groups<const N: usize>(self, groups: &[f32], vectors: &mut [Self::F; N]) {
         assert!(groups.len() >= N * Self::LANES && N.is_multiple_of(4));
-        let mut vectors = [self.splat(0.0); N];
         for (quad, vectors) in vectors.as_chunks_mut::<4>().0.iter_mut().enumerate() {
             // SAFETY: values 4·quad to 4·quad + 3 of each group lie within `groups`, as asserted.
             let columns = unsafe { self.read_columns(groups.as_ptr().add(4 * quad).cast(), 4 * N) };
             *vectors = bytemuck::cast(columns);
         }
-        vectors
     }
 }
 
