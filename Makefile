@@ -19,7 +19,7 @@ test-real:
 # Each emulated CPU, with the kernels that it must get.
 ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
 # Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
-ARM_TESTS = kernels:: quant:: ops:: model:: repack:: whole_files_are_llama_quantizes
+ARM_TESTS = kernels:: quant:: ops:: model:: repack:: hard_to_round
 
 test-arm:
 	set -e; for pair in $(ARM_CPUS); do \

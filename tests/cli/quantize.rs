@@ -4,21 +4,34 @@ use serde_json::json;
 
 use crate::support::*;
 
-#[test]
-fn whole_files_are_llama_quantizes_at_any_thread_count() {
+/// Quantizes each of the toys that are `wanted` in every way that has a golden digest, at 1, 2 and 5 threads in turn.
+fn assert_golden_files(wanted: impl Fn(&str) -> bool) {
     let (sandbox, mut cases) = (Sandbox::new(), golden("quantize.json"));
     let cases = cases.as_object_mut().unwrap();
-    for (name, toy) in cases.remove("toys").unwrap().as_object().unwrap() {
+    for (name, toy) in cases.remove("toys").unwrap().as_object().unwrap().iter().filter(|(name, _)| wanted(name)) {
         sandbox.checkpoint(name, toy["config"].as_str().unwrap(), toy["settings"].clone());
         sandbox.ok(&format!("convert {name} -o {name}.gguf --outtype {}", toy["outtype"].as_str().unwrap()));
     }
     ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"].iter().for_each(|name| sandbox.copy_golden(name));
+    cases.retain(|case, _| wanted(case.split(' ').next().unwrap()));
+    assert!(!cases.is_empty());
     let differing = cases.iter().zip([1, 2, 5].iter().cycle()).filter(|((case, digest), threads)| {
         let [toy, flags @ .., ty] = &Vec::from_iter(case.split(' '))[..] else { panic!("{case}") };
         sandbox.ok(&format!("quantize --force {} {toy}.gguf out.gguf {ty} {threads}", flags.join(" ")));
         sha256(&sandbox.read("out.gguf")) != **digest
     });
     assert_eq!(Vec::from_iter(differing.map(|((case, _), _)| case)), [""; 0]);
+}
+
+#[test]
+fn whole_files_are_llama_quantizes() {
+    assert_golden_files(|toy| toy != "extreme");
+}
+
+/// Apart from the others, so that it can run alone under emulation.
+#[test]
+fn files_of_weights_that_are_hard_to_round_are_llama_quantizes() {
+    assert_golden_files(|toy| toy == "extreme");
 }
 
 #[test]

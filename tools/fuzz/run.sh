@@ -8,14 +8,18 @@ work=target/fuzz
 mkdir -p $work/seeds/gguf $work/seeds/imatrix
 ln -sfn gguf $work/seeds/model
 cp testdata/golden/*.imatrix.* $work/seeds/imatrix
-for seed in llama:Q4_0_4_4 mistral:Q8_0 qwen3moe:Q4_0 ernie4_5-moe:Q5_1 maple:Q4_0_8_8 spark2_5:Q4_1 gemma4:IQ4_NL; do
-    file=$work/seeds/gguf/${seed%:*}
+
+# Usage: seed CONFIG TYPE WIDTH [SETTINGS]. The smaller a model is, the more of its mutants run in a second.
+seed() {
+    file=$work/seeds/gguf/$1-$2
     rm -rf $work/toy
-    target/release/examples/toy "testdata/configs/${seed%:*}.json" $work/toy
-    target/release/ggmill quantize --pure $work/toy "$file" "${seed#*:}" >/dev/null 2>&1
-    # A template runs in a process of its own, which would take most of each run and show the fuzzer nothing.
-    target/release/ggmill edit "$file" --remove tokenizer.chat_template >/dev/null
-done
+    target/release/examples/toy "testdata/configs/$1.json" $work/toy vocab_size=8 num_attention_heads=2 num_key_value_heads=1 \
+        head_dim="$3" hidden_size="$3" intermediate_size="$3" moe_intermediate_size="$3" ${4:-}
+    target/release/ggmill quantize --pure $work/toy "$file" "$2" >/dev/null
+}
+for config in llama3 qwen2 qwen3moe ernie4_5-moe maple spark2_5; do seed $config F16 8; done
+seed gemma4 F16 8 "hidden_size_per_layer_input=4 global_head_dim=16"
+for type in Q4_0_4_4 Q4_0_8_8 Q5_1 Q8_0; do seed llama $type 32; done
 
 cp tools/fuzz/manifest.toml tools/fuzz/Cargo.toml
 cp Cargo.lock tools/fuzz

@@ -117,7 +117,8 @@ pub fn weights(config: &Json) -> Vec<Weights> {
 pub fn write(config: &Json, folder: &Path) -> Result<(), Box<dyn Error>> {
     std::fs::create_dir_all(folder)?;
     std::fs::write(folder.join("config.json"), format!("{config:#}"))?;
-    for (name, contents) in vocabulary::files(config["model_type"].as_str().unwrap_or_default()) {
+    let family = config["model_type"].as_str().unwrap_or_default();
+    for (name, contents) in if config["vocab_size"] == 8 { vocabulary::smallest() } else { vocabulary::files(family) } {
         std::fs::write(folder.join(name), contents)?;
     }
     let weights = weights(config);

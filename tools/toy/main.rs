@@ -6,7 +6,7 @@
 //!
 //! Each `SETTING=JSON` replaces a member of the configuration. Beside the family's own settings, `toy_ternary=true`
 //! makes the layers' matrices ternary, `toy_extreme=true` makes their rows hard to round, and
-//! `torch_dtype` is `float32`, `float16` or `bfloat16`.
+//! `torch_dtype` is `float32`, `float16` or `bfloat16`. `vocab_size=8` gives a tokenizer of as few tokens.
 
 mod checkpoint;
 mod layout;

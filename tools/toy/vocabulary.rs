@@ -56,6 +56,13 @@ fn tokenizer_model(specials: usize, tokens: &[String]) -> Vec<u8> {
     tokens.iter().enumerate().flat_map(piece).collect()
 }
 
+/// A tokenizer that spells little more than "the", for a model that must be as small as can be.
+pub fn smallest() -> Vec<(&'static str, Vec<u8>)> {
+    let tokens = ["<unk>", "<s>", "<|im_end|>", "▁", "t", "h", "e", "he"].map(String::from);
+    let tokenizer = tokenizer_json(&["<unk>", "<s>", "<|im_end|>"], &tokens, &[vec!["h".into(), "e".into()]], false);
+    vec![("tokenizer.json", tokenizer.to_string().into())]
+}
+
 /// Each file's name and contents.
 pub fn files(family: &str) -> Vec<(&'static str, Vec<u8>)> {
     let (is_sentencepiece, is_gemma) = (family.starts_with("ernie"), family.starts_with("gemma"));
