@@ -34,6 +34,7 @@ arm-loops:
 # Installs the packaged crate, built with no network code, and does the main job with it outside the checkout.
 test-install: programs
 	tools/install_check.sh
+	$(CARGO) build --release --locked # The install left its own program in target/release.
 
 # Needs a nightly toolchain and cargo-fuzz. PARTS picks some of the targets.
 FUZZ_SECONDS ?= 600

@@ -44,6 +44,8 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(limits: Limits, job: impl FnO
     // keeps usable across a fork. It never returns into the caller.
     let child = unsafe { libc::fork() };
     if child == 0 {
+        // If the parent dies, writing must fail rather than wait for this end to be read.
+        drop(reader);
         restrict(limits, address_space);
         let _shows_as_no_answer =
             catch_unwind(AssertUnwindSafe(|| serde_json::to_writer(io::BufWriter::new(writer), &job())));

@@ -9,9 +9,11 @@ use crate::text;
 const SHOWN_ELEMENTS: usize = 5;
 const SHOWN_CHARACTERS: usize = 72;
 
-/// Text from a file, with whatever could steer a terminal escaped.
+/// Text from a file, with whatever could steer a terminal, or is not allowed in XML, escaped.
 pub(super) fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let steers = |c: char| {
+        c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
     text.chars().map(|c| if steers(c) { c.escape_debug().to_string() } else { c.to_string() }).collect()
 }
 

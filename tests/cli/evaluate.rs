@@ -99,6 +99,8 @@ fn markdown_is_one_table_whose_names_stay_text() {
         }
     }
     assert_eq!([&cells[8], &cells[16], &cells[24]], ["toy", AWKWARD, "toy-Q8_0.gguf"]);
+    let with_itself = format!("validate private/{AWKWARD} --base private/{AWKWARD} --chunks 1 --markdown");
+    assert!(!sandbox.ok(&with_itself).out.contains("private"));
     let kld = sandbox.ok(&format!("{command} --json")).json()["models"][0]["kld_mean"].as_f64().unwrap();
     assert!(cells[21].starts_with(&format!("{kld:.4} ± ")) && cells[32].starts_with("Scored 255 tokens"), "{markdown}");
 }

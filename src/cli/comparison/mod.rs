@@ -103,7 +103,8 @@ impl<'a> Judged<'a> {
             name.unwrap_or(source.path.as_os_str()).display().to_string()
         };
         let names = Vec::from_iter([self.base].into_iter().chain(self.models).map(shorten));
-        if HashSet::<_>::from_iter(&names).len() == names.len() { names } else { self.paths() }
+        let distinct = |names: &[String]| HashSet::<_>::from_iter(names).len();
+        if distinct(&names) == distinct(&self.paths()) { names } else { self.paths() }
     }
 
     /// A header, the base, then the models.
