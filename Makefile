@@ -8,7 +8,7 @@ demo:
 	mkdir -p target/models
 	$(CARGO) run --release --locked -- quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct target/models/demo-Q4_0.gguf Q4_0
 
-# Optimized, because the tests run whole models; and so they share their build with the demo.
+# Optimized, because the tests run whole models.
 test:
 	$(CARGO) test --release --locked
 
@@ -34,7 +34,7 @@ arm-loops:
 # Installs the packaged crate, built with no network code, and does the main job with it outside the checkout.
 test-install: programs
 	tools/install_check.sh
-	$(CARGO) build --release --locked # The install left its own program in target/release.
+	$(MAKE) programs # The install left its own program in target/release.
 
 # Needs a nightly toolchain and cargo-fuzz. PARTS picks some of the targets.
 FUZZ_SECONDS ?= 600
