@@ -48,10 +48,14 @@ pub fn examine(bytes: &[u8]) -> bool {
     findings.faults.is_empty()
 }
 
+fn into_model(bytes: &[u8]) -> Option<(Model, Source)> {
+    let source = into_source(open(bytes)?)?;
+    Some((Model::load(&source).ok()?, source))
+}
+
 /// Loads a GGUF as a model, and runs it on a prompt and one more token.
 pub fn run(bytes: &[u8]) -> bool {
-    let Some(source) = open(bytes).and_then(into_source) else { return false };
-    let Ok(model) = Model::load(&source) else { return false };
+    let Some((model, source)) = into_model(bytes) else { return false };
     let Ok(tokenizer) = Tokenizer::new(&source.metadata) else { return false };
     let tokens = tokenizer.encode_from_start("the <|im_end|>é", Controls::AsTokens);
     let Ok(mut cache) = Cache::unchecked(&model.blueprint, tokens.len() + 1) else { return false };

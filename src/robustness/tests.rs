@@ -43,15 +43,19 @@ fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
         // The start of each record, rather than the long lists of tokens.
         let starts = gguf.key_offsets.iter().copied().chain(gguf.tensors.iter().map(|tensor| tensor.record_offset));
         let places = Vec::from_iter((0..24).chain(starts.flat_map(|start| start..header_len.min(start + 64))));
-        let (mut planned, mut ran) = (0, 0);
+        let (mut planned, mut loaded, mut ran) = (0, 0, 0);
         for case in 0..25_000 {
             let mutant = mutated(&bytes, &places, &mut random);
             planned += usize::from(within_memory(plan, &mutant));
+            loaded += usize::from(within_memory(|bytes| into_model(bytes).is_some(), &mutant));
             // These read the weights too, which takes far longer.
             ran += usize::from(case % 8 == 0 && within_memory(run, &mutant));
             let _any_verdict = case % 32 == 1 && within_memory(examine, &mutant);
         }
-        assert!(planned > 1000 && ran > 10, "too few mutants of {family} got far: {planned} and {ran}");
+        assert!(
+            planned > 1000 && loaded > 100 && ran > 10,
+            "too few mutants of {family} got far: {planned}, {loaded} and {ran}"
+        );
     }
 }
 
