@@ -9,13 +9,14 @@ use memmap2::Mmap;
 
 use crate::error::{Doing, Error, Result};
 
+#[derive(Debug)]
 enum Owner {
     Mapped(Mmap),
     Buffer(Vec<u8>),
 }
 
 /// A view that is cheap to clone and keeps its bytes alive.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Bytes {
     owner: Arc<Owner>,
     range: Range<usize>,

@@ -13,9 +13,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from bulky import grow_tokenizer, write_imatrix
 from common import GGMILL, PEERS, ROOT, WORK, generated, llama, print_header, print_row, quantized, run, smol, toy
 
 MIB = 1 << 20
@@ -36,6 +38,13 @@ def wide_model() -> Path:
     """About SmolLM2-360M's size, but with widths that 256 divides, and ternary."""
     settings = {**shape(1024, 2560, 28, 16, 4, 64, 49152), "toy_ternary": True, "tie_word_embeddings": True}
     return generated("wide", "llama", settings)
+
+
+def maple_model() -> Path:
+    """Two layers with Maple-Preview's widths and experts."""
+    settings = {**shape(2048, 4096, 2, 16, 4, 128, 151936 // 12), "num_experts": 256, "num_experts_per_tok": 8}
+    settings |= {"moe_intermediate_size": 512, "sliding_window": 512, "toy_ternary": True}
+    return generated("maple", "maple", {**settings, "layer_types": ["sliding_attention", "full_attention"]})
 
 
 def medians(rounds: int, *measurements: Callable[[], list[float]]) -> list[list[float]]:
@@ -128,12 +137,9 @@ def depth(rounds: int) -> None:
 
 def experts(rounds: int) -> None:
     print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
-    kinds = ["sliding_attention"] * 3 + ["full_attention"]
-    maple = {**shape(2048, 4096, 2, 16, 4, 128, 151936 // 12), "num_experts": 256, "num_experts_per_tok": 8}
-    maple |= {"moe_intermediate_size": 512, "sliding_window": 512, "layer_types": kinds[2:], "toy_ternary": True}
     ernie = {**shape(2560, 12288, 2, 20, 4, 128, 103424 // 14), "moe_num_experts": 64, "moe_k": 6}
     ernie |= {"moe_intermediate_size": 1536}
-    compare_speeds(rounds, "Maple's shape, TQ2_0", quantized(generated("maple", "maple", maple), "TQ2_0"))
+    compare_speeds(rounds, "Maple's shape, TQ2_0", quantized(maple_model(), "TQ2_0"))
     compare_speeds(rounds, "ERNIE's shape, Q4_0", quantized(generated("ernie", "ernie4_5-moe", ernie), "Q4_0"))
 
 
@@ -180,8 +186,31 @@ def memory(_rounds: int) -> None:
         print_row(f"{size:.2f} GB", *[f"{took:.1f} s ({took / size:.2f} s/GB), {peak:.0f} MiB" for took, peak in costs])
 
 
+def bulk(_rounds: int) -> None:
+    """A vocabulary as large as Gemma's, and an importance matrix for 24 layers of Maple's experts."""
+    model = maple_model()
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        folder, imatrix, output = (Path(scratch) / name for name in ["toy", "imatrix.dat", "out.gguf"])
+        tokens = 1 << 18
+        tokenizer = toy(folder, "gemma4", {"vocab_size": tokens}) / "tokenizer.json"
+        # A child inherits this process's peak of memory, so the large objects are made in another.
+        with ProcessPoolExecutor(1) as other:
+            other.submit(grow_tokenizer, tokenizer, tokens).result()
+        widths = [("gate", 2048), ("up", 2048), ("down", 512)]
+        write_imatrix(imatrix, {f"blk.{n}.ffn_{m}_exps.weight": 256 * width for n in range(24) for m, width in widths})
+
+        print_header("Job", "Large input", "Peak memory")
+        jobs: list[tuple[str, Path, list[object]]] = [
+            (f"convert, with {tokens:,} tokens", tokenizer, ["convert", folder, "-o", output, "-t"]),
+            ("quantize, with 256 experts", imatrix, ["quantize", "--imatrix", imatrix, model, output, "Q4_0"]),
+        ]
+        for label, large, command in jobs:
+            _, peak = writing(output, GGMILL, *command, THREADS)
+            print_row(label, f"{large.name}, {large.stat().st_size / MIB:.0f} MiB", f"{peak:.0f} MiB")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (quantize, repack, memory, runner, depth, experts, crowding)}
+    parts = {part.__name__: part for part in (quantize, repack, memory, bulk, runner, depth, experts, crowding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

@@ -1,15 +1,16 @@
 //! Plan, then stream. Every job that writes a GGUF describes it as a [`Plan`], and hands that to the one writer.
 
+mod importance;
 mod transfer;
 mod writer;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use crate::error::{InFile, Result};
 use crate::gguf::{Layout, Metadata, Value, split_keys};
 use crate::quant::TensorType;
 use crate::source::{Source, Tensor, shards};
+pub(crate) use importance::Importance;
 pub(crate) use writer::Staged;
 
 /// A tensor of the output, and where its values come from.
@@ -19,8 +20,7 @@ pub(crate) struct Planned {
     pub shape: Vec<usize>,
     pub ty: TensorType,
     pub origin: Tensor,
-    /// One weight for each column of each matrix.
-    pub importance: Option<Arc<[f32]>>,
+    pub importance: Option<Importance>,
 }
 
 impl Planned {
@@ -73,19 +73,25 @@ pub(crate) struct Shard {
 impl Plan {
     /// All of `source` as it is, in one file.
     pub fn copy_of(source: &Source) -> Self {
-        let mut metadata = source.metadata.clone();
+        let mut plan = Self { sharding: Sharding::OneFile, ..Self::same_files_as(source) };
         for key in [split_keys::NUMBER, split_keys::COUNT, split_keys::TENSORS] {
-            metadata.remove(key);
+            plan.metadata.remove(key);
         }
-        let tensors = source.tensors.iter().map(|tensor| Planned::new(tensor, tensor.ty)).collect();
-        Self { metadata, tensors, sharding: Sharding::OneFile, inputs: source.files.clone(), checks_copies: false }
+        plan
     }
 
     /// All of `source` as it is, in as many files and with every key in its place.
     pub fn same_files_as(source: &Source) -> Self {
         let sharding =
             if source.shard_count() > 1 { Sharding::LikeInput(source.shard_count()) } else { Sharding::OneFile };
-        Self { metadata: source.metadata.clone(), sharding, ..Self::copy_of(source) }
+        let tensors = source.tensors.iter().map(|tensor| Planned::new(tensor, tensor.ty)).collect();
+        Self {
+            metadata: source.metadata.clone(),
+            tensors,
+            sharding,
+            inputs: source.files.clone(),
+            checks_copies: false,
+        }
     }
 
     /// The keys that number a shard, in the order that the plan has them in, or else in that of llama.cpp's tool.

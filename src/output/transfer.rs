@@ -88,12 +88,15 @@ impl Piece {
                 }
                 let bytes = &mut buffers.bytes[..rows.len() * row_bytes];
                 let run_rows = rows_for(RUN_WEIGHTS, tensor);
+                let first_column = rows.start / origin.matrix_rows() * origin.row_len();
+                let importance =
+                    tensor.importance.as_ref().map(|all| all.read(first_column..first_column + origin.row_len()));
                 for (run, bytes) in cut(rows.clone(), run_rows).zip(bytes.chunks_mut(run_rows * row_bytes)) {
                     if ty.is_quantized() && ty.plain() == origin.ty.plain() {
                         quant::interleave(ty, origin.row_len(), &origin.plain_rows(run), bytes);
                         continue;
                     }
-                    encode_rows(tensor, run, &mut buffers.values, bytes)?;
+                    encode_rows(tensor, run, importance.as_deref(), &mut buffers.values, bytes)?;
                     if ty.is_interleaved() {
                         quant::interleave(ty, origin.row_len(), &Vec::from(&*bytes), bytes);
                     }
@@ -105,7 +108,13 @@ impl Piece {
     }
 }
 
-fn encode_rows(tensor: &Planned, rows: Range<usize>, values: &mut Vec<f32>, bytes: &mut [u8]) -> Result<()> {
+fn encode_rows(
+    tensor: &Planned,
+    rows: Range<usize>,
+    importance: Option<&[f32]>,
+    values: &mut Vec<f32>,
+    bytes: &mut [u8],
+) -> Result<()> {
     let (origin, ty, isa) = (&tensor.origin, tensor.ty.plain(), Isa::best());
     let row_len = origin.row_len();
     let position = |at: usize| origin.position(rows.start * row_len + at);
@@ -128,8 +137,6 @@ fn encode_rows(tensor: &Planned, rows: Range<usize>, values: &mut Vec<f32>, byte
         return Err(origin.fault(format!("the value {} at {}{advice}", values[at], position(at))));
     }
 
-    let importance =
-        tensor.importance.as_ref().map(|all| &all[rows.start / origin.matrix_rows() * row_len..][..row_len]);
     isa.encode(ty, values, importance, bytes);
     // Only a search can turn values in range into a scale that is not.
     match (importance.is_some() && ty.is_quantized()).then(|| quant::first_non_finite(ty, bytes)).flatten() {

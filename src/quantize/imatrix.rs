@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::mix::is_embedding;
 use crate::bytes::Bytes;
 use crate::error::{InFile, Result};
 use crate::gguf::cursor::Cursor;
 use crate::gguf::{Gguf, Metadata};
-use crate::output::Planned;
+use crate::output::{Importance, Planned};
 use crate::progress::Progress;
 use crate::quant::{self, TensorType};
 use crate::text;
@@ -17,19 +16,13 @@ use crate::text;
 pub(crate) const SUMS_SUFFIX: &str = ".in_sum2";
 pub(crate) const COUNTS_SUFFIX: &str = ".counts";
 
-/// For each weight tensor, the mean square of each column's input.
+/// An entry for each weight tensor, by its name.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Imatrix {
     pub path: PathBuf,
-    pub entries: BTreeMap<String, Arc<[f32]>>,
+    entries: BTreeMap<String, Importance>,
     dataset: Option<String>,
     chunks: u32,
-}
-
-fn floats(bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![0.0; bytes.len() / 4];
-    quant::decode(TensorType::F32, bytes, &mut values);
-    values
 }
 
 impl Imatrix {
@@ -46,13 +39,7 @@ impl Imatrix {
         } else {
             Self::from_dat(&bytes)
         };
-        let imatrix = parsed.map_err(|problem| format!("not a usable importance matrix: {problem}"))?;
-        for (name, values) in &imatrix.entries {
-            if let Some(at) = values.iter().position(|value| !(0.0..f32::INFINITY).contains(value)) {
-                return Err(format!("the importance of column {at} of {name} is {}", values[at]));
-            }
-        }
-        Ok(imatrix)
+        parsed.map_err(|problem| format!("not a usable importance matrix: {problem}"))
     }
 
     fn from_gguf(gguf: Gguf) -> Result<Self, String> {
@@ -65,21 +52,15 @@ impl Imatrix {
         for (name, sums) in tensors.iter().filter_map(|(name, info)| Some((name.strip_suffix(SUMS_SUFFIX)?, info))) {
             let counts =
                 tensors.get(&*format!("{name}{COUNTS_SUFFIX}")).ok_or_else(|| format!("{name} has no counts"))?;
-            let (mut values, counts) = (floats(&gguf.data(sums)), floats(&gguf.data(counts)));
-            if values.is_empty() || !values.len().is_multiple_of(counts.len()) {
-                return Err(format!("the sums and counts of {name} do not match"));
-            }
-            let columns = values.len() / counts.len();
-            for (sums, count) in values.chunks_mut(columns).zip(counts.iter().map(|count| count.round())) {
-                // An expert that no token reached has no data, so all its columns count alike.
-                sums.iter_mut().for_each(|sum| *sum = if count > 0.0 { *sum / count } else { 1.0 });
-            }
-            entries.insert(name.into(), values.into());
+            let counts = gguf.data(counts);
+            let rounded = counts.as_chunks().0.iter().map(|&count| f32::from_le_bytes(count).round()).collect();
+            counts.release();
+            entries.insert(name.into(), Importance::new(name, gguf.data(sums), rounded)?);
         }
         Ok(Self { entries, dataset, chunks, ..Self::default() })
     }
 
-    fn from_dat(bytes: &[u8]) -> Result<Self, String> {
+    fn from_dat(bytes: &Bytes) -> Result<Self, String> {
         fn text(cursor: &mut Cursor) -> Result<String, String> {
             let len = cursor.u32()?;
             Ok(String::from_utf8_lossy(cursor.take(len.into())?).into_owned())
@@ -87,8 +68,10 @@ impl Imatrix {
         let (mut cursor, mut imatrix) = (Cursor::new(bytes), Self::default());
         for _ in 0..cursor.u32()?.max(1) {
             let (name, calls, len) = (text(&mut cursor)?, cursor.u32()? as i32, cursor.u32()?);
-            let sums = floats(cursor.take(4 * u64::from(len))?);
-            imatrix.entries.insert(name, sums.iter().map(|sum| sum / calls.max(1) as f32).collect());
+            let start = cursor.position;
+            cursor.take(4 * u64::from(len))?;
+            let entry = Importance::new(&name, bytes.slice(start..cursor.position), [calls.max(1) as f32].into())?;
+            imatrix.entries.insert(name, entry);
         }
         if cursor.remaining() > 0 {
             imatrix.chunks = cursor.u32()?;

@@ -78,31 +78,52 @@ fn outputs_get_the_usual_permissions() {
     assert_eq!(mode("toy.gguf"), mode("plain"));
 }
 
+/// The peak resident memory of quantizing `toy` to Q4_0.
+#[cfg(target_os = "linux")]
+fn peak_kib(sandbox: &Sandbox, flags: &str) -> u64 {
+    // The kernel keeps the peak, and a full pipe holds the finished program until that has been read.
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    std::io::Write::write_all(&mut writer, &vec![0; rustix::pipe::fcntl_getpipe_size(&reader).unwrap()]).unwrap();
+    let command = format!("quantize toy out.gguf Q4_0 2 {flags}");
+    let mut child = sandbox.command(&command).stdout(writer).stderr(Stdio::null()).spawn().unwrap();
+    while !sandbox.path("out.gguf").exists() {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
+    assert!(child.wait().unwrap().success());
+    sandbox.remove("out.gguf");
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
 #[test]
 #[cfg(target_os = "linux")]
-fn memory_does_not_grow_with_the_model() {
+fn memory_grows_with_neither_the_model_nor_the_imatrix() {
     let sandbox = Sandbox::new();
-    // The kernel keeps the peak, and a full pipe holds the finished program until that has been read.
-    let peak_kib = |layers: u32| {
+    let write_model = |layers: u32| {
         sandbox.checkpoint(
             "toy",
             "llama",
             json!({"num_hidden_layers": layers, "hidden_size": 512, "intermediate_size": 512}),
-        );
-        let (mut reader, mut writer) = std::io::pipe().unwrap();
-        std::io::Write::write_all(&mut writer, &vec![0; rustix::pipe::fcntl_getpipe_size(&reader).unwrap()]).unwrap();
-        let mut child = sandbox.command(&format!("quantize toy {layers}.gguf Q8_0 2")).stdout(writer).spawn().unwrap();
-        while !sandbox.path(&format!("{layers}.gguf")).exists() {
-            assert!(child.try_wait().unwrap().is_none());
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
-        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-        std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
-        assert!(child.wait().unwrap().success());
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+        )
     };
-    // The larger model has 110 MiB more.
-    assert!(peak_kib(64) < peak_kib(2) + 24 * 1024);
+    write_model(2);
+    let limit = peak_kib(&sandbox, "") + 24 * 1024;
+
+    // 64 entries of 1 MiB, each with a one-letter name, one call and zeros.
+    let entry = |name: u8| {
+        [&1u32.to_le_bytes()[..], &[name], &1u32.to_le_bytes(), &(1u32 << 18).to_le_bytes(), &vec![0; 1 << 20]].concat()
+    };
+    sandbox.write(
+        "large.dat",
+        [64u32.to_le_bytes().into(), Vec::from_iter((b'0'..).take(64).map(entry)).concat()].concat(),
+    );
+    assert!(peak_kib(&sandbox, "--imatrix large.dat") < limit);
+
+    // This model has 110 MiB more.
+    write_model(64);
+    assert!(peak_kib(&sandbox, "") < limit);
 }
 
 #[test]

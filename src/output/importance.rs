@@ -1,0 +1,51 @@
+//! One tensor's entry of an importance matrix. It stays in its file, since with many experts it is large.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::bytes::Bytes;
+use crate::quant::{self, TensorType};
+use crate::ranges::cut;
+
+/// The mean square of each column's input, for one matrix of the tensor after another.
+#[derive(Clone, Debug)]
+pub(crate) struct Importance {
+    /// In F32.
+    sums: Bytes,
+    /// How many inputs went into each equal part of the sums.
+    counts: Arc<[f32]>,
+}
+
+impl Importance {
+    /// Refuses values that no mean of squares can have. `name` is the tensor's.
+    pub fn new(name: &str, sums: Bytes, counts: Arc<[f32]>) -> Result<Self, String> {
+        let importance = Self { sums, counts };
+        if importance.counts.is_empty() || !importance.len().is_multiple_of(importance.counts.len()) {
+            return Err(format!("the sums and counts of {name} do not match"));
+        }
+        for columns in cut(0..importance.len(), 1 << 16) {
+            let mut values = importance.read(columns.clone()).into_iter().zip(columns);
+            if let Some((value, column)) = values.find(|(value, _)| !(0.0..f32::INFINITY).contains(value)) {
+                return Err(format!("the importance of column {column} of {name} is {value}"));
+            }
+        }
+        Ok(importance)
+    }
+
+    pub fn len(&self) -> usize {
+        self.sums.len() / 4
+    }
+
+    pub fn read(&self, columns: Range<usize>) -> Vec<f32> {
+        let (bytes, mut values) = (self.sums.slice(4 * columns.start..4 * columns.end), vec![0.0; columns.len()]);
+        quant::decode(TensorType::F32, &bytes, &mut values);
+        bytes.release();
+        let part_len = self.len() / self.counts.len();
+        for (value, column) in values.iter_mut().zip(columns) {
+            // An expert that no token reached has no data, so all its columns count alike.
+            let count = self.counts[column / part_len];
+            *value = if count > 0.0 { *value / count } else { 1.0 };
+        }
+        values
+    }
+}
