@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 
 use super::simd::Simd;
 use super::trials::nearest_iq4_level;
-use crate::quant::search::{Fit, Method, NEGLIGIBLE, Scalar, Search, symmetric_targets, table_targets};
+use crate::quant::search::{Fit, Method, NEGLIGIBLE, ROUNDER, Scalar, Search, symmetric_targets, table_targets};
 
 #[derive(Clone, Copy)]
 pub(super) struct Lanes<S>(pub S);
@@ -68,6 +68,19 @@ impl<S: Simd> Search for Lanes<S> {
         let done = fits.len() * N;
         fits.extend(Scalar.fit::<N>(method, &values[done..], &weights[done..]));
         fits
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(self, x: &[f32; N], (step, origin): (f32, f32), [low, high]: [i8; 2], levels: &mut [i8]) {
+        const { assert!(N.is_multiple_of(S::LANES)) };
+        let s = self.0;
+        for at in (0..N).step_by(S::LANES) {
+            // By the mantissa, as in the scalar code, so that even a quotient out of range gets the same level.
+            let shifted = s.add(s.div(s.sub(s.load(&x[at..]), s.splat(origin)), s.splat(step)), s.splat(ROUNDER));
+            let nearest = s.sub(s.to_float(s.field(s.to_bits(shifted), 0, 0x7f_ffff)), s.splat(0x40_0000 as f32));
+            let level = s.min(s.max(nearest, s.splat(low.into())), s.splat(high.into()));
+            s.store_bytes(s.truncate(level), &mut levels[at..]);
+        }
     }
 }
 

@@ -144,9 +144,7 @@ pub(super) fn encode(search: impl Search, ty: T, values: &[f32], importance: Opt
             if step == 0.0 {
                 fits[group].levels(method, x, levels);
             } else {
-                for (level, x) in levels.iter_mut().zip(x) {
-                    *level = nearest((x - origin) / step).clamp(0, top.into()) as i8;
-                }
+                search.round(x, (step, origin), [0, top as i8], levels);
             }
         }
         pack(ty, &codes, block);

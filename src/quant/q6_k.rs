@@ -61,9 +61,7 @@ pub(super) fn encode(search: impl Search, values: &[f32], importance: Option<&[f
             if step == 0.0 {
                 fits[group].levels(METHOD, x, levels);
             } else {
-                for (level, x) in levels.iter_mut().zip(x) {
-                    *level = nearest(x / step).clamp(-32, 31) as i8;
-                }
+                search.round(x, (step, 0.0), [-32, 31], levels);
             }
         }
         pack(&codes, block);

@@ -54,10 +54,13 @@ impl Fit {
     }
 }
 
-/// Fits many groups. The kernels do so with one group in each vector lane.
+/// Fits many groups and rounds them. The kernels fit with one group in each vector lane.
 pub(crate) trait Search: Copy {
     /// One fit for each `N` of `values`, whose squared errors count `weights` times.
     fn fit<const N: usize>(self, method: Method, values: &[f32], weights: &[f32]) -> Vec<Fit>;
+
+    /// The levels, from `low` to `high`, that put a group nearest on the grid `step·level + origin`.
+    fn round<const N: usize>(self, x: &[f32; N], step_and_origin: (f32, f32), low_and_high: [i8; 2], levels: &mut [i8]);
 }
 
 /// The searches as they are defined.
@@ -74,6 +77,12 @@ impl Search for Scalar {
             Method::Table => table(x, w),
         };
         values.chunks_exact(N).zip(weights.chunks_exact(N)).map(fit_one).collect()
+    }
+
+    fn round<const N: usize>(self, x: &[f32; N], (step, origin): (f32, f32), [low, high]: [i8; 2], levels: &mut [i8]) {
+        for (level, x) in levels.iter_mut().zip(x) {
+            *level = nearest((x - origin) / step).clamp(low.into(), high.into()) as i8;
+        }
     }
 }
 
@@ -183,9 +192,12 @@ pub(super) fn clamp(x: f32, low: f32, high: f32) -> f32 {
     if x < high { x } else { high }
 }
 
-/// The nearest integer, ties to even, for magnitudes below 2²². Adding 1.5·2²³ leaves it in the mantissa, which unlike
+/// 1.5·2²³. Adding it leaves a number's nearest integer in the mantissa, 2²² above zero.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// The nearest integer, ties to even, for magnitudes below 2²². It is read from the mantissa, which unlike
 /// a cast compiles to vector code. NaN gives 0, and infinity a multiple of 256 below zero.
 #[inline(always)]
 pub(super) fn nearest(x: f32) -> i32 {
-    ((x + 12_582_912.0).to_bits() & 0x7f_ffff) as i32 - 0x40_0000
+    ((x + ROUNDER).to_bits() & 0x7f_ffff) as i32 - 0x40_0000
 }
