@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::encode::largest_bits;
 use super::simd::Simd;
 use super::unpack::code_range;
 use super::{Isa, View};
@@ -60,10 +61,11 @@ impl Isa {
 
 /// NaN if a value is, so that it reaches the scale and shows in the result.
 #[inline(always)]
-fn largest_magnitude(values: &[f32]) -> f32 {
+fn largest_magnitude(block: &[f32]) -> f32 {
     let mut largest = 0;
-    for group in values.as_chunks::<32>().0 {
-        largest = largest.max(group.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)));
+    // A group at a time, since a known length compiles to whole vectors and nothing else.
+    for group in block.as_chunks::<32>().0 {
+        largest = largest.max(largest_bits(group));
     }
     f32::from_bits(largest)
 }

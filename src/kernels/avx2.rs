@@ -22,6 +22,7 @@ type I = __m256i;
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
+    const UNROLLS_RUNS: bool = true;
     type F = F;
     type I = I;
     type Mask = F;

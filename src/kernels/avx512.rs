@@ -21,9 +21,20 @@ impl Avx512 {
 type F = __m512;
 type I = __m512i;
 
+/// `vector`, all of which the optimizer must take to be needed. Where only some words of each quad are, it would
+/// otherwise load those alone, and join them with more instructions, which all wait for the one shuffle port.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn whole(mut vector: I) -> I {
+    // SAFETY: there is no instruction, so the value stays what it was.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(pure, nomem, nostack, preserves_flags)) };
+    vector
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    const UNROLLS_RUNS: bool = true;
     const PAIRS_FOR_MANY: bool = true;
     type F = F;
     type I = I;
@@ -103,7 +114,7 @@ impl Simd for Avx512 {
                 *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(row.add(apart).cast()));
                 *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(row.add(2 * apart).cast()));
                 *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(row.add(3 * apart).cast()));
-                row = opaque(row.wrapping_add(stride));
+                (*four, row) = (whole(*four), opaque(row.wrapping_add(stride)));
             }
             let (a, b) = (_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[0], rows[1]));
             let (c, d) = (_mm512_unpacklo_epi32(rows[2], rows[3]), _mm512_unpackhi_epi32(rows[2], rows[3]));
@@ -113,17 +124,6 @@ impl Simd for Avx512 {
                 _mm512_unpacklo_epi64(b, d),
                 _mm512_unpackhi_epi64(b, d),
             ]
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn read_column(self, first: *const u8, stride: usize) -> I {
-        assert!(stride < 1 << 27);
-        // SAFETY: the caller vouches for the bytes of each row, and `self` for the instructions. The offsets fit in 32
-        // bits, as asserted.
-        unsafe {
-            let rows: I = bytemuck::cast(std::array::from_fn::<u32, 16, _>(|row| row as u32));
-            _mm512_i32gather_epi32::<1>(_mm512_mullo_epi32(rows, _mm512_set1_epi32(stride as i32)), first.cast())
         }
     }
 

@@ -35,8 +35,14 @@ impl Isa {
 
     /// The largest magnitude; NaN if there is one.
     pub fn largest_magnitude(self, values: &[f32]) -> f32 {
-        with_simd!(self, |_s| f32::from_bits(values.iter().fold(0, |largest, x| x.abs().to_bits().max(largest))))
+        with_simd!(self, |_s| f32::from_bits(largest_bits(values)))
     }
+}
+
+/// The bits of the largest magnitude. They order as magnitudes do, with NaN above all.
+#[inline(always)]
+pub(super) fn largest_bits(values: &[f32]) -> u32 {
+    values.iter().fold(0, |largest, x| x.abs().to_bits().max(largest))
 }
 
 // Each of these returns how many values it did, which leaves less than a vector's worth.
@@ -108,16 +114,18 @@ fn pack_words<S: Simd>(s: S, ty: T, codes: &[S::F; 32]) -> [S::I; 8] {
     if ty == T::Q8_0 {
         return words;
     }
-    let (mut packed, first_nibbles) = ([s.splat_bits(0); 8], usize::from(code_count(ty) == 32));
-    for (j, &word) in (0..8).zip(&words).filter(|_| first_nibbles == 1) {
-        // Copies of the word, 7 bits apart, bring its four fifth bits together.
-        let bits = s.field(word, 4, 0x0101_0101);
-        let twice = s.or(bits, s.shift_right(bits, 7));
-        packed[0] = s.or(packed[0], s.shift_left(s.field(s.or(twice, s.shift_right(twice, 14)), 0, 15), 4 * j));
+    let (mut packed, has_fifth_bits) = ([s.splat_bits(0); 8], code_count(ty) == 32);
+    if has_fifth_bits {
+        for (j, &word) in (0..8).zip(&words) {
+            // Copies of the word, 7 bits apart, bring its four fifth bits together.
+            let bits = s.field(word, 4, 0x0101_0101);
+            let twice = s.or(bits, s.shift_right(bits, 7));
+            packed[0] = s.or(packed[0], s.shift_left(s.field(s.or(twice, s.shift_right(twice, 14)), 0, 15), 4 * j));
+        }
     }
     for j in 0..4 {
         let (low, high) = (s.field(words[j], 0, 0x0f0f_0f0f), s.field(words[j + 4], 0, 0x0f0f_0f0f));
-        packed[first_nibbles + j] = s.or(low, s.shift_left(high, 4));
+        packed[usize::from(has_fifth_bits) + j] = s.or(low, s.shift_left(high, 4));
     }
     packed
 }

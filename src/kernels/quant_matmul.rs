@@ -20,31 +20,30 @@ impl Isa {
 
     /// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `ty`.
     pub fn multiply_quantized(self, ty: T, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
-        // A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
-        let is_lone = out.rows() == 1;
         let out = &mut out;
-        match (self, is_lone) {
-            (Isa::Portable(s), _) => by_type::<_, false>(s, ty, weights, activations, out),
+        match self {
+            Isa::Portable(s) => by_type::<_, false>(s, ty, weights, activations, out),
             #[cfg(target_arch = "aarch64")]
-            (Isa::Neon(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
+            Isa::Neon(s) => by_tokens(s, s, ty, weights, activations, out),
             #[cfg(target_arch = "aarch64")]
-            (Isa::Neon(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            Isa::Dotprod(_, s) => by_tokens(s, s, ty, weights, activations, out),
             // `smmla` needs two tokens.
             #[cfg(target_arch = "aarch64")]
-            (Isa::Dotprod(_, s) | Isa::I8mm(_, s, _), true) => by_type::<_, true>(s, ty, weights, activations, out),
-            #[cfg(target_arch = "aarch64")]
-            (Isa::Dotprod(_, s), false) => by_type::<_, false>(s, ty, weights, activations, out),
-            #[cfg(target_arch = "aarch64")]
-            (Isa::I8mm(.., s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            Isa::I8mm(_, lone, many) => by_tokens(lone, many, ty, weights, activations, out),
             #[cfg(target_arch = "x86_64")]
-            (Isa::Avx2(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
+            Isa::Avx2(s) => by_tokens(s, s, ty, weights, activations, out),
             #[cfg(target_arch = "x86_64")]
-            (Isa::Avx2(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
-            #[cfg(target_arch = "x86_64")]
-            (Isa::Avx512(s), true) => by_type::<_, true>(s, ty, weights, activations, out),
-            #[cfg(target_arch = "x86_64")]
-            (Isa::Avx512(s), false) => by_type::<_, false>(s, ty, weights, activations, out),
+            Isa::Avx512(s) => by_tokens(s, s, ty, weights, activations, out),
         }
+    }
+}
+
+/// A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
+fn by_tokens(lone: impl Simd, many: impl Simd, ty: T, weights: &[u8], groups: &[QuantizedGroup], out: &mut ViewMut) {
+    if out.rows() == 1 {
+        by_type::<_, true>(lone, ty, weights, groups, out)
+    } else {
+        by_type::<_, false>(many, ty, weights, groups, out)
     }
 }
 

@@ -17,6 +17,8 @@ pub(super) trait Simd: Copy {
     const TILE_VECTORS: usize;
     /// Whether registers remain for that tile to take four steps at a time.
     const UNROLLS_TILE: bool = true;
+    /// Whether a shift by a constant saves more than unrolling the loops that unpack costs in registers.
+    const UNROLLS_RUNS: bool = false;
     /// Whether [`Simd::dot_two`] is faster than two of [`Simd::dot`].
     const TOKENS_IN_TWOS: bool = false;
     /// Whether a quantized product has the registers for two vectors of rows: with many tokens, and with one.
@@ -90,16 +92,6 @@ pub(super) trait Simd: Copy {
     /// # Safety
     /// 16 bytes are readable at `first + r·stride` for each r below `LANES`.
     unsafe fn read_columns(self, first: *const u8, stride: usize) -> [Self::I; 4];
-
-    /// The first vector of [`Simd::read_columns`].
-    ///
-    /// # Safety
-    /// As there.
-    #[inline(always)]
-    unsafe fn read_column(self, first: *const u8, stride: usize) -> Self::I {
-        // SAFETY: the caller vouches for the same bytes.
-        unsafe { self.read_columns(first, stride)[0] }
-    }
 
     /// # Safety
     /// `LANES` f16 are readable at `from`, which need not be aligned.

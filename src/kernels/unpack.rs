@@ -56,6 +56,21 @@ const fn each_byte(mask: u8) -> u32 {
     u32::from_le_bytes([mask; 4])
 }
 
+/// Calls `body` for each of four runs of codes. Unrolled, its shifts are constants.
+#[inline(always)]
+fn four_runs<S: Simd>(mut body: impl FnMut(u32)) {
+    if S::UNROLLS_RUNS {
+        body(0);
+        body(1);
+        body(2);
+        body(3);
+    } else {
+        for run in 0..4 {
+            body(run);
+        }
+    }
+}
+
 impl<S: Simd> Blocks<S> {
     /// # Safety
     /// For as long as the result is used, a block of `ty` is readable at `first + r·stride` for each r below `LANES`.
@@ -71,13 +86,6 @@ impl<S: Simd> Blocks<S> {
         assert!(at + 16 <= self.ty.block_bytes());
         // SAFETY: the 16 bytes lie within the block, for which `new`'s caller vouches.
         unsafe { self.s.read_columns(self.first.add(at), self.stride) }
-    }
-
-    #[inline(always)]
-    fn word(self, at: usize) -> S::I {
-        assert!(at + 16 <= self.ty.block_bytes());
-        // SAFETY: as in `words`.
-        unsafe { self.s.read_column(self.first.add(at), self.stride) }
     }
 
     #[inline(always)]
@@ -150,8 +158,8 @@ impl<S: Simd> Blocks<S> {
     pub fn unpack(self, sink: &mut impl Sink<S>) {
         match self.ty {
             T::Q4_0 | T::Q4_1 | T::Q5_0 | T::Q5_1 => sink.take(self.nibble_block()),
-            T::Q8_0 => sink.take(self.group(self.run_of_32(2), self.s.low_f16(self.word(0)))),
-            T::IQ4_NL => sink.take(self.group(self.iq4_levels(2), self.s.low_f16(self.word(0)))),
+            T::Q8_0 => sink.take(self.group(self.run_of_32(2), self.s.low_f16(self.words(0)[0]))),
+            T::IQ4_NL => sink.take(self.group(self.iq4_levels(2), self.s.low_f16(self.words(0)[0]))),
             T::Q4_0_4_4 | T::Q4_0_4_8 | T::Q4_0_8_8 => sink.take(self.record()),
             T::IQ4_XS => self.iq4_xs(sink),
             T::Q2_K => self.q2_k(sink),
@@ -166,7 +174,7 @@ impl<S: Simd> Blocks<S> {
 
     #[inline(always)]
     fn nibble_block(self) -> Group<S> {
-        let (s, head) = (self.s, if code_count(self.ty) == 32 { self.words(0) } else { [self.word(0); 4] });
+        let (s, head) = (self.s, self.words(0));
         let mut group = self.group(self.nibbles(self.words(self.ty.block_bytes() - 16)), s.low_f16(head[0]));
         if has_offset(self.ty) {
             group.origin[0] = self.high_f16(head[0]);
@@ -282,16 +290,19 @@ impl<S: Simd> Blocks<S> {
         for half in 0..2 {
             let (low, high) =
                 ([self.run_of_32(64 * half), self.run_of_32(64 * half + 32)], self.run_of_32(128 + 32 * half));
-            for run in 0..4 {
-                let codes =
-                    self.with_high_bits(self.fields(low[run as usize % 2], run / 2 * 4, 15), &high, 2 * run, 4, 3);
-                let mut group = self.group(codes, d);
-                for (i, step) in (0..2).zip(&mut group.step) {
-                    let scale = s.shift_left(scales[2 * half + run as usize / 2], 24 - 8 * (run % 2 * 2 + i));
-                    *step = s.mul(d, s.to_float(s.field(scale, 0, 0xff << 24)));
-                }
-                sink.take(group);
-            }
+            four_runs::<S>(
+                #[inline(always)]
+                |run| {
+                    let codes =
+                        self.with_high_bits(self.fields(low[run as usize % 2], run / 2 * 4, 15), &high, 2 * run, 4, 3);
+                    let mut group = self.group(codes, d);
+                    for (i, step) in (0..2).zip(&mut group.step) {
+                        let scale = s.shift_left(scales[2 * half + run as usize / 2], 24 - 8 * (run % 2 * 2 + i));
+                        *step = s.mul(d, s.to_float(s.field(scale, 0, 0xff << 24)));
+                    }
+                    sink.take(group);
+                },
+            );
         }
     }
 
@@ -300,9 +311,10 @@ impl<S: Simd> Blocks<S> {
         let d = self.last_f16();
         for half in 0..2 {
             let pairs = self.run_of_32(32 * half);
-            for run in 0..4 {
-                sink.take(self.group(self.fields(pairs, 2 * run, 3), d));
-            }
+            four_runs::<S>(
+                #[inline(always)]
+                |run| sink.take(self.group(self.fields(pairs, 2 * run, 3), d)),
+            );
         }
     }
 
