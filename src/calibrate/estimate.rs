@@ -15,6 +15,8 @@ use crate::{memory, text};
 const PASSES: f64 = 4.5;
 /// Trying the grids of one path, in multiplications for each weight.
 const SEARCH_COST: f64 = 1500.0;
+/// The whole job's multiplications are this much slower than the best of a few whose weights are in the cache.
+const SLOWDOWN: f64 = 1.4;
 
 /// The weights that one token meets in a layer, and all of them.
 fn weights(blueprint: &Blueprint, layer: &Layer) -> (f64, f64) {
@@ -64,7 +66,8 @@ pub(super) fn announce(
         .iter()
         .map(|(met, all)| PASSES * met * tokens as f64 + (SEARCH_COST + widest / 2.0) * all * paths as f64)
         .sum();
-    let duration = indicatif::HumanDuration(Duration::try_from_secs_f64(work * seconds_each).unwrap_or_default());
+    let duration =
+        indicatif::HumanDuration(Duration::try_from_secs_f64(SLOWDOWN * work * seconds_each).unwrap_or_default());
     progress.note(&format!(
         "calibrating on {tokens} tokens will take roughly {duration} and {} of memory",
         text::size(bytes)
