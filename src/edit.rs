@@ -27,7 +27,7 @@ fn guess_type(text: &str) -> ValueType {
 /// The elements of a JSON list, as text.
 fn list(text: &str) -> Option<Vec<String>> {
     let items: Vec<Json> = serde_json::from_str(text).ok()?;
-    Some(items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), String::from)).collect())
+    Some(items.iter().map(crate::text::unquoted).collect())
 }
 
 /// `text` is the value, with an optional type in front, as in `u16:7`. An array is a JSON list.

@@ -44,9 +44,10 @@ pub(crate) fn describe_start(bytes: &[u8]) -> String {
 
 /// Such as "1 tensor" or "2 tensors".
 pub(crate) fn count(number: usize, singular: &str) -> String {
-    match (number, singular) {
-        (1, _) => format!("1 {singular}"),
-        (_, "matrix") => format!("{number} matrices"),
-        _ => format!("{number} {singular}s"),
-    }
+    format!("{number} {singular}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A JSON string without its quotes, and any other value as JSON.
+pub(crate) fn unquoted(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }

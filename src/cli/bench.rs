@@ -114,7 +114,7 @@ fn markdown(record: &Json, name: &str, first: bool) -> String {
 
 fn csv(record: &Json, first: bool) -> String {
     let fields = Vec::from_iter(record.as_object().into_iter().flatten().filter(|(_, value)| !value.is_array()));
-    let values = fields.iter().map(|(_, value)| value.as_str().map_or_else(|| value.to_string(), String::from));
+    let values = fields.iter().map(|(_, value)| text::unquoted(value));
     let mut line = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
     line.write_record(values).expect("writing to memory cannot fail");
     // As in llama-bench, the names go without quotes.

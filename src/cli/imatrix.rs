@@ -43,10 +43,7 @@ impl Args {
         let (progress, options, text) = (Bars::default(), self.scoring.options()?, &self.scoring.text);
         let source = Source::open(&self.model, &progress)?;
         atomic::check_target(&self.output, &Vec::from_iter(source.files.iter().chain(&text.file).cloned()))?;
-        let unnamed =
-            if text.prompt.is_some() { "prompt".into() } else { format!("sampled from the model, seed {}", self.seed) };
-        let dataset =
-            text.file.as_ref().and_then(|file| file.file_name()).map_or(unnamed, |name| name.to_string_lossy().into());
+        let dataset = text.name().unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
         let plan =
             calibrate::importance_matrix(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
         plan.write(&self.output, "Writing", &progress)?;

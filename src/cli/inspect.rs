@@ -90,6 +90,22 @@ fn summary_table(summary: &Summary) -> String {
     format!("{facts}\n{}{}", type_table(&summary.types), String::from_iter(gaps))
 }
 
+fn statistics_table(statistics: &Statistics) -> String {
+    let lines = [
+        row!["Tensor", statistics.tensor],
+        row!["Shape", shape(&statistics.shape)],
+        row!["Type", statistics.type_name],
+        row!["Weights", statistics.weights],
+        row!["Least", statistics.min],
+        row!["Greatest", statistics.max],
+        row!["Mean", statistics.mean as f32],
+        row!["Standard deviation", statistics.standard_deviation as f32],
+        row!["Zeros", statistics.zeros],
+        row!["NaN or infinite", statistics.non_finite],
+    ];
+    table("ll", lines)
+}
+
 /// Such as "0-3,5".
 fn runs(layers: &[usize]) -> String {
     let run = |run: &[usize]| if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() };
@@ -166,18 +182,12 @@ impl Args {
         let source = Source::open(&self.source, &Bars::default())?;
         let tensor =
             source.tensor(name).ok_or_else(|| Error::file(&self.source, format!("it has no tensor {name}")))?;
-        let statistics = serde_json::json!(Statistics::of(tensor)?);
+        let statistics = Statistics::of(tensor)?;
         if self.json {
-            return terminal::show_json(&statistics);
+            terminal::show_json(&serde_json::json!(statistics))
+        } else {
+            terminal::show(statistics_table(&statistics))
         }
-        let line = |(label, figure): (&String, &serde_json::Value)| {
-            let text = match (figure.as_f64().filter(|_| figure.is_f64()), figure.as_str()) {
-                (Some(number), _) => (number as f32).to_string(),
-                (_, text) => text.map_or_else(|| figure.to_string(), String::from),
-            };
-            row![label.replace('_', " "), text]
-        };
-        terminal::show(table("ll", statistics.as_object().into_iter().flatten().map(line)))
     }
 
     pub fn run(self) -> Result<Outcome> {

@@ -35,13 +35,10 @@ pub(super) struct Text {
 }
 
 impl Text {
-    /// What a report calls the text.
-    pub fn name(&self) -> String {
-        match (self.file.as_deref().and_then(Path::file_name), &self.prompt) {
-            (Some(file), _) => file.display().to_string(),
-            (_, Some(_)) => "the given text".into(),
-            _ => "ggmill's built-in text".into(),
-        }
+    /// What a report calls the text, if one was given.
+    pub fn name(&self) -> Option<String> {
+        let file = self.file.as_deref().and_then(Path::file_name).map(|name| name.display().to_string());
+        file.or_else(|| self.prompt.as_ref().map(|_| "the given text".into()))
     }
 
     /// As in llama.cpp, a file's last line end is not part of its text.

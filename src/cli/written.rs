@@ -52,14 +52,14 @@ pub(super) fn files(verb: &str, plan: &Plan, output: &Path) -> Result<String> {
 }
 
 pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, ragged }: &Tally) -> Result<()> {
-    let matrices = text::count(*in_layout, "matrix");
+    let tensors = text::count(*in_layout, "tensor");
     if !layout.is_interleaved() {
-        return terminal::show(format_args!("  Plain Q4_0: {matrices}"));
+        return terminal::show(format_args!("  Plain Q4_0: {tensors}"));
     }
     let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
     left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
     let left = if left.is_empty() { String::new() } else { format!("; left plain: {}", left.join(", ")) };
-    terminal::show(format_args!("  {layout}: {matrices}{left}"))?;
+    terminal::show(format_args!("  {layout}: {tensors}{left}"))?;
     terminal::tell(&format!("note: {WHO_OPENS}"));
     Ok(())
 }

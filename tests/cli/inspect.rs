@@ -28,6 +28,7 @@ fn the_text_folds_shortens_and_filters() {
     assert_eq!(sandbox.ok("inspect toy.gguf --key general.name").out, "toy");
     let statistics = sandbox.ok("inspect toy.gguf --stats token_embd.weight --json").json();
     assert!((statistics["standard_deviation"].as_f64().unwrap() - 1.5 / 8.0).abs() < 0.005);
+    assert_mentions(&sandbox.ok("inspect toy.gguf --stats token_embd.weight").out, &["64 × 320", "20480"]);
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn each_layout_has_the_documented_bytes_and_converts_to_any_other() {
         let output = sandbox.ok(&format!("repack plain {layout} --layout {layout}"));
         assert_mentions(
             &(output.out + &output.err),
-            &["15 matrices", "left plain: 1 embedding\n", "not in today's llama.cpp", "--layout plain"],
+            &["15 tensors", "left plain: 1 embedding\n", "not in today's llama.cpp", "--layout plain"],
         );
         assert_eq!(sandbox.key(layout, "general.file_type").unwrap(), file_type);
         for name in ["blk.0.attn_k.weight", "blk.1.ffn_up_exps.weight"] {

@@ -74,11 +74,12 @@ impl<'a> Judged<'a> {
         base: &'a Source,
         models: &'a [Source],
         options: &evaluate::Options,
-        text_name: String,
+        text_name: Option<String>,
         gates: &'a Gates,
         progress: &dyn Progress,
     ) -> Result<Self> {
         let report = evaluate::validate(base, &Vec::from_iter(models), options, progress)?;
+        let text_name = text_name.unwrap_or_else(|| "ggmill's built-in text".into());
         Ok(Self { base, models, report, gates, context: options.context, text_name })
     }
 

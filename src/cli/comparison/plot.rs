@@ -54,7 +54,6 @@ fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
 }
 
 /// The pixels that a label or a point covers.
-#[derive(Clone)]
 struct Patch(Range<i32>, Range<i32>);
 
 impl Patch {
