@@ -118,11 +118,11 @@ fn type_help() -> String {
 /// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
 fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i32>), String> {
     let word = |index: usize| words[index].to_string_lossy();
-    let has_output =
-        words.len() > 2 || (words.len() == 2 && !(FileType::is_named_by(&word(0)) && word(1).parse::<i32>().is_ok()));
+    // As in llama-quantize, a type's name is never the output's.
+    let has_output = words.len() > 1 && !FileType::is_named_by(&word(0));
     let at = usize::from(has_output);
-    let is_gguf = words[at].extension().is_some_and(|extension| extension == "gguf");
-    if is_gguf || words.len() > at + 2 {
+    let is_gguf = |word: &PathBuf| word.extension().is_some_and(|extension| extension == "gguf");
+    if words[at..].iter().any(is_gguf) || words.len() > at + 2 {
         let problem = match words.len() {
             1 => "TYPE is missing",
             2 => "TYPE is missing, or is not last",

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::gguf::{Metadata, Value};
 use crate::progress::Progress;
 use crate::quant;
+use crate::quantize::Imatrix;
 use crate::runtime::Runtime;
 use crate::source::{Source, Tensor};
 use crate::tokenizer::{ChatTemplate, Message, Tokenizer};
@@ -19,6 +20,10 @@ pub(crate) struct Findings {
     pub faults: Vec<String>,
     /// What could not be checked, and what is odd but works.
     pub notes: Vec<String>,
+}
+
+fn is_imatrix(contents: &Contents) -> bool {
+    contents.first().metadata.optional("general.type") == Ok(Some("imatrix".to_owned()))
 }
 
 impl Findings {
@@ -37,12 +42,15 @@ impl Findings {
                 Err(error) => findings.faults.push(error.to_string()),
             }
         }
+        if is_imatrix(&contents) && findings.faults.is_empty() {
+            findings.faults.extend(Imatrix::read(path).err().map(|error| error.to_string()));
+        }
         Ok(findings)
     }
 
     pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
         let mut findings = Self { faults: contents.gaps.clone(), notes: Vec::new() };
-        if contents.first().metadata.optional("general.type") == Ok(Some("imatrix".to_owned())) {
+        if is_imatrix(contents) {
             findings
                 .notes
                 .push("it is an importance matrix, not a model, so only its structure and values were checked".into());

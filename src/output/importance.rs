@@ -23,6 +23,9 @@ impl Importance {
         if importance.counts.is_empty() || !importance.len().is_multiple_of(importance.counts.len()) {
             return Err(format!("the sums and counts of {name} do not match"));
         }
+        if let Some(count) = importance.counts.iter().find(|count| !(0.0..f32::INFINITY).contains(count)) {
+            return Err(format!("a count of {name} is {count}"));
+        }
         for columns in cut(0..importance.len(), 1 << 16) {
             let mut values = importance.read(columns.clone()).into_iter().zip(columns);
             if let Some((value, column)) = values.find(|(value, _)| !(0.0..f32::INFINITY).contains(value)) {
@@ -36,15 +39,21 @@ impl Importance {
         self.sums.len() / 4
     }
 
-    pub fn read(&self, columns: Range<usize>) -> Vec<f32> {
+    /// For matrix number `index`. `None` if there is no data, as for an expert that no token reached.
+    pub fn of_matrix(&self, index: usize, columns: usize) -> Option<Vec<f32>> {
+        // With no column that matters, the best scale is zero, and that would erase the matrix.
+        Some(self.read(index * columns..(index + 1) * columns))
+            .filter(|values| values.iter().any(|&value| value > 1e-30))
+    }
+
+    fn read(&self, columns: Range<usize>) -> Vec<f32> {
         let (bytes, mut values) = (self.sums.slice(4 * columns.start..4 * columns.end), vec![0.0; columns.len()]);
         quant::decode(TensorType::F32, &bytes, &mut values);
         bytes.release();
         let part_len = self.len() / self.counts.len();
         for (value, column) in values.iter_mut().zip(columns) {
-            // An expert that no token reached has no data, so all its columns count alike.
             let count = self.counts[column / part_len];
-            *value = if count > 0.0 { *value / count } else { 1.0 };
+            *value = if count > 0.0 { *value / count } else { 0.0 };
         }
         values
     }

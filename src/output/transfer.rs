@@ -88,9 +88,12 @@ impl Piece {
                 }
                 let bytes = &mut buffers.bytes[..rows.len() * row_bytes];
                 let run_rows = rows_for(RUN_WEIGHTS, tensor);
-                let first_column = rows.start / origin.matrix_rows() * origin.row_len();
-                let importance =
-                    tensor.importance.as_ref().map(|all| all.read(first_column..first_column + origin.row_len()));
+                let (matrix, columns) = (rows.start / origin.matrix_rows(), origin.row_len());
+                // As in llama.cpp, all columns count alike where there is no data.
+                let importance = tensor
+                    .importance
+                    .as_ref()
+                    .map(|all| all.of_matrix(matrix, columns).unwrap_or_else(|| vec![1.0; columns]));
                 for (run, bytes) in cut(rows.clone(), run_rows).zip(bytes.chunks_mut(run_rows * row_bytes)) {
                     if ty.is_quantized() && ty.plain() == origin.ty.plain() {
                         quant::interleave(ty, origin.row_len(), &origin.plain_rows(run), bytes);

@@ -37,7 +37,9 @@ impl Imatrix {
         let parsed = if bytes.starts_with(b"GGUF") {
             Gguf::parse(bytes).and_then(Self::from_gguf)
         } else {
+            // This form has no magic number, so a file of another kind also ends up here.
             Self::from_dat(&bytes)
+                .map_err(|problem| format!("{}; as a .dat file: {problem}", text::describe_start(&bytes)))
         };
         parsed.map_err(|problem| format!("not a usable importance matrix: {problem}"))
     }
@@ -91,7 +93,7 @@ impl Imatrix {
 
     /// Gives the tensors their entries. It compares all names and widths first, so that no run stops halfway.
     pub fn attach(&self, tensors: &mut [Planned], progress: &dyn Progress) -> Result<(), String> {
-        let (mut covered, mut missing) = (0, Vec::new());
+        let (mut covered, mut missing, mut blank) = (0, Vec::new(), Vec::new());
         for tensor in tensors.iter_mut().filter(|tensor| quant::uses_importance(tensor.ty) && tensor.is_rounded()) {
             let origin = &tensor.origin;
             let needed = origin.weight_count() / origin.matrix_rows().max(1);
@@ -99,6 +101,11 @@ impl Imatrix {
                 Some(values) if values.len() == needed => {
                     tensor.importance = Some(values.clone());
                     covered += 1;
+                    if (0..needed / origin.row_len().max(1))
+                        .any(|index| values.of_matrix(index, origin.row_len()).is_none())
+                    {
+                        blank.push(&origin.name);
+                    }
                 }
                 // llama-imatrix collects nothing for these unless it is asked to.
                 _ if is_embedding(&origin.name) => {}
@@ -121,6 +128,12 @@ impl Imatrix {
                 covered + missing.len(),
                 text::some_of(&missing)
             )),
+        }
+        if !blank.is_empty() {
+            progress.note(&format!(
+                "the importance matrix has no data for all or for some experts of {}; there, all columns count alike",
+                text::some_of(&blank)
+            ));
         }
         Ok(())
     }

@@ -143,7 +143,40 @@ fn an_imatrix_is_compared_with_the_model_first() {
         "quantize --imatrix wide.imatrix.dat toy.gguf Q4_0",
         &["wide.imatrix.dat", "256 values", "needs 64"],
     );
-    sandbox.refuses(1, "quantize --imatrix toy/config.json toy.gguf Q4_0", &["config.json", "importance matrix"]);
+    sandbox.refuses(
+        1,
+        "quantize --imatrix toy/config.json toy.gguf Q4_0",
+        &["config.json", "importance matrix", "it starts with"],
+    );
+}
+
+#[test]
+fn an_imatrix_entry_with_no_data_counts_all_columns_alike_and_a_damaged_one_is_refused() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("imatrix -m toy.gguf -c 128 --chunks 1 -o imatrix");
+    let (header, original) = (sandbox.ok("inspect imatrix --json").json(), sandbox.read("imatrix"));
+    let fill = |suffix: &str, value: f32| {
+        let tensor = &header["tensors"][format!("blk.0.attn_q.weight.{suffix}")];
+        let [start, len] = ["data_offset", "bytes"].map(|member| tensor[member].as_u64().unwrap() as usize);
+        let mut bytes = original.clone();
+        bytes[start..][..len].copy_from_slice(&value.to_le_bytes().repeat(len / 4));
+        sandbox.write("changed", bytes);
+    };
+    let quantize = "quantize --imatrix changed toy.gguf out.gguf Q4_0";
+    // A sum of 128 over 128 tokens is an importance of 1.
+    fill("in_sum2", 128.0);
+    assert_eq!(sandbox.ok(quantize).err, "");
+    let alike = sandbox.read("out.gguf");
+    for suffix in ["in_sum2", "counts"] {
+        fill(suffix, 0.0);
+        assert_mentions(&sandbox.ok(quantize).err, &["no data", "blk.0.attn_q.weight"]);
+        assert!(sandbox.read("out.gguf") == alike);
+        for value in [-1.0, f32::NAN, f32::INFINITY] {
+            fill(suffix, value);
+            sandbox.refuses(1, quantize, &["changed", "blk.0.attn_q.weight"]);
+            assert_eq!(sandbox.run("check changed").status, 3);
+        }
+    }
 }
 
 #[test]
@@ -196,4 +229,5 @@ fn a_missing_or_misplaced_type_is_named_as_the_mistake() {
     for arguments in ["toy.gguf out.gguf", "toy.gguf Q4_0 out.gguf", "Q4_0 toy.gguf out.gguf"] {
         sandbox.refuses(2, &format!("quantize {arguments}"), &["TYPE is missing", "SOURCE [OUTPUT] TYPE"]);
     }
+    sandbox.refuses(2, "quantize toy.gguf Q4_0 Q8_0", &["\"Q8_0\" is not a number of threads"]);
 }
