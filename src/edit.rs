@@ -13,7 +13,42 @@ fn check_editable(key: &str) -> Result<(), String> {
     }
 }
 
-/// The type that a new key gets when none is named.
+/// The type of a well-known key whose value may look like one of another, such as a version of 1.10 or a factor of 4.
+fn standard_type(key: &str) -> Option<ValueType> {
+    const TEXTS: &[&str] = &[
+        "author",
+        "basename",
+        "description",
+        "finetune",
+        "name",
+        "organization",
+        "quantized_by",
+        "size_label",
+        "version",
+    ];
+    const FLOAT_ENDINGS: &[&str] = &[
+        ".attn_factor",
+        ".freq_base",
+        ".freq_base_swa",
+        ".min_p",
+        ".scale",
+        ".scaling.factor",
+        ".temp",
+        ".top_p",
+        "_attn_factor",
+        "_beta_fast",
+        "_beta_slow",
+        "_epsilon",
+        "_scale",
+        "_softcapping",
+    ];
+    if key.starts_with("general.") && key.rsplit_once('.').is_some_and(|(_, last)| TEXTS.contains(&last)) {
+        return Some(ValueType::String);
+    }
+    FLOAT_ENDINGS.iter().any(|ending| key.ends_with(ending)).then_some(ValueType::F32)
+}
+
+/// The type that any other new key gets when none is named.
 fn guess_type(text: &str) -> ValueType {
     let fits = |ty: &ValueType| {
         ty.parse(text).is_some_and(|value| !matches!(value, Value::F32(number) if !number.is_finite()))
@@ -35,10 +70,11 @@ pub(crate) fn set(metadata: &mut Metadata, key: &str, text: &str) -> Result<(), 
     check_editable(key)?;
     let named = text.split_once(':').and_then(|(name, rest)| Some((ValueType::from_short_name(name)?, rest)));
     let (named, text) = named.map_or((None, text), |(ty, rest)| (Some(ty), rest));
+    let wanted = named.or_else(|| standard_type(key));
     let (existing, is_array) = match metadata.get(key) {
         Some(Value::Array(array)) => (Some(array.element), true),
         Some(value) => (Some(value.value_type()), false),
-        None => (None, named != Some(ValueType::String) && list(text).is_some()),
+        None => (None, wanted != Some(ValueType::String) && list(text).is_some()),
     };
     let items = if is_array {
         list(text).ok_or_else(|| format!("{key} is an array, so its value must be a JSON list"))?
@@ -50,7 +86,7 @@ pub(crate) fn set(metadata: &mut Metadata, key: &str, text: &str) -> Result<(), 
         ValueType::U32 if is_array => ValueType::I32,
         ty => ty,
     };
-    let ty = existing.or(named).unwrap_or_else(guessed);
+    let ty = existing.or(wanted).unwrap_or_else(guessed);
     if named.is_some_and(|named| named != ty) {
         return Err(format!("{key} is a {}; to change its type, give --remove {key} as well", ty.name()));
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::format::{describe, printable};
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
-use crate::error::{Doing, InFile, Result};
+use crate::error::{Doing, Error, InFile, Result};
 use crate::gguf::Gguf;
 use crate::output::Plan;
 use crate::source::shards;
@@ -23,7 +23,7 @@ pub(super) struct Args {
     input: PathBuf,
     /// The file to write [default: replace INPUT, once the new file is whole]
     output: Option<PathBuf>,
-    /// An existing key keeps its type. A new one takes a type as in u16:7 or str:7, or else a guess. An array is a JSON list
+    /// An existing key keeps its type. A new one takes a type as in u16:7 or str:7, or else its standard one or a guess. An array is a JSON list
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
     /// Remove a key; this comes before any --set
@@ -59,6 +59,12 @@ impl Args {
         self.set.iter().try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value)).in_file(&self.input)?;
         if let Some(path) = &self.chat_template_file {
             let template = text::read(path)?;
+            if template.trim().is_empty() {
+                return Err(Error::file(
+                    path,
+                    format!("it is empty; to have no template, give --remove {}", ChatTemplate::KEY),
+                ));
+            }
             ChatTemplate::new(&template).in_file(path)?;
             plan.metadata.replace(ChatTemplate::KEY, template);
             plan.inputs.push(path.clone());
@@ -66,9 +72,11 @@ impl Args {
         plan.write(&target, "Writing", &Bars::default())?;
         terminal::show(written::files("Wrote", &plan, self.output.as_ref().unwrap_or(&self.input))?)?;
         inspect::differing_keys([&before, &plan.metadata]).into_iter().try_for_each(|(key, values)| {
-            let change = match values.map(|value| value.map(|value| describe(value, false))) {
-                [Some(old), Some(new)] => format!("Changed {key} from {old} to {new}"),
-                [None, Some(new)] => format!("Added {key}: {new}"),
+            let change = match values {
+                [Some(old), Some(new)] => {
+                    format!("Changed {key} from {} to {}", describe(old, false), describe(new, false))
+                }
+                [None, Some(new)] => format!("Added {key}: {} ({})", describe(new, false), new.value_type().name()),
                 _ => format!("Removed {key}"),
             };
             terminal::show(format_args!("  {}", printable(&change)))

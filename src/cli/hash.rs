@@ -17,7 +17,7 @@ use crate::inspect::{Digests, read_manifest};
 pub(super) struct Args {
     /// A GGUF file, or one shard
     file: PathBuf,
-    /// Compare with an earlier output, and exit with 3 if anything differs
+    /// Compare with an earlier output, and exit with 3 unless it covers all tensors and nothing differs
     #[arg(long, value_name = "MANIFEST")]
     check: Option<PathBuf>,
     /// Only the digest of the whole model
@@ -38,31 +38,26 @@ impl Args {
             (Digests::of(&Gguf::open(&self.file)?, !self.no_layer), self.file.display().to_string());
         let entries =
             tensors.into_iter().map(|(name, digest)| (format!("{path}:{name}"), digest)).chain([(path.clone(), model)]);
-        let (mut lines, mut agreeing, mut differing) = (Vec::new(), 0, 0);
-        for (name, digest) in entries.map(|(name, digest)| (printable(&name), digest)) {
-            let verdict = match manifest.as_ref().map(|manifest| manifest.get(&name)) {
-                None => "",
-                Some(None) => "  -  Not Found",
-                Some(Some(expected)) if *expected == digest => {
-                    agreeing += 1;
-                    "  -  Ok"
-                }
-                Some(Some(_)) => {
-                    differing += 1;
-                    "  -  Mismatch"
-                }
-            };
-            lines.push(format!("sha256    {digest}  {name}{verdict}"));
-        }
-        terminal::show(lines.join("\n"))?;
-        if manifest.is_some() && agreeing + differing == 0 {
-            terminal::tell(&format!(
-                "note: the manifest has no line for {}; names must match as they were typed",
-                printable(&path)
-            ));
-        } else if manifest.is_some() {
-            terminal::tell(&format!("Digests that agree: {agreeing}; that differ: {differing}"));
-        }
-        Ok(Outcome::passed_if(manifest.is_none() || (differing == 0 && agreeing > 0)))
+        let entries = Vec::from_iter(entries.map(|(name, digest)| (printable(&name), digest)));
+        let lines = entries.iter().map(|(name, digest)| format!("sha256    {digest}  {name}"));
+        let Some(manifest) = manifest else {
+            return terminal::show(Vec::from_iter(lines).join("\n")).map(|()| Outcome::Done);
+        };
+
+        let agreements = Vec::from_iter(entries.iter().map(|(name, digest)| Some(manifest.get(name)? == digest)));
+        let lines = lines.zip(&agreements).map(|(line, agreement)| {
+            format!("{line}  -  {}", agreement.map_or("Not Found", |agrees| if agrees { "Ok" } else { "Mismatch" }))
+        });
+        terminal::show(Vec::from_iter(lines).join("\n"))?;
+        let [agreeing, differing, missing] = [Some(true), Some(false), None]
+            .map(|kind| agreements.iter().filter(|&&agreement| agreement == kind).count());
+        terminal::tell(&if agreeing + differing == 0 {
+            format!("note: the manifest has no line for {}; names must match as they were typed", printable(&path))
+        } else {
+            format!("Digests that agree: {agreeing}; that differ: {differing}; that the manifest lacks: {missing}")
+        });
+        let (whole, tensors) = agreements.split_last().expect("the whole model has a digest");
+        let covers_all = whole.is_some() || (!tensors.is_empty() && tensors.iter().all(Option::is_some));
+        Ok(Outcome::passed_if(differing == 0 && covers_all))
     }
 }

@@ -63,7 +63,12 @@ pub(super) struct Scoring {
 impl Scoring {
     pub fn options(&self) -> Result<evaluate::Options> {
         let chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
-        Ok(evaluate::Options { text: self.text.read()?, context: self.context as usize, chunks })
+        Ok(evaluate::Options {
+            text: self.text.read()?,
+            context: self.context as usize,
+            chunks,
+            text_file: self.text.file.clone(),
+        })
     }
 }
 

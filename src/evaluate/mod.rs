@@ -3,6 +3,8 @@
 mod score;
 mod statistics;
 
+use std::path::PathBuf;
+
 use crate::error::{Error, InFile, Result};
 use crate::model::{Cache, Model};
 use crate::ops::{Pool, Rows};
@@ -27,11 +29,13 @@ pub struct Options {
     pub context: usize,
     /// The most chunks to score. By default all.
     pub chunks: Option<usize>,
+    /// Where the text is from, for errors.
+    pub(crate) text_file: Option<PathBuf>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { text: None, context: 512, chunks: None }
+        Self { text: None, context: 512, chunks: None, text_file: None }
     }
 }
 
@@ -119,17 +123,21 @@ fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
 
 /// The text in whole chunks, each of which starts as a text does.
 pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec<Token>>> {
-    let Options { text, context, chunks } = options;
+    let Options { text, context, chunks, text_file } = options;
     if *context < 4 || *chunks == Some(0) {
         return Err(Error::Request("there must be at least one chunk, of at least 4 tokens".into()));
     }
     let tokens = tokenizer.encode_from_start(text.as_deref().unwrap_or(BUILT_IN_TEXT), Controls::AsText);
     if tokens.len() / 2 < *context {
-        return Err(Error::Request(format!(
+        let problem = format!(
             "the text has {}, but a context of {context} needs at least {}; give a longer text, or a smaller context with -c",
             crate::text::count(tokens.len(), "token"),
             context.saturating_mul(2)
-        )));
+        );
+        return Err(match text_file {
+            Some(path) => Error::file(path, problem),
+            None => Error::Request(problem),
+        });
     }
     let from_start = |chunk: &[Token]| [&[tokenizer.leading_token().unwrap_or(chunk[0])], &chunk[1..]].concat();
     Ok(tokens.chunks_exact(*context).take(chunks.unwrap_or(usize::MAX)).map(from_start).collect())

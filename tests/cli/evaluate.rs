@@ -39,7 +39,7 @@ fn a_model_against_itself_scores_exactly_zero() {
 fn every_type_runs_and_more_bits_come_closer() {
     let (sandbox, types) = (Sandbox::with("llama", wide()), ["F32", "Q8_0", "Q6_K", "Q5_K_S", "Q4_K_S", "TQ2_0"]);
     for ty in types {
-        sandbox.ok(&format!("quantize --force --pure toy.gguf {ty} {ty}"));
+        sandbox.ok(&format!("quantize --force --pure toy.gguf ./{ty} {ty}"));
     }
     let report = sandbox.ok(&format!("validate {} --base toy -c 128 --chunks 2 --json", types.join(" "))).json();
     let divergences =
@@ -69,6 +69,8 @@ fn unusable_texts_and_pairs_are_explained() {
     sandbox.refuses(1, "quantize --validate -p 0123456789 toy.gguf Q4_0", &["has 10 tokens"]);
     sandbox.write("latin1.txt", b"caf\xe9");
     sandbox.refuses(1, "perplexity -m toy.gguf -f latin1.txt", &["latin1.txt", "UTF-8"]);
+    sandbox.write("empty.txt", "");
+    sandbox.refuses(1, "perplexity -m toy.gguf -f empty.txt", &["empty.txt: the text has", "needs at least 1024"]);
     sandbox.checkpoint("other", "ernie4_5", json!({}));
     sandbox.refuses(1, "validate other --base toy.gguf", &["other", "vocabulary differs", "token 0"]);
 }

@@ -80,6 +80,13 @@ fn hash_covers_the_tensors_only() {
     sandbox.write("manifest", manifest.replace('\n', "\r\n"));
     sandbox.ok("edit toy.gguf --set general.name=other");
     sandbox.ok("hash toy.gguf --check manifest");
+    // The whole model's line will do alone, and so will those of all tensors; some of those will not.
+    let lines = Vec::from_iter(manifest.lines());
+    let last = lines.len() - 1;
+    for (kept, status) in [(last..last + 1, 0), (0..last, 0), (0..last - 1, 3)] {
+        sandbox.write("part", lines[kept].join("\n"));
+        assert_eq!(sandbox.run("hash toy.gguf --check part").status, status);
+    }
     assert_eq!(sandbox.run("hash ./toy.gguf --check manifest").status, 3);
     sandbox.ok("convert toy --outtype f32 -o toy.gguf");
     let output = sandbox.run("hash toy.gguf --check manifest");
@@ -122,7 +129,14 @@ fn edit_keeps_types_and_tensor_bytes() {
         .map(|key| sandbox.gguf("out").metadata().get(key).cloned().unwrap());
     assert_eq!(values, ["7".into(), Value::F32(5.0), Value::U16(7), Value::I32(-1), "nan".into()]);
     assert_eq!(sandbox.key("out", "d").unwrap(), "2 × INT32");
+    sandbox.ok("edit out --set general.version=1.10 --set llama.rope.scaling.factor=4");
+    let values =
+        ["general.version", "llama.rope.scaling.factor"].map(|key| sandbox.gguf("out").metadata().get(key).cloned());
+    assert_eq!(values, [Some("1.10".into()), Some(Value::F32(4.0))]);
+
+    sandbox.write("blank", "\n");
     for (change, problem) in [
+        ("--chat-template-file blank", "blank: it is empty"),
         ("--set llama.block_count=-1", "is a UINT32"),
         ("--set llama.block_count=f32:1", "--remove"),
         ("--remove absent", "no key absent"),
@@ -182,7 +196,12 @@ fn edit_says_what_changed_and_check_notes_what_is_odd() {
         "edit toy.gguf --set general.name=new --set general.nmae=x --remove general.type --chat-template-file template";
     assert_mentions(
         &sandbox.ok(edit).out,
-        &["Wrote toy.gguf", "Changed general.name from toy to new", "Added general.nmae: x", "Removed general.type"],
+        &[
+            "Wrote toy.gguf",
+            "Changed general.name from toy to new",
+            "Added general.nmae: x (STRING)",
+            "Removed general.type",
+        ],
     );
     assert_mentions(&sandbox.ok("check toy.gguf").out, &["note: the chat template leaves out"]);
     sandbox.ok("imatrix -m toy -c 128 --chunks 1 -o imatrix");
