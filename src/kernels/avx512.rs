@@ -5,15 +5,17 @@ use std::arch::x86_64::*;
 use super::simd::{SIGNED, Simd, intrinsics};
 use super::x86::{opaque, sums_in_16_bits};
 
+/// `VNNI` adds `vpdpbusd`, which multiplies bytes and sums them in one step: Cascade Lake, Zen 4 and later.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(super) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
+            && is_x86_feature_detected!("avx512vl")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
@@ -31,7 +33,33 @@ fn whole(mut vector: I) -> I {
     vector
 }
 
-impl Simd for Avx512 {
+/// [`Simd::dot`] with VNNI.
+///
+/// # Safety
+/// The CPU has it.
+#[inline(always)]
+unsafe fn fused_dot(top: u8, codes: &[I], activations: &[u32]) -> I {
+    // SAFETY: the caller vouches for the instructions, and they touch no memory.
+    unsafe {
+        let (mut total, raise) = (_mm512_setzero_si512(), _mm512_set1_epi8(i8::MIN));
+        // One side must be unsigned, so signed codes meet activations that are raised by 128. What that adds is the
+        // same for every token, and the sum starts as far below zero.
+        if top == SIGNED {
+            for &w in codes {
+                total = _mm512_dpbusd_epi32(total, raise, w);
+            }
+            total = _mm512_sub_epi32(_mm512_setzero_si512(), total);
+        }
+        for i in 0..codes.len() {
+            let (w, a) = (codes[i], _mm512_set1_epi32(activations[i] as i32));
+            let (unsigned, signed) = if top == SIGNED { (_mm512_xor_si512(a, raise), w) } else { (w, a) };
+            total = _mm512_dpbusd_epi32(total, unsigned, signed);
+        }
+        total
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
     const UNROLLS_RUNS: bool = true;
@@ -46,8 +74,12 @@ impl Simd for Avx512 {
         fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { with_avx512(kernel) }
+        unsafe { if VNNI { with_vnni(kernel) } else { with_avx512(kernel) } }
     }
 
     intrinsics! {
@@ -85,6 +117,9 @@ impl Simd for Avx512 {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+            if VNNI {
+                return fused_dot(top, codes, activations);
+            }
             let zero = _mm512_setzero_si512();
             let (mut total, mut pairs) = (zero, zero);
             for i in 0..codes.len() {

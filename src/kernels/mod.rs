@@ -13,7 +13,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2($simd) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => with_simd!(@run $simd, $body),
+            Isa::Avx512($simd) | Isa::Vnni($simd, _) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) => with_simd!(@run $simd, $body),
         }
@@ -53,16 +53,19 @@ pub(crate) use trials::{Levels, Rounding, TRIALS, Trials};
 pub(crate) use view::{View, ViewMut};
 
 /// An instruction set. Holding one proves that this CPU runs it.
+///
+/// Later members are extensions. Only products of bytes gain from those, so all other kernels use the first member.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     Portable(portable::Portable),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Vnni(avx512::Avx512<false>, avx512::Avx512<true>),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<{ neon::PLAIN }>),
-    /// Only products of bytes gain from the extensions, so all other kernels use the first member.
     #[cfg(target_arch = "aarch64")]
     Dotprod(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>),
     #[cfg(target_arch = "aarch64")]
@@ -74,7 +77,11 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let mut sets = vec![Some(Self::Portable(portable::Portable))];
         #[cfg(target_arch = "x86_64")]
-        sets.extend([avx2::Avx2::detect().map(Self::Avx2), avx512::Avx512::detect().map(Self::Avx512)]);
+        sets.extend([
+            avx2::Avx2::detect().map(Self::Avx2),
+            avx512::Avx512::detect().map(Self::Avx512),
+            avx512::Avx512::detect().zip(avx512::Avx512::detect()).map(|(plain, s)| Self::Vnni(plain, s)),
+        ]);
         #[cfg(target_arch = "aarch64")]
         if let Some(plain) = neon::Neon::detect() {
             let (dotprod, i8mm) = (neon::Neon::detect(), neon::Neon::detect());
@@ -100,7 +107,7 @@ impl Isa {
     pub fn interleaved_layout(self) -> TensorType {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) | Self::Avx512(_) => TensorType::Q4_0_8_8,
+            Self::Avx2(_) | Self::Avx512(_) | Self::Vnni(..) => TensorType::Q4_0_8_8,
             #[cfg(target_arch = "aarch64")]
             Self::I8mm(..) => TensorType::Q4_0_4_8,
             _ => TensorType::Q4_0_4_4,
@@ -114,6 +121,8 @@ impl Isa {
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Vnni(..) => "vnni",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(..) => "neon",
             #[cfg(target_arch = "aarch64")]

@@ -34,6 +34,8 @@ impl Isa {
             Isa::Avx2(s) => by_tokens(s, s, ty, weights, activations, out),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(s) => by_tokens(s, s, ty, weights, activations, out),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Vnni(_, s) => by_tokens(s, s, ty, weights, activations, out),
         }
     }
 }

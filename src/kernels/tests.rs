@@ -68,6 +68,7 @@ fn blocks(ty: T, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> {
 fn the_best_instruction_set_is_the_one_chosen() {
     #[cfg(target_arch = "x86_64")]
     let expected = match (is_x86_feature_detected!("avx512bw"), is_x86_feature_detected!("avx2")) {
+        (true, _) if is_x86_feature_detected!("avx512vnni") => "vnni",
         (true, _) => "avx512",
         (_, true) => "avx2",
         _ => "portable",
