@@ -6,21 +6,22 @@ use crate::support::*;
 #[ignore = "downloads a model"]
 fn smollm2_converts_quantizes_and_scores_as_in_llama_cpp() {
     let (sandbox, expected) = (Sandbox::new(), golden("smollm2.json"));
-    let mut fetch = sandbox.command("convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16 -o F16");
+    let mut fetch = sandbox.command("convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16 -o F16.gguf");
     let output = Output::of(fetch.env_remove("HF_HUB_OFFLINE").env_remove("HF_HUB_CACHE"));
     assert_eq!(output.status, 0, "{}", output.err);
     for (ty, digest) in expected["tensor_digests"].as_object().unwrap() {
+        let file = format!("{ty}.gguf");
         if ty != "F16" {
-            sandbox.ok(&format!("quantize F16 {ty} {ty}"));
+            sandbox.ok(&format!("quantize F16.gguf {file} {ty}"));
         }
         assert_eq!(
-            sha256(&Vec::from_iter(sandbox.tensors(ty).into_iter().flat_map(|(_, bytes)| bytes))),
+            sha256(&Vec::from_iter(sandbox.tensors(&file).into_iter().flat_map(|(_, bytes)| bytes))),
             *digest,
             "{ty}"
         );
     }
 
-    let report = sandbox.ok("validate Q4_0 --base F16 --json").json();
+    let report = sandbox.ok("validate Q4_0.gguf --base F16.gguf --json").json();
     let off_by = |found: &serde_json::Value, name: &str| {
         (found.as_f64().unwrap() / expected[name].as_f64().unwrap() - 1.0).abs()
     };
