@@ -19,7 +19,7 @@ test-real:
 # Each emulated CPU, with the kernels that it must get.
 ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
 # Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
-ARM_TESTS = kernels:: quant:: ops:: model:: repack:: hard_to_round
+ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack:: hard_to_round
 
 test-arm:
 	set -e; for pair in $(ARM_CPUS); do \
@@ -28,8 +28,8 @@ test-arm:
 
 # Instructions for each multiply-add in the ARM kernels, from their disassembly.
 arm-loops:
-	tools/arm.sh max rustc --release --locked --lib -- -C symbol-mangling-version=v0
-	python3 tools/arm_loops.py target/arm/aarch64-unknown-linux-gnu/release/libggmill.rlib
+	tools/arm.sh max rustc --release --locked --package ggmill-kernels -- -C symbol-mangling-version=v0
+	python3 tools/arm_loops.py target/arm/aarch64-unknown-linux-gnu/release/libggmill_kernels.rlib
 
 # Installs the packaged crate, built with no network code, and does the main job with it outside the checkout.
 test-install: programs
@@ -45,9 +45,9 @@ lint-arm:
 	tools/arm.sh max clippy --release --locked --all-targets -- --deny warnings
 
 lint:
-	$(CARGO) fmt --check
+	$(CARGO) fmt --all --check
 	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
-	$(CARGO) clippy --release --locked --no-default-features -- --deny warnings
+	$(CARGO) clippy --release --locked --package ggmill --no-default-features -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --release --locked --no-deps --lib
 
 lint-python:

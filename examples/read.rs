@@ -13,7 +13,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("{key} = {}", format!("{value:.60}").escape_debug());
     }
     for tensor in gguf.tensors() {
-        println!("{}: {:?} of {}, {} bytes", tensor.name(), tensor.shape(), tensor.tensor_type(), tensor.byte_len());
+        println!(
+            "{}: {:?} of {}, {} bytes",
+            tensor.name(),
+            tensor.shape(),
+            tensor.tensor_type(),
+            tensor.byte_len()
+        );
     }
     Ok(())
 }

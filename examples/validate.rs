@@ -13,10 +13,21 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let mut options = Options::default();
     options.chunks = Some(2);
-    let report = validate(&Source::open(original, &())?, &[&Source::open(model, &())?], &options, &())?;
+    let report = validate(
+        &Source::open(original, &())?,
+        &[&Source::open(model, &())?],
+        &options,
+        &(),
+    )?;
 
     let result = &report.models[0];
-    println!("perplexity: {:.3}, from {:.3}", result.perplexity.value, report.perplexity.value);
-    println!("mean KL divergence: {:.4} ± {:.4}", result.kld_mean.value, result.kld_mean.standard_error);
+    println!(
+        "perplexity: {:.3}, from {:.3}",
+        result.perplexity.value, report.perplexity.value
+    );
+    println!(
+        "mean KL divergence: {:.4} ± {:.4}",
+        result.kld_mean.value, result.kld_mean.standard_error
+    );
     Ok(())
 }

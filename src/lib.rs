@@ -28,21 +28,18 @@ pub mod cli;
 #[cfg(any(test, fuzzing))]
 pub mod robustness;
 
-mod calibrate;
 mod inspect;
 
-pub mod evaluate;
-mod generate;
 pub mod quantize;
 
-mod edit;
-mod repack;
-mod runtime;
+pub mod evaluate;
 
-mod model;
-mod output;
+mod engine;
+mod write;
 
 mod source;
+
+mod chat;
 
 mod ops;
 mod tokenizer;
@@ -50,23 +47,15 @@ mod tokenizer;
 mod arch;
 
 pub mod gguf;
-mod kernels;
 
-mod quant;
+mod sys;
 
-mod atomic;
-mod bytes;
-mod error;
-mod isolate;
-mod memory;
-mod progress;
-mod ranges;
-mod text;
+mod common;
 #[cfg(test)]
 #[path = "../tools/toy/mod.rs"]
 mod toy;
 
-pub use error::{Error, Result};
-pub use progress::{Progress, Unit};
-pub use quant::TensorType;
+pub use common::error::{Error, Result};
+pub use common::progress::{Progress, Unit};
+pub use gguf::tensor_type::TensorType;
 pub use source::Source;

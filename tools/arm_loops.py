@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from common import ROOT, print_header, print_row, run
+from common import print_header, print_row, run
 
 LEVELS = ["NEON", "dotprod", "i8mm"]
 # For each level, the multiply-adds in each instruction that does its work.
@@ -59,22 +59,31 @@ def describe(loops: list[list[Instruction]], weights: dict[str, int]) -> str:
     return ", ".join([f"{cost:.2f}", *[f"{fault} {count}" for fault, count in faults.items() if count]])
 
 
+def type_name(format_type: str) -> str:
+    """The tensor type behind one of the kernels' Rust types, some of which serve several."""
+    numbers = re.findall(r"(?<=[< ])\d+", format_type)
+    is_set = "true" in format_type
+    if format_type.startswith("Nibbles"):
+        return f"Q{4 if numbers == ['16'] else 5}_{int(is_set)}"
+    if format_type.startswith("EightGroups"):
+        return "Q5_K" if is_set else "Q4_K"
+    return "_".join(["Q4_0", *numbers]) if format_type.startswith("Interleaved") else format_type
+
+
 def main() -> None:
-    source = (ROOT / "src/kernels/quant_matmul.rs").read_text()
-    types = re.findall(r"for_types!\(([\w\s]+)\)", source)[0].split()
     cells: dict[str, dict[tuple[bool, int], str]] = defaultdict(dict)
     tiles = []
     for name, code in functions(sys.argv[1]):
-        if found := re.search(r"::with_\w+::<.*by_type<.*Neon<(\d).*, (true|false).*closure#(\d+)", name):
-            weights = MULTIPLICATIONS[int(found[1])]
+        if found := re.search(r"::with_\w+::<.*kernel<.*formats::\w+::(.+?), [\w:\[\]]*Neon<(\d).*, (true|false)", name):
+            weights = MULTIPLICATIONS[int(found[2])]
             cell = describe(inner_loops(code, weights), weights)
-            cells[types[int(found[3])]][found[2] == "true", int(found[1])] = cell
+            cells[type_name(found[1])][found[3] == "true", int(found[2])] = cell
         elif re.search(r"with_neon.*multiply_add", name):
             tiles += inner_loops(code, {"fmla": 4})
 
     columns = [(False, 0), (False, 1), (False, 2), (True, 0), (True, 1)]
     print_header("Type", *[f"{'Generation' if lone else 'Prompt'}, {LEVELS[level]}" for lone, level in columns])
-    for kind in types:
+    for kind in sorted(cells):
         print_row(kind, *[cells[kind].get(column, "") for column in columns])
     print(f"\nThe float tile: {describe(tiles, {'fmla': 4})}")
 

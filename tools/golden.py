@@ -137,10 +137,10 @@ def perplexity(scratch: Path) -> None:
 
 
 def tokens(scratch: Path) -> None:
-    """llama.cpp's ids for a mixed text, under each splitter and scheme. The splitters share one vocabulary."""
+    """llama.cpp's ids for a mixed text, under each pre-tokenizer and scheme. The pre-tokenizers share one vocabulary."""
     text = vocabularies.mixed_text(700, 3)
     entries: dict[str, Any] = {"text": text}
-    for scheme in [*vocabularies.SPLITTERS, "llama", "gemma4"]:
+    for scheme in [*vocabularies.PRE_TOKENIZERS, "llama", "gemma4"]:
         kept = {"gpt-2": "gpt2", "llama": "llama", "gemma4": "gemma4"}.get(scheme)
         path = GOLDEN / f"vocabulary-{kept}.gguf" if kept else scratch / "vocabulary.gguf"
         vocabularies.write_vocabulary(path, scheme)

@@ -1,4 +1,4 @@
-"""Vocabularies and text that show every cut a splitter makes, and llama.cpp's token ids for them.
+"""Vocabularies and text that show every cut a pre-tokenizer makes, and llama.cpp's token ids for them.
 
 Run alone, this compares ggmill with llama.cpp on a long text. golden.py keeps a short one.
 """
@@ -15,7 +15,7 @@ import llama_cpp
 
 from common import BUILT_IN_TEXT, GGMILL, run
 
-SPLITTERS = ["gpt-2", "smollm", "starcoder", "qwen2", "llama-bpe", "minicpm5", "spark2_5", "tekken"]
+PRE_TOKENIZERS = ["gpt-2", "smollm", "starcoder", "qwen2", "llama-bpe", "minicpm5", "spark2_5", "tekken"]
 FRAGMENTS = [
     "the", "The", "HTTPServer", "camelCase", "ÉcoleÉté", "naïve", "e\u0301", "Straße", "Привет", "мирОК", "ελλάδα", "ſ",
     "中文", "日本語", "カタカナ", "ひらがな", "한국어", "हिन्दी", "عربي", "ไทย", "🙂", "👩\u200d🚀", "½", "٣٤", "Ⅷ",
@@ -33,7 +33,7 @@ def mixed_text(fragments: int, seed: int) -> str:
 
 
 def learn_merges(symbols: list[str], count: int) -> list[tuple[str, str]]:
-    """Byte-pair merges, learned with no splitting, so that they reach across any place where a splitter might cut."""
+    """Byte-pair merges, learned with no splitting, so that they reach across any place where a pre-tokenizer might cut."""
     merges: list[tuple[str, str]] = []
     while len(merges) < count:
         for pair, _ in Counter(pairwise(symbols)).most_common(20):
@@ -51,8 +51,8 @@ def learn_merges(symbols: list[str], count: int) -> list[tuple[str, str]]:
 
 
 def write_vocabulary(path: Path, scheme: str) -> None:
-    """`scheme` is llama, gemma4, or a splitter of the gpt2 model."""
-    text, model = mixed_text(12000, 1).replace("<", ""), "gpt2" if scheme in SPLITTERS else scheme
+    """`scheme` is llama, gemma4, or a pre-tokenizer of the gpt2 model."""
+    text, model = mixed_text(12000, 1).replace("<", ""), "gpt2" if scheme in PRE_TOKENIZERS else scheme
     if model == "gpt2":
         alphabet = gguf.vocab.bytes_to_unicode()
         tokens, symbols = dict.fromkeys(alphabet.values(), 1), [alphabet[byte] for byte in text.encode()]
@@ -93,7 +93,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, file = Path(scratch) / "vocabulary.gguf", Path(scratch) / "text"
         file.write_bytes(text.encode())
-        for scheme in [*SPLITTERS, "llama", "gemma4"]:
+        for scheme in [*PRE_TOKENIZERS, "llama", "gemma4"]:
             write_vocabulary(model, scheme)
             expected, found = (
                 peer_ids(model, text),

@@ -19,9 +19,9 @@ impl Config {
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
-        self.0
-            .get(key)
-            .map_or(Ok(None), |value| serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}")))
+        self.0.get(key).map_or(Ok(None), |value| {
+            serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
+        })
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, String> {
@@ -42,9 +42,9 @@ impl Config {
     pub fn insist(&self, key: &str, only: impl Into<Json>) -> Result<(), String> {
         let only = only.into();
         match self.optional::<Json>(key)? {
-            Some(other) if other != only => {
-                Err(format!("{key} is {other}, but GGUF can express only {only} for this family"))
-            }
+            Some(other) if other != only => Err(format!(
+                "{key} is {other}, but GGUF can express only {only} for this family"
+            )),
             _ => Ok(()),
         }
     }
@@ -59,7 +59,9 @@ impl Config {
             return Ok(head_dim);
         }
         let width: u32 = self.required("hidden_size")?;
-        width.checked_div(self.required("num_attention_heads")?).ok_or_else(|| "num_attention_heads is 0".into())
+        width
+            .checked_div(self.required("num_attention_heads")?)
+            .ok_or_else(|| "num_attention_heads is 0".into())
     }
 
     /// The RoPE settings of one kind of layer: `full_attention` or `sliding_attention`.
@@ -68,7 +70,11 @@ impl Config {
         if rope.0.contains_key("full_attention") {
             return rope.child(kind);
         }
-        for key in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
+        for key in [
+            "rope_theta",
+            "partial_rotary_factor",
+            "original_max_position_embeddings",
+        ] {
             if let (None, Some(value)) = (rope.optional::<Json>(key)?, self.optional(key)?) {
                 rope.0.insert(key.into(), value);
             }
@@ -105,7 +111,10 @@ impl Config {
         ] {
             keys.set_if_some(key, self.any_of::<u32>(settings)?);
         }
-        keys.set("attention.layer_norm_rms_epsilon", self.optional("rms_norm_eps")?.unwrap_or(1e-6f32));
+        keys.set(
+            "attention.layer_norm_rms_epsilon",
+            self.optional("rms_norm_eps")?.unwrap_or(1e-6f32),
+        );
         keys.set("attention.key_length", self.head_dim()?);
         keys.set("attention.value_length", self.head_dim()?);
         if family.activation == Activation::Silu {
@@ -118,7 +127,11 @@ impl Config {
         keys.set_if_some("rope.freq_base", rope.optional::<f32>("rope_theta")?);
         (family.convert)(self, keys)?;
         // A family that knows another type of scaling has by now expressed it as divisors.
-        if keys.rope_divisors.is_none() { rope.write_scaling(keys) } else { Ok(()) }
+        if keys.rope_divisors.is_none() {
+            rope.write_scaling(keys)
+        } else {
+            Ok(())
+        }
     }
 
     fn write_window(&self, keys: &mut NewKeys) -> Result<(), String> {
@@ -127,11 +140,20 @@ impl Config {
             "full_attention" => Ok(false),
             other => Err(format!("layer_types holds the unknown kind {other:?}")),
         };
-        let pattern =
-            self.required::<Vec<String>>("layer_types")?.into_iter().map(slides).collect::<Result<Vec<_>, _>>()?;
+        let pattern = self
+            .required::<Vec<String>>("layer_types")?
+            .into_iter()
+            .map(slides)
+            .collect::<Result<Vec<_>, _>>()?;
         keys.set("attention.sliding_window", self.required::<u32>("sliding_window")?);
-        keys.set("attention.sliding_window_pattern", Value::array(ValueType::Bool, pattern));
-        keys.set_if_some("rope.freq_base_swa", self.rope("sliding_attention")?.optional::<f32>("rope_theta")?);
+        keys.set(
+            "attention.sliding_window_pattern",
+            Value::array(ValueType::Bool, pattern),
+        );
+        keys.set_if_some(
+            "rope.freq_base_swa",
+            self.rope("sliding_attention")?.optional::<f32>("rope_theta")?,
+        );
         Ok(())
     }
 
@@ -145,7 +167,11 @@ impl Config {
                 let original = self.optional::<u32>("original_max_position_embeddings")?;
                 keys.set_if_some("rope.scaling.original_context_length", original);
             }
-            other => return Err(format!("RoPE scaling of type {other:?} cannot be expressed for this family")),
+            other => {
+                return Err(format!(
+                    "RoPE scaling of type {other:?} cannot be expressed for this family"
+                ));
+            }
         }
         keys.set("rope.scaling.factor", self.required::<f32>("factor")?);
         keys.set("rope.scaling.type", kind);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Activation, Blueprint, Config, Family, Keys, NewKeys};
+use super::{Activation, Config, Family, Hyperparameters, Keys, NewKeys};
 use crate::gguf::{Value, ValueType};
 
 pub(super) const GEMMA4: Family = Family {
@@ -35,33 +35,55 @@ pub(super) const GEMMA4: Family = Family {
 fn full_head_dim(config: &Config) -> Result<u32, String> {
     let layers: BTreeMap<String, Config> = config.optional("per_layer_config")?.unwrap_or_default();
     let listed = layers.values().find_map(|layer| layer.optional("head_dim").transpose());
-    NewKeys::bounded("global_head_dim", listed.unwrap_or_else(|| config.required("global_head_dim"))?)
+    NewKeys::bounded(
+        "global_head_dim",
+        listed.unwrap_or_else(|| config.required("global_head_dim"))?,
+    )
 }
 
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     config.insist("enable_moe_block", false)?;
     config.insist("attention_k_eq_v", false)?;
-    let (full, sliding) = (full_head_dim(config)?, config.head_dim()?);
+    let full = full_head_dim(config)?;
+    let sliding = config.head_dim()?;
     for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
         keys.set(key, full);
         keys.set(&format!("{key}_swa"), sliding);
     }
     let shared = config.optional("num_kv_shared_layers")?.unwrap_or(0u32);
     keys.set("attention.shared_kv_layers", shared);
-    keys.set("embedding_length_per_layer_input", config.optional("hidden_size_per_layer_input")?.unwrap_or(0u32));
+    keys.set(
+        "embedding_length_per_layer_input",
+        config.optional("hidden_size_per_layer_input")?.unwrap_or(0u32),
+    );
     // Written even when there is no cap, because a missing key means 30.
-    keys.set("final_logit_softcapping", config.optional("final_logit_softcapping")?.unwrap_or(0f32));
+    keys.set(
+        "final_logit_softcapping",
+        config.optional("final_logit_softcapping")?.unwrap_or(0f32),
+    );
 
     let kinds: Vec<String> = config.required("layer_types")?;
     if config.optional("use_double_wide_mlp")? == Some(true) {
-        let (width, first_shared) =
-            (config.required::<i32>("intermediate_size")?, kinds.len().saturating_sub(shared as usize));
-        let widths = (0..kinds.len()).map(|layer| if layer < first_shared { width } else { width.saturating_mul(2) });
+        let width = config.required::<i32>("intermediate_size")?;
+        let first_shared = kinds.len().saturating_sub(shared as usize);
+        let widths = (0..kinds.len()).map(|layer| {
+            if layer < first_shared {
+                width
+            } else {
+                width.saturating_mul(2)
+            }
+        });
         keys.set("feed_forward_length", Value::array(ValueType::I32, widths));
     }
     if let Some(full_heads) = config.optional::<i32>("num_global_key_value_heads")? {
         let sliding_heads = config.required("num_key_value_heads")?;
-        let heads = kinds.iter().map(|kind| if kind == "full_attention" { full_heads } else { sliding_heads });
+        let heads = kinds.iter().map(|kind| {
+            if kind == "full_attention" {
+                full_heads
+            } else {
+                sliding_heads
+            }
+        });
         keys.set("attention.head_count_kv", Value::array(ValueType::I32, heads));
     }
 
@@ -70,23 +92,30 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     rope.insist("rope_type", "proportional")?;
     let turning = rope.rotated(full)? / 2;
     keys.set("rope.freq_base", rope.optional("rope_theta")?.unwrap_or(1e6f32));
-    keys.rope_divisors = Some((0..full / 2).map(|pair| if pair < turning { 1.0 } else { 1e30 }).collect());
+    keys.rope_divisors = Some(
+        (0..full / 2)
+            .map(|pair| if pair < turning { 1.0 } else { 1e30 })
+            .collect(),
+    );
     Ok(())
 }
 
-fn refine(keys: &Keys, blueprint: &mut Blueprint) -> Result<(), String> {
-    blueprint.embedding_scale = (blueprint.width as f32).sqrt();
+fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    hyperparameters.embedding_scale = (hyperparameters.width as f32).sqrt();
     if keys.required::<usize>("embedding_length_per_layer_input")? > 0 {
-        blueprint.layer_input_width = keys.size("embedding_length_per_layer_input")?;
+        hyperparameters.layer_input_width = keys.size("embedding_length_per_layer_input")?;
     }
-    blueprint.logit_cap = Some(keys.optional("final_logit_softcapping")?.unwrap_or(30.0)).filter(|&cap| cap > 0.0);
+    hyperparameters.logit_cap =
+        Some(keys.optional("final_logit_softcapping")?.unwrap_or(30.0)).filter(|&cap| cap > 0.0);
 
     let shared: usize = keys.optional("attention.shared_kv_layers")?.unwrap_or(0);
-    let first_shared = blueprint.layers.len().saturating_sub(shared);
+    let first_shared = hyperparameters.layers.len().saturating_sub(shared);
     if shared > 0 && first_shared < 2 {
-        return Err(format!("{shared} layers are to share caches, which leaves too few to write them"));
+        return Err(format!(
+            "{shared} layers are to share caches, which leaves too few to write them"
+        ));
     }
-    for (index, layer) in blueprint.layers.iter_mut().enumerate() {
+    for (index, layer) in hyperparameters.layers.iter_mut().enumerate() {
         layer.score_scale = 1.0;
         if let (Some(rope), Some(_)) = (&mut layer.rope, layer.window) {
             rope.base = keys.positive_or("rope.freq_base_swa", 1e4)?;

@@ -14,7 +14,10 @@ pub(crate) struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     pub fn new(metadata: &'a Metadata) -> Result<Self, String> {
-        Ok(Self { metadata, architecture: metadata.architecture()? })
+        Ok(Self {
+            metadata,
+            architecture: metadata.architecture()?,
+        })
     }
 
     pub fn full_name(&self, key: &str) -> String {
@@ -66,15 +69,18 @@ impl<'a> Keys<'a> {
         let layers = self.layer_count()?;
         match self.metadata.get(&self.full_name(key)) {
             Some(Value::Array(array)) if array.len() == layers => self.optional(key),
-            Some(Value::Array(array)) => {
-                Err(format!("{} has {} entries for {layers} layers", self.full_name(key), array.len()))
-            }
+            Some(Value::Array(array)) => Err(format!(
+                "{} has {} entries for {layers} layers",
+                self.full_name(key),
+                array.len()
+            )),
             _ => Ok(self.optional(key)?.map(|value| vec![value; layers])),
         }
     }
 
     pub fn required_per_layer<T: FromValue + Clone>(&self, key: &str) -> Result<Vec<T>, String> {
-        self.per_layer(key)?.ok_or_else(|| format!("key {} is missing", self.full_name(key)))
+        self.per_layer(key)?
+            .ok_or_else(|| format!("key {} is missing", self.full_name(key)))
     }
 }
 

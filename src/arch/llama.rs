@@ -6,14 +6,29 @@ use super::{Config, Family, NewKeys, RopePairs};
 
 pub(super) const LLAMA: Family = Family {
     name: "llama",
-    classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MixtralForCausalLM", "LlamaModel"],
+    classes: &[
+        "LlamaForCausalLM",
+        "LLaMAForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+        "LlamaModel",
+    ],
     names: &[
         ("~.block_sparse_moe.gate", "ffn_gate_inp"),
         ("~.block_sparse_moe.experts.#.w1", "ffn_gate_exps"),
         ("~.block_sparse_moe.experts.#.w3", "ffn_up_exps"),
         ("~.block_sparse_moe.experts.#.w2", "ffn_down_exps"),
     ],
-    biases: &["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "ffn_gate", "ffn_up", "ffn_down"],
+    biases: &[
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_qkv",
+        "attn_output",
+        "ffn_gate",
+        "ffn_up",
+        "ffn_down",
+    ],
     rope_pairs: RopePairs::Adjacent,
     reorders_qk: true,
     convert,
@@ -34,8 +49,10 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 /// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
 fn llama3_divisors(rope: &Config, head_dim: u32) -> Result<Vec<f32>, String> {
     let setting = |key, default: f32| rope.optional(key).map(|value| value.unwrap_or(default));
-    let (base, factor) = (setting("rope_theta", 1e4)?, setting("factor", 8.0)?);
-    let (low, high) = (setting("low_freq_factor", 1.0)?, setting("high_freq_factor", 4.0)?);
+    let base = setting("rope_theta", 1e4)?;
+    let factor = setting("factor", 8.0)?;
+    let low = setting("low_freq_factor", 1.0)?;
+    let high = setting("high_freq_factor", 4.0)?;
     let context = setting("original_max_position_embeddings", 8192.0)?;
     let divisor = |pair: u32| match context / (TAU * base.powf((2 * pair) as f32 / head_dim as f32)) {
         turns if turns > high => 1.0,

@@ -1,6 +1,6 @@
 //! Maple: ternary experts, sliding windows, and no positional encoding in the full layers.
 
-use super::{Blueprint, Config, Family, Keys, NewKeys};
+use super::{Config, Family, Hyperparameters, Keys, NewKeys};
 use crate::gguf::{Value, ValueType};
 
 /// Fixed in the model's code, not in its configuration.
@@ -24,13 +24,23 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     config.insist("num_shared_experts", 0)?;
     let layers = NewKeys::bounded("num_hidden_layers", config.required("num_hidden_layers")?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
-    keys.set("rope.dimension_count", config.rope("full_attention")?.rotated(config.head_dim()?)?);
-    keys.set("swiglu_clamp_exp", Value::array(ValueType::F32, (0..layers).map(|_| CLAMP)));
+    keys.set(
+        "rope.dimension_count",
+        config.rope("full_attention")?.rotated(config.head_dim()?)?,
+    );
+    keys.set(
+        "swiglu_clamp_exp",
+        Value::array(ValueType::F32, (0..layers).map(|_| CLAMP)),
+    );
     Ok(())
 }
 
-fn refine(keys: &Keys, blueprint: &mut Blueprint) -> Result<(), String> {
-    for (layer, clamp) in blueprint.layers.iter_mut().zip(keys.required_per_layer::<f32>("swiglu_clamp_exp")?) {
+fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    for (layer, clamp) in hyperparameters
+        .layers
+        .iter_mut()
+        .zip(keys.required_per_layer::<f32>("swiglu_clamp_exp")?)
+    {
         layer.clamp = (clamp > 0.0).then_some(clamp);
         layer.rope = layer.rope.filter(|_| layer.window.is_some());
     }

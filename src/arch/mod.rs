@@ -1,9 +1,9 @@
 //! Model families. Each is a small description that the converter, the checker and the runner all read.
 
-mod blueprint;
 mod config;
 mod ernie;
 mod gemma4;
+mod hyperparameters;
 mod keys;
 mod llama;
 mod maple;
@@ -11,8 +11,8 @@ mod qwen;
 mod spark;
 mod tensors;
 
-pub(crate) use blueprint::{Blueprint, Layer, Rope};
 pub(crate) use config::Config;
+pub(crate) use hyperparameters::{Hyperparameters, Layer, Rope};
 pub(crate) use keys::{Keys, NewKeys};
 pub(crate) use tensors::{COMMON_NAMES, file_order, layer_of, without_trailing_ones};
 
@@ -58,7 +58,7 @@ pub(crate) struct Family {
     /// Writes the keys beyond the common ones, or refuses a configuration that the family cannot express.
     pub convert: fn(&Config, &mut NewKeys) -> Result<(), String>,
     /// Reads those keys back.
-    pub refine: fn(&Keys, &mut Blueprint) -> Result<(), String>,
+    pub refine: fn(&Keys, &mut Hyperparameters) -> Result<(), String>,
 }
 
 impl Family {
@@ -95,7 +95,10 @@ impl Family {
     fn find(what: &str, matches: impl Fn(&Self) -> bool) -> Result<&'static Self, String> {
         Self::ALL.iter().find(|family| matches(family)).ok_or_else(|| {
             let known: Vec<_> = Self::ALL.iter().map(|family| family.name).collect();
-            format!("unknown model family {what:?}; ggmill converts and runs {}", known.join(", "))
+            format!(
+                "unknown model family {what:?}; ggmill converts and runs {}",
+                known.join(", ")
+            )
         })
     }
 

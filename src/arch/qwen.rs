@@ -9,8 +9,12 @@ pub(super) const QWEN2: Family = Family {
     ..Family::PLAIN
 };
 
-pub(super) const QWEN3: Family =
-    Family { name: "qwen3", classes: &["Qwen3ForCausalLM", "Qwen3Model"], qk_norm: true, ..Family::PLAIN };
+pub(super) const QWEN3: Family = Family {
+    name: "qwen3",
+    classes: &["Qwen3ForCausalLM", "Qwen3Model"],
+    qk_norm: true,
+    ..Family::PLAIN
+};
 
 pub(super) const QWEN3_MOE: Family = Family {
     name: "qwen3moe",

@@ -23,7 +23,13 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     config.insist("headwise_attn_output_gate", true)?;
     config.insist("gate_attn_act_mode", "sigmoid")?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
-    keys.set("rope.dimension_count", config.rope("full_attention")?.rotated(config.head_dim()?)?);
-    keys.set("rope.dimension_count_swa", config.rope("sliding_attention")?.rotated(config.head_dim()?)?);
+    keys.set(
+        "rope.dimension_count",
+        config.rope("full_attention")?.rotated(config.head_dim()?)?,
+    );
+    keys.set(
+        "rope.dimension_count_swa",
+        config.rope("sliding_attention")?.rotated(config.head_dim()?)?,
+    );
     Ok(())
 }

@@ -1,8 +1,8 @@
-//! The tensors that a blueprint calls for, and their names in a checkpoint.
+//! The tensors that the hyperparameters call for, and their names in a checkpoint.
 
 use std::collections::HashMap;
 
-use super::{Blueprint, Layer};
+use super::{Hyperparameters, Layer};
 
 /// A checkpoint's name and the GGUF name, without `.weight` or `.bias`. `~` stands for a layer's prefix, and `#` for
 /// an expert's number. Several GGUF names, joined by `+`, split the tensor by rows.
@@ -54,7 +54,11 @@ struct List {
 
 impl List {
     fn add(&mut self, name: &str, shape: &[usize], required: bool) {
-        self.tensors.push(Expected { name: format!("{}{name}", self.prefix), shape: shape.into(), required });
+        self.tensors.push(Expected {
+            name: format!("{}{name}", self.prefix),
+            shape: shape.into(),
+            required,
+        });
     }
 
     fn weight(&mut self, stem: &str, shape: &[usize]) {
@@ -74,14 +78,27 @@ pub(crate) fn without_trailing_ones(shape: &[usize]) -> &[usize] {
     &shape[..shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1)]
 }
 
-impl Blueprint {
+impl Hyperparameters {
     /// `has` says whether the model has a tensor, which decides between fused and separate Q, K and V.
     pub fn expected_tensors(&self, has: impl Fn(&str) -> bool) -> Vec<Expected> {
-        let mut list = List { prefix: String::new(), tensors: Vec::new() };
+        let mut list = List {
+            prefix: String::new(),
+            tensors: Vec::new(),
+        };
         list.weight("token_embd", &[self.width, self.vocabulary]);
         list.weight("output_norm", &[self.width]);
-        list.linear("output", [self.width, self.vocabulary], !self.family.may_tie_output, self.family.biases);
-        if let Some(rope) = self.layers.iter().filter_map(|layer| layer.rope).find(|rope| rope.uses_divisors) {
+        list.linear(
+            "output",
+            [self.width, self.vocabulary],
+            !self.family.may_tie_output,
+            self.family.biases,
+        );
+        if let Some(rope) = self
+            .layers
+            .iter()
+            .filter_map(|layer| layer.rope)
+            .find(|rope| rope.uses_divisors)
+        {
             list.add("rope_freqs.weight", &[rope.dims / 2], false);
         }
         if self.layer_input_width > 0 {
@@ -100,10 +117,16 @@ impl Blueprint {
     }
 
     fn list_attention(&self, list: &mut List, layer: &Layer, writes_cache: bool, fused: bool) {
-        let (width, biases) = (self.width, self.family.biases);
+        let width = self.width;
+        let biases = self.family.biases;
         list.weight("attn_norm", &[width]);
         if fused {
-            list.linear("attn_qkv", [width, layer.query_width() + 2 * layer.kv_width()], true, biases);
+            list.linear(
+                "attn_qkv",
+                [width, layer.query_width() + 2 * layer.kv_width()],
+                true,
+                biases,
+            );
         } else {
             list.linear("attn_q", [width, layer.query_width()], true, biases);
             list.linear("attn_k", [width, layer.kv_width()], writes_cache, biases);
@@ -120,7 +143,8 @@ impl Blueprint {
     }
 
     fn list_feed_forward(&self, list: &mut List, layer: &Layer) {
-        let (width, biases) = (self.width, self.family.biases);
+        let width = self.width;
+        let biases = self.family.biases;
         list.weight("ffn_norm", &[width]);
         if layer.dense_width > 0 {
             let suffix = layer.dense_suffix();
@@ -149,7 +173,7 @@ impl Blueprint {
         }
     }
 
-    /// Every way in which the tensors, given as name and shape, differ from what the blueprint calls for.
+    /// Every way in which the tensors, given as name and shape, differ from what the hyperparameters call for.
     pub fn tensor_faults<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Vec<String> {
         let mut present: HashMap<_, _> = tensors.collect();
         let mut faults = Vec::new();
@@ -166,7 +190,11 @@ impl Blueprint {
         }
         let mut surplus: Vec<_> = present.into_keys().collect();
         surplus.sort_unstable();
-        faults.extend(surplus.iter().map(|name| format!("tensor {name} has no place in a {} model", self.family.name)));
+        faults.extend(
+            surplus
+                .iter()
+                .map(|name| format!("tensor {name} has no place in a {} model", self.family.name)),
+        );
         faults
     }
 }

@@ -9,15 +9,16 @@ use super::Outcome;
 use super::format::{printable, quantity};
 use super::options::Numa;
 use super::terminal::{self, Bars};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::text;
+use crate::engine::BenchTest;
+use crate::engine::{BATCH, Model};
 use crate::evaluate::Estimate;
-use crate::generate::BenchTest;
-use crate::kernels::Isa;
-use crate::model::{BATCH, Model};
-use crate::ops::{self, Pool};
+use crate::ops::Pool;
 use crate::quantize::FileType;
 use crate::source::Source;
-use crate::text;
+use crate::sys::cpu;
+use ggmill_kernels::Isa;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -65,17 +66,25 @@ fn mean_and_deviation(samples: &[f64]) -> (f64, f64) {
 
 fn record(source: &Source, model: &Model, threads: usize, test: BenchTest, times: &[Duration]) -> Json {
     let nanoseconds = Vec::from_iter(times.iter().map(|time| time.as_nanos() as u64));
-    let rates = Vec::from_iter(times.iter().map(|time| (test.prompt + test.generated) as f64 / time.as_secs_f64()));
+    let rates = Vec::from_iter(
+        times
+            .iter()
+            .map(|time| (test.prompt + test.generated) as f64 / time.as_secs_f64()),
+    );
     let (avg_ns, stddev_ns) = mean_and_deviation(&Vec::from_iter(nanoseconds.iter().map(|&time| time as f64)));
     let (avg_ts, stddev_ts) = mean_and_deviation(&rates);
-    let label = source.metadata.optional(FileType::KEY).ok().flatten().and_then(FileType::name_of).unwrap_or_default();
-    let system = sysinfo::System::new_with_specifics(
-        sysinfo::RefreshKind::nothing().with_cpu(sysinfo::CpuRefreshKind::nothing()),
-    );
+    let label = source
+        .metadata
+        .optional(FileType::KEY)
+        .ok()
+        .flatten()
+        .and_then(FileType::name_of)
+        .unwrap_or_default();
+
     json!({
         "build_commit": concat!("ggmill ", env!("CARGO_PKG_VERSION")),
-        "cpu_info": system.cpus().first().map_or("", |cpu| cpu.brand()), "backends": "CPU", "kernels": Isa::best().name(),
-        "model_filename": source.path.to_string_lossy(), "model_type": format!("{} {label}", model.blueprint.family.name).trim(),
+        "cpu_info": cpu::name(), "backends": "CPU", "kernels": Isa::best().name(),
+        "model_filename": source.path.to_string_lossy(), "model_type": format!("{} {label}", model.hyperparameters.family.name).trim(),
         "model_size": source.tensor_bytes(), "model_n_params": source.weight_count(),
         "n_batch": BATCH, "n_ubatch": BATCH, "n_threads": threads, "type_k": "f16", "type_v": "f16",
         "n_prompt": test.prompt, "n_gen": test.generated, "n_depth": test.depth,
@@ -92,9 +101,16 @@ fn markdown_line([model, size, params, backend, threads, test, speed]: [&str; 7]
 /// `name` is the member that tells the models apart.
 fn markdown(record: &Json, name: &str, first: bool) -> String {
     let number = |name: &str| record[name].as_f64().unwrap_or(0.0);
-    let test =
-        if number("n_prompt") > 0.0 { format!("pp{}", record["n_prompt"]) } else { format!("tg{}", record["n_gen"]) };
-    let depth = if number("n_depth") > 0.0 { format!(" @ d{}", record["n_depth"]) } else { String::new() };
+    let test = if number("n_prompt") > 0.0 {
+        format!("pp{}", record["n_prompt"])
+    } else {
+        format!("tg{}", record["n_gen"])
+    };
+    let depth = if number("n_depth") > 0.0 {
+        format!(" @ d{}", record["n_depth"])
+    } else {
+        String::new()
+    };
     let line = markdown_line([
         &printable(record[name].as_str().unwrap_or_default()),
         &text::size(number("model_size") as u64),
@@ -113,9 +129,17 @@ fn markdown(record: &Json, name: &str, first: bool) -> String {
 }
 
 fn csv(record: &Json, first: bool) -> String {
-    let fields = Vec::from_iter(record.as_object().into_iter().flatten().filter(|(_, value)| !value.is_array()));
+    let fields = Vec::from_iter(
+        record
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_array()),
+    );
     let values = fields.iter().map(|(_, value)| text::unquoted(value));
-    let mut line = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
+    let mut line = csv::WriterBuilder::new()
+        .quote_style(csv::QuoteStyle::Always)
+        .from_writer(Vec::new());
     line.write_record(values).expect("writing to memory cannot fail");
     // As in llama-bench, the names go without quotes.
     let header = first.then(|| Vec::from_iter(fields.iter().map(|(name, _)| name.as_str())).join(",") + "\n");
@@ -125,22 +149,36 @@ fn csv(record: &Json, first: bool) -> String {
 impl Args {
     fn tests(&self) -> impl Iterator<Item = (usize, BenchTest)> {
         let threads = if self.threads.is_empty() {
-            vec![ops::default_threads()]
+            vec![cpu::default_threads()]
         } else {
             self.threads.iter().map(|&count| count.into()).collect()
         };
-        let sizes =
-            self.n_prompt.iter().map(|&prompt| (prompt, 0)).chain(self.n_gen.iter().map(|&generated| (0, generated)));
+        let sizes = self
+            .n_prompt
+            .iter()
+            .map(|&prompt| (prompt, 0))
+            .chain(self.n_gen.iter().map(|&generated| (0, generated)));
         let sizes = sizes.filter(|&sizes| sizes != (0, 0));
         let tests = self.n_depth.iter().flat_map(move |&depth| {
-            sizes.clone().map(move |(prompt, generated)| BenchTest { prompt, generated, depth })
+            sizes.clone().map(move |(prompt, generated)| BenchTest {
+                prompt,
+                generated,
+                depth,
+            })
         });
-        threads.into_iter().flat_map(move |threads| tests.clone().map(move |test| (threads, test)))
+        threads
+            .into_iter()
+            .flat_map(move |threads| tests.clone().map(move |test| (threads, test)))
     }
 
     pub fn run(self) -> Result<Outcome> {
-        self.numa.apply(self.tests().map(|(threads, _)| threads).max().unwrap_or(1))?;
-        let name = if self.model.len() > 1 { "model_filename" } else { "model_type" };
+        self.numa
+            .apply(self.tests().map(|(threads, _)| threads).max().unwrap_or(1))?;
+        let name = if self.model.len() > 1 {
+            "model_filename"
+        } else {
+            "model_type"
+        };
         let mut records = Vec::new();
         for path in &self.model {
             let source = Source::open(path, &Bars::default())?;

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::calibrate::{Calibrated, Settings};
-use crate::error::{Error, Result};
-use crate::text;
+use crate::common::error::{Error, Result};
+use crate::common::text;
+use crate::quantize::calibrate::{Calibrated, Settings};
 
 #[derive(clap::Args)]
 #[group(id = "calibration")]
@@ -44,11 +44,19 @@ impl Flags {
 }
 
 pub(super) fn summary(result: &Calibrated) -> String {
-    let Calibrated { tokens, matrices, plain, calibrated, held_out_tokens, .. } = result;
+    let Calibrated {
+        tokens,
+        matrices,
+        plain,
+        calibrated,
+        held_out_tokens,
+        ..
+    } = result;
     let mut lines = vec![format!("  Calibrated {matrices} matrices on {tokens} tokens")];
-    for (count, reason) in
-        [(result.few_tokens, "too few tokens reached them"), (result.no_factor, "their statistics would not factor")]
-    {
+    for (count, reason) in [
+        (result.few_tokens, "too few tokens reached them"),
+        (result.no_factor, "their statistics would not factor"),
+    ] {
         lines.extend((count > 0).then(|| format!("  {count} of them got only weighted rounding, because {reason}")));
     }
     lines.push(format!(

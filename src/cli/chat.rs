@@ -7,8 +7,8 @@ use rustyline::error::ReadlineError;
 
 use super::reply::Settings;
 use super::{Outcome, terminal};
-use crate::error::{Error, InFile, Result};
-use crate::tokenizer::Message;
+use crate::chat::Message;
+use crate::common::error::{Error, InFile, Result};
 
 const KEYS: &str = "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves.";
 
@@ -38,9 +38,13 @@ fn next_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
 
 impl Args {
     pub fn run(mut self) -> Result<Outcome> {
-        let (source, mut generator) = self.settings.open()?;
-        let no_template =
-            || Error::file(&source.path, "it has no chat template; `ggmill run --raw` continues a text without one");
+        let (source, mut conversation) = self.settings.open()?;
+        let no_template = || {
+            Error::file(
+                &source.path,
+                "it has no chat template; `ggmill run --raw` continues a text without one",
+            )
+        };
         let template = self.settings.template(&source)?.ok_or_else(no_template)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if std::io::stdin().is_terminal() {
@@ -48,7 +52,11 @@ impl Args {
         }
 
         let mut messages = self.settings.opening();
-        while let Some(line) = self.prompt.take().map_or_else(|| next_line(&mut editor), |first| Ok(Some(first)))? {
+        while let Some(line) = self
+            .prompt
+            .take()
+            .map_or_else(|| next_line(&mut editor), |first| Ok(Some(first)))?
+        {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
@@ -56,16 +64,22 @@ impl Args {
                 "/clear" => messages = self.settings.opening(),
                 _ => {
                     messages.push(Message::new("user", line));
-                    let prompt = template.prompt(&generator.tokenizer, &messages).in_file(&source.path)?;
-                    if prompt.len() > generator.context() {
-                        let (needed, context) = (prompt.len(), generator.context());
+                    let prompt = template
+                        .prompt(&conversation.engine.tokenizer, &messages)
+                        .in_file(&source.path)?;
+                    if prompt.len() > conversation.session.context() {
+                        let needed = prompt.len();
+                        let context = conversation.session.context();
                         terminal::tell(&format!(
                             "note: the context is full ({needed} tokens, of {context}); /clear starts over, and -c makes it larger"
                         ));
                         messages.pop();
                         continue;
                     }
-                    messages.push(Message::new("assistant", self.settings.stream(&mut generator, &prompt)?.text));
+                    messages.push(Message::new(
+                        "assistant",
+                        self.settings.stream(&mut conversation, &prompt)?.text,
+                    ));
                 }
             }
         }

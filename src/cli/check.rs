@@ -6,10 +6,10 @@ use super::Outcome;
 use super::format::printable;
 use super::options::Threads;
 use super::terminal::{self, Bars};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::text;
 use crate::inspect::Findings;
-use crate::runtime::Runtime;
-use crate::text;
+use crate::write::compatibility::{Objection, Remedy, Runtime};
 
 /// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
 #[derive(clap::Args)]
@@ -25,11 +25,39 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// The problem, and the command that mends it.
+    fn explain(&self, Objection { problem, remedy }: Objection) -> String {
+        let path = self.source.display();
+        let advice = match remedy {
+            None => return problem,
+            Some(Remedy::PlainLayout) => format!("mend it with `ggmill repack {path} OUTPUT --layout plain`"),
+            Some(Remedy::Remake) => {
+                "make the file again with `ggmill quantize --runtime arclight ORIGINAL OUTPUT Q4_0`".into()
+            }
+            Some(Remedy::Copy) => format!("mend it with `ggmill quantize --runtime arclight {path} OUTPUT COPY`"),
+        };
+        format!("{problem}; {advice}")
+    }
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        let runtime = self.runtime.map(|name| if name == "arclight" { Runtime::ArcLight } else { Runtime::LlamaCpp });
-        let Findings { faults, notes } = Findings::of(&self.source, runtime, &Bars::default())?;
-        let verdict = if faults.is_empty() { "no faults".into() } else { text::count(faults.len(), "fault") };
+        let runtime = self.runtime.as_ref().map(|name| {
+            if name == "arclight" {
+                Runtime::ArcLight
+            } else {
+                Runtime::LlamaCpp
+            }
+        });
+        let Findings {
+            mut faults,
+            objections,
+            notes,
+        } = Findings::of(&self.source, runtime, &Bars::default())?;
+        faults.extend(objections.into_iter().map(|objection| self.explain(objection)));
+        let verdict = if faults.is_empty() {
+            "no faults".into()
+        } else {
+            text::count(faults.len(), "fault")
+        };
         let lines = faults
             .iter()
             .map(|fault| format!("fault: {fault}"))

@@ -4,7 +4,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::{Command, Outcome, terminal};
-use crate::error::Result;
+use crate::common::error::Result;
 
 /// Print a script that makes a shell complete commands and flags
 #[derive(clap::Args)]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use super::options::Threads;
 use super::terminal::Bars;
 use super::{Outcome, written};
-use crate::error::Result;
+use crate::common::error::Result;
 use crate::quantize::{conversion, natural_type};
 use crate::source::Source;
-use crate::tokenizer::splitter::Rule;
+use crate::tokenizer::pre_tokenizer::Rule;
 
 /// Convert a Hugging Face checkpoint to GGUF
 #[derive(clap::Args)]
@@ -42,16 +42,26 @@ impl Args {
         self.threads.apply()?;
         let progress = Bars::default();
         let source = Source::open_with(&self.source, self.pre_tokenizer, &progress)?;
-        let file_type =
-            if self.outtype.eq_ignore_ascii_case("auto") { natural_type(&source) } else { self.outtype.parse()? };
-        let output = self.outfile.unwrap_or_else(|| written::default_name(&source, file_type));
+        let file_type = if self.outtype.eq_ignore_ascii_case("auto") {
+            natural_type(&source)
+        } else {
+            self.outtype.parse()?
+        };
+        let output = self
+            .outfile
+            .unwrap_or_else(|| written::default_name(&source, file_type));
         let recipe = conversion(&source, file_type, self.force)?;
         if self.dry_run {
             written::show_plan(&recipe)?;
         } else {
             recipe.plan.write(&output, "Converting", &progress)?;
         }
-        written::show_summary(if self.dry_run { "Would write" } else { "Wrote" }, &source, &recipe, &output)?;
+        written::show_summary(
+            if self.dry_run { "Would write" } else { "Wrote" },
+            &source,
+            &recipe,
+            &output,
+        )?;
         Ok(Outcome::Done)
     }
 }

@@ -8,11 +8,11 @@ use super::Outcome;
 use super::format::{describe, row, shape, table};
 use super::options::Threads;
 use super::terminal::{self, Bars};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::text;
 use crate::gguf::Value;
 use crate::inspect::{Differences, value_to_json};
 use crate::source::{Source, Tensor};
-use crate::text;
 
 /// Show how two models differ: their keys, and each tensor's type and error
 #[derive(clap::Args)]
@@ -31,23 +31,44 @@ pub(super) struct Args {
 
 fn text(differences: &Differences) -> String {
     let value = |value: Option<&Value>| {
-        value.map_or("(absent)".into(), |value| format!("{} {}", value.value_type().name(), describe(value, false)))
+        value.map_or("(absent)".into(), |value| {
+            format!("{} {}", value.value_type().name(), describe(value, false))
+        })
     };
-    let keys = differences.keys.iter().map(|(key, [a, b])| row![format!("{key:.200}"), value(*a), value(*b)]);
+    let keys = differences
+        .keys
+        .iter()
+        .map(|(key, [a, b])| row![format!("{key:.200}"), value(*a), value(*b)]);
     let side = |tensor: Option<&Tensor>| {
-        tensor.map_or("(absent)".into(), |tensor| format!("{} {}", tensor.ty, shape(&tensor.shape)))
+        tensor.map_or("(absent)".into(), |tensor| {
+            format!("{} {}", tensor.ty, shape(&tensor.shape))
+        })
     };
     let tensors = differences.tensors.iter().map(|tensor| {
         let errors = tensor.error.map(|error| {
-            row![format!("{:.3e}", error.rms), format!("{:.3}%", 100.0 * error.relative), format!("{:.3e}", error.max)]
+            row![
+                format!("{:.3e}", error.rms),
+                format!("{:.3}%", 100.0 * error.relative),
+                format!("{:.3e}", error.max)
+            ]
         });
-        [row![tensor.name, side(tensor.sides[0]), side(tensor.sides[1])], errors.unwrap_or_default()].concat()
+        [
+            row![tensor.name, side(tensor.sides[0]), side(tensor.sides[1])],
+            errors.unwrap_or_default(),
+        ]
+        .concat()
     });
-    let (key_count, tensor_count) = (keys.len(), tensors.len());
+    let key_count = keys.len();
+    let tensor_count = tensors.len();
     let sections = [
         (key_count > 0).then(|| table("lll", [row!["Key", "A", "B"]].into_iter().chain(keys))),
         (tensor_count > 0).then(|| {
-            table("lllrrr", [row!["Tensor", "A", "B", "RMS error", "Relative", "Largest"]].into_iter().chain(tensors))
+            table(
+                "lllrrr",
+                [row!["Tensor", "A", "B", "RMS error", "Relative", "Largest"]]
+                    .into_iter()
+                    .chain(tensors),
+            )
         }),
         Some(format!(
             "{} and {} differ; {} the same",
@@ -64,22 +85,32 @@ fn json(differences: &Differences) -> serde_json::Value {
     let value = |value: Option<&Value>| {
         value.map(|value| json!({"type": value.value_type().name(), "value": value_to_json(value)}))
     };
-    let keys = differences.keys.iter().map(|(key, [a, b])| (key.to_string(), json!({"a": value(*a), "b": value(*b)})));
+    let keys = differences
+        .keys
+        .iter()
+        .map(|(key, [a, b])| (key.to_string(), json!({"a": value(*a), "b": value(*b)})));
     let side =
         |tensor: Option<&Tensor>| tensor.map(|tensor| json!({"type": tensor.ty.to_string(), "shape": tensor.shape}));
-    let tensors = differences
-        .tensors
-        .iter()
-        .map(|it| (it.name.into(), json!({"a": side(it.sides[0]), "b": side(it.sides[1]), "error": it.error})));
+    let tensors = differences.tensors.iter().map(|it| {
+        (
+            it.name.into(),
+            json!({"a": side(it.sides[0]), "b": side(it.sides[1]), "error": it.error}),
+        )
+    });
     json!({"metadata": Map::from_iter(keys), "tensors": Map::from_iter(tensors), "equal_tensors": differences.equal_tensors})
 }
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        let (a, b) = (Source::open(&self.a, &Bars::default())?, Source::open(&self.b, &Bars::default())?);
+        let a = Source::open(&self.a, &Bars::default())?;
+        let b = Source::open(&self.b, &Bars::default())?;
         let differences = Differences::between([&a, &b]);
-        if self.json { terminal::show_json(&json(&differences)) } else { terminal::show(text(&differences)) }?;
+        if self.json {
+            terminal::show_json(&json(&differences))
+        } else {
+            terminal::show(text(&differences))
+        }?;
         Ok(Outcome::Done)
     }
 }

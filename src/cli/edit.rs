@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use super::format::{describe, printable};
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
-use crate::error::{Doing, Error, InFile, Result};
+use crate::chat::ChatTemplate;
+use crate::common::error::{Doing, Error, InFile, Result};
+use crate::common::text;
 use crate::gguf::Gguf;
-use crate::output::Plan;
+use crate::inspect;
 use crate::source::shards;
-use crate::tokenizer::ChatTemplate;
-use crate::{edit, inspect, text};
+use crate::write::Plan;
+use crate::write::edit;
 
 /// Set and remove metadata keys; tensors stay as they are
 #[derive(clap::Args)]
@@ -49,14 +51,26 @@ impl Args {
             return Ok((Plan::same_files_as(&source), output.clone()));
         }
         let plan = Plan::same_files_as(&shards::assemble(Gguf::open(&self.input)?, vec![self.input.clone()])?);
-        Ok((Plan { inputs: Vec::new(), ..plan }, self.input.canonicalize().doing("open", &self.input)?))
+        Ok((
+            Plan {
+                inputs: Vec::new(),
+                ..plan
+            },
+            self.input.canonicalize().doing("open", &self.input)?,
+        ))
     }
 
     pub fn run(self) -> Result<Outcome> {
         let (mut plan, target) = self.plan_and_target()?;
         let before = plan.metadata.clone();
-        self.remove.iter().try_for_each(|key| edit::remove(&mut plan.metadata, key)).in_file(&self.input)?;
-        self.set.iter().try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value)).in_file(&self.input)?;
+        self.remove
+            .iter()
+            .try_for_each(|key| edit::remove(&mut plan.metadata, key))
+            .in_file(&self.input)?;
+        self.set
+            .iter()
+            .try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value))
+            .in_file(&self.input)?;
         if let Some(path) = &self.chat_template_file {
             let template = text::read(path)?;
             if template.trim().is_empty() {
@@ -70,17 +84,27 @@ impl Args {
             plan.inputs.push(path.clone());
         }
         plan.write(&target, "Writing", &Bars::default())?;
-        terminal::show(written::files("Wrote", &plan, self.output.as_ref().unwrap_or(&self.input))?)?;
-        inspect::differing_keys([&before, &plan.metadata]).into_iter().try_for_each(|(key, values)| {
-            let change = match values {
-                [Some(old), Some(new)] => {
-                    format!("Changed {key} from {} to {}", describe(old, false), describe(new, false))
-                }
-                [None, Some(new)] => format!("Added {key}: {} ({})", describe(new, false), new.value_type().name()),
-                _ => format!("Removed {key}"),
-            };
-            terminal::show(format_args!("  {}", printable(&change)))
-        })?;
+        terminal::show(written::files(
+            "Wrote",
+            &plan,
+            self.output.as_ref().unwrap_or(&self.input),
+        )?)?;
+        inspect::differing_keys([&before, &plan.metadata])
+            .into_iter()
+            .try_for_each(|(key, values)| {
+                let change = match values {
+                    [Some(old), Some(new)] => {
+                        format!(
+                            "Changed {key} from {} to {}",
+                            describe(old, false),
+                            describe(new, false)
+                        )
+                    }
+                    [None, Some(new)] => format!("Added {key}: {} ({})", describe(new, false), new.value_type().name()),
+                    _ => format!("Removed {key}"),
+                };
+                terminal::show(format_args!("  {}", printable(&change)))
+            })?;
         Ok(Outcome::Done)
     }
 }

@@ -2,9 +2,9 @@
 
 use comfy_table::{CellAlignment, Table};
 
+use crate::common::text;
 use crate::gguf::Value;
 use crate::inspect::TypeShare;
-use crate::text;
 
 const SHOWN_ELEMENTS: usize = 5;
 const SHOWN_CHARACTERS: usize = 72;
@@ -14,14 +14,25 @@ pub(super) fn printable(text: &str) -> String {
     let steers = |c: char| {
         c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
     };
-    text.chars().map(|c| if steers(c) { c.escape_debug().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if steers(c) {
+                c.escape_debug().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// Columns with no borders. `alignment` has `l` or `r` for each.
 pub(super) fn table<Row: IntoIterator<Item = String>>(alignment: &str, rows: impl IntoIterator<Item = Row>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING);
-    table.add_rows(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(|cell| printable(&cell)))));
+    table.add_rows(
+        rows.into_iter()
+            .map(|row| Vec::from_iter(row.into_iter().map(|cell| printable(&cell)))),
+    );
     for (column, side) in table.column_iter_mut().zip(alignment.chars()) {
         column.set_padding((0, 2)).set_cell_alignment(if side == 'r' {
             CellAlignment::Right
@@ -51,11 +62,23 @@ pub(super) fn quantity(count: u64) -> String {
 pub(super) fn describe(value: &Value, whole: bool) -> String {
     match value {
         Value::Array(array) => {
-            let shown = if whole { array.len() } else { SHOWN_ELEMENTS.min(array.len()) };
-            let quoted = |item: Value| {
-                if item.as_text().is_some() { format!("\"{}\"", describe(&item, whole)) } else { item.to_string() }
+            let shown = if whole {
+                array.len()
+            } else {
+                SHOWN_ELEMENTS.min(array.len())
             };
-            let items = array.iter().take(shown).map(quoted).chain((shown < array.len()).then(|| "…".into()));
+            let quoted = |item: Value| {
+                if item.as_text().is_some() {
+                    format!("\"{}\"", describe(&item, whole))
+                } else {
+                    item.to_string()
+                }
+            };
+            let items = array
+                .iter()
+                .take(shown)
+                .map(quoted)
+                .chain((shown < array.len()).then(|| "…".into()));
             format!("[{}]", Vec::from_iter(items).join(", "))
         }
         _ => match value.to_string() {

@@ -6,7 +6,7 @@ use super::Outcome;
 use super::format::printable;
 use super::options::Threads;
 use super::terminal;
-use crate::error::Result;
+use crate::common::error::Result;
 use crate::gguf::Gguf;
 use crate::inspect::{Digests, read_manifest};
 
@@ -34,25 +34,35 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
         let manifest = self.check.as_deref().map(read_manifest).transpose()?;
-        let (Digests { tensors, model }, path) =
-            (Digests::of(&Gguf::open(&self.file)?, !self.no_layer), self.file.display().to_string());
-        let entries =
-            tensors.into_iter().map(|(name, digest)| (format!("{path}:{name}"), digest)).chain([(path.clone(), model)]);
+        let Digests { tensors, model } = Digests::of(&Gguf::open(&self.file)?, !self.no_layer);
+        let path = self.file.display().to_string();
+        let entries = tensors
+            .into_iter()
+            .map(|(name, digest)| (format!("{path}:{name}"), digest))
+            .chain([(path.clone(), model)]);
         let entries = Vec::from_iter(entries.map(|(name, digest)| (printable(&name), digest)));
-        let lines = entries.iter().map(|(name, digest)| format!("sha256    {digest}  {name}"));
+        let lines = entries
+            .iter()
+            .map(|(name, digest)| format!("sha256    {digest}  {name}"));
         let Some(manifest) = manifest else {
             return terminal::show(Vec::from_iter(lines).join("\n")).map(|()| Outcome::Done);
         };
 
         let agreements = Vec::from_iter(entries.iter().map(|(name, digest)| Some(manifest.get(name)? == digest)));
         let lines = lines.zip(&agreements).map(|(line, agreement)| {
-            format!("{line}  -  {}", agreement.map_or("Not Found", |agrees| if agrees { "Ok" } else { "Mismatch" }))
+            format!(
+                "{line}  -  {}",
+                agreement.map_or("Not Found", |agrees| if agrees { "Ok" } else { "Mismatch" })
+            )
         });
         terminal::show(Vec::from_iter(lines).join("\n"))?;
         let [agreeing, differing, missing] = [Some(true), Some(false), None]
             .map(|kind| agreements.iter().filter(|&&agreement| agreement == kind).count());
         terminal::tell(&if agreeing + differing == 0 {
-            format!("note: the manifest has no line for {}; names must match as they were typed", printable(&path))
+            format!(
+                "note: the manifest has no line for {}; names must match as they were typed",
+                printable(&path)
+            )
         } else {
             format!("Digests that agree: {agreeing}; that differ: {differing}; that the manifest lacks: {missing}")
         });

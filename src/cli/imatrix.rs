@@ -6,9 +6,10 @@ use super::Outcome;
 use super::format::printable;
 use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::quantize::importance;
 use crate::source::Source;
-use crate::{atomic, calibrate};
+use crate::sys::atomic;
 
 /// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
 #[derive(clap::Args)]
@@ -40,12 +41,18 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let (progress, options, text) = (Bars::default(), self.scoring.options()?, &self.scoring.text);
+        let progress = Bars::default();
+        let options = self.scoring.options()?;
+        let text = &self.scoring.text;
         let source = Source::open(&self.model, &progress)?;
-        atomic::check_target(&self.output, &Vec::from_iter(source.files.iter().chain(&text.file).cloned()))?;
-        let dataset = text.name().unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
-        let plan =
-            calibrate::importance_matrix(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
+        atomic::check_target(
+            &self.output,
+            &Vec::from_iter(source.files.iter().chain(&text.file).cloned()),
+        )?;
+        let dataset = text
+            .name()
+            .unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
+        let plan = importance::collect(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
         plan.write(&self.output, "Writing", &progress)?;
         terminal::show(format_args!(
             "Wrote {}: {} tensors",

@@ -9,11 +9,11 @@ use super::Outcome;
 use super::format::{describe, printable, quantity, row, shape, table, type_table};
 use super::terminal::{self, Bars};
 use crate::arch::layer_of;
-use crate::error::{Error, Result};
+use crate::common::error::{Error, Result};
+use crate::common::text;
 use crate::gguf::{TensorInfo, Value};
 use crate::inspect::{self, Contents, Statistics, Summary};
 use crate::source::Source;
-use crate::text;
 
 /// Show what a model holds: summary, metadata and tensors
 #[derive(clap::Args)]
@@ -50,31 +50,54 @@ pub(super) struct Args {
 }
 
 fn summary_table(summary: &Summary) -> String {
-    let active = summary
-        .active_parameters
-        .map_or(String::new(), |active| format!(", of which {} are active for a token", quantity(active)));
-    let layers = summary.layers.map_or(String::new(), |layers| format!(", {layers} layers"));
-    let label = summary.file_type.as_ref().map_or(String::new(), |label| format!(", labelled {label}"));
-    let splitter = summary.pre_tokenizer.as_ref().map_or(String::new(), |pre| format!(" ({pre})"));
+    let active = summary.active_parameters.map_or(String::new(), |active| {
+        format!(", of which {} are active for a token", quantity(active))
+    });
+    let layers = summary
+        .layers
+        .map_or(String::new(), |layers| format!(", {layers} layers"));
+    let label = summary
+        .file_type
+        .as_ref()
+        .map_or(String::new(), |label| format!(", labelled {label}"));
+    let pre_tokenizer = summary
+        .pre_tokenizer
+        .as_ref()
+        .map_or(String::new(), |pre| format!(" ({pre})"));
     let memory = summary.memory.as_ref().map(|memory| {
-        let (total, cache) = (text::size(memory.total_bytes), text::size(memory.kv_cache_bytes));
-        format!("{total} at a context of {}, of which {cache} is the key-value cache", memory.context)
+        let total = text::size(memory.total_bytes);
+        let cache = text::size(memory.kv_cache_bytes);
+        format!(
+            "{total} at a context of {}, of which {cache} is the key-value cache",
+            memory.context
+        )
     });
     let lines = [
         ("Name", summary.name.clone()),
-        ("Family", summary.architecture.as_ref().map(|family| format!("{family}{layers}"))),
+        (
+            "Family",
+            summary.architecture.as_ref().map(|family| format!("{family}{layers}")),
+        ),
         ("Parameters", Some(format!("{}{active}", quantity(summary.parameters)))),
-        ("Context", summary.context_length.map(|tokens| format!("{tokens} tokens"))),
+        (
+            "Context",
+            summary.context_length.map(|tokens| format!("{tokens} tokens")),
+        ),
         (
             "Tokenizer",
-            summary
-                .tokenizer
-                .as_ref()
-                .map(|model| format!("{model}{splitter}, {} tokens", summary.vocabulary_size.unwrap_or(0))),
+            summary.tokenizer.as_ref().map(|model| {
+                format!(
+                    "{model}{pre_tokenizer}, {} tokens",
+                    summary.vocabulary_size.unwrap_or(0)
+                )
+            }),
         ),
-        ("Chat template", Some(if summary.has_chat_template { "yes" } else { "no" }.into())),
+        (
+            "Chat template",
+            Some(if summary.has_chat_template { "yes" } else { "no" }.into()),
+        ),
         ("Memory to run", memory),
-        ("Repacked", summary.repacked.then(|| crate::repack::WHO_OPENS.into())),
+        ("Repacked", summary.repacked.then(|| super::written::WHO_OPENS.into())),
         ("Shards", (summary.shards > 1).then(|| summary.shards.to_string())),
         (
             "Weights",
@@ -85,8 +108,14 @@ fn summary_table(summary: &Summary) -> String {
             )),
         ),
     ];
-    let facts = table("ll", lines.into_iter().filter_map(|(label, fact)| Some(row![label, fact?])));
-    let gaps = summary.incomplete.iter().map(|gap| format!("\nINCOMPLETE: {}", printable(gap)));
+    let facts = table(
+        "ll",
+        lines.into_iter().filter_map(|(label, fact)| Some(row![label, fact?])),
+    );
+    let gaps = summary
+        .incomplete
+        .iter()
+        .map(|gap| format!("\nINCOMPLETE: {}", printable(gap)));
     format!("{facts}\n{}{}", type_table(&summary.types), String::from_iter(gaps))
 }
 
@@ -108,7 +137,13 @@ fn statistics_table(statistics: &Statistics) -> String {
 
 /// Such as "0-3,5".
 fn runs(layers: &[usize]) -> String {
-    let run = |run: &[usize]| if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() };
+    let run = |run: &[usize]| {
+        if let [first, .., last] = run {
+            format!("{first}-{last}")
+        } else {
+            run[0].to_string()
+        }
+    };
     Vec::from_iter(layers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(run)).join(",")
 }
 
@@ -116,19 +151,34 @@ fn runs(layers: &[usize]) -> String {
 fn tensor_table<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, fold: bool) -> String {
     let mut lines = IndexMap::<_, (&TensorInfo, Vec<usize>)>::new();
     for tensor in tensors {
-        let (layer, name) =
-            layer_of(&tensor.name).filter(|_| fold).map_or((None, &*tensor.name), |(layer, rest)| (Some(layer), rest));
-        lines.entry((layer.is_some(), name, &tensor.shape, tensor.ty)).or_insert((tensor, Vec::new())).1.extend(layer);
+        let (layer, name) = layer_of(&tensor.name)
+            .filter(|_| fold)
+            .map_or((None, &*tensor.name), |(layer, rest)| (Some(layer), rest));
+        lines
+            .entry((layer.is_some(), name, &tensor.shape, tensor.ty))
+            .or_insert((tensor, Vec::new()))
+            .1
+            .extend(layer);
     }
     let lines = lines.into_iter().map(|((_, name, ..), (first, mut layers))| {
         layers.sort_unstable();
-        let (shape, size) = (shape(&first.shape), text::size(first.byte_len));
+        let shape = shape(&first.shape);
+        let size = text::size(first.byte_len);
         match layers.len() {
             0 | 1 => row![first.name, shape, first.ty, size],
-            _ => row![format!("blk.*.{name}"), shape, first.ty, size, format!("layers {}", runs(&layers))],
+            _ => row![
+                format!("blk.*.{name}"),
+                shape,
+                first.ty,
+                size,
+                format!("layers {}", runs(&layers))
+            ],
         }
     });
-    table("lrlrl", [row!["Tensor", "Shape", "Type", "Size", ""]].into_iter().chain(lines))
+    table(
+        "lrlrl",
+        [row!["Tensor", "Shape", "Type", "Size", ""]].into_iter().chain(lines),
+    )
 }
 
 impl Args {
@@ -139,27 +189,38 @@ impl Args {
     fn text(&self, contents: &Contents, summary: &Summary) -> String {
         let keys = Vec::from_iter(contents.first().metadata.iter().filter(|(key, _)| self.wants(key)));
         let kind = |value: &Value| {
-            if matches!(value, Value::Array(_)) { value.to_string() } else { value.value_type().name().into() }
+            if matches!(value, Value::Array(_)) {
+                value.to_string()
+            } else {
+                value.value_type().name().into()
+            }
         };
         // Values can be megabytes long, so they stay out of the table, which would pad every line to match.
         let labels = table(
             "ll",
-            [row!["Key", "Type", "|"]]
-                .into_iter()
-                .chain(keys.iter().map(|(key, value)| row![format!("{key:.200}"), kind(value), "|"])),
+            [row!["Key", "Type", "|"]].into_iter().chain(
+                keys.iter()
+                    .map(|(key, value)| row![format!("{key:.200}"), kind(value), "|"]),
+            ),
         );
-        let values =
-            ["Value".into()].into_iter().chain(keys.iter().map(|(_, value)| printable(&describe(value, self.all))));
+        let values = ["Value".into()]
+            .into_iter()
+            .chain(keys.iter().map(|(_, value)| printable(&describe(value, self.all))));
         let metadata = labels
             .lines()
             .zip(values)
             .map(|(label, value)| format!("{}{value}", label.strip_suffix('|').unwrap_or(label)));
 
-        let tensors = contents.tensors().filter(|tensor| !self.no_tensors && self.wants(&tensor.name));
+        let tensors = contents
+            .tensors()
+            .filter(|tensor| !self.no_tensors && self.wants(&tensor.name));
         let sections = [
             self.filter.is_none().then(|| summary_table(summary)),
             (!keys.is_empty()).then(|| Vec::from_iter(metadata).join("\n")),
-            tensors.clone().next().map(|_| tensor_table(tensors, !self.all && self.filter.is_none())),
+            tensors
+                .clone()
+                .next()
+                .map(|_| tensor_table(tensors, !self.all && self.filter.is_none())),
         ];
         Vec::from_iter(sections.into_iter().flatten()).join("\n\n")
     }
@@ -180,8 +241,9 @@ impl Args {
 
     fn show_statistics(&self, name: &str) -> Result<()> {
         let source = Source::open(&self.source, &Bars::default())?;
-        let tensor =
-            source.tensor(name).ok_or_else(|| Error::file(&self.source, format!("it has no tensor {name}")))?;
+        let tensor = source
+            .tensor(name)
+            .ok_or_else(|| Error::file(&self.source, format!("it has no tensor {name}")))?;
         let statistics = Statistics::of(tensor)?;
         if self.json {
             terminal::show_json(&serde_json::json!(statistics))
@@ -198,11 +260,13 @@ impl Args {
         let summary = Summary::new(&contents, self.context);
         match &self.key {
             Some(key) => self.show_key(&contents, key),
-            None if self.json || self.json_array => {
-                terminal::show_json(&inspect::to_json(&contents, &summary, self.json_array, !self.no_tensors, |name| {
-                    self.wants(name)
-                }))
-            }
+            None if self.json || self.json_array => terminal::show_json(&inspect::to_json(
+                &contents,
+                &summary,
+                self.json_array,
+                !self.no_tensors,
+                |name| self.wants(name),
+            )),
             None => terminal::show(self.text(&contents, &summary)),
         }?;
         Ok(Outcome::Done)

@@ -21,6 +21,7 @@ mod reply;
 mod run;
 mod shards;
 mod signals;
+mod spelling;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -32,7 +33,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::setting::Setting;
 
 /// How a command ended that did not fail.
 #[derive(Clone, Copy, PartialEq)]
@@ -121,6 +123,7 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     signals::watch();
+    Setting::spell_as(spelling::flag);
     match command.run() {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Rejected) => ExitCode::from(3),

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::terminal::tell;
-use crate::error::{Error, Result};
+use crate::common::error::{Error, Result};
+use crate::common::text;
+use crate::evaluate;
 use crate::ops::numa;
-use crate::{evaluate, ops, text};
+use crate::sys::cpu;
 
 #[derive(clap::Args)]
 pub(super) struct Threads {
@@ -17,7 +19,10 @@ pub(super) struct Threads {
 impl Threads {
     /// Sets the number for the rest of the program. As in llama.cpp, 0 and -1 mean the default.
     pub fn apply(&self) -> Result<()> {
-        let count = self.threads.filter(|&count| count > 0).map_or_else(ops::default_threads, |count| count as usize);
+        let count = self
+            .threads
+            .filter(|&count| count > 0)
+            .map_or_else(cpu::default_threads, |count| count as usize);
         let built = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
         built.map_err(|error| Error::Request(format!("cannot start {count} threads: {error}")))
     }
@@ -37,13 +42,19 @@ pub(super) struct Text {
 impl Text {
     /// What a report calls the text, if one was given.
     pub fn name(&self) -> Option<String> {
-        let file = self.file.as_deref().and_then(Path::file_name).map(|name| name.display().to_string());
+        let file = self
+            .file
+            .as_deref()
+            .and_then(Path::file_name)
+            .map(|name| name.display().to_string());
         file.or_else(|| self.prompt.as_ref().map(|_| "the given text".into()))
     }
 
     /// As in llama.cpp, a file's last line end is not part of its text.
     pub fn read(&self) -> Result<Option<String>> {
-        let Some(path) = &self.file else { return Ok(self.prompt.clone()) };
+        let Some(path) = &self.file else {
+            return Ok(self.prompt.clone());
+        };
         text::read(path).map(|text| Some(text.strip_suffix('\n').unwrap_or(&text).to_owned()))
     }
 }
@@ -83,7 +94,9 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
 /// Parses a size, in decimal units unless it says otherwise, as llama-gguf-split does: 500M, 2G.
 pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
     // A bare number is more likely a forgotten unit than a count of bytes.
-    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes > 0 && text.contains(char::is_alphabetic));
+    let bytes = parse_size::parse_size(text)
+        .ok()
+        .filter(|&bytes| bytes > 0 && text.contains(char::is_alphabetic));
     bytes.ok_or("expected a size such as 500M or 2G")
 }
 
@@ -125,7 +138,8 @@ impl Numa {
             _ if self.print_binding => tell("no thread is pinned, and the system places all memory"),
             _ => {}
         }
-        let (seats, count) = (numa::seats(threads), numa::nodes().len());
+        let seats = numa::seats(threads);
+        let count = numa::nodes().len();
         for (index, node) in numa::nodes().iter().enumerate().filter(|_| self.print_binding) {
             let cpus = Vec::from_iter(seats.iter().filter(|(owner, _)| *owner == index).map(|(_, cpu)| cpu));
             tell(&format!(

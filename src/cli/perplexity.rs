@@ -7,10 +7,10 @@ use serde_json::json;
 use super::Outcome;
 use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::text;
 use crate::evaluate::{self, Estimate};
 use crate::source::Source;
-use crate::text;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
 #[derive(clap::Args)]
@@ -31,9 +31,12 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let (progress, options) = (Bars::default(), self.scoring.options()?);
+        let progress = Bars::default();
+        let options = self.scoring.options()?;
         let report = evaluate::validate(&Source::open(&self.model, &progress)?, &[], &options, &progress)?;
-        let (Estimate { value, standard_error }, tokens, chunks) = (report.perplexity, report.tokens, report.chunks);
+        let Estimate { value, standard_error } = report.perplexity;
+        let tokens = report.tokens;
+        let chunks = report.chunks;
         if self.json {
             terminal::show_json(
                 &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks, "context": options.context}),

@@ -6,15 +6,17 @@ use super::comparison::{Gates, Judged};
 use super::options::{Compute, Scoring, decimal_size};
 use super::terminal::{self, Bars};
 use super::{Outcome, calibration, written, wrong_usage};
-use crate::error::{InFile, Result};
-use crate::model::Model;
-use crate::output::Sharding;
-use crate::quant::TensorType;
+use crate::common::error::{InFile, Result};
+use crate::common::text;
+use crate::engine::Model;
+use crate::evaluate;
+use crate::gguf::TensorType;
+use crate::quantize::calibrate;
 use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
-use crate::{calibrate, evaluate, text};
+use crate::write::Sharding;
 
 /// Quantize a GGUF or a checkpoint
 #[derive(clap::Args)]
@@ -128,7 +130,9 @@ fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i3
             2 => "TYPE is missing, or is not last",
             _ => "too many arguments (of a split model, give only the first shard)",
         };
-        return Err(format!("{problem}; expected SOURCE [OUTPUT] TYPE [THREADS], such as in.gguf out.gguf Q4_0"));
+        return Err(format!(
+            "{problem}; expected SOURCE [OUTPUT] TYPE [THREADS], such as in.gguf out.gguf Q4_0"
+        ));
     }
     let file_type = word(at).parse().map_err(|error: crate::Error| error.to_string())?;
     let threads = (words.len() > at + 1).then(|| word(at + 1).parse().ok().filter(|&count| count <= 1024));
@@ -151,13 +155,19 @@ impl Args {
         let mut type_rules = self.tensor_type.clone();
         for path in &self.tensor_type_file {
             for rule in text::read(path)?.split_whitespace() {
-                type_rules
-                    .push(rule.parse().map_err(|problem| format!("in the rule {rule:?}: {problem}")).in_file(path)?);
+                type_rules.push(
+                    rule.parse()
+                        .map_err(|problem| format!("in the rule {rule:?}: {problem}"))
+                        .in_file(path)?,
+                );
             }
         }
         let input_shards = source.shard_count();
-        let like_input =
-            if self.keep_split && input_shards > 1 { Sharding::LikeInput(input_shards) } else { Sharding::OneFile };
+        let like_input = if self.keep_split && input_shards > 1 {
+            Sharding::LikeInput(input_shards)
+        } else {
+            Sharding::OneFile
+        };
         Ok(Options {
             file_type,
             pure: self.pure,
@@ -213,12 +223,23 @@ impl Args {
             None => recipe.plan.write(&output, "Quantizing", &progress)?,
         };
         written::show_summary("Wrote", &source, &recipe, &output)?;
-        calibrated.iter().try_for_each(|calibrated| terminal::show(calibration::summary(calibrated)))?;
+        calibrated
+            .iter()
+            .try_for_each(|calibrated| terminal::show(calibration::summary(calibrated)))?;
 
-        let Some(scoring) = scoring else { return Ok(Outcome::Done) };
+        let Some(scoring) = scoring else {
+            return Ok(Outcome::Done);
+        };
         terminal::show("")?;
         let models = [Source::open(&files[0], &progress)?];
-        let judged = Judged::new(&source, &models, &scoring, self.scoring.text.name(), &self.gates, &progress)?;
+        let judged = Judged::new(
+            &source,
+            &models,
+            &scoring,
+            self.scoring.text.name(),
+            &self.gates,
+            &progress,
+        )?;
         terminal::show(judged.text())?;
         Ok(judged.outcome())
     }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use super::options::Threads;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
-use crate::error::Result;
-use crate::kernels::Isa;
-use crate::quant::TensorType;
-use crate::repack;
+use crate::common::error::Result;
+use crate::gguf::TensorType;
 use crate::source::Source;
+use crate::write::repack;
+use ggmill_kernels::Isa;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Layout {
@@ -46,7 +46,7 @@ impl Args {
         self.threads.apply()?;
         let progress = Bars::default();
         let layout = match self.layout {
-            Layout::Auto => Isa::best().interleaved_layout(),
+            Layout::Auto => Isa::best().interleaved_layout().parse()?,
             Layout::FourByFour => TensorType::Q4_0_4_4,
             Layout::FourByEight => TensorType::Q4_0_4_8,
             Layout::EightByEight => TensorType::Q4_0_8_8,

@@ -8,11 +8,19 @@ use super::format::printable;
 use super::options::{Compute, non_negative};
 use super::signals::Interruptible;
 use super::terminal::{self, Bars};
-use crate::error::{InFile, Result};
-use crate::generate::{Ending, Generator, Pace, Reply, Sampler, Sampling};
+use crate::chat::{ChatTemplate, Message};
+use crate::common::error::{InFile, Result};
+use crate::common::text;
+use crate::engine::{Ending, Engine, Reply, Sampler, Sampling, Session, Timing};
 use crate::source::Source;
-use crate::text;
-use crate::tokenizer::{ChatTemplate, Message, Token};
+use crate::tokenizer::Token;
+
+/// A model, and one conversation with it.
+pub(super) struct Conversation {
+    pub engine: Engine,
+    pub session: Session,
+    sampler: Sampler,
+}
 
 #[derive(clap::Args)]
 pub(super) struct Settings {
@@ -61,18 +69,44 @@ pub(super) struct Settings {
 }
 
 fn penalty(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|penalty| (0.01..=100.0).contains(penalty)).ok_or("expected a number from 0.01 to 100")
+    text.parse()
+        .ok()
+        .filter(|penalty| (0.01..=100.0).contains(penalty))
+        .ok_or("expected a number from 0.01 to 100")
 }
 
 impl Settings {
-    pub fn open(&self) -> Result<(Source, Generator)> {
+    pub fn open(&self) -> Result<(Source, Conversation)> {
         self.compute.apply()?;
         let source = Source::open(&self.model, &Bars::default())?;
-        let Self { temp: temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, .. } = *self;
-        let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n };
+        let Self {
+            temp: temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            repeat_last_n,
+            ..
+        } = *self;
+        let sampling = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            repeat_last_n,
+        };
         let seed = u64::try_from(self.seed).unwrap_or_else(|_| fastrand::u64(..));
-        let generator = Generator::new(&source, self.context, Sampler::new(sampling, seed))?;
-        Ok((source, generator))
+        let engine = Engine::new(&source)?;
+        let session = engine.session(self.context)?;
+        Ok((
+            source,
+            Conversation {
+                engine,
+                session,
+                sampler: Sampler::new(sampling, seed),
+            },
+        ))
     }
 
     pub fn template(&self, source: &Source) -> Result<Option<ChatTemplate>> {
@@ -88,26 +122,34 @@ impl Settings {
     }
 
     /// Prints a reply as it is written, and then its speeds. Ctrl-C ends it.
-    pub fn stream(&self, generator: &mut Generator, prompt: &[Token]) -> Result<Reply> {
-        let (limit, interruptible) = (usize::try_from(self.predict).unwrap_or(usize::MAX), Interruptible::begin());
-        let reply = generator
-            .reply(prompt, limit, |piece| Ok(terminal::emit(harmless(piece))? && interruptible.may_go_on()))?;
+    pub fn stream(&self, conversation: &mut Conversation, prompt: &[Token]) -> Result<Reply> {
+        let Conversation {
+            engine,
+            session,
+            sampler,
+        } = conversation;
+        let limit = usize::try_from(self.predict).unwrap_or(usize::MAX);
+        let interruptible = Interruptible::begin();
+        let reply = engine.reply(session, sampler, prompt, limit, |piece| {
+            Ok(terminal::emit(harmless(piece))? && interruptible.may_go_on())
+        })?;
         if terminal::emit("\n")? {
             if reply.ending == Ending::ContextFull {
                 terminal::tell(&format!(
                     "note: the reply stops here because the context of {} tokens is full; raise it with -c",
-                    generator.context()
+                    session.context()
                 ));
             }
-            let speed = |tokens: usize, pace: Pace| match pace.tokens {
+            let speed = |tokens: usize, timing: Timing| match timing.tokens {
                 0 => text::count(tokens, "token"),
                 timed => format!(
                     "{}, {:.1} per second",
                     text::count(tokens, "token"),
-                    timed as f64 / pace.time.as_secs_f64()
+                    timed as f64 / timing.time.as_secs_f64()
                 ),
             };
-            let (reading, writing) = (speed(reply.reading.tokens, reply.reading), speed(reply.tokens, reply.writing));
+            let reading = speed(reply.reading.tokens, reply.reading);
+            let writing = speed(reply.tokens, reply.writing);
             terminal::tell(&format!("[prompt: {reading}; generation: {writing}]"));
         }
         Ok(reply)
@@ -120,6 +162,12 @@ fn harmless(piece: &str) -> String {
     let on_terminal = std::io::stdout().is_terminal();
     piece
         .chars()
-        .map(|c| if on_terminal && !c.is_whitespace() { printable(&c.to_string()) } else { c.into() })
+        .map(|c| {
+            if on_terminal && !c.is_whitespace() {
+                printable(&c.to_string())
+            } else {
+                c.into()
+            }
+        })
         .collect()
 }

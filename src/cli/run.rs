@@ -4,8 +4,9 @@ use super::Outcome;
 use super::options::Text;
 use super::reply::Settings;
 use super::terminal;
-use crate::error::{InFile, Result};
-use crate::tokenizer::{Controls, Message};
+use crate::chat::Message;
+use crate::common::error::{InFile, Result};
+use crate::tokenizer::Controls;
 
 /// Answer one prompt
 #[derive(clap::Args)]
@@ -23,20 +24,29 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         let text = self.text.read()?.unwrap_or_default();
-        let (source, mut generator) = self.settings.open()?;
-        let prompt = match if self.raw { None } else { self.settings.template(&source)? } {
+        let (source, mut conversation) = self.settings.open()?;
+        let prompt = match if self.raw {
+            None
+        } else {
+            self.settings.template(&source)?
+        } {
             Some(template) => {
                 let messages = [self.settings.opening(), vec![Message::new("user", text)]].concat();
-                template.prompt(&generator.tokenizer, &messages).in_file(&source.path)?
+                template
+                    .prompt(&conversation.engine.tokenizer, &messages)
+                    .in_file(&source.path)?
             }
             None => {
                 if !self.raw {
                     terminal::tell("note: the model has no chat template, so it continues the text as it is");
                 }
-                generator.tokenizer.encode_from_start(&text, Controls::AsTokens)
+                conversation
+                    .engine
+                    .tokenizer
+                    .encode_from_start(&text, Controls::AsTokens)
             }
         };
-        self.settings.stream(&mut generator, &prompt)?;
+        self.settings.stream(&mut conversation, &prompt)?;
         Ok(Outcome::Done)
     }
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use super::options::decimal_size;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
-use crate::error::Result;
-use crate::output::{Plan, Sharding};
+use crate::common::error::Result;
 use crate::source::shards;
+use crate::write::{Plan, Sharding};
 
 /// Split a GGUF into shards, as llama-gguf-split does
 #[derive(clap::Args)]
@@ -36,7 +36,10 @@ pub(super) struct Merge {
 }
 
 fn rewrite(input: &Path, output: &Path, sharding: Sharding) -> Result<Outcome> {
-    let plan = Plan { sharding, ..Plan::copy_of(&shards::open(input)?) };
+    let plan = Plan {
+        sharding,
+        ..Plan::copy_of(&shards::open(input)?)
+    };
     plan.write(output, "Writing", &Bars::default())?;
     terminal::show(written::files("Wrote", &plan, output)?)?;
     Ok(Outcome::Done)
@@ -47,7 +50,10 @@ impl Split {
         rewrite(
             &self.input,
             &self.prefix,
-            self.split_max_size.map_or(Sharding::MaxTensors(self.split_max_tensors as usize), Sharding::MaxBytes),
+            self.split_max_size.map_or(
+                Sharding::MaxTensors(self.split_max_tensors as usize),
+                Sharding::MaxBytes,
+            ),
         )
     }
 }

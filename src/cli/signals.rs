@@ -8,16 +8,18 @@ use signal_hook::iterator::Signals;
 static REPLYING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn watch() {
-    let Ok(mut signals) =
-        Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ].into_iter().filter(|&signal| !is_ignored(signal)))
-    else {
+    let Ok(mut signals) = Signals::new(
+        [SIGINT, SIGTERM, SIGHUP, SIGXFSZ]
+            .into_iter()
+            .filter(|&signal| !is_ignored(signal)),
+    ) else {
         return;
     };
     std::thread::spawn(move || {
         // Once SIGXFSZ is caught, passing a file size limit is an ordinary error of the write.
         for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
             if signal != SIGINT || !REPLYING.swap(false, Ordering::Relaxed) {
-                crate::atomic::abandon_all(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
+                crate::sys::atomic::abandon_all(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
             }
         }
     });

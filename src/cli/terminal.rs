@@ -7,8 +7,8 @@ use std::sync::RwLock;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::format::printable;
-use crate::error::{Doing, Result};
-use crate::progress::{Progress, Unit};
+use crate::common::error::{Doing, Result};
+use crate::common::progress::{Progress, Unit};
 
 /// Writes `text` as it is. Returns false if nobody reads the output any more, which is no error.
 pub(super) fn emit(text: impl AsRef<[u8]>) -> Result<bool> {
@@ -51,10 +51,16 @@ impl Bars {
 
 impl Progress for Bars {
     fn begin(&self, stage: &str, total: u64, unit: Unit) {
-        let amount = if unit == Unit::Bytes { "{bytes}/{total_bytes}" } else { "{pos}/{len}" };
+        let amount = if unit == Unit::Bytes {
+            "{bytes}/{total_bytes}"
+        } else {
+            "{pos}/{len}"
+        };
         let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {amount}, {{eta}} left"))
             .expect("the template is valid");
-        let bar = ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_message(printable(stage));
+        let bar = ProgressBar::new(total)
+            .with_style(style.progress_chars("=> "))
+            .with_message(printable(stage));
         let bar = bar.with_finish(ProgressFinish::AndClear);
         self.end();
         bar.tick();

@@ -18,15 +18,22 @@ fn parse_examples(text: &str) -> usize {
 fn each_command_has_an_example_that_parses_and_a_line_in_the_manual() {
     let manual = std::fs::read_to_string("docs/commands.md").unwrap();
     for command in Command::command().get_subcommands() {
-        let (name, help) = (command.get_name(), command.get_after_help().unwrap().to_string());
-        assert!(parse_examples(&help) > 0 && help.contains(&format!("ggmill {name} ")), "{name}");
+        let name = command.get_name();
+        let help = command.get_after_help().unwrap().to_string();
+        assert!(
+            parse_examples(&help) > 0 && help.contains(&format!("ggmill {name} ")),
+            "{name}"
+        );
         assert!(manual.contains(&format!("`{name} ")), "{name}");
     }
 }
 
 #[test]
 fn the_commands_in_the_manual_parse() {
-    let pages = std::fs::read_dir("docs").unwrap().map(|entry| entry.unwrap().path()).chain(["README.md".into()]);
+    let pages = std::fs::read_dir("docs")
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain(["README.md".into()]);
     let text = String::from_iter(pages.map(|page| std::fs::read_to_string(page).unwrap()));
     assert!(text.split("```").skip(1).step_by(2).map(parse_examples).sum::<usize>() >= 10);
 }

@@ -6,9 +6,9 @@ use super::Outcome;
 use super::format::printable;
 use super::options::Text;
 use super::terminal::{self, Bars};
-use crate::error::{InFile, Result};
+use crate::common::error::{InFile, Result};
+use crate::common::text;
 use crate::source::Source;
-use crate::text;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
 /// Show the tokens of a text
@@ -34,11 +34,21 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         // Unlike the other commands, and like llama-tokenize, this keeps a file's last line end.
-        let text = self.text.file.as_deref().map_or_else(|| Ok(self.text.prompt.unwrap_or_default()), text::read)?;
+        let text = self
+            .text
+            .file
+            .as_deref()
+            .map_or_else(|| Ok(self.text.prompt.unwrap_or_default()), text::read)?;
         let tokenizer = Tokenizer::new(&Source::open(&self.model, &Bars::default())?.metadata).in_file(&self.model)?;
         let mut tokens = Vec::from_iter(tokenizer.leading_token().filter(|_| !self.no_bos));
-        tokens
-            .extend(tokenizer.encode(&text, if self.no_parse_special { Controls::AsText } else { Controls::AsTokens }));
+        tokens.extend(tokenizer.encode(
+            &text,
+            if self.no_parse_special {
+                Controls::AsText
+            } else {
+                Controls::AsTokens
+            },
+        ));
 
         let line = |&id: &Token| {
             let piece = Some(tokenizer.piece(id))
@@ -47,7 +57,11 @@ impl Args {
             let shown = str::from_utf8(&piece).map_or_else(|_| piece.escape_ascii().to_string(), printable);
             format!("{id:6} -> '{shown}'\n")
         };
-        terminal::emit(if self.ids { format!("{tokens:?}\n") } else { tokens.iter().map(line).collect() })?;
+        terminal::emit(if self.ids {
+            format!("{tokens:?}\n")
+        } else {
+            tokens.iter().map(line).collect()
+        })?;
         Ok(Outcome::Done)
     }
 }

@@ -6,15 +6,17 @@ use super::Outcome;
 use super::comparison::{Gates, Judged};
 use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
-use crate::atomic::{self, PendingFile};
-use crate::error::Result;
+use crate::common::error::Result;
 use crate::source::Source;
+use crate::sys::atomic::{self, PendingFile};
 
 /// Compare quantized models with their original: perplexity, KL divergence and agreement
 #[derive(clap::Args)]
-#[command(after_help = "Without -f or -p, a built-in text of a few thousand tokens is used.\n\n\
+#[command(
+    after_help = "Without -f or -p, a built-in text of a few thousand tokens is used.\n\n\
     Examples:\n  ggmill validate smol.gguf --base HuggingFaceTB/SmolLM2-135M-Instruct --max-kld 0.3\n  \
-    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg")]
+    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg"
+)]
 pub(super) struct Args {
     /// The models to judge
     #[arg(value_name = "MODEL", required = true)]
@@ -42,21 +44,39 @@ pub(super) struct Args {
 /// Insisting on the ending keeps a model whose name slipped in here from being replaced by a picture.
 fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
     let is_svg = name.to_lowercase().ends_with(".svg");
-    is_svg.then(|| name.into()).ok_or("the plot is an SVG, so its name must end in .svg")
+    is_svg
+        .then(|| name.into())
+        .ok_or("the plot is an SVG, so its name must end in .svg")
 }
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let (progress, options) = (Bars::default(), self.scoring.options()?);
-        let models = self.models.iter().map(|path| Source::open(path, &progress)).collect::<Result<Vec<_>>>()?;
+        let progress = Bars::default();
+        let options = self.scoring.options()?;
+        let models = self
+            .models
+            .iter()
+            .map(|path| Source::open(path, &progress))
+            .collect::<Result<Vec<_>>>()?;
         let base = Source::open(&self.base, &progress)?;
         if let Some(plot) = &self.plot {
-            let inputs = models.iter().chain([&base]).flat_map(|source| &source.files).chain(&self.scoring.text.file);
+            let inputs = models
+                .iter()
+                .chain([&base])
+                .flat_map(|source| &source.files)
+                .chain(&self.scoring.text.file);
             atomic::check_target(plot, &Vec::from_iter(inputs.cloned()))?;
         }
 
-        let judged = Judged::new(&base, &models, &options, self.scoring.text.name(), &self.gates, &progress)?;
+        let judged = Judged::new(
+            &base,
+            &models,
+            &options,
+            self.scoring.text.name(),
+            &self.gates,
+            &progress,
+        )?;
         match (self.json, self.markdown) {
             (true, _) => terminal::show_json(&judged.json()),
             // Only what belongs on a card goes to standard output.

@@ -5,14 +5,18 @@ use std::path::{Path, PathBuf};
 
 use super::format::{printable, quantity, row, shape, table, type_table};
 use super::terminal;
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::text;
+use crate::gguf::TensorType;
 use crate::inspect::TypeShare;
-use crate::output::{Plan, Shard};
-use crate::quant::TensorType;
 use crate::quantize::{FileType, Recipe};
-use crate::repack::{Tally, WHO_OPENS};
 use crate::source::Source;
-use crate::text;
+use crate::write::repack::Tally;
+use crate::write::{Plan, Shard};
+
+/// What every message about a repacked file says.
+pub(super) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
+    2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
 /// For a checkpoint, in the current folder: its own may be a cache.
 pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
@@ -20,15 +24,24 @@ pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
         return source.path.with_file_name(format!("ggml-model-{file_type}.gguf"));
     }
     let name: String = source.metadata.required("general.name").unwrap_or_default();
-    format!("{}-{file_type}.gguf", name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")).into()
+    format!(
+        "{}-{file_type}.gguf",
+        name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")
+    )
+    .into()
 }
 
 /// Each tensor's type, with the rule that chose it.
 pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
     let lines = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
-        let substituted =
-            choice.instead_of.map_or(String::new(), |wanted| format!("; rows do not divide into {wanted} blocks"));
-        let importance = if tensor.importance.is_some() { "; with imatrix" } else { "" };
+        let substituted = choice.instead_of.map_or(String::new(), |wanted| {
+            format!("; rows do not divide into {wanted} blocks")
+        });
+        let importance = if tensor.importance.is_some() {
+            "; with imatrix"
+        } else {
+            ""
+        };
         row![
             tensor.name,
             shape(&tensor.shape),
@@ -45,20 +58,32 @@ pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
 /// A line for each file. `verb` says what happens to it, such as "Wrote".
 pub(super) fn files(verb: &str, plan: &Plan, output: &Path) -> Result<String> {
     let line = |shard: &Shard| {
-        let (name, bytes) = (printable(&shard.path.to_string_lossy()), shard.layout.file_len);
+        let name = printable(&shard.path.to_string_lossy());
+        let bytes = shard.layout.file_len;
         format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes))
     };
     Ok(Vec::from_iter(plan.shards(output)?.iter().map(line)).join("\n"))
 }
 
-pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, ragged }: &Tally) -> Result<()> {
+pub(super) fn show_layout(
+    layout: TensorType,
+    Tally {
+        in_layout,
+        embeddings,
+        ragged,
+    }: &Tally,
+) -> Result<()> {
     let tensors = text::count(*in_layout, "tensor");
     if !layout.is_interleaved() {
         return terminal::show(format_args!("  Plain Q4_0: {tensors}"));
     }
     let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
     left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
-    let left = if left.is_empty() { String::new() } else { format!("; left plain: {}", left.join(", ")) };
+    let left = if left.is_empty() {
+        String::new()
+    } else {
+        format!("; left plain: {}", left.join(", "))
+    };
     terminal::show(format_args!("  {layout}: {tensors}{left}"))?;
     terminal::tell(&format!("note: {WHO_OPENS}"));
     Ok(())
@@ -67,7 +92,11 @@ pub(super) fn show_layout(layout: TensorType, Tally { in_layout, embeddings, rag
 pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<()> {
     let mut lines = vec![files(verb, &recipe.plan, output)?];
     let shares = TypeShare::tally(
-        recipe.plan.tensors.iter().map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
+        recipe
+            .plan
+            .tensors
+            .iter()
+            .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
     );
     let (weights, bytes) = TypeShare::totals(&shares);
     lines.push(format!(
@@ -84,13 +113,21 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
         substituted.entry((wanted, tensor.ty)).or_default().push(tensor);
     }
     for ((wanted, used), tensors) in substituted {
-        let which = if let [only] = tensors[..] { printable(&only.name) } else { text::count(tensors.len(), "tensor") };
+        let which = if let [only] = tensors[..] {
+            printable(&only.name)
+        } else {
+            text::count(tensors.len(), "tensor")
+        };
         let share: usize = tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
-        let (percent, block) = (100.0 * share as f64 / weights.max(1) as f64, wanted.block_len());
+        let percent = 100.0 * share as f64 / weights.max(1) as f64;
+        let block = wanted.block_len();
         lines.push(format!(
             "  Substituted {used} for {wanted} in {which} ({percent:.1}% of weights): {block} does not divide the rows"
         ));
     }
     terminal::show(lines.join("\n"))?;
-    recipe.repacked.iter().try_for_each(|(layout, tally)| show_layout(*layout, tally))
+    recipe
+        .repacked
+        .iter()
+        .try_for_each(|(layout, tally)| show_layout(*layout, tally))
 }

@@ -5,10 +5,11 @@ mod statistics;
 
 use std::path::PathBuf;
 
-use crate::error::{Error, InFile, Result};
-use crate::model::{Cache, Model};
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::{Progress, Unit};
+use crate::common::setting::Setting;
+use crate::engine::{Model, Session};
 use crate::ops::{Pool, Rows};
-use crate::progress::{Progress, Unit};
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 pub(crate) use score::{Prediction, Score};
@@ -35,40 +36,54 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { text: None, context: 512, chunks: None, text_file: None }
+        Self {
+            text: None,
+            context: 512,
+            chunks: None,
+            text_file: None,
+        }
     }
 }
 
 /// Runs `base` and each of `models` over the text, chunk by chunk, and compares their predictions. With no models,
 /// this measures the perplexity of `base`. It uses as many threads as the current rayon pool has.
 pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: &dyn Progress) -> Result<Report> {
-    let all = [base].iter().chain(models).map(|source| Model::load(source)).collect::<Result<Vec<_>>>()?;
+    let all = [base]
+        .iter()
+        .chain(models)
+        .map(|source| Model::load(source))
+        .collect::<Result<Vec<_>>>()?;
     models.iter().try_for_each(|model| check_same_vocabulary(base, model))?;
     let chunks = chunks(&Tokenizer::new(&base.metadata).in_file(&base.path)?, options)?;
-    if options.context > all[0].blueprint.context {
+    if options.context > all[0].hyperparameters.context {
         progress.note(&format!(
             "the model was trained on {} tokens of context, fewer than a chunk has",
-            all[0].blueprint.context
+            all[0].hyperparameters.context
         ));
     }
     if base.bits_per_weight() < 16.0
-        && models.iter().all(|model| model.bits_per_weight() > base.bits_per_weight())
+        && models
+            .iter()
+            .all(|model| model.bits_per_weight() > base.bits_per_weight())
         && !models.is_empty()
     {
         progress.note("the base has fewer bits than what is compared with it; it is meant to be the original");
     }
-    let mut caches =
-        all.iter().map(|model| Cache::new(&model.blueprint, options.context)).collect::<Result<Vec<_>>>()?;
+    let mut sessions = all
+        .iter()
+        .map(|model| Session::new(&model.hyperparameters, options.context))
+        .collect::<Result<Vec<_>>>()?;
 
     let pool = Pool::like_rayon();
     let mut scores = vec![Vec::new(); all.len()];
     progress.begin("Scoring", chunks.len() as u64, Unit::Steps);
     for chunk in &chunks {
         // The last token is only a target.
-        let (inputs, targets) = (&chunk[..chunk.len() - 1], &chunk[chunk.len() / 2 + 1..]);
-        let states = all.iter().zip(&mut caches).map(|(model, cache)| {
-            cache.truncate(0);
-            (model, model.read(&pool, cache, inputs, targets.len()))
+        let inputs = &chunk[..chunk.len() - 1];
+        let targets = &chunk[chunk.len() / 2 + 1..];
+        let states = all.iter().zip(&mut sessions).map(|(model, session)| {
+            session.truncate(0);
+            (model, model.read(&pool, session, inputs, targets.len()))
         });
         score_states(&pool, &Vec::from_iter(states), targets, &mut scores)?;
         progress.advance(1);
@@ -86,12 +101,19 @@ pub(crate) fn score_states(
 ) -> Result<()> {
     for (part, targets) in targets.chunks(LOGIT_ROWS).enumerate() {
         let logits = |(model, states): &(&Model, Rows)| {
-            model.logits(pool, &states.select(part * LOGIT_ROWS..part * LOGIT_ROWS + targets.len()))
+            model.logits(
+                pool,
+                &states.select(part * LOGIT_ROWS..part * LOGIT_ROWS + targets.len()),
+            )
         };
         let logits: Vec<Rows> = models.iter().map(logits).collect();
         let scored = pool.map(targets.iter().enumerate(), |(row, &target)| {
             let predictions: Vec<_> = logits.iter().map(|logits| Prediction::new(logits.row(row))).collect();
-            Vec::from_iter(predictions.iter().map(|prediction| prediction.score(target, &predictions[0])))
+            Vec::from_iter(
+                predictions
+                    .iter()
+                    .map(|prediction| prediction.score(target, &predictions[0])),
+            )
         });
         for (index, (model, _)) in models.iter().enumerate() {
             if scored.iter().any(|token| !token[index].is_finite()) {
@@ -104,10 +126,19 @@ pub(crate) fn score_states(
 }
 
 fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
-    let tokens =
-        |source: &Source| source.metadata.required::<Vec<String>>("tokenizer.ggml.tokens").in_file(&source.path);
-    let (expected, found) = (tokens(base)?, tokens(model)?);
-    let difference = match expected.iter().zip(&found).position(|(expected, found)| expected != found) {
+    let tokens = |source: &Source| {
+        source
+            .metadata
+            .required::<Vec<String>>("tokenizer.ggml.tokens")
+            .in_file(&source.path)
+    };
+    let expected = tokens(base)?;
+    let found = tokens(model)?;
+    let difference = match expected
+        .iter()
+        .zip(&found)
+        .position(|(expected, found)| expected != found)
+    {
         Some(id) => format!("token {id} is {:?} here and {:?} there", found[id], expected[id]),
         None if expected.len() != found.len() => format!("{} tokens here and {} there", found.len(), expected.len()),
         None => return Ok(()),
@@ -123,16 +154,24 @@ fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
 
 /// The text in whole chunks, each of which starts as a text does.
 pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec<Token>>> {
-    let Options { text, context, chunks, text_file } = options;
+    let Options {
+        text,
+        context,
+        chunks,
+        text_file,
+    } = options;
     if *context < 4 || *chunks == Some(0) {
-        return Err(Error::Request("there must be at least one chunk, of at least 4 tokens".into()));
+        return Err(Error::Request(
+            "there must be at least one chunk, of at least 4 tokens".into(),
+        ));
     }
     let tokens = tokenizer.encode_from_start(text.as_deref().unwrap_or(BUILT_IN_TEXT), Controls::AsText);
     if tokens.len() / 2 < *context {
         let problem = format!(
-            "the text has {}, but a context of {context} needs at least {}; give a longer text, or a smaller context with -c",
-            crate::text::count(tokens.len(), "token"),
-            context.saturating_mul(2)
+            "the text has {}, but a context of {context} needs at least {}; give a longer text, or a smaller context with {}",
+            crate::common::text::count(tokens.len(), "token"),
+            context.saturating_mul(2),
+            Setting::Context
         );
         return Err(match text_file {
             Some(path) => Error::file(path, problem),
@@ -140,5 +179,9 @@ pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec
         });
     }
     let from_start = |chunk: &[Token]| [&[tokenizer.leading_token().unwrap_or(chunk[0])], &chunk[1..]].concat();
-    Ok(tokens.chunks_exact(*context).take(chunks.unwrap_or(usize::MAX)).map(from_start).collect())
+    Ok(tokens
+        .chunks_exact(*context)
+        .take(chunks.unwrap_or(usize::MAX))
+        .map(from_start)
+        .collect())
 }

@@ -1,7 +1,7 @@
 //! Scores one model's prediction of one token.
 
-use crate::kernels::Isa;
 use crate::tokenizer::Token;
+use ggmill_kernels::Isa;
 
 /// llama-perplexity leaves out of the divergence what the base model finds less likely than this.
 const LOG_PROBABILITY_FLOOR: f32 = -16.0;
@@ -33,22 +33,39 @@ pub(crate) struct Prediction<'a> {
 
 impl<'a> Prediction<'a> {
     pub fn new(logits: &'a [f32]) -> Self {
-        let (isa, mut odds) = (Isa::best(), logits.to_vec());
+        let isa = Isa::best();
+        let mut odds = logits.to_vec();
         let max = isa.max(logits, f32::MIN);
         // Sums of f32 are kept short, so that they lose nothing that shows.
-        let mass: f64 = odds.chunks_mut(1024).map(|part| f64::from(isa.exponentiate(part, max))).sum();
+        let mass: f64 = odds
+            .chunks_mut(1024)
+            .map(|part| f64::from(isa.exponentiate(part, max)))
+            .sum();
         let top = logits.iter().position(|&logit| logit == max);
-        Self { logits, odds, mass, offset: max + mass.ln() as f32, top }
+        Self {
+            logits,
+            odds,
+            mass,
+            offset: max + mass.ln() as f32,
+            top,
+        }
     }
 
     pub fn score(&self, target: Token, base: &Self) -> Score {
         let mut gaps = [0.0; 1024];
-        let parts =
-            base.logits.chunks(gaps.len()).zip(self.logits.chunks(gaps.len())).zip(base.odds.chunks(gaps.len()));
+        let parts = base
+            .logits
+            .chunks(gaps.len())
+            .zip(self.logits.chunks(gaps.len()))
+            .zip(base.odds.chunks(gaps.len()));
         let weighted_gaps = parts.map(|((base_logits, logits), odds)| {
             for ((gap, base_logit), logit) in gaps.iter_mut().zip(base_logits).zip(logits) {
                 let expected = base_logit - base.offset;
-                *gap = if expected > LOG_PROBABILITY_FLOOR { expected - (logit - self.offset) } else { 0.0 };
+                *gap = if expected > LOG_PROBABILITY_FLOOR {
+                    expected - (logit - self.offset)
+                } else {
+                    0.0
+                };
             }
             f64::from(Isa::best().dot(odds, &gaps[..odds.len()]))
         });

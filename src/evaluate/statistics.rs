@@ -17,11 +17,17 @@ impl Estimate {
         let count = samples.clone().count() as f64;
         let value = samples.clone().sum::<f64>() / count;
         let variance = samples.map(|sample| (sample - value).powi(2)).sum::<f64>() / (count - 1.0).max(1.0);
-        Self { value, standard_error: (variance / count).sqrt() }
+        Self {
+            value,
+            standard_error: (variance / count).sqrt(),
+        }
     }
 
     fn exp(self) -> Self {
-        Self { value: self.value.exp(), standard_error: self.value.exp() * self.standard_error }
+        Self {
+            value: self.value.exp(),
+            standard_error: self.value.exp() * self.standard_error,
+        }
     }
 }
 
@@ -109,8 +115,10 @@ mod tests {
 
     #[test]
     fn divergence_and_surprise_follow_their_definitions() {
-        let (p, q) = ([0.5f32, 0.3, 0.2], [0.1f32, 0.6, 0.3]);
-        let (base, other) = (p.map(|p| p.ln() + 3.0), q.map(|q| q.ln() - 7.0));
+        let p = [0.5f32, 0.3, 0.2];
+        let q = [0.1f32, 0.6, 0.3];
+        let base = p.map(|p| p.ln() + 3.0);
+        let other = q.map(|q| q.ln() - 7.0);
         let score = Prediction::new(&other).score(1, &Prediction::new(&base));
         let expected: f32 = p.iter().zip(q).map(|(p, q)| p * (p / q).ln()).sum();
         assert!((score.divergence - f64::from(expected)).abs() < 1e-5);

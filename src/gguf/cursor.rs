@@ -46,7 +46,8 @@ impl<'a> Cursor<'a> {
 
     /// A count of `things`, each of which takes at least `min_bytes` of what is left.
     pub fn count(&mut self, things: &str, min_bytes: usize) -> Result<usize, String> {
-        let (at, count) = (self.position, self.u64()?);
+        let at = self.position;
+        let count = self.u64()?;
         let left = self.remaining();
         if count > (left / min_bytes) as u64 {
             return Err(format!(

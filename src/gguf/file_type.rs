@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::Error;
-use crate::quant::TensorType as T;
+use crate::common::error::Error;
+use crate::gguf::TensorType as T;
 
 macro_rules! file_types {
     ($($(#[$doc:meta])* $name:ident = $id:literal, $base:ident;)*) => {
@@ -106,7 +106,10 @@ impl FileType {
     }
 
     pub(crate) fn from_id(id: u32) -> Option<Self> {
-        Self::ALL.iter().copied().find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id))
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|ty| ty.id_and_base().is_some_and(|(own, _)| own == id))
     }
 
     /// The name of any file type, written by ggmill or not.
@@ -117,13 +120,20 @@ impl FileType {
 
     /// The id that llama.cpp gives a file that is mostly of type `base`.
     pub(crate) fn id_for(base: T) -> Option<u32> {
-        Self::ALL.iter().rev().filter_map(|ty| ty.id_and_base()).find(|&(_, own)| own == base).map(|(id, _)| id)
+        Self::ALL
+            .iter()
+            .rev()
+            .filter_map(|ty| ty.id_and_base())
+            .find(|&(_, own)| own == base)
+            .map(|(id, _)| id)
     }
 
     /// Whether `word` is meant as a file type, even if one that ggmill cannot write.
     pub(crate) fn is_named_by(word: &str) -> bool {
         word.parse::<Self>().is_ok()
-            || OTHERS.iter().any(|(id, name)| name.eq_ignore_ascii_case(word) || word.parse() == Ok(*id))
+            || OTHERS
+                .iter()
+                .any(|(id, name)| name.eq_ignore_ascii_case(word) || word.parse() == Ok(*id))
     }
 }
 
@@ -137,15 +147,24 @@ impl FromStr for FileType {
     type Err = Error;
 
     fn from_str(word: &str) -> Result<Self, Error> {
-        let name = word.parse().ok().and_then(Self::name_of).unwrap_or_else(|| word.to_uppercase());
-        let found = Self::ALL.iter().find(|ty| [name.clone(), format!("{name}_M")].contains(&ty.to_string()));
+        let name = word
+            .parse()
+            .ok()
+            .and_then(Self::name_of)
+            .unwrap_or_else(|| word.to_uppercase());
+        let found = Self::ALL
+            .iter()
+            .find(|ty| [name.clone(), format!("{name}_M")].contains(&ty.to_string()));
         found.copied().ok_or_else(|| {
             let problem = if OTHERS.iter().any(|other| other.1 == name) {
                 format!("ggmill cannot write {name}")
             } else {
                 format!("{word:?} is not a type")
             };
-            Error::Request(format!("{problem}; the types that ggmill writes are {}", Self::all_names()))
+            Error::Request(format!(
+                "{problem}; the types that ggmill writes are {}",
+                Self::all_names()
+            ))
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::value::write_string;
 use super::{Metadata, Value};
-use crate::quant::TensorType;
+use crate::gguf::TensorType;
 
 pub(super) const MAGIC: &[u8; 4] = b"GGUF";
 const VERSION: u32 = 3;
@@ -61,6 +61,10 @@ impl Layout {
 
         let data_start = (header.len() as u64).next_multiple_of(alignment);
         offsets.iter_mut().for_each(|offset| *offset += data_start);
-        Ok(Self { header, offsets, file_len: data_start + data_len })
+        Ok(Self {
+            header,
+            offsets,
+            file_len: data_start + data_len,
+        })
     }
 }

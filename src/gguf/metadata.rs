@@ -38,8 +38,13 @@ impl Metadata {
     /// The value of `key` if it is there. One of the wrong type is an error.
     pub(crate) fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, String> {
         let Some(value) = self.get(key) else { return Ok(None) };
-        let wrong =
-            || format!("key {key} must be {}, but is the {} {value:.40}", T::expected(), value.value_type().name());
+        let wrong = || {
+            format!(
+                "key {key} must be {}, but is the {} {value:.40}",
+                T::expected(),
+                value.value_type().name()
+            )
+        };
         T::from_value(value).map(Some).ok_or_else(wrong)
     }
 

@@ -5,6 +5,7 @@ pub(crate) mod file_type;
 mod header;
 mod metadata;
 mod reader;
+pub(crate) mod tensor_type;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -13,6 +14,7 @@ pub(crate) use file_type::FileType;
 pub(crate) use header::{DEFAULT_ALIGNMENT, Layout, alignment};
 pub use metadata::Metadata;
 pub use reader::{Gguf, TensorInfo};
+pub(crate) use tensor_type::TensorType;
 pub use value::{Array, Value};
 pub(crate) use value::{FromValue, ValueType};
 

@@ -6,9 +6,9 @@ use std::path::Path;
 use super::cursor::Cursor;
 use super::header::{MAGIC, alignment};
 use super::{Metadata, Value};
-use crate::bytes::Bytes;
-use crate::error::{InFile, Result};
-use crate::quant::TensorType;
+use crate::common::error::{InFile, Result};
+use crate::gguf::TensorType;
+use crate::sys::bytes::Bytes;
 
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_NAME_BYTES: usize = 63;
@@ -51,29 +51,47 @@ impl TensorInfo {
         let record_offset = cursor.position;
         let name = cursor.name()?;
         if name.len() > MAX_NAME_BYTES {
-            return Err(format!("the tensor name at offset {record_offset} is longer than {MAX_NAME_BYTES} bytes"));
+            return Err(format!(
+                "the tensor name at offset {record_offset} is longer than {MAX_NAME_BYTES} bytes"
+            ));
         }
         let fault = |problem: String| format!("tensor {name} (offset {record_offset}): {problem}");
         let dimensions = cursor.u32()?;
         if dimensions > MAX_DIMENSIONS {
-            return Err(fault(format!("{dimensions} dimensions, where the limit is {MAX_DIMENSIONS}")));
+            return Err(fault(format!(
+                "{dimensions} dimensions, where the limit is {MAX_DIMENSIONS}"
+            )));
         }
-        let shape = (0..dimensions).map(|_| cursor.u64().map(|size| size as usize)).collect::<Result<Vec<_>, _>>()?;
+        let shape = (0..dimensions)
+            .map(|_| cursor.u64().map(|size| size as usize))
+            .collect::<Result<Vec<_>, _>>()?;
         let ty = TensorType::from_id(cursor.u32()?);
         // Sizes of 0 count as 1 here, so that no partial product of the shape can overflow later.
-        let weights = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
+        let weights = shape
+            .iter()
+            .try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
         if weights.is_none_or(|weights| weights > 1 << 48) {
             return Err(fault(format!("the shape {shape:?} is impossibly large")));
         }
         let row_len = shape.first().copied().unwrap_or(1);
         if !ty.fits(row_len) {
-            return Err(fault(format!("rows of {row_len} do not divide into {ty} blocks of {}", ty.block_len())));
+            return Err(fault(format!(
+                "rows of {row_len} do not divide into {ty} blocks of {}",
+                ty.block_len()
+            )));
         }
         if !shape.get(1).unwrap_or(&1).is_multiple_of(ty.interleaved_rows()) {
             return Err(fault(format!("its rows do not divide into the records of {ty}")));
         }
         let byte_len = ty.bytes_for(shape.iter().product()) as u64;
-        Ok(Self { name: name.into(), shape, ty, record_offset, offset: cursor.u64()?, byte_len })
+        Ok(Self {
+            name: name.into(),
+            shape,
+            ty,
+            record_offset,
+            offset: cursor.u64()?,
+            byte_len,
+        })
     }
 }
 
@@ -89,7 +107,10 @@ pub struct Gguf {
 
 impl std::fmt::Debug for Gguf {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Gguf").field("version", &self.version).field("tensors", &self.tensors).finish_non_exhaustive()
+        f.debug_struct("Gguf")
+            .field("version", &self.version)
+            .field("tensors", &self.tensors)
+            .finish_non_exhaustive()
     }
 }
 
@@ -115,7 +136,9 @@ impl Gguf {
     /// The stored bytes of the tensor called `name`.
     pub fn tensor_data(&self, name: &str) -> Option<&[u8]> {
         let tensor = self.tensors.iter().find(|tensor| tensor.name == name)?;
-        self.bytes.get(tensor.offset as usize..)?.get(..tensor.byte_len as usize)
+        self.bytes
+            .get(tensor.offset as usize..)?
+            .get(..tensor.byte_len as usize)
     }
 
     /// A view of one tensor of a file that is whole.
@@ -129,8 +152,16 @@ impl Gguf {
     }
 
     pub(crate) fn check_whole(&self) -> Result<(), String> {
-        let end = |tensor: &TensorInfo| if tensor.byte_len == 0 { 0 } else { tensor.offset + tensor.byte_len };
-        let Some(first_cut) = self.tensors.iter().find(|tensor| end(tensor) > self.file_len()) else { return Ok(()) };
+        let end = |tensor: &TensorInfo| {
+            if tensor.byte_len == 0 {
+                0
+            } else {
+                tensor.offset + tensor.byte_len
+            }
+        };
+        let Some(first_cut) = self.tensors.iter().find(|tensor| end(tensor) > self.file_len()) else {
+            return Ok(());
+        };
         Err(format!(
             "the file is cut short: it has {} of {} bytes, and tensor {} is the first to lack data; download it again",
             self.file_len(),
@@ -154,7 +185,10 @@ impl Gguf {
             if key.is_empty() || metadata.get(key).is_some() {
                 return Err(format!("the key {key:?} at offset {at} is empty or repeated"));
             }
-            metadata.set(key, Value::read(&mut cursor).map_err(|problem| format!("key {key:.80}: {problem}"))?);
+            metadata.set(
+                key,
+                Value::read(&mut cursor).map_err(|problem| format!("key {key:.80}: {problem}"))?,
+            );
             key_offsets.push(at);
         }
 
@@ -162,15 +196,29 @@ impl Gguf {
         for _ in 0..tensor_count {
             tensors.push(TensorInfo::read(&mut cursor)?);
         }
-        place(&mut tensors, cursor.position as u64, alignment(&metadata)?, bytes.len() as u64)?;
+        place(
+            &mut tensors,
+            cursor.position as u64,
+            alignment(&metadata)?,
+            bytes.len() as u64,
+        )?;
         bytes.slice(0..cursor.position).release();
-        Ok(Self { bytes, version, metadata, key_offsets, tensors })
+        Ok(Self {
+            bytes,
+            version,
+            metadata,
+            key_offsets,
+            tensors,
+        })
     }
 }
 
 fn read_version(cursor: &mut Cursor, bytes: &[u8]) -> Result<u32, String> {
     if &cursor.array().unwrap_or_default() != MAGIC {
-        return Err(format!("not a GGUF file: {}", crate::text::describe_start(bytes)));
+        return Err(format!(
+            "not a GGUF file: {}",
+            crate::common::text::describe_start(bytes)
+        ));
     }
     match cursor.u32()? {
         version @ (2 | 3) => Ok(version),
@@ -184,12 +232,21 @@ fn read_version(cursor: &mut Cursor, bytes: &[u8]) -> Result<u32, String> {
 /// Checks that the tensors follow one another, and makes their offsets count from the start of the file.
 fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: u64) -> Result<(), String> {
     let data_start = header_len.next_multiple_of(alignment);
-    let next_offsets: Vec<_> =
-        tensors.iter().skip(1).map(|next| next.offset).chain([file_len.saturating_sub(data_start)]).collect();
+    let next_offsets: Vec<_> = tensors
+        .iter()
+        .skip(1)
+        .map(|next| next.offset)
+        .chain([file_len.saturating_sub(data_start)])
+        .collect();
     let mut names = HashSet::new();
     let mut expected = 0u64;
     for (tensor, next_offset) in tensors.iter_mut().zip(next_offsets) {
-        let TensorInfo { name, offset, record_offset, .. } = &*tensor;
+        let TensorInfo {
+            name,
+            offset,
+            record_offset,
+            ..
+        } = &*tensor;
         if !names.insert(name.clone()) {
             return Err(format!("tensor {name} (offset {record_offset}) appears twice"));
         }
@@ -202,8 +259,9 @@ fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: 
             tensor.byte_len = next_offset.saturating_sub(expected);
         }
         let end = expected.checked_add(tensor.byte_len).filter(|&end| end < 1 << 60);
-        expected =
-            end.ok_or_else(|| format!("tensor {} is impossibly large", tensor.name))?.next_multiple_of(alignment);
+        expected = end
+            .ok_or_else(|| format!("tensor {} is impossibly large", tensor.name))?
+            .next_multiple_of(alignment);
         tensor.offset += data_start;
     }
     Ok(())

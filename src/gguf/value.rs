@@ -183,12 +183,20 @@ impl Value {
 
     /// The value, if it is a string. Bytes that are not UTF-8 are replaced.
     pub fn as_text(&self) -> Option<Cow<'_, str>> {
-        if let Self::String(bytes) = self { Some(String::from_utf8_lossy(bytes)) } else { None }
+        if let Self::String(bytes) = self {
+            Some(String::from_utf8_lossy(bytes))
+        } else {
+            None
+        }
     }
 
     /// An array of `items`, which are all of type `element`.
     pub(crate) fn array<T: Into<Self>>(element: ValueType, items: impl IntoIterator<Item = T>) -> Self {
-        let mut array = Array { element, len: 0, encoded: Vec::new() };
+        let mut array = Array {
+            element,
+            len: 0,
+            encoded: Vec::new(),
+        };
         for item in items.into_iter().map(T::into) {
             assert_eq!(item.value_type(), element);
             item.write_untyped(&mut array.encoded);
@@ -231,12 +239,18 @@ impl Array {
         let start = cursor.position;
         match element {
             ValueType::Array => {
-                return Err(format!("an array of arrays at offset {start}, which llama.cpp does not allow"));
+                return Err(format!(
+                    "an array of arrays at offset {start}, which llama.cpp does not allow"
+                ));
             }
             ValueType::String => (0..len).try_for_each(|_| cursor.string().map(drop))?,
             _ => drop(cursor.take((len * element.min_bytes()) as u64)?),
         }
-        Ok(Self { element, len, encoded: cursor.since(start).to_vec() })
+        Ok(Self {
+            element,
+            len,
+            encoded: cursor.since(start).to_vec(),
+        })
     }
 
     /// The number of elements.

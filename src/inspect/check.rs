@@ -6,18 +6,21 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::Contents;
-use crate::arch::{Blueprint, Family};
-use crate::error::{Error, Result};
+use crate::arch::{Family, Hyperparameters};
+use crate::chat::{ChatTemplate, Message};
+use crate::common::error::{Error, Result};
+use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value};
-use crate::progress::Progress;
-use crate::quant;
 use crate::quantize::Imatrix;
-use crate::runtime::Runtime;
 use crate::source::{Source, Tensor};
-use crate::tokenizer::{ChatTemplate, Message, Tokenizer};
+use crate::tokenizer::Tokenizer;
+use crate::write::compatibility::{Objection, Runtime};
 
+#[derive(Default)]
 pub(crate) struct Findings {
     pub faults: Vec<String>,
+    /// Faults for the runtime that was asked about.
+    pub objections: Vec<Objection>,
     /// What could not be checked, and what is odd but works.
     pub notes: Vec<String>,
 }
@@ -31,25 +34,35 @@ impl Findings {
     pub fn of(path: &Path, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
         let contents = match Contents::open(path, progress) {
             Err(error @ Error::File { .. }) if path.exists() => {
-                return Ok(Self { faults: vec![error.to_string()], notes: Vec::new() });
+                return Ok(Self {
+                    faults: vec![error.to_string()],
+                    ..Self::default()
+                });
             }
             other => other?,
         };
         let mut findings = Self::in_headers(&contents, runtime);
         if contents.gaps.is_empty() {
             match Source::open(path, &()) {
-                Ok(source) => findings.faults.par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
+                Ok(source) => findings
+                    .faults
+                    .par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
                 Err(error) => findings.faults.push(error.to_string()),
             }
         }
         if is_imatrix(&contents) && findings.faults.is_empty() {
-            findings.faults.extend(Imatrix::read(path).err().map(|error| error.to_string()));
+            findings
+                .faults
+                .extend(Imatrix::read(path).err().map(|error| error.to_string()));
         }
         Ok(findings)
     }
 
     pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
-        let mut findings = Self { faults: contents.gaps.clone(), notes: Vec::new() };
+        let mut findings = Self {
+            faults: contents.gaps.clone(),
+            ..Self::default()
+        };
         if is_imatrix(contents) {
             findings
                 .notes
@@ -60,11 +73,12 @@ impl Findings {
         findings.check_vocabulary(contents);
         if let Some(runtime) = runtime {
             let tensors = Vec::from_iter(
-                contents.tensors().map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
+                contents
+                    .tensors()
+                    .map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
             );
-            let (faults, note) =
-                runtime.objections(&contents.path, &contents.first().metadata, &tensors, contents.shards.len());
-            findings.faults.extend(faults);
+            let (objections, note) = runtime.objections(&contents.first().metadata, &tensors, contents.shards.len());
+            findings.objections = objections;
             findings.notes.extend(note.map(String::from));
         }
         findings
@@ -73,30 +87,47 @@ impl Findings {
     /// The first value or scale that is not finite.
     pub fn in_weights(tensor: &Tensor) -> Option<String> {
         // A tensor of an unknown type has no rows to look at.
-        let place = tensor.runs_of_rows().take_while(|_| tensor.ty.is_known()).find_map(|rows| {
-            let bytes = tensor.encoded_rows(rows.clone());
-            let found = quant::first_non_finite(tensor.ty, &bytes);
-            bytes.release();
-            found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
-        })?;
+        let place = tensor
+            .runs_of_rows()
+            .take_while(|_| tensor.ty.is_known())
+            .find_map(|rows| {
+                let bytes = tensor.encoded_rows(rows.clone());
+                let found = tensor.ty.first_non_finite(&bytes);
+                bytes.release();
+                found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
+            })?;
         let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
-        Some(format!("tensor {} has {what} that is NaN or infinite, first at {place}", tensor.name))
+        Some(format!(
+            "tensor {} has {what} that is NaN or infinite, first at {place}",
+            tensor.name
+        ))
     }
 
     fn check_model(&mut self, contents: &Contents) {
         let metadata = &contents.first().metadata;
-        let unknown =
-            BTreeSet::from_iter(contents.tensors().filter(|tensor| !tensor.ty.is_known()).map(|tensor| tensor.ty.id()));
-        self.faults.extend(unknown.iter().map(|id| format!("some tensors have the unknown type {id}")));
-        match metadata.architecture().map(|name| Family::named(&name).map_err(|_| name)) {
+        let unknown = BTreeSet::from_iter(
+            contents
+                .tensors()
+                .filter(|tensor| !tensor.ty.is_known())
+                .map(|tensor| tensor.ty.id()),
+        );
+        self.faults.extend(
+            unknown
+                .iter()
+                .map(|id| format!("some tensors have the unknown type {id}")),
+        );
+        match metadata
+            .architecture()
+            .map(|name| Family::named(&name).map_err(|_| name))
+        {
             Err(problem) => self.faults.push(problem),
-            Ok(Err(name)) => self
-                .notes
-                .push(format!("ggmill does not know the family {name}, so its keys and tensors were not checked")),
-            Ok(Ok(_)) => match Blueprint::read(metadata) {
-                Ok(blueprint) => self
-                    .faults
-                    .extend(blueprint.tensor_faults(contents.tensors().map(|tensor| (tensor.name(), tensor.shape())))),
+            Ok(Err(name)) => self.notes.push(format!(
+                "ggmill does not know the family {name}, so its keys and tensors were not checked"
+            )),
+            Ok(Ok(_)) => match Hyperparameters::read(metadata) {
+                Ok(hyperparameters) => self.faults.extend(
+                    hyperparameters.tensor_faults(contents.tensors().map(|tensor| (tensor.name(), tensor.shape()))),
+                ),
                 Err(problem) => self.faults.push(problem),
             },
         }
@@ -104,27 +135,39 @@ impl Findings {
 
     fn check_vocabulary(&mut self, contents: &Contents) {
         let metadata = &contents.first().metadata;
-        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else { return };
-        let rows =
-            contents.tensors().find(|tensor| tensor.name == "token_embd.weight").and_then(|tensor| tensor.shape.get(1));
+        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+            return;
+        };
+        let rows = contents
+            .tensors()
+            .find(|tensor| tensor.name == "token_embd.weight")
+            .and_then(|tensor| tensor.shape.get(1));
         if let Some(rows) = rows.filter(|&&rows| rows != tokens.len()) {
-            self.faults.push(format!("the vocabulary has {} tokens, but the embedding has {rows} rows", tokens.len()));
+            self.faults.push(format!(
+                "the vocabulary has {} tokens, but the embedding has {rows} rows",
+                tokens.len()
+            ));
         }
         let mut in_range = metadata.clone();
-        for (key, id) in
-            metadata.iter().filter(|(key, _)| key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id"))
+        for (key, id) in metadata
+            .iter()
+            .filter(|(key, _)| key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id"))
         {
-            if id.as_integer().is_none_or(|id| !(0..tokens.len() as i128).contains(&id)) {
-                self.faults.push(format!("{key} is {id:.40}, but there are only {} tokens", tokens.len()));
+            if id
+                .as_integer()
+                .is_none_or(|id| !(0..tokens.len() as i128).contains(&id))
+            {
+                self.faults
+                    .push(format!("{key} is {id:.40}, but there are only {} tokens", tokens.len()));
                 in_range.remove(key);
             }
         }
         match Tokenizer::unsupported(metadata) {
             Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
             None => match render_template(&in_range) {
-                Ok(Some(text)) if !text.contains(GREETING) => {
-                    self.notes.push("the chat template leaves out what the messages say".into())
-                }
+                Ok(Some(text)) if !text.contains(GREETING) => self
+                    .notes
+                    .push("the chat template leaves out what the messages say".into()),
                 rendered => self.faults.extend(rendered.err()),
             },
         }
@@ -137,5 +180,7 @@ const GREETING: &str = "Good morning";
 fn render_template(metadata: &Metadata) -> Result<Option<String>, String> {
     let tokenizer = Tokenizer::new(metadata)?;
     let turns = ["user", "assistant", "user"].map(|role| Message::new(role, GREETING));
-    ChatTemplate::of(metadata)?.map(|template| template.render(&tokenizer, &turns, true)).transpose()
+    ChatTemplate::of(metadata)?
+        .map(|template| template.render(&tokenizer, &turns, true))
+        .transpose()
 }

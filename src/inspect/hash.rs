@@ -6,9 +6,9 @@ use std::path::Path;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, Result};
+use crate::common::error::{Error, Result};
+use crate::common::{ranges, text};
 use crate::gguf::{Gguf, TensorInfo};
-use crate::{ranges, text};
 
 pub(crate) struct Digests {
     /// Each tensor's name and digest, in the order of the file.
@@ -32,7 +32,12 @@ fn digest(gguf: &Gguf, tensors: &[TensorInfo]) -> String {
 impl Digests {
     pub fn of(gguf: &Gguf, with_tensors: bool) -> Self {
         let listed = if with_tensors { &gguf.tensors[..] } else { &[] };
-        let each = || listed.par_chunks(1).map(|tensor| (tensor[0].name.clone(), digest(gguf, tensor))).collect();
+        let each = || {
+            listed
+                .par_chunks(1)
+                .map(|tensor| (tensor[0].name.clone(), digest(gguf, tensor)))
+                .collect()
+        };
         let (model, tensors) = rayon::join(|| digest(gguf, &gguf.tensors), each);
         Self { tensors, model }
     }
@@ -41,12 +46,19 @@ impl Digests {
 /// The SHA-256 lines of a manifest, by their names: `PATH` or `PATH:TENSOR`.
 pub(crate) fn read_manifest(path: &Path) -> Result<HashMap<String, String>> {
     let entry = |line: &str| {
-        let (digest, name) = line.trim().strip_prefix("sha256")?.trim_start().split_once(char::is_whitespace)?;
+        let (digest, name) = line
+            .trim()
+            .strip_prefix("sha256")?
+            .trim_start()
+            .split_once(char::is_whitespace)?;
         Some((name.trim_start().to_owned(), digest.to_lowercase()))
     };
     let entries = HashMap::from_iter(text::read(path)?.lines().filter_map(entry));
     if entries.is_empty() {
-        Err(Error::file(path, "it has no sha256 line; other algorithms are not supported"))
+        Err(Error::file(
+            path,
+            "it has no sha256 line; other algorithms are not supported",
+        ))
     } else {
         Ok(entries)
     }

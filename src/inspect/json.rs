@@ -30,10 +30,17 @@ pub(crate) fn to_json(
         ("GGUF.tensor_count", Value::U64(first.tensors.len() as u64), 8),
         ("GGUF.kv_count", Value::U64(first.key_offsets.len() as u64), 16),
     ];
-    let keys = first.metadata.iter().zip(&first.key_offsets).map(|((key, value), &offset)| (key, value, offset));
+    let keys = first
+        .metadata
+        .iter()
+        .zip(&first.key_offsets)
+        .map(|((key, value), &offset)| (key, value, offset));
     let mut metadata = Map::new();
-    for (index, (key, value, offset)) in
-        counts.iter().map(|(key, value, offset)| (*key, value, *offset)).chain(keys).enumerate()
+    for (index, (key, value, offset)) in counts
+        .iter()
+        .map(|(key, value, offset)| (*key, value, *offset))
+        .chain(keys)
+        .enumerate()
     {
         let mut entry = json!({"index": index, "type": value.value_type().name(), "offset": offset});
         if let Value::Array(array) = value {
@@ -47,15 +54,17 @@ pub(crate) fn to_json(
             metadata.insert(key.into(), entry);
         }
     }
-    let tensors = contents.tensors().enumerate().filter(|(_, tensor)| with_tensors && wanted(&tensor.name)).map(
-        |(index, tensor)| {
+    let tensors = contents
+        .tensors()
+        .enumerate()
+        .filter(|(_, tensor)| with_tensors && wanted(&tensor.name))
+        .map(|(index, tensor)| {
             let entry = json!({
                 "index": index, "shape": tensor.shape, "type": tensor.ty.to_string(), "offset": tensor.record_offset,
                 "data_offset": tensor.offset, "bytes": tensor.byte_len,
             });
             (tensor.name.clone(), entry)
-        },
-    );
+        });
     let filename = contents.path.to_string_lossy();
     json!({"filename": filename, "endian": "LITTLE", "summary": summary, "metadata": metadata, "tensors": Map::from_iter(tensors)})
 }

@@ -9,13 +9,13 @@ mod summary;
 
 use std::path::{Path, PathBuf};
 
-use crate::bytes::Bytes;
-use crate::error::{InFile, Result};
+use crate::common::error::{InFile, Result};
+use crate::common::progress::Progress;
 use crate::gguf::{Gguf, Layout, TensorInfo};
-use crate::output::Plan;
-use crate::progress::Progress;
 use crate::quantize::{conversion, natural_type};
 use crate::source::{Source, shards};
+use crate::sys::bytes::Bytes;
+use crate::write::Plan;
 pub(crate) use check::Findings;
 pub(crate) use diff::{Differences, differing_keys};
 pub(crate) use hash::{Digests, read_manifest};
@@ -39,13 +39,24 @@ impl Contents {
         if !path.is_file() {
             let source = Source::open(path, progress)?;
             let Plan { metadata, tensors, .. } = conversion(&source, natural_type(&source), false)?.plan;
-            let records = tensors.iter().map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
-            let header =
-                Layout::new(&metadata, records).and_then(|layout| Gguf::parse(layout.header.into())).in_file(path)?;
-            return Ok(Self { path: path.into(), shards: vec![header], gaps: Vec::new() });
+            let records = tensors
+                .iter()
+                .map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
+            let header = Layout::new(&metadata, records)
+                .and_then(|layout| Gguf::parse(layout.header.into()))
+                .in_file(path)?;
+            return Ok(Self {
+                path: path.into(),
+                shards: vec![header],
+                gaps: Vec::new(),
+            });
         }
 
-        let mut contents = Self { path: path.into(), shards: Vec::new(), gaps: Vec::new() };
+        let mut contents = Self {
+            path: path.into(),
+            shards: Vec::new(),
+            gaps: Vec::new(),
+        };
         let first = parse(path)?;
         let paths = shards::paths(path, &first.metadata).in_file(path);
         contents.add(Ok(first), path);

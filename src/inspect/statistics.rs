@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::error::Result;
+use crate::common::error::Result;
 use crate::source::Tensor;
 
 /// All but the counts leave out values that are NaN or infinite.
@@ -24,13 +24,22 @@ pub(crate) struct Statistics {
 impl Statistics {
     pub fn of(tensor: &Tensor) -> Result<Self> {
         tensor.check_readable()?;
-        let (mut min, mut max, mut sum, mut squares, mut zeros, mut finite) =
-            (f32::INFINITY, f32::NEG_INFINITY, 0.0, 0.0, 0, 0);
+        let mut min = f32::INFINITY;
+        let mut max = f32::NEG_INFINITY;
+        let mut sum = 0.0;
+        let mut squares = 0.0;
+        let mut zeros = 0;
+        let mut finite = 0;
         for x in tensor.runs_of_values().flatten().filter(|x| x.is_finite()) {
-            (min, max, sum, squares) = (min.min(x), max.max(x), sum + f64::from(x), squares + f64::from(x).powi(2));
-            (zeros, finite) = (zeros + usize::from(x == 0.0), finite + 1);
+            min = min.min(x);
+            max = max.max(x);
+            sum += f64::from(x);
+            squares += f64::from(x).powi(2);
+            zeros += usize::from(x == 0.0);
+            finite += 1;
         }
-        let (weights, mean) = (tensor.weight_count(), sum / finite as f64);
+        let weights = tensor.weight_count();
+        let mean = sum / finite as f64;
         let standard_deviation = (squares / finite as f64 - mean * mean).max(0.0).sqrt();
         Ok(Self {
             tensor: tensor.name.clone(),

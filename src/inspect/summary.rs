@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Contents;
-use crate::arch::{Blueprint, Keys};
+use crate::arch::{Hyperparameters, Keys};
+use crate::chat::ChatTemplate;
+use crate::engine::Session;
+use crate::gguf::TensorType;
 use crate::gguf::{FileType, Value};
-use crate::model::Cache;
-use crate::quant::TensorType;
-use crate::tokenizer::ChatTemplate;
 
 /// The tensors of one type.
 #[derive(Serialize)]
@@ -26,8 +26,12 @@ impl TypeShare {
     pub fn tally(tensors: impl Iterator<Item = (TensorType, usize, u64)>) -> Vec<Self> {
         let mut shares = BTreeMap::new();
         for (ty, weights, bytes) in tensors {
-            let share =
-                shares.entry(ty).or_insert_with(|| Self { name: ty.to_string(), tensors: 0, weights: 0, bytes: 0 });
+            let share = shares.entry(ty).or_insert_with(|| Self {
+                name: ty.to_string(),
+                tensors: 0,
+                weights: 0,
+                bytes: 0,
+            });
             share.tensors += 1;
             share.weights = share.weights.saturating_add(weights as u64);
             share.bytes = share.bytes.saturating_add(bytes);
@@ -85,24 +89,38 @@ impl Summary {
         let metadata = &contents.first().metadata;
         let text = |key: &str| metadata.optional::<String>(key).ok().flatten();
         let number = |key: &str| Keys::new(metadata).ok()?.optional::<usize>(key).ok()?;
-        let sized = contents.tensors().map(|tensor| (tensor.ty, tensor.shape.iter().product(), tensor.byte_len));
+        let sized = contents
+            .tensors()
+            .map(|tensor| (tensor.ty, tensor.shape.iter().product(), tensor.byte_len));
         let types = TypeShare::tally(sized.clone());
         let (parameters, tensor_bytes) = TypeShare::totals(&types);
 
-        let experts =
-            contents.tensors().zip(sized).filter(|(tensor, _)| tensor.name.contains("_exps.")).map(|(_, sized)| sized);
+        let experts = contents
+            .tensors()
+            .zip(sized)
+            .filter(|(tensor, _)| tensor.name.contains("_exps."))
+            .map(|(_, sized)| sized);
         let (in_experts, _) = TypeShare::totals(&TypeShare::tally(experts));
-        let active =
-            number("expert_count").zip(number("expert_used_count")).filter(|&(count, used)| 0 < used && used <= count);
-        let memory = Blueprint::read(metadata).ok().map(|blueprint| {
-            let context = blueprint.context_for(context);
-            let kv_cache_bytes = Cache::bytes(&blueprint, context);
-            Memory { context, kv_cache_bytes, total_bytes: tensor_bytes.saturating_add(kv_cache_bytes) }
+        let active = number("expert_count")
+            .zip(number("expert_used_count"))
+            .filter(|&(count, used)| 0 < used && used <= count);
+        let memory = Hyperparameters::read(metadata).ok().map(|hyperparameters| {
+            let context = hyperparameters.context_for(context);
+            let kv_cache_bytes = Session::bytes(&hyperparameters, context);
+            Memory {
+                context,
+                kv_cache_bytes,
+                total_bytes: tensor_bytes.saturating_add(kv_cache_bytes),
+            }
         });
         Self {
             name: text("general.name"),
             architecture: text("general.architecture"),
-            file_type: metadata.optional(FileType::KEY).ok().flatten().and_then(FileType::name_of),
+            file_type: metadata
+                .optional(FileType::KEY)
+                .ok()
+                .flatten()
+                .and_then(FileType::name_of),
             parameters,
             active_parameters: active
                 .map(|(count, used)| parameters - in_experts + in_experts / count as u64 * used as u64),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{LayerCache, Pool, Rows};
-use crate::kernels::{Isa, STRIP, View, ViewMut};
+use ggmill_kernels::{Isa, STRIP, View, ViewMut};
 
 /// Query rows in a tile: its scores then about fill the first-level cache.
 const TILE_ROWS: usize = 24;
@@ -42,7 +42,9 @@ pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scale: 
         return attend_in_segments(pool, queries, only, scale, window);
     }
     let mut result = Rows::scratch(queries.count(), queries.width());
-    let (mut tiles, mut first_row, mut rest) = (Vec::new(), 0, &mut result[..]);
+    let mut tiles = Vec::new();
+    let mut first_row = 0;
+    let mut rest = &mut result[..];
     for Queries { cache, positions } in sequences {
         let group_width = queries.width() / cache.shape.heads;
         let out = rest
@@ -50,10 +52,23 @@ pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scale: 
             .expect("the sequences have as many tokens as there are queries");
         let tokens = (TILE_ROWS * cache.shape.head_dim / group_width).max(1);
         for (token, column, out) in ViewMut::new(out, queries.width()).tiles(tokens, group_width) {
-            let queries =
-                queries.view().part(first_row + token..first_row + token + out.rows(), column..column + group_width);
-            let (kv_head, first_position) = (column / group_width, positions.start + token);
-            tiles.push((first_row, Tile { cache, kv_head, queries, first_position, segment: 0..usize::MAX, out }));
+            let queries = queries.view().part(
+                first_row + token..first_row + token + out.rows(),
+                column..column + group_width,
+            );
+            let kv_head = column / group_width;
+            let first_position = positions.start + token;
+            tiles.push((
+                first_row,
+                Tile {
+                    cache,
+                    kv_head,
+                    queries,
+                    first_position,
+                    segment: 0..usize::MAX,
+                    out,
+                },
+            ));
         }
         first_row += positions.len();
     }
@@ -64,14 +79,23 @@ pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scale: 
 }
 
 fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f32, window: Option<usize>) -> Rows {
-    let (cache, first_position) = (sequence.cache, sequence.positions.start);
-    let (group_width, head_dim) = (queries.width() / cache.shape.heads, cache.shape.head_dim);
+    let cache = sequence.cache;
+    let first_position = sequence.positions.start;
+    let group_width = queries.width() / cache.shape.heads;
+    let head_dim = cache.shape.head_dim;
     let first_segment = visible(first_position, window).start / SEGMENT;
     let mut parts = Rows::scratch(first_position / SEGMENT + 1 - first_segment, queries.width());
     let tiles = parts.view_mut().tiles(1, group_width).map(|(segment, column, out)| {
-        let (queries, start) =
-            (queries.view().part(0..1, column..column + group_width), (first_segment + segment) * SEGMENT);
-        Tile { cache, kv_head: column / group_width, queries, first_position, segment: start..start + SEGMENT, out }
+        let queries = queries.view().part(0..1, column..column + group_width);
+        let start = (first_segment + segment) * SEGMENT;
+        Tile {
+            cache,
+            kv_head: column / group_width,
+            queries,
+            first_position,
+            segment: start..start + SEGMENT,
+            out,
+        }
     });
     let log_masses = pool.map(tiles, |tile| tile.compute(scale, window)).concat();
     if parts.count() == 1 {
@@ -79,13 +103,16 @@ fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f3
     }
 
     // Each segment counts by its share of the softmax's denominator.
-    let (heads, mut result) = (queries.width() / head_dim, Rows::zeros(1, queries.width()));
+    let heads = queries.width() / head_dim;
+    let mut result = Rows::zeros(1, queries.width());
     for (head, out) in result.chunks_exact_mut(head_dim).enumerate() {
         let mut masses: Vec<f32> = log_masses.iter().skip(head).step_by(heads).copied().collect();
         let top = Isa::best().max(&masses, f32::MIN);
         let total = Isa::best().exponentiate(&mut masses, top);
         for (part, mass) in parts.rows().zip(masses) {
-            out.iter_mut().zip(&part[head * head_dim..]).for_each(|(sum, x)| *sum += x * (mass / total));
+            out.iter_mut()
+                .zip(&part[head * head_dim..])
+                .for_each(|(sum, x)| *sum += x * (mass / total));
         }
     }
     result
@@ -94,33 +121,42 @@ fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f3
 impl Tile<'_> {
     /// Fills `out`. Returns, for each token and head, the logarithm of the softmax's denominator.
     fn compute(mut self, scale: f32, window: Option<usize>) -> Vec<f32> {
-        let (isa, shape, tokens) = (Isa::best(), self.cache.shape, self.queries.rows());
+        let isa = Isa::best();
+        let shape = self.cache.shape;
+        let tokens = self.queries.rows();
         let group = self.queries.columns() / shape.head_dim;
         let rows = tokens * group;
         let mut queries = Rows::scratch(rows, shape.head_dim);
         for (token, scaled) in queries.chunks_exact_mut(self.queries.columns()).enumerate() {
-            scaled.iter_mut().zip(self.queries.row(token)).for_each(|(scaled, q)| *scaled = q * scale);
+            scaled
+                .iter_mut()
+                .zip(self.queries.row(token))
+                .for_each(|(scaled, q)| *scaled = q * scale);
         }
         let seen_by = |token: usize| {
             let visible = visible(self.first_position + token, window);
             visible.start.max(self.segment.start)..visible.end.min(self.segment.end)
         };
-        let (first, end) = (seen_by(0).start / STRIP * STRIP, seen_by(tokens - 1).end);
+        let first = seen_by(0).start / STRIP * STRIP;
+        let end = seen_by(tokens - 1).end;
 
-        let (mut sums, mut scores) = (Rows::zeros(rows, shape.value_width()), Rows::scratch(rows, CHUNK));
-        let (mut tops, mut masses) = (vec![f32::MIN; rows], vec![0.0f32; rows]);
+        let mut sums = Rows::zeros(rows, shape.value_width());
+        let mut scores = Rows::scratch(rows, CHUNK);
+        let mut tops = vec![f32::MIN; rows];
+        let mut masses = vec![0.0f32; rows];
         for start in (first..end).step_by(CHUNK) {
             let len = CHUNK.min(end - start);
             scores.fill(0.0);
             for at in (0..len).step_by(STRIP) {
-                isa.multiply_add(
+                isa.multiply_add_f16(
                     queries.view(),
                     self.cache.strip(self.kv_head, start + at).0,
                     scores.view_mut().part(0..rows, at..at + STRIP),
                 );
             }
             for (row, scores) in scores.rows_mut().enumerate() {
-                let (seen, scores) = (seen_by(row / group), &mut scores[..len.next_multiple_of(16)]);
+                let seen = seen_by(row / group);
+                let scores = &mut scores[..len.next_multiple_of(16)];
                 scores[..seen.start.saturating_sub(start).min(len)].fill(f32::NEG_INFINITY);
                 scores[seen.end.saturating_sub(start).min(len)..].fill(f32::NEG_INFINITY);
                 let top = isa.max(scores, tops[row]);
@@ -133,8 +169,9 @@ impl Tile<'_> {
                 masses[row] += isa.exponentiate(scores, top);
             }
             for at in (0..len).step_by(STRIP) {
-                let (depth, values) = (STRIP.min(len - at), self.cache.strip(self.kv_head, start + at).1);
-                isa.multiply_add(
+                let depth = STRIP.min(len - at);
+                let values = self.cache.strip(self.kv_head, start + at).1;
+                isa.multiply_add_f16(
                     scores.view().part(0..rows, at..at + depth),
                     values.part(0..depth, 0..values.columns()),
                     sums.view_mut(),
@@ -143,8 +180,8 @@ impl Tile<'_> {
         }
 
         for (row, (sums, mass)) in sums.rows().zip(&masses).enumerate() {
-            let (out, gain) =
-                (&mut self.out.row(row / group)[row % group * shape.head_dim..][..shape.head_dim], 1.0 / mass);
+            let out = &mut self.out.row(row / group)[row % group * shape.head_dim..][..shape.head_dim];
+            let gain = 1.0 / mass;
             out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * gain);
         }
         tops.iter().zip(masses).map(|(top, mass)| top + mass.ln()).collect()

@@ -4,8 +4,7 @@ use half::f16;
 use memmap2::MmapMut;
 
 use super::{Pool, Rows};
-use crate::kernels::{Isa, STRIP, View};
-use crate::quant::TensorType;
+use ggmill_kernels::{Float, Isa, STRIP, View};
 
 #[derive(Clone, Copy)]
 pub(crate) struct CacheShape {
@@ -45,12 +44,16 @@ pub(crate) struct LayerCache {
 
 impl LayerCache {
     pub fn new(shape: CacheShape) -> std::io::Result<Self> {
-        Ok(Self { shape, memory: MmapMut::map_anon(shape.bytes() as usize)? })
+        Ok(Self {
+            shape,
+            memory: MmapMut::map_anon(shape.bytes() as usize)?,
+        })
     }
 
     /// The keys and the values of the strip that begins at `position`.
     pub(super) fn strip(&self, head: usize, position: usize) -> (View<'_, f16>, View<'_, f16>) {
-        let (shape, all) = (self.shape, bytemuck::cast_slice::<u8, f16>(&self.memory));
+        let shape = self.shape;
+        let all = bytemuck::cast_slice::<u8, f16>(&self.memory);
         let strip = &all[(head * shape.strips() + position / STRIP % shape.strips()) * shape.strip_len()..]
             [..shape.strip_len()];
         let (keys, values) = strip.split_at(STRIP * shape.head_dim);
@@ -66,11 +69,12 @@ impl LayerCache {
         keys: &Rows,
         values: &Rows,
     ) {
-        let (shape, all) = (self.shape, self.memory.as_chunks_mut::<2>().0);
+        let shape = self.shape;
+        let all = self.memory.as_chunks_mut::<2>().0;
         let store_head = |(head, strips): (usize, &mut [[u8; 2]])| {
             let narrow = |rows: &Rows, token: usize, to: &mut [[u8; 2]]| {
                 let from = &rows.row(token)[head * shape.head_dim..][..shape.head_dim];
-                Isa::best().encode(TensorType::F16, from, None, to[..shape.head_dim].as_flattened_mut());
+                Float::F16.encode(Isa::best(), from, to[..shape.head_dim].as_flattened_mut());
             };
             let mut key = vec![[0; 2]; shape.head_dim];
             for (token, position) in tokens.clone().zip(first_position..) {
@@ -79,10 +83,18 @@ impl LayerCache {
                 for (dimension, &number) in key.iter().enumerate() {
                     strip[dimension * STRIP + position % STRIP] = number;
                 }
-                narrow(values, token, &mut strip[STRIP * shape.head_dim + position % STRIP * shape.value_width()..]);
+                narrow(
+                    values,
+                    token,
+                    &mut strip[STRIP * shape.head_dim + position % STRIP * shape.value_width()..],
+                );
             }
         };
         let heads = all.chunks_exact_mut(shape.strips() * shape.strip_len()).enumerate();
-        if tokens.len() > 1 { pool.for_each(heads, store_head) } else { heads.for_each(store_head) }
+        if tokens.len() > 1 {
+            pool.for_each(heads, store_head)
+        } else {
+            heads.for_each(store_head)
+        }
     }
 }

@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use super::{Pool, Rows, numa};
-use crate::bytes::Bytes;
-use crate::kernels::{ActivationFormat, Isa, QuantizedGroup, STRIP, ViewMut};
-use crate::quant::TensorType;
+use crate::sys::bytes::Bytes;
+use ggmill_kernels::{ActivationFormat, Codec, Isa, QuantizedGroup, STRIP, TOKEN_TILE, ViewMut};
 
 /// Floats in one group of quantized activations, which borrow the buffers of [`Rows`].
 const GROUP_FLOATS: usize = size_of::<QuantizedGroup>() / size_of::<f32>();
@@ -15,7 +14,10 @@ const MIN_TILE_WORK: usize = 1 << 15;
 /// A matrix of weights, where it lies in its file, and its bias.
 #[derive(Clone)]
 pub(crate) struct Linear {
-    pub ty: TensorType,
+    /// The tensor that it is part of, and its first row there.
+    pub name: String,
+    pub first_row: usize,
+    pub codec: &'static Codec,
     pub columns: usize,
     pub bytes: Bytes,
     pub bias: Option<Vec<f32>>,
@@ -23,7 +25,11 @@ pub(crate) struct Linear {
 
 impl Linear {
     pub fn rows(&self) -> usize {
-        self.bytes.len() / self.ty.bytes_for(self.columns)
+        self.bytes.len() / self.row_bytes()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.codec.layout.bytes_for(self.columns)
     }
 
     pub fn apply(&self, pool: &Pool, input: &Rows) -> Rows {
@@ -58,7 +64,11 @@ pub(crate) struct Product<'a> {
 
 impl<'a> Product<'a> {
     pub fn plain(weights: &'a Linear, input: &'a Rows) -> Self {
-        Self { input, weights, gated: None }
+        Self {
+            input,
+            weights,
+            gated: None,
+        }
     }
 }
 
@@ -78,10 +88,14 @@ impl Rounded<'_> {
 fn round_inputs<'a>(pool: &Pool, products: &[Product<'a>]) -> Vec<Rounded<'a>> {
     let mut all: Vec<Rounded> = Vec::new();
     for &Product { input, weights, gated } in products {
-        let types = [Some(weights.ty), gated.map(|(_, up)| up.ty)];
-        for format in types.into_iter().flatten().filter_map(ActivationFormat::for_weights) {
+        let codecs = [Some(weights.codec), gated.map(|(_, up)| up.codec)];
+        for format in codecs.into_iter().flatten().filter_map(Codec::activations) {
             if !all.iter().any(|rounded| rounded.serves(input, format)) {
-                all.push(Rounded { input, format, groups: Rows::scratch(input.len() / 32, GROUP_FLOATS) });
+                all.push(Rounded {
+                    input,
+                    format,
+                    groups: Rows::scratch(input.len() / 32, GROUP_FLOATS),
+                });
             }
         }
     }
@@ -89,19 +103,23 @@ fn round_inputs<'a>(pool: &Pool, products: &[Product<'a>]) -> Vec<Rounded<'a>> {
     let mut parts = Vec::new();
     for Rounded { input, format, groups } in &mut all {
         let (width, groups): (_, &mut [QuantizedGroup]) = (input.width(), bytemuck::cast_slice_mut(groups));
-        for (tile, groups) in groups.chunks_mut(Isa::TOKEN_TILE * width / 32).enumerate() {
-            let tokens = tile * Isa::TOKEN_TILE..input.count().min((tile + 1) * Isa::TOKEN_TILE);
+        for (tile, groups) in groups.chunks_mut(TOKEN_TILE * width / 32).enumerate() {
+            let tokens = tile * TOKEN_TILE..input.count().min((tile + 1) * TOKEN_TILE);
             let columns = (MIN_TILE_WORK / tokens.len()).next_multiple_of(256);
             for (part, groups) in groups.chunks_mut(tokens.len() * columns / 32).enumerate() {
                 parts.push((
                     *format,
-                    input.view().part(tokens.clone(), part * columns..width.min((part + 1) * columns)),
+                    input
+                        .view()
+                        .part(tokens.clone(), part * columns..width.min((part + 1) * columns)),
                     groups,
                 ));
             }
         }
     }
-    pool.for_each(parts, |(format, values, groups)| Isa::best().quantize_activations(format, values, groups));
+    pool.for_each(parts, |(format, values, groups)| {
+        Isa::best().quantize_activations(format, values, groups)
+    });
     all
 }
 
@@ -115,34 +133,48 @@ struct Operands<'a> {
 impl<'a> Operands<'a> {
     fn new(weights: &'a Linear, input: &'a Rows, all: &'a [Rounded]) -> Self {
         assert_eq!(input.width(), weights.columns);
-        let rounded = ActivationFormat::for_weights(weights.ty)
+        let rounded = weights
+            .codec
+            .activations()
             .and_then(|format| all.iter().find(|rounded| rounded.serves(input, format)));
-        Self { weights, input, groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)) }
+        Self {
+            weights,
+            input,
+            groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)),
+        }
     }
 
     /// `tokens` starts at a multiple of the token tile.
     fn fill(&self, tokens: Range<usize>, first_row: usize, out: &mut ViewMut) {
-        let (isa, Linear { ty, columns, bytes, bias }, rows) = (Isa::best(), self.weights, out.columns());
-        let bytes = &bytes[ty.bytes_for(first_row * columns)..][..ty.bytes_for(rows * columns)];
-        match self.groups {
-            None => isa.multiply_floats(
-                *ty,
-                bytes,
-                self.input.view().part(tokens.clone(), 0..*columns),
-                out.part(0..tokens.len(), 0..rows),
-            ),
-            Some(groups) => {
-                let groups = &groups[tokens.start * columns / 32..tokens.end * columns / 32];
-                for (groups, (_, _, out)) in groups
-                    .chunks(Isa::TOKEN_TILE * columns / 32)
-                    .zip(out.part(0..tokens.len(), 0..rows).tiles(Isa::TOKEN_TILE, rows))
-                {
-                    isa.multiply_quantized(*ty, bytes, groups, out);
-                }
+        let isa = Isa::best();
+        let Linear {
+            codec,
+            columns,
+            bytes,
+            bias,
+            ..
+        } = self.weights;
+        let rows = out.columns();
+        let row_bytes = self.weights.row_bytes();
+        let bytes = &bytes[first_row * row_bytes..][..rows * row_bytes];
+        let whole = out.part(0..tokens.len(), 0..rows);
+        if let Some(float) = codec.as_float() {
+            isa.multiply_floats(float, bytes, self.input.view().part(tokens.clone(), 0..*columns), whole);
+        } else {
+            let groups = self.groups.expect("the input was rounded for every block format");
+            let groups =
+                groups[tokens.start * columns / 32..tokens.end * columns / 32].chunks(TOKEN_TILE * columns / 32);
+            for (groups, (_, _, tile)) in groups.zip(whole.tiles(TOKEN_TILE, rows)) {
+                codec.multiply(isa, bytes, groups, tile);
             }
         }
-        for (token, bias) in (0..tokens.len()).filter_map(|token| Some((token, bias.as_ref()?))) {
-            out.row(token).iter_mut().zip(&bias[first_row..]).for_each(|(x, bias)| *x += bias);
+        if let Some(bias) = bias {
+            for token in 0..tokens.len() {
+                out.row(token)
+                    .iter_mut()
+                    .zip(&bias[first_row..])
+                    .for_each(|(x, bias)| *x += bias);
+            }
         }
     }
 }
@@ -151,18 +183,29 @@ impl<'a> Operands<'a> {
 pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
     let rounded = round_inputs(pool, products);
     let operands = products.iter().map(|&Product { input, weights, gated }| {
-        (Operands::new(weights, input, &rounded), gated.map(|(gate, up)| (gate, Operands::new(up, input, &rounded))))
+        (
+            Operands::new(weights, input, &rounded),
+            gated.map(|(gate, up)| (gate, Operands::new(up, input, &rounded))),
+        )
     });
     let operands: Vec<_> = operands.collect();
-    let mut results: Vec<_> =
-        products.iter().map(|product| Rows::scratch(product.input.count(), product.weights.rows())).collect();
+    let mut results: Vec<_> = products
+        .iter()
+        .map(|product| Rows::scratch(product.input.count(), product.weights.rows()))
+        .collect();
 
     let mut teams = Vec::from_iter((0..numa::nodes().len().max(1)).map(|_| Vec::new()));
     for (operands, result) in operands.iter().zip(&mut results) {
         // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
-        let tokens = if operands.0.groups.is_some() { Isa::TOKEN_TILE } else { 2 * Isa::TOKEN_TILE };
-        let (rows, all_rows) =
-            ((MIN_TILE_WORK / operands.0.input.len().max(1)).max(1).next_multiple_of(STRIP), result.width());
+        let tokens = if operands.0.groups.is_some() {
+            TOKEN_TILE
+        } else {
+            2 * TOKEN_TILE
+        };
+        let rows = (MIN_TILE_WORK / operands.0.input.len().max(1))
+            .max(1)
+            .next_multiple_of(STRIP);
+        let all_rows = result.width();
         for tile in result.view_mut().tiles(tokens, rows) {
             let owner = (0..numa::nodes().len()).find(|&node| numa::share(node, all_rows).contains(&tile.1));
             teams[owner.unwrap_or(0)].push((operands, tile));
@@ -174,7 +217,10 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
         if let Some((gate, up)) = gated {
             let mut passed = Rows::scratch(out.rows(), out.columns());
             up.fill(tokens, first_row, &mut passed.view_mut());
-            passed.rows_mut().enumerate().for_each(|(token, passed)| gate.combine(out.row(token), passed));
+            passed
+                .rows_mut()
+                .enumerate()
+                .for_each(|(token, passed)| gate.combine(out.row(token), passed));
         }
     });
     results

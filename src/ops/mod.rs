@@ -15,6 +15,6 @@ mod tests;
 pub(crate) use attention::{Queries, attend};
 pub(crate) use cache::{CacheShape, LayerCache};
 pub(crate) use matmul::{Gate, Linear, Product, multiply};
-pub(crate) use pool::{Pool, default_threads};
+pub(crate) use pool::Pool;
 pub(crate) use rope::Angles;
 pub(crate) use rows::Rows;

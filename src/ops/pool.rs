@@ -13,18 +13,11 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use super::numa;
+use crate::sys::affinity;
+use crate::sys::cpu::usable_cpus;
 
 /// Longer than the gaps within a forward pass, and short enough to cost nothing between passes.
 const SPIN: Duration = Duration::from_micros(200);
-
-/// One thread for each physical core that this process may use, within its affinity mask and its container's quota.
-pub(crate) fn default_threads() -> usize {
-    usable_cpus().min(num_cpus::get_physical())
-}
-
-fn usable_cpus() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
-}
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -107,7 +100,14 @@ impl Pool {
     /// More threads than CPUs could only take turns, so no more than that are started.
     pub fn new(threads: usize) -> Self {
         let cpus = Vec::from_iter(numa::seats(threads).iter().map(|&(_, cpu)| cpu));
-        Self::start(if cpus.is_empty() { threads.min(usable_cpus()) } else { cpus.len() }, &cpus)
+        Self::start(
+            if cpus.is_empty() {
+                threads.min(usable_cpus())
+            } else {
+                cpus.len()
+            },
+            &cpus,
+        )
     }
 
     /// As many threads as the current rayon pool has, so that a library's caller sets the number in one place.
@@ -119,11 +119,15 @@ impl Pool {
     pub(super) fn start(threads: usize, cpus: &[usize]) -> Self {
         let board = Arc::<Board>::default();
         let start = |index: usize| {
-            let (board, cpu) = (Arc::clone(&board), cpus.get(index).copied());
-            thread::Builder::new().name(format!("ggmill-{index}")).spawn(move || serve(&board, index, cpu)).ok()
+            let board = Arc::clone(&board);
+            let cpu = cpus.get(index).copied();
+            thread::Builder::new()
+                .name(format!("ggmill-{index}"))
+                .spawn(move || serve(&board, index, cpu))
+                .ok()
         };
         let workers = (1..threads).map_while(start).collect();
-        cpus.first().inspect(|&&cpu| numa::pin(cpu));
+        cpus.first().inspect(|&&cpu| affinity::pin(cpu));
         Self { board, workers }
     }
 
@@ -134,11 +138,14 @@ impl Pool {
 
     /// The same, with the threads divided evenly into teams, each of which does only its own list.
     pub(super) fn for_each_in_teams<T: Send>(&self, lists: Vec<Vec<T>>, task: impl Fn(T) + Sync) {
-        let (threads, count) = (self.workers.len() + 1, lists.iter().map(Vec::len).sum::<usize>());
+        let threads = self.workers.len() + 1;
+        let count = lists.iter().map(Vec::len).sum::<usize>();
         if threads == 1 || (count <= 1 && lists.len() == 1) || !threads.is_multiple_of(lists.len()) {
             return lists.into_iter().flatten().for_each(task);
         }
-        let (mut shares, mut first, members) = (Vec::new(), 0, threads / lists.len());
+        let mut shares = Vec::new();
+        let mut first = 0;
+        let members = threads / lists.len();
         for (team, list) in lists.iter().enumerate() {
             let edge = |member: usize| first + member * list.len() / members;
             shares.extend((0..members).map(|member| Share {
@@ -149,14 +156,18 @@ impl Pool {
             first += list.len();
         }
         let slots: Vec<_> = lists.into_iter().flatten().map(|item| Mutex::new(Some(item))).collect();
-        self.run(shares, count, &|index| task(lock(&slots[index]).take().expect("each item is claimed once")));
+        self.run(shares, count, &|index| {
+            task(lock(&slots[index]).take().expect("each item is claimed once"))
+        });
     }
 
     /// The results of `task` for each of `items`, in order.
     pub fn map<T: Send, R: Send>(&self, items: impl IntoIterator<Item = T>, task: impl Fn(T) -> R + Sync) -> Vec<R> {
         let items = Vec::from_iter(items);
         let mut results: Vec<_> = items.iter().map(|_| None).collect();
-        self.for_each(items.into_iter().zip(&mut results), |(item, result)| *result = Some(task(item)));
+        self.for_each(items.into_iter().zip(&mut results), |(item, result)| {
+            *result = Some(task(item))
+        });
         results.into_iter().flatten().collect()
     }
 
@@ -187,7 +198,7 @@ impl Pool {
 }
 
 fn serve(board: &Board, thread: usize, cpu: Option<usize>) {
-    cpu.inspect(|&cpu| numa::pin(cpu));
+    cpu.inspect(|&cpu| affinity::pin(cpu));
     let mut seen = 0;
     loop {
         wait_until(|| board.posted.load(Ordering::Acquire) != seen);

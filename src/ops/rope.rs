@@ -18,7 +18,11 @@ impl Angles {
         let slowdown =
             |pair: usize| scaling(rope, pair) / divisors.and_then(|divisors| divisors.get(pair)).unwrap_or(&1.0);
         let slowdowns: Vec<f32> = (0..pairs).map(slowdown).collect();
-        let magnitude = if rope.yarn.is_some() && rope.factor > 1.0 { 1.0 + 0.1 * rope.factor.ln() } else { 1.0 };
+        let magnitude = if rope.yarn.is_some() && rope.factor > 1.0 {
+            1.0 + 0.1 * rope.factor.ln()
+        } else {
+            1.0
+        };
         let ratio = rope.base.powf(-2.0 / rope.dims as f32);
 
         let mut table = Rows::scratch(positions.len(), rope.dims);
@@ -27,7 +31,8 @@ impl Angles {
             let mut angle = position as f32;
             for (pair, slowdown) in slowdowns.iter().enumerate() {
                 let (sin, cos) = (angle * slowdown).sin_cos();
-                (row[pair], row[pairs + pair]) = (cos * magnitude, sin * magnitude);
+                row[pair] = cos * magnitude;
+                row[pairs + pair] = sin * magnitude;
                 angle *= ratio;
             }
         }
@@ -41,12 +46,19 @@ impl Angles {
             |u: &mut f32, w: &mut f32, (cos, sin): (&f32, &f32)| (*u, *w) = (*u * cos - *w * sin, *u * sin + *w * cos);
         let angles = cosines.iter().zip(sines);
         match pairing {
-            RopePairs::Adjacent => {
-                head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([u, w], angle)| turn(u, w, angle))
-            }
+            RopePairs::Adjacent => head
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(angles)
+                .for_each(|([u, w], angle)| turn(u, w, angle)),
             RopePairs::Halves => {
                 let (first, second) = head.split_at_mut(cosines.len());
-                first.iter_mut().zip(second).zip(angles).for_each(|((u, w), angle)| turn(u, w, angle));
+                first
+                    .iter_mut()
+                    .zip(second)
+                    .zip(angles)
+                    .for_each(|((u, w), angle)| turn(u, w, angle));
             }
         }
     }
@@ -54,10 +66,13 @@ impl Angles {
 
 /// What context extension multiplies a pair's angle by. YaRN leaves the pairs that turn often alone.
 fn scaling(rope: Rope, pair: usize) -> f32 {
-    let Some(yarn) = rope.yarn else { return 1.0 / rope.factor };
+    let Some(yarn) = rope.yarn else {
+        return 1.0 / rope.factor;
+    };
     let pair_that_turns =
         |times: f32| rope.dims as f32 * (yarn.original_context as f32 / (TAU * times)).ln() / (2.0 * rope.base.ln());
-    let (low, high) = (pair_that_turns(32.0).floor().max(0.0), pair_that_turns(1.0).ceil().min(rope.dims as f32 - 1.0));
+    let low = pair_that_turns(32.0).floor().max(0.0);
+    let high = pair_that_turns(1.0).ceil().min(rope.dims as f32 - 1.0);
     let slowed = ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
     1.0 - slowed + slowed / rope.factor
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{Deref, DerefMut, Range};
 
 use super::Pool;
-use crate::kernels::{View, ViewMut};
+use ggmill_kernels::{View, ViewMut};
 
 /// Buffers of these lengths are reused. The allocator would hand them back to the system, and then pay a page fault
 /// for every page of the next one.
@@ -28,9 +28,15 @@ impl Rows {
         let len = count * width;
         let spare = SPARES.with_borrow_mut(|spares| {
             let fitting = (0..spares.len()).filter(|&index| (len..2 * len).contains(&spares[index].len()));
-            fitting.min_by_key(|&index| spares[index].len()).map(|index| spares.remove(index))
+            fitting
+                .min_by_key(|&index| spares[index].len())
+                .map(|index| spares.remove(index))
         });
-        Self { buffer: spare.unwrap_or_else(|| vec![0.0; len]), len, width }
+        Self {
+            buffer: spare.unwrap_or_else(|| vec![0.0; len]),
+            len,
+            width,
+        }
     }
 
     pub fn zeros(count: usize, width: usize) -> Self {
@@ -40,7 +46,11 @@ impl Rows {
     }
 
     pub fn from_values(values: Vec<f32>, width: usize) -> Self {
-        Self { len: values.len(), buffer: values, width }
+        Self {
+            len: values.len(),
+            buffer: values,
+            width,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -80,10 +90,14 @@ impl Rows {
 
     pub fn transposed(&self) -> Self {
         const BAND: usize = 16;
-        let (count, mut transposed) = (self.count(), Self::scratch(self.width, self.count()));
+        let count = self.count();
+        let mut transposed = Self::scratch(self.width, self.count());
         for (band, rows) in self.chunks(BAND * self.width).enumerate() {
             for (column, to) in transposed.chunks_exact_mut(count).enumerate() {
-                to[band * BAND..].iter_mut().zip(rows.chunks_exact(self.width)).for_each(|(to, row)| *to = row[column]);
+                to[band * BAND..]
+                    .iter_mut()
+                    .zip(rows.chunks_exact(self.width))
+                    .for_each(|(to, row)| *to = row[column]);
             }
         }
         transposed
@@ -100,14 +114,19 @@ impl Rows {
 
     /// Calls `task` with each row and its number, on all threads.
     pub fn update(&mut self, pool: &Pool, task: impl Fn(usize, &mut [f32]) + Sync) {
-        let (width, run) = (self.width, (16_384 / self.width).max(1));
+        let width = self.width;
+        let run = (16_384 / self.width).max(1);
         pool.for_each(self.chunks_mut(run * width).enumerate(), |(index, rows)| {
-            rows.chunks_exact_mut(width).enumerate().for_each(|(offset, row)| task(index * run + offset, row));
+            rows.chunks_exact_mut(width)
+                .enumerate()
+                .for_each(|(offset, row)| task(index * run + offset, row));
         });
     }
 
     pub fn add(&mut self, pool: &Pool, other: &Self) {
-        self.update(pool, |index, row| row.iter_mut().zip(other.row(index)).for_each(|(x, y)| *x += y));
+        self.update(pool, |index, row| {
+            row.iter_mut().zip(other.row(index)).for_each(|(x, y)| *x += y)
+        });
     }
 
     pub fn scale(&mut self, factor: f32) {

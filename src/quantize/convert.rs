@@ -3,15 +3,23 @@
 use super::chooser::Choice;
 use super::mix::is_embedding;
 use super::{FileType, Recipe, ternary};
-use crate::error::{Error, Result};
-use crate::output::{Plan, Planned};
-use crate::quant::TensorType as T;
+use crate::common::error::{Error, Result};
+use crate::common::setting::Setting;
+use crate::gguf::TensorType as T;
 use crate::source::Source;
+use crate::write::{Plan, Planned};
 
 /// BF16 if the first 16-bit matrix is, else F16.
 pub(crate) fn natural_type(source: &Source) -> FileType {
-    let first = source.tensors.iter().find(|tensor| tensor.shape.len() >= 2 && matches!(tensor.ty, T::F16 | T::BF16));
-    if first.is_some_and(|tensor| tensor.ty == T::BF16) { FileType::BF16 } else { FileType::F16 }
+    let first = source
+        .tensors
+        .iter()
+        .find(|tensor| tensor.shape.len() >= 2 && matches!(tensor.ty, T::F16 | T::BF16));
+    if first.is_some_and(|tensor| tensor.ty == T::BF16) {
+        FileType::BF16
+    } else {
+        FileType::F16
+    }
 }
 
 fn choose(tensor: &Planned, base: T) -> (T, Choice) {
@@ -29,15 +37,30 @@ fn choose(tensor: &Planned, base: T) -> (T, Choice) {
     } else {
         (T::F16, "base type", Some(base))
     };
-    (ty, Choice { rule: rule.into(), instead_of })
+    (
+        ty,
+        Choice {
+            rule: rule.into(),
+            is_explicit: false,
+            instead_of,
+        },
+    )
 }
 
 pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> Result<Recipe> {
-    let Some((id, base)) = file_type.id_and_base().filter(|_| source.tensors.iter().all(|tensor| tensor.ty.is_float()))
+    let Some((id, base)) = file_type
+        .id_and_base()
+        .filter(|_| source.tensors.iter().all(|tensor| tensor.ty.is_float()))
     else {
-        return Err(Error::file(&source.path, "it is already quantized; use `ggmill quantize --allow-requantize`"));
+        return Err(Error::file(
+            &source.path,
+            format!("it is already quantized; use {}", Setting::Requantize),
+        ));
     };
-    let mut plan = Plan { checks_copies: true, ..Plan::copy_of(source) };
+    let mut plan = Plan {
+        checks_copies: true,
+        ..Plan::copy_of(source)
+    };
     plan.metadata.set(FileType::KEY, id);
     plan.metadata.set("general.quantization_version", 2u32);
     let mut choices = Vec::new();
@@ -49,5 +72,9 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
     if !force {
         ternary::check(&plan.tensors)?;
     }
-    Ok(Recipe { plan, choices, repacked: None })
+    Ok(Recipe {
+        plan,
+        choices,
+        repacked: None,
+    })
 }

@@ -3,7 +3,7 @@
 use super::FileType as F;
 use crate::arch::{Keys, layer_of};
 use crate::gguf::Metadata;
-use crate::quant::TensorType as T;
+use crate::gguf::TensorType as T;
 use crate::source::Tensor;
 
 /// Tensors that are small and sensitive, or that llama.cpp uses in operations that take no quantized type.
@@ -32,13 +32,35 @@ const KEPT: &[&str] = &[
     "a.rvq.codebook",
     "mm.a.code_embd",
 ];
-const KEPT_PREFIXES: &[&str] = &["position_embd.weight", "token_types.weight", "a.conv1d.", "a.gen.wav.quant."];
-const KEPT_TIME_MIXES: &[&str] =
-    &["first", "w0", "w1", "w2", "v0", "v1", "v2", "a0", "a1", "a2", "g1", "g2", "decay_w1", "decay_w2", "lerp_fused"];
+const KEPT_PREFIXES: &[&str] = &[
+    "position_embd.weight",
+    "token_types.weight",
+    "a.conv1d.",
+    "a.gen.wav.quant.",
+];
+const KEPT_TIME_MIXES: &[&str] = &[
+    "first",
+    "w0",
+    "w1",
+    "w2",
+    "v0",
+    "v1",
+    "v2",
+    "a0",
+    "a1",
+    "a2",
+    "g1",
+    "g2",
+    "decay_w1",
+    "decay_w2",
+    "lerp_fused",
+];
 
 pub(super) fn is_quantizable(tensor: &Tensor) -> bool {
     let name = &tensor.name;
-    let time_mix = name.split_once("time_mix_").and_then(|(_, rest)| rest.strip_suffix(".weight"));
+    let time_mix = name
+        .split_once("time_mix_")
+        .and_then(|(_, rest)| rest.strip_suffix(".weight"));
     tensor.trimmed_shape().len() >= 2
         && name.ends_with("weight")
         && !KEPT.iter().any(|part| name.contains(part))
@@ -51,21 +73,22 @@ pub(super) fn is_embedding(name: &str) -> bool {
 }
 
 fn is_value_matrix(name: &str) -> bool {
-    ["attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight"]
-        .iter()
-        .any(|part| name.contains(part))
+    [
+        "attn_v.weight",
+        "attn_qkv.weight",
+        "attn_qkv_gate.weight",
+        "attn_kv_b.weight",
+    ]
+    .iter()
+    .any(|part| name.contains(part))
 }
 
 /// What stands in for `ty` in rows that its blocks do not divide.
 pub(super) fn fallback(ty: T, row_len: usize) -> T {
-    let smaller_blocks = match ty {
-        T::Q4_K => T::Q5_0,
-        T::Q5_K => T::Q5_1,
-        T::Q6_K => T::Q8_0,
-        T::TQ2_0 => T::Q4_0,
-        _ => T::F16,
-    };
-    if smaller_blocks.fits(row_len) { smaller_blocks } else { T::F16 }
+    let substitute = ty.encoder().and_then(|encoder| encoder.substitute.parse::<T>().ok());
+    substitute
+        .filter(|substitute| substitute.fits(row_len))
+        .unwrap_or(T::F16)
 }
 
 /// The first and last eighth of the layers, and every third one between.
@@ -92,7 +115,12 @@ pub(super) struct Mix {
 impl Mix {
     pub fn new(file_type: F, base: T, metadata: &Metadata, names: &[&str], has_imatrix: bool) -> Result<Self, String> {
         let keys = Keys::new(metadata)?;
-        let first_layer = |key| keys.per_layer::<usize>(key).ok().flatten().and_then(|layers| layers.first().copied());
+        let first_layer = |key| {
+            keys.per_layer::<usize>(key)
+                .ok()
+                .flatten()
+                .and_then(|layers| layers.first().copied())
+        };
         let layers = keys.optional("block_count")?.unwrap_or(0);
         let heads = first_layer("attention.head_count").unwrap_or(0);
         let kv_heads = first_layer("attention.head_count_kv").unwrap_or(heads);
@@ -102,8 +130,10 @@ impl Mix {
             tied: !names.contains(&"output.weight"),
             has_imatrix,
             is_falcon: keys.architecture == "falcon",
-            is_70b: matches!((&*keys.architecture, layers), ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68))
-                || (keys.architecture == "llama" && layers == 80 && kv_heads != heads),
+            is_70b: matches!(
+                (&*keys.architecture, layers),
+                ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68)
+            ) || (keys.architecture == "llama" && layers == 80 && kv_heads != heads),
             layers,
             experts: keys.optional("expert_count")?.unwrap_or(0),
             heads_per_kv_head: heads.checked_div(kv_heads).unwrap_or(0),
@@ -127,11 +157,21 @@ impl Mix {
             (T::Q4_K, "mix: embedding")
         } else if is_value_matrix(name) {
             self.values_seen += 1;
-            (if eight_experts { T::Q8_0 } else { self.value_type(self.values_seen - 1) }, "mix: attention values")
+            (
+                if eight_experts {
+                    T::Q8_0
+                } else {
+                    self.value_type(self.values_seen - 1)
+                },
+                "mix: attention values",
+            )
         } else if name.contains("ffn_down") {
             self.downs_seen += 1;
             let numbered = layer_of(name).filter(|_| self.experts > 1).map(|(layer, _)| layer);
-            (self.down_type(numbered.unwrap_or(self.downs_seen - 1)), "mix: feed-forward output")
+            (
+                self.down_type(numbered.unwrap_or(self.downs_seen - 1)),
+                "mix: feed-forward output",
+            )
         } else if eight_experts && name.contains("attn_k.weight") {
             (T::Q8_0, "mix: eight experts")
         } else if eight_experts
@@ -157,7 +197,8 @@ impl Mix {
     }
 
     fn down_type(&self, layer: usize) -> T {
-        let (early, more) = (layer < self.layers / 8, deserves_more(layer, self.layers));
+        let early = layer < self.layers / 8;
+        let more = deserves_more(layer, self.layers);
         match self.file_type {
             F::Q4_K_M if self.is_falcon && layer >= self.layers / 16 && more => T::Q5_K,
             F::Q4_K_M | F::Q5_K_M if more => T::Q6_K,

@@ -1,24 +1,26 @@
 //! Converting and quantizing: a source becomes a GGUF of the types that llama.cpp's tools would choose.
 
+pub(crate) mod calibrate;
 mod chooser;
 mod convert;
-pub(crate) mod imatrix;
+pub(crate) mod importance;
 mod mix;
 pub(crate) mod overrides;
 mod planner;
 mod prune;
+mod samples;
 mod ternary;
 
 use std::path::{Path, PathBuf};
 
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::progress::Progress;
+use crate::gguf::TensorType;
 pub use crate::gguf::file_type::FileType;
-use crate::output::Sharding;
-use crate::progress::Progress;
-use crate::quant::TensorType;
 use crate::source::Source;
+use crate::write::Sharding;
 pub(crate) use convert::{conversion, natural_type};
-pub(crate) use imatrix::Imatrix;
+pub(crate) use importance::Imatrix;
 use overrides::{KeyOverride, TypeRule};
 pub(crate) use planner::Recipe;
 
@@ -72,5 +74,8 @@ impl Options {
 
 /// Writes `source` to `output`, quantized, on the current rayon pool. The file appears whole or not at all.
 pub fn quantize(source: &Source, output: impl AsRef<Path>, options: &Options, progress: &dyn Progress) -> Result<()> {
-    Recipe::new(source, options, progress)?.plan.write(output.as_ref(), "Quantizing", progress).map(drop)
+    Recipe::new(source, options, progress)?
+        .plan
+        .write(output.as_ref(), "Quantizing", progress)
+        .map(drop)
 }

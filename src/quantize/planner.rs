@@ -3,12 +3,14 @@
 use super::chooser::{Choice, Chooser};
 use super::{FileType, Options, prune, ternary};
 use crate::arch::file_order;
-use crate::error::{Error, InFile, Result};
-use crate::output::{Plan, Planned, Sharding};
-use crate::progress::Progress;
-use crate::quant::TensorType;
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::Progress;
+use crate::common::setting::Setting;
+use crate::common::text;
+use crate::gguf::TensorType;
 use crate::source::Source;
-use crate::{repack, runtime, text};
+use crate::write::{Plan, Planned, Sharding};
+use crate::write::{compatibility, repack};
 
 /// A plan, with a choice for each of its tensors.
 pub(crate) struct Recipe {
@@ -20,19 +22,37 @@ pub(crate) struct Recipe {
 
 impl Recipe {
     pub fn new(source: &Source, options: &Options, progress: &dyn Progress) -> Result<Self> {
-        if let Some((_, layout)) =
-            options.file_type.id_and_base().filter(|(_, base)| base.is_interleaved() && !options.for_arclight)
+        if let Some((_, layout)) = options
+            .file_type
+            .id_and_base()
+            .filter(|(_, base)| base.is_interleaved() && !options.for_arclight)
         {
-            let mut recipe = Self::new(source, &Options { file_type: FileType::Q4_0, ..options.clone() }, progress)?;
+            let mut recipe = Self::new(
+                source,
+                &Options {
+                    file_type: FileType::Q4_0,
+                    ..options.clone()
+                },
+                progress,
+            )?;
             recipe.repacked = Some((layout, repack::arrange(&mut recipe.plan, layout)));
             return Ok(recipe);
         }
-        let mut plan = Plan { checks_copies: true, sharding: options.sharding, ..Plan::copy_of(source) };
+        let mut plan = Plan {
+            checks_copies: true,
+            sharding: options.sharding,
+            ..Plan::copy_of(source)
+        };
         if plan.tensors.is_empty() {
             return Err(Error::file(&source.path, "it has no tensors to quantize"));
         }
-        plan.inputs
-            .extend(options.other_inputs.iter().chain(options.imatrix.as_ref().map(|imatrix| &imatrix.path)).cloned());
+        plan.inputs.extend(
+            options
+                .other_inputs
+                .iter()
+                .chain(options.imatrix.as_ref().map(|imatrix| &imatrix.path))
+                .cloned(),
+        );
         if !matches!(options.sharding, Sharding::LikeInput(_)) {
             plan.tensors.sort_by_cached_key(|tensor| file_order(&tensor.name));
         }
@@ -43,81 +63,122 @@ impl Recipe {
         let mut choices = Vec::new();
         for tensor in &mut plan.tensors {
             let (ty, choice) = chooser.choose(tensor);
-            (tensor.ty, tensor.shape) = (ty, tensor.origin.trimmed_shape());
+            tensor.ty = ty;
+            tensor.shape = tensor.origin.trimmed_shape();
             choices.push(choice);
         }
         chooser.account_for_rules(progress).in_file(&source.path)?;
-        pruned_keys.into_iter().for_each(|(key, value)| plan.metadata.set(key, value));
+        pruned_keys
+            .into_iter()
+            .for_each(|(key, value)| plan.metadata.set(key, value));
 
-        let mut recipe = Self { plan, choices, repacked: None };
+        let mut recipe = Self {
+            plan,
+            choices,
+            repacked: None,
+        };
         if options.for_arclight {
             recipe.suit_arclight(options, progress).in_file(&source.path)?;
         }
         recipe.check(source, options)?;
         if let Some(imatrix) = &options.imatrix {
-            imatrix.attach(&mut recipe.plan.tensors, progress).in_file(&imatrix.path)?;
+            imatrix
+                .attach(&mut recipe.plan.tensors, progress)
+                .in_file(&imatrix.path)?;
         }
         Ok(recipe)
     }
 
     /// The tensors whose rows did not fit the type that was chosen for them, with that type.
     pub fn substitutions(&self) -> impl Iterator<Item = (&Planned, TensorType)> {
-        self.plan.tensors.iter().zip(&self.choices).filter_map(|(tensor, choice)| Some((tensor, choice.instead_of?)))
+        self.plan
+            .tensors
+            .iter()
+            .zip(&self.choices)
+            .filter_map(|(tensor, choice)| Some((tensor, choice.instead_of?)))
     }
 
     /// Keeps to what ArcLight loads where that is the mix's choice, and refuses where the user asked for something else.
     fn suit_arclight(&mut self, options: &Options, progress: &dyn Progress) -> Result<(), String> {
         use FileType as F;
         const TYPES: &str = "ArcLight loads only F32, F16, Q4_0, Q8_0 and Q6_K matrices, and no Q8_0 embedding";
-        if !matches!(options.file_type, F::F32 | F::F16 | F::Q4_0 | F::Q8_0 | F::Q6_K | F::COPY) {
-            return Err(format!("{TYPES}, so it cannot run {}; choose Q4_0, Q6_K or Q8_0", options.file_type));
+        if !matches!(
+            options.file_type,
+            F::F32 | F::F16 | F::Q4_0 | F::Q8_0 | F::Q6_K | F::COPY
+        ) {
+            return Err(format!(
+                "{TYPES}, so it cannot run {}; choose Q4_0, Q6_K or Q8_0",
+                options.file_type
+            ));
         }
         if self.plan.sharding != Sharding::OneFile {
             return Err("ArcLight does not load split files".into());
         }
-        runtime::arclight_family(&self.plan.metadata)?.inspect(|note| progress.note(note));
-        self.plan.metadata = runtime::arclight_metadata(&self.plan.metadata)?;
+        compatibility::arclight_family(&self.plan.metadata)?.inspect(|note| progress.note(note));
+        self.plan.metadata = compatibility::arclight_metadata(&self.plan.metadata)?;
         for (tensor, choice) in self.plan.tensors.iter_mut().zip(&mut self.choices) {
-            let ty = runtime::arclight_type(&tensor.name, tensor.ty, tensor.origin.row_len());
-            if ty != tensor.ty && choice.rule.starts_with("--") && choice.rule != "--pure" {
-                return Err(format!("{TYPES}, but {} makes {} {}", choice.rule, tensor.name, tensor.ty));
+            let ty = compatibility::arclight_type(&tensor.name, tensor.ty, tensor.origin.row_len());
+            if ty != tensor.ty && choice.is_explicit {
+                return Err(format!(
+                    "{TYPES}, but {} makes {} {}",
+                    choice.rule, tensor.name, tensor.ty
+                ));
             } else if ty != tensor.ty {
-                (tensor.ty, *choice) = (ty, Choice { rule: "--runtime arclight".into(), instead_of: None });
+                tensor.ty = ty;
+                *choice = Choice {
+                    rule: Setting::ForArcLight.to_string(),
+                    is_explicit: false,
+                    instead_of: None,
+                };
             }
         }
         Ok(())
     }
 
     fn check(&self, source: &Source, options: &Options) -> Result<()> {
-        let requantized =
-            self.plan.tensors.iter().find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_rounded());
+        let requantized = self
+            .plan
+            .tensors
+            .iter()
+            .find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_rounded());
         if let Some(Planned { origin, .. }) = requantized.filter(|_| !options.allow_requantize) {
             return Err(origin.fault(format!(
-                "it is already {}, and rounding twice loses quality; start from the original, or give --allow-requantize",
-                origin.ty
+                "it is already {}, and rounding twice loses quality; start from the original, or give {}",
+                origin.ty,
+                Setting::AllowRequantize
             )));
         }
         if let Some((first, wanted)) = self.substitutions().next().filter(|_| options.strict) {
-            let (count, row_len) = (text::count(self.substitutions().count(), "tensor"), first.origin.row_len());
+            let count = text::count(self.substitutions().count(), "tensor");
+            let row_len = first.origin.row_len();
             let problem = format!(
-                "--strict refuses to substitute the type of {count}; the first, {}, has rows of {row_len}, which {wanted}'s \
+                "{} refuses to substitute the type of {count}; the first, {}, has rows of {row_len}, which {wanted}'s \
                  blocks of {} do not divide, and would become {}",
+                Setting::Strict,
                 first.name,
                 wanted.block_len(),
                 first.ty
             );
             return Err(Error::file(&source.path, problem));
         }
-        if options.force { Ok(()) } else { ternary::check(&self.plan.tensors) }
+        if options.force {
+            Ok(())
+        } else {
+            ternary::check(&self.plan.tensors)
+        }
     }
 }
 
 /// Sets the keys that llama-quantize sets, in its order.
 fn label(plan: &mut Plan, source: &Source, options: &Options) {
-    let id =
-        options.file_type.id_and_base().map(|(id, _)| id).or(source.metadata.optional(FileType::KEY).ok().flatten());
+    let id = options.file_type.id_and_base().map(|(id, _)| id).or(source
+        .metadata
+        .optional(FileType::KEY)
+        .ok()
+        .flatten());
     plan.metadata.set("general.quantization_version", 2u32);
-    plan.metadata.set(FileType::KEY, id.unwrap_or_else(|| guess_file_type(source)));
+    plan.metadata
+        .set(FileType::KEY, id.unwrap_or_else(|| guess_file_type(source)));
     for change in &options.key_overrides {
         plan.metadata.set(&change.key, change.value.clone());
     }
@@ -130,6 +191,9 @@ fn label(plan: &mut Plan, source: &Source, options: &Options) {
 fn guess_file_type(source: &Source) -> u32 {
     const GUESSED: u32 = 1024;
     let count = |ty: &&TensorType| source.tensors.iter().filter(|tensor| tensor.ty == **ty).count();
-    let commonest = TensorType::KNOWN.iter().max_by_key(count).and_then(|&ty| FileType::id_for(ty));
+    let commonest = TensorType::KNOWN
+        .iter()
+        .max_by_key(count)
+        .and_then(|&ty| FileType::id_for(ty));
     commonest.unwrap_or(0) + if source.is_checkpoint { 0 } else { GUESSED }
 }

@@ -2,7 +2,7 @@
 
 use crate::arch::{Keys, layer_of};
 use crate::gguf::Value;
-use crate::output::Plan;
+use crate::write::Plan;
 
 /// Renames the tensors, and returns the keys that change with the number of layers.
 pub(super) fn prune(plan: &mut Plan, dropped: &[usize]) -> Result<Vec<(String, Value)>, String> {
@@ -12,25 +12,38 @@ pub(super) fn prune(plan: &mut Plan, dropped: &[usize]) -> Result<Vec<(String, V
     let keys = Keys::new(&plan.metadata)?;
     let count = keys.layer_count()?;
     if let Some(layer) = dropped.iter().find(|&&layer| layer >= count) {
-        return Err(format!("there is no layer {layer} to prune; the layers are 0 to {}", count - 1));
+        return Err(format!(
+            "there is no layer {layer} to prune; the layers are 0 to {}",
+            count - 1
+        ));
     }
     let kept: Vec<_> = (0..count).filter(|layer| !dropped.contains(layer)).collect();
     if kept.is_empty() {
         return Err("pruning would leave no layer".into());
     }
     plan.tensors.retain_mut(|tensor| {
-        let Some((layer, rest)) = layer_of(&tensor.origin.name) else { return true };
-        kept.binary_search(&layer).map(|new| tensor.name = format!("blk.{new}.{rest}")).is_ok()
+        let Some((layer, rest)) = layer_of(&tensor.origin.name) else {
+            return true;
+        };
+        kept.binary_search(&layer)
+            .map(|new| tensor.name = format!("blk.{new}.{rest}"))
+            .is_ok()
     });
 
     let mut changes = Vec::new();
-    for (key, value) in
-        plan.metadata.iter().filter(|(key, _)| key.starts_with(&keys.full_name("")) && !key.contains(".rope."))
+    for (key, value) in plan
+        .metadata
+        .iter()
+        .filter(|(key, _)| key.starts_with(&keys.full_name("")) && !key.contains(".rope."))
     {
         if let Value::Array(array) = value
             && array.len() == count
         {
-            let entries = array.iter().enumerate().filter(|(layer, _)| kept.contains(layer)).map(|(_, entry)| entry);
+            let entries = array
+                .iter()
+                .enumerate()
+                .filter(|(layer, _)| kept.contains(layer))
+                .map(|(_, entry)| entry);
             changes.push((key.to_owned(), Value::array(array.element, entries)));
         }
     }

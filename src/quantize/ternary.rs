@@ -2,11 +2,12 @@
 
 use rayon::prelude::*;
 
-use crate::error::Result;
-use crate::kernels::Isa;
-use crate::output::Planned;
-use crate::quant::TensorType;
+use crate::common::error::Result;
+use crate::common::setting::Setting;
+use crate::gguf::TensorType;
 use crate::source::Tensor;
+use crate::write::Planned;
+use ggmill_kernels::Isa;
 
 /// Ternary weights lose only the rounding of their scale, at most 0.05%. Ordinary ones lose about 80%.
 const MAX_LOSS: f64 = 0.01;
@@ -14,30 +15,37 @@ const SAMPLED_ROWS: usize = 256;
 
 /// The root mean square of TQ2_0's error over that of the weights, on evenly spread rows.
 fn loss(tensor: &Tensor) -> f64 {
-    let (isa, ty) = (Isa::best(), TensorType::TQ2_0);
-    let (mut bytes, mut rounded) = (vec![0; ty.bytes_for(tensor.row_len())], vec![0.0; tensor.row_len()]);
-    let (mut error, mut total) = (0.0, f64::MIN_POSITIVE);
+    let isa = Isa::best();
+    let ty = TensorType::TQ2_0;
+    let mut bytes = vec![0; ty.bytes_for(tensor.row_len())];
+    let mut rounded = vec![0.0; tensor.row_len()];
+    let mut error = 0.0;
+    let mut total = f64::MIN_POSITIVE;
     for row in (0..tensor.row_count()).step_by(tensor.row_count().div_ceil(SAMPLED_ROWS).max(1)) {
         let values = tensor.values(row..row + 1);
         tensor.release(row..tensor.row_count());
-        isa.encode(ty, &values, None, &mut bytes);
-        isa.decode(ty, &bytes, &mut rounded);
+        ty.encode(&values, None, &mut bytes);
+        ty.decode(&bytes, &mut rounded);
         total += f64::from(isa.dot(&values, &values));
-        error += values.iter().zip(&rounded).map(|(x, y)| f64::from(x - y).powi(2)).sum::<f64>();
+        error += values
+            .iter()
+            .zip(&rounded)
+            .map(|(x, y)| f64::from(x - y).powi(2))
+            .sum::<f64>();
     }
     (error / total).sqrt()
 }
 
 pub(crate) fn check(tensors: &[Planned]) -> Result<()> {
-    let becoming_ternary =
-        tensors.par_iter().filter(|tensor| tensor.ty == TensorType::TQ2_0 && tensor.origin.ty != tensor.ty);
+    let becoming_ternary = tensors
+        .par_iter()
+        .filter(|tensor| tensor.ty == TensorType::TQ2_0 && tensor.origin.ty != tensor.ty);
     let refusal = becoming_ternary.find_map_first(|Planned { origin, .. }| {
         origin.check_readable().err().or_else(|| {
             let loss = Some(loss(origin)).filter(|&loss| loss > MAX_LOSS)?;
             Some(origin.fault(format!(
                 "its weights are not ternary, so TQ2_0 would change them by {:.0}% and the model would write nonsense; choose \
-                 Q4_0 or larger, or give --force",
-                100.0 * loss
+                 Q4_0 or larger, or give {}", 100.0 * loss, Setting::Force
             )))
         })
     });

@@ -5,34 +5,52 @@
 #[cfg(test)]
 mod tests;
 
+use crate::engine::{Model, Session};
 use crate::gguf::Gguf;
+use crate::gguf::TensorType;
 use crate::inspect::{self, Contents, Digests, Findings, Statistics, Summary};
-use crate::model::{Cache, Model};
 use crate::ops::Pool;
-use crate::quant::TensorType;
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
-use crate::repack;
-use crate::runtime::Runtime;
 use crate::source::{Source, shards};
 use crate::tokenizer::{Controls, Tokenizer};
+use crate::write::compatibility::Runtime;
+use crate::write::repack;
 
 fn open(bytes: &[u8]) -> Option<Contents> {
-    Some(Contents { path: "file".into(), shards: vec![Gguf::parse(bytes.to_vec().into()).ok()?], gaps: Vec::new() })
+    Some(Contents {
+        path: "file".into(),
+        shards: vec![Gguf::parse(bytes.to_vec().into()).ok()?],
+        gaps: Vec::new(),
+    })
 }
 
 fn into_source(mut contents: Contents) -> Option<Source> {
-    shards::assemble(contents.shards.pop().filter(|gguf| gguf.check_whole().is_ok())?, vec![contents.path]).ok()
+    shards::assemble(
+        contents.shards.pop().filter(|gguf| gguf.check_whole().is_ok())?,
+        vec![contents.path],
+    )
+    .ok()
 }
 
 /// Reads a GGUF's header, sums it up, and plans a quantized and a repacked copy.
 pub fn plan(bytes: &[u8]) -> bool {
     let Some(contents) = open(bytes) else { return false };
     Summary::new(&contents, None);
-    let Some(source) = into_source(contents) else { return false };
-    let options = Options { allow_requantize: true, ..Options::new(FileType::Q4_K_M) };
+    let Some(source) = into_source(contents) else {
+        return false;
+    };
+    let options = Options {
+        allow_requantize: true,
+        ..Options::new(FileType::Q4_K_M)
+    };
     let quantized = Recipe::new(&source, &options, &()).map(|recipe| recipe.plan);
     let repacked = repack::plan(&source, TensorType::Q4_0_8_8).map(|(plan, _)| plan);
-    [quantized, repacked].iter().flatten().filter(|plan| plan.shards("copy".as_ref()).is_ok()).count() > 0
+    [quantized, repacked]
+        .iter()
+        .flatten()
+        .filter(|plan| plan.shards("copy".as_ref()).is_ok())
+        .count()
+        > 0
 }
 
 /// Does what `inspect`, `check` and `hash` do, which reads every key and every weight.
@@ -43,8 +61,13 @@ pub fn examine(bytes: &[u8]) -> bool {
     if contents.first().check_whole().is_ok() {
         Digests::of(contents.first(), true);
     }
-    let Some(source) = into_source(contents) else { return false };
-    source.tensors.iter().for_each(|tensor| drop((Findings::in_weights(tensor), Statistics::of(tensor))));
+    let Some(source) = into_source(contents) else {
+        return false;
+    };
+    source
+        .tensors
+        .iter()
+        .for_each(|tensor| drop((Findings::in_weights(tensor), Statistics::of(tensor))));
     findings.faults.is_empty()
 }
 
@@ -55,13 +78,19 @@ fn into_model(bytes: &[u8]) -> Option<(Model, Source)> {
 
 /// Loads a GGUF as a model, and runs it on a prompt and one more token.
 pub fn run(bytes: &[u8]) -> bool {
-    let Some((model, source)) = into_model(bytes) else { return false };
-    let Ok(tokenizer) = Tokenizer::new(&source.metadata) else { return false };
+    let Some((model, source)) = into_model(bytes) else {
+        return false;
+    };
+    let Ok(tokenizer) = Tokenizer::new(&source.metadata) else {
+        return false;
+    };
     let tokens = tokenizer.encode_from_start("the <|im_end|>é", Controls::AsTokens);
-    let Ok(mut cache) = Cache::unchecked(&model.blueprint, tokens.len() + 1) else { return false };
+    let Ok(mut session) = Session::for_text(&model.hyperparameters, tokens.len() + 1) else {
+        return false;
+    };
     let pool = Pool::new(1);
     for tokens in [&tokens[..], &[0]] {
-        model.logits(&pool, &model.read(&pool, &mut cache, tokens, tokens.len().min(1)));
+        model.logits(&pool, &model.read(&pool, &mut session, tokens, tokens.len().min(1)));
         tokens.iter().for_each(|&token| drop(tokenizer.piece(token)));
     }
     true

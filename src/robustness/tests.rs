@@ -7,8 +7,13 @@ use crate::toy;
 fn toy_file(family: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     toy::checkpoint::write(&toy::config(family), folder.path()).unwrap();
-    quantize(&Source::open(folder.path(), &()).unwrap(), folder.path().join("toy"), &Options::new(FileType::Q4_0), &())
-        .unwrap();
+    quantize(
+        &Source::open(folder.path(), &()).unwrap(),
+        folder.path().join("toy"),
+        &Options::new(FileType::Q4_0),
+        &(),
+    )
+    .unwrap();
     std::fs::read(folder.path().join("toy")).unwrap()
 }
 
@@ -17,7 +22,15 @@ fn mutated(bytes: &[u8], places: &[usize], random: &mut fastrand::Rng) -> Vec<u8
     let mut bytes = bytes.to_vec();
     for _ in 0..random.u8(1..3) {
         let at = places[random.usize(..places.len())];
-        bytes[at] = [0, 1, 0x7f, 0xff, bytes[at].wrapping_add(1), bytes[at] ^ 0x20, random.u8(..)][random.usize(..7)];
+        bytes[at] = [
+            0,
+            1,
+            0x7f,
+            0xff,
+            bytes[at].wrapping_add(1),
+            bytes[at] ^ 0x20,
+            random.u8(..),
+        ][random.usize(..7)];
     }
     bytes
 }
@@ -27,7 +40,11 @@ fn mutated(bytes: &[u8], places: &[usize], random: &mut fastrand::Rng) -> Vec<u8
 fn within_memory(job: fn(&[u8]) -> bool, bytes: &[u8]) -> bool {
     let mut accepted = false;
     let peak = allocation_counter::measure(|| accepted = job(bytes)).bytes_max;
-    assert!(peak <= 8 * bytes.len() as u64 + (4 << 20), "{peak} bytes for a file of {}", bytes.len());
+    assert!(
+        peak <= 8 * bytes.len() as u64 + (4 << 20),
+        "{peak} bytes for a file of {}",
+        bytes.len()
+    );
     accepted
 }
 
@@ -38,12 +55,22 @@ fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
         let bytes = toy_file(family);
         let gguf = Gguf::parse(bytes.clone().into()).unwrap();
         let header_len = gguf.tensors[0].offset as usize;
-        assert!((0..header_len).all(|len| [plan, examine, run].iter().all(|&job| !within_memory(job, &bytes[..len]))));
+        assert!((0..header_len).all(|len| {
+            [plan, examine, run]
+                .iter()
+                .all(|&job| !within_memory(job, &bytes[..len]))
+        }));
 
         // The start of each record, rather than the long lists of tokens.
-        let starts = gguf.key_offsets.iter().copied().chain(gguf.tensors.iter().map(|tensor| tensor.record_offset));
+        let starts = gguf
+            .key_offsets
+            .iter()
+            .copied()
+            .chain(gguf.tensors.iter().map(|tensor| tensor.record_offset));
         let places = Vec::from_iter((0..24).chain(starts.flat_map(|start| start..header_len.min(start + 64))));
-        let (mut planned, mut loaded, mut ran) = (0, 0, 0);
+        let mut planned = 0;
+        let mut loaded = 0;
+        let mut ran = 0;
         for case in 0..25_000 {
             let mutant = mutated(&bytes, &places, &mut random);
             planned += usize::from(within_memory(plan, &mutant));
@@ -65,7 +92,9 @@ fn a_damaged_imatrix_does_no_harm() {
     for form in ["gguf", "dat"] {
         let bytes = std::fs::read(format!("testdata/golden/wide.imatrix.{form}")).unwrap();
         let places = Vec::from_iter((0..60).chain(0..1500));
-        let refused = (0..2000).filter(|_| !within_memory(imatrix, &mutated(&bytes, &places, &mut random))).count();
+        let refused = (0..2000)
+            .filter(|_| !within_memory(imatrix, &mutated(&bytes, &places, &mut random)))
+            .count();
         assert!((1..2000).contains(&refused));
     }
 }

@@ -9,9 +9,9 @@ mod tensor;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
+use crate::common::error::{Error, Result};
+use crate::common::progress::Progress;
 use crate::gguf::Metadata;
-use crate::progress::Progress;
 pub(crate) use tensor::Tensor;
 
 /// A model that jobs can read. Opening one reads its headers, but none of its weights.
@@ -28,7 +28,9 @@ pub struct Source {
 
 impl std::fmt::Debug for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Source").field("path", &self.path).finish_non_exhaustive()
+        f.debug_struct("Source")
+            .field("path", &self.path)
+            .finish_non_exhaustive()
     }
 }
 
@@ -39,14 +41,17 @@ impl Source {
         Self::open_with(path.as_ref(), None, progress)
     }
 
-    /// `splitter` names the pre-tokenizer of a checkpoint whose own is not recognised.
-    pub(crate) fn open_with(path: &Path, splitter: Option<&str>, progress: &dyn Progress) -> Result<Self> {
+    /// `pre_tokenizer` names the pre-tokenizer of a checkpoint whose own is not recognised.
+    pub(crate) fn open_with(path: &Path, pre_tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Self> {
         if path.is_dir() {
-            checkpoint::open(path, path, splitter, progress)
+            checkpoint::open(path, path, pre_tokenizer, progress)
         } else if let Some(name) = hub::name_in(path) {
-            checkpoint::open(&hub::snapshot(name, progress)?, path, splitter, progress)
+            checkpoint::open(&hub::snapshot(name, progress)?, path, pre_tokenizer, progress)
         } else if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            Err(Error::file(path, "not a GGUF file; for a checkpoint, give the folder that holds config.json"))
+            Err(Error::file(
+                path,
+                "not a GGUF file; for a checkpoint, give the folder that holds config.json",
+            ))
         } else {
             shards::open(path)
         }
@@ -61,10 +66,20 @@ impl Source {
         let mut positions = HashMap::new();
         for (position, tensor) in tensors.iter().enumerate() {
             if positions.insert(tensor.name.clone(), position).is_some() {
-                return Err(Error::file(&tensor.file, format!("tensor {} appears twice in the model", tensor.name)));
+                return Err(Error::file(
+                    &tensor.file,
+                    format!("tensor {} appears twice in the model", tensor.name),
+                ));
             }
         }
-        Ok(Self { path: path.into(), metadata, tensors, files, is_checkpoint: false, positions })
+        Ok(Self {
+            path: path.into(),
+            metadata,
+            tensors,
+            files,
+            is_checkpoint: false,
+            positions,
+        })
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
@@ -74,7 +89,10 @@ impl Source {
     /// Lets the memory behind a layer's tensors go; with `None`, behind those of no layer.
     pub(crate) fn release(&self, layer: Option<usize>) {
         let in_layer = |tensor: &&Tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer;
-        self.tensors.iter().filter(in_layer).for_each(|tensor| tensor.release(0..tensor.row_count()));
+        self.tensors
+            .iter()
+            .filter(in_layer)
+            .for_each(|tensor| tensor.release(0..tensor.row_count()));
     }
 
     pub(crate) fn shard_count(&self) -> usize {
@@ -82,7 +100,9 @@ impl Source {
     }
 
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
+        self.tensors
+            .iter()
+            .map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
     }
 
     pub(crate) fn weight_count(&self) -> u64 {
@@ -98,6 +118,10 @@ impl Source {
     }
 
     pub(crate) fn file_bytes(&self) -> u64 {
-        self.files.iter().filter_map(|file| file.metadata().ok()).map(|facts| facts.len()).sum()
+        self.files
+            .iter()
+            .filter_map(|file| file.metadata().ok())
+            .map(|facts| facts.len())
+            .sum()
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Source, Tensor};
-use crate::error::{Error, InFile, Result};
+use crate::common::error::{Error, InFile, Result};
 use crate::gguf::{Gguf, Metadata, split_keys};
 
 /// The name of shard `index`, which counts from 0.
@@ -25,12 +25,26 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
     }
     let index: usize = metadata.required(split_keys::NUMBER)?;
     let suffix = shard_path(Path::new(""), index, count);
-    let Some(prefix) = path.to_str().zip(suffix.to_str()).and_then(|(path, suffix)| path.strip_suffix(suffix)) else {
-        return Err(format!("this is shard {} of {count}, so its name must end in {}", index + 1, suffix.display()));
+    let Some(prefix) = path
+        .to_str()
+        .zip(suffix.to_str())
+        .and_then(|(path, suffix)| path.strip_suffix(suffix))
+    else {
+        return Err(format!(
+            "this is shard {} of {count}, so its name must end in {}",
+            index + 1,
+            suffix.display()
+        ));
     };
-    let paths: Vec<_> = (0..count).map(|index| shard_path(Path::new(prefix), index, count)).collect();
+    let paths: Vec<_> = (0..count)
+        .map(|index| shard_path(Path::new(prefix), index, count))
+        .collect();
     if index != 0 {
-        return Err(format!("this is shard {} of {count}; give the first, {}", index + 1, paths[0].display()));
+        return Err(format!(
+            "this is shard {} of {count}; give the first, {}",
+            index + 1,
+            paths[0].display()
+        ));
     }
     Ok(paths)
 }
@@ -49,7 +63,10 @@ pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
         let shard = Gguf::open(file)?;
         let number: usize = shard.metadata.required(split_keys::NUMBER).in_file(file)?;
         if number != index {
-            return Err(Error::file(file, format!("named as shard {}, but it holds shard {}", index + 1, number + 1)));
+            return Err(Error::file(
+                file,
+                format!("named as shard {}, but it holds shard {}", index + 1, number + 1),
+            ));
         }
         tensors.extend(tensors_of(&shard, file, index));
     }
@@ -67,7 +84,9 @@ pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
 
 fn tensors_of(gguf: &Gguf, path: &Path, shard: usize) -> Vec<Tensor> {
     let file = Arc::<Path>::from(path);
-    let tensors =
-        gguf.tensors.iter().map(|info| Tensor::new(&info.name, &info.shape, info.ty, gguf.data(info), file.clone()));
+    let tensors = gguf
+        .tensors
+        .iter()
+        .map(|info| Tensor::new(&info.name, &info.shape, info.ty, gguf.data(info), file.clone()));
     tensors.map(|tensor| Tensor { shard, ..tensor }).collect()
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::checkpoint::fp8::Fp8;
 use crate::arch::without_trailing_ones;
-use crate::bytes::Bytes;
-use crate::error::{Error, Result};
-use crate::kernels::Isa;
-use crate::quant::{self, TensorType};
-use crate::ranges;
+use crate::common::error::{Error, Result};
+use crate::sys::bytes::Bytes;
+
+use crate::common::ranges;
+use crate::gguf::TensorType;
 
 #[derive(Clone)]
 pub(super) enum Encoding {
@@ -31,12 +31,15 @@ impl Part {
             Encoding::Plain(ty) => (ty.bytes_for(row_len), Encoding::Plain(*ty)),
             Encoding::Fp8(scales) => (row_len, Encoding::Fp8(scales.skip_rows(rows.start))),
         };
-        Self { bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes), encoding }
+        Self {
+            bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes),
+            encoding,
+        }
     }
 
     pub fn decode(&self, values: &mut [f32]) {
         match &self.encoding {
-            Encoding::Plain(ty) => Isa::best().decode(*ty, &self.bytes, values),
+            Encoding::Plain(ty) => ty.decode(&self.bytes, values),
             Encoding::Fp8(scales) => scales.decode(&self.bytes, values),
         }
     }
@@ -60,12 +63,29 @@ pub(crate) struct Tensor {
 
 impl Tensor {
     pub fn new(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, file: Arc<Path>) -> Self {
-        let parts = vec![Part { bytes, encoding: Encoding::Plain(ty) }];
-        Self { name: name.into(), shape: shape.into(), ty, file, shard: 0, parts, reordered_head: None }
+        let parts = vec![Part {
+            bytes,
+            encoding: Encoding::Plain(ty),
+        }];
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            ty,
+            file,
+            shard: 0,
+            parts,
+            reordered_head: None,
+        }
     }
 
     pub fn from_values(name: &str, shape: &[usize], values: &[f32], file: Arc<Path>) -> Self {
-        Self::new(name, shape, TensorType::F32, bytemuck::cast_slice(values).to_vec().into(), file)
+        Self::new(
+            name,
+            shape,
+            TensorType::F32,
+            bytemuck::cast_slice(values).to_vec().into(),
+            file,
+        )
     }
 
     pub fn row_len(&self) -> usize {
@@ -112,7 +132,7 @@ impl Tensor {
     }
 
     pub fn check_readable(&self) -> Result<()> {
-        if quant::is_readable(self.ty.plain()) {
+        if self.ty.is_readable() {
             Ok(())
         } else {
             Err(self.fault(format!("ggmill cannot decode the type {}", self.ty)))
@@ -133,7 +153,8 @@ impl Tensor {
 
     /// `rows` as runs that lie together in a file.
     fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = (Part, usize)> {
-        let (part_rows, mut next) = (self.row_count() / self.parts.len(), rows.start);
+        let part_rows = self.row_count() / self.parts.len();
+        let mut next = rows.start;
         std::iter::from_fn(move || {
             if next == rows.end {
                 return None;
@@ -143,18 +164,24 @@ impl Tensor {
                 None => (next, (rows.end - next).min(part_rows - next % part_rows)),
             };
             next += len;
-            Some((self.parts[start / part_rows].rows(start % part_rows..start % part_rows + len, self.row_len()), len))
+            Some((
+                self.parts[start / part_rows].rows(start % part_rows..start % part_rows + len, self.row_len()),
+                len,
+            ))
         })
     }
 
     /// The tensor's type must be readable.
     pub fn decode_rows(&self, rows: Range<usize>, values: &mut [f32]) {
         if self.ty.is_interleaved() {
-            return Isa::best().decode(self.ty.plain(), &self.plain_rows(rows), values);
+            return self.ty.plain().decode(&self.plain_rows(rows), values);
         }
         let mut rest = values;
         for (run, len) in self.runs(rows) {
-            run.decode(rest.split_off_mut(..len * self.row_len()).expect("there is room for all rows"));
+            run.decode(
+                rest.split_off_mut(..len * self.row_len())
+                    .expect("there is room for all rows"),
+            );
         }
     }
 
@@ -176,7 +203,10 @@ impl Tensor {
     /// All rows, in runs of bounded size that split no interleaved record.
     pub fn runs_of_rows(&self) -> impl Iterator<Item = Range<usize>> {
         let rows = if self.row_len() == 0 { 0 } else { self.row_count() };
-        ranges::cut(0..rows, ((1 << 18) / self.row_len().max(1) + 1).next_multiple_of(self.ty.interleaved_rows()))
+        ranges::cut(
+            0..rows,
+            ((1 << 18) / self.row_len().max(1) + 1).next_multiple_of(self.ty.interleaved_rows()),
+        )
     }
 
     /// `rows` in the tensor's own type, with no copy where the file allows.
@@ -185,7 +215,7 @@ impl Tensor {
             Some((run, len)) if len == rows.len() && self.needs_no_conversion(&run) => run.bytes,
             _ => {
                 let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
-                Isa::best().encode(self.ty, &self.values(rows.clone()), None, &mut bytes);
+                self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
                 self.release(rows);
                 bytes.into()
             }
@@ -197,11 +227,12 @@ impl Tensor {
         if !self.ty.is_interleaved() {
             return self.encoded_rows(rows);
         }
-        let (together, row_bytes) = (self.ty.interleaved_rows(), self.ty.bytes_for(self.row_len()));
+        let together = self.ty.interleaved_rows();
+        let row_bytes = self.ty.bytes_for(self.row_len());
         let first = rows.start / together * together;
         let records = self.encoded_rows(first..rows.end.next_multiple_of(together));
         let mut plain = vec![0; records.len()];
-        quant::deinterleave(self.ty, self.row_len(), &records, &mut plain);
+        self.ty.layout().deinterleave(self.row_len(), &records, &mut plain);
         Bytes::from(plain).slice((rows.start - first) * row_bytes..(rows.end - first) * row_bytes)
     }
 
@@ -209,7 +240,10 @@ impl Tensor {
     pub fn release(&self, rows: Range<usize>) {
         match self.reordered_head {
             Some(head) => self.parts[0]
-                .rows(rows.start / head * head..rows.end.next_multiple_of(head), self.row_len())
+                .rows(
+                    rows.start / head * head..rows.end.next_multiple_of(head),
+                    self.row_len(),
+                )
                 .bytes
                 .release(),
             None => self.runs(rows).for_each(|(run, _)| run.bytes.release()),

@@ -25,7 +25,11 @@ pub(super) struct Merger {
 /// Maps scores to ranks, so that a higher score has a lower rank.
 pub(super) fn rank_of_score(score: f32) -> u32 {
     let bits = (score + 0.0).to_bits();
-    if score < 0.0 { bits } else { i32::MAX as u32 - (bits & i32::MAX as u32) }
+    if score < 0.0 {
+        bits
+    } else {
+        i32::MAX as u32 - (bits & i32::MAX as u32)
+    }
 }
 
 impl Merger {
@@ -47,8 +51,13 @@ impl Merger {
         }
 
         let candidate = |symbols: &[Symbol], start: usize| {
-            let (left, right) = (symbols[start], symbols[symbols[start].end]);
-            let (rank, id) = join(left.id, right.id, text.get(start..right.end).filter(|_| right.end != 0)?)?;
+            let left = symbols[start];
+            let right = symbols[symbols[start].end];
+            let (rank, id) = join(
+                left.id,
+                right.id,
+                text.get(start..right.end).filter(|_| right.end != 0)?,
+            )?;
             Some(Reverse((rank, start, right.end, id)))
         };
         candidates.extend(text.char_indices().filter_map(|(start, _)| candidate(symbols, start)));
@@ -57,7 +66,8 @@ impl Merger {
             if middle == 0 || symbols[middle].end != end {
                 continue; // One of the two has since merged with another neighbour.
             }
-            (symbols[start].end, symbols[start].id) = (end, Some(id));
+            symbols[start].end = end;
+            symbols[start].id = Some(id);
             symbols[middle].end = 0;
             symbols[end].previous = start;
             candidates.extend(candidate(symbols, start));
@@ -69,7 +79,11 @@ impl Merger {
         for (start, symbol) in symbols.iter().enumerate().filter(|(_, symbol)| symbol.end != 0) {
             match symbol.id {
                 Some(id) => tokens.push(id),
-                None => tokens.extend(text[start..symbol.end].bytes().filter_map(|byte| vocabulary.byte_token(byte))),
+                None => tokens.extend(
+                    text[start..symbol.end]
+                        .bytes()
+                        .filter_map(|byte| vocabulary.byte_token(byte)),
+                ),
             }
         }
     }

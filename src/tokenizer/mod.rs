@@ -2,18 +2,18 @@
 
 pub(crate) mod alphabet;
 mod merge;
-pub(crate) mod splitter;
-mod template;
+pub(crate) mod pre_tokenizer;
+
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod vocabulary;
 
 use rustc_hash::FxHashMap;
 
 use crate::gguf::Metadata;
 use merge::Merger;
-use splitter::Splitter;
-pub(crate) use template::{ChatTemplate, Message};
+use pre_tokenizer::PreTokenizer;
+
 pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary};
 
 pub(crate) type Token = u32;
@@ -36,7 +36,7 @@ type Merges = FxHashMap<(Token, Token), (u32, Token)>;
 /// The scheme that a file names, before its tables are read.
 enum Named {
     SentencePiece,
-    BytePairs(&'static splitter::Rule),
+    BytePairs(&'static pre_tokenizer::Rule),
     CharacterPairs,
 }
 
@@ -46,11 +46,13 @@ impl Named {
         Ok(match metadata.required::<String>("tokenizer.ggml.model")?.as_str() {
             "llama" => Ok(Self::SentencePiece),
             "gpt2" => {
-                let splitter: Option<String> = metadata.optional("tokenizer.ggml.pre")?;
-                splitter::Rule::named(splitter.as_deref().unwrap_or("default")).map(Self::BytePairs)
+                let pre_tokenizer: Option<String> = metadata.optional("tokenizer.ggml.pre")?;
+                pre_tokenizer::Rule::named(pre_tokenizer.as_deref().unwrap_or("default")).map(Self::BytePairs)
             }
             "gemma4" => Ok(Self::CharacterPairs),
-            other => Err(format!("the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4")),
+            other => Err(format!(
+                "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4"
+            )),
         })
     }
 }
@@ -59,9 +61,15 @@ enum Scheme {
     /// Joins the neighbours whose union has the best score.
     SentencePiece { scores: Vec<f32>, space_prefix: bool },
     /// Joins by rank, over GPT-2's alphabet of bytes.
-    BytePairs { merges: Merges, splitter: Splitter },
+    BytePairs {
+        merges: Merges,
+        pre_tokenizer: PreTokenizer,
+    },
     /// Joins by rank, over characters, with SentencePiece's spaces and byte tokens.
-    CharacterPairs { merges: Merges, splitter: Splitter },
+    CharacterPairs {
+        merges: Merges,
+        pre_tokenizer: PreTokenizer,
+    },
 }
 
 pub(crate) struct Tokenizer {
@@ -90,13 +98,16 @@ impl Tokenizer {
             }
             Named::BytePairs(rule) => {
                 vocabulary.adds_bos.get_or_insert(rule.adds_bos);
-                Scheme::BytePairs { merges: vocabulary.read_merges(metadata)?, splitter: Splitter::new(rule) }
+                Scheme::BytePairs {
+                    merges: vocabulary.read_merges(metadata)?,
+                    pre_tokenizer: PreTokenizer::new(rule),
+                }
             }
             Named::CharacterPairs => {
                 vocabulary.adds_bos = Some(true);
                 Scheme::CharacterPairs {
                     merges: vocabulary.read_merges(metadata)?,
-                    splitter: Splitter::new(&splitter::LINES),
+                    pre_tokenizer: PreTokenizer::new(&pre_tokenizer::LINES),
                 }
             }
         };
@@ -105,7 +116,11 @@ impl Tokenizer {
             .filter(|&id| !vocabulary.text(id).is_empty())
             .collect();
         specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
-        Ok(Self { vocabulary, scheme, specials })
+        Ok(Self {
+            vocabulary,
+            scheme,
+            specials,
+        })
     }
 
     /// Why a vocabulary that may well be sound cannot be used here, if that is so.
@@ -128,7 +143,8 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, controls: Controls) -> Vec<Token> {
-        let (mut tokens, mut merger) = (Vec::new(), Merger::default());
+        let mut tokens = Vec::new();
+        let mut merger = Merger::default();
         for fragment in self.cut_out_specials(text, controls) {
             match fragment {
                 Fragment::Special(id) => tokens.push(id),
@@ -151,7 +167,10 @@ impl Tokenizer {
             }
             Fragment::Special(id) => format!("{SHIELD}{id}{SHIELD}"),
         };
-        self.cut_out_specials(&text, Controls::AsTokens).into_iter().map(shielded).collect()
+        self.cut_out_specials(&text, Controls::AsTokens)
+            .into_iter()
+            .map(shielded)
+            .collect()
     }
 
     fn unshield(&self, text: &str) -> String {
@@ -178,7 +197,9 @@ impl Tokenizer {
                     continue;
                 };
                 fragments.extend(
-                    text.split(spelling).flat_map(|part| [Fragment::Special(id), Fragment::Text(part)]).skip(1),
+                    text.split(spelling)
+                        .flat_map(|part| [Fragment::Special(id), Fragment::Text(part)])
+                        .skip(1),
                 );
             }
         }
@@ -190,16 +211,25 @@ impl Tokenizer {
         let vocabulary = &self.vocabulary;
         let mut by_rank = |piece: &str, merges: &Merges, whole_first: bool| match vocabulary.id(piece) {
             Some(id) if whole_first => tokens.push(id),
-            _ => merger.merge(piece, vocabulary, |left, right, _| merges.get(&(left?, right?)).copied(), tokens),
+            _ => merger.merge(
+                piece,
+                vocabulary,
+                |left, right, _| merges.get(&(left?, right?)).copied(),
+                tokens,
+            ),
         };
         match &self.scheme {
-            Scheme::BytePairs { merges, splitter } => {
-                for piece in splitter.split(text) {
-                    by_rank(&alphabet::spell(piece.as_bytes()), merges, splitter.whole_piece_first);
+            Scheme::BytePairs { merges, pre_tokenizer } => {
+                for piece in pre_tokenizer.split(text) {
+                    by_rank(
+                        &alphabet::spell(piece.as_bytes()),
+                        merges,
+                        pre_tokenizer.whole_piece_first,
+                    );
                 }
             }
-            Scheme::CharacterPairs { merges, splitter } => {
-                for piece in splitter.split(&text.replace(' ', SPACE_MARK)) {
+            Scheme::CharacterPairs { merges, pre_tokenizer } => {
+                for piece in pre_tokenizer.split(&text.replace(' ', SPACE_MARK)) {
                     by_rank(piece, merges, piece.starts_with('\n'));
                 }
             }

@@ -20,13 +20,26 @@ pub(crate) enum Kind {
 
 impl Kind {
     pub fn from_id(id: u32) -> Self {
-        let kinds = [Self::Normal, Self::Unknown, Self::Control, Self::UserDefined, Self::Byte];
-        kinds.into_iter().find(|&kind| kind as u32 == id).unwrap_or(Self::Unused)
+        let kinds = [
+            Self::Normal,
+            Self::Unknown,
+            Self::Control,
+            Self::UserDefined,
+            Self::Byte,
+        ];
+        kinds
+            .into_iter()
+            .find(|&kind| kind as u32 == id)
+            .unwrap_or(Self::Unused)
     }
 
     /// The kind of a token that nothing marks as special.
     pub fn of_plain(text: &str) -> Self {
-        if byte_of_token(text).is_some() { Self::Byte } else { Self::Normal }
+        if byte_of_token(text).is_some() {
+            Self::Byte
+        } else {
+            Self::Normal
+        }
     }
 }
 
@@ -53,7 +66,13 @@ pub(crate) const END_TEXTS: &[&str] = &[
 
 /// The byte that a token such as `<0x0A>` stands for.
 pub(super) fn byte_of_token(text: &str) -> Option<u8> {
-    u8::from_str_radix(text.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?, 16).ok()
+    u8::from_str_radix(
+        text.strip_prefix("<0x")?
+            .strip_suffix('>')
+            .filter(|digits| digits.len() == 2)?,
+        16,
+    )
+    .ok()
 }
 
 pub(crate) struct Vocabulary {
@@ -72,29 +91,57 @@ impl Vocabulary {
         let texts: Vec<Arc<str>> = texts.into_iter().map(Arc::from).collect();
         let mut kinds = match metadata.optional::<Vec<u32>>("tokenizer.ggml.token_type")? {
             Some(kinds) if kinds.len() == texts.len() => kinds.into_iter().map(Kind::from_id).collect(),
-            Some(kinds) => return Err(format!("there are {} token types for {} tokens", kinds.len(), texts.len())),
+            Some(kinds) => {
+                return Err(format!(
+                    "there are {} token types for {} tokens",
+                    kinds.len(),
+                    texts.len()
+                ));
+            }
             None => vec![Kind::Normal; texts.len()],
         };
         let ids: FxHashMap<_, _> = texts.iter().cloned().zip(0..).collect();
         let role = |role: &str| match metadata.optional::<Token>(&format!("tokenizer.ggml.{role}_token_id"))? {
-            Some(id) if id as usize >= texts.len() => {
-                Err(format!("tokenizer.ggml.{role}_token_id is {id}, but there are only {} tokens", texts.len()))
-            }
+            Some(id) if id as usize >= texts.len() => Err(format!(
+                "tokenizer.ggml.{role}_token_id is {id}, but there are only {} tokens",
+                texts.len()
+            )),
             id => Ok(id),
         };
 
         // Gemma 4 has "</s>" as a tag of HTML.
-        let ordinary = if ids.contains_key("<|tool_response>") { "</s>" } else { "" };
-        let mut ends: Vec<Token> =
-            END_TEXTS.iter().filter(|&&text| text != ordinary).filter_map(|&text| ids.get(text).copied()).collect();
-        for &id in ends.iter().filter(|&&id| kinds[id as usize] != Kind::UserDefined).collect::<Vec<_>>() {
+        let ordinary = if ids.contains_key("<|tool_response>") {
+            "</s>"
+        } else {
+            ""
+        };
+        let mut ends: Vec<Token> = END_TEXTS
+            .iter()
+            .filter(|&&text| text != ordinary)
+            .filter_map(|&text| ids.get(text).copied())
+            .collect();
+        for &id in ends
+            .iter()
+            .filter(|&&id| kinds[id as usize] != Kind::UserDefined)
+            .collect::<Vec<_>>()
+        {
             kinds[id as usize] = Kind::Control;
         }
         for name in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
             ends.extend(role(name)?);
         }
-        let (bos, eos, adds_bos) = (role("bos")?, role("eos")?, metadata.optional("tokenizer.ggml.add_bos_token")?);
-        Ok(Self { texts, kinds, ids, ends, bos, eos, adds_bos })
+        let bos = role("bos")?;
+        let eos = role("eos")?;
+        let adds_bos = metadata.optional("tokenizer.ggml.add_bos_token")?;
+        Ok(Self {
+            texts,
+            kinds,
+            ids,
+            ends,
+            bos,
+            eos,
+            adds_bos,
+        })
     }
 
     /// A merge whose parts or result are not tokens can never show in the output, and is left out.
@@ -105,7 +152,9 @@ impl Vocabulary {
         let mut merges = Merges::default();
         for (merge, rank) in list.iter().zip(0..) {
             let text = merge.as_text().ok_or("key tokenizer.ggml.merges must hold strings")?;
-            let Some((left, right)) = text.split_once(' ') else { continue };
+            let Some((left, right)) = text.split_once(' ') else {
+                continue;
+            };
             if let (Some(pair), Some(id)) = (self.id(left).zip(self.id(right)), self.id(&[left, right].concat())) {
                 merges.entry(pair).or_insert((rank, id));
             }

@@ -20,7 +20,9 @@ fn damage_ratio(sandbox: &Sandbox, flags: &str) -> f64 {
         )
     };
     assert_eq!(layout("calibrated.gguf"), layout("plain.gguf"));
-    let report = sandbox.ok("validate calibrated.gguf plain.gguf --base toy.gguf -c 128 --chunks 8 --json").json();
+    let report = sandbox
+        .ok("validate calibrated.gguf plain.gguf --base toy.gguf -c 128 --chunks 8 --json")
+        .json();
     report["models"][0]["kld_mean"].as_f64().unwrap() / report["models"][1]["kld_mean"].as_f64().unwrap()
 }
 
@@ -32,15 +34,25 @@ fn every_type_comes_closer_than_plain_rounding() {
     );
     for ty in ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"] {
         let ratio = damage_ratio(&sandbox, &format!("{ty} --token-embedding-type f16"));
-        assert!(ratio < 1.0, "{ty}: {ratio}");
+        assert!(ratio < 0.8, "{ty}: {ratio}");
     }
 }
 
 #[test]
 fn every_family_comes_closer_than_plain_rounding() {
-    for family in golden("logits.json").as_object().unwrap().keys().skip(2) {
+    let golden = golden("logits.json");
+    let families = Vec::from_iter(
+        golden
+            .as_object()
+            .unwrap()
+            .keys()
+            .filter(|key| !["tokens", "positions"].contains(&key.as_str())),
+    );
+    assert!(families.len() >= 9);
+    for family in families {
         let ratio = damage_ratio(&Sandbox::with(family, json!({})), "Q4_0 --token-embedding-type f16");
-        assert!(ratio < 1.0, "{family}: {ratio}");
+        // Random weights leave far less to gain than real ones, for which `real_model` has the higher bar.
+        assert!(ratio < 0.9, "{family}: {ratio}");
     }
 }
 
@@ -50,7 +62,9 @@ fn the_same_seed_gives_the_same_bytes_and_is_recorded() {
     sandbox.write("own.txt", "0".repeat(300));
     let calibrate = |flags| {
         assert_mentions(
-            &sandbox.ok(&format!("{QUICK} --calibration-text own.txt toy out.gguf Q4_0 {flags}")).out,
+            &sandbox
+                .ok(&format!("{QUICK} --calibration-text own.txt toy out.gguf Q4_0 {flags}"))
+                .out,
             &["with plain rounding"],
         );
         sandbox.tensors("out.gguf")
@@ -67,11 +81,21 @@ fn the_same_seed_gives_the_same_bytes_and_is_recorded() {
 #[test]
 fn keep_channels_leaves_the_norms_alone() {
     let sandbox = Sandbox::llama();
-    let norms = |file| Vec::from_iter(sandbox.tensors(file).into_iter().filter(|(name, _)| name.contains("norm")));
+    let norms = |file| {
+        Vec::from_iter(
+            sandbox
+                .tensors(file)
+                .into_iter()
+                .filter(|(name, _)| name.contains("norm")),
+        )
+    };
     sandbox.ok(&format!("{QUICK} toy.gguf rescaled.gguf Q4_0"));
     sandbox.ok(&format!("{QUICK} --keep-channels toy.gguf kept.gguf Q4_0"));
     assert!(norms("kept.gguf") == norms("toy.gguf") && norms("rescaled.gguf") != norms("toy.gguf"));
-    assert_eq!(sandbox.key("kept.gguf", "quantize.calibration.rescaled").unwrap(), "false");
+    assert_eq!(
+        sandbox.key("kept.gguf", "quantize.calibration.rescaled").unwrap(),
+        "false"
+    );
 }
 
 #[test]
@@ -89,7 +113,10 @@ fn a_file_that_calibration_did_not_improve_is_not_handed_over() {
     sandbox.ok("quantize --pure toy.gguf rounded.gguf Q4_0");
     sandbox.ok("quantize --allow-requantize rounded.gguf exact.gguf F32");
     sandbox.ok("quantize --pure exact.gguf plain.gguf Q4_0");
-    assert_mentions(&sandbox.ok(&format!("{QUICK} --pure exact.gguf out.gguf Q4_0")).out, &["did not help"]);
+    assert_mentions(
+        &sandbox.ok(&format!("{QUICK} --pure exact.gguf out.gguf Q4_0")).out,
+        &["did not help"],
+    );
     assert!(sandbox.read("out.gguf") == sandbox.read("plain.gguf"));
     sandbox.refuses(1, "quantize --calibrate toy.gguf F16", &["nothing to do"]);
 }
@@ -97,20 +124,31 @@ fn a_file_that_calibration_did_not_improve_is_not_handed_over() {
 #[test]
 fn an_imatrix_has_llama_imatrixs_sums() {
     for name in ["wide", "experts"] {
-        let (toy, file) = (&golden("quantize.json")["toys"][name], format!("{name}.imatrix.gguf"));
+        let toy = &golden("quantize.json")["toys"][name];
+        let file = format!("{name}.imatrix.gguf");
         let sandbox = Sandbox::with(toy["config"].as_str().unwrap(), toy["settings"].clone());
         sandbox.copy_golden(&file);
         sandbox.write("text.txt", include_str!("../../src/evaluate/built_in.txt"));
         sandbox.ok("imatrix -m toy.gguf -f text.txt --chunks 2 -o ours.gguf");
-        let theirs =
-            Vec::from_iter(sandbox.tensors(&file).into_iter().filter(|(name, _)| !name.contains("ffn_gate_inp")));
+        let theirs = Vec::from_iter(
+            sandbox
+                .tensors(&file)
+                .into_iter()
+                .filter(|(name, _)| !name.contains("ffn_gate_inp")),
+        );
         assert_eq!(sandbox.tensors("ours.gguf").len(), theirs.len());
         for ((name, found), (their_name, expected)) in sandbox.tensors("ours.gguf").iter().zip(&theirs) {
             let numbers =
                 |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&number| f32::from_le_bytes(number)));
-            let gap: f32 =
-                numbers(found).iter().zip(numbers(expected)).map(|(found, expected)| (found - expected).abs()).sum();
-            assert!(name == their_name && gap < 0.02 * numbers(expected).iter().sum::<f32>(), "{name}");
+            let gap: f32 = numbers(found)
+                .iter()
+                .zip(numbers(expected))
+                .map(|(found, expected)| (found - expected).abs())
+                .sum();
+            assert!(
+                name == their_name && gap < 0.02 * numbers(expected).iter().sum::<f32>(),
+                "{name}"
+            );
         }
     }
 }

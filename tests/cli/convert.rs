@@ -12,11 +12,16 @@ fn converts_as_before(sandbox: &Sandbox) {
 
 /// Replaces the toy's weights by two shards and their index.
 fn shard(sandbox: &Sandbox) {
-    let (tensors, mut index) = (sandbox.stored(), json!({}));
-    for (tensors, file) in tensors.chunks(tensors.len().div_ceil(2)).zip(["model-1.safetensors", "model-2.safetensors"])
+    let tensors = sandbox.stored();
+    let mut index = json!({});
+    for (tensors, file) in tensors
+        .chunks(tensors.len().div_ceil(2))
+        .zip(["model-1.safetensors", "model-2.safetensors"])
     {
         sandbox.store(&format!("toy/{file}"), tensors);
-        tensors.iter().for_each(|tensor| index["weight_map"][&tensor.0] = json!(file));
+        tensors
+            .iter()
+            .for_each(|tensor| index["weight_map"][&tensor.0] = json!(file));
     }
     sandbox.write("toy/model.safetensors.index.json", index.to_string());
     sandbox.write("toy/model.safetensors", "stale, and not in the index");
@@ -28,7 +33,8 @@ fn shards_follow_the_index_and_a_bad_one_is_named() {
     shard(&sandbox);
     converts_as_before(&sandbox);
 
-    let (second, whole) = ("toy/model-2.safetensors", sandbox.read("toy/model-2.safetensors"));
+    let second = "toy/model-2.safetensors";
+    let whole = sandbox.read("toy/model-2.safetensors");
     for (contents, cause) in [
         (&whole[..whole.len() - 1], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -48,12 +54,24 @@ fn shards_follow_the_index_and_a_bad_one_is_named() {
 #[test]
 fn settings_that_cannot_be_converted_are_refused_by_name() {
     for (key, value, message) in [
-        ("architectures", json!(["NovelForCausalLM"]), "unknown model family \"NovelForCausalLM\""),
-        ("quantization_config", json!({"quant_method": "gptq"}), "quantized with gptq"),
+        (
+            "architectures",
+            json!(["NovelForCausalLM"]),
+            "unknown model family \"NovelForCausalLM\"",
+        ),
+        (
+            "quantization_config",
+            json!({"quant_method": "gptq"}),
+            "quantized with gptq",
+        ),
         ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
         ("hidden_act", json!("relu"), "hidden_act"),
         ("hidden_size", json!("64"), "hidden_size"),
-        ("intermediate_size", json!(128), "the model's settings call for [64, 128]"),
+        (
+            "intermediate_size",
+            json!(128),
+            "the model's settings call for [64, 128]",
+        ),
         ("num_attention_heads", json!(0), "head_count is 0"),
         ("num_key_value_heads", json!(3), "cannot share"),
         ("num_hidden_layers", json!(1_000_000_000), "block_count is 1000000000"),
@@ -66,7 +84,7 @@ fn settings_that_cannot_be_converted_are_refused_by_name() {
 }
 
 #[test]
-fn the_splitter_is_known_by_its_rule_and_can_be_named() {
+fn the_pre_tokenizer_is_known_by_its_rule_and_can_be_named() {
     let sandbox = Sandbox::llama();
     let split_by = |pattern: &str| {
         let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
@@ -83,7 +101,10 @@ fn the_splitter_is_known_by_its_rule_and_can_be_named() {
 
     split_by("[a-m]+");
     sandbox.refuses(1, "convert toy", &["tokenizer.json", "[a-m]+", "--pre-tokenizer"]);
-    assert_mentions(&sandbox.ok("convert toy --pre-tokenizer gpt-2").err, &["other token ids"]);
+    assert_mentions(
+        &sandbox.ok("convert toy --pre-tokenizer gpt-2").err,
+        &["other token ids"],
+    );
 }
 
 #[test]
@@ -110,13 +131,19 @@ fn spare_embedding_rows_are_padded_and_surplus_tokens_refused() {
 
 #[test]
 fn the_tied_flag_is_reconciled_with_the_tensors() {
-    for (tied, head) in
-        [true, false].into_iter().flat_map(|tied| ["absent", "equal", "different"].map(|head| (tied, head)))
+    for (tied, head) in [true, false]
+        .into_iter()
+        .flat_map(|tied| ["absent", "equal", "different"].map(|head| (tied, head)))
     {
         let sandbox = Sandbox::llama();
         sandbox.edit_json("toy/config.json", |config| config["tie_word_embeddings"] = json!(tied));
         sandbox.edit_stored(|tensors| {
-            let embedding = tensors.iter().find(|tensor| tensor.0.contains("embed_tokens")).unwrap().3.clone();
+            let embedding = tensors
+                .iter()
+                .find(|tensor| tensor.0.contains("embed_tokens"))
+                .unwrap()
+                .3
+                .clone();
             tensors.retain(|tensor| tensor.0 != "lm_head.weight" || head != "absent");
             tensors
                 .iter_mut()
@@ -127,8 +154,14 @@ fn the_tied_flag_is_reconciled_with_the_tensors() {
             sandbox.refuses(1, "convert toy", &["lm_head.weight is missing"]);
             continue;
         }
-        assert_eq!(sandbox.ok("convert toy -o out.gguf").err.contains("differs"), (tied, head) == (true, "different"));
-        assert_eq!(sandbox.gguf("out.gguf").tensor_data("output.weight").is_some(), head != "absent");
+        assert_eq!(
+            sandbox.ok("convert toy -o out.gguf").err.contains("differs"),
+            (tied, head) == (true, "different")
+        );
+        assert_eq!(
+            sandbox.gguf("out.gguf").tensor_data("output.weight").is_some(),
+            head != "absent"
+        );
         sandbox.ok("run -m out.gguf -p hi -n 1");
     }
 }
@@ -137,8 +170,9 @@ fn the_tied_flag_is_reconciled_with_the_tensors() {
 fn fp8_weights_keep_their_scales() {
     let sandbox = Sandbox::llama();
     let name = "model.layers.0.self_attn.o_proj.weight";
-    let (codes, numbers, scales) =
-        ([0x38, 0xc4, 0x01, 0x7e], [1.0, -3.0, 1.0 / 512.0, 448.0], [0.5f32, 2.0, 3.0, 0.25]);
+    let codes = [0x38, 0xc4, 0x01, 0x7e];
+    let numbers = [1.0, -3.0, 1.0 / 512.0, 448.0];
+    let scales = [0.5f32, 2.0, 3.0, 0.25];
     sandbox.edit_json("toy/config.json", |config| {
         config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [40, 40]})
     });
@@ -148,19 +182,38 @@ fn fp8_weights_keep_their_scales() {
     });
     sandbox.refuses(1, "convert toy", &[name, "scales are missing"]);
     sandbox.edit_stored(|tensors| {
-        tensors.push((format!("{name}_scale_inv"), Dtype::F32, vec![2, 2], scales.map(f32::to_le_bytes).concat()))
+        tensors.push((
+            format!("{name}_scale_inv"),
+            Dtype::F32,
+            vec![2, 2],
+            scales.map(f32::to_le_bytes).concat(),
+        ))
     });
     sandbox.ok("convert toy --outtype f32 -o out.gguf");
     let expected = (0..4096).flat_map(|i| (numbers[i % 4] * scales[i / 64 / 40 * 2 + i % 64 / 40]).to_le_bytes());
-    assert!(expected.eq(sandbox.gguf("out.gguf").tensor_data("blk.0.attn_output.weight").unwrap().iter().copied()));
+    assert!(
+        expected.eq(sandbox
+            .gguf("out.gguf")
+            .tensor_data("blk.0.attn_output.weight")
+            .unwrap()
+            .iter()
+            .copied())
+    );
 }
 
 #[test]
 fn end_tokens_are_merged_from_all_files() {
     let sandbox = Sandbox::llama();
     sandbox.write("toy/generation_config.json", r#"{"eos_token_id": [2, 5]}"#);
-    assert_mentions(&sandbox.ok("convert toy -o out.gguf").err, &["ends at the tokens 2 (<|im_end|>), 5"]);
-    let ids = ["eos", "eot"].map(|role| sandbox.key("out.gguf", &format!("tokenizer.ggml.{role}_token_id")).unwrap());
+    assert_mentions(
+        &sandbox.ok("convert toy -o out.gguf").err,
+        &["ends at the tokens 2 (<|im_end|>), 5"],
+    );
+    let ids = ["eos", "eot"].map(|role| {
+        sandbox
+            .key("out.gguf", &format!("tokenizer.ggml.{role}_token_id"))
+            .unwrap()
+    });
     assert_eq!(ids, ["2", "5"]);
 }
 
@@ -168,7 +221,9 @@ fn end_tokens_are_merged_from_all_files() {
 fn fused_and_stacked_tensors_convert_like_separate_ones() {
     let join = |tensors: &mut Vec<Stored>, parts: &[String], name: String, leading: &[usize]| {
         let parts = Vec::from_iter(
-            parts.iter().map(|part| tensors.remove(tensors.iter().position(|tensor| tensor.0 == *part).unwrap())),
+            parts
+                .iter()
+                .map(|part| tensors.remove(tensors.iter().position(|tensor| tensor.0 == *part).unwrap())),
         );
         let rows = parts.iter().map(|part| part.2[0]).sum::<usize>() / leading.iter().product::<usize>();
         tensors.push((
@@ -181,20 +236,37 @@ fn fused_and_stacked_tensors_convert_like_separate_ones() {
     let named = |stem: &str| format!("model.layers.1.{stem}_proj.weight");
     let sandbox = Sandbox::with("ernie4_5", json!({}));
     sandbox.edit_stored(|tensors| {
-        join(tensors, &["self_attn.q", "self_attn.k", "self_attn.v"].map(named), named("self_attn.qkv"), &[]);
+        join(
+            tensors,
+            &["self_attn.q", "self_attn.k", "self_attn.v"].map(named),
+            named("self_attn.qkv"),
+            &[],
+        );
         join(tensors, &["mlp.gate", "mlp.up"].map(named), named("mlp.up_gate"), &[]);
     });
     converts_as_before(&sandbox);
 
     let sandbox = Sandbox::with("qwen3moe", json!({}));
     let experts = |parts: &[&str]| {
-        Vec::from_iter(
-            (0..6).flat_map(|expert| parts.iter().map(move |part| named(&format!("mlp.experts.{expert}.{part}")))),
-        )
+        Vec::from_iter((0..6).flat_map(|expert| {
+            parts
+                .iter()
+                .map(move |part| named(&format!("mlp.experts.{expert}.{part}")))
+        }))
     };
     sandbox.edit_stored(|tensors| {
-        join(tensors, &experts(&["gate", "up"]), "model.layers.1.mlp.experts.gate_up_proj".into(), &[6]);
-        join(tensors, &experts(&["down"]), "model.layers.1.mlp.experts.down_proj".into(), &[6]);
+        join(
+            tensors,
+            &experts(&["gate", "up"]),
+            "model.layers.1.mlp.experts.gate_up_proj".into(),
+            &[6],
+        );
+        join(
+            tensors,
+            &experts(&["down"]),
+            "model.layers.1.mlp.experts.down_proj".into(),
+            &[6],
+        );
     });
     converts_as_before(&sandbox);
 }
@@ -207,8 +279,15 @@ fn a_multimodal_checkpoint_gives_its_text_model() {
         *config = json!({"architectures": ["Gemma4ForConditionalGeneration"], "text_config": config});
     });
     sandbox.edit_stored(|tensors| {
-        tensors.iter_mut().for_each(|tensor| tensor.0 = tensor.0.replacen("model.", "model.language_model.", 1));
-        tensors.push(("model.vision_tower.patch.weight".into(), Dtype::I64, vec![1], vec![0; 8]));
+        tensors
+            .iter_mut()
+            .for_each(|tensor| tensor.0 = tensor.0.replacen("model.", "model.language_model.", 1));
+        tensors.push((
+            "model.vision_tower.patch.weight".into(),
+            Dtype::I64,
+            vec![1],
+            vec![0; 8],
+        ));
     });
     converts_as_before(&sandbox);
 }
@@ -216,7 +295,10 @@ fn a_multimodal_checkpoint_gives_its_text_model() {
 #[test]
 fn the_model_card_reaches_the_metadata() {
     let sandbox = Sandbox::llama();
-    sandbox.write("toy/README.md", "---\r\nlicense: mit\r\nbase_model: mill/stone-1B\r\n---\r\n# Toy");
+    sandbox.write(
+        "toy/README.md",
+        "---\r\nlicense: mit\r\nbase_model: mill/stone-1B\r\n---\r\n# Toy",
+    );
     sandbox.ok("convert toy -o out.gguf");
     let keys =
         ["name", "license", "base_model.0.name"].map(|key| sandbox.key("out.gguf", &format!("general.{key}")).unwrap());
@@ -227,8 +309,13 @@ fn the_model_card_reaches_the_metadata() {
 fn files_as_people_save_them_give_the_same_model() {
     let sandbox = Sandbox::llama();
     for file in ["toy/config.json", "toy/tokenizer.json", "toy/tokenizer_config.json"] {
-        sandbox
-            .write(file, format!("\u{feff}{}", String::from_utf8(sandbox.read(file)).unwrap().replace('\n', "\r\n")));
+        sandbox.write(
+            file,
+            format!(
+                "\u{feff}{}",
+                String::from_utf8(sandbox.read(file)).unwrap().replace('\n', "\r\n")
+            ),
+        );
     }
     converts_as_before(&sandbox);
     sandbox.write("toy/config.json", b"\xff\xfe{\0}\0");
@@ -238,7 +325,11 @@ fn files_as_people_save_them_give_the_same_model() {
 #[test]
 fn a_hub_name_is_found_in_the_standard_cache_with_no_network() {
     let sandbox = Sandbox::llama();
-    sandbox.refuses(1, "convert mill/toy", &["mill/toy", "no such file or folder", "HF_HUB_OFFLINE"]);
+    sandbox.refuses(
+        1,
+        "convert mill/toy",
+        &["mill/toy", "no such file or folder", "HF_HUB_OFFLINE"],
+    );
     sandbox.checkpoint("hub/models--mill--toy/snapshots/abc", "llama", json!({}));
     std::fs::create_dir(sandbox.path("hub/models--mill--toy/refs")).unwrap();
     sandbox.write("hub/models--mill--toy/refs/main", "abc");

@@ -19,7 +19,12 @@ fn a_file_for_arclight_keeps_to_its_types_and_its_order_of_keys() {
     let keys = Vec::from_iter(sandbox.gguf("out").metadata().iter().map(|(key, _)| key.to_owned()));
     assert_eq!(
         keys[..4],
-        ["general.architecture", "qwen3.block_count", "qwen3.embedding_length", "qwen3.attention.head_count"]
+        [
+            "general.architecture",
+            "qwen3.block_count",
+            "qwen3.embedding_length",
+            "qwen3.attention.head_count"
+        ]
     );
 
     for (flags, reason) in [
@@ -30,9 +35,16 @@ fn a_file_for_arclight_keeps_to_its_types_and_its_order_of_keys() {
         ("Q4_0 --override-kv qwen3.rope.freq_base=float:5", "RoPE base"),
         ("Q4_0 --override-kv general.architecture=str:maple", "not maple"),
     ] {
-        sandbox.refuses(1, &format!("quantize --runtime arclight toy.gguf {flags}"), &["ArcLight", reason]);
+        sandbox.refuses(
+            1,
+            &format!("quantize --runtime arclight toy.gguf {flags}"),
+            &["ArcLight", reason],
+        );
     }
-    assert_mentions(&Sandbox::llama().ok("quantize --runtime arclight toy.gguf Q4_0").err, &["note:", "MiniCPM5"]);
+    assert_mentions(
+        &Sandbox::llama().ok("quantize --runtime arclight toy.gguf Q4_0").err,
+        &["note:", "MiniCPM5"],
+    );
 }
 
 #[test]
@@ -53,7 +65,13 @@ fn results_across_numa_nodes_equal_those_without() {
     ] {
         let spread = run(&format!("{command} --numa tp --nodes 2 --print-binding"));
         assert_mentions(&spread.err, &["node 0: ", "part 1 of 2", "node 2: ", "part 2 of 2"]);
-        assert_eq!((spread.status, spread.out), (0, sandbox.ok(&format!("{command} --numa none")).out));
+        assert_eq!(
+            (spread.status, spread.out),
+            (0, sandbox.ok(&format!("{command} --numa none")).out)
+        );
     }
-    assert_mentions(&run("run -m q.gguf -p hi --numa tp --nodes 3").err, &["3 NUMA nodes", "can use 2"]);
+    assert_mentions(
+        &run("run -m q.gguf -p hi --numa tp --nodes 3").err,
+        &["3 NUMA nodes", "can use 2"],
+    );
 }

@@ -8,14 +8,25 @@ use crate::support::*;
 
 /// The number of prompt tokens that each reply had to read.
 fn tokens_read(output: &Output) -> Vec<usize> {
-    output.err.split("[prompt: ").skip(1).map(|rest| rest.split(' ').next().unwrap().parse().unwrap()).collect()
+    output
+        .err
+        .split("[prompt: ")
+        .skip(1)
+        .map(|rest| rest.split(' ').next().unwrap().parse().unwrap())
+        .collect()
 }
 
 #[test]
 fn the_same_seed_gives_the_same_text_at_any_thread_count() {
     let sandbox = Sandbox::with("qwen3moe", json!({}));
     sandbox.ok("quantize toy.gguf q.gguf Q4_0");
-    let text = |flags| sandbox.ok(&format!("run -m q.gguf -p hello -n 60 --jinja --repeat-penalty 1.1 {flags}")).out;
+    let text = |flags| {
+        sandbox
+            .ok(&format!(
+                "run -m q.gguf -p hello -n 60 --jinja --repeat-penalty 1.1 {flags}"
+            ))
+            .out
+    };
     assert_eq!(text("--seed 1 -t 1"), text("--seed 1 -t 4"));
     assert_ne!(text("--seed 1"), text("--seed 2"));
     assert_eq!(text("--temp 0 --seed 1"), text("--top-k 1 --seed 2"));
@@ -50,7 +61,9 @@ fn generation_stops_at_any_end_token() {
     let sandbox = Sandbox::llama();
     let first = sandbox.ok("run -m toy.gguf -p hello -n 1 --temp 0").out;
     let ends_at = |id: &u32| {
-        sandbox.ok(&format!("quantize --override-kv tokenizer.ggml.eot_token_id=int:{id} toy.gguf ends.gguf COPY"));
+        sandbox.ok(&format!(
+            "quantize --override-kv tokenizer.ggml.eot_token_id=int:{id} toy.gguf ends.gguf COPY"
+        ));
         sandbox.ok("run -m ends.gguf -p hello -n 1 --temp 0").out != first
     };
     assert!((3..284).find(ends_at).is_some());
@@ -66,19 +79,29 @@ fn a_chat_keeps_its_cache_between_turns() {
             .command(&format!("chat -m toy.gguf -n 3 -p {}", "7".repeat(200)))
             .stdin(File::open(sandbox.path("turns")).unwrap()),
     );
-    let [first, second, third] = tokens_read(&output)[..] else { panic!("{}", output.err) };
+    let [first, second, third] = tokens_read(&output)[..] else {
+        panic!("{}", output.err)
+    };
     assert!(first > 200 && second < 40 && third < 20, "{}", output.err);
 }
 
 #[test]
 fn contexts_that_are_too_small_or_too_large_are_explained() {
     let sandbox = Sandbox::llama();
-    sandbox.refuses(1, "run -m toy.gguf --raw -p 0123456789 -c 8", &["context is full", "10 tokens", "-c"]);
+    sandbox.refuses(
+        1,
+        "run -m toy.gguf --raw -p 0123456789 -c 8",
+        &["context is full", "10 tokens", "-c"],
+    );
     assert_mentions(
         &sandbox.ok("run -m toy.gguf --raw -p 0123456789 -c 12 --temp 0").err,
         &["context of 12 tokens is full"],
     );
-    sandbox.refuses(1, "run -m toy.gguf -p hi -c 68719476736", &["68719476736 tokens", "needs 40.00 TiB"]);
+    sandbox.refuses(
+        1,
+        "run -m toy.gguf -p hi -c 68719476736",
+        &["68719476736 tokens", "needs 40.00 TiB"],
+    );
 }
 
 #[test]
@@ -86,30 +109,56 @@ fn tokenize_prints_ids() {
     let sandbox = Sandbox::with("ernie4_5", json!({}));
     // "▁the" is the third merge, after 4 special tokens, 256 bytes and 27 characters.
     assert_eq!(sandbox.ok("tokenize -m toy.gguf -p the --ids").json(), json!([1, 289]));
-    assert_eq!(sandbox.ok("tokenize -m toy.gguf -p the --no-bos").out, "   289 -> ' the'\n");
+    assert_eq!(
+        sandbox.ok("tokenize -m toy.gguf -p the --no-bos").out,
+        "   289 -> ' the'\n"
+    );
 }
 
 #[test]
 fn bench_reports_as_llama_bench_does() {
     let sandbox = Sandbox::llama();
-    let tests = sandbox.ok("bench -m toy.gguf -p 8 -n 4 -d 0,16 -r 3 -t 1 -o json").json();
+    let tests = sandbox
+        .ok("bench -m toy.gguf -p 8 -n 4 -d 0,16 -r 3 -t 1 -o json")
+        .json();
     let shapes = tests
         .as_array()
         .unwrap()
         .iter()
         .map(|test| json!([test["n_prompt"], test["n_gen"], test["n_depth"], test["n_threads"]]));
-    assert_eq!(json!(Vec::from_iter(shapes)), json!([[8, 0, 0, 1], [0, 4, 0, 1], [8, 0, 16, 1], [0, 4, 16, 1]]));
-    let rates =
-        Vec::from_iter(tests[0]["samples_ns"].as_array().unwrap().iter().map(|time| 8e9 / time.as_f64().unwrap()));
+    assert_eq!(
+        json!(Vec::from_iter(shapes)),
+        json!([[8, 0, 0, 1], [0, 4, 0, 1], [8, 0, 16, 1], [0, 4, 16, 1]])
+    );
+    let rates = Vec::from_iter(
+        tests[0]["samples_ns"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|time| 8e9 / time.as_f64().unwrap()),
+    );
     assert!((rates.iter().sum::<f64>() / 3.0 / tests[0]["avg_ts"].as_f64().unwrap() - 1.0).abs() < 1e-6);
-    assert_mentions(&sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1").out, &["| model", "pp8", "tg4"]);
-    assert_eq!(sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1 -o csv").out.lines().count(), 3);
+    assert_mentions(
+        &sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1").out,
+        &["| model", "pp8", "tg4"],
+    );
+    assert_eq!(
+        sandbox
+            .ok("bench -m toy.gguf -p 8 -n 4 -r 1 -o csv")
+            .out
+            .lines()
+            .count(),
+        3
+    );
 }
 
 #[test]
 fn the_count_of_generated_tokens_is_the_limit_that_stopped_them() {
     let sandbox = Sandbox::llama();
     for (limit, said) in [(1, "generation: 1 token]"), (5, "generation: 5 tokens, ")] {
-        assert_mentions(&sandbox.ok(&format!("run -m toy.gguf -p hi --temp 0 -n {limit}")).err, &[said]);
+        assert_mentions(
+            &sandbox.ok(&format!("run -m toy.gguf -p hi --temp 0 -n {limit}")).err,
+            &[said],
+        );
     }
 }

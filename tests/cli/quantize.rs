@@ -6,20 +6,41 @@ use crate::support::*;
 
 /// Quantizes each of the toys that are `wanted` in every way that has a golden digest, at 1, 2 and 5 threads in turn.
 fn assert_golden_files(wanted: impl Fn(&str) -> bool) {
-    let (sandbox, mut cases) = (Sandbox::new(), golden("quantize.json"));
+    let sandbox = Sandbox::new();
+    let mut cases = golden("quantize.json");
     let cases = cases.as_object_mut().unwrap();
-    for (name, toy) in cases.remove("toys").unwrap().as_object().unwrap().iter().filter(|(name, _)| wanted(name)) {
+    for (name, toy) in cases
+        .remove("toys")
+        .unwrap()
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(name, _)| wanted(name))
+    {
         sandbox.checkpoint(name, toy["config"].as_str().unwrap(), toy["settings"].clone());
-        sandbox.ok(&format!("convert {name} -o {name}.gguf --outtype {}", toy["outtype"].as_str().unwrap()));
+        sandbox.ok(&format!(
+            "convert {name} -o {name}.gguf --outtype {}",
+            toy["outtype"].as_str().unwrap()
+        ));
     }
-    ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"].iter().for_each(|name| sandbox.copy_golden(name));
+    ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"]
+        .iter()
+        .for_each(|name| sandbox.copy_golden(name));
     cases.retain(|case, _| wanted(case.split(' ').next().unwrap()));
     assert!(!cases.is_empty());
-    let differing = cases.iter().zip([1, 2, 5].iter().cycle()).filter(|((case, digest), threads)| {
-        let [toy, flags @ .., ty] = &Vec::from_iter(case.split(' '))[..] else { panic!("{case}") };
-        sandbox.ok(&format!("quantize --force {} {toy}.gguf out.gguf {ty} {threads}", flags.join(" ")));
-        sha256(&sandbox.read("out.gguf")) != **digest
-    });
+    let differing = cases
+        .iter()
+        .zip([1, 2, 5].iter().cycle())
+        .filter(|((case, digest), threads)| {
+            let [toy, flags @ .., ty] = &Vec::from_iter(case.split(' '))[..] else {
+                panic!("{case}")
+            };
+            sandbox.ok(&format!(
+                "quantize --force {} {toy}.gguf out.gguf {ty} {threads}",
+                flags.join(" ")
+            ));
+            sha256(&sandbox.read("out.gguf")) != **digest
+        });
     assert_eq!(Vec::from_iter(differing.map(|((case, _), _)| case)), [""; 0]);
 }
 
@@ -55,9 +76,20 @@ fn substituted_types_are_reported_and_strict_refuses_them() {
     for (width, used) in [(288, "Q5_0"), (896, "Q5_0"), (14, "F16")] {
         let sandbox = Sandbox::with("llama", json!({"hidden_size": width}));
         let summary = sandbox.ok("quantize toy.gguf out.gguf Q4_K_M").out;
-        assert_mentions(&summary, &[&format!("Substituted {used} for Q4_K"), "% of weights)", "bits per weight"]);
+        assert_mentions(
+            &summary,
+            &[
+                &format!("Substituted {used} for Q4_K"),
+                "% of weights)",
+                "bits per weight",
+            ],
+        );
         assert_eq!(sandbox.type_of("out.gguf", "blk.0.attn_q.weight"), used);
-        sandbox.refuses(1, "quantize --strict toy.gguf strict.gguf Q4_K_M", &["--strict", &format!("rows of {width}")]);
+        sandbox.refuses(
+            1,
+            "quantize --strict toy.gguf strict.gguf Q4_K_M",
+            &["--strict", &format!("rows of {width}")],
+        );
     }
 }
 
@@ -77,11 +109,19 @@ fn an_explicit_rule_always_wins_and_the_plan_names_it() {
         assert_eq!(types, ["Q5_0", "Q5_1", "F32"]);
         assert_mentions(
             &plan,
-            &["--tensor-type attn_v=q5_0", "never quantized", &format!("({} bytes)", sandbox.read("out.gguf").len())],
+            &[
+                "--tensor-type attn_v=q5_0",
+                "never quantized",
+                &format!("({} bytes)", sandbox.read("out.gguf").len()),
+            ],
         );
         sandbox.remove("out.gguf");
     }
-    sandbox.refuses(1, "quantize --tensor-type atn_v=q5_0 toy.gguf Q4_0", &["atn_v=q5_0 matches no tensor"]);
+    sandbox.refuses(
+        1,
+        "quantize --tensor-type atn_v=q5_0 toy.gguf Q4_0",
+        &["atn_v=q5_0 matches no tensor"],
+    );
 }
 
 #[test]
@@ -98,7 +138,14 @@ fn tq2_0_takes_only_ternary_weights_and_keeps_them_exactly() {
     sandbox.refuses(1, "quantize out.gguf back.gguf F32", &["--allow-requantize"]);
     sandbox.ok("quantize --allow-requantize out.gguf back.gguf F32");
     assert_eq!(sandbox.type_of("out.gguf", "blk.2.ffn_down_exps.weight"), "TQ2_0");
-    let layers = |file| Vec::from_iter(sandbox.tensors(file).into_iter().filter(|(name, _)| name.starts_with("blk.")));
+    let layers = |file| {
+        Vec::from_iter(
+            sandbox
+                .tensors(file)
+                .into_iter()
+                .filter(|(name, _)| name.starts_with("blk.")),
+        )
+    };
     assert!(layers("back.gguf") == layers("exact.gguf"));
 }
 
@@ -115,7 +162,12 @@ fn values_that_a_type_cannot_hold_are_refused_with_their_position() {
     sandbox.refuses(
         1,
         "quantize toy Q4_0",
-        &["model.safetensors", "blk.1.ffn_up.weight", "row 3, column 5", "too large"],
+        &[
+            "model.safetensors",
+            "blk.1.ffn_up.weight",
+            "row 3, column 5",
+            "too large",
+        ],
     );
     sandbox.refuses(1, "convert toy --outtype f16", &["row 3, column 5", "BF16"]);
     sandbox.ok("convert toy -o large.gguf");
@@ -124,7 +176,11 @@ fn values_that_a_type_cannot_hold_are_refused_with_their_position() {
         ["convert toy", "quantize toy Q8_0"]
             .iter()
             .for_each(|command| sandbox.refuses(1, command, &["blk.1.ffn_up.weight", "row 3, column 5"]));
-        sandbox.refuses(1, "validate toy --base toy.gguf --chunks 1", &["toy", "NaN or infinite"]);
+        sandbox.refuses(
+            1,
+            "validate toy --base toy.gguf --chunks 1",
+            &["toy", "NaN or infinite"],
+        );
     }
 }
 
@@ -154,7 +210,8 @@ fn an_imatrix_is_compared_with_the_model_first() {
 fn an_imatrix_entry_with_no_data_counts_all_columns_alike_and_a_damaged_one_is_refused() {
     let sandbox = Sandbox::llama();
     sandbox.ok("imatrix -m toy.gguf -c 128 --chunks 1 -o imatrix");
-    let (header, original) = (sandbox.ok("inspect imatrix --json").json(), sandbox.read("imatrix"));
+    let header = sandbox.ok("inspect imatrix --json").json();
+    let original = sandbox.read("imatrix");
     let fill = |suffix: &str, value: f32| {
         let tensor = &header["tensors"][format!("blk.0.attn_q.weight.{suffix}")];
         let [start, len] = ["data_offset", "bytes"].map(|member| tensor[member].as_u64().unwrap() as usize);
@@ -189,12 +246,18 @@ fn split_keys_are_written_anew_on_every_output() {
 
     sandbox.ok("quantize --keep-split part-00001-of-00004.gguf kept.gguf Q4_0");
     assert_eq!(sandbox.key("kept-00003-of-00004.gguf", "split.no").unwrap(), "2");
-    let judged = sandbox.ok("validate kept-00001-of-00004.gguf --base direct.gguf --chunks 1 --json").json();
+    let judged = sandbox
+        .ok("validate kept-00001-of-00004.gguf --base direct.gguf --chunks 1 --json")
+        .json();
     assert_eq!(judged["models"][0]["kld_mean"], 0.0);
 
     sandbox.refuses(1, "quantize part-00002-of-00004.gguf Q4_0", &["give the first"]);
     sandbox.remove("part-00003-of-00004.gguf");
-    sandbox.refuses(1, "quantize part-00001-of-00004.gguf Q4_0", &["part-00003-of-00004.gguf", "No such file"]);
+    sandbox.refuses(
+        1,
+        "quantize part-00001-of-00004.gguf Q4_0",
+        &["part-00003-of-00004.gguf", "No such file"],
+    );
 }
 
 #[test]
@@ -205,7 +268,11 @@ fn any_architecture_is_quantized_at_its_own_alignment() {
     sandbox.ok("quantize toy.gguf usual.gguf Q8_0");
     assert!(sandbox.tensors("out.gguf") == sandbox.tensors("usual.gguf"));
     assert_eq!(sandbox.key("out.gguf", "novel.shift").unwrap(), "-4");
-    sandbox.refuses(1, "run -m out.gguf -p hi", &["out.gguf", "unknown model family \"novel\""]);
+    sandbox.refuses(
+        1,
+        "run -m out.gguf -p hi",
+        &["out.gguf", "unknown model family \"novel\""],
+    );
 }
 
 #[test]
@@ -213,12 +280,21 @@ fn pruning_also_shortens_the_settings_that_go_by_layer() {
     let sandbox = Sandbox::with("spark2_5", json!({}));
     sandbox.ok("quantize --prune-layers 0 toy.gguf out.gguf Q8_0");
     assert_eq!(
-        sandbox.ok("inspect out.gguf --key spark2_5.attention.sliding_window_pattern").json(),
+        sandbox
+            .ok("inspect out.gguf --key spark2_5.attention.sliding_window_pattern")
+            .json(),
         json!([false, true])
     );
-    let norm =
-        |file, layer| sandbox.gguf(file).tensor_data(&format!("blk.{layer}.attn_norm.weight")).map(<[u8]>::to_vec);
-    assert_eq!([0, 1, 2].map(|layer| norm("out.gguf", layer)), [1, 2, 3].map(|layer| norm("toy.gguf", layer)));
+    let norm = |file, layer| {
+        sandbox
+            .gguf(file)
+            .tensor_data(&format!("blk.{layer}.attn_norm.weight"))
+            .map(<[u8]>::to_vec)
+    };
+    assert_eq!(
+        [0, 1, 2].map(|layer| norm("out.gguf", layer)),
+        [1, 2, 3].map(|layer| norm("toy.gguf", layer))
+    );
     sandbox.ok("run -m out.gguf -p hi -n 1");
     sandbox.refuses(1, "quantize --prune-layers 3 toy.gguf Q8_0", &["no layer 3"]);
 }
@@ -227,7 +303,15 @@ fn pruning_also_shortens_the_settings_that_go_by_layer() {
 fn a_missing_or_misplaced_type_is_named_as_the_mistake() {
     let sandbox = Sandbox::llama();
     for arguments in ["toy.gguf out.gguf", "toy.gguf Q4_0 out.gguf", "Q4_0 toy.gguf out.gguf"] {
-        sandbox.refuses(2, &format!("quantize {arguments}"), &["TYPE is missing", "SOURCE [OUTPUT] TYPE"]);
+        sandbox.refuses(
+            2,
+            &format!("quantize {arguments}"),
+            &["TYPE is missing", "SOURCE [OUTPUT] TYPE"],
+        );
     }
-    sandbox.refuses(2, "quantize toy.gguf Q4_0 Q8_0", &["\"Q8_0\" is not a number of threads"]);
+    sandbox.refuses(
+        2,
+        "quantize toy.gguf Q4_0 Q8_0",
+        &["\"Q8_0\" is not a number of threads"],
+    );
 }

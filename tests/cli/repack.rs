@@ -32,7 +32,12 @@ fn each_layout_has_the_documented_bytes_and_converts_to_any_other() {
         let output = sandbox.ok(&format!("repack plain {layout} --layout {layout}"));
         assert_mentions(
             &(output.out + &output.err),
-            &["15 tensors", "left plain: 1 embedding\n", "not in today's llama.cpp", "--layout plain"],
+            &[
+                "15 tensors",
+                "left plain: 1 embedding\n",
+                "not in today's llama.cpp",
+                "--layout plain",
+            ],
         );
         assert_eq!(sandbox.key(layout, "general.file_type").unwrap(), file_type);
         for name in ["blk.0.attn_k.weight", "blk.1.ffn_up_exps.weight"] {
@@ -45,20 +50,27 @@ fn each_layout_has_the_documented_bytes_and_converts_to_any_other() {
         sandbox.ok(&format!("quantize --pure toy.gguf direct Q4_0_{rows}_{bytes}"));
         assert!(sandbox.read("direct") == sandbox.read(layout));
     }
-    for (from, to) in
-        ["4x4", "4x8", "8x8"].into_iter().flat_map(|from| ["plain", "4x4", "4x8", "8x8"].map(|to| (from, to)))
+    for (from, to) in ["4x4", "4x8", "8x8"]
+        .into_iter()
+        .flat_map(|from| ["plain", "4x4", "4x8", "8x8"].map(|to| (from, to)))
     {
         sandbox.ok(&format!("repack {from} out --layout {to}"));
         assert!(sandbox.read("out") == sandbox.read(to), "{from} to {to}");
     }
-    assert_mentions(&sandbox.ok("inspect 4x8").out, &["not in today's llama.cpp", "--layout plain"]);
+    assert_mentions(
+        &sandbox.ok("inspect 4x8").out,
+        &["not in today's llama.cpp", "--layout plain"],
+    );
     sandbox.refuses(1, "repack toy.gguf other", &["no Q4_0 tensor"]);
 }
 
 #[test]
 fn matrices_whose_rows_do_not_divide_stay_plain() {
     let sandbox = quantized("spark2_5", json!({"num_attention_heads": 6}));
-    assert_mentions(&sandbox.ok("repack plain out --layout 4x4").out, &["3 whose rows do not divide"]);
+    assert_mentions(
+        &sandbox.ok("repack plain out --layout 4x4").out,
+        &["3 whose rows do not divide"],
+    );
     assert_eq!(sandbox.type_of("out", "blk.0.attn_gate.weight"), "Q4_0");
 }
 

@@ -26,7 +26,11 @@ impl Output {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).expect("output is UTF-8");
-        Self { status: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
+        Self {
+            status: output.status.code().unwrap_or(-1),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
     }
 
     pub fn json(&self) -> Json {
@@ -49,7 +53,9 @@ pub fn wide() -> Json {
 
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "expected {part:?} in:\n{text}"));
+    parts
+        .iter()
+        .for_each(|part| assert!(text.contains(part), "expected {part:?} in:\n{text}"));
 }
 
 impl Sandbox {
@@ -100,7 +106,10 @@ impl Sandbox {
 
     pub fn checkpoint(&self, folder: &str, config: &str, settings: Json) {
         let mut config = toy::config(config);
-        config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(settings.as_object().unwrap().clone());
         toy::checkpoint::write(&config, &self.path(folder)).unwrap();
     }
 
@@ -113,7 +122,10 @@ impl Sandbox {
     pub fn stored(&self) -> Vec<Stored> {
         let bytes = self.read("toy/model.safetensors");
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
-        tensors.into_iter().map(|(name, view)| (name, view.dtype(), view.shape().into(), view.data().into())).collect()
+        tensors
+            .into_iter()
+            .map(|(name, view)| (name, view.dtype(), view.shape().into(), view.data().into()))
+            .collect()
     }
 
     pub fn store(&self, name: &str, tensors: &[Stored]) {
@@ -138,14 +150,22 @@ impl Sandbox {
     }
 
     pub fn type_of(&self, file: &str, tensor: &str) -> String {
-        self.gguf(file).tensors().iter().find(|info| info.name() == tensor).unwrap().tensor_type().to_string()
+        self.gguf(file)
+            .tensors()
+            .iter()
+            .find(|info| info.name() == tensor)
+            .unwrap()
+            .tensor_type()
+            .to_string()
     }
 
     /// Each tensor's name and bytes, in order of name.
     pub fn tensors(&self, file: &str) -> Vec<(String, Vec<u8>)> {
         let gguf = self.gguf(file);
         let mut tensors = Vec::from_iter(
-            gguf.tensors().iter().map(|info| (info.name().into(), gguf.tensor_data(info.name()).unwrap().into())),
+            gguf.tensors()
+                .iter()
+                .map(|info| (info.name().into(), gguf.tensor_data(info.name()).unwrap().into())),
         );
         tensors.sort();
         tensors
@@ -154,8 +174,10 @@ impl Sandbox {
     /// The program and its arguments, behind the emulator that the tests themselves run under, if any.
     pub fn words(arguments: &str) -> Vec<String> {
         let emulator = std::env::var("GGMILL_TEST_RUNNER").unwrap_or_default();
-        let words =
-            emulator.split_whitespace().chain([env!("CARGO_BIN_EXE_ggmill")]).chain(arguments.split_whitespace());
+        let words = emulator
+            .split_whitespace()
+            .chain([env!("CARGO_BIN_EXE_ggmill")])
+            .chain(arguments.split_whitespace());
         words.map(String::from).collect()
     }
 
@@ -184,7 +206,8 @@ impl Sandbox {
     /// Expects `status` and a message with all of `parts`, and that no file came, went or changed its size.
     #[track_caller]
     pub fn refuses(&self, status: i32, arguments: &str, parts: &[&str]) {
-        let (before, output) = (self.listing(), self.run(arguments));
+        let before = self.listing();
+        let output = self.run(arguments);
         assert_eq!(output.status, status, "{arguments}: {}", output.err);
         assert_mentions(&output.err, parts);
         assert_eq!(output.err.matches("error:").count(), 1, "{}", output.err);

@@ -16,7 +16,10 @@ fn assert_faults(sandbox: &Sandbox, arguments: &str, parts: &[&str]) {
 fn check_lists_every_fault() {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize toy.gguf q.gguf Q4_0");
-    assert_eq!(sandbox.ok("check q.gguf --runtime llama.cpp").out, "q.gguf: no faults\n");
+    assert_eq!(
+        sandbox.ok("check q.gguf --runtime llama.cpp").out,
+        "q.gguf: no faults\n"
+    );
 
     sandbox.write("template", "{{ raise_exception('no turns') }}");
     sandbox.ok(
@@ -44,7 +47,10 @@ fn check_lists_every_fault() {
     assert_faults(
         &sandbox,
         "few.gguf",
-        &["3 tokens, but the embedding has 320 rows", "llama.context_length is missing"],
+        &[
+            "3 tokens, but the embedding has 320 rows",
+            "llama.context_length is missing",
+        ],
     );
     for (len, fault) in [(50_000, "cut short"), (100, "cut short"), (2, "not a GGUF")] {
         sandbox.write("cut.gguf", &bytes[..len]);
@@ -57,11 +63,23 @@ fn check_lists_every_fault() {
 fn check_says_why_a_runtime_will_not_load_a_file() {
     let sandbox = Sandbox::with("qwen3", wide());
     sandbox.ok("quantize toy.gguf k.gguf Q4_K_M");
-    assert_faults(&sandbox, "k.gguf --runtime arclight", &["Q4_K", "quantize --runtime arclight"]);
+    assert_faults(
+        &sandbox,
+        "k.gguf --runtime arclight",
+        &["Q4_K", "quantize --runtime arclight"],
+    );
     sandbox.ok("quantize toy.gguf packed.gguf Q4_0_4_8");
-    assert_faults(&sandbox, "packed.gguf --runtime llama.cpp", &["ggmill repack packed.gguf OUTPUT --layout plain"]);
+    assert_faults(
+        &sandbox,
+        "packed.gguf --runtime llama.cpp",
+        &["ggmill repack packed.gguf OUTPUT --layout plain"],
+    );
     sandbox.ok("quantize --override-kv qwen3.block_count=int:2 toy.gguf late.gguf Q4_0");
-    assert_faults(&sandbox, "late.gguf --runtime arclight", &["quantize --runtime arclight late.gguf OUTPUT COPY"]);
+    assert_faults(
+        &sandbox,
+        "late.gguf --runtime arclight",
+        &["quantize --runtime arclight late.gguf OUTPUT COPY"],
+    );
     sandbox.ok("quantize --runtime arclight late.gguf mended.gguf COPY");
     sandbox.ok("check mended.gguf --runtime arclight");
 }
@@ -69,8 +87,14 @@ fn check_says_why_a_runtime_will_not_load_a_file() {
 #[test]
 fn hash_covers_the_tensors_only() {
     let sandbox = Sandbox::llama();
-    let (manifest, gguf) = (sandbox.ok("hash toy.gguf").out, sandbox.gguf("toy.gguf"));
-    let all = Vec::from_iter(gguf.tensors().iter().flat_map(|info| gguf.tensor_data(info.name()).unwrap()).copied());
+    let manifest = sandbox.ok("hash toy.gguf").out;
+    let gguf = sandbox.gguf("toy.gguf");
+    let all = Vec::from_iter(
+        gguf.tensors()
+            .iter()
+            .flat_map(|info| gguf.tensor_data(info.name()).unwrap())
+            .copied(),
+    );
     assert!(manifest.starts_with(&format!(
         "sha256    {}  toy.gguf:output.weight\n",
         sha256(gguf.tensor_data("output.weight").unwrap())
@@ -91,29 +115,41 @@ fn hash_covers_the_tensors_only() {
     sandbox.ok("convert toy --outtype f32 -o toy.gguf");
     let output = sandbox.run("hash toy.gguf --check manifest");
     assert_eq!(output.status, 3);
-    assert_mentions(&output.out, &["output.weight  -  Mismatch", "output_norm.weight  -  Ok"]);
+    assert_mentions(
+        &output.out,
+        &["output.weight  -  Mismatch", "output_norm.weight  -  Ok"],
+    );
 }
 
 #[test]
 fn diff_gives_each_tensors_error() {
     let sandbox = Sandbox::llama();
-    assert_mentions(&sandbox.ok("diff toy toy.gguf").out, &["2 keys and 0 tensors differ; 21 tensors are the same"]);
+    assert_mentions(
+        &sandbox.ok("diff toy toy.gguf").out,
+        &["2 keys and 0 tensors differ; 21 tensors are the same"],
+    );
     sandbox.ok("quantize toy.gguf q.gguf Q8_0");
     let found = sandbox.ok("diff toy.gguf q.gguf --json").json();
     assert_eq!(
-        (&found["metadata"]["general.file_type"]["b"]["value"], &found["equal_tensors"]),
+        (
+            &found["metadata"]["general.file_type"]["b"]["value"],
+            &found["equal_tensors"]
+        ),
         (&json!(7), &json!(5))
     );
     // Even rounding errs by a step over √12, and the largest of 32 such values is about 2.25 deviations.
     let relative = found["tensors"]["output.weight"]["error"]["relative"].as_f64().unwrap();
-    assert!((relative / (2.25 / 127.0 / 12f64.sqrt()) - 1.0).abs() < 0.05, "{relative}");
+    assert!(
+        (relative / (2.25 / 127.0 / 12f64.sqrt()) - 1.0).abs() < 0.05,
+        "{relative}"
+    );
 }
 
 #[test]
 fn edit_keeps_types_and_tensor_bytes() {
     let sandbox = Sandbox::llama();
-    let (original, template) =
-        (sandbox.read("toy.gguf"), sandbox.ok("inspect toy.gguf --key tokenizer.chat_template").out);
+    let original = sandbox.read("toy.gguf");
+    let template = sandbox.ok("inspect toy.gguf --key tokenizer.chat_template").out;
     let tensors = sandbox.tensors("toy.gguf");
     for text in ["x".repeat(1001), "y".into(), template] {
         sandbox.write("template", &text);
@@ -127,7 +163,10 @@ fn edit_keeps_types_and_tensor_bytes() {
     sandbox.ok("edit toy.gguf out --set general.name=7 --set llama.rope.freq_base=5 --set a=u16:7 --set b=-1 --set c=nan --set d=[1,2]");
     let values = ["general.name", "llama.rope.freq_base", "a", "b", "c"]
         .map(|key| sandbox.gguf("out").metadata().get(key).cloned().unwrap());
-    assert_eq!(values, ["7".into(), Value::F32(5.0), Value::U16(7), Value::I32(-1), "nan".into()]);
+    assert_eq!(
+        values,
+        ["7".into(), Value::F32(5.0), Value::U16(7), Value::I32(-1), "nan".into()]
+    );
     assert_eq!(sandbox.key("out", "d").unwrap(), "2 × INT32");
     sandbox.ok("edit out --set general.version=1.10 --set llama.rope.scaling.factor=4");
     let values =
@@ -151,7 +190,10 @@ fn edit_keeps_types_and_tensor_bytes() {
 fn split_and_merge_give_the_file_back() {
     let sandbox = Sandbox::llama();
     sandbox.ok("split toy.gguf p --split-max-tensors 8");
-    assert_eq!([1, 2, 3].map(|shard| sandbox.gguf(&format!("p-0000{shard}-of-00003.gguf")).tensors().len()), [8, 8, 5]);
+    assert_eq!(
+        [1, 2, 3].map(|shard| sandbox.gguf(&format!("p-0000{shard}-of-00003.gguf")).tensors().len()),
+        [8, 8, 5]
+    );
     // llama-gguf-split's order, which a copy keeps.
     sandbox.ok("edit p-00001-of-00003.gguf copy --set general.name=toy");
     for shard in ["p-00002-of-00003.gguf", "copy-00002-of-00003.gguf"] {
@@ -175,7 +217,12 @@ fn bash_completes_commands_and_flags() {
             _ggmill ggmill "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD - 1]}}"; echo "${{COMPREPLY[@]}}""#
         );
         let mut bash = std::process::Command::new("bash");
-        assert_eq!(Output::of(bash.arg("-c").arg(script).arg(sandbox.path("script"))).out.trim(), completed);
+        assert_eq!(
+            Output::of(bash.arg("-c").arg(script).arg(sandbox.path("script")))
+                .out
+                .trim(),
+            completed
+        );
     }
 }
 
@@ -183,7 +230,10 @@ fn bash_completes_commands_and_flags() {
 fn a_tokenizer_that_ggmill_lacks_is_a_note_and_a_damaged_one_a_fault() {
     let sandbox = Sandbox::llama();
     sandbox.ok("edit toy.gguf other.gguf --set tokenizer.ggml.pre=newer");
-    assert_mentions(&sandbox.ok("check other.gguf").out, &["note:", "\"newer\"", "no faults"]);
+    assert_mentions(
+        &sandbox.ok("check other.gguf").out,
+        &["note:", "\"newer\"", "no faults"],
+    );
     sandbox.ok("edit toy.gguf --remove tokenizer.ggml.merges");
     assert_faults(&sandbox, "toy.gguf", &["tokenizer.ggml.merges is missing"]);
 }
@@ -203,7 +253,13 @@ fn edit_says_what_changed_and_check_notes_what_is_odd() {
             "Removed general.type",
         ],
     );
-    assert_mentions(&sandbox.ok("check toy.gguf").out, &["note: the chat template leaves out"]);
+    assert_mentions(
+        &sandbox.ok("check toy.gguf").out,
+        &["note: the chat template leaves out"],
+    );
     sandbox.ok("imatrix -m toy -c 128 --chunks 1 -o imatrix");
-    assert_mentions(&sandbox.ok("check imatrix").out, &["note: it is an importance matrix", "no faults"]);
+    assert_mentions(
+        &sandbox.ok("check imatrix").out,
+        &["note: it is an importance matrix", "no faults"],
+    );
 }

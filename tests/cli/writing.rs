@@ -15,22 +15,46 @@ fn the_output_never_replaces_an_input() {
     std::os::unix::fs::symlink("toy.gguf", sandbox.path("soft.gguf")).unwrap();
     std::fs::hard_link(sandbox.path("toy.gguf"), sandbox.path("hard.gguf")).unwrap();
     for output in ["toy.gguf", "./toy/../toy.gguf", "soft.gguf", "hard.gguf"] {
-        sandbox.refuses(1, &format!("quantize toy.gguf {output} Q4_0"), &[output, "same file as the input"]);
+        sandbox.refuses(
+            1,
+            &format!("quantize toy.gguf {output} Q4_0"),
+            &[output, "same file as the input"],
+        );
     }
     sandbox.refuses(1, "convert toy -o toy/model.safetensors", &["same file as the input"]);
     sandbox.refuses(1, "imatrix -m toy.gguf -o hard.gguf", &["same file as the input"]);
 
     sandbox.ok("quantize --split-max-size 90K toy.gguf p COPY");
-    let shards = ["p-00001-of-00003.gguf", "p-00002-of-00003.gguf", "p-00003-of-00003.gguf"];
-    sandbox.refuses(2, &format!("quantize {} Q4_0", shards.join(" ")), &["too many arguments"]);
-    sandbox.refuses(1, &format!("quantize {} Q4_0", shards[..2].join(" ")), &["same file as the input"]);
-    sandbox.refuses(1, &format!("quantize --keep-split {} p.gguf Q4_0", shards[0]), &["same file as the input"]);
+    let shards = [
+        "p-00001-of-00003.gguf",
+        "p-00002-of-00003.gguf",
+        "p-00003-of-00003.gguf",
+    ];
+    sandbox.refuses(
+        2,
+        &format!("quantize {} Q4_0", shards.join(" ")),
+        &["too many arguments"],
+    );
+    sandbox.refuses(
+        1,
+        &format!("quantize {} Q4_0", shards[..2].join(" ")),
+        &["same file as the input"],
+    );
+    sandbox.refuses(
+        1,
+        &format!("quantize --keep-split {} p.gguf Q4_0", shards[0]),
+        &["same file as the input"],
+    );
 }
 
 #[test]
 fn a_missing_folder_or_a_damaged_input_gets_one_clear_message() {
     let sandbox = Sandbox::llama();
-    sandbox.refuses(1, "quantize toy.gguf nowhere/out.gguf Q4_0", &["the folder nowhere does not exist"]);
+    sandbox.refuses(
+        1,
+        "quantize toy.gguf nowhere/out.gguf Q4_0",
+        &["the folder nowhere does not exist"],
+    );
     sandbox.refuses(1, "quantize toy.gguf toy Q4_0", &["not a regular file"]);
     sandbox.refuses(1, "quantize toy/config.json Q4_0", &["config.json", "not a GGUF file"]);
     for mistyped in ["tyo.gguf", "models/toy.gguf", "toy/other", "./a/b"] {
@@ -44,8 +68,11 @@ fn a_missing_folder_or_a_damaged_input_gets_one_clear_message() {
 fn an_older_output_survives_a_full_disk() {
     let sandbox = Sandbox::llama();
     sandbox.write("out.gguf", "older");
-    let (before, mut limited) = (sandbox.listing(), Command::new("sh"));
-    limited.args(["-c", "ulimit -f 40; exec \"$@\"", "sh"]).args(Sandbox::words("quantize toy.gguf out.gguf Q8_0"));
+    let before = sandbox.listing();
+    let mut limited = Command::new("sh");
+    limited
+        .args(["-c", "ulimit -f 40; exec \"$@\"", "sh"])
+        .args(Sandbox::words("quantize toy.gguf out.gguf Q8_0"));
     let output = Output::of(limited.current_dir(sandbox.path("")));
     assert_eq!((output.status, sandbox.listing()), (1, before));
     assert_mentions(&output.err, &["out.gguf", "File too large"]);
@@ -83,9 +110,18 @@ fn outputs_get_the_usual_permissions() {
 fn peak_kib(sandbox: &Sandbox, flags: &str) -> u64 {
     // The kernel keeps the peak, and a full pipe holds the finished program until that has been read.
     let (mut reader, mut writer) = std::io::pipe().unwrap();
-    std::io::Write::write_all(&mut writer, &vec![0; rustix::pipe::fcntl_getpipe_size(&reader).unwrap()]).unwrap();
+    std::io::Write::write_all(
+        &mut writer,
+        &vec![0; rustix::pipe::fcntl_getpipe_size(&reader).unwrap()],
+    )
+    .unwrap();
     let command = format!("quantize toy out.gguf Q4_0 2 {flags}");
-    let mut child = sandbox.command(&command).stdout(writer).stderr(Stdio::null()).spawn().unwrap();
+    let mut child = sandbox
+        .command(&command)
+        .stdout(writer)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     while !sandbox.path("out.gguf").exists() {
         assert!(child.try_wait().unwrap().is_none());
         std::thread::sleep(std::time::Duration::from_millis(5));
@@ -94,7 +130,15 @@ fn peak_kib(sandbox: &Sandbox, flags: &str) -> u64 {
     std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
     assert!(child.wait().unwrap().success());
     sandbox.remove("out.gguf");
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    status
+        .split("VmHWM:")
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 #[test]
@@ -113,11 +157,22 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
 
     // 64 entries of 1 MiB, each with a one-letter name, one call and zeros.
     let entry = |name: u8| {
-        [&1u32.to_le_bytes()[..], &[name], &1u32.to_le_bytes(), &(1u32 << 18).to_le_bytes(), &vec![0; 1 << 20]].concat()
+        [
+            &1u32.to_le_bytes()[..],
+            &[name],
+            &1u32.to_le_bytes(),
+            &(1u32 << 18).to_le_bytes(),
+            &vec![0; 1 << 20],
+        ]
+        .concat()
     };
     sandbox.write(
         "large.dat",
-        [64u32.to_le_bytes().into(), Vec::from_iter((b'0'..).take(64).map(entry)).concat()].concat(),
+        [
+            64u32.to_le_bytes().into(),
+            Vec::from_iter((b'0'..).take(64).map(entry)).concat(),
+        ]
+        .concat(),
     );
     assert!(peak_kib(&sandbox, "--imatrix large.dat") < limit);
 
@@ -129,7 +184,11 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
 #[test]
 fn a_closed_pipe_ends_the_program_quietly() {
     let sandbox = Sandbox::llama();
-    for command in ["inspect toy.gguf --json-array", "run -m toy.gguf -p hi", "bench -m toy.gguf -r 1"] {
+    for command in [
+        "inspect toy.gguf --json-array",
+        "run -m toy.gguf -p hi",
+        "bench -m toy.gguf -r 1",
+    ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = Output::of(sandbox.command(command).stdout(writer));

@@ -43,7 +43,8 @@ pub struct Weights {
 
 impl Weights {
     pub fn values(&self) -> impl Iterator<Item = f32> {
-        let (mut random, row_len) = (Random::seeded_by(&self.name), self.shape[self.shape.len() - 1]);
+        let mut random = Random::seeded_by(&self.name);
+        let row_len = self.shape[self.shape.len() - 1];
         let is_matrix = self.shape.len() > 1 && !self.name.ends_with("bias");
         let (centre, spread) = match &self.name {
             name if name.ends_with("correction_bias") => (0.0, 0.1),
@@ -110,15 +111,29 @@ pub fn weights(config: &Json) -> Vec<Weights> {
         Some("float16") => Dtype::F16,
         _ => Dtype::BF16,
     };
-    let (ternary, extreme) = (config["toy_ternary"] == true, config["toy_extreme"] == true);
-    layout::tensors(config).into_iter().map(|(name, shape)| Weights { name, shape, dtype, ternary, extreme }).collect()
+    let ternary = config["toy_ternary"] == true;
+    let extreme = config["toy_extreme"] == true;
+    layout::tensors(config)
+        .into_iter()
+        .map(|(name, shape)| Weights {
+            name,
+            shape,
+            dtype,
+            ternary,
+            extreme,
+        })
+        .collect()
 }
 
 pub fn write(config: &Json, folder: &Path) -> Result<(), Box<dyn Error>> {
     std::fs::create_dir_all(folder)?;
     std::fs::write(folder.join("config.json"), format!("{config:#}"))?;
     let family = config["model_type"].as_str().unwrap_or_default();
-    for (name, contents) in if config["vocab_size"] == 8 { vocabulary::smallest() } else { vocabulary::files(family) } {
+    for (name, contents) in if config["vocab_size"] == 8 {
+        vocabulary::smallest()
+    } else {
+        vocabulary::files(family)
+    } {
         std::fs::write(folder.join(name), contents)?;
     }
     let weights = weights(config);

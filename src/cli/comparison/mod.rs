@@ -10,11 +10,11 @@ use serde_json::json;
 use super::Outcome;
 use super::format::{printable, row, table};
 use super::options::non_negative;
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::progress::Progress;
+use crate::common::text;
 use crate::evaluate::{self, Comparison, Estimate, Report};
-use crate::progress::Progress;
 use crate::source::Source;
-use crate::text;
 
 #[derive(clap::Args)]
 pub(super) struct Gates {
@@ -30,7 +30,12 @@ impl Gates {
     fn failures(&self, result: &Comparison) -> Vec<String> {
         let gates = [
             ("mean KL divergence", result.kld_mean.value, "--max-kld", self.max_kld),
-            ("perplexity ratio", result.perplexity_ratio.value, "--max-ppl-ratio", self.max_ppl_ratio),
+            (
+                "perplexity ratio",
+                result.perplexity_ratio.value,
+                "--max-ppl-ratio",
+                self.max_ppl_ratio,
+            ),
         ];
         let failure = |(what, value, flag, limit): (_, f64, _, Option<f64>)| {
             limit
@@ -80,7 +85,14 @@ impl<'a> Judged<'a> {
     ) -> Result<Self> {
         let report = evaluate::validate(base, &Vec::from_iter(models), options, progress)?;
         let text_name = text_name.unwrap_or_else(|| "ggmill's built-in text".into());
-        Ok(Self { base, models, report, gates, context: options.context, text_name })
+        Ok(Self {
+            base,
+            models,
+            report,
+            gates,
+            context: options.context,
+            text_name,
+        })
     }
 
     fn results(&self) -> impl Iterator<Item = (&Source, &Comparison)> {
@@ -93,7 +105,11 @@ impl<'a> Judged<'a> {
 
     /// The base's path, then each model's, as they were given.
     fn paths(&self) -> Vec<String> {
-        [self.base].into_iter().chain(self.models).map(|source| source.path.display().to_string()).collect()
+        [self.base]
+            .into_iter()
+            .chain(self.models)
+            .map(|source| source.path.display().to_string())
+            .collect()
     }
 
     /// The same without their folders, for what is to be published; unless only the folders tell them apart.
@@ -105,18 +121,37 @@ impl<'a> Judged<'a> {
         };
         let names = Vec::from_iter([self.base].into_iter().chain(self.models).map(shorten));
         let distinct = |names: &[String]| HashSet::<_>::from_iter(names).len();
-        if distinct(&names) == distinct(&self.paths()) { names } else { self.paths() }
+        if distinct(&names) == distinct(&self.paths()) {
+            names
+        } else {
+            self.paths()
+        }
     }
 
     /// A header, the base, then the models.
     fn rows(&self, names: &[String]) -> Vec<Vec<String>> {
         let start = |name: &String, source: &Source, perplexity| {
-            let (size, bits) = (text::size(source.file_bytes()), format!("{:.2}", source.bits_per_weight()));
+            let size = text::size(source.file_bytes());
+            let bits = format!("{:.2}", source.bits_per_weight());
             row![name, size, bits, with_error(perplexity, 3)]
         };
-        let mut rows =
-            vec![row!["Model", "Size", "Bits", "Perplexity", "Ratio", "Mean KLD", "99% KLD", "Same top token"]];
-        rows.push([start(&names[0], self.base, self.report.perplexity), row!["base", "", "", ""]].concat());
+        let mut rows = vec![row![
+            "Model",
+            "Size",
+            "Bits",
+            "Perplexity",
+            "Ratio",
+            "Mean KLD",
+            "99% KLD",
+            "Same top token"
+        ]];
+        rows.push(
+            [
+                start(&names[0], self.base, self.report.perplexity),
+                row!["base", "", "", ""],
+            ]
+            .concat(),
+        );
         for ((model, result), name) in self.results().zip(&names[1..]) {
             let agreement = format!(
                 "{:.1} ± {:.1}%",
@@ -136,7 +171,8 @@ impl<'a> Judged<'a> {
 
     /// `marks` says how the errors are shown, such as "± is".
     fn method(&self, marks: &str) -> String {
-        let (tokens, chunks) = (self.report.tokens, text::count(self.report.chunks, "chunk"));
+        let tokens = self.report.tokens;
+        let chunks = text::count(self.report.chunks, "chunk");
         format!(
             "Scored {tokens} tokens of {}, in {chunks} of {}; {marks} one standard error.",
             self.text_name, self.context
@@ -152,10 +188,14 @@ impl<'a> Judged<'a> {
     }
 
     pub fn text(&self) -> String {
-        let mut lines =
-            vec![table("lrrrrrrr", self.rows(&self.paths())), String::new(), printable(&self.method("± is"))];
-        let verdicts =
-            self.results().map(|(model, result)| format!("{} is {}.", model.path.display(), verdict(result)));
+        let mut lines = vec![
+            table("lrrrrrrr", self.rows(&self.paths())),
+            String::new(),
+            printable(&self.method("± is")),
+        ];
+        let verdicts = self
+            .results()
+            .map(|(model, result)| format!("{} is {}.", model.path.display(), verdict(result)));
         lines.extend(verdicts.map(|line| printable(&line)).chain(self.failures()));
         lines.join("\n")
     }
@@ -181,7 +221,12 @@ impl<'a> Judged<'a> {
             entry["passed"] = json!(self.gates.failures(result).is_empty());
             entry
         });
-        let Report { perplexity, tokens, chunks, .. } = self.report;
+        let Report {
+            perplexity,
+            tokens,
+            chunks,
+            ..
+        } = self.report;
         json!({"base": describe(self.base, perplexity), "models": Vec::from_iter(models), "tokens": tokens, "chunks": chunks, "context": self.context})
     }
 }

@@ -7,7 +7,7 @@ use plotters::prelude::*;
 
 use super::Judged;
 use crate::cli::format::printable;
-use crate::error::{Error, Result};
+use crate::common::error::{Error, Result};
 use crate::evaluate::Estimate;
 
 const WIDTH: i32 = 760;
@@ -35,7 +35,12 @@ impl Point {
     fn heights(&self) -> [f64; 3] {
         let Estimate { value, standard_error } = self.divergence;
         // One token can carry the whole mean; the bar would then reach zero and flatten all else.
-        [(value - standard_error).max(value / 10.0), value, value + standard_error].map(|height| height.max(FLOOR))
+        [
+            (value - standard_error).max(value / 10.0),
+            value,
+            value + standard_error,
+        ]
+        .map(|height| height.max(FLOOR))
     }
 
     fn label(&self) -> String {
@@ -45,7 +50,11 @@ impl Point {
             Some((at, first)) => format!("…{}", &name[at + first.len_utf8()..]),
             None => name,
         };
-        if self.divergence.value < FLOOR { name + " (≈ 0)" } else { name }
+        if self.divergence.value < FLOOR {
+            name + " (≈ 0)"
+        } else {
+            name
+        }
     }
 }
 
@@ -86,19 +95,28 @@ fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &
     let mut taken = Vec::from_iter(labels.iter().map(|&((x, y), _)| Patch(x - 6..x + 6, y - 6..y + 6)));
     for (point, label) in labels {
         let place = place_label(*point, label.chars().count(), frame, &taken);
-        let (x, side) = if place.0.start > point.0 { (place.0.start, HPos::Left) } else { (place.0.end, HPos::Right) };
+        let (x, side) = if place.0.start > point.0 {
+            (place.0.start, HPos::Left)
+        } else {
+            (place.0.end, HPos::Right)
+        };
         let anchor = (x, place.1.start + LINE_HEIGHT / 2);
         if anchor.1 != point.1 {
             canvas.draw(&PathElement::new([*point, anchor], BLACK.mix(0.4)))?;
         }
-        canvas.draw_text(label, &TextStyle::from((FONT, 16)).pos(Pos::new(side, VPos::Center)), anchor)?;
+        canvas.draw_text(
+            label,
+            &TextStyle::from((FONT, 16)).pos(Pos::new(side, VPos::Center)),
+            anchor,
+        )?;
         taken.push(place);
     }
     Ok(())
 }
 
 fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<String> {
-    let (sizes, heights) = (span(points.iter().map(|point| point.size)), span(points.iter().flat_map(Point::heights)));
+    let sizes = span(points.iter().map(|point| point.size));
+    let heights = span(points.iter().flat_map(Point::heights));
     let room = (0.1 * (sizes.end - sizes.start)).max(0.02 * sizes.end);
     // A little beyond whole decades, so that rounding cannot cost the outer ones their labels.
     let decade = |height: f64| 10f64.powf(height.log10().floor());
@@ -114,7 +132,10 @@ fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<Strin
         .margin_top(68)
         .x_label_area_size(44)
         .y_label_area_size(72)
-        .build_cartesian_2d((sizes.start - room).max(0.0)..sizes.end + 2.0 * room, decades.log_scale())?;
+        .build_cartesian_2d(
+            (sizes.start - room).max(0.0)..sizes.end + 2.0 * room,
+            decades.log_scale(),
+        )?;
     // Ticks come with the noise of their arithmetic, which an f32 is too coarse to show.
     let tick = |value: &f64| (*value as f32).to_string();
     chart
@@ -152,7 +173,11 @@ impl Judged<'_> {
             size: model.file_bytes() as f64 / f64::from(unit_bytes),
             divergence: result.kld_mean,
         });
-        draw(&Vec::from_iter(points), unit, [&title, &printable(&self.method("bars are"))])
-            .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
+        draw(
+            &Vec::from_iter(points),
+            unit,
+            [&title, &printable(&self.method("bars are"))],
+        )
+        .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
     }
 }

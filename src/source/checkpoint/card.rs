@@ -5,10 +5,10 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::{Folder, OneOrMany};
-use crate::error::Result;
+use crate::common::error::Result;
+use crate::common::progress::Progress;
+use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
-use crate::progress::Progress;
-use crate::text;
 
 #[derive(Default, Deserialize)]
 struct Card {
@@ -22,7 +22,9 @@ struct Card {
 }
 
 fn read(folder: Folder) -> Result<Card> {
-    let Some(path) = folder.find("README.md")? else { return Ok(Card::default()) };
+    let Some(path) = folder.find("README.md")? else {
+        return Ok(Card::default());
+    };
     let readme = text::read(&path)?;
     let Some((header, _)) = readme.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---")) else {
         return Ok(Card::default());
@@ -49,8 +51,11 @@ pub(super) fn describe(folder: Folder, given: &Path, metadata: &mut Metadata, pr
     });
     metadata.set("general.name", card.model_name.unwrap_or_else(|| name_from_path(given)));
     let license = Some(OneOrMany::list(card.license).join(",")).filter(|license| !license.is_empty());
-    for (key, text) in [("license", license), ("license.name", card.license_name), ("license.link", card.license_link)]
-    {
+    for (key, text) in [
+        ("license", license),
+        ("license.name", card.license_name),
+        ("license.link", card.license_link),
+    ] {
         if let Some(text) = text {
             metadata.set(format!("general.{key}"), text);
         }

@@ -6,7 +6,9 @@ use crate::arch::Config;
 
 /// Rows and columns that share a scale, if the checkpoint names them. Refuses any other kind of quantized checkpoint.
 pub(super) fn scale_block(config: &Config) -> Result<Option<[usize; 2]>, String> {
-    let Some(settings) = config.optional::<Config>("quantization_config")? else { return Ok(None) };
+    let Some(settings) = config.optional::<Config>("quantization_config")? else {
+        return Ok(None);
+    };
     match settings.optional::<String>("quant_method")?.as_deref() {
         Some("fp8") => settings.optional("weight_block_size"),
         method => Err(format!(
@@ -56,19 +58,34 @@ impl Fp8 {
                 scales.len()
             ));
         }
-        Ok(Self { scales: scales.into(), block, row_len, first_row: 0 })
+        Ok(Self {
+            scales: scales.into(),
+            block,
+            row_len,
+            first_row: 0,
+        })
     }
 
     pub fn skip_rows(&self, rows: usize) -> Self {
-        Self { first_row: self.first_row + rows, ..self.clone() }
+        Self {
+            first_row: self.first_row + rows,
+            ..self.clone()
+        }
     }
 
     pub fn decode(&self, bytes: &[u8], values: &mut [f32]) {
-        let (table, [block_rows, block_columns]) = (&*E4M3, self.block);
-        for (row, (bytes, values)) in bytes.chunks(self.row_len).zip(values.chunks_mut(self.row_len)).enumerate() {
+        let table = &*E4M3;
+        let [block_rows, block_columns] = self.block;
+        for (row, (bytes, values)) in bytes
+            .chunks(self.row_len)
+            .zip(values.chunks_mut(self.row_len))
+            .enumerate()
+        {
             let scales = &self.scales[(self.first_row + row) / block_rows * self.row_len.div_ceil(block_columns)..];
-            for ((bytes, values), scale) in
-                bytes.chunks(block_columns).zip(values.chunks_mut(block_columns)).zip(scales)
+            for ((bytes, values), scale) in bytes
+                .chunks(block_columns)
+                .zip(values.chunks_mut(block_columns))
+                .zip(scales)
             {
                 for (value, &byte) in values.iter_mut().zip(bytes) {
                     *value = table[usize::from(byte)] * scale;

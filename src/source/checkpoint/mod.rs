@@ -16,11 +16,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Source, Tensor};
-use crate::arch::{Blueprint, Config, NewKeys};
-use crate::error::{Error, InFile, Result};
+use crate::arch::{Config, Hyperparameters, NewKeys};
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::Progress;
+use crate::common::text;
 use crate::gguf::Metadata;
-use crate::progress::Progress;
-use crate::text;
 
 /// Far above real files: the largest tokenizers have about 35 MB.
 const MAX_TEXT_FILE: u64 = 256 << 20;
@@ -74,9 +74,10 @@ impl Folder<'_> {
         debug_assert!(reads(name));
         let path = self.path(name);
         match path.metadata() {
-            Ok(file) if file.len() > MAX_TEXT_FILE => {
-                Err(Error::file(&path, format!("larger than the limit of {}", text::size(MAX_TEXT_FILE))))
-            }
+            Ok(file) if file.len() > MAX_TEXT_FILE => Err(Error::file(
+                &path,
+                format!("larger than the limit of {}", text::size(MAX_TEXT_FILE)),
+            )),
             found => Ok(found.is_ok().then_some(path)),
         }
     }
@@ -87,11 +88,17 @@ impl Folder<'_> {
 }
 
 /// `given` is the folder or Hub name as the caller wrote it.
-pub(super) fn open(folder: &Path, given: &Path, splitter: Option<&str>, progress: &dyn Progress) -> Result<Source> {
+pub(super) fn open(
+    folder: &Path,
+    given: &Path,
+    pre_tokenizer: Option<&str>,
+    progress: &dyn Progress,
+) -> Result<Source> {
     let folder = Folder(folder);
     let config_path = folder.path("config.json");
-    let config: Config =
-        folder.json("config.json")?.ok_or_else(|| Error::file(given, "not a checkpoint: it has no config.json"))?;
+    let config: Config = folder
+        .json("config.json")?
+        .ok_or_else(|| Error::file(given, "not a checkpoint: it has no config.json"))?;
     let config = config.for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
     let scale_block = fp8::scale_block(&config).in_file(&config_path)?;
@@ -100,26 +107,41 @@ pub(super) fn open(folder: &Path, given: &Path, splitter: Option<&str>, progress
     metadata.set("general.architecture", family.name);
     metadata.set("general.type", "model");
     card::describe(folder, given, &mut metadata, progress)?;
-    let mut keys = NewKeys { metadata: &mut metadata, architecture: family.name, rope_divisors: None };
+    let mut keys = NewKeys {
+        metadata: &mut metadata,
+        architecture: family.name,
+        rope_divisors: None,
+    };
     config.write_keys(family, &mut keys).in_file(&config_path)?;
     let rope_divisors = keys.rope_divisors;
 
     let (stored, mut files) = weights::read(folder, scale_block)?;
     let mut mapped = names::map(family, stored)?;
     let rows = mapped.embedding_rows().in_file(given)?;
-    vocabulary::write(folder, &config, rows, splitter, &mut metadata, progress)?;
-    let blueprint = Blueprint::read(&metadata).in_file(&config_path)?;
+    vocabulary::write(folder, &config, rows, pre_tokenizer, &mut metadata, progress)?;
+    let hyperparameters = Hyperparameters::read(&metadata).in_file(&config_path)?;
 
     let tied = config.optional("tie_word_embeddings").in_file(&config_path)?;
     mapped.reconcile_output(tied, progress).in_file(given)?;
-    let mut tensors = mapped.into_tensors(&blueprint)?;
+    let mut tensors = mapped.into_tensors(&hyperparameters)?;
     if let Some(divisors) = rope_divisors {
-        tensors.insert(0, Tensor::from_values("rope_freqs.weight", &[divisors.len()], &divisors, config_path.into()));
+        tensors.insert(
+            0,
+            Tensor::from_values("rope_freqs.weight", &[divisors.len()], &divisors, config_path.into()),
+        );
     }
-    files.extend(TEXT_FILES.iter().map(|name| folder.path(name)).filter(|path| path.exists()));
+    files.extend(
+        TEXT_FILES
+            .iter()
+            .map(|name| folder.path(name))
+            .filter(|path| path.exists()),
+    );
 
-    let source = Source { is_checkpoint: true, ..Source::new(given, metadata, tensors, files)? };
-    match &blueprint.tensor_faults(source.shapes())[..] {
+    let source = Source {
+        is_checkpoint: true,
+        ..Source::new(given, metadata, tensors, files)?
+    };
+    match &hyperparameters.tensor_faults(source.shapes())[..] {
         [] => Ok(source),
         faults => Err(Error::file(given, text::some_of(faults))),
     }

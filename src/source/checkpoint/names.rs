@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::arch::{Blueprint, COMMON_NAMES, Family, file_order};
-use crate::error::Result;
-use crate::progress::Progress;
-use crate::quant::TensorType;
+use crate::arch::{COMMON_NAMES, Family, Hyperparameters, file_order};
+use crate::common::error::Result;
+use crate::common::progress::Progress;
+use crate::gguf::TensorType;
 use crate::source::Tensor;
 
 /// Parts of names that mark what a text model does not use: buffers, other media, and extra prediction heads.
@@ -47,23 +47,38 @@ fn take_number(name: &mut String, prefix: &str, mark: &str) -> Option<usize> {
 
 pub(super) fn map(family: &Family, stored: Vec<Tensor>) -> Result<Mapped> {
     let mut mapped = BTreeMap::<_, BTreeMap<_, _>>::new();
-    for tensor in stored.into_iter().filter(|tensor| !UNUSED.iter().any(|mark| tensor.name.contains(mark))) {
+    for tensor in stored
+        .into_iter()
+        .filter(|tensor| !UNUSED.iter().any(|mark| tensor.name.contains(mark)))
+    {
         let mut name = tensor.name.replace("language_model.", "").replace("ernie.", "model.");
         if !name.starts_with("model.") && !name.starts_with("lm_head") {
             name.insert_str(0, "model."); // A bare model, saved with no head.
         }
         let layer = take_number(&mut name, "model.layers.", "~");
         let expert = take_number(&mut name, ".experts.", ".experts.#");
-        let (stem, suffix) =
-            name.strip_suffix(".bias").map_or((name.trim_end_matches(".weight"), ".weight"), |stem| (stem, ".bias"));
-        let Some(&(_, stems)) = family.names.iter().chain(COMMON_NAMES).find(|(known, _)| *known == stem) else {
+        let (stem, suffix) = name
+            .strip_suffix(".bias")
+            .map_or((name.trim_end_matches(".weight"), ".weight"), |stem| (stem, ".bias"));
+        let Some(&(_, stems)) = family
+            .names
+            .iter()
+            .chain(COMMON_NAMES)
+            .find(|(known, _)| *known == stem)
+        else {
             return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
         };
         if !tensor.ty.is_float() || tensor.weight_count() == 0 {
             return Err(tensor.fault("it is empty, or of a type other than F32, F16, BF16 and FP8"));
         }
-        let (stems, suffix) = stems.strip_suffix(".bias").map_or((stems, suffix), |stem| (stem, ".bias"));
-        if let Some(twin) = mapped.entry(Target { layer, stems, suffix }).or_default().insert(expert, tensor) {
+        let (stems, suffix) = stems
+            .strip_suffix(".bias")
+            .map_or((stems, suffix), |stem| (stem, ".bias"));
+        if let Some(twin) = mapped
+            .entry(Target { layer, stems, suffix })
+            .or_default()
+            .insert(expert, tensor)
+        {
             return Err(twin.fault("the checkpoint has it under two names"));
         }
     }
@@ -72,7 +87,11 @@ pub(super) fn map(family: &Family, stored: Vec<Tensor>) -> Result<Mapped> {
 
 impl Mapped {
     fn global(stems: &'static str) -> Target {
-        Target { layer: None, stems, suffix: ".weight" }
+        Target {
+            layer: None,
+            stems,
+            suffix: ".weight",
+        }
     }
 
     fn find(&self, stem: &'static str) -> Option<&Tensor> {
@@ -80,7 +99,9 @@ impl Mapped {
     }
 
     pub fn embedding_rows(&self) -> Result<usize, String> {
-        self.find("token_embd").map(Tensor::row_count).ok_or_else(|| "the token embedding is missing".into())
+        self.find("token_embd")
+            .map(Tensor::row_count)
+            .ok_or_else(|| "the token embedding is missing".into())
     }
 
     /// Holds `tie_word_embeddings` against the tensors that are there.
@@ -98,13 +119,13 @@ impl Mapped {
         Ok(())
     }
 
-    pub fn into_tensors(self, blueprint: &Blueprint) -> Result<Vec<Tensor>> {
+    pub fn into_tensors(self, hyperparameters: &Hyperparameters) -> Result<Vec<Tensor>> {
         let mut tensors = Vec::new();
         for (target, experts) in self.0 {
             let whole = stack(experts)?;
             let prefix = target.layer.map_or(String::new(), |layer| format!("blk.{layer}."));
             let stems: Vec<_> = target.stems.split('+').collect();
-            let layer = target.layer.and_then(|layer| blueprint.layers.get(layer));
+            let layer = target.layer.and_then(|layer| hyperparameters.layers.get(layer));
             let shares = match layer {
                 Some(layer) if stems.len() == 3 => vec![layer.query_width(), layer.kv_width(), layer.kv_width()],
                 _ => vec![1; stems.len()],
@@ -118,7 +139,7 @@ impl Mapped {
                 if tensor.shape.len() == 1 || target.suffix != ".weight" || *stem == "ffn_gate_inp" {
                     tensor.ty = TensorType::F32;
                 }
-                match layer.filter(|_| blueprint.family.reorders_qk && matches!(*stem, "attn_q" | "attn_k")) {
+                match layer.filter(|_| hyperparameters.family.reorders_qk && matches!(*stem, "attn_q" | "attn_k")) {
                     Some(layer) => tensors.push(reorder_heads(tensor, layer.head_dim)?),
                     None => tensors.push(tensor),
                 }
@@ -154,18 +175,21 @@ fn split(whole: Tensor, shares: &[usize]) -> Result<Vec<Tensor>> {
         return Ok(vec![whole]);
     }
     let axis = usize::from(whole.shape.len() > 1);
-    let (rows, total) = (whole.shape.get(axis).copied().unwrap_or(1), shares.iter().sum::<usize>());
+    let rows = whole.shape.get(axis).copied().unwrap_or(1);
+    let total = shares.iter().sum::<usize>();
     if !rows.is_multiple_of(total) {
         return Err(whole.fault(format!("its {rows} rows do not divide as {shares:?}")));
     }
-    let (row_len, matrices) =
-        (if axis == 1 { whole.row_len() } else { 1 }, whole.shape.iter().skip(2).product::<usize>());
+    let row_len = if axis == 1 { whole.row_len() } else { 1 };
+    let matrices = whole.shape.iter().skip(2).product::<usize>();
     let mut start = 0;
     let pieces = shares.iter().map(|share| {
         let mut piece = whole.clone();
         piece.shape[axis] = rows / total * share;
         let first_rows = (0..matrices).map(|matrix| matrix * rows + start);
-        piece.parts = first_rows.map(|first| whole.parts[0].rows(first..first + piece.shape[axis], row_len)).collect();
+        piece.parts = first_rows
+            .map(|first| whole.parts[0].rows(first..first + piece.shape[axis], row_len))
+            .collect();
         start += piece.shape[axis];
         piece
     });
@@ -179,9 +203,10 @@ fn reorder_heads(mut tensor: Tensor, head_dim: usize) -> Result<Tensor> {
         tensor.shape = vec![1, len];
     }
     if !tensor.row_count().is_multiple_of(head_dim) || head_dim % 2 == 1 {
-        return Err(
-            tensor.fault(format!("its {} rows are not whole heads of an even size {head_dim}", tensor.row_count()))
-        );
+        return Err(tensor.fault(format!(
+            "its {} rows are not whole heads of an even size {head_dim}",
+            tensor.row_count()
+        )));
     }
     tensor.reordered_head = Some(head_dim);
     Ok(match shape[..] {

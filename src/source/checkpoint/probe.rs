@@ -18,7 +18,11 @@ pub(super) type Reference = Result<Vec<(String, Vec<Token>)>, String>;
 
 pub(super) fn reference_ids(json: &TokenizerJson) -> Reference {
     let added = |token: &Json| Some((token["content"].as_str()?.to_owned(), token["id"].clone()));
-    let special = json.added_tokens.iter().rfind(|token| token["special"] == true).and_then(added);
+    let special = json
+        .added_tokens
+        .iter()
+        .rfind(|token| token["special"] == true)
+        .and_then(added);
     let mut probes: Vec<String> = PROBES.iter().map(|&probe| probe.into()).collect();
     probes.extend(special.map(|(special, _)| format!("before{special} after it{special}\nnext")));
 
@@ -56,16 +60,27 @@ pub(super) fn reference_ids(json: &TokenizerJson) -> Reference {
         },
     });
     let theirs = tokenizers::Tokenizer::from_bytes(small.to_string()).map_err(|error| error.to_string())?;
-    let encode =
-        |probe: String| theirs.encode_fast(probe.as_str(), false).map(|encoding| (probe, encoding.get_ids().to_vec()));
-    probes.into_iter().map(encode).collect::<Result<_, _>>().map_err(|error| error.to_string())
+    let encode = |probe: String| {
+        theirs
+            .encode_fast(probe.as_str(), false)
+            .map(|encoding| (probe, encoding.get_ids().to_vec()))
+    };
+    probes
+        .into_iter()
+        .map(encode)
+        .collect::<Result<_, _>>()
+        .map_err(|error| error.to_string())
 }
 
 /// A warning, unless the converted vocabulary gives the same ids.
 pub(super) fn compare(reference: Reference, metadata: &Metadata) -> Option<String> {
     let (probes, ours) = match reference.and_then(|probes| Ok((probes, Tokenizer::new(metadata)?))) {
         Ok(both) => both,
-        Err(problem) => return Some(format!("the token ids could not be checked against this tokenizer: {problem}")),
+        Err(problem) => {
+            return Some(format!(
+                "the token ids could not be checked against this tokenizer: {problem}"
+            ));
+        }
     };
     probes.into_iter().find_map(|(probe, expected)| {
         let found = ours.encode(&probe, Controls::AsTokens);

@@ -4,15 +4,22 @@ use serde_json::Value as Json;
 
 use super::{Folder, OneOrMany};
 use crate::arch::Config;
-use crate::error::{InFile, Result};
+use crate::chat::ChatTemplate;
+use crate::common::error::{InFile, Result};
+use crate::common::progress::Progress;
+use crate::common::text;
 use crate::gguf::Metadata;
-use crate::progress::Progress;
-use crate::text;
-use crate::tokenizer::{ChatTemplate, END_TEXTS, Token, Tokenizer};
+use crate::tokenizer::{END_TEXTS, Token, Tokenizer};
 
 /// Each role's name in a checkpoint, and in GGUF (which has the misspelling).
-const ROLES: [(&str, &str); 6] =
-    [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"), ("mask", "mask"), ("sep", "seperator")];
+const ROLES: [(&str, &str); 6] = [
+    ("bos", "bos"),
+    ("eos", "eos"),
+    ("unk", "unknown"),
+    ("pad", "padding"),
+    ("mask", "mask"),
+    ("sep", "seperator"),
+];
 
 fn chat_template(folder: Folder, settings: &Json) -> Result<Option<String>> {
     if let Some(path) = folder.find("chat_template.jinja")? {
@@ -31,9 +38,10 @@ pub(super) fn write_framing(
     framing: Option<(bool, bool)>,
     metadata: &mut Metadata,
 ) -> Result<()> {
-    for (key, by_processor) in
-        [("add_bos_token", framing.map(|both| both.0)), ("add_eos_token", framing.map(|both| both.1))]
-    {
+    for (key, by_processor) in [
+        ("add_bos_token", framing.map(|both| both.0)),
+        ("add_eos_token", framing.map(|both| both.1)),
+    ] {
         if let Some(adds) = by_processor.or(settings[key].as_bool()) {
             metadata.set(format!("tokenizer.ggml.{key}"), adds);
         }
@@ -57,11 +65,24 @@ pub(super) fn write_ids(
     let mut ends = Vec::new();
     for (role, key) in ROLES {
         let named = &settings[format!("{role}_token")];
-        let mut ids = Vec::from_iter(named.as_str().or(named["content"].as_str()).and_then(|text| vocabulary.id(text)));
+        let mut ids = Vec::from_iter(
+            named
+                .as_str()
+                .or(named["content"].as_str())
+                .and_then(|text| vocabulary.id(text)),
+        );
         for (settings, file) in [(config, "config.json"), (&generation, "generation_config.json")] {
-            let listed: Vec<i64> =
-                OneOrMany::list(settings.optional(&format!("{role}_token_id")).in_file(&folder.path(file))?);
-            ids.extend(listed.into_iter().filter(|id| (0..vocabulary.len() as i64).contains(id)).map(|id| id as Token));
+            let listed: Vec<i64> = OneOrMany::list(
+                settings
+                    .optional(&format!("{role}_token_id"))
+                    .in_file(&folder.path(file))?,
+            );
+            ids.extend(
+                listed
+                    .into_iter()
+                    .filter(|id| (0..vocabulary.len() as i64).contains(id))
+                    .map(|id| id as Token),
+            );
         }
         if let Some(&id) = ids.first() {
             metadata.set(format!("tokenizer.ggml.{key}_token_id"), id);
@@ -86,7 +107,8 @@ fn write_ends(tokenizer: &Tokenizer, ends: Vec<Token>, metadata: &mut Metadata, 
     let known_by_text = |id: Token| END_TEXTS.contains(&tokenizer.vocabulary.text(id));
     let describe = |id: Token| format!("{id} ({})", tokenizer.vocabulary.text(id));
     let mut keys = ["eos", "eot", "eom"].into_iter();
-    let (mut kept, mut lost) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut lost = Vec::new();
     // Those that need a key take theirs first; the end-of-sequence token stays in front.
     let mut in_need_order: Vec<_> = ends.iter().copied().enumerate().collect();
     in_need_order.sort_by_key(|&(index, id)| index > 0 && known_by_text(id));

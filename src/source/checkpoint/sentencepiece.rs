@@ -4,8 +4,8 @@ use std::path::Path;
 
 use prost::Message;
 
-use crate::error::{Doing, Error, Result};
-use crate::text;
+use crate::common::error::{Doing, Error, Result};
+use crate::common::text;
 
 #[derive(Message)]
 pub(super) struct Piece {
@@ -36,10 +36,18 @@ impl SentencePiece {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).doing("read", path)?;
         let model = Self::decode(&bytes[..]).ok().filter(|model| !model.pieces.is_empty());
-        model.ok_or_else(|| Error::file(path, format!("not a SentencePiece model: {}", text::describe_start(&bytes))))
+        model.ok_or_else(|| {
+            Error::file(
+                path,
+                format!("not a SentencePiece model: {}", text::describe_start(&bytes)),
+            )
+        })
     }
 
     pub fn prefixes_space(&self) -> bool {
-        self.normalizer.as_ref().and_then(|normalizer| normalizer.add_dummy_prefix).unwrap_or(true)
+        self.normalizer
+            .as_ref()
+            .and_then(|normalizer| normalizer.add_dummy_prefix)
+            .unwrap_or(true)
     }
 }

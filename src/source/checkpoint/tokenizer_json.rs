@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+use crate::common::setting::Setting;
 use crate::tokenizer::Token;
-use crate::tokenizer::splitter::{DIGIT, GPT2, Rule};
+use crate::tokenizer::pre_tokenizer::{DIGIT, GPT2, Rule};
 
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
@@ -69,25 +70,29 @@ impl<'a> TokenizerJson<'a> {
         serde_json::from_str(text).map_err(|error| format!("not a BPE tokenizer in valid JSON: {error}"))
     }
 
-    /// Recognises the splitter by how it cuts, so that a new vocabulary with a known rule needs no new code.
-    pub fn splitter(&self) -> Result<&'static Rule, String> {
+    /// Recognises the pre-tokenizer by how it cuts, so that a new vocabulary with a known rule needs no new code.
+    pub fn pre_tokenizer(&self) -> Result<&'static Rule, String> {
         let pattern_of = |step: &Json| match step["type"].as_str() {
             Some("ByteLevel") if step["use_regex"] == false => Some(None),
             Some("ByteLevel") => Some(Some(GPT2.to_owned())),
             Some("Digits") if step["individual_digits"] == true => Some(Some(DIGIT.to_owned())),
-            Some("Split") => step["pattern"]["Regex"].as_str().map(|pattern| Some(pattern.to_owned())),
+            Some("Split") => step["pattern"]["Regex"]
+                .as_str()
+                .map(|pattern| Some(pattern.to_owned())),
             _ => None,
         };
-        let patterns: Option<Vec<_>> =
-            steps(&self.pre_tokenizer, "pretokenizers").into_iter().map(pattern_of).collect();
+        let patterns: Option<Vec<_>> = steps(&self.pre_tokenizer, "pretokenizers")
+            .into_iter()
+            .map(pattern_of)
+            .collect();
         let rule =
             patterns.and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>()));
         rule.ok_or_else(|| {
             format!(
-                "the pre-tokenizer is not one that ggmill knows: {}. If one of {} cuts the same way, name it with \
-                 `ggmill convert --pre-tokenizer`",
+                "the pre-tokenizer is not one that ggmill knows: {}. If one of {} cuts the same way, name it with {}",
                 self.pre_tokenizer,
-                Rule::all_names()
+                Rule::all_names(),
+                Setting::PreTokenizer
             )
         })
     }
@@ -98,7 +103,10 @@ impl<'a> TokenizerJson<'a> {
         let is_special = |item: Option<&Json>| item.is_some_and(|item| item.get("SpecialToken").is_some());
         match steps.iter().find_map(|step| step["single"].as_array()) {
             Some(template) => Some((is_special(template.first()), is_special(template.last()))),
-            None => steps.iter().any(|step| step["type"] == "ByteLevel").then_some((false, false)),
+            None => steps
+                .iter()
+                .any(|step| step["type"] == "ByteLevel")
+                .then_some((false, false)),
         }
     }
 
@@ -107,6 +115,9 @@ impl<'a> TokenizerJson<'a> {
         let prepends = |step: &&Json| {
             step["type"] == "Prepend" || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never")
         };
-        steps(&self.normalizer, "normalizers").iter().chain(&steps(&self.pre_tokenizer, "pretokenizers")).any(prepends)
+        steps(&self.normalizer, "normalizers")
+            .iter()
+            .chain(&steps(&self.pre_tokenizer, "pretokenizers"))
+            .any(prepends)
     }
 }

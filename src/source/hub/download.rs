@@ -12,10 +12,10 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, RequestBuilder};
 
 use super::{hf_home, variable};
-use crate::atomic::PendingFile;
-use crate::error::{Doing, Error, Result};
-use crate::progress::{Progress, Unit};
+use crate::common::error::{Doing, Error, Result};
+use crate::common::progress::{Progress, Unit};
 use crate::source::checkpoint;
+use crate::sys::atomic::PendingFile;
 
 pub(super) struct Client {
     agent: Agent,
@@ -37,15 +37,28 @@ fn is_hash(text: &str) -> bool {
 
 impl Client {
     pub fn new(name: &str) -> Self {
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds in a tenth of AWS-LC's time"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(provider.into())
+            .root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls.build())
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_recv_response(Some(Duration::from_secs(300)))
             .user_agent(concat!("ggmill/", env!("CARGO_PKG_VERSION")));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(hf_home().join("token")).ok());
-        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token, name: name.into() }
+        Self {
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token,
+            name: name.into(),
+        }
     }
 
     fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
@@ -74,13 +87,17 @@ impl Client {
             sha: String,
             siblings: Vec<Sibling>,
         }
-        let request =
-            self.authorized(self.agent.get(format!("{}/api/models/{}/revision/main", self.endpoint, self.name)));
+        let request = self.authorized(
+            self.agent
+                .get(format!("{}/api/models/{}/revision/main", self.endpoint, self.name)),
+        );
         let answer = request
             .call()
             .and_then(|mut response| response.body_mut().read_to_vec())
             .map_err(|error| self.explain(error))?;
-        let revision = serde_json::from_slice::<Revision>(&answer).ok().filter(|revision| is_hash(&revision.sha));
+        let revision = serde_json::from_slice::<Revision>(&answer)
+            .ok()
+            .filter(|revision| is_hash(&revision.sha));
         let revision = revision.ok_or_else(|| format!("{} did not answer with a list of files", self.endpoint))?;
         let files = revision
             .siblings
@@ -88,21 +105,27 @@ impl Client {
             .map(|sibling| sibling.rfilename)
             .filter(|file| checkpoint::reads(file))
             .collect();
-        Ok(Listing { client: self, commit: revision.sha, files })
+        Ok(Listing {
+            client: self,
+            commit: revision.sha,
+            files,
+        })
     }
 }
 
 impl Listing {
     /// Brings the snapshot up to date, and returns its folder.
     pub fn fetch(&self, repository: &Path, progress: &dyn Progress) -> Result<PathBuf> {
-        let (snapshot, blobs, refs) =
-            (repository.join("snapshots").join(&self.commit), repository.join("blobs"), repository.join("refs"));
+        let snapshot = repository.join("snapshots").join(&self.commit);
+        let blobs = repository.join("blobs");
+        let refs = repository.join("refs");
         let missing: Vec<_> = self.files.iter().filter(|file| !snapshot.join(file).exists()).collect();
         for folder in [&snapshot, &blobs, &refs] {
             fs::create_dir_all(folder).doing("create the folder", folder)?;
         }
         for file in missing {
-            let (link, hash) = (snapshot.join(file), self.fetch_blob(file, &blobs, progress)?);
+            let link = snapshot.join(file);
+            let hash = self.fetch_blob(file, &blobs, progress)?;
             let _may_dangle = fs::remove_file(&link);
             std::os::unix::fs::symlink(Path::new("../../blobs").join(hash), &link).doing("create the link", &link)?;
         }
@@ -120,23 +143,42 @@ impl Listing {
         let url = format!("{}/{}/resolve/{}/{file}", client.endpoint, client.name, self.commit);
         let fault = |problem: String| Error::file(&Path::new(&client.name).join(file), problem);
 
-        let head = client.authorized(client.agent.head(&url)).config().max_redirects(0).build().call();
+        let head = client
+            .authorized(client.agent.head(&url))
+            .config()
+            .max_redirects(0)
+            .build()
+            .call();
         let head = head.map_err(|error| fault(client.explain(error)))?;
-        let tag = ["x-linked-etag", "etag"].iter().find_map(|name| head.headers().get(*name)?.to_str().ok());
-        let hash = tag.map(|tag| tag.trim_start_matches("W/").trim_matches('"')).filter(|hash| is_hash(hash));
+        let tag = ["x-linked-etag", "etag"]
+            .iter()
+            .find_map(|name| head.headers().get(*name)?.to_str().ok());
+        let hash = tag
+            .map(|tag| tag.trim_start_matches("W/").trim_matches('"'))
+            .filter(|hash| is_hash(hash));
         let hash = hash.ok_or_else(|| fault("the Hub gave no hash for it".into()))?;
         let blob = blobs.join(hash);
         if blob.exists() {
             return Ok(hash.into());
         }
 
-        let body =
-            client.authorized(client.agent.get(&url)).call().map_err(|error| fault(client.explain(error)))?.into_body();
-        progress.begin(&format!("Fetching {file}"), body.content_length().unwrap_or(0), Unit::Bytes);
-        let (mut reader, pending, mut digest) = (body.into_reader(), PendingFile::create(&blob)?, Sha256::new());
+        let body = client
+            .authorized(client.agent.get(&url))
+            .call()
+            .map_err(|error| fault(client.explain(error)))?
+            .into_body();
+        progress.begin(
+            &format!("Fetching {file}"),
+            body.content_length().unwrap_or(0),
+            Unit::Bytes,
+        );
+        let mut reader = body.into_reader();
+        let pending = PendingFile::create(&blob)?;
+        let mut digest = Sha256::new();
         let mut buffer = vec![0; 1 << 20];
-        while let len @ 1.. =
-            reader.read(&mut buffer).map_err(|error| fault(format!("the download broke off: {error}")))?
+        while let len @ 1.. = reader
+            .read(&mut buffer)
+            .map_err(|error| fault(format!("the download broke off: {error}")))?
         {
             pending.file().write_all(&buffer[..len]).doing("write", &blob)?;
             digest.update(&buffer[..len]);

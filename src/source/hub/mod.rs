@@ -6,8 +6,8 @@ mod download;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
-use crate::progress::Progress;
+use crate::common::error::{Error, Result};
+use crate::common::progress::Progress;
 
 /// `path` as a Hub name, unless it exists or looks like a mistyped path.
 pub(super) fn name_in(path: &Path) -> Option<&str> {
@@ -17,8 +17,9 @@ pub(super) fn name_in(path: &Path) -> Option<&str> {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let names_a_file =
-        [".gguf", ".safetensors", ".bin", ".json"].iter().any(|ending| model.to_lowercase().ends_with(ending));
+    let names_a_file = [".gguf", ".safetensors", ".bin", ".json"]
+        .iter()
+        .any(|ending| model.to_lowercase().ends_with(ending));
     (well_formed(owner) && well_formed(model) && !names_a_file && !Path::new(owner).exists()).then_some(name)
 }
 
@@ -40,8 +41,12 @@ pub(super) fn snapshot(name: &str, progress: &dyn Progress) -> Result<PathBuf> {
         let commit = std::fs::read_to_string(repository.join("refs/main")).ok()?;
         Some(repository.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
     };
-    let missing =
-        |reason: &str| Error::file(Path::new(name), format!("no such file or folder, and as a Hub name: {reason}"));
+    let missing = |reason: &str| {
+        Error::file(
+            Path::new(name),
+            format!("no such file or folder, and as a Hub name: {reason}"),
+        )
+    };
 
     if variable("HF_HUB_OFFLINE").is_some_and(|flag| ["1", "on", "true", "yes"].contains(&flag.to_lowercase().as_str()))
     {

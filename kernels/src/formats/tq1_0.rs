@@ -1,0 +1,65 @@
+//! TQ1_0: 256 weights that are each −d, 0 or d, five to a byte.
+//!
+//! ```text
+//! | 32 × 5 trits | 16 × 5 trits | 4 × 4 trits | d: f16 |      weight = d·(trit − 1)
+//! ```
+//!
+//! A byte is a base-3 fraction of 256. Each run of bytes gives all its first digits, then all its second ones.
+
+use crate::block::bits::read_f16;
+use crate::block::strip::{Blocks, CodeRange, Sink};
+use crate::block::{Codes, Layout};
+use crate::format::Format;
+use crate::isa::Simd;
+
+pub(super) struct TQ1_0;
+
+/// Multiplies each byte by 3, keeps the low eight bits in it, and returns what overflowed: the next trit.
+#[inline(always)]
+fn next_trits<S: Simd>(s: S, bytes: &mut S::I) -> S::I {
+    const EVEN: u32 = 0x00ff_00ff;
+    let even = s.field(*bytes, 0, EVEN);
+    let odd = s.field(*bytes, 8, EVEN);
+    let even = s.add_ints(even, s.add_ints(even, even));
+    let odd = s.add_ints(odd, s.add_ints(odd, odd));
+    *bytes = s.or(s.field(even, 0, EVEN), s.shift_left(s.field(odd, 0, EVEN), 8));
+    s.or(s.field(even, 8, EVEN), s.field(odd, 0, !EVEN))
+}
+
+impl Format for TQ1_0 {
+    const LAYOUT: Layout = Layout::new(256, 54, &[52]);
+    const CODES: CodeRange = CodeRange::biased(3, 1);
+
+    fn unpack(block: &[u8], codes: &mut Codes) {
+        codes.d = read_f16(block, 52);
+        let mut levels = codes.levels.iter_mut();
+        for (run, digits) in [(0..32, 5), (32..48, 5), (48..52, 4)] {
+            for digit in 0..digits {
+                for (byte, level) in block[run.clone()].iter().zip(&mut levels) {
+                    let fraction = byte.wrapping_mul(3u8.pow(digit));
+                    *level = ((u16::from(fraction) * 3) >> 8) as i8 - 1;
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+        let d = blocks.last_f16();
+        let mut first = blocks.run_of_32(0);
+        let mut second = blocks.words(32);
+        let mut third = blocks.words(36)[3];
+        for group in 0..8 {
+            let mut codes = first;
+            for (j, code) in codes.iter_mut().enumerate() {
+                let bytes = match 8 * group + j {
+                    0..40 => &mut first[j],
+                    40..60 => &mut second[j % 4],
+                    _ => &mut third,
+                };
+                *code = next_trits(blocks.s, bytes);
+            }
+            sink.take(blocks.group(codes, d));
+        }
+    }
+}

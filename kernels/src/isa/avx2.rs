@@ -1,0 +1,134 @@
+//! x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
+
+use std::arch::x86_64::*;
+
+use super::simd::{SIGNED, Simd, intrinsics};
+use super::x86::sums_in_16_bits;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+type F = __m256;
+type I = __m256i;
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const UNROLLS_RUNS: bool = true;
+    type F = F;
+    type I = I;
+    type Mask = F;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { with_avx2(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> F { _mm256_set1_ps(x) }
+        fn add(a: F, b: F) -> F { _mm256_add_ps(a, b) }
+        fn sub(a: F, b: F) -> F { _mm256_sub_ps(a, b) }
+        fn mul(a: F, b: F) -> F { _mm256_mul_ps(a, b) }
+        fn div(a: F, b: F) -> F { _mm256_div_ps(a, b) }
+        fn mul_add(a: F, b: F, c: F) -> F { _mm256_fmadd_ps(a, b, c) }
+        fn min(a: F, b: F) -> F { _mm256_min_ps(a, b) }
+        fn max(a: F, b: F) -> F { _mm256_max_ps(a, b) }
+        fn round(a: F) -> F { _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a) }
+        fn less(a: F, b: F) -> F { _mm256_cmp_ps::<_CMP_LT_OQ>(a, b) }
+        fn select(mask: F, yes: F, no: F) -> F { _mm256_blendv_ps(no, yes, mask) }
+        fn truncate(a: F) -> I { _mm256_cvttps_epi32(a) }
+        fn to_float(a: I) -> F { _mm256_cvtepi32_ps(a) }
+        fn splat_bits(bits: u32) -> I { _mm256_set1_epi32(bits as i32) }
+        fn and(a: I, b: I) -> I { _mm256_and_si256(a, b) }
+        fn or(a: I, b: I) -> I { _mm256_or_si256(a, b) }
+        fn xor(a: I, b: I) -> I { _mm256_xor_si256(a, b) }
+        fn even_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn spread_halves(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
+        fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
+        fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
+        fn low_f16(a: I) -> F {{
+            let halves = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves)))
+        }}
+        fn store_f16(a: F, to: &mut [[u8; 2]]) -> () {
+            to[..8].copy_from_slice(bytemuck::cast_slice(&[_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)]))
+        }
+        fn store_bytes(a: I, to: &mut [i8]) -> () {{
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            to[..8].copy_from_slice(&bytemuck::cast_slice(&[_mm_packs_epi16(halves, halves)])[..8]);
+        }}
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+            let mut total = _mm256_setzero_si256();
+            let mut pairs = _mm256_setzero_si256();
+            for i in 0..codes.len() {
+                let w = codes[i];
+                let a = _mm256_set1_epi32(activations[i] as i32);
+                // `maddubs` wants one side unsigned, so a signed code hands its sign to the activation.
+                let (w, a) = if top == SIGNED { (_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)) } else { (w, a) };
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, a));
+                if (i + 1) % sums_in_16_bits(top) == 0 || i + 1 == codes.len() {
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                    pairs = _mm256_setzero_si256();
+                }
+            }
+            total
+        }}
+    }
+
+    #[inline(always)]
+    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: the caller vouches for 16 bytes of each row, and `self` for the instructions.
+        unsafe {
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for (r, pair) in rows.iter_mut().enumerate() {
+                *pair = _mm256_loadu2_m128i(first.add((r + 4) * stride).cast(), first.add(r * stride).cast());
+            }
+            let a = _mm256_unpacklo_epi32(rows[0], rows[1]);
+            let b = _mm256_unpackhi_epi32(rows[0], rows[1]);
+            let c = _mm256_unpacklo_epi32(rows[2], rows[3]);
+            let d = _mm256_unpackhi_epi32(rows[2], rows[3]);
+            [
+                _mm256_unpacklo_epi64(a, c),
+                _mm256_unpackhi_epi64(a, c),
+                _mm256_unpacklo_epi64(b, d),
+                _mm256_unpackhi_epi64(b, d),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_quads(self, first: *const u8, near: usize, _far: usize) -> I {
+        // SAFETY: the caller vouches for both quads, and `self` for the instructions.
+        unsafe { _mm256_loadu2_m128i(first.add(near).cast(), first.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const u8) -> F {
+        // SAFETY: the caller vouches for 16 bytes, and `self` for the instructions.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const u8) -> F {
+        // SAFETY: the caller vouches for 16 bytes, and `self` for the instructions.
+        self.as_float(self.shift_left(unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }, 16))
+    }
+}

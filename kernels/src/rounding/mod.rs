@@ -1,0 +1,14 @@
+//! The ways in which llama-quantize rounds a group of weights, in scalar code and with a group in each lane.
+
+mod direct;
+pub(crate) mod iq4;
+mod lanes;
+pub(crate) mod multiples;
+pub(crate) mod numbers;
+mod rounder;
+mod search;
+
+pub(crate) use direct::Direct;
+pub(crate) use lanes::Lanes;
+pub(crate) use rounder::{Rounder, Scalar};
+pub(crate) use search::Method;

@@ -1,0 +1,179 @@
+//! Encoding, packing, and calibration's grids.
+
+use super::*;
+use crate::rounding::iq4;
+use crate::{Codes, Rounding, TRIALS, Trials};
+
+/// Rows of 256 that mix ordinary values with zeros, subnormals, ties and the largest values that are allowed.
+fn awkward_values(random: &mut Rng, rows: usize) -> Vec<f32> {
+    let mut values = Vec::new();
+    while values.len() < 256 * rows {
+        let kind = random.u8(..9);
+        let scale = 10f32.powi(random.i32(-44..=3));
+        values.extend((0..16 << random.u8(..5)).map(|_| match kind {
+            0 => [0.0, -0.0][random.usize(..2)],
+            1 => f32::from_bits(random.u32(..1 << 23)) * [1.0, -1.0][random.usize(..2)],
+            2 => random.i32(-16..=16) as f32 / 2.0,
+            3 => random.i32(-254..=254) as f32 / 2.0,
+            4 => (random.f32() - 0.5) * 131_000.0,
+            5 => -scale,
+            6 => (random.f32() - 0.5) * scale,
+            _ => random.f32() + random.f32() - 1.0,
+        }));
+    }
+    values.truncate(256 * rows);
+    values
+}
+
+fn writable() -> impl Iterator<Item = &'static Codec> {
+    codecs().filter(|codec| codec.encoder.is_some())
+}
+
+#[test]
+fn ternary_weights_pass_through_tq2_0_exactly() {
+    let values = Vec::from_iter((0..512).map(|i| (i * i % 7 % 3 - 1) as f32 * 0.375));
+    assert_eq!(decoded(named("TQ2_0"), &encoded(named("TQ2_0"), &values, None)), values);
+}
+
+#[test]
+fn finite_input_gives_finite_blocks() {
+    // Zeros in an importance matrix are a known cause of NaN.
+    let importance = Vec::from_iter((0..256).map(|column| (column / 32 % 3) as f32));
+    for_seeds(32, |random| {
+        let values = awkward_values(random, 8);
+        let halved = Vec::from_iter(values.iter().map(|x| x / 2.0));
+        for codec in writable() {
+            for bytes in [
+                encoded(codec, &values, None),
+                encoded(codec, &halved, Some(&importance)),
+            ] {
+                assert_eq!(codec.layout.first_non_finite_scale(&bytes), None, "{}", codec.name);
+                assert!(decoded(codec, &bytes).iter().all(|x| x.is_finite()), "{}", codec.name);
+            }
+        }
+    });
+}
+
+#[test]
+fn packing_undoes_unpacking() {
+    for_seeds(32, |random| {
+        for codec in writable().filter(|codec| codec.as_float().is_none()) {
+            let block = Vec::from_iter((0..codec.layout.block_bytes).map(|_| random.u8(..)));
+            let mut packed = vec![0; block.len()];
+            codec.pack(&codec.unpack(&block), &mut packed);
+            assert_eq!(packed, block, "{}", codec.name);
+        }
+    });
+}
+
+#[test]
+fn encoders_give_the_scalar_bytes() {
+    for_seeds(12, |random| {
+        let rows = random.usize(1..20);
+        let values = awkward_values(random, rows);
+        let importance = Vec::from_iter(awkward_values(random, 1).iter().map(|x| x.abs().min(100.0)));
+        for (codec, importance) in writable().flat_map(|codec| [(codec, None), (codec, Some(&importance[..]))]) {
+            let expected = encoded(codec, &values, importance);
+            for isa in Isa::available() {
+                let label = format!("{} on {}, importance {}", codec.name, isa.name(), importance.is_some());
+                let mut bytes = vec![0xaa; expected.len()];
+                codec.encode(isa, &values, importance, &mut bytes);
+                assert_eq!(bytes.iter().zip(&expected).position(|(a, b)| a != b), None, "{label}");
+                let mut back = vec![0.0; values.len()];
+                codec.decode(isa, &bytes, &mut back);
+                let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|x| x.to_bits()));
+                assert!(bits(&back) == bits(&decoded(codec, &bytes)), "{label}");
+            }
+        }
+    });
+}
+
+#[test]
+fn only_the_encoders_that_say_so_use_importance() {
+    let mut random = Rng::with_seed(0);
+    let values = noise(&mut random, 1024);
+    let importance = Vec::from_iter(noise(&mut random, 256).iter().map(|x| x * x));
+    for codec in writable() {
+        let differs = encoded(codec, &values, None) != encoded(codec, &values, Some(&importance));
+        assert_eq!(
+            differs,
+            codec.encoder.as_ref().unwrap().uses_importance,
+            "{}",
+            codec.name
+        );
+    }
+}
+
+/// Checks one trial against a scalar loop that knows the format's `levels`.
+fn check_trial(rounding: &Rounding, trials: &Trials, trial: usize, levels: &[f32]) {
+    let len = rounding.weights.len();
+    let value = |level: f32| trials.scales[trial] * level + trials.minimums[trial];
+    let error = |k: usize| rounding.weights[k] - value(trials.levels[k][trial]);
+    let mut loss = 0.0;
+    for k in 0..len {
+        let target = rounding.targets[k] + (0..k).map(|j| rounding.feedback[k * len + j] * error(j)).sum::<f32>();
+        let miss = (target - value(trials.levels[k][trial])).abs();
+        assert!(levels.contains(&trials.levels[k][trial]));
+        assert!(levels.iter().all(|&other| miss <= (target - value(other)).abs() + 1e-5));
+        loss += rounding.costs[k] * miss * miss;
+    }
+    assert!((trials.losses[trial] - loss).abs() <= 1e-3 * loss);
+}
+
+#[test]
+fn trials_round_as_a_scalar_loop_does_on_grids_that_the_format_stores() {
+    let ranges = [
+        ("Q4_0", -8..=7),
+        ("Q5_0", -16..=15),
+        ("Q6_K", -32..=31),
+        ("Q8_0", -127..=127),
+    ];
+    let ranges = ranges
+        .into_iter()
+        .chain([("Q4_1", 0..=15), ("Q4_K", 0..=15), ("Q5_1", 0..=31), ("Q5_K", 0..=31)]);
+    let mut cases = Vec::from_iter(ranges.map(|(name, range)| (name, Vec::from_iter(range.map(|level| level as f32)))));
+    cases.push(("IQ4_NL", iq4::LEVELS.map(f32::from).into()));
+    assert_eq!(
+        cases.len(),
+        writable().filter_map(|codec| codec.encoder.as_ref()?.grid).count()
+    );
+    for_seeds(3, |random| {
+        for (name, levels) in &cases {
+            let codec = named(name);
+            let grid = codec.encoder.as_ref().unwrap().grid.unwrap();
+            let len = codec.layout.group_len;
+            let weights = noise(random, codec.layout.block_len);
+            let mut bytes = encoded(codec, &weights, None);
+            let targets = Vec::from_iter(weights[..len].iter().map(|x| x + (random.f32() - 0.5) / 16.0));
+            let costs = Vec::from_iter((0..len).map(|_| random.f32()));
+            let below_diagonal = |at: usize| {
+                if at % len < at / len {
+                    (random.f32() - 0.5) / 4.0
+                } else {
+                    0.0
+                }
+            };
+            let feedback = Vec::from_iter((0..len * len).map(below_diagonal));
+            let rounding = Rounding {
+                weights: &weights[..len],
+                targets: &targets,
+                feedback: &feedback,
+                costs: &costs,
+            };
+            for isa in Isa::available() {
+                let mut block: Codes = codec.unpack(&bytes);
+                let mut trials = Trials::default();
+                grid.try_all(isa, &block, &rounding, &mut trials);
+                (0..TRIALS).for_each(|trial| check_trial(&rounding, &trials, trial, levels));
+
+                let trial = random.usize(..TRIALS);
+                grid.adopt(&mut block, 0, trials.scales[trial], trials.minimums[trial]);
+                (0..len).for_each(|k| block.levels[k] = trials.levels[k][trial] as i8);
+                codec.pack(&block, &mut bytes);
+                let expected =
+                    (0..len).map(|k| trials.scales[trial] * trials.levels[k][trial] + trials.minimums[trial]);
+                assert_eq!(decoded(codec, &bytes)[..len], Vec::from_iter(expected), "{name}");
+            }
+        }
+    });
+}

@@ -1,0 +1,185 @@
+//! Products, norms, activations and softmax.
+
+use half::f16;
+
+use super::*;
+use crate::{STRIP, View, ViewMut};
+
+/// Checks `out[token][row] = weights[row] · x[token]` in f64, to within rounding of the terms' magnitudes.
+fn assert_product(label: &str, out: &[f32], weights: &[f32], x: &[f32], columns: usize) {
+    let pairs = x
+        .chunks(columns)
+        .flat_map(|x| weights.chunks(columns).map(move |w| (w, x)));
+    assert_eq!(pairs.clone().count(), out.len());
+    for (&found, (w, x)) in out.iter().zip(pairs) {
+        let largest = w.iter().fold(0.0f32, |largest, w| largest.max(w.abs()));
+        let magnitude: f64 = x.iter().map(|x| f64::from(x.abs() * largest)).sum();
+        let expected: f64 = w.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+        assert!(
+            (f64::from(found) - expected).abs() <= 2e-6 * magnitude,
+            "{label}: {found} for {expected}"
+        );
+    }
+}
+
+/// Activations as Q8_0 or Q8_K hold them.
+fn rounded_to_8_bits(x: &[f32], block_len: usize) -> Vec<f32> {
+    let round = |block: &[f32]| {
+        let largest = block.iter().fold(1e-30f32, |largest, x| largest.max(x.abs()));
+        Vec::from_iter(
+            block
+                .iter()
+                .map(|x| (x * (127.0 / largest)).round_ties_even() * largest / 127.0),
+        )
+    };
+    x.chunks(block_len).flat_map(round).collect()
+}
+
+/// `plain` holds the weights row by row.
+fn check_quantized_product(codec: &Codec, plain: &[u8], x: &[f32], columns: usize) {
+    let values = decoded(codec, plain);
+    let rows = values.len() / columns;
+    let rounded = rounded_to_8_bits(x, codec.layout.block_len);
+    let mut weights = plain.to_vec();
+    codec.layout.interleave(columns, plain, &mut weights);
+    for isa in Isa::available() {
+        let mut groups = vec![bytemuck::Zeroable::zeroed(); x.len() / 32];
+        isa.quantize_activations(codec.activations().unwrap(), View::new(x, columns), &mut groups);
+        let mut out = vec![f32::NAN; x.len() / columns * rows];
+        codec.multiply(isa, &weights, &groups, ViewMut::new(&mut out, rows));
+        assert_product(
+            &format!("{} on {}", codec.name, isa.name()),
+            &out,
+            &values,
+            &rounded,
+            columns,
+        );
+    }
+}
+
+fn block_formats() -> impl Iterator<Item = &'static Codec> {
+    codecs().filter(|codec| codec.as_float().is_none())
+}
+
+/// Plain blocks of arbitrary bytes, but with finite scales.
+fn blocks(codec: &Codec, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> {
+    let plain = if codec.layout.interleaved_rows() > 1 {
+        named("Q4_0").layout
+    } else {
+        codec.layout
+    };
+    let mut bytes = Vec::from_iter((0..count * plain.block_bytes).map(|_| byte()));
+    for block in bytes.chunks_mut(plain.block_bytes) {
+        plain.f16_scales.iter().for_each(|at| block[at + 1] &= 0xbf);
+    }
+    bytes
+}
+
+#[test]
+fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
+    let cases = [
+        (0xff, 1.0, 1),
+        (0xff, -1.0, 3),
+        (0x80, 1.0, 2),
+        (0x80, -1.0, 1),
+        (0x7f, 1.0, 2),
+        (0x10, -1.0, 1),
+    ];
+    for codec in block_formats() {
+        for (byte, sign, tokens) in cases {
+            let weights = blocks(codec, 40 * 256 / codec.layout.block_len, || byte);
+            // One format's extreme is another's zero, which has no magnitude to hold rounding errors against.
+            if decoded(codec, &weights).iter().any(|&weight| weight != 0.0) {
+                check_quantized_product(codec, &weights, &vec![sign * 1e6; tokens * 256], 256);
+            }
+        }
+    }
+}
+
+#[test]
+fn quantized_products_match() {
+    for_seeds(6, |random| {
+        for (codec, tokens) in block_formats().flat_map(|codec| [(codec, 1..2), (codec, 2..8)]) {
+            let tokens = random.usize(tokens);
+            let rows = random.usize(1..70).next_multiple_of(codec.layout.interleaved_rows());
+            let blocks_in_row = random.usize(1..4);
+            let columns = blocks_in_row * codec.layout.block_len;
+            let weights = blocks(codec, rows * blocks_in_row, || random.u8(..));
+            let mut x = noise(random, tokens * columns);
+            x[..32].fill(if random.bool() { 0.0 } else { 1e4 });
+            check_quantized_product(codec, &weights, &x, columns);
+        }
+    });
+}
+
+#[test]
+fn float_products_match() {
+    for_seeds(12, |random| {
+        let [rows, columns, tokens] = [140, 210, 14].map(|end| random.usize(1..end));
+        let x = noise(random, tokens * columns);
+        for (codec, float) in codecs().filter_map(|codec| Some((codec, codec.as_float()?))) {
+            let weights = encoded(codec, &noise(random, rows * columns), None);
+            for isa in Isa::available() {
+                let mut out = vec![f32::NAN; tokens * rows];
+                isa.multiply_floats(float, &weights, View::new(&x, columns), ViewMut::new(&mut out, rows));
+                assert_product(
+                    &format!("{} on {}", codec.name, isa.name()),
+                    &out,
+                    &decoded(codec, &weights),
+                    &x,
+                    columns,
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn products_with_f16_columns_match() {
+    for_seeds(12, |random| {
+        let [rows, depth] = [14, 40].map(|end| random.usize(1..end));
+        let a = noise(random, rows * depth);
+        let b = Vec::from_iter(noise(random, depth * STRIP).into_iter().map(f16::from_f32));
+        let transposed = Vec::from_iter((0..STRIP * depth).map(|i| b[i % depth * STRIP + i / depth].to_f32()));
+        for isa in Isa::available() {
+            let mut c = vec![0.0; rows * STRIP];
+            isa.multiply_add_f16(View::new(&a, depth), View::new(&b, STRIP), ViewMut::new(&mut c, STRIP));
+            assert_product(isa.name(), &c, &transposed, &a, depth);
+        }
+    });
+}
+
+#[test]
+fn row_operations_match() {
+    for_seeds(12, |random| {
+        let len = random.usize(1..80);
+        let range = if random.bool() { 3.0 } else { 200.0 };
+        let x = Vec::from_iter(noise(random, len).iter().map(|x| x * range));
+        let y = noise(random, len);
+        let max = x.iter().copied().fold(f32::MIN, f32::max);
+        let rms = (x.iter().map(|x| x * x).sum::<f32>() / len as f32 + 0.5).sqrt();
+        let close = |found: &[f32], formula: &dyn Fn(f32, f32) -> f32| {
+            let expected = x.iter().zip(&y).map(|(&x, &y)| formula(x, y));
+            found
+                .iter()
+                .zip(expected)
+                .all(|(found, expected)| (found - expected).abs() <= 2e-5 * expected.abs() + 1e-6)
+        };
+        for isa in Isa::available() {
+            let [mut normed, mut silu, mut gelu, mut powers] = [(); 4].map(|()| x.clone());
+            isa.rms_norm(&mut normed, &y, 0.5);
+            isa.gate([1.0, 0.0], &mut silu, &y);
+            isa.gate([1.6, 0.08], &mut gelu, &y);
+            let total = isa.exponentiate(&mut powers, max);
+            assert_eq!(isa.max(&x, f32::MIN), max);
+            assert!(close(&normed, &|x, y| x / rms * y));
+            assert!(close(&silu, &|x, y| x / (1.0 + (-x).exp()) * y));
+            assert!(close(&gelu, &|x, y| 0.5
+                * x
+                * (1.0 + (0.8 * x + 0.04 * x * x * x).tanh())
+                * y));
+            assert!(close(&powers, &|x, _| (x - max).exp()));
+            assert!((total / powers.iter().sum::<f32>() - 1.0).abs() < 1e-5);
+        }
+    });
+}

@@ -1,0 +1,259 @@
+//! Products of floats: F32, F16 and BF16 weights, attention, and calibration's statistics.
+
+use std::cell::RefCell;
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+use crate::floats::Float;
+use crate::isa::{Isa, Simd, with_simd};
+use crate::view::{View, ViewMut};
+
+/// The right-hand side of [`Isa::multiply_add`] is a whole number of strips wide, on every instruction set.
+pub const STRIP: usize = 64;
+/// Six rows of sums, times `TILE_VECTORS`, leave just enough registers for the operands.
+const TILE_ROWS: usize = 6;
+/// Columns of the weights that are laid out for the tile at a time. The panel then fits the first-level cache.
+const PANEL_DEPTH: usize = 96;
+/// With fewer tokens, laying out a panel costs more than it saves.
+const MIN_PANEL_TOKENS: usize = 5;
+
+/// A number that the right-hand side can be stored as.
+trait Element: Copy {
+    const TYPE: Float;
+}
+
+impl Element for f32 {
+    const TYPE: Float = Float::F32;
+}
+
+impl Element for f16 {
+    const TYPE: Float = Float::F16;
+}
+
+/// A row of a panel, aligned so that no load crosses a cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct PanelRow([f32; STRIP]);
+
+thread_local! {
+    /// A panel of weights, and below it the sums of all tokens.
+    static SCRATCH: RefCell<Vec<PanelRow>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Isa {
+    /// `c += a·b`. The columns of `b` and `c` are a multiple of [`STRIP`].
+    pub fn multiply_add(self, a: View, b: View, c: ViewMut) {
+        self.multiply_add_any(a, b, c);
+    }
+
+    /// The same with `b` in F16.
+    pub fn multiply_add_f16(self, a: View, b: View<f16>, c: ViewMut) {
+        self.multiply_add_any(a, b, c);
+    }
+
+    fn multiply_add_any<B: Element>(self, a: View, b: View<B>, mut c: ViewMut) {
+        assert!(a.columns() == b.rows() && a.rows() == c.rows() && b.columns() == c.columns());
+        assert!(c.columns().is_multiple_of(STRIP));
+        with_simd!(self, |s| tiles(s, a, b, &mut c))
+    }
+
+    /// `out[token][row] = weights[row] · x[token]`, for weights of a float type.
+    pub fn multiply_floats(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut) {
+        assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
+        if x.rows() >= MIN_PANEL_TOKENS {
+            return SCRATCH.with_borrow_mut(|scratch| self.multiply_by_panels(ty, weights, x, out, scratch));
+        }
+        match ty {
+            Float::F16 => with_simd!(self, |s| dot_rows(s, Float::F16, weights, x, &mut out)),
+            Float::BF16 => with_simd!(self, |s| dot_rows(s, Float::BF16, weights, x, &mut out)),
+            Float::F32 => with_simd!(self, |s| dot_rows(s, Float::F32, weights, x, &mut out)),
+        }
+    }
+
+    fn multiply_by_panels(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut, scratch: &mut Vec<PanelRow>) {
+        let tokens = x.rows();
+        let row_bytes = ty.bytes_for(x.columns());
+        scratch.resize(scratch.len().max(PANEL_DEPTH + tokens), PanelRow::zeroed());
+        let (panel, sums) =
+            bytemuck::cast_slice_mut(&mut scratch[..PANEL_DEPTH + tokens]).split_at_mut(PANEL_DEPTH * STRIP);
+        for (index, strip) in weights.chunks(STRIP * row_bytes).enumerate() {
+            sums.fill(0.0);
+            for start in (0..x.columns()).step_by(PANEL_DEPTH) {
+                let depth = PANEL_DEPTH.min(x.columns() - start);
+                let panel = &mut panel[..depth * STRIP];
+                let columns = View::new(strip, row_bytes).part(
+                    0..strip.len() / row_bytes,
+                    ty.bytes_for(start)..ty.bytes_for(start + depth),
+                );
+                with_simd!(self, |s| transpose(s, ty, columns, panel));
+                self.multiply_add(
+                    x.part(0..tokens, start..start + depth),
+                    View::new(panel, STRIP),
+                    ViewMut::new(sums, STRIP),
+                );
+            }
+            let rows = strip.len() / row_bytes;
+            for (token, sums) in sums.chunks_exact(STRIP).enumerate() {
+                out.row(token)[index * STRIP..][..rows].copy_from_slice(&sums[..rows]);
+            }
+        }
+    }
+}
+
+/// Writes up to [`STRIP`] rows of `weights` as the columns of `panel`. Columns beyond them keep what they held.
+#[inline(always)]
+fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
+    let width = ty.bytes();
+    let per_read = 16 / ty.bytes();
+    let whole_rows = weights.rows() / S::LANES * S::LANES;
+    let whole_columns = weights.columns() / 16 * per_read;
+    for row in (0..whole_rows).step_by(S::LANES) {
+        for column in (0..whole_columns).step_by(per_read) {
+            // SAFETY: `LANES` rows from `row`, and 16 bytes from `column`, lie within `weights`.
+            let words = unsafe {
+                s.read_columns(
+                    weights.as_ptr().add(row * weights.stride + column * width),
+                    weights.stride,
+                )
+            };
+            let panel = &mut panel[column * STRIP + row..];
+            for (j, word) in words.into_iter().enumerate() {
+                if ty == Float::F32 {
+                    s.store(s.as_float(word), &mut panel[j * STRIP..]);
+                    continue;
+                }
+                let (first, second) = match ty {
+                    Float::F16 => (s.low_f16(word), s.low_f16(s.shift_right(word, 16))),
+                    _ => (
+                        s.as_float(s.shift_left(word, 16)),
+                        s.as_float(s.field(word, 0, 0xffff << 16)),
+                    ),
+                };
+                s.store(first, &mut panel[2 * j * STRIP..]);
+                s.store(second, &mut panel[(2 * j + 1) * STRIP..]);
+            }
+        }
+    }
+    for row in 0..weights.rows() {
+        for column in if row < whole_rows { whole_columns } else { 0 }..weights.columns() / width {
+            ty.decode(
+                Isa::PORTABLE,
+                &weights.row(row)[column * width..][..width],
+                &mut panel[column * STRIP + row..][..1],
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn tiles<S: Simd, B: Element>(s: S, a: View, b: View<B>, c: &mut ViewMut) {
+    let width = S::TILE_VECTORS * S::LANES;
+    for column in (0..c.columns()).step_by(width) {
+        let b = b.part(0..b.rows(), column..column + width);
+        for row in (0..c.rows()).step_by(TILE_ROWS) {
+            let rows = row..c.rows().min(row + TILE_ROWS);
+            let a = a.part(rows.clone(), 0..a.columns());
+            let c = c.part(rows.clone(), column..column + width);
+            match rows.len() {
+                1 => tile::<S, B, 1>(s, a, b, c),
+                2 => tile::<S, B, 2>(s, a, b, c),
+                3 => tile::<S, B, 3>(s, a, b, c),
+                4 => tile::<S, B, 4>(s, a, b, c),
+                5 => tile::<S, B, 5>(s, a, b, c),
+                _ => tile::<S, B, 6>(s, a, b, c),
+            }
+        }
+    }
+}
+
+/// `c += a·b` for `M` rows and `TILE_VECTORS` vectors.
+#[inline(always)]
+fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: ViewMut) {
+    let width = S::TILE_VECTORS * S::LANES;
+    assert!(a.rows() == M && c.rows() == M && b.rows() == a.columns() && b.columns() == width && c.columns() == width);
+    let mut sums = [[s.splat(0.0); 4]; M];
+    // SAFETY: every index stays within the shapes that were just asserted.
+    unsafe {
+        // Four steps to a turn of the loop, since its own instructions compete with the multiplications.
+        let whole = if S::UNROLLS_TILE { a.columns() / 4 * 4 } else { 0 };
+        for k in (0..whole).step_by(4) {
+            for k in [k, k + 1, k + 2, k + 3] {
+                tile_step(s, a, b, k, &mut sums);
+            }
+        }
+        for k in whole..a.columns() {
+            tile_step(s, a, b, k, &mut sums);
+        }
+        for (m, sums) in sums.iter().enumerate() {
+            for (v, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
+                let at = c.as_mut_ptr().add(m * c.stride + v * S::LANES).cast::<S::F>();
+                at.write_unaligned(s.add(at.read_unaligned(), sum));
+            }
+        }
+    }
+}
+
+/// Adds column `k` of `a` times row `k` of `b`.
+///
+/// # Safety
+/// `a` has `M` rows and a column `k`; `b` has a row `k`, of `TILE_VECTORS` vectors.
+#[inline(always)]
+unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
+    s: S,
+    a: View,
+    b: View<B>,
+    k: usize,
+    sums: &mut [[S::F; 4]; M],
+) {
+    let mut right = [s.splat(0.0); 4];
+    for (v, right) in right[..S::TILE_VECTORS].iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this row of `b`.
+        *right = unsafe { B::TYPE.read(s, b.as_ptr().add(k * b.stride + v * S::LANES).cast()) };
+    }
+    if B::TYPE == Float::F16 && M < TILE_ROWS {
+        // So few rows means generation, where the key-value cache streams from memory.
+        for line in 0..(S::TILE_VECTORS * S::LANES).div_ceil(32) {
+            s.prefetch(b.as_ptr().wrapping_add((k + 24) * b.stride + 32 * line).cast());
+        }
+    }
+    for (m, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this column of `a`.
+        let left = s.splat(unsafe { *a.as_ptr().add(m * a.stride + k) });
+        for v in 0..S::TILE_VECTORS {
+            sums[v] = s.mul_add(left, right[v], sums[v]);
+        }
+    }
+}
+
+/// One dot product at a time, which reads the weights once and in order.
+#[inline(always)]
+fn dot_rows<S: Simd>(s: S, ty: Float, weights: &[u8], x: View, out: &mut ViewMut) {
+    let step = 4 * S::LANES;
+    let whole = x.columns() / step * step;
+    let mut tail = [0.0; 64];
+    let tail = &mut tail[..x.columns() - whole];
+    for (index, row) in weights.chunks_exact(ty.bytes_for(x.columns())).enumerate() {
+        if !tail.is_empty() {
+            ty.decode(Isa::PORTABLE, &row[ty.bytes_for(whole)..], tail);
+        }
+        for token in 0..x.rows() {
+            let mut sums = [s.splat(0.0); 4];
+            for (w, x) in row
+                .chunks_exact(ty.bytes_for(step))
+                .zip(x.row(token).chunks_exact(step))
+            {
+                for line in 0..w.len().div_ceil(64) {
+                    s.prefetch(w.as_ptr().wrapping_add(4096 + 64 * line));
+                }
+                for (v, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: `w` holds four vectors' worth of numbers.
+                    let w = unsafe { ty.read(s, w.as_ptr().add(ty.bytes_for(v * S::LANES))) };
+                    *sum = s.mul_add(w, s.load(&x[v * S::LANES..]), *sum);
+                }
+            }
+            let rest: f32 = tail.iter().zip(&x.row(token)[whole..]).map(|(w, x)| w * x).sum();
+            out.row(token)[index] = s.sum(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))) + rest;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+use super::*;
+use crate::tokenizer::Tokenizer;
+use crate::tokenizer::tests::with_scheme;
+
+fn render(source: &str) -> Result<String, String> {
+    let tokenizer = Tokenizer::new(&with_scheme("gpt-2")).unwrap();
+    ChatTemplate::new(source)?.render(&tokenizer, &[Message::new("user", " <é>,\n ")], true)
+}
+
+/// Sets `n.x` to `start`, and then 64 times to `next`.
+fn repeated(start: &str, next: &str) -> String {
+    let grow = format!("{{% for _ in range(64) %}}{{% set n.x = {next} %}}{{% endfor %}}");
+    format!("{{% set n = namespace(x={start}) %}}{grow}{{{{ n.x ~ '' }}}}")
+}
+
+#[test]
+fn templates_render_as_in_python() {
+    for (source, expected) in [
+        (
+            "{{ messages | tojson }}",
+            r#"[{"role": "user", "content": " <é>,\n "}]"#,
+        ),
+        (
+            "{{ {'a': ['\\t']} | tojson(indent=2) }}",
+            "{\n  \"a\": [\n    \"\\t\"\n  ]\n}",
+        ),
+        (
+            "  {% generation %}\n{{ messages[0].content.strip() }}{% endgeneration %}",
+            "<é>,",
+        ),
+        ("{{ strftime_now('%Y') | length }}", "4"),
+        (
+            "{% macro m(a, b=2) %}{{ a + b }}{% endmacro %}{{ m(1) }} {{ m(1, b=[5][0]) }}",
+            "3 6",
+        ),
+        (
+            "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is sequence else x }}{% endfor %}",
+            "123",
+        ),
+        (
+            "{% set n = namespace(x=[]) %}{% for i in range(3) %}{% set n.x = n.x + [i] %}{% endfor %}{{ n.x[1:] }}",
+            "[1, 2]",
+        ),
+        (
+            "{% macro m(n) %}{% set n.x = 2 %}{% endmacro %}{% set n = namespace(x=1) %}{{ m(n=n) }}{{ n.x }}",
+            "2",
+        ),
+    ] {
+        assert_eq!(render(source).as_deref(), Ok(expected), "{source}");
+    }
+}
+
+#[test]
+fn an_error_names_its_line() {
+    let error = render("one\ntwo\n{{ raise_exception('no ' ~ 'turns') }}\nfour").unwrap_err();
+    assert!(error.contains("no turns") && error.contains("chat:3"), "{error}");
+}
+
+#[test]
+fn a_template_that_passes_a_limit_is_an_ordinary_error() {
+    let doubled = "{% set a = [a, a] %}".repeat(64);
+    let deep_branches = format!(
+        "{{% if a %}}{}{{% endif %}}{{{{ 1 / [] }}}}",
+        "{%elif a%}".repeat(26_000)
+    );
+    for (source, cause) in [
+        (
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+            "steps",
+        ),
+        ("{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "steps"),
+        ("{{ ('x' * 99999).replace('x', 'x' * 99999) }}", "steps"),
+        ("{{ ('x' * 99999).join(['x'] * 99999) }}", "steps"),
+        (&repeated("'x'", "n.x + n.x"), "steps"),
+        (&repeated("[1]", "n.x + n.x"), "64.00 MiB"),
+        (&repeated("[1]", "[n.x, n.x]"), "64.00 MiB"),
+        (&repeated("[1]", "dict(a=n.x, b=n.x)"), "64.00 MiB"),
+        (&repeated("[1]", "[[[n.x]]]"), "128 deep"),
+        (&format!("{{% set a = 1 %}}{doubled}{{{{ a ~ '' }}}}"), "64.00 MiB"),
+        ("{{ (['x' * 99999] * 99999) | tojson }}", "64.00 MiB"),
+        ("{{ ([1] * 9999999999) ~ '' }}", "the chat template"),
+        ("{{ ([1] * 9999999999) == ([1] * 9999999999) }}", "the chat template"),
+        (
+            "{% set n = namespace() %}{% set n.x = n %}{{ n }}",
+            "inside another value",
+        ),
+        (
+            "{% set n = namespace() %}{% set n.x = [n] %}{{ n }}",
+            "inside another value",
+        ),
+        ("{% for x in [1] %}{{ [loop] }}{% endfor %}", "inside another value"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        (&format!("{{{{ a{} }}}}", "+a".repeat(100_000)), "4000 words"),
+        (&"x".repeat(300_000), "256.00 KiB"),
+        (&deep_branches, "the chat template"),
+    ] {
+        let error = render(source).unwrap_err();
+        assert!(error.contains(cause), "{source:.80}: {error:.300}");
+    }
+}

@@ -1,0 +1,24 @@
+//! The flags behind the settings that the library's messages name.
+
+use crate::common::setting::Setting;
+
+pub(super) fn flag(setting: Setting) -> &'static str {
+    match setting {
+        Setting::AllowRequantize => "--allow-requantize",
+        Setting::Calibrate => "--calibrate",
+        Setting::CalibrationTokens => "--calibration-tokens",
+        Setting::Context => "-c",
+        Setting::EmbeddingType => "--token-embedding-type",
+        Setting::ForArcLight => "--runtime arclight",
+        Setting::Force => "--force",
+        Setting::LeaveOutput => "--leave-output-tensor",
+        Setting::OutputType => "--output-tensor-type",
+        Setting::PlainLayout => "`ggmill repack --layout plain`",
+        Setting::PreTokenizer => "`ggmill convert --pre-tokenizer`",
+        Setting::Pure => "--pure",
+        Setting::RemoveKey => "--remove",
+        Setting::Requantize => "`ggmill quantize --allow-requantize`",
+        Setting::Strict => "--strict",
+        Setting::TensorType => "--tensor-type",
+    }
+}

@@ -1,0 +1,7 @@
+//! What every other module uses: errors, progress, and the wording of messages.
+
+pub(crate) mod error;
+pub(crate) mod progress;
+pub(crate) mod ranges;
+pub(crate) mod setting;
+pub(crate) mod text;

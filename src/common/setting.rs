@@ -1,0 +1,60 @@
+//! The settings that messages point to as a way out. The library names them in words; the program spells their flags.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Setting {
+    AllowRequantize,
+    Calibrate,
+    CalibrationTokens,
+    Context,
+    EmbeddingType,
+    ForArcLight,
+    Force,
+    LeaveOutput,
+    OutputType,
+    PlainLayout,
+    PreTokenizer,
+    Pure,
+    RemoveKey,
+    Requantize,
+    Strict,
+    TensorType,
+}
+
+static SPELLING: OnceLock<fn(Setting) -> &'static str> = OnceLock::new();
+
+impl Setting {
+    /// Makes all later messages of this process name settings as `spelling` does.
+    pub fn spell_as(spelling: fn(Self) -> &'static str) {
+        SPELLING.get_or_init(|| spelling);
+    }
+
+    fn in_words(self) -> &'static str {
+        match self {
+            Self::AllowRequantize => "the option `allow_requantize`",
+            Self::Calibrate => "calibration",
+            Self::CalibrationTokens => "the number of tokens",
+            Self::Context => "the option `context`",
+            Self::EmbeddingType => "the embedding's type",
+            Self::ForArcLight => "ArcLight's limits",
+            Self::Force => "the option `force`",
+            Self::LeaveOutput => "leaving the output matrix",
+            Self::OutputType => "the output matrix's type",
+            Self::PlainLayout => "repacking it to the plain layout",
+            Self::PreTokenizer => "the program's `convert` command",
+            Self::Pure => "the option `pure`",
+            Self::RemoveKey => "a removal of",
+            Self::Requantize => "`quantize` with the option `allow_requantize`",
+            Self::Strict => "the option `strict`",
+            Self::TensorType => "the rule",
+        }
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(SPELLING.get().map_or(self.in_words(), |spelling| spelling(*self)))
+    }
+}

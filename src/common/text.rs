@@ -1,0 +1,53 @@
+//! Text and JSON files in, and quantities out, as people write them.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::common::error::{Doing, Error, Result};
+
+/// Reads a UTF-8 file. A byte-order mark and Windows line ends are not part of the text.
+pub(crate) fn read(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).doing("read it as UTF-8 text", path)?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read(path)?).map_err(|error| Error::file(path, format!("invalid JSON: {error}")))
+}
+
+/// A byte count in binary units, such as "87.48 MiB".
+pub(crate) fn size(bytes: u64) -> String {
+    indicatif::BinaryBytes(bytes).to_string()
+}
+
+/// The first few of `items`, and how many more there are.
+pub(crate) fn some_of<T: std::fmt::Display>(items: &[T]) -> String {
+    const SHOWN: usize = 6;
+    let shown: Vec<_> = items.iter().take(SHOWN).map(T::to_string).collect();
+    match items.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// What a file that is not of the expected kind looks like.
+pub(crate) fn describe_start(bytes: &[u8]) -> String {
+    if bytes.is_empty() {
+        "it is empty".into()
+    } else if bytes.starts_with(b"version https://git-lfs") {
+        "it is a Git LFS pointer; run `git lfs pull` to get the real file".into()
+    } else {
+        format!("it starts with \"{}\"", bytes[..bytes.len().min(16)].escape_ascii())
+    }
+}
+
+/// Such as "1 tensor" or "2 tensors".
+pub(crate) fn count(number: usize, singular: &str) -> String {
+    format!("{number} {singular}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A JSON string without its quotes, and any other value as JSON.
+pub(crate) fn unquoted(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}

@@ -1,0 +1,60 @@
+//! The weights of one layer.
+
+use super::feed_forward::FeedForward;
+use super::finder::Finder;
+use super::mixer::{self, Mixer};
+use super::norm::Norm;
+use crate::arch::Hyperparameters;
+use crate::ops::Linear;
+use crate::source::Source;
+
+pub(crate) struct Layer {
+    pub(super) index: usize,
+    pub(super) mixer_norm: Norm,
+    pub(super) mixer: Box<dyn Mixer>,
+    pub(super) post_mixer_norm: Option<Norm>,
+    pub(super) feed_forward_norm: Norm,
+    pub(super) feed_forward: FeedForward,
+    pub(super) post_feed_forward_norm: Option<Norm>,
+    pub(super) own_embedding: Option<OwnEmbedding>,
+    pub(super) output_scale: Option<f32>,
+}
+
+/// Mixes a layer's own embedding of each token into the residual.
+pub(super) struct OwnEmbedding {
+    pub gate: Linear,
+    pub projection: Linear,
+    pub norm: Norm,
+}
+
+impl Layer {
+    pub fn load(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
+        let find = Finder::new(source, hyperparameters, Some(index));
+        let own_embedding = find.optional_matrix("inp_gate").map(|gate| OwnEmbedding {
+            gate,
+            projection: find.matrix("proj", 0),
+            norm: find.norm("post_norm"),
+        });
+        Self {
+            index,
+            mixer_norm: find.norm("attn_norm"),
+            mixer: mixer::load(&find, hyperparameters, index),
+            post_mixer_norm: find.optional_norm("post_attention_norm"),
+            feed_forward_norm: find.norm("ffn_norm"),
+            feed_forward: FeedForward::load(&find, hyperparameters, index),
+            post_feed_forward_norm: find.optional_norm("post_ffw_norm"),
+            own_embedding,
+            output_scale: find
+                .optional_vector("layer_output_scale", "weight")
+                .map(|scale| scale[0]),
+        }
+    }
+
+    pub fn matrices(&self) -> Vec<&Linear> {
+        let mut matrices = self.mixer.readers();
+        matrices.push(self.mixer.output());
+        matrices.extend(self.feed_forward.matrices());
+        matrices.extend(self.own_embedding.iter().flat_map(|own| [&own.gate, &own.projection]));
+        matrices
+    }
+}

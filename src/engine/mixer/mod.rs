@@ -1,0 +1,34 @@
+//! The part of a layer that mixes tokens, and the state that it keeps in each session.
+
+mod attention;
+mod batch;
+mod state;
+
+use super::finder::Finder;
+use super::observer::Producer;
+use crate::arch::Hyperparameters;
+use crate::ops::{Linear, Pool, Rows};
+pub(super) use batch::{Batch, Span};
+pub(super) use state::{Capacity, State};
+
+/// A mixer works in two halves, so that tokens whose results nobody wants can drop out between them.
+pub(super) trait Mixer: Send + Sync {
+    /// The matrices that read the input.
+    fn readers(&self) -> Vec<&Linear>;
+
+    /// Takes the tokens into their sessions' states. Returns what [`Mixer::emit`] needs of each.
+    fn absorb(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows;
+
+    /// What the output matrix reads.
+    fn emit(&self, pool: &Pool, input: Rows, absorbed: Rows, batch: &Batch) -> Rows;
+
+    /// The weights that scale the channels of that result.
+    fn producer(&self) -> Producer<'_>;
+
+    fn output(&self) -> &Linear;
+}
+
+/// The mixer of layer `index`.
+pub(super) fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
+    Box::new(attention::Attention::load(find, hyperparameters, index))
+}

@@ -1,0 +1,30 @@
+//! Runs models: weights that are shared, sessions that each own their state, and the one forward pass of all families.
+
+mod bench;
+mod feed_forward;
+mod finder;
+mod forward;
+mod layer;
+mod mixer;
+mod model;
+mod norm;
+mod observer;
+mod paged;
+mod reply;
+mod sampler;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use bench::BenchTest;
+pub(crate) use forward::{Sequence, Step};
+pub(crate) use model::Model;
+pub(crate) use norm::Norm;
+pub(crate) use observer::{Observer, Producer, Role, Site};
+pub(crate) use paged::Paged;
+pub(crate) use reply::{Ending, Engine, Reply, Timing};
+pub(crate) use sampler::{Sampler, Sampling};
+pub(crate) use session::Session;
+
+/// The most tokens of a lasting session in one pass. More would not be faster, and would need larger buffers.
+pub(crate) const BATCH: usize = 256;

@@ -1,0 +1,141 @@
+//! A model's weights, which any number of sessions share.
+
+use std::path::PathBuf;
+
+use super::finder::Finder;
+use super::layer::Layer;
+use super::norm::Norm;
+use crate::arch::Hyperparameters;
+use crate::common::error::{Error, InFile, Result};
+use crate::common::setting::Setting;
+use crate::common::text;
+use crate::ops::{Linear, Pool, Rows, numa};
+use crate::source::{Source, Tensor};
+use crate::tokenizer::Token;
+
+pub(crate) struct Model {
+    pub path: PathBuf,
+    pub hyperparameters: Hyperparameters,
+    embedding: Tensor,
+    layer_embeddings: Option<LayerEmbeddings>,
+    pub(super) rope_divisors: Option<Vec<f32>>,
+    /// Empty in a model that is run one layer at a time.
+    pub(super) layers: Vec<Layer>,
+    pub(super) output_norm: Norm,
+    pub(super) output: Linear,
+}
+
+/// Makes the embedding of its own that each layer receives.
+struct LayerEmbeddings {
+    table: Tensor,
+    projection: Linear,
+    norm: Norm,
+}
+
+fn look_up(pool: &Pool, table: &Tensor, tokens: &[Token], scale: f32) -> Rows {
+    let mut rows = Rows::scratch(tokens.len(), table.row_len());
+    rows.update(pool, |index, row| {
+        let token = tokens[index] as usize;
+        table.decode_rows(token..token + 1, row);
+        row.iter_mut().for_each(|x| *x *= scale);
+    });
+    rows
+}
+
+/// Refuses a source that cannot be run.
+fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
+    let faults = hyperparameters.tensor_faults(source.shapes());
+    if !faults.is_empty() {
+        return Err(Error::file(&source.path, text::some_of(&faults)));
+    }
+    source.tensors.iter().try_for_each(Tensor::check_readable)?;
+    for (index, layer) in hyperparameters.layers.iter().enumerate() {
+        let fused = source.tensor(&format!("blk.{index}.attn_qkv.weight"));
+        if let Some(fused) = fused.filter(|fused| !layer.kv_width().is_multiple_of(fused.ty.interleaved_rows())) {
+            return Err(fused.fault(format!(
+                "its records mix rows of Q, K and V; {} mends that",
+                Setting::PlainLayout
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Model {
+    pub fn load(source: &Source) -> Result<Self> {
+        let mut model = Self::without_layers(source)?;
+        let count = model.hyperparameters.layers.len();
+        model.layers = (0..count)
+            .map(|index| Layer::load(source, &model.hyperparameters, index))
+            .collect();
+        model
+            .layers
+            .iter()
+            .flat_map(Layer::matrices)
+            .chain([&model.output])
+            .for_each(numa::place);
+        Ok(model)
+    }
+
+    pub fn without_layers(source: &Source) -> Result<Self> {
+        let hyperparameters = Hyperparameters::read(&source.metadata).in_file(&source.path)?;
+        check(source, &hyperparameters)?;
+        let find = Finder::new(source, &hyperparameters, None);
+        let layer_embeddings = (hyperparameters.layer_input_width > 0).then(|| LayerEmbeddings {
+            table: find.required("per_layer_token_embd").clone(),
+            projection: find.matrix("per_layer_model_proj", 0),
+            norm: find.norm("per_layer_proj_norm"),
+        });
+        Ok(Self {
+            path: source.path.clone(),
+            embedding: find.required("token_embd").clone(),
+            layer_embeddings,
+            rope_divisors: find.optional_vector("rope_freqs", "weight"),
+            layers: Vec::new(),
+            output_norm: find.norm("output_norm"),
+            output: find
+                .optional_matrix("output")
+                .unwrap_or_else(|| find.matrix("token_embd", 0)),
+            hyperparameters,
+        })
+    }
+
+    /// Whether the embedding is also the output matrix.
+    pub fn is_tied(&self) -> bool {
+        self.output.name == self.embedding.name
+    }
+
+    pub(super) fn embed(&self, pool: &Pool, tokens: &[Token]) -> Rows {
+        look_up(pool, &self.embedding, tokens, self.hyperparameters.embedding_scale)
+    }
+
+    /// The layers' own embeddings, side by side, in a family that has them.
+    pub(super) fn embed_for_layers(&self, pool: &Pool, tokens: &[Token], embedded: &Rows) -> Option<Rows> {
+        let weights = self.layer_embeddings.as_ref()?;
+        let Hyperparameters {
+            width,
+            layer_input_width,
+            ..
+        } = self.hyperparameters;
+        let mut projected = weights.projection.apply(pool, embedded);
+        projected.scale(1.0 / (width as f32).sqrt());
+        let mut inputs = weights.norm.apply(pool, &projected);
+        inputs.add(
+            pool,
+            &look_up(pool, &weights.table, tokens, (layer_input_width as f32).sqrt()),
+        );
+        inputs.scale(std::f32::consts::FRAC_1_SQRT_2);
+        Some(inputs)
+    }
+
+    /// From final states to a row of logits for each.
+    pub fn logits(&self, pool: &Pool, states: &Rows) -> Rows {
+        let mut logits = self.output.apply(pool, states);
+        if let Some(cap) = self.hyperparameters.logit_cap {
+            pool.for_each(logits.chunks_mut(8192), |logits| {
+                logits.iter_mut().for_each(|z| *z = cap * (*z / cap).tanh())
+            });
+        }
+        logits
+    }
+}

@@ -1,0 +1,99 @@
+//! One conversation or text: its tokens, and what each layer remembers of them.
+
+use std::ops::Range;
+
+use super::BATCH;
+use super::mixer::{Capacity, State};
+use crate::arch::Hyperparameters;
+use crate::common::error::{Error, Result};
+use crate::common::setting::Setting;
+use crate::sys::memory;
+use crate::tokenizer::Token;
+
+pub(crate) struct Session {
+    /// One for each layer.
+    pub(super) states: Vec<State>,
+    tokens: Vec<Token>,
+    /// The most positions that were filled since the session was last empty.
+    reached: usize,
+    capacity: Capacity,
+}
+
+impl Session {
+    /// The memory that a full session takes.
+    pub fn bytes(hyperparameters: &Hyperparameters, context: usize) -> u64 {
+        let capacity = Capacity { context, pass: BATCH };
+        let layers = 0..hyperparameters.layers.len();
+        layers
+            .map(|index| State::bytes(hyperparameters, index, capacity))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// Refuses a context that would not fit in memory.
+    pub fn new(hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
+        let what = format!(
+            "a context of {context} tokens (set a smaller one with {})",
+            Setting::Context
+        );
+        memory::check_free(&what, Self::bytes(hyperparameters, context))?;
+        Self::with_capacity(hyperparameters, Capacity { context, pass: BATCH })
+    }
+
+    /// For a short text that may go through in one pass. The caller sees to it that there is memory.
+    pub fn for_text(hyperparameters: &Hyperparameters, len: usize) -> Result<Self> {
+        Self::with_capacity(
+            hyperparameters,
+            Capacity {
+                context: len,
+                pass: len,
+            },
+        )
+    }
+
+    fn with_capacity(hyperparameters: &Hyperparameters, capacity: Capacity) -> Result<Self> {
+        let states = (0..hyperparameters.layers.len()).map(|index| State::new(hyperparameters, index, capacity));
+        let states = states.collect::<Result<_, _>>().map_err(|error| {
+            Error::Request(format!(
+                "cannot allocate a context of {} tokens: {error}",
+                capacity.context
+            ))
+        })?;
+        Ok(Self {
+            states,
+            tokens: Vec::new(),
+            reached: 0,
+            capacity,
+        })
+    }
+
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn context(&self) -> usize {
+        self.capacity.context
+    }
+
+    /// Takes the tokens of a pass, and returns their positions.
+    pub(super) fn extend(&mut self, tokens: &[Token]) -> Range<usize> {
+        let positions = self.len()..self.len() + tokens.len();
+        assert!(tokens.len() <= self.capacity.pass && positions.end <= self.context());
+        self.tokens.extend(tokens);
+        self.reached = self.reached.max(positions.end);
+        positions
+    }
+
+    /// Forgets the positions from `len` on. Forgets all if a layer cannot go back that far.
+    pub fn truncate(&mut self, len: usize) {
+        let forgotten = self.reached.saturating_sub(len);
+        let can_go_back = self.states.iter().all(|state| state.can_forget(forgotten));
+        self.tokens.truncate(if can_go_back { len } else { 0 });
+        if self.tokens.is_empty() {
+            self.reached = 0;
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The id, name and layout of every ggml tensor type, and the way to the code of those that ggmill decodes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ggmill_kernels::{Codec, Encoder, Isa, Layout};
+
+/// A ggml tensor type, such as [`TensorType::Q4_0`]. A file may also hold ids that ggmill does not know.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TensorType(u32);
+
+/// A type with a codec has its layout there. Any other gives its weights, bytes and f16 scales here.
+macro_rules! tensor_types {
+    ($($name:ident = $id:literal $(, $weights:literal in $bytes:literal, $scales:expr)?;)*) => {
+        impl TensorType {
+            $(
+                #[doc = concat!("Id ", $id, ".")]
+                pub const $name: Self = Self($id);
+            )*
+
+            pub(crate) const KNOWN: &[Self] = &[$(Self::$name),*];
+
+            fn name(self) -> Option<&'static str> {
+                match self.0 {
+                    $($id => Some(stringify!($name)),)*
+                    _ => None,
+                }
+            }
+
+            /// An unknown type has blocks of one weight and no bytes.
+            fn layout_without_codec(self) -> &'static Layout {
+                match self.0 {
+                    $($($id => &const { Layout::new($weights, $bytes, &$scales) },)?)*
+                    _ => &const { Layout::new(1, 0, &[]) },
+                }
+            }
+        }
+    };
+}
+
+tensor_types! {
+    F32 = 0;
+    F16 = 1;
+    Q4_0 = 2;
+    Q4_1 = 3;
+    Q5_0 = 6;
+    Q5_1 = 7;
+    Q8_0 = 8;
+    Q8_1 = 9, 32 in 36, [];
+    Q2_K = 10;
+    Q3_K = 11;
+    Q4_K = 12;
+    Q5_K = 13;
+    Q6_K = 14;
+    Q8_K = 15, 256 in 292, [];
+    IQ2_XXS = 16, 256 in 66, [0];
+    IQ2_XS = 17, 256 in 74, [0];
+    IQ3_XXS = 18, 256 in 98, [0];
+    IQ1_S = 19, 256 in 50, [0];
+    IQ4_NL = 20;
+    IQ3_S = 21, 256 in 110, [0];
+    IQ2_S = 22, 256 in 82, [0];
+    IQ4_XS = 23;
+    I8 = 24, 1 in 1, [];
+    I16 = 25, 1 in 2, [];
+    I32 = 26, 1 in 4, [];
+    I64 = 27, 1 in 8, [];
+    F64 = 28, 1 in 8, [];
+    IQ1_M = 29, 256 in 56, [];
+    BF16 = 30;
+    Q4_0_4_4 = 31;
+    Q4_0_4_8 = 32;
+    Q4_0_8_8 = 33;
+    TQ1_0 = 34;
+    TQ2_0 = 35;
+    MXFP4 = 39, 32 in 17, [];
+    NVFP4 = 40, 64 in 36, [];
+    Q1_0 = 41, 128 in 18, [];
+    Q2_0 = 42, 64 in 18, [];
+    F8_E4M3 = 43, 1 in 1, [];
+}
+
+impl TensorType {
+    /// The type that a file means by `id`.
+    pub const fn from_id(id: u32) -> Self {
+        Self(id)
+    }
+
+    /// The number that stands for this type in a file.
+    pub const fn id(self) -> u32 {
+        self.0
+    }
+
+    pub(crate) fn is_known(self) -> bool {
+        self.name().is_some()
+    }
+
+    pub(crate) fn is_readable(self) -> bool {
+        ggmill_kernels::codec(self.0).is_some()
+    }
+
+    /// The type must be readable.
+    pub(crate) fn codec(self) -> &'static Codec {
+        ggmill_kernels::codec(self.0).expect("the type was checked to be readable")
+    }
+
+    /// `None` for a type that ggmill does not write.
+    pub(crate) fn encoder(self) -> Option<&'static Encoder> {
+        ggmill_kernels::codec(self.0)?.encoder.as_ref()
+    }
+
+    pub(crate) fn layout(self) -> &'static Layout {
+        ggmill_kernels::codec(self.0).map_or_else(|| self.layout_without_codec(), |codec| &codec.layout)
+    }
+
+    pub(crate) fn block_len(self) -> usize {
+        self.layout().block_len
+    }
+
+    pub(crate) fn block_bytes(self) -> usize {
+        self.layout().block_bytes
+    }
+
+    /// Bytes of `weights` weights, which fill whole blocks.
+    pub(crate) fn bytes_for(self, weights: usize) -> usize {
+        self.layout().bytes_for(weights)
+    }
+
+    pub(crate) fn fits(self, row_len: usize) -> bool {
+        row_len.is_multiple_of(self.block_len())
+    }
+
+    pub(crate) fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// How many rows share a record: 1 in a type that is not interleaved.
+    pub(crate) fn interleaved_rows(self) -> usize {
+        self.layout().interleaved_rows()
+    }
+
+    pub(crate) fn is_interleaved(self) -> bool {
+        self.interleaved_rows() > 1
+    }
+
+    /// The type that holds the same values row by row.
+    pub(crate) fn plain(self) -> Self {
+        if self.is_interleaved() { Self::Q4_0 } else { self }
+    }
+
+    /// See [`Codec::decode`].
+    pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        self.codec().decode(Isa::best(), bytes, values);
+    }
+
+    /// See [`Codec::encode`].
+    pub(crate) fn encode(self, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
+        self.codec().encode(Isa::best(), values, importance, bytes);
+    }
+
+    /// The position of the first weight that is NaN or infinite, or whose block has such a scale.
+    pub(crate) fn first_non_finite(self, bytes: &[u8]) -> Option<usize> {
+        match ggmill_kernels::codec(self.0).and_then(Codec::as_float) {
+            Some(float) => float.first_non_finite(bytes),
+            None => self.layout().first_non_finite_scale(bytes),
+        }
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            Some(name) => f.pad(name),
+            None => f.pad(&format!("UNKNOWN_{}", self.0)),
+        }
+    }
+}
+
+impl fmt::Debug for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for TensorType {
+    type Err = crate::Error;
+
+    /// Accepts a name in any case.
+    fn from_str(name: &str) -> crate::Result<Self> {
+        let found = Self::KNOWN
+            .iter()
+            .find(|ty| ty.name().is_some_and(|own| own.eq_ignore_ascii_case(name)));
+        found
+            .copied()
+            .ok_or_else(|| crate::Error::Request(format!("{name:?} is not a tensor type")))
+    }
+}

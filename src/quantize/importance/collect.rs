@@ -1,0 +1,127 @@
+//! Makes an importance matrix, by watching the model read a text.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::file::{COUNTS_SUFFIX, SUMS_SUFFIX};
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::{Progress, Unit};
+use crate::engine::{Observer, Paged, Site};
+use crate::evaluate;
+use crate::gguf::{Metadata, Value, ValueType};
+use crate::ops::{Pool, Rows};
+use crate::quantize::samples::{self, SAMPLE_LEN};
+use crate::source::{Source, Tensor};
+use crate::tokenizer::Tokenizer;
+use crate::write::Plan;
+
+/// Tokens that go through the layers together. This bounds the memory for a text of any length.
+const ROUND_TOKENS: usize = 8192;
+/// Without a text or a number of chunks, the model writes this many.
+const SAMPLED_CHUNKS: usize = 32;
+
+/// For each tensor: a row of sums for each of its matrices, and each one's count of tokens.
+struct Sums<'a> {
+    source: &'a Source,
+    tensors: BTreeMap<String, (Vec<f64>, Vec<f32>)>,
+}
+
+impl Observer for Sums<'_> {
+    fn see(&mut self, site: &Site, input: &mut Rows) {
+        for matrix in site.matrices {
+            let tensor = self
+                .source
+                .tensor(&matrix.name)
+                .expect("the matrix came from this source");
+            // Q, K and V may be parts of one matrix, which counts once.
+            if !matrix.first_row.is_multiple_of(tensor.matrix_rows()) {
+                continue;
+            }
+            let matrices = tensor.row_count() / tensor.matrix_rows();
+            let empty = || (vec![0.0; matrices * input.width()], vec![0.0; matrices]);
+            let (sums, counts) = self.tensors.entry(tensor.name.clone()).or_insert_with(empty);
+            let index = matrix.first_row / tensor.matrix_rows();
+            for row in input.rows() {
+                sums[index * row.len()..]
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(sum, x)| *sum += f64::from(x * x));
+            }
+            counts[index] += input.count() as f32;
+        }
+    }
+}
+
+/// The plan of an importance matrix for `source`. Without a text in `options`, the model writes one from `seed`.
+/// `dataset` is what the file says the text was.
+pub(crate) fn collect(
+    source: &Source,
+    options: &evaluate::Options,
+    seed: u64,
+    dataset: &str,
+    with_output: bool,
+    progress: &dyn Progress,
+) -> Result<Plan> {
+    let pool = Pool::like_rayon();
+    let paged = Paged::new(source)?;
+    let chunks = if options.text.is_some() {
+        evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, options)?
+    } else {
+        let count = options.chunks.unwrap_or(SAMPLED_CHUNKS).max(1) * options.context.div_ceil(SAMPLE_LEN);
+        samples::join(&samples::write(&pool, &paged, count, seed, progress)?, options.context)
+    };
+
+    let mut sums = Sums {
+        source,
+        tensors: BTreeMap::new(),
+    };
+    let layers = paged.layer_count();
+    let rounds = chunks.chunks(ROUND_TOKENS.div_ceil(options.context));
+    progress.begin("Collecting", (rounds.len() * layers) as u64, Unit::Steps);
+    for round in rounds {
+        let mut sessions = paged.sessions(round)?;
+        let mut pass = paged.begin(&pool, &mut sessions, round);
+        for index in 0..layers {
+            pass.layer(&paged.layer(index), &mut sums);
+            paged.release(&mut pass, index);
+            progress.advance(1);
+        }
+        if with_output && !paged.model.is_tied() {
+            pass.end(&mut sums);
+        }
+    }
+    progress.end();
+
+    let mut metadata = Metadata::default();
+    metadata.set("general.type", "imatrix");
+    metadata.set("imatrix.datasets", Value::array(ValueType::String, [dataset]));
+    metadata.set("imatrix.chunk_count", chunks.len() as u32);
+    metadata.set("imatrix.chunk_size", chunks[0].len() as u32);
+    let file = Arc::<Path>::from(&*source.path);
+    let mut tensors = Vec::new();
+    for (name, (sums, counts)) in sums.tensors {
+        let sums = Vec::from_iter(sums.iter().map(|&sum| sum as f32));
+        if !sums.iter().all(|sum| sum.is_finite()) {
+            return Err(Error::not_finite(&source.path));
+        }
+        tensors.push(Tensor::from_values(
+            &(name.clone() + SUMS_SUFFIX),
+            &[sums.len() / counts.len(), counts.len()],
+            &sums,
+            file.clone(),
+        ));
+        tensors.push(Tensor::from_values(
+            &(name + COUNTS_SUFFIX),
+            &[1, counts.len()],
+            &counts,
+            file.clone(),
+        ));
+    }
+    Ok(Plan::copy_of(&Source::new(
+        &source.path,
+        metadata,
+        tensors,
+        source.files.clone(),
+    )?))
+}

@@ -1,0 +1,8 @@
+//! llama.cpp's importance matrix: for each weight tensor, the sum of squares of each column's input.
+
+mod collect;
+mod entry;
+mod file;
+
+pub(crate) use collect::collect;
+pub(crate) use file::Imatrix;

@@ -1,0 +1,84 @@
+//! Shared, read-only bytes: a part of a mapped file, or a buffer.
+
+use std::fs::File;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::common::error::{Doing, Error, Result};
+
+#[derive(Debug)]
+enum Owner {
+    Mapped(Mmap),
+    Buffer(Vec<u8>),
+}
+
+/// A view that is cheap to clone and keeps its bytes alive.
+#[derive(Clone, Debug)]
+pub(crate) struct Bytes {
+    owner: Arc<Owner>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// Maps a whole file.
+    #[allow(unsafe_code)]
+    pub fn map(path: &Path) -> Result<Self> {
+        // Asked before opening, which would wait forever on a pipe that has no writer.
+        if !path.metadata().doing("open", path)?.is_file() {
+            return Err(Error::file(path, "not a regular file"));
+        }
+        let file = File::open(path).doing("open", path)?;
+        // SAFETY: the mapping is read-only, and ggmill writes into no file while it borrows those bytes of it.
+        // As with any mapped file, another program must not change it meanwhile.
+        let map = unsafe { Mmap::map(&file) }.doing("map", path)?;
+        Ok(Self {
+            range: 0..map.len(),
+            owner: Arc::new(Owner::Mapped(map)),
+        })
+    }
+
+    pub fn slice(&self, part: Range<usize>) -> Self {
+        assert!(part.start <= part.end && part.end <= self.range.len());
+        Self {
+            owner: self.owner.clone(),
+            range: self.range.start + part.start..self.range.start + part.end,
+        }
+    }
+
+    /// Takes the view's pages out of this process's memory. They come back if they are read again.
+    #[allow(unsafe_code)]
+    pub fn release(&self) {
+        if let Owner::Mapped(map) = &*self.owner {
+            // A fault may map the whole huge page around it, so all of that goes, or the edges would pile up.
+            const HUGE_PAGE: usize = 2 << 20;
+            let start = self.range.start / HUGE_PAGE * HUGE_PAGE;
+            let end = self.range.end.next_multiple_of(HUGE_PAGE).min(map.len());
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the mapping is read-only and backed by a file, so dropped pages read back the same.
+            let _only_advice = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(buffer: Vec<u8>) -> Self {
+        Self {
+            range: 0..buffer.len(),
+            owner: Arc::new(Owner::Buffer(buffer)),
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.owner {
+            Owner::Mapped(map) => &map[self.range.clone()],
+            Owner::Buffer(buffer) => &buffer[self.range.clone()],
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! What the CPU is, and how much of it this process may use.
+
+/// One thread for each physical core that this process may use, within its affinity mask and its container's quota.
+pub(crate) fn default_threads() -> usize {
+    usable_cpus().min(num_cpus::get_physical())
+}
+
+pub(crate) fn usable_cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Such as "AMD EPYC 7B13". Empty where the system does not say.
+pub(crate) fn name() -> String {
+    let facts = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let name = facts
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or("", |(_, name)| name.trim()).to_owned()
+}

@@ -1,0 +1,11 @@
+//! Plan, then stream. Every job that writes a GGUF describes it as a [`Plan`], and hands that to the one writer.
+
+pub(crate) mod compatibility;
+pub(crate) mod edit;
+mod plan;
+pub(crate) mod repack;
+mod transfer;
+mod writer;
+
+pub(crate) use plan::{Importance, Plan, Planned, Shard, Sharding};
+pub(crate) use writer::Staged;

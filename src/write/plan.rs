@@ -1,0 +1,188 @@
+//! What is to be written: the metadata, each tensor's type and origin, and how they are spread over files.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::common::error::{InFile, Result};
+use crate::gguf::TensorType;
+use crate::gguf::{Layout, Metadata, Value, split_keys};
+use crate::source::{Source, Tensor, shards};
+
+/// How much the rounding errors in each column of a tensor matter.
+pub(crate) trait Importance: Send + Sync {
+    /// For matrix number `index`. `None` if there is no data, as for an expert that no token reached.
+    fn of_matrix(&self, index: usize, columns: usize) -> Option<Vec<f32>>;
+}
+
+/// A tensor of the output, and where its values come from.
+#[derive(Clone)]
+pub(crate) struct Planned {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub ty: TensorType,
+    pub origin: Tensor,
+    pub importance: Option<Arc<dyn Importance>>,
+}
+
+impl Planned {
+    pub fn new(origin: &Tensor, ty: TensorType) -> Self {
+        Self {
+            name: origin.name.clone(),
+            shape: origin.shape.clone(),
+            ty,
+            origin: origin.clone(),
+            importance: None,
+        }
+    }
+
+    /// Whether the values are encoded anew, not just copied or rearranged.
+    pub fn is_rounded(&self) -> bool {
+        self.ty.plain() != self.origin.ty.plain()
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        if self.ty == self.origin.ty {
+            self.origin.byte_len()
+        } else {
+            self.ty.bytes_for(self.origin.weight_count()) as u64
+        }
+    }
+}
+
+/// How tensors are spread over files.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Sharding {
+    #[default]
+    OneFile,
+    /// The shards that the input has, of which there are this many.
+    LikeInput(usize),
+    MaxBytes(u64),
+    MaxTensors(usize),
+}
+
+pub(crate) struct Plan {
+    pub metadata: Metadata,
+    pub tensors: Vec<Planned>,
+    pub sharding: Sharding,
+    /// The files that the output must not replace.
+    pub inputs: Vec<PathBuf>,
+    /// Whether NaN and infinity stop the job even in tensors that are only copied.
+    pub checks_copies: bool,
+}
+
+/// One file of the output.
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub tensors: std::ops::Range<usize>,
+    pub layout: Layout,
+}
+
+impl Plan {
+    /// All of `source` as it is, in one file.
+    pub fn copy_of(source: &Source) -> Self {
+        let mut plan = Self {
+            sharding: Sharding::OneFile,
+            ..Self::same_files_as(source)
+        };
+        for key in [split_keys::NUMBER, split_keys::COUNT, split_keys::TENSORS] {
+            plan.metadata.remove(key);
+        }
+        plan
+    }
+
+    /// All of `source` as it is, in as many files and with every key in its place.
+    pub fn same_files_as(source: &Source) -> Self {
+        let sharding = if source.shard_count() > 1 {
+            Sharding::LikeInput(source.shard_count())
+        } else {
+            Sharding::OneFile
+        };
+        let tensors = source
+            .tensors
+            .iter()
+            .map(|tensor| Planned::new(tensor, tensor.ty))
+            .collect();
+        Self {
+            metadata: source.metadata.clone(),
+            tensors,
+            sharding,
+            inputs: source.files.clone(),
+            checks_copies: false,
+        }
+    }
+
+    /// The keys that number a shard, in the order that the plan has them in, or else in that of llama.cpp's tool.
+    fn shard_keys(&self, index: u16, count: u16) -> [(&'static str, Value); 3] {
+        let mut keys = [
+            (split_keys::NUMBER, index.into()),
+            (split_keys::TENSORS, (self.tensors.len() as i32).into()),
+            (split_keys::COUNT, count.into()),
+        ];
+        if let Sharding::LikeInput(_) = self.sharding {
+            keys.swap(1, 2); // Here llama-quantize differs from llama-gguf-split.
+        }
+        keys.sort_by_key(|(key, _)| self.metadata.iter().position(|(own, _)| own == *key));
+        keys
+    }
+
+    /// The index of each shard's first tensor.
+    fn shard_starts(&self) -> Vec<usize> {
+        match self.sharding {
+            Sharding::OneFile => vec![0],
+            Sharding::LikeInput(count) => (0..count)
+                .map(|shard| self.tensors.partition_point(|tensor| tensor.origin.shard < shard))
+                .collect(),
+            Sharding::MaxTensors(most) => (0..self.tensors.len().max(1)).step_by(most).collect(),
+            Sharding::MaxBytes(most) => {
+                let mut starts = vec![0];
+                let mut filled = 0;
+                for (index, tensor) in self.tensors.iter().enumerate() {
+                    let bytes = tensor.byte_len().next_multiple_of(crate::gguf::DEFAULT_ALIGNMENT);
+                    if index > 0 && filled + bytes > most {
+                        starts.push(index);
+                        filled = 0;
+                    }
+                    filled += bytes;
+                }
+                starts
+            }
+        }
+    }
+
+    /// The files that the plan makes. Shards take `path`, less any `.gguf`, as their prefix.
+    pub fn shards(&self, path: &Path) -> Result<Vec<Shard>> {
+        let starts = self.shard_starts();
+        let count = u16::try_from(starts.len())
+            .map_err(|_| format!("{} shards are too many", starts.len()))
+            .in_file(path)?;
+        let prefix = if path.extension().is_some_and(|extension| extension == "gguf") {
+            path.with_extension("")
+        } else {
+            path.into()
+        };
+        let shard = |(index, &start): (usize, &usize)| {
+            let tensors = start..starts.get(index + 1).copied().unwrap_or(self.tensors.len());
+            let mut metadata = if index == 0 {
+                self.metadata.clone()
+            } else {
+                Metadata::default()
+            };
+            if self.sharding != Sharding::OneFile {
+                self.shard_keys(index as u16, count)
+                    .into_iter()
+                    .for_each(|(key, value)| metadata.replace(key, value));
+            }
+            let records = self.tensors[tensors.clone()]
+                .iter()
+                .map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
+            let layout = Layout::new(&metadata, records).in_file(path)?;
+            let path = if self.sharding == Sharding::OneFile {
+                path.into()
+            } else {
+                shards::shard_path(&prefix, index, starts.len())
+            };
+            Ok(Shard { path, tensors, layout })
+        };
+        starts.iter().enumerate().map(shard).collect()
+    }
+}
