@@ -24,6 +24,10 @@ impl Config {
         })
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (&String, &Json)> {
+        self.0.iter()
+    }
+
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, String> {
         self.optional(key)?.ok_or_else(|| format!("{key} is missing"))
     }
@@ -42,7 +46,8 @@ impl Config {
     pub fn insist(&self, key: &str, only: impl Into<Json>) -> Result<(), String> {
         let only = only.into();
         match self.optional::<Json>(key)? {
-            Some(other) if other != only => Err(format!(
+            // 1 and 1.0 are the same number.
+            Some(other) if other != only && (!only.is_number() || other.as_f64() != only.as_f64()) => Err(format!(
                 "{key} is {other}, but GGUF can express only {only} for this family"
             )),
             _ => Ok(()),
@@ -50,8 +55,31 @@ impl Config {
     }
 
     pub fn family(&self) -> Result<&'static Family, String> {
-        let classes: Vec<String> = self.required("architectures")?;
-        Family::of_class(classes.first().map_or("", String::as_str))
+        let classes: Vec<String> = self.optional("architectures")?.unwrap_or_default();
+        match classes.first().filter(|class| *class != "PeftModelForCausalLM") {
+            Some(class) => Family::of_class(class),
+            None => Family::of_model_type(&self.required::<String>("model_type")?),
+        }
+    }
+
+    /// Adds what transformers would for the settings that are left out. A null is not left out.
+    pub fn with_defaults(mut self, family: &Family) -> Result<Self, String> {
+        let model_type: Option<String> = self.optional("model_type")?;
+        let own = family
+            .defaults
+            .iter()
+            .find(|(own, _)| Some(*own) == model_type.as_deref());
+        let defaults = own.or(family.defaults.first()).map_or("{}", |(_, defaults)| defaults);
+        for (key, value) in serde_json::from_str::<Map<String, Json>>(defaults).expect("the defaults are valid") {
+            self.0.entry(key).or_insert(value);
+        }
+        Ok(self)
+    }
+
+    pub(super) fn fill_gap(&mut self, key: &str, value: Json) {
+        if self.0.get(key).is_none_or(Json::is_null) {
+            self.0.insert(key.into(), value);
+        }
     }
 
     pub fn head_dim(&self) -> Result<u32, String> {
@@ -62,34 +90,6 @@ impl Config {
         width
             .checked_div(self.required("num_attention_heads")?)
             .ok_or_else(|| "num_attention_heads is 0".into())
-    }
-
-    /// The RoPE settings of one kind of layer: `full_attention` or `sliding_attention`.
-    pub fn rope(&self, kind: &str) -> Result<Self, String> {
-        let mut rope: Self = self.any_of(&["rope_parameters", "rope_scaling"])?.unwrap_or_default();
-        if rope.0.contains_key("full_attention") {
-            return rope.child(kind);
-        }
-        for key in [
-            "rope_theta",
-            "partial_rotary_factor",
-            "original_max_position_embeddings",
-        ] {
-            if let (None, Some(value)) = (rope.optional::<Json>(key)?, self.optional(key)?) {
-                rope.0.insert(key.into(), value);
-            }
-        }
-        Ok(rope)
-    }
-
-    /// Of RoPE settings: their type.
-    pub fn rope_type(&self) -> Result<String, String> {
-        Ok(self.any_of(&["rope_type", "type"])?.unwrap_or_else(|| "default".into()))
-    }
-
-    /// Of RoPE settings: how many of a head's dimensions turn.
-    pub fn rotated(&self, head_dim: u32) -> Result<u32, String> {
-        Ok((f64::from(head_dim) * self.optional("partial_rotary_factor")?.unwrap_or(1.0)) as u32)
     }
 
     /// The family's hyperparameters as GGUF keys.
@@ -117,21 +117,36 @@ impl Config {
         );
         keys.set("attention.key_length", self.head_dim()?);
         keys.set("attention.value_length", self.head_dim()?);
-        if family.activation == Activation::Silu {
+        self.insist("is_causal", true)?;
+        if family.activation == Activation::Silu && self.optional::<String>("hidden_act")?.as_deref() != Some("swish") {
             self.insist("hidden_act", "silu")?;
         }
         if family.windowed {
             self.write_window(keys)?;
         }
-        let rope = self.rope("full_attention")?;
-        keys.set_if_some("rope.freq_base", rope.optional::<f32>("rope_theta")?);
+        keys.set_if_some(
+            "rope.freq_base",
+            self.rope("full_attention")?.optional::<f32>("rope_theta")?,
+        );
         (family.convert)(self, keys)?;
-        // A family that knows another type of scaling has by now expressed it as divisors.
-        if keys.rope_divisors.is_none() {
-            rope.write_scaling(keys)
-        } else {
-            Ok(())
+        self.write_rope_scaling(family, keys)
+    }
+
+    /// For a family whose sliding window llama.cpp does not apply: within the window, the model is the same without it.
+    pub fn limit_context_to_window(&self, keys: &mut NewKeys) -> Result<(), String> {
+        let context: u32 = self.required("max_position_embeddings")?;
+        if let Some(window) = self
+            .optional::<u32>("sliding_window")?
+            .filter(|&window| window < context)
+        {
+            keys.metadata
+                .replace(format!("{}.context_length", keys.architecture), window);
+            keys.notes.push(format!(
+                "GGUF cannot express sliding_window for this family, so the context length is set to the window's {window} \
+                 tokens instead of {context}; on longer texts the model differs from the original"
+            ));
         }
+        Ok(())
     }
 
     fn write_window(&self, keys: &mut NewKeys) -> Result<(), String> {
@@ -154,27 +169,6 @@ impl Config {
             "rope.freq_base_swa",
             self.rope("sliding_attention")?.optional::<f32>("rope_theta")?,
         );
-        Ok(())
-    }
-
-    fn write_scaling(&self, keys: &mut NewKeys) -> Result<(), String> {
-        let kind = self.rope_type()?;
-        match kind.as_str() {
-            // Dynamic scaling changes nothing within the context that the model was trained for.
-            "default" | "dynamic" => return Ok(()),
-            "linear" => {}
-            "yarn" => {
-                let original = self.optional::<u32>("original_max_position_embeddings")?;
-                keys.set_if_some("rope.scaling.original_context_length", original);
-            }
-            other => {
-                return Err(format!(
-                    "RoPE scaling of type {other:?} cannot be expressed for this family"
-                ));
-            }
-        }
-        keys.set("rope.scaling.factor", self.required::<f32>("factor")?);
-        keys.set("rope.scaling.type", kind);
         Ok(())
     }
 }

@@ -8,6 +8,14 @@ use crate::gguf::{Value, ValueType};
 pub(super) const GEMMA4: Family = Family {
     name: "gemma4",
     classes: &["Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"],
+    defaults: &[(
+        "gemma4_text",
+        r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "head_dim": 256,
+        "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072,
+        "sliding_window": 512, "hidden_size_per_layer_input": 256, "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+    )],
     names: &[
         ("~.post_attention_layernorm", "post_attention_norm"),
         ("~.pre_feedforward_layernorm", "ffn_norm"),
@@ -21,6 +29,7 @@ pub(super) const GEMMA4: Family = Family {
         ("model.per_layer_projection_norm", "per_layer_proj_norm"),
     ],
     biases: &[],
+    partial_rope: true,
     qk_norm: true,
     value_norm: true,
     post_norms: true,
@@ -42,6 +51,13 @@ fn full_head_dim(config: &Config) -> Result<u32, String> {
 }
 
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    config.insist("hidden_activation", "gelu_pytorch_tanh")?;
+    config.insist("attention_bias", false)?;
+    // The other value lets only the tokens of an image see ahead.
+    if config.optional::<String>("use_bidirectional_attention")?.as_deref() == Some("all") {
+        config.insist("use_bidirectional_attention", "vision")?;
+    }
+    config.rope("sliding_attention")?.insist("partial_rotary_factor", 1)?;
     config.insist("enable_moe_block", false)?;
     config.insist("attention_k_eq_v", false)?;
     let full = full_head_dim(config)?;
@@ -90,6 +106,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     // "Proportional" RoPE turns only the first pairs. A huge divisor holds the others still.
     let rope = config.rope("full_attention")?;
     rope.insist("rope_type", "proportional")?;
+    rope.insist("factor", 1)?;
     let turning = rope.rotated(full)? / 2;
     keys.set("rope.freq_base", rope.optional("rope_theta")?.unwrap_or(1e6f32));
     keys.rope_divisors = Some(

@@ -1,6 +1,7 @@
 //! A model's dimensions and the options of each layer, read from its metadata.
 
 use super::{Family, Keys};
+use crate::common::setting::Setting;
 use crate::gguf::{Metadata, Value};
 
 /// Unless more is asked for, the context is at most this: a model's own may need far more memory than its weights.
@@ -54,6 +55,8 @@ pub(crate) struct Rope {
     /// Positions are divided by this.
     pub factor: f32,
     pub yarn: Option<Yarn>,
+    /// Multiplies the cosines and sines, beyond what YaRN does by itself.
+    pub attention_factor: f32,
     /// Whether the `rope_freqs` tensor, if there is one, divides the angles.
     pub uses_divisors: bool,
 }
@@ -63,17 +66,66 @@ pub(crate) struct Yarn {
     pub original_context: usize,
 }
 
+impl Yarn {
+    /// The turns within the original context at which pairs begin to be slowed, and at which they are in full.
+    pub const BETAS: [f32; 2] = [32.0, 1.0];
+
+    /// What YaRN multiplies the cosines and sines by.
+    pub fn magnitude(factor: f32, weight: f32) -> f32 {
+        if factor > 1.0 {
+            1.0 + 0.1 * weight * factor.ln()
+        } else {
+            1.0
+        }
+    }
+
+    /// The first pair that is slowed at all, and the first that is slowed in full.
+    pub fn ramp(self, dims: usize, base: f32, betas: [f32; 2], truncates: bool) -> [f32; 2] {
+        let pair_that_turns = |times: f32| {
+            dims as f32 * (self.original_context as f32 / (std::f32::consts::TAU * times)).ln() / (2.0 * base.ln())
+        };
+        let [low, high] = betas.map(pair_that_turns);
+        let [low, high] = if truncates {
+            [low.floor(), high.ceil()]
+        } else {
+            [low, high]
+        };
+        [low.max(0.0), high.min(dims as f32 - 1.0)]
+    }
+
+    /// What a pair's angle is multiplied by.
+    pub fn scaling([low, high]: [f32; 2], factor: f32, pair: usize) -> f32 {
+        let slowed = ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+        1.0 - slowed + slowed / factor
+    }
+}
+
 impl Hyperparameters {
     pub fn read(metadata: &Metadata) -> Result<Self, String> {
-        let keys = Keys::new(metadata)?;
-        let family = Family::named(&keys.architecture)?;
+        if metadata
+            .optional::<String>("general.type")
+            .is_ok_and(|kind| kind.as_deref() == Some("adapter"))
+        {
+            return Err(format!(
+                "it is an adapter; name the model that it is for with {}",
+                Setting::BaseModel
+            ));
+        }
+        Family::named(&metadata.architecture()?)?;
         let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
             return Err("key tokenizer.ggml.tokens is missing, or is not an array".into());
         };
+        Self::with_vocabulary(metadata, tokens.len())
+    }
+
+    /// For metadata that has no tokens yet.
+    pub fn with_vocabulary(metadata: &Metadata, vocabulary: usize) -> Result<Self, String> {
+        let keys = Keys::new(metadata)?;
+        let family = Family::named(&keys.architecture)?;
         let mut hyperparameters = Self {
             family,
             width: keys.size("embedding_length")?,
-            vocabulary: tokens.len(),
+            vocabulary,
             context: keys.required("context_length")?,
             epsilon: keys.required("attention.layer_norm_rms_epsilon")?,
             layers: Vec::new(),
@@ -167,11 +219,13 @@ impl Hyperparameters {
         };
         let dims = keys.size_or("rope.dimension_count", head_dim)?;
         let base = keys.positive_or("rope.freq_base", 1e4)?;
+        let attention_factor = keys.positive_or("rope.scaling.attn_factor", 1.0)?;
         Ok(Rope {
             dims,
             base,
             factor,
             yarn,
+            attention_factor,
             uses_divisors: true,
         })
     }

@@ -90,6 +90,8 @@ pub(crate) struct NewKeys<'a> {
     pub architecture: &'static str,
     /// The `rope_freqs` tensor, for a type of RoPE that has no keys.
     pub rope_divisors: Option<Vec<f32>>,
+    /// What the user should know of how a setting was carried.
+    pub notes: Vec<String>,
 }
 
 impl NewKeys<'_> {

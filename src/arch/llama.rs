@@ -13,8 +13,30 @@ pub(super) const LLAMA: Family = Family {
         "MixtralForCausalLM",
         "LlamaModel",
     ],
+    defaults: &[
+        (
+            "llama",
+            r#"{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "max_position_embeddings": 2048}"#,
+        ),
+        (
+            "mistral",
+            r#"{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}"#,
+        ),
+        (
+            "mixtral",
+            r#"{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2}"#,
+        ),
+    ],
     names: &[
         ("~.block_sparse_moe.gate", "ffn_gate_inp"),
+        ("~.block_sparse_moe.experts.gate_proj", "ffn_gate_exps"),
+        ("~.block_sparse_moe.experts.up_proj", "ffn_up_exps"),
+        ("~.block_sparse_moe.experts.gate_up_proj", "ffn_gate_exps+ffn_up_exps"),
+        ("~.block_sparse_moe.experts.down_proj", "ffn_down_exps"),
         ("~.block_sparse_moe.experts.#.w1", "ffn_gate_exps"),
         ("~.block_sparse_moe.experts.#.w3", "ffn_up_exps"),
         ("~.block_sparse_moe.experts.#.w2", "ffn_down_exps"),
@@ -30,6 +52,7 @@ pub(super) const LLAMA: Family = Family {
         "ffn_down",
     ],
     rope_pairs: RopePairs::Adjacent,
+    rope_divisors: true,
     reorders_qk: true,
     convert,
     ..Family::PLAIN
@@ -39,6 +62,13 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     let head_dim = NewKeys::bounded("head_dim", config.head_dim()?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set("rope.dimension_count", head_dim);
+    // Llama itself has no window, and ignores the setting.
+    if config
+        .optional::<String>("model_type")?
+        .is_some_and(|model_type| model_type != "llama")
+    {
+        config.limit_context_to_window(keys)?;
+    }
     let rope = config.rope("full_attention")?;
     if rope.rope_type()? == "llama3" {
         keys.rope_divisors = Some(llama3_divisors(&rope, head_dim)?);

@@ -10,6 +10,7 @@ pub(super) const MAPLE: Family = Family {
     name: "maple",
     classes: &["MapleForCausalLM"],
     names: &[("model.word_embeddings", "token_embd")],
+    partial_rope: true,
     qk_norm: true,
     windowed: true,
     may_tie_output: false,

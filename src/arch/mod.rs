@@ -8,11 +8,12 @@ mod keys;
 mod llama;
 mod maple;
 mod qwen;
+mod rope_config;
 mod spark;
 mod tensors;
 
 pub(crate) use config::Config;
-pub(crate) use hyperparameters::{Hyperparameters, Layer, Rope};
+pub(crate) use hyperparameters::{Hyperparameters, Layer, Rope, Yarn};
 pub(crate) use keys::{Keys, NewKeys};
 pub(crate) use tensors::{COMMON_NAMES, file_order, layer_of, without_trailing_ones};
 
@@ -35,11 +36,17 @@ pub(crate) struct Family {
     pub name: &'static str,
     /// The values of `architectures[0]` in config.json.
     pub classes: &'static [&'static str],
+    /// Each `model_type` of the family, with the values that transformers gives the settings that a config leaves out.
+    pub defaults: &'static [(&'static str, &'static str)],
     /// Checkpoint and GGUF names that go before [`COMMON_NAMES`], in the same form.
     pub names: &'static [(&'static str, &'static str)],
     /// Stems of the layer tensors that may have a bias.
     pub biases: &'static [&'static str],
     pub rope_pairs: RopePairs,
+    /// RoPE may turn only a part of each head.
+    pub partial_rope: bool,
+    /// llama.cpp divides the angles by a `rope_freqs` tensor, which can express any scaling of the frequencies.
+    pub rope_divisors: bool,
     /// The checkpoint pairs halves, so conversion reorders the rows of Q and K.
     pub reorders_qk: bool,
     /// Each head of Q and K is normalised.
@@ -65,9 +72,12 @@ impl Family {
     const PLAIN: Self = Self {
         name: "",
         classes: &[],
+        defaults: &[],
         names: &[],
         biases: &["attn_q", "attn_k", "attn_v", "attn_qkv"],
         rope_pairs: RopePairs::Halves,
+        partial_rope: false,
+        rope_divisors: false,
         reorders_qk: false,
         qk_norm: false,
         value_norm: false,
@@ -106,7 +116,18 @@ impl Family {
         Self::find(architecture, |family| family.name == architecture)
     }
 
+    /// A trainer's wrapper may go before the class, as in `FSDPLlamaForCausalLM`.
     pub fn of_class(class: &str) -> Result<&'static Self, String> {
-        Self::find(class, |family| family.classes.contains(&class))
+        let bare = ["FSDP", "Peft"]
+            .iter()
+            .find_map(|wrapper| class.strip_prefix(wrapper))
+            .unwrap_or(class);
+        Self::find(class, |family| family.classes.contains(&bare))
+    }
+
+    pub fn of_model_type(model_type: &str) -> Result<&'static Self, String> {
+        Self::find(model_type, |family| {
+            family.defaults.iter().any(|(own, _)| *own == model_type)
+        })
     }
 }

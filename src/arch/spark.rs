@@ -11,6 +11,7 @@ pub(super) const SPARK: Family = Family {
         ("~.self_attn.g_proj", "attn_gate"),
         ("~.self_attn.out_proj", "attn_output"),
     ],
+    partial_rope: true,
     head_gate: true,
     windowed: true,
     activation: Activation::Gelu,

@@ -25,6 +25,8 @@ pub(crate) const COMMON_NAMES: &[(&str, &str)] = &[
     ("~.mlp.experts.#.gate_proj", "ffn_gate_exps"),
     ("~.mlp.experts.#.up_proj", "ffn_up_exps"),
     ("~.mlp.experts.#.down_proj", "ffn_down_exps"),
+    ("~.mlp.experts.gate_proj", "ffn_gate_exps"),
+    ("~.mlp.experts.up_proj", "ffn_up_exps"),
     ("~.mlp.experts.gate_up_proj", "ffn_gate_exps+ffn_up_exps"),
     ("~.mlp.experts.down_proj", "ffn_down_exps"),
 ];

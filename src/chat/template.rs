@@ -4,7 +4,7 @@ use minijinja::value::Serde;
 use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
-use super::sandbox;
+use super::{sandbox, thought};
 use crate::gguf::Metadata;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 
@@ -12,6 +12,9 @@ use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 pub(crate) struct Message {
     pub role: &'static str,
     pub content: String,
+    /// What the assistant thought before it answered. The template decides whether the model sees it again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
 }
 
 impl Message {
@@ -19,6 +22,21 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            reasoning_content: None,
+        }
+    }
+
+    /// What the assistant wrote after `prompt`.
+    pub fn reply(tokenizer: &Tokenizer, prompt: &[Token], text: &str) -> Self {
+        /// Enough for a marker that is spelt out byte by byte.
+        const LAST_TOKENS: usize = 32;
+        let last = prompt[prompt.len().saturating_sub(LAST_TOKENS)..]
+            .iter()
+            .flat_map(|&token| tokenizer.piece(token));
+        let (thought, answer) = thought::split(&String::from_utf8_lossy(&Vec::from_iter(last)), text);
+        Self {
+            reasoning_content: thought.map(String::from),
+            ..Self::new("assistant", answer)
         }
     }
 }
@@ -29,14 +47,39 @@ pub(crate) struct ChatTemplate {
     pub variables: Map<String, Json>,
 }
 
+/// From a role's name in GGUF's keys to its name in transformers.
+fn variable_for(role: &str) -> String {
+    let name = match role {
+        "padding" => "pad",
+        "unknown" => "unk",
+        "seperator" => "sep",
+        same => same,
+    };
+    format!("{name}_token")
+}
+
 impl ChatTemplate {
     pub const KEY: &str = "tokenizer.chat_template";
 
     /// `None` if the model has no template.
     pub fn of(metadata: &Metadata) -> Result<Option<Self>, String> {
-        metadata
-            .optional::<String>(Self::KEY)?
-            .map(|source| Self::new(&source))
+        Self::for_variables(metadata, Map::new())
+    }
+
+    /// A model may have another template for when `variables` has tools.
+    pub fn for_variables(metadata: &Metadata, variables: Map<String, Json>) -> Result<Option<Self>, String> {
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let for_tools = metadata
+            .optional::<String>(&format!("{}.tool_use", Self::KEY))?
+            .filter(|_| has_tools);
+        let source = for_tools.or(metadata.optional(Self::KEY)?);
+        source
+            .map(|source| {
+                Ok(Self {
+                    variables,
+                    ..Self::new(&source)?
+                })
+            })
             .transpose()
     }
 
@@ -53,12 +96,15 @@ impl ChatTemplate {
     /// With `open_reply`, the text ends where the assistant is to speak.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message], open_reply: bool) -> Result<String, String> {
         let vocabulary = &tokenizer.vocabulary;
-        let spelling = |id: Option<Token>| json!(id.map_or("", |id| vocabulary.text(id)));
-        let mut context = self.variables.clone();
+        let mut context = Map::from_iter(["tools", "documents"].map(|name| (name.into(), Json::Null)));
+        context.extend(["bos_token", "eos_token"].map(|name| (name.into(), json!(""))));
+        for &(role, token) in &vocabulary.roles {
+            context.insert(variable_for(role), json!(vocabulary.text(token)));
+        }
+        context.extend(self.variables.clone());
         context.insert("messages".into(), json!(messages));
         context.insert("add_generation_prompt".into(), json!(open_reply));
-        context.insert("bos_token".into(), spelling(vocabulary.bos));
-        context.insert("eos_token".into(), spelling(vocabulary.eos));
+
         sandbox::run(&self.source, Some(Serde(&context).into()))
     }
 
@@ -66,7 +112,13 @@ impl ChatTemplate {
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<Token>, String> {
         let shielded: Vec<_> = messages
             .iter()
-            .map(|message| Message::new(message.role, tokenizer.shield(&message.content)))
+            .map(|message| Message {
+                reasoning_content: message
+                    .reasoning_content
+                    .as_ref()
+                    .map(|thought| tokenizer.shield(thought)),
+                ..Message::new(message.role, tokenizer.shield(&message.content))
+            })
             .collect();
         Ok(tokenizer.encode_from_start(&self.render(tokenizer, &shielded, true)?, Controls::AsTokens))
     }

@@ -7,8 +7,9 @@ use serde_json::{Value as Json, json};
 
 use super::Outcome;
 use super::format::{printable, quantity};
+use super::loading::Loading;
 use super::options::Numa;
-use super::terminal::{self, Bars};
+use super::terminal;
 use crate::common::error::Result;
 use crate::common::text;
 use crate::engine::BenchTest;
@@ -57,6 +58,8 @@ pub(super) struct Args {
     output: Format,
     #[command(flatten)]
     numa: Numa,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 fn mean_and_deviation(samples: &[f64]) -> (f64, f64) {
@@ -181,7 +184,7 @@ impl Args {
         };
         let mut records = Vec::new();
         for path in &self.model {
-            let source = Source::open(path, &Bars::default())?;
+            let source = self.loading.open(path)?;
             let model = Model::load(&source)?;
             for (threads, test) in self.tests() {
                 let times = test.run(&model, &Pool::new(threads), self.repetitions.into())?;

@@ -76,10 +76,8 @@ impl Args {
                         messages.pop();
                         continue;
                     }
-                    messages.push(Message::new(
-                        "assistant",
-                        self.settings.stream(&mut conversation, &prompt)?.text,
-                    ));
+                    let reply = self.settings.stream(&mut conversation, &prompt)?;
+                    messages.push(Message::reply(&conversation.engine.tokenizer, &prompt, &reply.text));
                 }
             }
         }

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::format::printable;
+use super::loading::Loading;
 use super::options::Threads;
 use super::terminal::{self, Bars};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::inspect::Findings;
+use crate::source::Needs;
 use crate::write::compatibility::{Objection, Remedy, Runtime};
 
 /// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
@@ -22,6 +24,8 @@ pub(super) struct Args {
     runtime: Option<String>,
     #[command(flatten)]
     threads: Threads,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 impl Args {
@@ -51,7 +55,12 @@ impl Args {
             mut faults,
             objections,
             notes,
-        } = Findings::of(&self.source, runtime, &Bars::default())?;
+        } = Findings::of(
+            &self.source,
+            &self.loading.options(Needs::Weights),
+            runtime,
+            &Bars::default(),
+        )?;
         faults.extend(objections.into_iter().map(|objection| self.explain(objection)));
         let verdict = if faults.is_empty() {
             "no faults".into()

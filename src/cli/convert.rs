@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
+use super::loading::Loading;
 use super::options::Threads;
-use super::terminal::Bars;
-use super::{Outcome, written};
+use super::replacing::Consent;
+use super::{Outcome, terminal, written};
 use crate::common::error::Result;
-use crate::quantize::{conversion, natural_type};
-use crate::source::Source;
-use crate::tokenizer::pre_tokenizer::Rule;
+use crate::common::text;
+use crate::quantize::{FileType, adapter, conversion, natural_type};
+use crate::source::Needs;
+use crate::sys::atomic;
 
 /// Convert a Hugging Face checkpoint to GGUF
 #[derive(clap::Args)]
@@ -16,7 +18,7 @@ use crate::tokenizer::pre_tokenizer::Rule;
     after_help = "Example:\n  ggmill convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16 --outfile smol-f16.gguf"
 )]
 pub(super) struct Args {
-    /// A checkpoint folder or a Hub name; or a GGUF file that is not quantized
+    /// The folder or Hub name of a checkpoint or a PEFT adapter; or a GGUF file that is not quantized
     source: PathBuf,
     /// The file to write [default: NAME-TYPE.gguf in the current folder]
     #[arg(short, long, value_name = "FILE")]
@@ -24,9 +26,9 @@ pub(super) struct Args {
     /// The type of the matrices; auto keeps the checkpoint's own 16-bit type. For others, use `ggmill quantize`
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = ["auto", "f32", "f16", "bf16", "q8_0", "tq2_0"])]
     outtype: String,
-    /// Use this splitting rule, for a tokenizer whose own is not recognised
-    #[arg(long, value_name = "NAME", value_parser = |name: &str| Rule::named(name).map(|rule| rule.names[0]))]
-    pre_tokenizer: Option<&'static str>,
+    /// Write the adapter alone, as llama.cpp's GGUF adapter; auto is then F32
+    #[arg(long)]
+    adapter_only: bool,
     /// Write TQ2_0 even from weights that are not ternary
     #[arg(long)]
     force: bool,
@@ -35,33 +37,75 @@ pub(super) struct Args {
     dry_run: bool,
     #[command(flatten)]
     threads: Threads,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 impl Args {
-    pub fn run(self) -> Result<Outcome> {
-        self.threads.apply()?;
-        let progress = Bars::default();
-        let source = Source::open_with(&self.source, self.pre_tokenizer, &progress)?;
-        let file_type = if self.outtype.eq_ignore_ascii_case("auto") {
-            natural_type(&source)
-        } else {
-            self.outtype.parse()?
-        };
+    /// `None` for auto.
+    fn file_type(&self) -> Result<Option<FileType>> {
+        (!self.outtype.eq_ignore_ascii_case("auto"))
+            .then(|| self.outtype.parse())
+            .transpose()
+    }
+
+    fn verb(&self) -> &'static str {
+        if self.dry_run { "Would write" } else { "Wrote" }
+    }
+
+    fn convert_adapter(&self) -> Result<()> {
+        let mut source = self.loading.open_for(Needs::Adapter, &self.source)?;
+        if !source.has_weights && adapter::needs_base_weights(&source) {
+            source = self.loading.open(&self.source)?;
+        }
+        let file_type = self.file_type()?.unwrap_or(FileType::F32);
+        let plan = adapter::plan(&source, file_type)?;
         let output = self
             .outfile
+            .clone()
+            .unwrap_or_else(|| written::named_after(&source, &format!("{file_type}-LoRA")));
+        if !self.dry_run {
+            self.consent.write(&plan, &output, "Converting")?;
+        }
+        let matrices = text::count(plan.tensors.len() / 2, "tensor");
+        terminal::show(format_args!(
+            "{}\n  An adapter for {matrices}",
+            written::files(self.verb(), &plan, &output)?
+        ))
+    }
+
+    fn convert_model(&self) -> Result<()> {
+        let source = self
+            .loading
+            .open_for(if self.dry_run { Needs::Headers } else { Needs::Weights }, &self.source)?;
+        let file_type = self.file_type()?.unwrap_or_else(|| natural_type(&source));
+        let output = self
+            .outfile
+            .clone()
             .unwrap_or_else(|| written::default_name(&source, file_type));
         let recipe = conversion(&source, file_type, self.force)?;
         if self.dry_run {
             written::show_plan(&recipe)?;
         } else {
-            recipe.plan.write(&output, "Converting", &progress)?;
+            self.consent.write(&recipe.plan, &output, "Converting")?;
         }
-        written::show_summary(
-            if self.dry_run { "Would write" } else { "Wrote" },
-            &source,
-            &recipe,
-            &output,
-        )?;
+        written::show_summary(self.verb(), &source, &recipe, &output)
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        // Before anything is fetched.
+        self.outfile
+            .iter()
+            .filter(|_| !self.dry_run)
+            .try_for_each(|output| atomic::check_target(output, &[]))?;
+        if self.adapter_only {
+            self.convert_adapter()
+        } else {
+            self.convert_model()
+        }?;
         Ok(Outcome::Done)
     }
 }

@@ -6,19 +6,20 @@ use serde_json::{Map, json};
 
 use super::Outcome;
 use super::format::{describe, row, shape, table};
+use super::loading::Loading;
 use super::options::Threads;
-use super::terminal::{self, Bars};
+use super::terminal;
 use crate::common::error::Result;
 use crate::common::text;
 use crate::gguf::Value;
 use crate::inspect::{Differences, value_to_json};
-use crate::source::{Source, Tensor};
+use crate::source::Tensor;
 
 /// Show how two models differ: their keys, and each tensor's type and error
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ggmill diff smol-f16.gguf smol.gguf")]
 pub(super) struct Args {
-    /// The model that errors are measured against
+    /// The model that errors are measured against. Adapters apply to it alone
     a: PathBuf,
     /// The other model
     b: PathBuf,
@@ -27,6 +28,8 @@ pub(super) struct Args {
     json: bool,
     #[command(flatten)]
     threads: Threads,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 fn text(differences: &Differences) -> String {
@@ -103,8 +106,8 @@ fn json(differences: &Differences) -> serde_json::Value {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        let a = Source::open(&self.a, &Bars::default())?;
-        let b = Source::open(&self.b, &Bars::default())?;
+        let a = self.loading.open(&self.a)?;
+        let b = self.loading.open_without_adapters(&self.b)?;
         let differences = Differences::between([&a, &b]);
         if self.json {
             terminal::show_json(&json(&differences))

@@ -3,14 +3,17 @@
 use std::path::PathBuf;
 
 use super::format::{describe, printable};
+use super::replacing::Consent;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
 use crate::chat::ChatTemplate;
-use crate::common::error::{Doing, Error, InFile, Result};
+use crate::common::error::{Error, InFile, Result};
 use crate::common::text;
-use crate::gguf::Gguf;
+
 use crate::inspect;
 use crate::source::shards;
+use crate::sys::atomic;
+use crate::sys::bytes::Bytes;
 use crate::write::Plan;
 use crate::write::edit;
 
@@ -34,6 +37,8 @@ pub(super) struct Args {
     /// Replace the chat template by this Jinja file
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
@@ -44,24 +49,23 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Args {
-    /// In place, only the first file changes, since no other has keys; and a link stays a link.
-    fn plan_and_target(&self) -> Result<(Plan, PathBuf)> {
+    /// In place, only the first file changes, since no other has keys.
+    fn plan(&self) -> Result<Plan> {
         let source = shards::open(&self.input)?;
-        if let Some(output) = &self.output {
-            return Ok((Plan::same_files_as(&source), output.clone()));
+        if self.output.is_some() {
+            return Ok(Plan::same_files_as(&source));
         }
-        let plan = Plan::same_files_as(&shards::assemble(Gguf::open(&self.input)?, vec![self.input.clone()])?);
-        Ok((
-            Plan {
-                inputs: Vec::new(),
-                ..plan
-            },
-            self.input.canonicalize().doing("open", &self.input)?,
-        ))
+        let first = shards::assemble(vec![(self.input.clone(), Bytes::map(&self.input)?)])?;
+        Ok(Plan {
+            inputs: Vec::new(),
+            ..Plan::same_files_as(&first)
+        })
     }
 
     pub fn run(self) -> Result<Outcome> {
-        let (mut plan, target) = self.plan_and_target()?;
+        // Edits in place take turns, so that each starts from the result of the last.
+        let _turn = self.output.is_none().then(|| atomic::lock(&self.input)).transpose()?;
+        let mut plan = self.plan()?;
         let before = plan.metadata.clone();
         self.remove
             .iter()
@@ -83,7 +87,10 @@ impl Args {
             plan.metadata.replace(ChatTemplate::KEY, template);
             plan.inputs.push(path.clone());
         }
-        plan.write(&target, "Writing", &Bars::default())?;
+        match &self.output {
+            Some(output) => self.consent.write(&plan, output, "Writing")?,
+            None => drop(plan.write(&self.input, "Writing", &Bars::default())?),
+        }
         terminal::show(written::files(
             "Wrote",
             &plan,

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::format::printable;
+use super::loading::Loading;
 use super::options::{Compute, Scoring};
+use super::replacing::{self, Consent};
 use super::terminal::{self, Bars};
-use crate::common::error::Result;
+use crate::common::error::{InFile, Result};
 use crate::quantize::importance;
-use crate::source::Source;
-use crate::sys::atomic;
+use crate::sys::atomic::{self, PendingFile};
 
 /// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
 #[derive(clap::Args)]
@@ -26,6 +27,9 @@ pub(super) struct Args {
     /// The file to write
     #[arg(short, long, alias = "output-file", value_name = "FILE")]
     output: PathBuf,
+    /// dat is llama.cpp's older form [default: dat if the name ends so, or else gguf]
+    #[arg(long, value_name = "FORMAT", value_parser = ["gguf", "dat"])]
+    output_format: Option<String>,
     #[command(flatten)]
     scoring: Scoring,
     /// The seed of the text that the model writes
@@ -36,15 +40,27 @@ pub(super) struct Args {
     process_output: bool,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 impl Args {
+    fn is_dat(&self) -> bool {
+        let ending = self.output.extension().and_then(|ending| ending.to_str());
+        self.output_format
+            .as_deref()
+            .or(ending)
+            .is_some_and(|format| format.eq_ignore_ascii_case("dat"))
+    }
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
         let progress = Bars::default();
         let options = self.scoring.options()?;
         let text = &self.scoring.text;
-        let source = Source::open(&self.model, &progress)?;
+        atomic::check_target(&self.output, &[])?;
+        let source = self.loading.open(&self.model)?;
         atomic::check_target(
             &self.output,
             &Vec::from_iter(source.files.iter().chain(&text.file).cloned()),
@@ -53,7 +69,13 @@ impl Args {
             .name()
             .unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
         let plan = importance::collect(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
-        plan.write(&self.output, "Writing", &progress)?;
+        if self.is_dat() {
+            let replaced = self.consent.ask(&plan, &self.output)?;
+            PendingFile::write_whole(&self.output, &importance::dat::encode(&plan).in_file(&self.output)?)?;
+            replacing::report(replaced);
+        } else {
+            self.consent.write(&plan, &self.output, "Writing")?;
+        }
         terminal::show(format_args!(
             "Wrote {}: {} tensors",
             printable(&self.output.to_string_lossy()),

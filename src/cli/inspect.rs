@@ -7,13 +7,14 @@ use regex::Regex;
 
 use super::Outcome;
 use super::format::{describe, printable, quantity, row, shape, table, type_table};
+use super::loading::Loading;
 use super::terminal::{self, Bars};
 use crate::arch::layer_of;
 use crate::common::error::{Error, Result};
 use crate::common::text;
 use crate::gguf::{TensorInfo, Value};
 use crate::inspect::{self, Contents, Statistics, Summary};
-use crate::source::Source;
+use crate::source::Needs;
 
 /// Show what a model holds: summary, metadata and tensors
 #[derive(clap::Args)]
@@ -47,6 +48,8 @@ pub(super) struct Args {
     /// Read this tensor, and print statistics of its values
     #[arg(long, value_name = "TENSOR", conflicts_with = "filter")]
     stats: Option<String>,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 fn summary_table(summary: &Summary) -> String {
@@ -240,7 +243,7 @@ impl Args {
     }
 
     fn show_statistics(&self, name: &str) -> Result<()> {
-        let source = Source::open(&self.source, &Bars::default())?;
+        let source = self.loading.open(&self.source)?;
         let tensor = source
             .tensor(name)
             .ok_or_else(|| Error::file(&self.source, format!("it has no tensor {name}")))?;
@@ -256,7 +259,7 @@ impl Args {
         if let Some(name) = &self.stats {
             return self.show_statistics(name).map(|()| Outcome::Done);
         }
-        let contents = Contents::open(&self.source, &Bars::default())?;
+        let contents = Contents::open(&self.source, &self.loading.options(Needs::Headers), &Bars::default())?;
         let summary = Summary::new(&contents, self.context);
         match &self.key {
             Some(key) => self.show_key(&contents, key),

@@ -13,10 +13,12 @@ mod format;
 mod hash;
 mod imatrix;
 mod inspect;
+mod loading;
 mod options;
 mod perplexity;
 mod quantize;
 mod repack;
+mod replacing;
 mod reply;
 mod run;
 mod shards;
@@ -57,7 +59,8 @@ impl Outcome {
     about,
     max_term_width = 100,
     after_help = "\
-A SOURCE is a GGUF file, a Hugging Face checkpoint folder, or a Hub name.
+A SOURCE is a GGUF file, the folder of a Hugging Face checkpoint or of a PEFT adapter, or a Hub name:
+owner/name, owner/name@revision, owner/name-GGUF:Q4_K_M or owner/name/file.gguf.
 Exit status: 0 done, 1 failed, 2 wrong usage, 3 a check or quality gate said no.
 
 Example:
@@ -121,7 +124,7 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = Command::parse_from(loading::join_scales(std::env::args_os().collect()));
     signals::watch();
     Setting::spell_as(spelling::flag);
     match command.run() {

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::Outcome;
+use super::loading::Loading;
 use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::evaluate::{self, Estimate};
-use crate::source::Source;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
 #[derive(clap::Args)]
@@ -26,6 +26,8 @@ pub(super) struct Args {
     json: bool,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 impl Args {
@@ -33,7 +35,7 @@ impl Args {
         self.compute.apply()?;
         let progress = Bars::default();
         let options = self.scoring.options()?;
-        let report = evaluate::validate(&Source::open(&self.model, &progress)?, &[], &options, &progress)?;
+        let report = evaluate::validate(&self.loading.open(&self.model)?, &[], &options, &progress)?;
         let Estimate { value, standard_error } = report.perplexity;
         let tokens = report.tokens;
         let chunks = report.chunks;

@@ -1,9 +1,12 @@
 //! `ggmill quantize`, with llama-quantize's command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::comparison::{Gates, Judged};
+use super::format::printable;
+use super::loading::Loading;
 use super::options::{Compute, Scoring, decimal_size};
+use super::replacing::{self, Consent};
 use super::terminal::{self, Bars};
 use super::{Outcome, calibration, written, wrong_usage};
 use crate::common::error::{InFile, Result};
@@ -14,7 +17,8 @@ use crate::gguf::TensorType;
 use crate::quantize::calibrate;
 use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
-use crate::source::Source;
+use crate::source::{Needs, Source};
+use crate::sys::atomic;
 use crate::tokenizer::Tokenizer;
 use crate::write::Sharding;
 
@@ -26,7 +30,7 @@ use crate::write::Sharding;
     group(clap::ArgGroup::new("judging").args(["file", "prompt", "context", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
-    /// A GGUF file, a checkpoint folder or a Hub name
+    /// A GGUF file, or the folder or Hub name of a checkpoint or a PEFT adapter
     source: PathBuf,
     #[arg(value_name = "TYPE", required = true, help = type_help())]
     rest: Vec<PathBuf>,
@@ -50,6 +54,10 @@ pub(super) struct Args {
     /// Accepted for llama-quantize's sake; ggmill never holds a whole tensor
     #[arg(long, value_name = "MIB")]
     max_buffer_size: Option<u64>,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    loading: Loading,
 
     /// Give every matrix the base type, with no mix
     #[arg(long, help_heading = "Types")]
@@ -140,6 +148,14 @@ fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i3
     Ok((has_output.then(|| words[0].clone()), file_type, threads.transpose()?))
 }
 
+/// Where a file goes that failed its gate, if `output` is taken.
+fn rejected_name(output: &Path) -> PathBuf {
+    match output.extension() {
+        Some(ending) if ending == "gguf" => output.with_extension("rejected.gguf"),
+        _ => output.with_added_extension("rejected"),
+    }
+}
+
 impl Args {
     fn imatrix(&self) -> Result<Option<Imatrix>> {
         let Some(path) = &self.imatrix else { return Ok(None) };
@@ -201,28 +217,50 @@ impl Args {
         Ok(scoring)
     }
 
-    pub fn run(mut self) -> Result<Outcome> {
-        let (output, file_type, threads) =
-            positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
-        self.compute.threads.threads = threads.or(self.compute.threads.threads);
-        self.compute.apply()?;
-        let progress = Bars::default();
-        let source = Source::open(&self.source, &progress)?;
-        let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
-        let mut recipe = Recipe::new(&source, &self.options(file_type, &source)?, &progress)?;
-        if self.dry_run {
-            written::show_plan(&recipe)?;
-            return written::show_summary("Would write", &source, &recipe, &output).map(|()| Outcome::Done);
-        }
+    /// The report, and what the gates say.
+    fn judge(&self, source: &Source, model: Source, scoring: &evaluate::Options) -> Result<(String, Outcome)> {
+        let models = [model];
+        let judged = Judged::new(
+            source,
+            &models,
+            scoring,
+            self.scoring.text.name(),
+            &self.gates,
+            &Bars::default(),
+        )?;
+        Ok((judged.text(), judged.outcome()))
+    }
 
-        let scoring = self.validate.then(|| self.scoring(&source)).transpose()?;
-        let calibrate = |settings| calibrate::write(&source, &mut recipe.plan, &output, &settings, &progress);
-        let calibrated = self.calibration.settings()?.map(calibrate).transpose()?;
-        let files = match &calibrated {
-            Some(calibrated) => calibrated.files.clone(),
-            None => recipe.plan.write(&output, "Quantizing", &progress)?,
+    fn write(&self, source: &Source, mut recipe: Recipe, output: &Path) -> Result<Outcome> {
+        let progress = Bars::default();
+        let scoring = self.validate.then(|| self.scoring(source)).transpose()?;
+        let settings = self.calibration.settings()?;
+        let replaced = self.consent.ask(&recipe.plan, output)?;
+        let (mut files, calibrated) = match settings {
+            Some(settings) => {
+                let (files, calibrated) = calibrate::stage(source, &mut recipe.plan, output, &settings, &progress)?;
+                (files, Some(calibrated))
+            }
+            None => (recipe.plan.stage(output, "Quantizing", &progress)?, None),
         };
-        written::show_summary("Wrote", &source, &recipe, &output)?;
+
+        // An older output makes way only for a file that has passed. With none at stake, the file is saved first.
+        let early = scoring.as_ref().filter(|_| files.would_replace());
+        let verdict = early
+            .map(|scoring| self.judge(source, files.as_source()?, scoring))
+            .transpose()?;
+        let is_set_aside = matches!(verdict, Some((_, Outcome::Rejected)));
+        let name = if is_set_aside {
+            rejected_name(output)
+        } else {
+            output.into()
+        };
+        if is_set_aside {
+            files.rename(&recipe.plan.shards(&name)?, &recipe.plan.inputs)?;
+        }
+        let paths = files.commit()?;
+        replacing::report(replaced.filter(|_| !is_set_aside));
+        written::show_summary("Wrote", source, &recipe, &name)?;
         calibrated
             .iter()
             .try_for_each(|calibrated| terminal::show(calibration::summary(calibrated)))?;
@@ -230,17 +268,44 @@ impl Args {
         let Some(scoring) = scoring else {
             return Ok(Outcome::Done);
         };
-        terminal::show("")?;
-        let models = [Source::open(&files[0], &progress)?];
-        let judged = Judged::new(
-            &source,
-            &models,
-            &scoring,
-            self.scoring.text.name(),
-            &self.gates,
-            &progress,
-        )?;
-        terminal::show(judged.text())?;
-        Ok(judged.outcome())
+        let (report, outcome) = match verdict {
+            Some(verdict) => verdict,
+            None => self.judge(source, Source::open(&paths[0], &progress)?, &scoring)?,
+        };
+        terminal::show(format_args!("\n{report}"))?;
+        if is_set_aside {
+            let note = format!(
+                "note: {} stays as it was; the rejected file is {}",
+                output.display(),
+                paths[0].display()
+            );
+            terminal::tell(&printable(&note));
+        }
+        Ok(outcome)
+    }
+
+    pub fn run(mut self) -> Result<Outcome> {
+        let (output, file_type, threads) =
+            positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
+        self.compute.threads.threads = threads.or(self.compute.threads.threads);
+        self.compute.apply()?;
+        // Before anything is fetched. The name of shards is only their prefix.
+        let is_one_file = !self.dry_run && !self.keep_split && self.split_max_size.is_none();
+        output
+            .iter()
+            .filter(|_| is_one_file)
+            .try_for_each(|output| atomic::check_target(output, &[]))?;
+
+        let source = self
+            .loading
+            .open_for(if self.dry_run { Needs::Headers } else { Needs::Weights }, &self.source)?;
+        let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
+        let recipe = Recipe::new(&source, &self.options(file_type, &source)?, &Bars::default())?;
+        if !self.dry_run {
+            return self.write(&source, recipe, &output);
+        }
+        written::show_plan(&recipe)?;
+        written::show_summary("Would write", &source, &recipe, &output)?;
+        Ok(Outcome::Done)
     }
 }

@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use super::options::Threads;
+use super::replacing::Consent;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
 use crate::common::error::Result;
 use crate::gguf::TensorType;
 use crate::source::Source;
+use crate::sys::atomic;
 use crate::write::repack;
 use ggmill_kernels::Isa;
 
@@ -39,12 +41,14 @@ pub(super) struct Args {
     layout: Layout,
     #[command(flatten)]
     threads: Threads,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        let progress = Bars::default();
+        atomic::check_target(&self.output, &[])?;
         let layout = match self.layout {
             Layout::Auto => Isa::best().interleaved_layout().parse()?,
             Layout::FourByFour => TensorType::Q4_0_4_4,
@@ -52,8 +56,8 @@ impl Args {
             Layout::EightByEight => TensorType::Q4_0_8_8,
             Layout::Plain => TensorType::Q4_0,
         };
-        let (plan, tally) = repack::plan(&Source::open(&self.input, &progress)?, layout)?;
-        plan.write(&self.output, "Repacking", &progress)?;
+        let (plan, tally) = repack::plan(&Source::open(&self.input, &Bars::default())?, layout)?;
+        self.consent.write(&plan, &self.output, "Repacking")?;
         terminal::show(written::files("Wrote", &plan, &self.output)?)?;
         written::show_layout(layout, &tally)?;
         Ok(Outcome::Done)

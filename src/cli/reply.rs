@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use serde_json::{Map, Value as Json};
 
 use super::format::printable;
+use super::loading::Loading;
 use super::options::{Compute, non_negative};
 use super::signals::Interruptible;
-use super::terminal::{self, Bars};
+use super::terminal;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::{InFile, Result};
 use crate::common::text;
@@ -44,25 +45,27 @@ pub(super) struct Settings {
     jinja: bool,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    loading: Loading,
 
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "X", default_value_t = 0.8, value_parser = non_negative::<f32>, help_heading = "Sampling")]
-    temp: f32,
-    /// Keep the N likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = 40, help_heading = "Sampling")]
-    top_k: usize,
-    /// Keep the likeliest tokens that together have this probability
-    #[arg(long, value_name = "X", default_value_t = 0.95, value_parser = non_negative::<f32>, help_heading = "Sampling")]
-    top_p: f32,
-    /// Drop tokens less likely than this share of the likeliest
-    #[arg(long, value_name = "X", default_value_t = 0.05, value_parser = non_negative::<f32>, help_heading = "Sampling")]
-    min_p: f32,
-    /// Above 1, makes recent tokens less likely
-    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = penalty, help_heading = "Sampling")]
-    repeat_penalty: f32,
-    /// How many tokens count as recent
-    #[arg(long, value_name = "N", default_value_t = 64, help_heading = "Sampling")]
-    repeat_last_n: usize,
+    /// Higher is more varied; 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, alias = "temperature", value_name = "X", value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    temp: Option<f32>,
+    /// Keep the N likeliest tokens; 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens that together have this probability [default: the model's, or 0.95]
+    #[arg(long, value_name = "X", value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest [default: the model's, or 0.05]
+    #[arg(long, value_name = "X", value_parser = non_negative::<f32>, help_heading = "Sampling")]
+    min_p: Option<f32>,
+    /// Above 1, makes recent tokens less likely [default: the model's, or 1]
+    #[arg(long, value_name = "X", value_parser = penalty, help_heading = "Sampling")]
+    repeat_penalty: Option<f32>,
+    /// How many tokens count as recent [default: the model's, or 64]
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    repeat_last_n: Option<usize>,
     /// The same seed gives the same text; -1 is random
     #[arg(short, long, value_name = "N", default_value_t = -1, allow_negative_numbers = true, help_heading = "Sampling")]
     seed: i64,
@@ -78,23 +81,15 @@ fn penalty(text: &str) -> Result<f32, &'static str> {
 impl Settings {
     pub fn open(&self) -> Result<(Source, Conversation)> {
         self.compute.apply()?;
-        let source = Source::open(&self.model, &Bars::default())?;
-        let Self {
-            temp: temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            repeat_last_n,
-            ..
-        } = *self;
+        let source = self.loading.open(&self.model)?;
+        let recommended = Sampling::recommended(&source.metadata);
         let sampling = Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            repeat_last_n,
+            temperature: self.temp.unwrap_or(recommended.temperature),
+            top_k: self.top_k.unwrap_or(recommended.top_k),
+            top_p: self.top_p.unwrap_or(recommended.top_p),
+            min_p: self.min_p.unwrap_or(recommended.min_p),
+            repeat_penalty: self.repeat_penalty.unwrap_or(recommended.repeat_penalty),
+            repeat_last_n: self.repeat_last_n.unwrap_or(recommended.repeat_last_n),
         };
         let seed = u64::try_from(self.seed).unwrap_or_else(|_| fastrand::u64(..));
         let engine = Engine::new(&source)?;
@@ -110,11 +105,8 @@ impl Settings {
     }
 
     pub fn template(&self, source: &Source) -> Result<Option<ChatTemplate>> {
-        let mut template = ChatTemplate::of(&source.metadata).in_file(&source.path)?;
-        if let Some((template, variables)) = template.as_mut().zip(self.chat_template_kwargs.clone()) {
-            template.variables = variables;
-        }
-        Ok(template)
+        let variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        ChatTemplate::for_variables(&source.metadata, variables).in_file(&source.path)
     }
 
     pub fn opening(&self) -> Vec<Message> {

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::options::decimal_size;
-use super::terminal::{self, Bars};
-use super::{Outcome, written};
+use super::replacing::Consent;
+use super::{Outcome, terminal, written};
 use crate::common::error::Result;
-use crate::source::shards;
+use crate::source::{Source, shards};
+use crate::sys::bytes::Bytes;
 use crate::write::{Plan, Sharding};
 
 /// Split a GGUF into shards, as llama-gguf-split does
@@ -23,6 +24,8 @@ pub(super) struct Split {
     /// The most tensors in a shard
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     split_max_tensors: u32,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 /// Join the shards of a split GGUF into one file
@@ -33,33 +36,39 @@ pub(super) struct Merge {
     first_shard: PathBuf,
     /// The file to write
     output: PathBuf,
+    /// Join shards even if they seem to come from different files
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    consent: Consent,
 }
 
-fn rewrite(input: &Path, output: &Path, sharding: Sharding) -> Result<Outcome> {
+fn rewrite(source: &Source, output: &Path, sharding: Sharding, consent: &Consent) -> Result<Outcome> {
     let plan = Plan {
         sharding,
-        ..Plan::copy_of(&shards::open(input)?)
+        ..Plan::copy_of(source)
     };
-    plan.write(output, "Writing", &Bars::default())?;
+    consent.write(&plan, output, "Writing")?;
     terminal::show(written::files("Wrote", &plan, output)?)?;
     Ok(Outcome::Done)
 }
 
 impl Split {
     pub fn run(self) -> Result<Outcome> {
-        rewrite(
-            &self.input,
-            &self.prefix,
-            self.split_max_size.map_or(
-                Sharding::MaxTensors(self.split_max_tensors as usize),
-                Sharding::MaxBytes,
-            ),
-        )
+        let by_count = Sharding::MaxTensors(self.split_max_tensors as usize);
+        let sharding = self.split_max_size.map_or(by_count, Sharding::MaxBytes);
+        rewrite(&shards::open(&self.input)?, &self.prefix, sharding, &self.consent)
     }
 }
 
 impl Merge {
     pub fn run(self) -> Result<Outcome> {
-        rewrite(&self.first_shard, &self.output, Sharding::OneFile)
+        let first = &self.first_shard;
+        let source = if self.force {
+            shards::open_trusting(first, &Bytes::map)
+        } else {
+            shards::open(first)
+        }?;
+        rewrite(&source, &self.output, Sharding::OneFile, &self.consent)
     }
 }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::format::printable;
+use super::loading::Loading;
 use super::options::Text;
-use super::terminal::{self, Bars};
+use super::terminal;
 use crate::common::error::{InFile, Result};
 use crate::common::text;
-use crate::source::Source;
+use crate::source::Needs;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
 /// Show the tokens of a text
@@ -29,6 +30,8 @@ pub(super) struct Args {
     /// Treat the spelling of a control token as plain text
     #[arg(long)]
     no_parse_special: bool,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 impl Args {
@@ -39,7 +42,8 @@ impl Args {
             .file
             .as_deref()
             .map_or_else(|| Ok(self.text.prompt.unwrap_or_default()), text::read)?;
-        let tokenizer = Tokenizer::new(&Source::open(&self.model, &Bars::default())?.metadata).in_file(&self.model)?;
+        let source = self.loading.open_for(Needs::Headers, &self.model)?;
+        let tokenizer = Tokenizer::new(&source.metadata).in_file(&self.model)?;
         let mut tokens = Vec::from_iter(tokenizer.leading_token().filter(|_| !self.no_bos));
         tokens.extend(tokenizer.encode(
             &text,

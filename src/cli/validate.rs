@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::comparison::{Gates, Judged};
+use super::loading::Loading;
 use super::options::{Compute, Scoring};
 use super::terminal::{self, Bars};
 use crate::common::error::Result;
-use crate::source::Source;
+
 use crate::sys::atomic::{self, PendingFile};
 
 /// Compare quantized models with their original: perplexity, KL divergence and agreement
@@ -21,7 +22,7 @@ pub(super) struct Args {
     /// The models to judge
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
-    /// The original: a GGUF file, a checkpoint folder or a Hub name
+    /// The original: a GGUF file, a checkpoint folder or a Hub name. Adapters apply to it alone
     #[arg(long, value_name = "SOURCE")]
     base: PathBuf,
     #[command(flatten)]
@@ -39,6 +40,8 @@ pub(super) struct Args {
     plot: Option<PathBuf>,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 /// Insisting on the ending keeps a model whose name slipped in here from being replaced by a picture.
@@ -57,9 +60,9 @@ impl Args {
         let models = self
             .models
             .iter()
-            .map(|path| Source::open(path, &progress))
+            .map(|path| self.loading.open_without_adapters(path))
             .collect::<Result<Vec<_>>>()?;
-        let base = Source::open(&self.base, &progress)?;
+        let base = self.loading.open(&self.base)?;
         if let Some(plot) = &self.plot {
             let inputs = models
                 .iter()

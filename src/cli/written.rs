@@ -18,14 +18,21 @@ use crate::write::{Plan, Shard};
 pub(super) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
     2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
-/// For a checkpoint, in the current folder: its own may be a cache.
+/// Beside a GGUF file. For any other source, in the current folder: its own may be a cache.
 pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
-    if !source.is_checkpoint {
+    if source.path.is_file() {
         return source.path.with_file_name(format!("ggml-model-{file_type}.gguf"));
     }
-    let name: String = source.metadata.required("general.name").unwrap_or_default();
+    named_after(source, &file_type.to_string())
+}
+
+pub(super) fn named_after(source: &Source, ending: &str) -> PathBuf {
+    let name: String = source
+        .metadata
+        .required("general.name")
+        .unwrap_or_else(|_| "model".into());
     format!(
-        "{}-{file_type}.gguf",
+        "{}-{ending}.gguf",
         name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")
     )
     .into()
@@ -126,6 +133,9 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
         ));
     }
     terminal::show(lines.join("\n"))?;
+    if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty == TensorType::TQ2_0) {
+        terminal::tell("note: only the headers were fetched, so whether the weights are ternary was not checked");
+    }
     recipe
         .repacked
         .iter()

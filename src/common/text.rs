@@ -12,8 +12,21 @@ pub(crate) fn read(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
+/// Reads JSON as Python writes it, which may have `Infinity` and `NaN`.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read(path)?).map_err(|error| Error::file(path, format!("invalid JSON: {error}")))
+    let text = read(path)?;
+    let parsed = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&with_finite_numbers(&text)));
+    parsed.map_err(|error| Error::file(path, format!("invalid JSON: {error}")))
+}
+
+/// Infinity becomes a number that is too large for any setting, and NaN a string: an error wherever either is used.
+fn with_finite_numbers(json: &str) -> std::borrow::Cow<'_, str> {
+    let words = regex::Regex::new(r#""(?:[^"\\]|\\.)*"|Infinity|NaN"#).expect("the pattern is valid");
+    words.replace_all(json, |found: &regex::Captures| match &found[0] {
+        "Infinity" => "1e308".to_owned(),
+        "NaN" => "\"NaN\"".to_owned(),
+        string => string.to_owned(),
+    })
 }
 
 /// A byte count in binary units, such as "87.48 MiB".

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::adapted;
 use super::norm::Norm;
 use crate::arch::Hyperparameters;
 use crate::ops::Linear;
@@ -68,12 +69,11 @@ impl<'a> Finder<'a> {
         Linear {
             name: tensor.name.clone(),
             first_row: rows.start,
-            codec: tensor.ty.codec(),
-            columns: tensor.row_len(),
+
             bias: self
                 .optional_vector(stem, "bias")
                 .map(|bias| bias[rows.clone()].to_vec()),
-            bytes: tensor.encoded_rows(rows),
+            ..adapted::rows_of(tensor, rows)
         }
     }
 

@@ -1,5 +1,6 @@
 //! Runs models: weights that are shared, sessions that each own their state, and the one forward pass of all families.
 
+mod adapted;
 mod bench;
 mod feed_forward;
 mod finder;

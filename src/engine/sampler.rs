@@ -1,5 +1,6 @@
 //! Picks the next token. The steps have llama.cpp's meanings and order: penalty, top-k, top-p, min-p, temperature.
 
+use crate::gguf::Metadata;
 use crate::tokenizer::Token;
 use ggmill_kernels::Isa;
 
@@ -26,6 +27,27 @@ impl Sampling {
         repeat_penalty: 1.0,
         repeat_last_n: 0,
     };
+
+    /// What the model's makers recommend, or else llama.cpp's defaults. A value that makes no sense counts as none.
+    pub fn recommended(metadata: &Metadata) -> Self {
+        let key = |name: &str| format!("general.sampling.{name}");
+        let number = |name, range: std::ops::RangeInclusive<f32>| {
+            metadata
+                .optional(&key(name))
+                .ok()
+                .flatten()
+                .filter(|number| range.contains(number))
+        };
+        let count = |name| metadata.optional(&key(name)).ok().flatten();
+        Self {
+            temperature: number("temp", 0.0..=f32::MAX).unwrap_or(0.8),
+            top_k: count("top_k").unwrap_or(40),
+            top_p: number("top_p", 0.0..=1.0).unwrap_or(0.95),
+            min_p: number("min_p", 0.0..=1.0).unwrap_or(0.05),
+            repeat_penalty: number("penalty_repeat", 0.01..=100.0).unwrap_or(1.0),
+            repeat_last_n: count("penalty_last_n").unwrap_or(64),
+        }
+    }
 }
 
 pub(crate) struct Sampler {

@@ -1,5 +1,8 @@
 //! Reads little-endian fields from untrusted bytes.
 
+/// How every error begins that more bytes might have prevented.
+pub(crate) const CUT_SHORT: &str = "the file is cut short or damaged";
+
 /// A position in a file. No read passes its end, and every error gives the offset.
 pub(crate) struct Cursor<'a> {
     bytes: &'a [u8],
@@ -9,6 +12,12 @@ pub(crate) struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, position: 0 }
+    }
+
+    pub fn at(bytes: &'a [u8], position: u64) -> Result<Self, String> {
+        let mut cursor = Self::new(bytes);
+        cursor.take(position)?;
+        Ok(cursor)
     }
 
     pub fn remaining(&self) -> usize {
@@ -25,7 +34,7 @@ impl<'a> Cursor<'a> {
         if len > self.remaining() as u64 {
             let end = self.bytes.len();
             return Err(format!(
-                "the file is cut short or damaged: offset {start} needs {len} bytes, but it ends at {end}"
+                "{CUT_SHORT}:  offset {start} needs {len} bytes, but it ends at {end}"
             ));
         }
         self.position += len as usize;
@@ -34,6 +43,14 @@ impl<'a> Cursor<'a> {
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], String> {
         self.take(N as u64).map(|bytes| std::array::from_fn(|i| bytes[i]))
+    }
+
+    pub fn u8(&mut self) -> Result<u8, String> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    pub fn u16(&mut self) -> Result<u16, String> {
+        self.array().map(u16::from_le_bytes)
     }
 
     pub fn u32(&mut self) -> Result<u32, String> {
@@ -51,7 +68,7 @@ impl<'a> Cursor<'a> {
         let left = self.remaining();
         if count > (left / min_bytes) as u64 {
             return Err(format!(
-                "the file is cut short or damaged: offset {at} announces {count} {things}, but {left} bytes are left"
+                "{CUT_SHORT}:  offset {at} announces {count} {things}, but {left} bytes are left"
             ));
         }
         Ok(count as usize)

@@ -23,4 +23,6 @@ pub(crate) mod split_keys {
     pub const NUMBER: &str = "split.no";
     pub const COUNT: &str = "split.count";
     pub const TENSORS: &str = "split.tensors.count";
+    /// Says that the layers' types are meant to change from one shard to the next. Only ggmill reads it.
+    pub const TYPES_CHANGE: &str = "split.types_change";
 }

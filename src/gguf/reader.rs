@@ -47,6 +47,10 @@ impl TensorInfo {
         self.byte_len
     }
 
+    pub(crate) fn row_len(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
     fn read(cursor: &mut Cursor) -> Result<Self, String> {
         let record_offset = cursor.position;
         let name = cursor.name()?;
@@ -73,13 +77,6 @@ impl TensorInfo {
         if weights.is_none_or(|weights| weights > 1 << 48) {
             return Err(fault(format!("the shape {shape:?} is impossibly large")));
         }
-        let row_len = shape.first().copied().unwrap_or(1);
-        if !ty.fits(row_len) {
-            return Err(fault(format!(
-                "rows of {row_len} do not divide into {ty} blocks of {}",
-                ty.block_len()
-            )));
-        }
         if !shape.get(1).unwrap_or(&1).is_multiple_of(ty.interleaved_rows()) {
             return Err(fault(format!("its rows do not divide into the records of {ty}")));
         }
@@ -97,7 +94,9 @@ impl TensorInfo {
 
 /// A memory-mapped GGUF file of version 2 or 3.
 pub struct Gguf {
-    bytes: Bytes,
+    pub(crate) bytes: Bytes,
+    /// Why the tensors cannot be read as their types say, though the header is sound.
+    misfit: Option<String>,
     pub(crate) version: u32,
     pub(crate) metadata: Metadata,
     /// Where each key's record starts.
@@ -118,9 +117,12 @@ impl Gguf {
     /// Opens a file and checks its structure. No tensor data is read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let gguf = Self::parse(Bytes::map(path)?).in_file(path)?;
-        gguf.check_whole().in_file(path)?;
-        Ok(gguf)
+        Self::whole(Bytes::map(path)?).in_file(path)
+    }
+
+    pub(crate) fn whole(bytes: Bytes) -> Result<Self, String> {
+        let gguf = Self::parse(bytes)?;
+        gguf.check_whole().map(|()| gguf)
     }
 
     /// The keys and values.
@@ -152,6 +154,9 @@ impl Gguf {
     }
 
     pub(crate) fn check_whole(&self) -> Result<(), String> {
+        if let Some(misfit) = &self.misfit {
+            return Err(misfit.clone());
+        }
         let end = |tensor: &TensorInfo| {
             if tensor.byte_len == 0 {
                 0
@@ -196,7 +201,7 @@ impl Gguf {
         for _ in 0..tensor_count {
             tensors.push(TensorInfo::read(&mut cursor)?);
         }
-        place(
+        let misfit = place(
             &mut tensors,
             cursor.position as u64,
             alignment(&metadata)?,
@@ -205,6 +210,7 @@ impl Gguf {
         bytes.slice(0..cursor.position).release();
         Ok(Self {
             bytes,
+            misfit,
             version,
             metadata,
             key_offsets,
@@ -229,16 +235,13 @@ fn read_version(cursor: &mut Cursor, bytes: &[u8]) -> Result<u32, String> {
     }
 }
 
-/// Checks that the tensors follow one another, and makes their offsets count from the start of the file.
-fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: u64) -> Result<(), String> {
+/// Checks that the tensors follow one another, and makes their offsets count from the start of the file. Returns what
+/// is wrong with the first whose size is not that of its type.
+fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: u64) -> Result<Option<String>, String> {
     let data_start = header_len.next_multiple_of(alignment);
-    let next_offsets: Vec<_> = tensors
-        .iter()
-        .skip(1)
-        .map(|next| next.offset)
-        .chain([file_len.saturating_sub(data_start)])
-        .collect();
+    let next_offsets = Vec::from_iter(tensors.iter().skip(1).map(|next| Some(next.offset)).chain([None]));
     let mut names = HashSet::new();
+    let mut misfit = None;
     let mut expected = 0u64;
     for (tensor, next_offset) in tensors.iter_mut().zip(next_offsets) {
         let TensorInfo {
@@ -255,8 +258,16 @@ fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: 
                 "tensor {name} (offset {record_offset}) puts its data at {offset} instead of {expected}"
             ));
         }
+        let room = next_offset
+            .unwrap_or(file_len.saturating_sub(data_start))
+            .saturating_sub(expected);
+        // A file that is cut short, or has more at its end, says nothing of its last tensor's size.
+        let takes_its_room = next_offset.is_none() || room == tensor.byte_len.next_multiple_of(alignment);
         if !tensor.ty.is_known() {
-            tensor.byte_len = next_offset.saturating_sub(expected);
+            tensor.byte_len = room;
+        } else if !takes_its_room || !tensor.ty.fits(tensor.row_len()) {
+            misfit.get_or_insert_with(|| describe_misfit(tensor, room, alignment));
+            tensor.byte_len = room;
         }
         let end = expected.checked_add(tensor.byte_len).filter(|&end| end < 1 << 60);
         expected = end
@@ -264,5 +275,30 @@ fn place(tensors: &mut [TensorInfo], header_len: u64, alignment: u64, file_len: 
             .next_multiple_of(alignment);
         tensor.offset += data_start;
     }
-    Ok(())
+    Ok(misfit)
+}
+
+/// Forks of llama.cpp have given ids that it now uses to types of their own.
+fn describe_misfit(tensor: &TensorInfo, room: u64, alignment: u64) -> String {
+    let TensorInfo { name, ty, byte_len, .. } = tensor;
+    let weights = tensor.shape.iter().product::<usize>() as u64;
+    let problem = match ty.fits(tensor.row_len()) {
+        true => format!("the offsets leave it {room} bytes instead of {byte_len}"),
+        false => format!("rows of {} do not divide into its blocks", tensor.row_len()),
+    };
+    // Blocks hold f16 scales, so their size is even.
+    let implied = (4..10).map(|power| 1 << power).find_map(|block_len: u64| {
+        let blocks = Some(weights / block_len).filter(|&blocks| blocks > 0 && weights.is_multiple_of(block_len))?;
+        let bytes = room / blocks / 2 * 2;
+        (bytes > 0 && room - bytes * blocks < alignment)
+            .then(|| format!("; they imply {bytes} bytes for each {block_len}"))
+    });
+    format!(
+        "tensor {name} has type {}, which is {ty} with {} bytes for each {} weights, but {problem}{}. The file is damaged, \
+         or from a fork of llama.cpp that gives this id to another type",
+        ty.id(),
+        ty.block_bytes(),
+        ty.block_len(),
+        implied.unwrap_or_default()
+    )
 }

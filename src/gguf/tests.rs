@@ -90,7 +90,7 @@ fn each_malformed_header_gets_its_own_message() {
             patched(good(), "first", &[&[2, 0, 0, 0], &huge[..]].concat()),
             "impossibly large",
         ),
-        (patched(good(), "first", &[2, 0, 0, 0, 64]), "instead of 128"),
+        (patched(good(), "first", &[2, 0, 0, 0, 64]), "64 bytes instead of 108"),
     ] {
         let error = parse(&bytes).err().unwrap();
         assert!(error.contains(message), "{error}");

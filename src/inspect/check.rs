@@ -12,7 +12,7 @@ use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value};
 use crate::quantize::Imatrix;
-use crate::source::{Source, Tensor};
+use crate::source::{Options, Source, Tensor};
 use crate::tokenizer::Tokenizer;
 use crate::write::compatibility::{Objection, Runtime};
 
@@ -25,14 +25,14 @@ pub(crate) struct Findings {
     pub notes: Vec<String>,
 }
 
-fn is_imatrix(contents: &Contents) -> bool {
-    contents.first().metadata.optional("general.type") == Ok(Some("imatrix".to_owned()))
+fn is_a(kind: &str, contents: &Contents) -> bool {
+    contents.first().metadata.optional("general.type") == Ok(Some(kind.to_owned()))
 }
 
 impl Findings {
     /// Fails only if the file cannot be read at all.
-    pub fn of(path: &Path, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
-        let contents = match Contents::open(path, progress) {
+    pub fn of(path: &Path, options: &Options, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
+        let contents = match Contents::open(path, options, progress) {
             Err(error @ Error::File { .. }) if path.exists() => {
                 return Ok(Self {
                     faults: vec![error.to_string()],
@@ -43,14 +43,14 @@ impl Findings {
         };
         let mut findings = Self::in_headers(&contents, runtime);
         if contents.gaps.is_empty() {
-            match Source::open(path, &()) {
+            match Source::open_with(path, options, &()) {
                 Ok(source) => findings
                     .faults
                     .par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
                 Err(error) => findings.faults.push(error.to_string()),
             }
         }
-        if is_imatrix(&contents) && findings.faults.is_empty() {
+        if is_a("imatrix", &contents) && findings.faults.is_empty() {
             findings
                 .faults
                 .extend(Imatrix::read(path).err().map(|error| error.to_string()));
@@ -63,10 +63,11 @@ impl Findings {
             faults: contents.gaps.clone(),
             ..Self::default()
         };
-        if is_imatrix(contents) {
-            findings
-                .notes
-                .push("it is an importance matrix, not a model, so only its structure and values were checked".into());
+        let other_kinds = [("imatrix", "an importance matrix"), ("adapter", "an adapter")];
+        if let Some((_, what)) = other_kinds.into_iter().find(|(kind, _)| is_a(kind, contents)) {
+            findings.notes.push(format!(
+                "it is {what}, not a model, so only its structure and values were checked"
+            ));
             return findings;
         }
         findings.check_model(contents);
@@ -91,9 +92,12 @@ impl Findings {
             .runs_of_rows()
             .take_while(|_| tensor.ty.is_known())
             .find_map(|rows| {
-                let bytes = tensor.encoded_rows(rows.clone());
-                let found = tensor.ty.first_non_finite(&bytes);
-                bytes.release();
+                let found = if tensor.is_patched() {
+                    tensor.values(rows.clone()).iter().position(|x| !x.is_finite())
+                } else {
+                    tensor.ty.first_non_finite(&tensor.encoded_rows(rows.clone()))
+                };
+                tensor.release(rows.clone());
                 found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
             })?;
         let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };

@@ -13,7 +13,7 @@ use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Gguf, Layout, TensorInfo};
 use crate::quantize::{conversion, natural_type};
-use crate::source::{Source, shards};
+use crate::source::{Options, Source, Tensor, shards};
 use crate::sys::bytes::Bytes;
 use crate::write::Plan;
 pub(crate) use check::Findings;
@@ -33,25 +33,37 @@ pub(crate) struct Contents {
 }
 
 impl Contents {
-    /// For a checkpoint, the header that converting it would write.
-    pub fn open(path: &Path, progress: &dyn Progress) -> Result<Self> {
-        let parse = |path: &Path| Gguf::parse(Bytes::map(path)?).in_file(path);
-        if !path.is_file() {
-            let source = Source::open(path, progress)?;
-            let Plan { metadata, tensors, .. } = conversion(&source, natural_type(&source), false)?.plan;
+    /// For a checkpoint, or a model with adapters, the header that converting it would write.
+    fn of(source: &Source) -> Result<Self> {
+        let headers = if source.is_checkpoint || source.tensors.iter().any(Tensor::is_patched) {
+            let Plan { metadata, tensors, .. } = match source.is_checkpoint {
+                true => conversion(source, natural_type(source), false)?.plan,
+                false => Plan::copy_of(source),
+            };
             let records = tensors
                 .iter()
                 .map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
-            let header = Layout::new(&metadata, records)
-                .and_then(|layout| Gguf::parse(layout.header.into()))
-                .in_file(path)?;
-            return Ok(Self {
-                path: path.into(),
-                shards: vec![header],
-                gaps: Vec::new(),
-            });
-        }
+            vec![Layout::new(&metadata, records).in_file(&source.path)?.header.into()]
+        } else {
+            source.shards.clone()
+        };
+        let shards = headers
+            .into_iter()
+            .map(Gguf::parse)
+            .collect::<Result<_, _>>()
+            .in_file(&source.path)?;
+        Ok(Self {
+            path: source.path.clone(),
+            shards,
+            gaps: Vec::new(),
+        })
+    }
 
+    pub fn open(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
+        if !path.is_file() || !options.adapters.is_empty() || options.base_model.is_some() {
+            return Self::of(&Source::open_with(path, options, progress)?);
+        }
+        let parse = |path: &Path| Gguf::parse(Bytes::map(path)?).in_file(path);
         let mut contents = Self {
             path: path.into(),
             shards: Vec::new(),

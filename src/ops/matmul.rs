@@ -21,6 +21,8 @@ pub(crate) struct Linear {
     pub columns: usize,
     pub bytes: Bytes,
     pub bias: Option<Vec<f32>>,
+    /// For each adapter, two narrow matrices of floats: the input goes through both in turn, and joins the result.
+    pub detours: Vec<[Linear; 2]>,
 }
 
 impl Linear {
@@ -128,10 +130,12 @@ struct Operands<'a> {
     weights: &'a Linear,
     input: &'a Rows,
     groups: Option<&'a [QuantizedGroup]>,
+    /// The input after the first matrix of each detour.
+    narrowed: Vec<Rows>,
 }
 
 impl<'a> Operands<'a> {
-    fn new(weights: &'a Linear, input: &'a Rows, all: &'a [Rounded]) -> Self {
+    fn new(pool: &Pool, weights: &'a Linear, input: &'a Rows, all: &'a [Rounded]) -> Self {
         assert_eq!(input.width(), weights.columns);
         let rounded = weights
             .codec
@@ -141,6 +145,11 @@ impl<'a> Operands<'a> {
             weights,
             input,
             groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)),
+            narrowed: weights
+                .detours
+                .iter()
+                .map(|[first, _]| first.apply(pool, input))
+                .collect(),
         }
     }
 
@@ -168,6 +177,22 @@ impl<'a> Operands<'a> {
                 codec.multiply(isa, bytes, groups, tile);
             }
         }
+        for ([_, weights], input) in self.weights.detours.iter().zip(&self.narrowed) {
+            let mut changes = Rows::scratch(tokens.len(), rows);
+            let second = Operands {
+                weights,
+                input,
+                groups: None,
+                narrowed: Vec::new(),
+            };
+            second.fill(tokens.clone(), first_row, &mut changes.view_mut());
+            for (token, changes) in changes.rows().enumerate() {
+                out.row(token)
+                    .iter_mut()
+                    .zip(changes)
+                    .for_each(|(x, change)| *x += change);
+            }
+        }
         if let Some(bias) = bias {
             for token in 0..tokens.len() {
                 out.row(token)
@@ -184,8 +209,8 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
     let rounded = round_inputs(pool, products);
     let operands = products.iter().map(|&Product { input, weights, gated }| {
         (
-            Operands::new(weights, input, &rounded),
-            gated.map(|(gate, up)| (gate, Operands::new(up, input, &rounded))),
+            Operands::new(pool, weights, input, &rounded),
+            gated.map(|(gate, up)| (gate, Operands::new(pool, up, input, &rounded))),
         )
     });
     let operands: Vec<_> = operands.collect();

@@ -1,9 +1,7 @@
 //! Rotary position embedding.
 
-use std::f32::consts::TAU;
-
 use super::Rows;
-use crate::arch::{Rope, RopePairs};
+use crate::arch::{Rope, RopePairs, Yarn};
 
 /// For each token, the cosines of its pairs' angles and then their sines.
 pub(crate) struct Angles {
@@ -18,11 +16,7 @@ impl Angles {
         let slowdown =
             |pair: usize| scaling(rope, pair) / divisors.and_then(|divisors| divisors.get(pair)).unwrap_or(&1.0);
         let slowdowns: Vec<f32> = (0..pairs).map(slowdown).collect();
-        let magnitude = if rope.yarn.is_some() && rope.factor > 1.0 {
-            1.0 + 0.1 * rope.factor.ln()
-        } else {
-            1.0
-        };
+        let magnitude = rope.attention_factor * rope.yarn.map_or(1.0, |_| Yarn::magnitude(rope.factor, 1.0));
         let ratio = rope.base.powf(-2.0 / rope.dims as f32);
 
         let mut table = Rows::scratch(positions.len(), rope.dims);
@@ -69,10 +63,5 @@ fn scaling(rope: Rope, pair: usize) -> f32 {
     let Some(yarn) = rope.yarn else {
         return 1.0 / rope.factor;
     };
-    let pair_that_turns =
-        |times: f32| rope.dims as f32 * (yarn.original_context as f32 / (TAU * times)).ln() / (2.0 * rope.base.ln());
-    let low = pair_that_turns(32.0).floor().max(0.0);
-    let high = pair_that_turns(1.0).ceil().min(rope.dims as f32 - 1.0);
-    let slowed = ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
-    1.0 - slowed + slowed / rope.factor
+    Yarn::scaling(yarn.ramp(rope.dims, rope.base, Yarn::BETAS, true), rope.factor, pair)
 }

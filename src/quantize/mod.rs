@@ -1,5 +1,6 @@
 //! Converting and quantizing: a source becomes a GGUF of the types that llama.cpp's tools would choose.
 
+pub(crate) mod adapter;
 pub(crate) mod calibrate;
 mod chooser;
 mod convert;

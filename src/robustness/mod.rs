@@ -25,11 +25,7 @@ fn open(bytes: &[u8]) -> Option<Contents> {
 }
 
 fn into_source(mut contents: Contents) -> Option<Source> {
-    shards::assemble(
-        contents.shards.pop().filter(|gguf| gguf.check_whole().is_ok())?,
-        vec![contents.path],
-    )
-    .ok()
+    shards::assemble(vec![(contents.path, contents.shards.pop()?.bytes)]).ok()
 }
 
 /// Reads a GGUF's header, sums it up, and plans a quantized and a repacked copy.

@@ -1,8 +1,12 @@
 //! A model as metadata and named tensors whose rows can be read, wherever it comes from: a GGUF file, its shards, or
-//! a Hugging Face checkpoint seen through the conversion rules.
+//! a Hugging Face checkpoint seen through the conversion rules; with any adapters merged into it.
 
-mod checkpoint;
+mod adapter;
+pub(crate) mod checkpoint;
+mod folder;
 mod hub;
+mod open;
+mod patch;
 pub(crate) mod shards;
 mod tensor;
 
@@ -12,6 +16,9 @@ use std::path::{Path, PathBuf};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
+use crate::sys::bytes::Bytes;
+pub(crate) use open::{Needs, Options};
+pub(crate) use patch::{Change, LowRank, Patch};
 pub(crate) use tensor::Tensor;
 
 /// A model that jobs can read. Opening one reads its headers, but none of its weights.
@@ -23,6 +30,13 @@ pub struct Source {
     /// Every file behind it, which no output may replace.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) is_checkpoint: bool,
+    /// The bytes of each file of a GGUF.
+    pub(crate) shards: Vec<Bytes>,
+    /// False if only the headers were fetched. The weights then read as zeros.
+    pub(crate) has_weights: bool,
+    /// Whether an adapter made an output matrix of its own for a model that had none.
+    pub(crate) was_untied: bool,
+    file_bytes: u64,
     positions: HashMap<String, usize>,
 }
 
@@ -35,26 +49,15 @@ impl std::fmt::Debug for Source {
 }
 
 impl Source {
-    /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, or a Hugging Face Hub name such as
-    /// `HuggingFaceTB/SmolLM2-135M-Instruct`, which is fetched into the standard cache. An existing path always wins.
+    /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, the folder of a PEFT adapter, or a Hugging
+    /// Face Hub name, which is fetched into the standard cache: `owner/name`, `owner/name@revision`,
+    /// `owner/name-GGUF:Q4_K_M` or `owner/name/file.gguf`. An existing path always wins.
     pub fn open(path: impl AsRef<Path>, progress: &dyn Progress) -> Result<Self> {
-        Self::open_with(path.as_ref(), None, progress)
+        Self::open_with(path.as_ref(), &Options::default(), progress)
     }
 
-    /// `pre_tokenizer` names the pre-tokenizer of a checkpoint whose own is not recognised.
-    pub(crate) fn open_with(path: &Path, pre_tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Self> {
-        if path.is_dir() {
-            checkpoint::open(path, path, pre_tokenizer, progress)
-        } else if let Some(name) = hub::name_in(path) {
-            checkpoint::open(&hub::snapshot(name, progress)?, path, pre_tokenizer, progress)
-        } else if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            Err(Error::file(
-                path,
-                "not a GGUF file; for a checkpoint, give the folder that holds config.json",
-            ))
-        } else {
-            shards::open(path)
-        }
+    pub(crate) fn open_with(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
+        open::open(path, options, progress)
     }
 
     /// The keys and values, as a GGUF file of this model has them.
@@ -78,6 +81,10 @@ impl Source {
             tensors,
             files,
             is_checkpoint: false,
+            shards: Vec::new(),
+            has_weights: true,
+            was_untied: false,
+            file_bytes: 0,
             positions,
         })
     }
@@ -96,7 +103,7 @@ impl Source {
     }
 
     pub(crate) fn shard_count(&self) -> usize {
-        if self.is_checkpoint { 1 } else { self.files.len() }
+        self.shards.len().max(1)
     }
 
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
@@ -118,10 +125,6 @@ impl Source {
     }
 
     pub(crate) fn file_bytes(&self) -> u64 {
-        self.files
-            .iter()
-            .filter_map(|file| file.metadata().ok())
-            .map(|facts| facts.len())
-            .sum()
+        self.file_bytes
     }
 }

@@ -1,11 +1,15 @@
 //! A GGUF model in one file, or in several named `PREFIX-00001-of-00003.gguf`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Source, Tensor};
+use crate::arch::layer_of;
 use crate::common::error::{Error, InFile, Result};
-use crate::gguf::{Gguf, Metadata, split_keys};
+use crate::common::setting::Setting;
+use crate::gguf::{Gguf, Metadata, TensorType, split_keys};
+use crate::sys::bytes::Bytes;
 
 /// The name of shard `index`, which counts from 0.
 pub(crate) fn shard_path(prefix: &Path, index: usize, count: usize) -> PathBuf {
@@ -50,17 +54,57 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
 }
 
 pub(crate) fn open(path: &Path) -> Result<Source> {
-    let first = Gguf::open(path)?;
-    let files = paths(path, &first.metadata).in_file(path)?;
-    assemble(first, files)
+    open_by(path, &Bytes::map)
 }
 
-/// `first` was read from the first of `files`.
-pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
+/// `map` gives each file's bytes.
+pub(super) fn open_by(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+    let source = open_trusting(path, map)?;
+    let placed = source
+        .tensors
+        .iter()
+        .map(|tensor| (&*tensor.name, tensor.ty, tensor.shard));
+    let is_suspect = source.shard_count() > 1 && source.metadata.get(split_keys::TYPES_CHANGE).is_none();
+    let Some((shard, before, after)) = is_suspect.then(|| seam(placed)).flatten() else {
+        return Ok(source);
+    };
+    let problem = format!(
+        "its shards seem to come from two different files: every kind of matrix changes its type where shard {} begins, \
+         such as from {before} to {after}. Split the model again; or if they do belong together, join them with {}",
+        shard + 1,
+        Setting::MergeAnyway
+    );
+    Err(Error::file(path, problem))
+}
+
+/// The same, without asking whether the shards belong together.
+pub(crate) fn open_trusting(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+    let first = Gguf::whole(map(path)?).in_file(path)?;
+    let files = paths(path, &first.metadata).in_file(path)?;
+    let rest = files[1..]
+        .iter()
+        .map(|file| Gguf::whole(map(file)?).in_file(file))
+        .collect::<Result<Vec<_>>>()?;
+    join(first, rest, files)
+}
+
+/// From each file's name and bytes.
+pub(crate) fn assemble(files: Vec<(PathBuf, Bytes)>) -> Result<Source> {
+    let mut shards = files
+        .iter()
+        .map(|(path, bytes)| Gguf::whole(bytes.clone()).in_file(path))
+        .collect::<Result<Vec<_>>>()?;
+    join(
+        shards.remove(0),
+        shards,
+        files.into_iter().map(|(path, _)| path).collect(),
+    )
+}
+
+fn join(first: Gguf, rest: Vec<Gguf>, files: Vec<PathBuf>) -> Result<Source> {
     let path = &files[0].clone();
     let mut tensors = tensors_of(&first, path, 0);
-    for (index, file) in files.iter().enumerate().skip(1) {
-        let shard = Gguf::open(file)?;
+    for ((index, file), shard) in files.iter().enumerate().skip(1).zip(&rest) {
         let number: usize = shard.metadata.required(split_keys::NUMBER).in_file(file)?;
         if number != index {
             return Err(Error::file(
@@ -68,7 +112,7 @@ pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
                 format!("named as shard {}, but it holds shard {}", index + 1, number + 1),
             ));
         }
-        tensors.extend(tensors_of(&shard, file, index));
+        tensors.extend(tensors_of(shard, file, index));
     }
     if files.len() > 1 {
         let announced: usize = first.metadata.required(split_keys::TENSORS).in_file(path)?;
@@ -79,7 +123,47 @@ pub(crate) fn assemble(first: Gguf, files: Vec<PathBuf>) -> Result<Source> {
             ));
         }
     }
-    Source::new(path, first.metadata, tensors, files)
+    let shards = Vec::from_iter([&first].into_iter().chain(&rest).map(|shard| shard.bytes.clone()));
+    let file_bytes = shards.iter().map(|shard| shard.len() as u64).sum();
+    Ok(Source {
+        shards,
+        file_bytes,
+        ..Source::new(path, first.metadata, tensors, files)?
+    })
+}
+
+/// A shard before which no kind of matrix has any of the types that it has from there on, with an example. Shards carry
+/// no mark of the run that wrote them, so this is the one sign that they are from two. `tensors` are given as name, type
+/// and shard.
+pub(crate) fn seam<'a>(
+    tensors: impl Iterator<Item = (&'a str, TensorType, usize)>,
+) -> Option<(usize, TensorType, TensorType)> {
+    /// A mix, or a rule of the user's, may well change one or two.
+    const MIN_KINDS: usize = 3;
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    for (name, ty, shard) in tensors {
+        if let Some((_, kind)) = layer_of(name) {
+            kinds.entry(kind).or_default().push((shard, ty));
+        }
+    }
+    // Norms and biases are F32 in every file.
+    kinds.retain(|_, places| places.iter().any(|&(_, ty)| ty != TensorType::F32));
+
+    let changes = kinds
+        .values()
+        .flat_map(|places| places.windows(2))
+        .filter(|pair| pair[0].1 != pair[1].1);
+    let suspects = BTreeSet::from_iter(changes.flat_map(|pair| pair[0].0 + 1..=pair[1].0));
+    suspects.into_iter().find_map(|shard| {
+        let sides = kinds
+            .values()
+            .map(|places| places.split_at(places.partition_point(|&(own, _)| own < shard)));
+        let sides = Vec::from_iter(sides.filter(|(before, after)| !before.is_empty() && !after.is_empty()));
+        let all_change = sides
+            .iter()
+            .all(|(before, after)| before.iter().all(|old| after.iter().all(|new| old.1 != new.1)));
+        (all_change && sides.len() >= MIN_KINDS).then(|| (shard, sides[0].0[0].1, sides[0].1[0].1))
+    })
 }
 
 fn tensors_of(gguf: &Gguf, path: &Path, shard: usize) -> Vec<Tensor> {

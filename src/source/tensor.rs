@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::checkpoint::fp8::Fp8;
+use super::patch::Patch;
 use crate::arch::without_trailing_ones;
 use crate::common::error::{Error, Result};
 use crate::sys::bytes::Bytes;
@@ -50,7 +51,7 @@ pub(crate) struct Tensor {
     pub name: String,
     /// Row length first.
     pub shape: Vec<usize>,
-    /// The type that a GGUF file holds this tensor in with no loss.
+    /// The type that a GGUF file holds this tensor in with no loss, patches aside.
     pub ty: TensorType,
     pub file: Arc<Path>,
     /// Which shard of a split GGUF it is in.
@@ -59,6 +60,8 @@ pub(crate) struct Tensor {
     pub(super) parts: Vec<Part>,
     /// Within each head of this many rows, the two halves are to be interleaved.
     pub(super) reordered_head: Option<usize>,
+    /// What adapters change, in order.
+    pub patches: Vec<Arc<Patch>>,
 }
 
 impl Tensor {
@@ -75,6 +78,7 @@ impl Tensor {
             shard: 0,
             parts,
             reordered_head: None,
+            patches: Vec::new(),
         }
     }
 
@@ -147,8 +151,36 @@ impl Tensor {
         }
     }
 
+    /// All values, if a file holds them as aligned F32.
+    pub fn as_floats(&self) -> Option<&[f32]> {
+        bytemuck::try_cast_slice(self.as_stored().filter(|_| self.ty == TensorType::F32)?).ok()
+    }
+
+    pub fn is_patched(&self) -> bool {
+        !self.patches.is_empty()
+    }
+
+    /// The tensor as its file has it.
+    pub fn unpatched(&self) -> Self {
+        Self {
+            patches: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    /// A copy of a matrix in memory, with rows and columns exchanged.
+    pub fn transposed(&self) -> Self {
+        let [columns, rows] = [self.row_len(), self.row_count()];
+        let values = self.values(0..rows);
+        self.release(0..rows);
+        let transposed = Vec::from_iter((0..values.len()).map(|at| values[at % rows * columns + at / rows]));
+        Self::from_values(&self.name, &[rows, columns], &transposed, self.file.clone())
+    }
+
     fn needs_no_conversion(&self, part: &Part) -> bool {
-        self.reordered_head.is_none() && matches!(part.encoding, Encoding::Plain(ty) if ty == self.ty)
+        !self.is_patched()
+            && self.reordered_head.is_none()
+            && matches!(part.encoding, Encoding::Plain(ty) if ty == self.ty)
     }
 
     /// `rows` as runs that lie together in a file.
@@ -174,15 +206,17 @@ impl Tensor {
     /// The tensor's type must be readable.
     pub fn decode_rows(&self, rows: Range<usize>, values: &mut [f32]) {
         if self.ty.is_interleaved() {
-            return self.ty.plain().decode(&self.plain_rows(rows), values);
+            self.ty.plain().decode(&self.plain_rows(rows.clone()), values);
+        } else {
+            let mut rest = &mut *values;
+            for (run, len) in self.runs(rows.clone()) {
+                run.decode(
+                    rest.split_off_mut(..len * self.row_len())
+                        .expect("there is room for all rows"),
+                );
+            }
         }
-        let mut rest = values;
-        for (run, len) in self.runs(rows) {
-            run.decode(
-                rest.split_off_mut(..len * self.row_len())
-                    .expect("there is room for all rows"),
-            );
-        }
+        self.patches.iter().for_each(|patch| patch.apply(rows.clone(), values));
     }
 
     pub fn values(&self, rows: Range<usize>) -> Vec<f32> {
@@ -209,7 +243,7 @@ impl Tensor {
         )
     }
 
-    /// `rows` in the tensor's own type, with no copy where the file allows.
+    /// `rows` in the tensor's own type, with no copy where the file allows. If it is patched, that type must be writable.
     pub fn encoded_rows(&self, rows: Range<usize>) -> Bytes {
         match self.runs(rows.clone()).next() {
             Some((run, len)) if len == rows.len() && self.needs_no_conversion(&run) => run.bytes,
@@ -222,7 +256,7 @@ impl Tensor {
         }
     }
 
-    /// `rows` in the plain form of the tensor's type.
+    /// `rows` in the plain form of the tensor's type, which if it is interleaved come without patches.
     pub fn plain_rows(&self, rows: Range<usize>) -> Bytes {
         if !self.ty.is_interleaved() {
             return self.encoded_rows(rows);
@@ -230,7 +264,9 @@ impl Tensor {
         let together = self.ty.interleaved_rows();
         let row_bytes = self.ty.bytes_for(self.row_len());
         let first = rows.start / together * together;
-        let records = self.encoded_rows(first..rows.end.next_multiple_of(together));
+        let records = self.parts[0]
+            .rows(first..rows.end.next_multiple_of(together), self.row_len())
+            .bytes;
         let mut plain = vec![0; records.len()];
         self.ty.layout().deinterleave(self.row_len(), &records, &mut plain);
         Bytes::from(plain).slice((rows.start - first) * row_bytes..(rows.end - first) * row_bytes)
@@ -238,6 +274,11 @@ impl Tensor {
 
     /// Lets the memory behind `rows` go.
     pub fn release(&self, rows: Range<usize>) {
+        // All rows of a matrix read the same patch, so it stays until the last of them.
+        self.patches
+            .iter()
+            .filter(|patch| rows.contains(&(patch.rows.end - 1)))
+            .for_each(|patch| patch.release());
         match self.reordered_head {
             Some(head) => self.parts[0]
                 .rows(

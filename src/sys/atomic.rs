@@ -1,12 +1,12 @@
 //! Files that appear whole or not at all: written under a temporary name, synced, then renamed.
 
-use std::fs::{File, Permissions};
+use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
 use crate::common::error::{Doing, Error, Result};
 use crate::common::text;
@@ -33,9 +33,47 @@ fn folder_of(path: &Path) -> &Path {
         .unwrap_or(Path::new("."))
 }
 
+/// The file that `path` leads to through symbolic links, which need not exist yet.
+fn follow_links(path: &Path) -> Result<PathBuf> {
+    /// As in Linux.
+    const MAX_LINKS: usize = 40;
+    let mut target = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let Ok(next) = fs::read_link(&target) else {
+            return Ok(target);
+        };
+        target = folder_of(&target).join(next);
+    }
+    Err(Error::file(path, "its symbolic links go round in a circle"))
+}
+
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+/// Keeps others who ask for the same from replacing the file at `path`, for as long as the result lives.
+pub(crate) fn lock(path: &Path) -> Result<File> {
+    loop {
+        // Asked before opening, which would wait forever on a pipe that has no writer.
+        if !path.metadata().doing("open", path)?.is_file() {
+            return Err(Error::file(path, "not a regular file"));
+        }
+        let file = File::open(path).doing("open", path)?;
+        let _some_file_systems_have_no_locks = file.lock();
+        // Whoever held the lock may have put a new file in its place.
+        if is_same_file(
+            &file.metadata().doing("open", path)?,
+            &path.metadata().doing("open", path)?,
+        ) {
+            return Ok(file);
+        }
+    }
+}
+
 /// Refuses an output that would replace one of `inputs`, under whatever name, or something that is not a file.
 pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
-    let folder = folder_of(output);
+    let target = follow_links(output)?;
+    let folder = folder_of(&target);
     if !folder.is_dir() {
         return Err(Error::file(
             output,
@@ -46,11 +84,7 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     if !existing.is_file() {
         return Err(Error::file(output, "the output exists and is not a regular file"));
     }
-    let same = |input: &&PathBuf| {
-        input
-            .metadata()
-            .is_ok_and(|input| (input.dev(), input.ino()) == (existing.dev(), existing.ino()))
-    };
+    let same = |input: &&PathBuf| input.metadata().is_ok_and(|input| is_same_file(&input, &existing));
     match inputs.iter().find(same) {
         Some(input) => Err(Error::file(
             output,
@@ -64,7 +98,7 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 }
 
 pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
-    let disk = rustix::fs::statvfs(folder_of(output)).doing("find the free space for", output)?;
+    let disk = rustix::fs::statvfs(folder_of(&follow_links(output)?)).doing("find the free space for", output)?;
     // Root may also use the reserved blocks. Some network file systems report no blocks at all.
     let free = if rustix::process::geteuid().is_root() {
         disk.f_bfree
@@ -85,10 +119,12 @@ pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
     Ok(())
 }
 
-/// A file under a temporary name. Dropping it removes it.
+/// A file under a temporary name. Dropping it removes it. It is not held open, since a model may have more shards
+/// than a process may have open files.
 pub(crate) struct PendingFile {
-    temporary: NamedTempFile,
-    pub target: PathBuf,
+    temporary: TempPath,
+    /// With any links followed, so that they stay links.
+    target: PathBuf,
     _listed: Listed,
 }
 
@@ -102,51 +138,72 @@ impl Drop for Listed {
 
 impl PendingFile {
     pub fn create(target: &Path) -> Result<Self> {
-        let usual = Permissions::from_mode(0o666);
+        let target = follow_links(target)?;
         let mut builder = tempfile::Builder::new();
-        builder
-            .prefix(".ggmill-")
-            .suffix(".partial")
-            .permissions(target.metadata().map_or(usual, |older| older.permissions()));
+        builder.prefix(".ggmill-").suffix(".partial");
+        // Until it takes an older file's permissions, only its owner may read it.
+        let mode = if target.exists() { 0o600 } else { 0o666 };
+        let create = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);
         let mut files = unfinished();
         let temporary = builder
-            .tempfile_in(folder_of(target))
-            .map_err(|error| error.kind())
-            .doing("create", target)?;
-        files.push(temporary.path().into());
+            .make_in(folder_of(&target), create)
+            .doing("create", &target)?
+            .into_temp_path();
+        files.push(temporary.to_path_buf());
         Ok(Self {
-            _listed: Listed(temporary.path().into()),
+            _listed: Listed(temporary.to_path_buf()),
             temporary,
-            target: target.into(),
+            target,
         })
     }
 
     pub fn write_whole(target: &Path, contents: &[u8]) -> Result<()> {
         let pending = Self::create(target)?;
-        pending.file().write_all(contents).doing("write", target)?;
+        pending.open()?.write_all(contents).doing("write", target)?;
         Self::commit(vec![pending])
     }
 
-    pub fn file(&self) -> &File {
-        self.temporary.as_file()
+    pub fn open(&self) -> Result<File> {
+        File::options()
+            .write(true)
+            .open(&self.temporary)
+            .doing("write", &self.target)
     }
 
     pub fn temporary_path(&self) -> &Path {
-        self.temporary.path()
+        &self.temporary
+    }
+
+    /// Makes it take another name in the same folder, and returns its path.
+    pub fn rename_target(&mut self, name: &std::ffi::OsStr) -> &Path {
+        self.target.set_file_name(name);
+        &self.target
     }
 
     /// Gives the files their names, once all of them are on the disk.
     pub fn commit(files: Vec<Self>) -> Result<()> {
         for pending in &files {
-            pending.file().sync_all().doing("write", &pending.target)?;
+            let file = pending.open()?;
+            if let Ok(older) = pending.target.metadata() {
+                let _some_file_systems_have_no_modes = file.set_permissions(older.permissions());
+            }
+            file.sync_all().doing("write", &pending.target)?;
         }
         let (renames, _listed): (Vec<_>, Vec<_>) = files
             .into_iter()
             .map(|file| ((file.temporary, file.target), file._listed))
             .unzip();
         let _no_signal_between_shards = unfinished();
+        // Shards open only through their first. With the older first gone and the new one last to come, a kill can
+        // never leave a mixture of the two that opens.
+        if let [(_, first), _, ..] = &renames[..]
+            && first.exists()
+        {
+            fs::remove_file(first).doing("replace", first)?;
+        }
         renames
             .into_iter()
-            .try_for_each(|(temporary, target)| temporary.persist(&target).map(drop).doing("create", &target))
+            .rev()
+            .try_for_each(|(temporary, target)| temporary.persist(&target).doing("create", &target))
     }
 }

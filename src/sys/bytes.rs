@@ -13,6 +13,9 @@ use crate::common::error::{Doing, Error, Result};
 enum Owner {
     Mapped(Mmap),
     Buffer(Vec<u8>),
+    /// Zeros, but for what was written. It takes no memory for the rest.
+    #[cfg(feature = "hub")]
+    Sparse(memmap2::MmapMut),
 }
 
 /// A view that is cheap to clone and keeps its bytes alive.
@@ -72,6 +75,16 @@ impl From<Vec<u8>> for Bytes {
     }
 }
 
+#[cfg(feature = "hub")]
+impl From<memmap2::MmapMut> for Bytes {
+    fn from(map: memmap2::MmapMut) -> Self {
+        Self {
+            range: 0..map.len(),
+            owner: Arc::new(Owner::Sparse(map)),
+        }
+    }
+}
+
 impl Deref for Bytes {
     type Target = [u8];
 
@@ -79,6 +92,8 @@ impl Deref for Bytes {
         match &*self.owner {
             Owner::Mapped(map) => &map[self.range.clone()],
             Owner::Buffer(buffer) => &buffer[self.range.clone()],
+            #[cfg(feature = "hub")]
+            Owner::Sparse(map) => &map[self.range.clone()],
         }
     }
 }

@@ -14,6 +14,8 @@ const CASE_CLASSES: [(&str, &str); 2] = [
 ];
 
 pub(crate) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub(crate) const QWEN2: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 pub(crate) const DIGIT: &str = r"\p{N}";
 
 pub(crate) struct Rule {
@@ -43,12 +45,7 @@ const RULES: &[Rule] = &[
     rule(&["gpt-2", "phi-2"], &[GPT2]),
     rule(&["smollm"], &[DIGIT, GPT2]),
     rule(&["starcoder", "refact"], &[DIGIT, GPT2]),
-    rule(
-        &["qwen2", "deepseek-r1-qwen"],
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
+    rule(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
     Rule {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[

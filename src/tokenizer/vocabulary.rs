@@ -81,7 +81,8 @@ pub(crate) struct Vocabulary {
     ids: FxHashMap<Arc<str>, Token>,
     ends: Vec<Token>,
     pub bos: Option<Token>,
-    pub eos: Option<Token>,
+    /// The tokens that a chat template may name, by their names in GGUF's keys.
+    pub roles: Vec<(&'static str, Token)>,
     pub(super) adds_bos: Option<bool>,
 }
 
@@ -131,7 +132,16 @@ impl Vocabulary {
             ends.extend(role(name)?);
         }
         let bos = role("bos")?;
-        let eos = role("eos")?;
+        let mut roles = Vec::new();
+        for name in ["bos", "eos"] {
+            roles.extend(role(name)?.map(|id| (name, id)));
+        }
+        // Nothing else uses these, so one that is out of range is as good as absent.
+        roles.extend(
+            ["unknown", "padding", "mask", "seperator"]
+                .into_iter()
+                .filter_map(|name| Some((name, role(name).ok()??))),
+        );
         let adds_bos = metadata.optional("tokenizer.ggml.add_bos_token")?;
         Ok(Self {
             texts,
@@ -139,7 +149,7 @@ impl Vocabulary {
             ids,
             ends,
             bos,
-            eos,
+            roles,
             adds_bos,
         })
     }

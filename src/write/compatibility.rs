@@ -104,6 +104,16 @@ pub(crate) fn arclight_type(name: &str, ty: T, row_len: usize) -> T {
 /// Refuses a model that no choice of types could make work. May return something that the user should know.
 pub(crate) fn arclight_family(metadata: &Metadata) -> Result<Option<&'static str>, String> {
     let keys = Keys::new(metadata)?;
+    if let Some(scaling) = keys
+        .optional::<String>("rope.scaling.type")?
+        .filter(|scaling| scaling != "none")
+    {
+        let name = if scaling == "yarn" { "YaRN" } else { &scaling };
+        return Err(format!(
+            "ArcLight does not apply RoPE scaling, and this model has {name:.40} ({})",
+            keys.full_name("rope.scaling.type")
+        ));
+    }
     match (
         &*keys.architecture,
         keys.optional::<f32>("rope.freq_base")?.unwrap_or(1e4),
@@ -113,7 +123,7 @@ pub(crate) fn arclight_family(metadata: &Metadata) -> Result<Option<&'static str
             "ArcLight always uses a RoPE base of 1000000, but this model's is {base}"
         )),
         ("llama", _) => Ok(Some(
-            "ArcLight 1.0 runs only the qwen3 family, though its deployment guide also lists Llama 2 and MiniCPM5",
+            "ArcLight 1.0 aborts on the llama architecture: it runs only qwen3, though its deployment guide also lists Llama 2 and MiniCPM5",
         )),
         (other, _) => Err(format!("ArcLight runs the qwen3 family, not {other}")),
     }

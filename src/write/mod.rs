@@ -4,8 +4,10 @@ pub(crate) mod compatibility;
 pub(crate) mod edit;
 mod plan;
 pub(crate) mod repack;
+mod replace;
 mod transfer;
 mod writer;
 
 pub(crate) use plan::{Importance, Plan, Planned, Shard, Sharding};
-pub(crate) use writer::Staged;
+pub(crate) use replace::Replaced;
+pub(crate) use writer::{Staged, Unnamed};

@@ -37,7 +37,7 @@ impl Planned {
 
     /// Whether the values are encoded anew, not just copied or rearranged.
     pub fn is_rounded(&self) -> bool {
-        self.ty.plain() != self.origin.ty.plain()
+        self.ty.plain() != self.origin.ty.plain() || self.origin.is_patched()
     }
 
     pub fn byte_len(&self) -> u64 {
@@ -84,7 +84,12 @@ impl Plan {
             sharding: Sharding::OneFile,
             ..Self::same_files_as(source)
         };
-        for key in [split_keys::NUMBER, split_keys::COUNT, split_keys::TENSORS] {
+        for key in [
+            split_keys::NUMBER,
+            split_keys::COUNT,
+            split_keys::TENSORS,
+            split_keys::TYPES_CHANGE,
+        ] {
             plan.metadata.remove(key);
         }
         plan
@@ -160,6 +165,14 @@ impl Plan {
         } else {
             path.into()
         };
+        let placed = self.tensors.iter().enumerate().map(|(index, tensor)| {
+            (
+                &*tensor.name,
+                tensor.ty,
+                starts.partition_point(|&start| start <= index) - 1,
+            )
+        });
+        let looks_mixed = starts.len() > 1 && shards::seam(placed).is_some();
         let shard = |(index, &start): (usize, &usize)| {
             let tensors = start..starts.get(index + 1).copied().unwrap_or(self.tensors.len());
             let mut metadata = if index == 0 {
@@ -171,6 +184,9 @@ impl Plan {
                 self.shard_keys(index as u16, count)
                     .into_iter()
                     .for_each(|(key, value)| metadata.replace(key, value));
+            }
+            if looks_mixed && index == 0 {
+                metadata.replace(split_keys::TYPES_CHANGE, true);
             }
             let records = self.tensors[tensors.clone()]
                 .iter()

@@ -36,10 +36,31 @@ fn is_copy(tensor: &Planned) -> bool {
 /// Refuses a conversion that cannot be done.
 pub(super) fn check(tensor: &Planned) -> Result<()> {
     if is_copy(tensor) {
-        Ok(())
-    } else {
-        tensor.origin.check_readable()
+        return Ok(());
     }
+    if tensor.is_rounded() && tensor.ty.plain().encoder().is_none() {
+        return Err(tensor.origin.fault(format!(
+            "an adapter changes it, but ggmill cannot write its type, {}",
+            tensor.ty
+        )));
+    }
+    tensor.origin.check_readable()
+}
+
+/// The first bytes that the tensor will have.
+pub(super) fn start_of(tensor: &Planned) -> Result<Vec<u8>> {
+    check(tensor)?;
+    let piece = if is_copy(tensor) || tensor.origin.weight_count() == 0 {
+        Piece::Copy(0..tensor.byte_len().min(4096) as usize)
+    } else {
+        Piece::Encode(0..tensor.ty.interleaved_rows())
+    };
+    let mut start = Vec::new();
+    piece.produce(tensor, false, &mut Buffers::default(), |_, bytes| {
+        start.extend(bytes);
+        Ok(())
+    })?;
+    Ok(start)
 }
 
 pub(super) fn pieces(tensor: &Planned) -> Box<dyn Iterator<Item = Piece> + Send> {
@@ -111,7 +132,7 @@ impl Piece {
                     .as_ref()
                     .map(|all| all.of_matrix(matrix, columns).unwrap_or_else(|| vec![1.0; columns]));
                 for (run, bytes) in cut(rows.clone(), run_rows).zip(bytes.chunks_mut(run_rows * row_bytes)) {
-                    if ty.is_quantized() && ty.plain() == origin.ty.plain() {
+                    if ty.is_quantized() && !tensor.is_rounded() {
                         ty.layout().interleave(origin.row_len(), &origin.plain_rows(run), bytes);
                         continue;
                     }

@@ -9,22 +9,35 @@ use super::transfer::{self, Buffers};
 use super::{Plan, Shard};
 use crate::common::error::{Doing, Result};
 use crate::common::progress::{Progress, Unit};
-use crate::gguf::Gguf;
 use crate::source::{Source, shards};
 use crate::sys::atomic::{self, PendingFile};
+use crate::sys::bytes::Bytes;
 
-/// The files of a plan, still under temporary names.
+/// The files of a plan, while they are written.
 pub(crate) struct Staged<'a> {
     plan: &'a Plan,
-    shards: Vec<(Shard, PendingFile)>,
+    shards: Vec<Shard>,
+    pub files: Unnamed,
+}
+
+/// Files that are still under temporary names. Dropping this removes them.
+pub(crate) struct Unnamed {
+    /// The names that they are to have.
+    paths: Vec<PathBuf>,
+    pending: Vec<PendingFile>,
 }
 
 impl Plan {
-    /// Writes everything, and returns the files' names.
-    pub(crate) fn write(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Vec<PathBuf>> {
+    /// Writes everything, but leaves any older files in place.
+    pub(crate) fn stage(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Unnamed> {
         let staged = Staged::create(self, path)?;
         staged.fill(stage, progress)?;
-        staged.commit()
+        Ok(staged.files)
+    }
+
+    /// Writes everything, and returns the files' names.
+    pub(crate) fn write(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Vec<PathBuf>> {
+        self.stage(path, stage, progress)?.commit()
     }
 }
 
@@ -32,36 +45,35 @@ impl<'a> Staged<'a> {
     /// Checks all that can be checked before the work starts, and writes the headers.
     pub fn create(plan: &'a Plan, path: &Path) -> Result<Self> {
         plan.tensors.iter().try_for_each(transfer::check)?;
-        let shards = plan.shards(path)?;
-        shards
-            .iter()
-            .try_for_each(|shard| atomic::check_target(&shard.path, &plan.inputs))?;
-        atomic::check_free_space(path, shards.iter().map(|shard| shard.layout.file_len).sum())?;
-        let begin = |mut shard: Shard| {
+        let mut shards = plan.shards(path)?;
+        plan.check_targets(&shards)?;
+        atomic::check_free_space(&shards[0].path, shards.iter().map(|shard| shard.layout.file_len).sum())?;
+        let begin = |shard: &mut Shard| {
             let pending = PendingFile::create(&shard.path)?;
-            pending
-                .file()
-                .set_len(shard.layout.file_len)
+            let file = pending.open()?;
+            file.set_len(shard.layout.file_len).doing("write", &shard.path)?;
+            file.write_all_at(&std::mem::take(&mut shard.layout.header), 0)
                 .doing("write", &shard.path)?;
-            pending
-                .file()
-                .write_all_at(&std::mem::take(&mut shard.layout.header), 0)
-                .doing("write", &shard.path)?;
-            Ok((shard, pending))
+            Ok(pending)
         };
+        let pending = shards.iter_mut().map(begin).collect::<Result<_>>()?;
+        let paths = shards.iter().map(|shard| shard.path.clone()).collect();
         Ok(Self {
             plan,
-            shards: shards.into_iter().map(begin).collect::<Result<_>>()?,
+            shards,
+            files: Unnamed { paths, pending },
         })
     }
 
     /// Writes `bytes` at `offset` within the plan's tensor number `tensor`.
     pub fn put(&self, tensor: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() as u64 <= self.plan.tensors[tensor].byte_len());
-        let (shard, pending) = &self.shards[self.shards.partition_point(|(shard, _)| shard.tensors.end <= tensor)];
-        pending
-            .file()
-            .write_all_at(bytes, shard.layout.offsets[tensor - shard.tensors.start] + offset)
+        let index = self.shards.partition_point(|shard| shard.tensors.end <= tensor);
+        let shard = &self.shards[index];
+        let start = shard.layout.offsets[tensor - shard.tensors.start];
+        self.files.pending[index]
+            .open()?
+            .write_all_at(bytes, start + offset)
             .doing("write", &shard.path)
     }
 
@@ -91,27 +103,39 @@ impl<'a> Staged<'a> {
         progress.end();
         written
     }
+}
 
-    /// The model as the files hold it now, and as they will after any later write. The caller must not hold bytes of a
-    /// tensor while that tensor is written.
+impl Unnamed {
+    /// The model as the files hold it now, and as they will after any later write. The caller must not read bytes of a
+    /// tensor while they are written.
     pub fn as_source(&self) -> Result<Source> {
-        let files = Vec::from_iter(
-            self.shards
+        let maps = self.pending.iter().map(|pending| Bytes::map(pending.temporary_path()));
+        shards::assemble(
+            self.paths
                 .iter()
-                .map(|(_, pending)| pending.temporary_path().to_owned()),
-        );
-        let mut source = shards::assemble(Gguf::open(&files[0])?, files)?;
-        source.path.clone_from(&self.shards[0].0.path);
-        Ok(source)
+                .cloned()
+                .zip(maps.collect::<Result<Vec<_>>>()?)
+                .collect(),
+        )
     }
 
+    /// Whether giving the files their names would replace others.
+    pub fn would_replace(&self) -> bool {
+        self.paths.iter().any(|path| path.exists())
+    }
+
+    /// Makes them take the names of `shards` instead, in the folders that they are in.
+    pub fn rename(&mut self, shards: &[Shard], inputs: &[PathBuf]) -> Result<()> {
+        for ((pending, path), shard) in self.pending.iter_mut().zip(&mut self.paths).zip(shards) {
+            *path = pending.rename_target(shard.path.file_name().unwrap_or_default()).into();
+            atomic::check_target(path, inputs)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the files their names, and returns those.
     pub fn commit(self) -> Result<Vec<PathBuf>> {
-        let (paths, files) = self
-            .shards
-            .into_iter()
-            .map(|(shard, pending)| (shard.path, pending))
-            .unzip();
-        PendingFile::commit(files)?;
-        Ok(paths)
+        PendingFile::commit(self.pending)?;
+        Ok(self.paths)
     }
 }

@@ -12,7 +12,7 @@ mod judge;
 mod layers;
 mod outer_products;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
@@ -20,7 +20,7 @@ use crate::evaluate::Estimate;
 use crate::ops::Pool;
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token, Tokenizer};
-use crate::write::{Plan, Staged};
+use crate::write::{Plan, Staged, Unnamed};
 use fit::{Fallback, Fitter};
 
 use super::samples::{self, SAMPLE_LEN};
@@ -47,7 +47,6 @@ pub(crate) struct Settings {
 }
 
 pub(crate) struct Calibrated {
-    pub files: Vec<PathBuf>,
     pub tokens: usize,
     pub matrices: usize,
     /// Of those, how many got only weighted rounding: for seeing few tokens, and for a Hessian that does not factor.
@@ -76,14 +75,14 @@ fn own_sequences(source: &Source, settings: &Settings) -> Result<Vec<Vec<Token>>
         .collect())
 }
 
-/// Writes `plan`, which quantizes `source`, with calibrated rounding.
-pub(crate) fn write(
+/// Writes `plan`, which quantizes `source`, with calibrated rounding. Any older files are still in place.
+pub(crate) fn stage(
     source: &Source,
     plan: &mut Plan,
     path: &Path,
     settings: &Settings,
     progress: &dyn Progress,
-) -> Result<Calibrated> {
+) -> Result<(Unnamed, Calibrated)> {
     if plan.tensors.iter().any(|tensor| tensor.ty.is_interleaved()) {
         return Err(Error::Request(format!(
             "{} writes plain layouts; calibrate to Q4_0, then use `ggmill repack`",
@@ -112,7 +111,7 @@ pub(crate) fn write(
         .set("quantize.calibration.rescaled", !settings.keep_channels);
     let staged = Staged::create(plan, path)?;
     staged.fill("Rounding plainly", progress)?;
-    let output = staged.as_source()?;
+    let output = staged.files.as_source()?;
     let quantized = Paged::new(&output)?;
 
     // The plainly rounded model writes the samples, since it is the faster one.
@@ -150,21 +149,23 @@ pub(crate) fn write(
     let kept = calibrated.value < plain.value;
     let held_out_tokens = judge.tokens();
     let files = if kept {
-        staged.commit()?
+        staged.files
     } else {
         drop(staged);
         plan.metadata = plain_metadata;
-        plan.write(path, "Rounding plainly", progress)?
+        plan.stage(path, "Rounding plainly", progress)?
     };
-    Ok(Calibrated {
+    Ok((
         files,
-        tokens,
-        matrices,
-        few_tokens,
-        no_factor,
-        plain,
-        calibrated,
-        held_out_tokens,
-        kept,
-    })
+        Calibrated {
+            tokens,
+            matrices,
+            few_tokens,
+            no_factor,
+            plain,
+            calibrated,
+            held_out_tokens,
+            kept,
+        },
+    ))
 }

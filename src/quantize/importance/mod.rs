@@ -1,6 +1,7 @@
 //! llama.cpp's importance matrix: for each weight tensor, the sum of squares of each column's input.
 
 mod collect;
+pub(crate) mod dat;
 mod entry;
 mod file;
 

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{Folder, OneOrMany};
+use super::OneOrMany;
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
+use crate::source::folder::Folder;
 
 #[derive(Default, Deserialize)]
 struct Card {
@@ -21,7 +22,7 @@ struct Card {
     language: Option<OneOrMany<String>>,
 }
 
-fn read(folder: Folder) -> Result<Card> {
+fn read(folder: &Folder) -> Result<Card> {
     let Some(path) = folder.find("README.md")? else {
         return Ok(Card::default());
     };
@@ -33,7 +34,10 @@ fn read(folder: Folder) -> Result<Card> {
 }
 
 /// The name of the folder, or of the repository if the folder is a snapshot in the Hub's cache.
-fn name_from_path(given: &Path) -> String {
+pub(in crate::source) fn name_from_path(given: &Path) -> String {
+    if let Some(name) = crate::source::hub::Name::in_path(given) {
+        return name.model().into();
+    }
     let path = given.canonicalize().unwrap_or_else(|_| given.into());
     let names: Vec<_> = path.iter().rev().take(3).map(|part| part.to_string_lossy()).collect();
     match &names[..] {
@@ -44,12 +48,15 @@ fn name_from_path(given: &Path) -> String {
     }
 }
 
-pub(super) fn describe(folder: Folder, given: &Path, metadata: &mut Metadata, progress: &dyn Progress) -> Result<()> {
+pub(super) fn describe(folder: &Folder, metadata: &mut Metadata, progress: &dyn Progress) {
     let card = read(folder).unwrap_or_else(|error| {
         progress.note(&format!("the model card is left out of the metadata: {error}"));
         Card::default()
     });
-    metadata.set("general.name", card.model_name.unwrap_or_else(|| name_from_path(given)));
+    metadata.set(
+        "general.name",
+        card.model_name.unwrap_or_else(|| name_from_path(&folder.given)),
+    );
     let license = Some(OneOrMany::list(card.license).join(",")).filter(|license| !license.is_empty());
     for (key, text) in [
         ("license", license),
@@ -77,5 +84,4 @@ pub(super) fn describe(folder: Folder, given: &Path, metadata: &mut Metadata, pr
             metadata.set(key, Value::array(ValueType::String, OneOrMany::list(list)));
         }
     }
-    Ok(())
 }

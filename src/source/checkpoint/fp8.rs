@@ -1,20 +1,56 @@
 //! FP8 weights (E4M3), each multiplied by the scale of the rectangle that it lies in.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
 use crate::arch::Config;
 
 /// Rows and columns that share a scale, if the checkpoint names them. Refuses any other kind of quantized checkpoint.
 pub(super) fn scale_block(config: &Config) -> Result<Option<[usize; 2]>, String> {
+    let refusal = |method: &str| {
+        format!(
+            "the checkpoint is already quantized with {method}, which ggmill cannot decode; use the original, or an FP8 copy"
+        )
+    };
+    if config.child("quantization")?.optional::<u32>("bits")?.is_some() {
+        return Err(refusal("MLX"));
+    }
     let Some(settings) = config.optional::<Config>("quantization_config")? else {
         return Ok(None);
     };
     match settings.optional::<String>("quant_method")?.as_deref() {
-        Some("fp8") => settings.optional("weight_block_size"),
-        method => Err(format!(
-            "the checkpoint is already quantized with {}, which ggmill cannot decode; use the original, or an FP8 copy",
-            method.unwrap_or("an unnamed method")
-        )),
+        Some("fp8" | "fbgemm_fp8") => settings.optional("weight_block_size"),
+        Some("compressed-tensors") => {
+            compressed_block(&settings).map_err(|kind| refusal(&format!("compressed-tensors ({kind})")))
+        }
+        method => Err(refusal(method.unwrap_or("an unnamed method"))),
+    }
+}
+
+/// That one label covers many ways to store weights. The error says which this is.
+fn compressed_block(settings: &Config) -> Result<Option<[usize; 2]>, String> {
+    if settings.child("transform_config")?.entries().next().is_some() {
+        return Err("with a transform_config".into());
+    }
+    let groups: BTreeMap<String, Config> = settings.optional("config_groups")?.unwrap_or_default();
+    let mut blocks = BTreeSet::new();
+    for weights in groups.values().map(|group| group.child("weights")) {
+        let weights = weights?;
+        let kind = weights.optional("type")?.unwrap_or_else(|| "float".to_owned());
+        let bits = weights.optional("num_bits")?.unwrap_or(8u32);
+        if (&*kind, bits) != ("float", 8) {
+            return Err(format!("{kind}{bits}"));
+        }
+        let in_groups = weights
+            .optional("group_size")?
+            .filter(|&columns: &i64| columns > 0)
+            .map(|columns| [1, columns as usize]);
+        blocks.extend(weights.optional("block_structure")?.or(in_groups));
+    }
+    if blocks.len() > 1 {
+        Err("with blocks of several sizes".into())
+    } else {
+        Ok(blocks.pop_first())
     }
 }
 

@@ -1,47 +1,33 @@
 //! A Hugging Face checkpoint, seen as the GGUF that it converts to.
 
+mod added_tokens;
 mod card;
 pub(super) mod fp8;
-mod names;
+pub(super) mod names;
+mod pickle;
 mod probe;
 mod roles;
+mod safetensors;
 mod sentencepiece;
+mod token_table;
+mod tokenizer_files;
 mod tokenizer_json;
-mod vocabulary;
-mod weights;
-
-use std::path::{Path, PathBuf};
+pub(crate) mod torch;
+pub(super) mod vocabulary;
+pub(super) mod weights;
+pub(super) mod zip;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
+use super::folder::Folder;
 use super::{Source, Tensor};
 use crate::arch::{Config, Hyperparameters, NewKeys};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
-use crate::common::text;
 use crate::gguf::Metadata;
+pub(super) use card::name_from_path;
 
-/// Far above real files: the largest tokenizers have about 35 MB.
-const MAX_TEXT_FILE: u64 = 256 << 20;
-
-const TEXT_FILES: &[&str] = &[
-    "README.md",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-];
-
-/// Whether conversion may read a file of this name.
-pub(super) fn reads(name: &str) -> bool {
-    TEXT_FILES.contains(&name) || (name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/'))
-}
+const CONFIG: &str = "config.json";
 
 /// A checkpoint's files write a list of one as the item itself.
 #[derive(Deserialize)]
@@ -61,88 +47,80 @@ impl<T> OneOrMany<T> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Folder<'a>(&'a Path);
-
-impl Folder<'_> {
-    fn path(self, name: &str) -> PathBuf {
-        self.0.join(name)
-    }
-
-    /// The path of one of [`TEXT_FILES`], if it is there.
-    fn find(self, name: &str) -> Result<Option<PathBuf>> {
-        debug_assert!(reads(name));
-        let path = self.path(name);
-        match path.metadata() {
-            Ok(file) if file.len() > MAX_TEXT_FILE => Err(Error::file(
-                &path,
-                format!("larger than the limit of {}", text::size(MAX_TEXT_FILE)),
-            )),
-            found => Ok(found.is_ok().then_some(path)),
-        }
-    }
-
-    fn json<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>> {
-        self.find(name)?.map(|path| text::read_json(&path)).transpose()
-    }
+/// Whether the folder has a model of its own, as opposed to only an adapter for one.
+pub(super) fn is_whole(folder: &Folder) -> bool {
+    folder.has(CONFIG) && weights::any_in(folder)
 }
 
-/// `given` is the folder or Hub name as the caller wrote it.
-pub(super) fn open(
-    folder: &Path,
-    given: &Path,
-    pre_tokenizer: Option<&str>,
-    progress: &dyn Progress,
-) -> Result<Source> {
-    let folder = Folder(folder);
-    let config_path = folder.path("config.json");
+/// The model without its vocabulary; its config; and the tensors of an adapter that was saved among its own.
+pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, Config, Vec<Tensor>)> {
+    let config_path = folder.path(CONFIG);
     let config: Config = folder
-        .json("config.json")?
-        .ok_or_else(|| Error::file(given, "not a checkpoint: it has no config.json"))?;
+        .json(CONFIG)?
+        .ok_or_else(|| Error::file(&folder.given, "not a checkpoint: it has no config.json"))?;
     let config = config.for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
+    let config = config.with_defaults(family).in_file(&config_path)?;
     let scale_block = fp8::scale_block(&config).in_file(&config_path)?;
 
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", family.name);
     metadata.set("general.type", "model");
-    card::describe(folder, given, &mut metadata, progress)?;
+    card::describe(folder, &mut metadata, progress);
     let mut keys = NewKeys {
         metadata: &mut metadata,
         architecture: family.name,
         rope_divisors: None,
+        notes: Vec::new(),
     };
     config.write_keys(family, &mut keys).in_file(&config_path)?;
-    let rope_divisors = keys.rope_divisors;
+    let NewKeys {
+        rope_divisors, notes, ..
+    } = keys;
+    notes
+        .iter()
+        .for_each(|note| progress.note(&format!("{}: {note}", config_path.display())));
+    // The size of the vocabulary is not known yet, and no tensor's layout depends on it.
+    let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
 
-    let (stored, mut files) = weights::read(folder, scale_block)?;
+    let stored = weights::read(folder, scale_block, progress)?;
+    let (unmerged, stored) = stored
+        .into_iter()
+        .partition(|tensor| names::belongs_to_adapter(&tensor.name));
     let mut mapped = names::map(family, stored)?;
-    let rows = mapped.embedding_rows().in_file(given)?;
-    vocabulary::write(folder, &config, rows, pre_tokenizer, &mut metadata, progress)?;
-    let hyperparameters = Hyperparameters::read(&metadata).in_file(&config_path)?;
-
     let tied = config.optional("tie_word_embeddings").in_file(&config_path)?;
-    mapped.reconcile_output(tied, progress).in_file(given)?;
+    mapped.reconcile_output(tied, progress).in_file(&folder.given)?;
     let mut tensors = mapped.into_tensors(&hyperparameters)?;
+    check_biases(&config, &tensors).in_file(&config_path)?;
     if let Some(divisors) = rope_divisors {
         tensors.insert(
             0,
             Tensor::from_values("rope_freqs.weight", &[divisors.len()], &divisors, config_path.into()),
         );
     }
-    files.extend(
-        TEXT_FILES
-            .iter()
-            .map(|name| folder.path(name))
-            .filter(|path| path.exists()),
-    );
-
     let source = Source {
         is_checkpoint: true,
-        ..Source::new(given, metadata, tensors, files)?
+        ..Source::new(&folder.given, metadata, tensors, Vec::new())?
     };
-    match &hyperparameters.tensor_faults(source.shapes())[..] {
-        [] => Ok(source),
-        faults => Err(Error::file(given, text::some_of(faults))),
+    Ok((source, config, unmerged))
+}
+
+/// transformers follows the setting, and llama.cpp the tensors.
+fn check_biases(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
+    // Qwen2 has biases whatever the setting says.
+    if config.family()?.name == "qwen2" {
+        return Ok(());
     }
+    for (setting, part) in [("attention_bias", ".attn_"), ("mlp_bias", ".ffn_")] {
+        let bias = tensors
+            .iter()
+            .find(|tensor| tensor.name.contains(part) && tensor.name.ends_with(".bias"));
+        if let (Some(false), Some(bias)) = (config.optional(setting)?, bias) {
+            return Err(format!(
+                "{setting} is false, but the weights have {}; set it to true if the biases count",
+                bias.name
+            ));
+        }
+    }
+    Ok(())
 }

@@ -14,6 +14,9 @@ const UNUSED: &[&str] = &[
     ".attention.bias",
     ".attention.masked_bias",
     ".input_scale",
+    ".k_scale",
+    ".v_scale",
+    ".q_scale",
     "vision_",
     "vision.",
     "visual.",
@@ -23,6 +26,23 @@ const UNUSED: &[&str] = &[
     "_vision",
     "_audio",
     "model.mtp_",
+];
+
+/// What wrappers put before a name: for several GPUs, compiling, and PEFT.
+const WRAPPERS_BEFORE: &[&str] = &["module.", "_forward_module.", "base_model.model."];
+/// What they put anywhere in it, and other tools' spellings.
+const RESPELLINGS: &[(&str, &str)] = &[
+    ("_orig_mod.", ""),
+    ("_fsdp_wrapped_module.", ""),
+    ("_checkpoint_wrapped_module.", ""),
+    ("token_adapter.", ""),
+    ("base_layer.", ""),
+    ("original_module.", ""),
+    ("language_model.", ""),
+    ("ernie.", "model."),
+    ("model.model.", "model."),
+    ("model.lm_head", "lm_head"),
+    ("switch_mlp.", "experts."),
 ];
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -45,44 +65,110 @@ fn take_number(name: &mut String, prefix: &str, mark: &str) -> Option<usize> {
     Some(number)
 }
 
+/// Whether this is PEFT's, saved with the model's own before they were merged.
+pub(super) fn belongs_to_adapter(name: &str) -> bool {
+    [".lora_", ".modules_to_save.", ".trainable_tokens_"]
+        .iter()
+        .any(|mark| name.contains(mark))
+}
+
+/// The name that the model itself has for a tensor.
+pub(in crate::source) fn without_wrappers(mut name: &str) -> &str {
+    while let Some(rest) = WRAPPERS_BEFORE
+        .iter()
+        .chain(&["_orig_mod."])
+        .find_map(|wrapper| name.strip_prefix(wrapper))
+    {
+        name = rest;
+    }
+    name
+}
+
+/// Where a tensor goes, and its expert's number. `None` if the text model does not use it.
+fn locate(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Option<usize>)>> {
+    if UNUSED.iter().any(|mark| tensor.name.contains(mark)) {
+        return Ok(None);
+    }
+    let bare = without_wrappers(&tensor.name).to_owned();
+    let mut name = RESPELLINGS
+        .iter()
+        .fold(bare, |name, (theirs, ours)| name.replace(theirs, ours));
+    if !name.starts_with("model.") && !name.starts_with("lm_head") {
+        name.insert_str(0, "model."); // A bare model, saved with no head.
+    }
+    let layer = take_number(&mut name, "model.layers.", "~");
+    let expert = take_number(&mut name, ".experts.", ".experts.#");
+    let (stem, suffix) = name
+        .strip_suffix(".bias")
+        .map_or((name.trim_end_matches(".weight"), ".weight"), |stem| (stem, ".bias"));
+    let Some(&(_, stems)) = family
+        .names
+        .iter()
+        .chain(COMMON_NAMES)
+        .find(|(known, _)| *known == stem)
+    else {
+        return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
+    };
+    if !tensor.ty.is_float() || tensor.weight_count() == 0 {
+        return Err(tensor.fault("it is empty, or of a type other than F32, F16, BF16 and FP8"));
+    }
+    let (stems, suffix) = stems
+        .strip_suffix(".bias")
+        .map_or((stems, suffix), |stem| (stem, ".bias"));
+    Ok(Some((Target { layer, stems, suffix }, expert)))
+}
+
 pub(super) fn map(family: &Family, stored: Vec<Tensor>) -> Result<Mapped> {
     let mut mapped = BTreeMap::<_, BTreeMap<_, _>>::new();
-    for tensor in stored
-        .into_iter()
-        .filter(|tensor| !UNUSED.iter().any(|mark| tensor.name.contains(mark)))
-    {
-        let mut name = tensor.name.replace("language_model.", "").replace("ernie.", "model.");
-        if !name.starts_with("model.") && !name.starts_with("lm_head") {
-            name.insert_str(0, "model."); // A bare model, saved with no head.
-        }
-        let layer = take_number(&mut name, "model.layers.", "~");
-        let expert = take_number(&mut name, ".experts.", ".experts.#");
-        let (stem, suffix) = name
-            .strip_suffix(".bias")
-            .map_or((name.trim_end_matches(".weight"), ".weight"), |stem| (stem, ".bias"));
-        let Some(&(_, stems)) = family
-            .names
-            .iter()
-            .chain(COMMON_NAMES)
-            .find(|(known, _)| *known == stem)
-        else {
-            return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
+    for tensor in stored {
+        let Some((target, expert)) = locate(family, &tensor)? else {
+            continue;
         };
-        if !tensor.ty.is_float() || tensor.weight_count() == 0 {
-            return Err(tensor.fault("it is empty, or of a type other than F32, F16, BF16 and FP8"));
-        }
-        let (stems, suffix) = stems
-            .strip_suffix(".bias")
-            .map_or((stems, suffix), |stem| (stem, ".bias"));
-        if let Some(twin) = mapped
-            .entry(Target { layer, stems, suffix })
-            .or_default()
-            .insert(expert, tensor)
-        {
+        if let Some(twin) = mapped.entry(target).or_default().insert(expert, tensor) {
             return Err(twin.fault("the checkpoint has it under two names"));
         }
     }
     Ok(Mapped(mapped))
+}
+
+/// What one tensor becomes by itself, with its expert's number. Only its rows matter, so it may also be a factor of a
+/// matrix, or have a value for each of a matrix's rows.
+pub(in crate::source) fn convert(
+    hyperparameters: &Hyperparameters,
+    tensor: Tensor,
+) -> Result<(Vec<Tensor>, Option<usize>)> {
+    match locate(hyperparameters.family, &tensor)? {
+        Some((target, expert)) => Ok((target.arrange(tensor, hyperparameters)?, expert)),
+        None => Ok((Vec::new(), None)),
+    }
+}
+
+impl Target {
+    /// Renames, splits and reorders.
+    fn arrange(&self, whole: Tensor, hyperparameters: &Hyperparameters) -> Result<Vec<Tensor>> {
+        let prefix = self.layer.map_or(String::new(), |layer| format!("blk.{layer}."));
+        let stems = Vec::from_iter(self.stems.split('+'));
+        let layer = self.layer.and_then(|layer| hyperparameters.layers.get(layer));
+        let shares = match layer {
+            Some(layer) if stems.len() == 3 => vec![layer.query_width(), layer.kv_width(), layer.kv_width()],
+            _ => vec![1; stems.len()],
+        };
+        let finish = |(stem, mut tensor): (&str, Tensor)| {
+            tensor.name = format!("{prefix}{stem}{}", self.suffix);
+            if tensor.shape.is_empty() {
+                tensor.shape = vec![1];
+            }
+            // Vectors and routers are always kept in full precision.
+            if tensor.shape.len() == 1 || self.suffix != ".weight" || stem == "ffn_gate_inp" {
+                tensor.ty = TensorType::F32;
+            }
+            match layer.filter(|_| hyperparameters.family.reorders_qk && matches!(stem, "attn_q" | "attn_k")) {
+                Some(layer) => reorder_heads(tensor, layer.head_dim),
+                None => Ok(tensor),
+            }
+        };
+        stems.into_iter().zip(split(whole, &shares)?).map(finish).collect()
+    }
 }
 
 impl Mapped {
@@ -98,19 +184,22 @@ impl Mapped {
         self.0.get(&Self::global(stem))?.get(&None)
     }
 
-    pub fn embedding_rows(&self) -> Result<usize, String> {
-        self.find("token_embd")
-            .map(Tensor::row_count)
-            .ok_or_else(|| "the token embedding is missing".into())
-    }
-
     /// Holds `tie_word_embeddings` against the tensors that are there.
     pub fn reconcile_output(&mut self, tied: Option<bool>, progress: &dyn Progress) -> Result<(), String> {
-        match (tied, self.find("output").zip(self.find("token_embd"))) {
-            (Some(false), None) => {
+        let address = |tensor: &Tensor| (tensor.parts[0].bytes.as_ptr(), tensor.shape.clone());
+        match (tied, self.find("output"), self.find("token_embd")) {
+            // PyTorch's files list a tied matrix under both names, and some writers of safetensors keep only the head's.
+            (_, Some(output), Some(embedding)) if address(output) == address(embedding) && tied != Some(false) => {
+                self.0.remove(&Self::global("output"));
+            }
+            (Some(true), Some(_), None) => {
+                let output = self.0.remove(&Self::global("output")).unwrap_or_default();
+                self.0.insert(Self::global("token_embd"), output);
+            }
+            (Some(false), None, Some(_)) => {
                 return Err("tie_word_embeddings is false in config.json, but lm_head.weight is missing".into());
             }
-            (Some(true), Some((output, embedding))) if output.runs_of_values().ne(embedding.runs_of_values()) => {
+            (Some(true), Some(output), Some(embedding)) if output.runs_of_values().ne(embedding.runs_of_values()) => {
                 progress
                     .note("tie_word_embeddings is true, but lm_head.weight differs from the embedding; both are kept");
             }
@@ -122,28 +211,7 @@ impl Mapped {
     pub fn into_tensors(self, hyperparameters: &Hyperparameters) -> Result<Vec<Tensor>> {
         let mut tensors = Vec::new();
         for (target, experts) in self.0 {
-            let whole = stack(experts)?;
-            let prefix = target.layer.map_or(String::new(), |layer| format!("blk.{layer}."));
-            let stems: Vec<_> = target.stems.split('+').collect();
-            let layer = target.layer.and_then(|layer| hyperparameters.layers.get(layer));
-            let shares = match layer {
-                Some(layer) if stems.len() == 3 => vec![layer.query_width(), layer.kv_width(), layer.kv_width()],
-                _ => vec![1; stems.len()],
-            };
-            for (stem, mut tensor) in stems.iter().zip(split(whole, &shares)?) {
-                tensor.name = format!("{prefix}{stem}{}", target.suffix);
-                if tensor.shape.is_empty() {
-                    tensor.shape = vec![1];
-                }
-                // Vectors and routers are always kept in full precision.
-                if tensor.shape.len() == 1 || target.suffix != ".weight" || *stem == "ffn_gate_inp" {
-                    tensor.ty = TensorType::F32;
-                }
-                match layer.filter(|_| hyperparameters.family.reorders_qk && matches!(*stem, "attn_q" | "attn_k")) {
-                    Some(layer) => tensors.push(reorder_heads(tensor, layer.head_dim)?),
-                    None => tensors.push(tensor),
-                }
-            }
+            tensors.extend(target.arrange(stack(experts)?, hyperparameters)?);
         }
         tensors.sort_by_cached_key(|tensor| file_order(&tensor.name));
         Ok(tensors)

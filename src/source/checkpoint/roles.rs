@@ -1,16 +1,18 @@
-//! Which tokens begin and end a text, and the chat template. A checkpoint spreads these over up to five files.
+//! Which tokens begin and end a text, the chat templates, and the settings to sample with.
 
+use indexmap::IndexSet;
 use serde_json::Value as Json;
 
-use super::{Folder, OneOrMany};
+use super::OneOrMany;
+use super::tokenizer_files::{Files, token_text};
 use crate::arch::Config;
 use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
-use crate::common::text;
-use crate::gguf::Metadata;
+use crate::gguf::{Metadata, Value, ValueType};
 use crate::tokenizer::{END_TEXTS, Token, Tokenizer};
 
+const GENERATION: &str = "generation_config.json";
 /// Each role's name in a checkpoint, and in GGUF (which has the misspelling).
 const ROLES: [(&str, &str); 6] = [
     ("bos", "bos"),
@@ -21,57 +23,29 @@ const ROLES: [(&str, &str); 6] = [
     ("sep", "seperator"),
 ];
 
-fn chat_template(folder: Folder, settings: &Json) -> Result<Option<String>> {
-    if let Some(path) = folder.find("chat_template.jinja")? {
-        return text::read(&path).map(Some);
-    }
-    let own_file: Option<Json> = folder.json("chat_template.json")?;
-    let template = &own_file.as_ref().unwrap_or(settings)["chat_template"];
-    let named_default = || template.as_array()?.iter().find(|named| named["name"] == "default")?["template"].as_str();
-    Ok(template.as_str().or_else(named_default).map(str::to_owned))
-}
-
-/// Writes what goes around a text. `framing` is what tokenizer.json's post-processor does, which has the last word.
-pub(super) fn write_framing(
-    folder: Folder,
+/// `framing` is whether tokenizer.json's post-processor puts a token before a text, and one after it.
+pub(super) fn write(
+    files: &Files,
     settings: &Json,
     framing: Option<(bool, bool)>,
     metadata: &mut Metadata,
-) -> Result<()> {
-    for (key, by_processor) in [
-        ("add_bos_token", framing.map(|both| both.0)),
-        ("add_eos_token", framing.map(|both| both.1)),
-    ] {
-        if let Some(adds) = by_processor.or(settings[key].as_bool()) {
-            metadata.set(format!("tokenizer.ggml.{key}"), adds);
-        }
-    }
-    if let Some(template) = chat_template(folder, settings)? {
-        metadata.set(ChatTemplate::KEY, template);
-    }
-    Ok(())
-}
-
-pub(super) fn write_ids(
-    folder: Folder,
-    config: &Config,
-    settings: &Json,
-    mut tokenizer: Tokenizer,
-    metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let generation: Config = folder.json("generation_config.json")?.unwrap_or_default();
+    let folder = files
+        .with_any(&[GENERATION])
+        .map_or_else(|| files.vocabulary_folder(), Ok)?;
+    let generation: Config = files.json(GENERATION)?.unwrap_or_default();
+    write_framing(files.config, settings, framing, metadata, progress);
+    write_templates(files.chat_templates()?, metadata);
+    write_sampling(&generation, metadata).in_file(&folder.path(GENERATION))?;
+
+    let mut tokenizer = Tokenizer::new(metadata).in_file(&folder.given)?;
     let vocabulary = &mut tokenizer.vocabulary;
     let mut ends = Vec::new();
     for (role, key) in ROLES {
-        let named = &settings[format!("{role}_token")];
-        let mut ids = Vec::from_iter(
-            named
-                .as_str()
-                .or(named["content"].as_str())
-                .and_then(|text| vocabulary.id(text)),
-        );
-        for (settings, file) in [(config, "config.json"), (&generation, "generation_config.json")] {
+        let mut ids =
+            Vec::from_iter(token_text(&settings[format!("{role}_token")]).and_then(|text| vocabulary.id(text)));
+        for (settings, file) in [(files.config, "config.json"), (&generation, GENERATION)] {
             let listed: Vec<i64> = OneOrMany::list(
                 settings
                     .optional(&format!("{role}_token_id"))
@@ -86,50 +60,144 @@ pub(super) fn write_ids(
         }
         if let Some(&id) = ids.first() {
             metadata.set(format!("tokenizer.ggml.{key}_token_id"), id);
+            vocabulary.roles.push((key, id));
         }
         match role {
             "bos" => vocabulary.bos = ids.first().copied(),
-            "eos" => (vocabulary.eos, ends) = (ids.first().copied(), ids),
+            "eos" => ends = ids,
             _ => {}
         }
     }
-    match ChatTemplate::of(metadata) {
-        Ok(template) => ends.extend(template.and_then(|template| template.end_of_turn(&tokenizer))),
-        Err(problem) => progress.note(&problem),
-    }
-    write_ends(&tokenizer, ends, metadata, progress);
+    let end_of_turn = match ChatTemplate::of(metadata) {
+        Ok(template) => template.and_then(|template| template.end_of_turn(&tokenizer)),
+        Err(problem) => {
+            progress.note(&problem);
+            None
+        }
+    };
+    write_ends(
+        &tokenizer,
+        ends.into_iter().chain(end_of_turn).collect(),
+        end_of_turn,
+        metadata,
+        progress,
+    );
     Ok(())
 }
 
-/// GGUF has keys for three tokens that end generation. Some more end it by their text alone.
-fn write_ends(tokenizer: &Tokenizer, ends: Vec<Token>, metadata: &mut Metadata, progress: &dyn Progress) {
-    let ends = indexmap::IndexSet::<Token>::from_iter(ends);
-    let known_by_text = |id: Token| END_TEXTS.contains(&tokenizer.vocabulary.text(id));
-    let describe = |id: Token| format!("{id} ({})", tokenizer.vocabulary.text(id));
-    let mut keys = ["eos", "eot", "eom"].into_iter();
-    let mut kept = Vec::new();
-    let mut lost = Vec::new();
-    // Those that need a key take theirs first; the end-of-sequence token stays in front.
-    let mut in_need_order: Vec<_> = ends.iter().copied().enumerate().collect();
-    in_need_order.sort_by_key(|&(index, id)| index > 0 && known_by_text(id));
-    for (_, id) in in_need_order {
-        match keys.next() {
-            Some(key) => metadata.set(format!("tokenizer.ggml.{key}_token_id"), id),
-            None if known_by_text(id) => {}
-            None => {
-                lost.push(describe(id));
-                continue;
+/// The post-processor has the last word, except that up to transformers 4 the classes of Llama and Gemma rebuilt it from
+/// the settings. A model is given the ids that it had in the version that saved it.
+fn write_framing(
+    config: &Config,
+    settings: &Json,
+    framing: Option<(bool, bool)>,
+    metadata: &mut Metadata,
+    progress: &dyn Progress,
+) {
+    let version = config.optional::<String>("transformers_version").ok().flatten();
+    let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+    let class = settings["tokenizer_class"].as_str().unwrap_or_default();
+    let rebuilds = major < Some(5)
+        && ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer"]
+            .iter()
+            .any(|own| class.starts_with(own));
+    for (key, by_processor) in [
+        ("add_bos_token", framing.map(|both| both.0)),
+        ("add_eos_token", framing.map(|both| both.1)),
+    ] {
+        let adds = match (by_processor, settings[key].as_bool()) {
+            (Some(by_processor), Some(by_settings)) if rebuilds && by_processor != by_settings => {
+                progress.note(&format!(
+                    "{key} is {by_settings}, as tokenizer_config.json and transformers 4 have it; tokenizer.json and \
+                     transformers 5 have it {by_processor}"
+                ));
+                Some(by_settings)
             }
+            (by_processor, by_settings) => by_processor.or(by_settings),
+        };
+        if let Some(adds) = adds {
+            metadata.set(format!("tokenizer.ggml.{key}"), adds);
         }
-        kept.push(describe(id));
     }
+}
+
+fn write_templates(templates: Vec<(String, String)>, metadata: &mut Metadata) {
+    let mut names = Vec::new();
+    for (name, template) in templates {
+        if name == "default" {
+            metadata.set(ChatTemplate::KEY, template);
+        } else {
+            let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            metadata.set(format!("{}.{name}", ChatTemplate::KEY), template);
+            names.push(name);
+        }
+    }
+    if !names.is_empty() {
+        metadata.set("tokenizer.chat_templates", Value::array(ValueType::String, names));
+    }
+}
+
+fn write_sampling(generation: &Config, metadata: &mut Metadata) -> Result<(), String> {
+    // Some files write it as 50.0.
+    if let Some(top_k) = generation.optional::<f64>("top_k")? {
+        metadata.set("general.sampling.top_k", top_k as i32);
+    }
+    for (setting, key) in [
+        ("top_p", "top_p"),
+        ("min_p", "min_p"),
+        ("temperature", "temp"),
+        ("repetition_penalty", "penalty_repeat"),
+    ] {
+        if let Some(value) = generation.optional::<f32>(setting)? {
+            metadata.set(format!("general.sampling.{key}"), value);
+        }
+    }
+    Ok(())
+}
+
+/// GGUF has keys for three tokens that end generation: a text, a turn, and a message within a turn. Some more end it by
+/// their text alone.
+fn write_ends(
+    tokenizer: &Tokenizer,
+    ends: IndexSet<Token>,
+    end_of_turn: Option<Token>,
+    metadata: &mut Metadata,
+    progress: &dyn Progress,
+) {
+    let text = |id: Token| tokenizer.vocabulary.text(id);
+    let is_known_by_text = |id: Token| END_TEXTS.contains(&text(id));
+    let describe = |id: &Token| format!("{id} ({})", text(*id));
+    let eos = ends.first().copied();
+
+    // Those that would not end generation without a key come first. Any key that is left goes to the token that it is
+    // meant for, and to no other: llama.cpp ends its own turns with `eot`.
+    let mut in_need = Vec::from_iter(ends.iter().skip(1).copied().filter(|&id| !is_known_by_text(id)));
+    in_need.sort_by_key(|&id| Some(id) != end_of_turn);
+    let with_text = |wanted: &str| ends.iter().copied().find(|&id| text(id) == wanted);
+    let turn = end_of_turn
+        .or_else(|| with_text("<|eot_id|>"))
+        .filter(|&id| Some(id) != eos);
+    let keeps_turn = turn.is_some_and(|turn| in_need.len() < 2 || in_need.contains(&turn));
+    let eot = if keeps_turn { turn } else { in_need.first().copied() };
+    in_need.retain(|&id| Some(id) != eot);
+    let eom = if in_need.is_empty() {
+        with_text("<|eom_id|>").filter(|&id| Some(id) != eos)
+    } else {
+        Some(in_need.remove(0))
+    };
+    for (key, id) in [("eos", eos), ("eot", eot), ("eom", eom)] {
+        id.into_iter()
+            .for_each(|id| metadata.set(format!("tokenizer.ggml.{key}_token_id"), id));
+    }
+
+    let kept = Vec::from_iter(ends.iter().filter(|id| !in_need.contains(id)).map(describe));
     if kept.len() > 1 {
         progress.note(&format!("generation ends at the tokens {}", kept.join(", ")));
     }
-    if !lost.is_empty() {
+    if !in_need.is_empty() {
+        let lost = Vec::from_iter(in_need.iter().map(describe)).join(", ");
         progress.note(&format!(
-            "GGUF has no key left for the end tokens {}; generation will not stop at them",
-            lost.join(", ")
+            "GGUF has no key left for the end tokens {lost}; generation will not stop at them"
         ));
     }
 }

@@ -2,16 +2,24 @@
 
 use std::borrow::Cow;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
+
+use super::sentencepiece::SentencePiece;
 
 use crate::common::setting::Setting;
 use crate::tokenizer::Token;
-use crate::tokenizer::pre_tokenizer::{DIGIT, GPT2, Rule};
+use crate::tokenizer::pre_tokenizer::{DIGIT, GPT2, QWEN2, Rule};
 
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl std::borrow::Borrow<str> for Text<'_> {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
 
 /// Older files write a merge as one string with a space in it.
 #[derive(Deserialize)]
@@ -65,7 +73,41 @@ fn steps<'a>(stage: &'a Json, list: &str) -> Vec<&'a Json> {
     }
 }
 
+/// The tokenizer.json that transformers makes of the text of vocab.json and merges.txt. These say nothing of how a text
+/// is cut, which only the tokenizer's `class` knows.
+pub(super) fn assemble(vocabulary: &str, merges: &str, class: Option<&str>) -> String {
+    let bytes = |use_regex| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
+    let pre_tokenizer = match class.map(|class| class.trim_end_matches("Fast")) {
+        Some("GPT2Tokenizer") => bytes(true),
+        Some("Qwen2Tokenizer") => {
+            let split = json!({"type": "Split", "pattern": {"Regex": QWEN2}, "behavior": "Isolated", "invert": false});
+            json!({"type": "Sequence", "pretokenizers": [split, bytes(false)]})
+        }
+        _ => json!({"tokenizer_class": class}),
+    };
+    let merges = json!(Vec::from_iter(
+        merges
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("#version"))
+    ));
+    format!(r#"{{"model": {{"vocab": {vocabulary}, "merges": {merges}}}, "pre_tokenizer": {pre_tokenizer}}}"#)
+}
+
 impl<'a> TokenizerJson<'a> {
+    /// In the vocabulary proper.
+    pub fn id(&self, text: &str) -> Option<Token> {
+        self.model.vocab.get(text).copied()
+    }
+
+    /// Whether all its tokens but the added ones are the model's pieces.
+    pub fn is_made_from(&self, model: &SentencePiece) -> bool {
+        let added = FxHashSet::from_iter(self.added_tokens.iter().filter_map(|token| token["content"].as_str()));
+        let is_piece = |text: &str, id: Token| model.pieces.get(id as usize).is_some_and(|piece| piece.text == text);
+        self.model
+            .vocab
+            .iter()
+            .all(|(text, &id)| is_piece(&text.0, id) || added.contains(&*text.0))
+    }
     pub fn parse(text: &'a str) -> Result<Self, String> {
         serde_json::from_str(text).map_err(|error| format!("not a BPE tokenizer in valid JSON: {error}"))
     }

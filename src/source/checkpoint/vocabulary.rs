@@ -1,155 +1,127 @@
-//! A checkpoint's tokens, as GGUF's `tokenizer.ggml.*` keys.
+//! A checkpoint's tokens, as GGUF's `tokenizer.*` keys.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use rustc_hash::FxHashMap;
 use serde_json::Value as Json;
 
+use super::added_tokens::{self, AddedToken};
 use super::sentencepiece::SentencePiece;
-use super::tokenizer_json::TokenizerJson;
-use super::{Folder, probe, roles};
-use crate::arch::Config;
+use super::token_table::{ADDED_SCORE, TokenTable};
+pub(in crate::source) use super::tokenizer_files::Files;
+use super::tokenizer_json::{self, TokenizerJson};
+use super::{probe, roles};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
-use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
+use crate::source::Options;
+use crate::source::folder::Folder;
 use crate::tokenizer::pre_tokenizer::Rule;
-use crate::tokenizer::{Kind, Token, Tokenizer};
+use crate::tokenizer::{Kind, Token};
 
-const ADDED_SCORE: f32 = -1000.0;
-const FILLER_SCORE: f32 = -10000.0;
-/// Special tokens of Gemma 4 that its chat format needs to see in the text.
-const GEMMA4_VISIBLE: &[&str] = &[
-    "<|channel>",
-    "<channel|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    "<|tool_response>",
-    "<tool_response|>",
-    "<|\"|>",
-];
-
-struct Entry<'a> {
-    text: Cow<'a, str>,
-    kind: Kind,
-    score: f32,
+/// tokenizer.json's path and text; or else those of the one that transformers would make of vocab.json and merges.txt.
+fn json_text(folder: &Folder, settings: &Json, architecture: &str) -> Result<Option<(PathBuf, String)>> {
+    if let Some(text) = folder.text("tokenizer.json")? {
+        return Ok(Some((folder.path("tokenizer.json"), text)));
+    }
+    let Some(vocabulary) = folder.text("vocab.json")?.filter(|_| !folder.has("tokenizer.model")) else {
+        return Ok(None);
+    };
+    let merges = folder
+        .text("merges.txt")?
+        .ok_or_else(|| Error::file(&folder.given, "it has vocab.json, but no merges.txt"))?;
+    let class = if architecture.starts_with("qwen") {
+        Some("Qwen2Tokenizer")
+    } else {
+        settings["tokenizer_class"].as_str()
+    };
+    Ok(Some((
+        folder.path("vocab.json"),
+        tokenizer_json::assemble(&vocabulary, &merges, class),
+    )))
 }
 
-/// One slot for each row of the embedding.
-struct Table<'a> {
-    entries: Vec<Option<Entry<'a>>>,
-    surplus: BTreeMap<Token, String>,
-}
-
-impl<'a> Table<'a> {
-    fn put(&mut self, id: Token, text: impl Into<Cow<'a, str>>, kind: Kind, score: f32) {
-        let text = text.into();
-        match self.entries.get_mut(id as usize) {
-            Some(slot) => *slot = Some(Entry { text, kind, score }),
-            None => drop(self.surplus.insert(id, format!("{text:?} ({id})"))),
-        }
-    }
-
-    fn put_added(&mut self, id: Token, text: &str, special: bool) {
-        let wrapped = |open, close| text.starts_with(open) && text.ends_with(close);
-        let looks_special = wrapped("<|", "|>") || wrapped("<｜", "｜>") || wrapped("<unused", ">");
-        let is_control = special || looks_special || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&text);
-        if is_control && !GEMMA4_VISIBLE.contains(&text) {
-            self.put(id, text.to_owned(), Kind::Control, ADDED_SCORE);
-        } else {
-            self.put(id, text.replace('▁', " "), Kind::UserDefined, ADDED_SCORE);
-        }
-    }
-
-    fn write(self, with_scores: bool, metadata: &mut Metadata) -> Result<(), String> {
-        if !self.surplus.is_empty() {
-            let rows = self.entries.len();
-            let tokens = text::some_of(&Vec::from_iter(self.surplus.values()));
-            return Err(format!(
-                "the embedding has {rows} rows, which leaves none for the tokens {tokens}"
-            ));
-        }
-        let filler = |id| Entry {
-            text: format!("[PAD{id}]").into(),
-            kind: Kind::Unused,
-            score: FILLER_SCORE,
-        };
-        let entries: Vec<_> = self
-            .entries
-            .into_iter()
-            .enumerate()
-            .map(|(id, entry)| entry.unwrap_or_else(|| filler(id)))
-            .collect();
-        metadata.set(
-            "tokenizer.ggml.tokens",
-            Value::array(ValueType::String, entries.iter().map(|entry| &*entry.text)),
-        );
-        if with_scores {
-            metadata.set(
-                "tokenizer.ggml.scores",
-                Value::array(ValueType::F32, entries.iter().map(|entry| entry.score)),
-            );
-        }
-        metadata.set(
-            "tokenizer.ggml.token_type",
-            Value::array(ValueType::I32, entries.iter().map(|entry| entry.kind as i32)),
-        );
-        Ok(())
-    }
-}
-
-pub(super) fn write(
-    folder: Folder,
-    config: &Config,
+/// Replaces any vocabulary that `metadata` has by one of `rows` tokens.
+pub(in crate::source) fn write(
+    files: &Files,
     rows: usize,
-    pre_tokenizer: Option<&str>,
+    options: &Options,
     metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let settings: Json = folder.json("tokenizer_config.json")?.unwrap_or_default();
-    let json_path = folder.path("tokenizer.json");
-    let json_text = folder
-        .find("tokenizer.json")?
-        .map(|path| text::read(&path))
-        .transpose()?;
-    let json = json_text.as_deref().map(TokenizerJson::parse).transpose();
-    let is_gemma4 = metadata.architecture().is_ok_and(|name| name == "gemma4");
-    let table = Table {
-        entries: (0..rows).map(|_| None).collect(),
-        surplus: BTreeMap::new(),
-    };
+    let old_keys = Vec::from_iter(
+        metadata
+            .iter()
+            .map(|(key, _)| key.to_owned())
+            .filter(|key| key.starts_with("tokenizer.")),
+    );
+    old_keys.iter().for_each(|key| drop(metadata.remove(key)));
+    let folder = files.vocabulary_folder()?;
+    let settings = files.settings()?;
+    let architecture = metadata.architecture().in_file(&folder.given)?;
+    let is_gemma4 = architecture == "gemma4";
 
-    let json = if let Some(path) = folder.find("tokenizer.model")?.filter(|_| !is_gemma4) {
-        let added = folder.json("added_tokens.json")?.unwrap_or_default();
-        from_sentencepiece(&SentencePiece::read(&path)?, &added, &settings, table, metadata).in_file(&path)?;
-        json.ok().flatten()
-    } else {
-        let json = json
-            .in_file(&json_path)?
-            .ok_or_else(|| Error::file(folder.0, "it has neither tokenizer.json nor tokenizer.model"))?;
-        from_json(&json, is_gemma4, pre_tokenizer, table, metadata).in_file(&json_path)?;
-        Some(json)
+    let text = json_text(folder, &settings, &architecture)?;
+    let json = text
+        .as_ref()
+        .map(|(path, text)| TokenizerJson::parse(text).in_file(path))
+        .transpose();
+    let model_path = folder.find("tokenizer.model")?.filter(|_| !is_gemma4);
+    // tokenizer.model has the scores, which tokenizer.json lacks. But transformers reads tokenizer.json, so that wins if
+    // a fine-tune has changed only it.
+    let pieces = match (model_path.as_deref().map(SentencePiece::read), &json) {
+        (Some(pieces), Ok(Some(json))) => pieces.ok().filter(|pieces| json.is_made_from(pieces)),
+        (pieces, _) => pieces.transpose()?,
     };
+    let json = if pieces.is_some() {
+        json.unwrap_or_default()
+    } else {
+        json?
+    };
+    let path = model_path
+        .filter(|_| pieces.is_some())
+        .or(text.as_ref().map(|(path, _)| path.clone()));
+    let path = path.ok_or_else(|| Error::file(&folder.given, "it has no tokenizer.json"))?;
+
+    let mut table = TokenTable::new(rows);
+    let in_json = json.as_ref().map_or(&[][..], |json| &json.added_tokens);
+    let mut added = match (&pieces, &json) {
+        (Some(pieces), _) => put_pieces(pieces, in_json, &settings, &mut table),
+        (None, Some(json)) => put_json(json, is_gemma4, &settings, &mut table),
+        (None, None) => unreachable!("there is a path"),
+    }
+    .in_file(&path)?;
+    for note in table.put_added(&mut added, options.drops_extra_tokens).in_file(&path)? {
+        progress.note(&format!("{}: {note}", path.display()));
+    }
+    match (&pieces, &json) {
+        (None, Some(json)) => write_json(json, is_gemma4, options.pre_tokenizer, table, metadata).in_file(&path)?,
+        _ => {
+            let prefixes_space = settings["add_prefix_space"]
+                .as_bool()
+                .or(pieces.as_ref().map(SentencePiece::prefixes_space));
+            write_by_score(table, prefixes_space.unwrap_or(true), metadata);
+        }
+    }
 
     let framing = json.as_ref().and_then(TokenizerJson::frames_text);
-    let reference = json.map(|json| probe::reference_ids(&json));
-    drop(json_text);
-    roles::write_framing(folder, &settings, framing, metadata)?;
-    let tokenizer = Tokenizer::new(metadata).in_file(folder.0)?;
-    roles::write_ids(folder, config, &settings, tokenizer, metadata, progress)?;
-    if let Some(warning) = reference.and_then(|reference| probe::compare(reference, metadata)) {
-        progress.note(&format!("{}: {warning}", json_path.display()));
+    let reference = json.map(|json| probe::reference_ids(&json, &added));
+    let json_path = text.map(|(path, _)| path);
+    roles::write(files, &settings, framing, metadata, progress)?;
+    if let Some((path, warning)) = json_path.zip(reference.and_then(|reference| probe::compare(reference, metadata))) {
+        progress.note(&format!("{}: {warning}", path.display()));
     }
     Ok(())
 }
 
-fn from_sentencepiece<'a>(
+/// Returns the tokens that are still to be added.
+fn put_pieces<'a>(
     model: &'a SentencePiece,
-    added: &BTreeMap<String, Token>,
+    in_json: &[Json],
     settings: &Json,
-    mut table: Table<'a>,
-    metadata: &mut Metadata,
-) -> Result<(), String> {
+    table: &mut TokenTable<'a>,
+) -> Result<Vec<AddedToken>, String> {
+    let mut ids = FxHashMap::default();
     for (piece, id) in model.pieces.iter().zip(0..) {
         table.put(
             id,
@@ -157,91 +129,85 @@ fn from_sentencepiece<'a>(
             piece.kind.map_or(Kind::Normal, Kind::from_id),
             piece.score,
         );
+        ids.insert(&*piece.text, id);
     }
-    for (text, &id) in added {
-        table.put_added(id, text, false);
-    }
-    for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
-        if let (Ok(id), Some(text)) = (id.parse(), token["content"].as_str()) {
-            table.put_added(id, text, token["special"] == true);
-        }
-    }
-    metadata.set("tokenizer.ggml.model", "llama");
-    metadata.set("tokenizer.ggml.pre", "default");
-    table.write(true, metadata)?;
-    metadata.set(
-        "tokenizer.ggml.add_space_prefix",
-        settings["add_prefix_space"].as_bool().unwrap_or(model.prefixes_space()),
+    // A fine-tune may have renamed a spare piece in tokenizer.json, which lists such a token under the piece's id.
+    let count = model.pieces.len() as Token;
+    let renamed = in_json
+        .iter()
+        .filter_map(|token| token["content"].as_str().zip(token["id"].as_u64()));
+    let renamed = FxHashMap::from_iter(
+        renamed
+            .filter(|&(_, id)| id < count.into())
+            .map(|(text, id)| (text, id as Token)),
     );
-    Ok(())
+    added_tokens::collect(
+        in_json,
+        settings,
+        |text| renamed.get(text).or(ids.get(text)).copied(),
+        count,
+    )
 }
 
-fn from_json<'a>(
+/// Returns the tokens that are still to be added.
+fn put_json<'a>(
     json: &'a TokenizerJson,
     is_gemma4: bool,
-    pre_tokenizer: Option<&str>,
-    mut table: Table<'a>,
-    metadata: &mut Metadata,
-) -> Result<(), String> {
+    settings: &Json,
+    table: &mut TokenTable<'a>,
+) -> Result<Vec<AddedToken>, String> {
     let has_byte_tokens = is_gemma4 || json.model.byte_fallback;
-    for (text, &id) in &json.model.vocab {
-        table.put(
-            id,
-            &*text.0,
-            if has_byte_tokens {
-                Kind::of_plain(&text.0)
-            } else {
-                Kind::Normal
-            },
-            ADDED_SCORE,
-        );
-    }
-    let merges = json.model.merges.iter().map(|merge| merge.parts());
     let by_score = has_byte_tokens && !is_gemma4;
+    for (text, &id) in &json.model.vocab {
+        let kind = if has_byte_tokens {
+            Kind::of_plain(&text.0)
+        } else {
+            Kind::Normal
+        };
+        table.put(id, &*text.0, kind, if by_score { -1e9 } else { ADDED_SCORE });
+    }
     if by_score {
         // This scheme has no merges, so their order must live on in the scores. The earliest merge to a token counts.
-        table.entries.iter_mut().flatten().for_each(|entry| entry.score = -1e9);
-        for (rank, (left, right)) in merges.clone().enumerate().rev() {
-            let id = json
-                .model
-                .vocab
-                .get(&super::tokenizer_json::Text([left, right].concat().into()));
-            if let Some(Some(entry)) = id.and_then(|&id| table.entries.get_mut(id as usize)) {
-                entry.score = -(rank as f32);
-            }
+        for (rank, (left, right)) in json.model.merges.iter().map(|merge| merge.parts()).enumerate().rev() {
+            json.id(&[left, right].concat())
+                .into_iter()
+                .for_each(|id| table.set_score(id, -(rank as f32)));
         }
     }
-    for token in &json.added_tokens {
-        let id = token["id"].as_u64().and_then(|id| Token::try_from(id).ok());
-        let (id, text) = id
-            .zip(token["content"].as_str())
-            .ok_or_else(|| format!("the added token {token} lacks an id or a text"))?;
-        table.put_added(id, text, token["special"] == true);
-    }
+    let first_free = json.model.vocab.values().max().map_or(0, |last| last.saturating_add(1));
+    added_tokens::collect(&json.added_tokens, settings, |text| json.id(text), first_free)
+}
 
-    metadata.set(
-        "tokenizer.ggml.model",
-        if is_gemma4 {
-            "gemma4"
-        } else if by_score {
-            "llama"
-        } else {
-            "gpt2"
-        },
-    );
-    if by_score {
-        metadata.set("tokenizer.ggml.pre", "default");
-    } else if !is_gemma4 {
+fn write_by_score(table: TokenTable, prefixes_space: bool, metadata: &mut Metadata) {
+    metadata.set("tokenizer.ggml.model", "llama");
+    metadata.set("tokenizer.ggml.pre", "default");
+    table.write(true, metadata);
+    metadata.set("tokenizer.ggml.add_space_prefix", prefixes_space);
+}
+
+fn write_json(
+    json: &TokenizerJson,
+    is_gemma4: bool,
+    pre_tokenizer: Option<&str>,
+    table: TokenTable,
+    metadata: &mut Metadata,
+) -> Result<(), String> {
+    if is_gemma4 {
+        metadata.set("tokenizer.ggml.model", "gemma4");
+    } else if json.model.byte_fallback {
+        write_by_score(table, json.prefixes_space(), metadata);
+        return Ok(());
+    } else {
+        metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set(
             "tokenizer.ggml.pre",
             pre_tokenizer.map_or_else(|| json.pre_tokenizer(), Rule::named)?.names[0],
         );
     }
-    table.write(has_byte_tokens, metadata)?;
-    if !by_score {
-        let joined = merges.map(|(left, right)| format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")));
-        metadata.set("tokenizer.ggml.merges", Value::array(ValueType::String, joined));
-    }
-    metadata.set("tokenizer.ggml.add_space_prefix", by_score && json.prefixes_space());
+    table.write(is_gemma4, metadata);
+    let merges = json.model.merges.iter().map(|merge| merge.parts());
+    let joined = merges.map(|(left, right)| format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")));
+    metadata.set("tokenizer.ggml.merges", Value::array(ValueType::String, joined));
+    metadata.set("tokenizer.ggml.add_space_prefix", false);
     Ok(())
 }

@@ -1,113 +1,155 @@
-//! The safetensors files of a checkpoint: one, or the shards that its index names.
+//! Which files hold a checkpoint's weights. They are looked for in transformers' order.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
-
-use super::Folder;
 use super::fp8::Fp8;
-use crate::common::error::{Error, Result};
+use super::{safetensors, torch};
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::Progress;
 use crate::common::text;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
+use crate::source::folder::Folder;
 use crate::source::tensor::{Encoding, Part};
-use crate::sys::bytes::Bytes;
 
-const INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
-/// Stands for any type that no text model's weights have. It is a fault only if the tensor is used.
-const UNUSABLE: TensorType = TensorType::from_id(u32::MAX);
+/// Each format's usual name for a single file. Its index has `.index.json` after that.
+const USUAL_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
-/// The tensors under their checkpoint names, and the files that hold them.
-pub(super) fn read(folder: Folder, scale_block: Option<[usize; 2]>) -> Result<(Vec<Tensor>, Vec<PathBuf>)> {
-    #[derive(serde::Deserialize)]
+/// A trainer also leaves `optimizer.bin`, `training_args.bin` and the like, so only safetensors may have any name.
+fn may_be_weights(name: &str) -> bool {
+    (name.ends_with(".safetensors") && !name.starts_with("adapter_model"))
+        || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
+}
+
+pub(super) fn any_in(folder: &Folder) -> bool {
+    folder.names_in("").iter().any(|name| may_be_weights(name))
+}
+
+/// The tensors of one file, in either format.
+pub(in crate::source) fn read_file(folder: &Folder, name: &str) -> Result<Vec<Tensor>> {
+    let path = Arc::<Path>::from(folder.path(name));
+    let bytes = folder.map(name)?;
+    let tensors = if name.ends_with(".safetensors") {
+        safetensors::read(&bytes, &path)
+    } else {
+        torch::read(&bytes, &path)
+    };
+    tensors.in_file(&path)
+}
+
+/// The tensors under their checkpoint names.
+pub(super) fn read(folder: &Folder, scale_block: Option<[usize; 2]>, progress: &dyn Progress) -> Result<Vec<Tensor>> {
+    let mut tensors = BTreeMap::new();
+    for tensor in find_and_read(folder, progress)? {
+        if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
+            return Err(twin.fault("another of the checkpoint's files has it too"));
+        }
+    }
+    attach_fp8_scales(&mut tensors, scale_block)?;
+    Ok(tensors.into_values().collect())
+}
+
+fn find_and_read(folder: &Folder, progress: &dyn Progress) -> Result<Vec<Tensor>> {
+    for single in USUAL_NAMES {
+        let index = format!("{single}.index.json");
+        let tensors = folder.has(single).then(|| read_file(folder, single));
+        match (tensors, folder.has(&index)) {
+            (Some(Ok(tensors)), true) => {
+                progress.note(&format!(
+                    "{}: {single} is read and {index} is not, as in transformers",
+                    folder.given.display()
+                ));
+                return Ok(tensors);
+            }
+            (Some(tensors), false) => return tensors,
+            (_, true) => return read_by_index(folder, &index),
+            (None, false) => {}
+        }
+    }
+    let names = only_set(&folder.names_in("")).in_file(&folder.given)?;
+    Ok(names
+        .iter()
+        .map(|name| read_file(folder, name))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
+}
+
+fn read_by_index(folder: &Folder, index_name: &str) -> Result<Vec<Tensor>> {
+    #[derive(Default, serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let index = folder.json::<Index>(INDEX)?.map(|index| index.weight_map);
-    let names: BTreeSet<&str> = index
-        .as_ref()
-        .map_or([SINGLE].into(), |index| index.values().map(String::as_str).collect());
-    if index.is_none() && !folder.path(SINGLE).exists() {
-        return Err(Error::file(
-            folder.0,
-            format!("it has neither {SINGLE} nor {INDEX}; only safetensors weights are read"),
-        ));
-    }
-
-    let mut tensors = BTreeMap::new();
-    for &name in &names {
-        if Path::new(name).file_name().is_none_or(|bare| bare != name) {
+    let mut unread = folder.json::<Index>(index_name)?.unwrap_or_default().weight_map;
+    let mut tensors = Vec::new();
+    for name in BTreeSet::from_iter(unread.values().cloned()) {
+        if Path::new(&name).file_name().is_none_or(|bare| *bare != *name) {
             return Err(Error::file(
-                &folder.path(INDEX),
+                &folder.path(index_name),
                 format!("the shard {name:?} lies outside the checkpoint's folder"),
             ));
         }
-        let listed_here = |tensor: &Tensor| {
-            index
-                .as_ref()
-                .is_none_or(|index| index.get(&tensor.name).is_some_and(|file| file == name))
-        };
-        tensors.extend(
-            read_file(&folder.path(name))?
-                .into_iter()
-                .filter(listed_here)
-                .map(|tensor| (tensor.name.clone(), tensor)),
-        );
+        for tensor in read_file(folder, &name)? {
+            if unread.get(&tensor.name) == Some(&name) {
+                unread.remove(&tensor.name);
+                tensors.push(tensor);
+            }
+        }
     }
-    if let Some((tensor, file)) = index
-        .iter()
-        .flatten()
-        .find(|(tensor, _)| !tensors.contains_key(*tensor))
-    {
-        return Err(Error::file(
+    match unread.first_key_value() {
+        Some((tensor, file)) => Err(Error::file(
             &folder.path(file),
-            format!("{INDEX} puts tensor {tensor} here, but the file lacks it"),
-        ));
+            format!("{index_name} puts tensor {tensor} here, but the file lacks it"),
+        )),
+        None => Ok(tensors),
     }
-    attach_fp8_scales(&mut tensors, scale_block)?;
-    Ok((
-        tensors.into_values().collect(),
-        names.iter().map(|name| folder.path(name)).collect(),
-    ))
 }
 
-fn read_file(path: &Path) -> Result<Vec<Tensor>> {
-    let bytes = Bytes::map(path)?;
-    let (header_len, header) = SafeTensors::read_metadata(&bytes).map_err(|error| {
-        let problem = match error {
-            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
-                "the file is cut short, or its length differs from what its header says; download it again".into()
-            }
-            SafeTensorError::HeaderTooLarge | SafeTensorError::HeaderTooSmall => {
-                format!("not a safetensors file: {}", text::describe_start(&bytes))
-            }
-            other => format!("damaged safetensors header: {other}"),
-        };
-        Error::file(path, problem)
-    })?;
-    let data = bytes.slice(8 + header_len..bytes.len());
-    let file = Arc::<Path>::from(path);
-    let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let ty = match info.dtype {
-            Dtype::F32 => TensorType::F32,
-            Dtype::F16 => TensorType::F16,
-            Dtype::BF16 => TensorType::BF16,
-            Dtype::F8_E4M3 => TensorType::F8_E4M3,
-            _ => UNUSABLE,
-        };
-        let shape: Vec<_> = info.shape.iter().rev().copied().collect();
-        Tensor::new(
-            &name,
-            &shape,
-            ty,
-            data.slice(info.data_offsets.0..info.data_offsets.1),
-            file.clone(),
-        )
-    });
-    Ok(tensors.collect())
+/// Without a usual name or an index: the one file, or the one complete set of numbered files.
+fn only_set(names: &[String]) -> Result<Vec<String>, String> {
+    let numbered = regex::Regex::new(r"^(.*)-(\d+)-of-(\d+)(\.\w+)$").expect("the pattern is valid");
+    // By the name with no number in it: how many files there should be, and those that are there.
+    let mut sets = BTreeMap::<String, (usize, BTreeMap<usize, String>)>::new();
+    for name in names.iter().filter(|name| may_be_weights(name)) {
+        let parts = numbered.captures(name).and_then(|parts| {
+            Some((
+                format!("{}-*-of-{}{}", &parts[1], &parts[3], &parts[4]),
+                parts[2].parse().ok()?,
+                parts[3].parse().ok()?,
+            ))
+        });
+        let (set, number, count) = parts.unwrap_or((name.clone(), 1, 1));
+        sets.entry(set)
+            .or_insert((count, BTreeMap::new()))
+            .1
+            .insert(number, name.clone());
+    }
+    // The usual names go first, so Mistral's `consolidated` copy loses to them.
+    let rank = |set: &str| {
+        ["model-*", "pytorch_model-*"]
+            .iter()
+            .position(|usual| set.starts_with(usual))
+            .unwrap_or(2)
+    };
+    let best = sets.keys().map(|set| rank(set)).min();
+    sets.retain(|set, _| Some(rank(set)) == best);
+    let complete = Vec::from_iter(sets.iter().filter(|(_, (count, files))| files.len() == *count));
+    match (&complete[..], sets.first_key_value()) {
+        ([(_, (_, files))], _) => Ok(files.values().cloned().collect()),
+        ([], None) => Err("it has no weights: no .safetensors file, and no pytorch_model.bin".into()),
+        ([], Some((set, (count, files)))) => {
+            let missing = (1..).find(|number| !files.contains_key(number)).unwrap_or_default();
+            Err(format!(
+                "it has {} of the {count} files {set}; number {missing} is missing",
+                files.len()
+            ))
+        }
+        (several, _) => Err(format!(
+            "it has no index, and its weights could be any of {}; move all but one of them away",
+            text::some_of(&Vec::from_iter(several.iter().map(|(set, _)| set)))
+        )),
+    }
 }
 
 fn attach_fp8_scales(tensors: &mut BTreeMap<String, Tensor>, block: Option<[usize; 2]>) -> Result<()> {

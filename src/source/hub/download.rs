@@ -1,195 +1,250 @@
-//! Fetches the files of a checkpoint. This is ggmill's only network code.
+//! One file from the Hub into its cache. Every byte that arrives is kept, so a download goes on where it stopped.
 
-use std::fs;
-use std::io::{Read, Write};
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::rc::Rc;
 
-use serde::Deserialize;
-use sha2::{Digest, Sha256};
-use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, RequestBuilder};
+use sha2::Digest;
+use ureq::http::Method;
 
-use super::{hf_home, variable};
+use super::client::{Client, Failure, Outlook, header, retrying};
 use crate::common::error::{Doing, Error, Result};
 use crate::common::progress::{Progress, Unit};
-use crate::source::checkpoint;
-use crate::sys::atomic::PendingFile;
 
-pub(super) struct Client {
-    agent: Agent,
-    endpoint: String,
-    token: Option<String>,
-    name: String,
+pub(super) struct Download {
+    client: Rc<Client>,
+    /// Within the Hub.
+    url: String,
+    /// What messages call the file.
+    pub label: PathBuf,
+    /// Where the whole file goes. The cache knows it by its digest.
+    pub blob: PathBuf,
+    lock: PathBuf,
+    digest: String,
+    pub len: u64,
 }
 
-/// The current commit of a model, and those of its files that conversion reads.
-pub(super) struct Listing {
-    client: Client,
-    commit: String,
-    files: Vec<String>,
+pub(super) fn is_hash(text: &str) -> bool {
+    (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn is_hash(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+fn digest_of<D: Digest>(prefix: &str, file: &mut File) -> std::io::Result<String> {
+    let mut digest = D::new_with_prefix(prefix);
+    let mut buffer = vec![0; 1 << 20];
+    file.rewind()?;
+    while let len @ 1.. = file.read(&mut buffer)? {
+        digest.update(&buffer[..len]);
+    }
+    Ok(hex::encode(digest.finalize()))
 }
 
-impl Client {
-    pub fn new(name: &str) -> Self {
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but builds in a tenth of AWS-LC's time"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider.into())
-            .root_certs(RootCerts::PlatformVerifier);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_recv_response(Some(Duration::from_secs(300)))
-            .user_agent(concat!("ggmill/", env!("CARGO_PKG_VERSION")));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(hf_home().join("token")).ok());
-        Self {
-            agent: config.build().into(),
-            endpoint: endpoint.trim_end_matches('/').into(),
-            token,
-            name: name.into(),
-        }
-    }
-
-    fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        match &self.token {
-            Some(token) => request.header("Authorization", format!("Bearer {}", token.trim())),
-            None => request,
-        }
-    }
-
-    fn explain(&self, error: ureq::Error) -> String {
-        match error {
-            ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
-                format!("the Hub has no such model, or it is private or gated and needs HF_TOKEN (status {status})")
-            }
-            other => format!("the request to {} failed: {other}", self.endpoint),
-        }
-    }
-
-    pub fn list(self) -> Result<Listing, String> {
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
-        }
-        #[derive(Deserialize)]
-        struct Revision {
-            sha: String,
-            siblings: Vec<Sibling>,
-        }
-        let request = self.authorized(
-            self.agent
-                .get(format!("{}/api/models/{}/revision/main", self.endpoint, self.name)),
-        );
-        let answer = request
-            .call()
-            .and_then(|mut response| response.body_mut().read_to_vec())
-            .map_err(|error| self.explain(error))?;
-        let revision = serde_json::from_slice::<Revision>(&answer)
-            .ok()
-            .filter(|revision| is_hash(&revision.sha));
-        let revision = revision.ok_or_else(|| format!("{} did not answer with a list of files", self.endpoint))?;
-        let files = revision
-            .siblings
-            .into_iter()
-            .map(|sibling| sibling.rfilename)
-            .filter(|file| checkpoint::reads(file))
-            .collect();
-        Ok(Listing {
-            client: self,
-            commit: revision.sha,
-            files,
+impl Download {
+    /// Asks for the file's digest and size. `cache` is the repository's folder.
+    pub fn new(client: Rc<Client>, url: String, label: PathBuf, cache: &Path, progress: &dyn Progress) -> Result<Self> {
+        let head = retrying(progress, |_| true, || client.request(Method::HEAD, &url, None));
+        let head = head.map_err(|reason| Error::file(&label, reason))?;
+        let tag = header(&head, "x-linked-etag").or(header(&head, "etag"));
+        let digest = tag
+            .map(|tag| tag.trim_start_matches("W/").trim_matches('"').to_owned())
+            .filter(|tag| is_hash(tag));
+        let len = header(&head, "x-linked-size")
+            .or(header(&head, "content-length"))
+            .and_then(|len| len.parse().ok());
+        let (digest, len) = digest
+            .zip(len)
+            .ok_or_else(|| Error::file(&label, "the Hub gives no digest or no size for it"))?;
+        // Where huggingface_hub has its lock for the same file.
+        let lock = cache
+            .with_file_name(".locks")
+            .join(cache.file_name().unwrap_or_default())
+            .join(format!("{digest}.lock"));
+        Ok(Self {
+            client,
+            url,
+            label,
+            blob: cache.join("blobs").join(&digest),
+            lock,
+            digest,
+            len,
         })
     }
-}
 
-impl Listing {
-    /// Brings the snapshot up to date, and returns its folder.
-    pub fn fetch(&self, repository: &Path, progress: &dyn Progress) -> Result<PathBuf> {
-        let snapshot = repository.join("snapshots").join(&self.commit);
-        let blobs = repository.join("blobs");
-        let refs = repository.join("refs");
-        let missing: Vec<_> = self.files.iter().filter(|file| !snapshot.join(file).exists()).collect();
-        for folder in [&snapshot, &blobs, &refs] {
-            fs::create_dir_all(folder).doing("create the folder", folder)?;
-        }
-        for file in missing {
-            let link = snapshot.join(file);
-            let hash = self.fetch_blob(file, &blobs, progress)?;
-            let _may_dangle = fs::remove_file(&link);
-            std::os::unix::fs::symlink(Path::new("../../blobs").join(hash), &link).doing("create the link", &link)?;
-        }
-        // Written last, so that a cache with this reference has the whole checkpoint.
-        let reference = refs.join("main");
-        if fs::read_to_string(&reference).ok().as_ref() != Some(&self.commit) {
-            PendingFile::write_whole(&reference, self.commit.as_bytes())?;
-        }
-        Ok(snapshot)
+    fn partial(&self) -> PathBuf {
+        self.blob.with_extension("incomplete")
     }
 
-    /// Returns the hash by which the cache knows the file.
-    fn fetch_blob(&self, file: &str, blobs: &Path, progress: &dyn Progress) -> Result<String> {
-        let client = &self.client;
-        let url = format!("{}/{}/resolve/{}/{file}", client.endpoint, client.name, self.commit);
-        let fault = |problem: String| Error::file(&Path::new(&client.name).join(file), problem);
-
-        let head = client
-            .authorized(client.agent.head(&url))
-            .config()
-            .max_redirects(0)
-            .build()
-            .call();
-        let head = head.map_err(|error| fault(client.explain(error)))?;
-        let tag = ["x-linked-etag", "etag"]
-            .iter()
-            .find_map(|name| head.headers().get(*name)?.to_str().ok());
-        let hash = tag
-            .map(|tag| tag.trim_start_matches("W/").trim_matches('"'))
-            .filter(|hash| is_hash(hash));
-        let hash = hash.ok_or_else(|| fault("the Hub gave no hash for it".into()))?;
-        let blob = blobs.join(hash);
-        if blob.exists() {
-            return Ok(hash.into());
+    /// Bytes that are still to come.
+    pub fn remaining(&self) -> u64 {
+        if self.blob.exists() {
+            0
+        } else {
+            self.len
+                .saturating_sub(self.partial().metadata().map_or(0, |file| file.len()))
         }
+    }
 
-        let body = client
-            .authorized(client.agent.get(&url))
-            .call()
-            .map_err(|error| fault(client.explain(error)))?
-            .into_body();
+    /// Waits until no other program is fetching the file. Then it is this one's turn for as long as the result lives.
+    fn take_turn(&self, progress: &dyn Progress) -> Result<File> {
+        for folder in [&self.lock, &self.blob].into_iter().filter_map(|path| path.parent()) {
+            fs::create_dir_all(folder).doing("create the folder", folder)?;
+        }
+        let lock = File::options()
+            .append(true)
+            .create(true)
+            .open(&self.lock)
+            .doing("create", &self.lock)?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            progress.note(&format!(
+                "waiting for another program that is fetching {}",
+                self.label.display()
+            ));
+            lock.lock().doing("lock", &self.lock)?;
+        }
+        Ok(lock)
+    }
+
+    /// Passes the bytes in `range` to `take` as they arrive, each of them once.
+    fn stream(
+        &self,
+        mut range: Range<u64>,
+        progress: &dyn Progress,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut buffer = vec![0; 1 << 18];
+        let mut attempt = || {
+            let start = range.start;
+            let wanted = (range != (0..self.len)).then(|| match range.end == self.len {
+                true => format!("bytes={start}-"),
+                false => format!("bytes={start}-{}", range.end - 1),
+            });
+            let response = self.client.request(Method::GET, &self.url, wanted.as_deref())?;
+            // A server that knows no ranges sends the whole file.
+            let given = header(&response, "content-range")
+                .and_then(|given| given.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
+            let mut position = if response.status() == 206 {
+                given.unwrap_or(start)
+            } else {
+                0
+            };
+            if position > start {
+                return Err(Failure::new(
+                    Outlook::Final,
+                    "the Hub sends another part of the file than was asked for",
+                ));
+            }
+            let mut body = response.into_body().into_reader();
+            while !range.is_empty() {
+                let read = body.read(&mut buffer).and_then(|len| {
+                    if len > 0 {
+                        Ok(len)
+                    } else {
+                        Err(std::io::ErrorKind::UnexpectedEof.into())
+                    }
+                });
+                let len = read.map_err(|error| {
+                    let outlook = if range.start > start {
+                        Outlook::Advancing
+                    } else {
+                        Outlook::Passing(None)
+                    };
+                    Failure {
+                        outlook,
+                        ..ureq::Error::from(error).into()
+                    }
+                })?;
+                let [from, to] =
+                    [range.start, range.end].map(|edge| edge.saturating_sub(position).min(len as u64) as usize);
+                take(&buffer[from..to])?;
+                range.start += (to - from) as u64;
+                position += len as u64;
+            }
+            // Reading the end lets the connection serve the next request.
+            let _nothing_is_lost =
+                (position == range.end && given.is_some() || position == self.len).then(|| body.read(&mut buffer));
+            Ok(())
+        };
+        retrying(progress, |_| true, &mut attempt).map_err(|reason| Error::file(&self.label, reason))
+    }
+
+    /// The part that has arrived, made at least `len` long.
+    fn extend_to(&self, len: u64, progress: &dyn Progress, report: impl Fn(u64)) -> Result<File> {
+        let path = self.partial();
+        let mut file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(&path)
+            .doing("create", &path)?;
+        let kept = file.metadata().doing("open", &path)?.len();
+        if kept < len {
+            self.stream(kept..len, progress, |bytes| {
+                report(bytes.len() as u64);
+                file.write_all(bytes).doing("write", &path)
+            })?;
+        }
+        Ok(file)
+    }
+
+    /// Fills `bytes` from `start` in the file. What continues the part that has arrived is kept too.
+    pub fn read(&self, start: u64, bytes: &mut [u8], progress: &dyn Progress) -> Result<()> {
+        let _turn = self.take_turn(progress)?;
+        let end = start + bytes.len() as u64;
+        let mut file = if self.blob.exists() {
+            File::open(&self.blob).doing("open", &self.blob)?
+        } else if start <= self.len - self.remaining() {
+            self.extend_to(end, progress, |_| ())?
+        } else {
+            let mut rest = bytes;
+            return self.stream(start..end, progress, |part| {
+                rest.write_all(part).doing("fetch", &self.label)
+            });
+        };
+        file.seek(std::io::SeekFrom::Start(start))
+            .and_then(|_| file.read_exact(bytes))
+            .doing("read", &self.blob)
+    }
+
+    /// Large files go by their SHA-256, and small ones by a SHA-1: Git's, of a header and the contents.
+    fn is_intact(&self, file: &mut File) -> std::io::Result<bool> {
+        let is = |digest: String| digest.eq_ignore_ascii_case(&self.digest);
+        Ok(file.metadata()?.len() == self.len
+            && match self.digest.len() {
+                64 => is(digest_of::<sha2::Sha256>("", file)?),
+                40 => {
+                    is(digest_of::<sha1::Sha1>(&format!("blob {}\0", self.len), file)?)
+                        || is(digest_of::<sha1::Sha1>("", file)?)
+                }
+                _ => true,
+            })
+    }
+
+    /// Makes the blob exist, whole and checked.
+    pub fn complete(&self, progress: &dyn Progress) -> Result<()> {
+        let _turn = self.take_turn(progress)?;
+        if self.blob.exists() {
+            return Ok(());
+        }
+        let partial = self.partial();
         progress.begin(
-            &format!("Fetching {file}"),
-            body.content_length().unwrap_or(0),
+            &format!("Fetching {}", self.label.display()),
+            self.remaining(),
             Unit::Bytes,
         );
-        let mut reader = body.into_reader();
-        let pending = PendingFile::create(&blob)?;
-        let mut digest = Sha256::new();
-        let mut buffer = vec![0; 1 << 20];
-        while let len @ 1.. = reader
-            .read(&mut buffer)
-            .map_err(|error| fault(format!("the download broke off: {error}")))?
-        {
-            pending.file().write_all(&buffer[..len]).doing("write", &blob)?;
-            digest.update(&buffer[..len]);
-            progress.advance(len as u64);
-        }
+        let file = self.extend_to(self.len, progress, |len| progress.advance(len));
         progress.end();
-        // Large files go by their SHA-256; small ones by a Git hash, which is shorter.
-        if hash.len() == 64 && hex::encode(digest.finalize()) != hash {
-            return Err(fault("the download does not match its SHA-256; try again".into()));
+        let mut file = file?;
+        if !self.is_intact(&mut file).doing("read", &partial)? {
+            fs::remove_file(&partial).doing("remove", &partial)?;
+            let digest = if self.digest.len() == 64 { "SHA-256" } else { "digest" };
+            return Err(Error::file(
+                &self.label,
+                format!("the download does not match its {digest}, and was discarded; try again"),
+            ));
         }
-        PendingFile::commit(vec![pending])?;
-        Ok(hash.into())
+        file.sync_all()
+            .and_then(|()| fs::rename(&partial, &self.blob))
+            .doing("write", &self.blob)
     }
 }

@@ -1,0 +1,18 @@
+//! Tells a reasoning model's thought from its answer.
+
+/// What opens and what closes a thought.
+const MARKERS: [[&str; 2]; 2] = [["<think>", "</think>"], ["<|channel>thought", "<channel|>"]];
+
+/// The thought that `reply` begins with, if any, and the answer. Some templates open the thought themselves, at the end
+/// of `prompt`. A thought that was cut short has no answer.
+pub(super) fn split<'a>(prompt: &str, reply: &'a str) -> (Option<&'a str>, &'a str) {
+    let opened = MARKERS.iter().find_map(|&[opening, closing]| {
+        let in_prompt = prompt.trim_end().ends_with(opening).then_some(reply);
+        Some((reply.trim_start().strip_prefix(opening).or(in_prompt)?, closing))
+    });
+    let Some((rest, closing)) = opened else {
+        return (None, reply);
+    };
+    let (thought, answer) = rest.split_once(closing).unwrap_or((rest, ""));
+    (Some(thought.trim_matches('\n')), answer.trim_start_matches('\n'))
+}

@@ -1,0 +1,110 @@
+//! The flags that say how a SOURCE is read, which every command that takes one shares.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::terminal::Bars;
+use crate::common::error::Result;
+use crate::source::{Needs, Options, Source};
+use crate::tokenizer::pre_tokenizer::Rule;
+
+/// Each with its scale.
+#[derive(Clone)]
+struct Adapters(Vec<(PathBuf, f32)>);
+
+#[derive(clap::Args)]
+#[group(id = "loading")]
+pub(super) struct Loading {
+    /// Apply a LoRA adapter: a PEFT folder, a GGUF adapter or a Hub name. Commas separate several
+    #[arg(long, value_name = "ADAPTER", value_parser = unscaled, help_heading = "Source")]
+    lora: Vec<Adapters>,
+    /// The same, with its changes multiplied by SCALE
+    #[arg(long, value_name = "ADAPTER:SCALE", value_parser = scaled, help_heading = "Source")]
+    lora_scaled: Vec<Adapters>,
+    /// If SOURCE is an adapter, the model that it is for [default: the one that it names]
+    #[arg(long, value_name = "SOURCE", help_heading = "Source")]
+    base_model: Option<PathBuf>,
+    /// Use this splitting rule, for a checkpoint whose own is not recognised
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| Rule::named(name).map(|rule| rule.names[0]), help_heading = "Source")]
+    pre_tokenizer: Option<&'static str>,
+    /// Leave out a checkpoint's added tokens that have no row in its embedding
+    #[arg(long, help_heading = "Source")]
+    drop_extra_tokens: bool,
+}
+
+fn unscaled(text: &str) -> Result<Adapters, &'static str> {
+    let names = if Path::new(text).exists() {
+        vec![text]
+    } else {
+        text.split(',').collect()
+    };
+    if names.contains(&"") {
+        return Err("a name is empty");
+    }
+    Ok(Adapters(names.into_iter().map(|name| (name.into(), 1.0)).collect()))
+}
+
+fn with_scale(text: &str) -> Option<(PathBuf, f32)> {
+    let (name, scale) = text.rsplit_once(':').filter(|(name, _)| !name.is_empty())?;
+    Some((name.into(), scale.parse().ok().filter(|scale: &f32| scale.is_finite())?))
+}
+
+fn scaled(text: &str) -> Result<Adapters, &'static str> {
+    let one = with_scale(text)
+        .filter(|(path, _)| path.exists())
+        .map(|adapter| vec![adapter]);
+    let adapters = one.or_else(|| text.split(',').map(with_scale).collect());
+    adapters
+        .map(Adapters)
+        .ok_or("expected ADAPTER:SCALE, such as my-adapter:0.5")
+}
+
+/// Joins `--lora-scaled ADAPTER SCALE`, which older releases of llama.cpp take, into today's form.
+pub(super) fn join_scales(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    let is_apart = |three: &[OsString]| {
+        let is_number = three[2].to_str().is_some_and(|scale| scale.parse::<f32>().is_ok());
+        three[0] == "--lora-scaled" && is_number && with_scale(&three[1].to_string_lossy()).is_none()
+    };
+    while let Some(at) = arguments.windows(3).position(is_apart) {
+        let scale = arguments.remove(at + 2);
+        let mut joined = OsString::from("--lora-scaled=");
+        joined.extend([arguments.remove(at + 1), ":".into(), scale]);
+        arguments[at] = joined;
+    }
+    arguments
+}
+
+impl Loading {
+    pub fn options(&self, needs: Needs) -> Options {
+        Options {
+            needs,
+            adapters: self
+                .lora
+                .iter()
+                .chain(&self.lora_scaled)
+                .flat_map(|list| list.0.clone())
+                .collect(),
+            base_model: self.base_model.clone(),
+            pre_tokenizer: self.pre_tokenizer,
+            drops_extra_tokens: self.drop_extra_tokens,
+        }
+    }
+
+    pub fn open_for(&self, needs: Needs, path: &Path) -> Result<Source> {
+        Source::open_with(path, &self.options(needs), &Bars::default())
+    }
+
+    pub fn open(&self, path: &Path) -> Result<Source> {
+        self.open_for(Needs::Weights, path)
+    }
+
+    /// For a model that is compared with the one that the adapters are for.
+    pub fn open_without_adapters(&self, path: &Path) -> Result<Source> {
+        let options = Options {
+            adapters: Vec::new(),
+            base_model: None,
+            ..self.options(Needs::Weights)
+        };
+        Source::open_with(path, &options, &Bars::default())
+    }
+}

@@ -1,0 +1,256 @@
+//! The tensors of a PEFT adapter, module by module.
+
+use std::collections::BTreeMap;
+
+use regex::Regex;
+
+use super::peft_config::PeftConfig;
+use super::{CONFIG, Edit};
+use crate::arch::{Config, Hyperparameters};
+use crate::common::error::{Error, InFile, Result};
+use crate::source::checkpoint::{names, weights};
+use crate::source::folder::Folder;
+use crate::source::{Change, LowRank, Tensor};
+
+const WEIGHT_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+
+pub(in crate::source) struct Peft {
+    pub config: PeftConfig,
+    /// By their paths in the model.
+    modules: BTreeMap<String, Module>,
+}
+
+/// By suffix: `weight`, `bias`, `lora_A`, `lora_B`, `lora_B.bias` and so on.
+#[derive(Default)]
+struct Module(BTreeMap<String, Tensor>);
+
+/// A tensor's module and suffix. In a model that is saved whole, the adapter's name, such as "default", stands in between.
+fn split_name(pattern: &Regex, name: &str) -> (String, String) {
+    let name = names::without_wrappers(name);
+    let (module, suffix) = match pattern.captures(name) {
+        Some(parts) => {
+            let is_bias = name.ends_with(".bias");
+            let suffix = match (&parts[2], is_bias) {
+                ("modules_to_save", _) => if is_bias { "bias" } else { "weight" }.to_owned(),
+                (kind, true) => format!("{kind}.bias"),
+                (kind, false) => kind.to_owned(),
+            };
+            (parts.get(1).map_or("", |module| module.as_str()), suffix)
+        }
+        None => match name.rsplit_once('.') {
+            Some((module, suffix @ ("weight" | "bias"))) => (module, suffix.to_owned()),
+            _ => (name, "weight".to_owned()),
+        },
+    };
+    (
+        module
+            .trim_end_matches(".base_layer")
+            .trim_end_matches(".token_adapter")
+            .to_owned(),
+        suffix,
+    )
+}
+
+impl Peft {
+    pub(super) fn read(folder: &Folder, unmerged: Vec<Tensor>) -> Result<Self> {
+        let Some(config) = folder.json::<Config>(CONFIG)? else {
+            let problem = match unmerged.is_empty() {
+                true => format!("not an adapter: it has no {CONFIG}"),
+                false => format!(
+                    "its weights hold an adapter that is not merged, whose scale only its {CONFIG} gives; put that file here"
+                ),
+            };
+            return Err(Error::file(&folder.given, problem));
+        };
+        let config = PeftConfig::read(&config).in_file(&folder.path(CONFIG))?;
+        let tensors = match WEIGHT_FILES.into_iter().find(|name| folder.has(name)) {
+            Some(name) => weights::read_file(folder, name)?,
+            None if !unmerged.is_empty() => unmerged,
+            None => {
+                let problem = format!(
+                    "it has {CONFIG}, but no {}; if the adapter is merged already, remove {CONFIG}",
+                    WEIGHT_FILES[0]
+                );
+                return Err(Error::file(&folder.given, problem));
+            }
+        };
+        let pattern =
+            Regex::new(r"^(.*?)\.(lora_\w+|modules_to_save|trainable_tokens_\w+)(\.|$)").expect("the pattern is valid");
+        let mut modules = BTreeMap::<_, Module>::new();
+        for tensor in tensors {
+            let (module, suffix) = split_name(&pattern, &tensor.name);
+            if let Some(twin) = modules.entry(module).or_default().0.insert(suffix, tensor) {
+                return Err(twin.fault("its module has several adapters; save the one that is wanted by itself"));
+            }
+        }
+        Ok(Self { config, modules })
+    }
+
+    pub(super) fn edits(&self, hyperparameters: &Hyperparameters) -> Result<Vec<Edit>> {
+        let mut edits = Vec::new();
+        for (path, module) in &self.modules {
+            let mut reader = ModuleReader {
+                path,
+                unread: module.0.clone(),
+                config: &self.config,
+                hyperparameters,
+                edits: &mut edits,
+            };
+            reader.read()?;
+        }
+        Ok(edits)
+    }
+}
+
+struct ModuleReader<'a> {
+    path: &'a str,
+    unread: BTreeMap<String, Tensor>,
+    config: &'a PeftConfig,
+    hyperparameters: &'a Hyperparameters,
+    edits: &'a mut Vec<Edit>,
+}
+
+impl ModuleReader<'_> {
+    /// The order is PEFT's: what replaces the base comes before what is added to it.
+    fn read(&mut self) -> Result<()> {
+        if let Some(tensor) = self
+            .unread
+            .values()
+            .find(|tensor| !tensor.ty.is_float() || tensor.weight_count() == 0)
+        {
+            return Err(tensor.fault("it is empty, or of a type other than F32, F16 and BF16"));
+        }
+        let keeps_tie = self.config.keeps_tie;
+        for suffix in ["weight", "bias"] {
+            if let Some(tensor) = self.unread.remove(suffix) {
+                self.push(
+                    tensor,
+                    suffix,
+                    keeps_tie || !self.config.trains_copy_of(self.path),
+                    |_, tensor| Change::Replace(tensor),
+                )?;
+            }
+        }
+        if let Some(rows) = self.unread.remove("trainable_tokens_delta") {
+            let numbers = self.config.trainable_tokens(self.path);
+            let numbers =
+                numbers.ok_or_else(|| rows.fault("trainable_token_indices does not say which tokens these are"))?;
+            self.unread.remove("trainable_tokens_original");
+            self.push(rows, "weight", true, |_, rows| {
+                Change::ReplaceRows(numbers.clone(), rows)
+            })?;
+        }
+        if let Some((right, left)) = self.pair("lora_A", "lora_B") {
+            self.linear(left, right)?;
+        }
+        if let Some((a, b)) = self.pair("lora_embedding_A", "lora_embedding_B") {
+            let scale = self
+                .config
+                .scale(self.path, b.row_len())
+                .map_err(|problem| b.fault(problem))?;
+            let lengths = self.magnitudes(&b)?.map(|lengths| all_values(&lengths));
+            self.push(a.transposed(), "weight", keeps_tie, |_, left| {
+                let update = LowRank {
+                    left,
+                    right: b.transposed(),
+                    scale,
+                };
+                match lengths.clone() {
+                    Some(lengths) => Change::AddAndScaleColumns(update, lengths),
+                    None => Change::Add(update),
+                }
+            })?;
+        }
+        match self.unread.values().next() {
+            Some(tensor) => {
+                Err(tensor.fault("its partner is missing, or it belongs to a kind of adapter that ggmill cannot merge"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn pair(&mut self, a: &str, b: &str) -> Option<(Tensor, Tensor)> {
+        (self.unread.contains_key(a) && self.unread.contains_key(b))
+            .then(|| self.unread.remove(a).zip(self.unread.remove(b)))?
+    }
+
+    /// DoRA's lengths. `factor` is the tensor to blame if they are missing.
+    fn magnitudes(&mut self, factor: &Tensor) -> Result<Option<Tensor>> {
+        let lengths = self.config.is_dora.then(|| self.unread.remove("lora_magnitude_vector"));
+        lengths
+            .map(|lengths| lengths.ok_or_else(|| factor.fault("use_dora is true, but it has no lora_magnitude_vector")))
+            .transpose()
+    }
+
+    fn linear(&mut self, left: Tensor, right: Tensor) -> Result<()> {
+        let scale = self
+            .config
+            .scale(self.path, left.row_len())
+            .map_err(|problem| left.fault(problem))?;
+        if left.shape.len() != 2 {
+            return Err(left.fault("it is not a matrix"));
+        }
+        let lengths = self
+            .magnitudes(&left)?
+            .map(|lengths| self.convert(lengths, "weight"))
+            .transpose()?;
+        self.push(left, "weight", self.config.keeps_tie, |part, left| {
+            let update = LowRank {
+                left,
+                right: right.clone(),
+                scale,
+            };
+            match &lengths {
+                Some((lengths, _)) => Change::AddAndSetLengths(update, all_values(&lengths[part])),
+                None => Change::Add(update),
+            }
+        })?;
+        // A bias is a matrix of one row.
+        let Some(bias) = self.unread.remove("lora_B.bias") else {
+            return Ok(());
+        };
+        let one = Tensor::from_values("one", &[1, 1], &[1.0], bias.file.clone());
+        self.push(bias, "bias", false, |_, right| {
+            Change::Add(LowRank {
+                left: one.clone(),
+                right,
+                scale,
+            })
+        })
+    }
+
+    /// Names, splits and reorders `tensor` as the module's own `weight` or `bias`.
+    fn convert(&self, tensor: Tensor, suffix: &str) -> Result<(Vec<Tensor>, Option<usize>)> {
+        names::convert(
+            self.hyperparameters,
+            Tensor {
+                name: format!("{}.{suffix}", self.path),
+                ..tensor
+            },
+        )
+    }
+
+    /// Adds an edit for each GGUF tensor that the module becomes. `change` gets its number, and its part of `tensor`.
+    fn push(
+        &mut self,
+        tensor: Tensor,
+        suffix: &str,
+        keeps_tie: bool,
+        change: impl Fn(usize, Tensor) -> Change,
+    ) -> Result<()> {
+        let (parts, expert) = self.convert(tensor, suffix)?;
+        for (index, part) in parts.into_iter().enumerate() {
+            self.edits.push(Edit {
+                name: part.name.clone(),
+                expert,
+                change: change(index, part),
+                keeps_tie,
+            });
+        }
+        Ok(())
+    }
+}
+
+fn all_values(tensor: &Tensor) -> Vec<f32> {
+    tensor.values(0..tensor.row_count())
+}

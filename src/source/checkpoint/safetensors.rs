@@ -1,0 +1,45 @@
+//! One safetensors file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use crate::common::text;
+use crate::gguf::TensorType;
+use crate::source::Tensor;
+use crate::sys::bytes::Bytes;
+
+/// Stands for any type that no text model's weights have. It is a fault only if the tensor is used.
+pub(super) const UNUSABLE: TensorType = TensorType::from_id(u32::MAX);
+
+pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, String> {
+    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|error| match error {
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            "the file is cut short, or its length differs from what its header says; download it again".into()
+        }
+        SafeTensorError::HeaderTooLarge | SafeTensorError::HeaderTooSmall => {
+            format!("not a safetensors file: {}", text::describe_start(bytes))
+        }
+        other => format!("damaged safetensors header: {other}"),
+    })?;
+    let data = bytes.slice(8 + header_len..bytes.len());
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let ty = match info.dtype {
+            Dtype::F32 => TensorType::F32,
+            Dtype::F16 => TensorType::F16,
+            Dtype::BF16 => TensorType::BF16,
+            Dtype::F8_E4M3 => TensorType::F8_E4M3,
+            _ => UNUSABLE,
+        };
+        let shape = Vec::from_iter(info.shape.iter().rev().copied());
+        Tensor::new(
+            &name,
+            &shape,
+            ty,
+            data.slice(info.data_offsets.0..info.data_offsets.1),
+            file.clone(),
+        )
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,298 @@
+//! From a name to a [`Source`]: finds its files, merges adapters into it, and fetches what is missing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use super::adapter::{self, Adapter};
+use super::checkpoint::{self, vocabulary};
+use super::folder::Folder;
+use super::hub::{self, Hub};
+use super::{Source, Tensor, shards};
+use crate::arch::{Config, Hyperparameters};
+use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::Progress;
+use crate::common::setting::Setting;
+use crate::common::text;
+use crate::gguf::Metadata;
+use crate::sys::bytes::Bytes;
+
+/// An adapter's base may be another adapter, but not for ever.
+const MAX_BASES: usize = 8;
+
+/// What a job will read of a model that is not in the cache yet.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Needs {
+    #[default]
+    Weights,
+    /// Its adapter's weights, but only the headers of the base.
+    Adapter,
+    Headers,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub needs: Needs,
+    /// Each with the factor on its changes.
+    pub adapters: Vec<(PathBuf, f32)>,
+    /// Takes the place of the base that an adapter's folder names.
+    pub base_model: Option<PathBuf>,
+    /// For a checkpoint whose own is not recognised.
+    pub pre_tokenizer: Option<&'static str>,
+    /// Leaves out added tokens that have no row in the embedding.
+    pub drops_extra_tokens: bool,
+}
+
+enum Place<'a> {
+    Folder(Folder<'a>),
+    /// A GGUF, which lies in the folder if it is from the Hub.
+    File(PathBuf, Option<Folder<'a>>),
+}
+
+/// A model whose adapters and vocabulary are still to come.
+struct Draft<'a> {
+    source: Source,
+    /// Of a checkpoint.
+    files: Option<(Folder<'a>, Config)>,
+    adapters: Vec<Adapter<'a>>,
+}
+
+/// Holds notes back, since a model may be opened a second time once its weights are there.
+#[derive(Default)]
+struct HeldNotes(Mutex<Vec<String>>);
+
+impl Progress for HeldNotes {
+    fn note(&self, message: &str) {
+        self.0
+            .lock()
+            .into_iter()
+            .for_each(|mut notes| notes.push(message.into()));
+    }
+}
+
+/// All that can be wrong with a model's settings, vocabulary and headers is found before any weight is fetched.
+pub(super) fn open(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Source> {
+    let hub = Hub::new(progress);
+    let held = HeldNotes::default();
+    let mut source = Opener {
+        options,
+        hub: &hub,
+        progress: &held,
+    }
+    .open(path);
+    if source.is_ok() && options.needs == Needs::Weights && hub.complete(None)? {
+        return Opener {
+            options,
+            hub: &hub,
+            progress,
+        }
+        .open(path);
+    }
+    held.0
+        .into_inner()
+        .unwrap_or_default()
+        .iter()
+        .for_each(|note| progress.note(note));
+    if let Ok(source) = &mut source {
+        source.has_weights = !hub.has_previews();
+    }
+    source
+}
+
+struct Opener<'a> {
+    options: &'a Options,
+    hub: &'a Hub<'a>,
+    progress: &'a dyn Progress,
+}
+
+impl<'a> Opener<'a> {
+    fn locate(&self, path: &Path) -> Result<Place<'a>> {
+        if path.is_dir() {
+            return Ok(Place::Folder(Folder::new(path.into(), path, None, self.progress)));
+        }
+        let Some(name) = hub::Name::in_path(path) else {
+            let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
+            if is_weights && path.is_file() {
+                return Err(Error::file(
+                    path,
+                    "not a GGUF file; for a checkpoint or an adapter, give the folder that holds it",
+                ));
+            }
+            return Ok(Place::File(path.into(), None));
+        };
+        let folder = self.hub.folder(&name, path)?;
+        Ok(match name.file_in(&folder)? {
+            Some(file) => Place::File(folder.path(&file), Some(folder)),
+            None => Place::Folder(folder),
+        })
+    }
+
+    fn gguf(path: &Path, folder: Option<&Folder>, given: &Path) -> Result<Source> {
+        let map = |file: &Path| match folder {
+            Some(folder) => folder.map(&file.strip_prefix(&folder.root).unwrap_or(file).to_string_lossy()),
+            None => Bytes::map(file),
+        };
+        Ok(Source {
+            path: given.into(),
+            ..shards::open_by(path, &map)?
+        })
+    }
+
+    fn adapter(&self, path: &Path) -> Result<Adapter<'a>> {
+        let read = || match self.locate(path)? {
+            Place::Folder(folder) => Adapter::from_folder(folder, Vec::new()),
+            Place::File(file, folder) => Adapter::from_gguf(Self::gguf(&file, folder.as_ref(), path)?),
+        };
+        let adapter = read()?;
+        let own_name = hub::Name::in_path(path).filter(|_| self.options.needs == Needs::Adapter);
+        if own_name.is_some() && self.hub.complete(own_name.as_ref())? {
+            read()
+        } else {
+            Ok(adapter)
+        }
+    }
+
+    /// `base_model` is the caller's choice of a base, which counts only for the model that the caller named.
+    fn draft(&self, path: &Path, base_model: Option<&Path>, depth: usize) -> Result<Draft<'a>> {
+        let folder = match self.locate(path)? {
+            Place::Folder(folder) => folder,
+            Place::File(file, folder) => {
+                let source = Self::gguf(&file, folder.as_ref(), path)?;
+                if let Some(base) = base_model.filter(|_| adapter::is_adapter(&source.metadata)) {
+                    let mut draft = self.draft(base, None, depth + 1)?;
+                    draft.adapters.push(self.adapter(path)?);
+                    return Ok(draft);
+                }
+                return Ok(Draft {
+                    source,
+                    files: None,
+                    adapters: Vec::new(),
+                });
+            }
+        };
+        if folder.has(adapter::CONFIG) && (base_model.is_some() || !checkpoint::is_whole(&folder)) {
+            let adapter = self.adapter(path)?;
+            let base = base_model.map_or_else(|| adapter.base(), |base| Ok(base.into()))?;
+            if depth == MAX_BASES {
+                return Err(Error::file(
+                    path,
+                    format!(
+                        "its chain of base models has no end; name one with {}",
+                        Setting::BaseModel
+                    ),
+                ));
+            }
+            let mut draft =
+                self.draft(&base, None, depth + 1)
+                    .map_err(|error| match base_model.is_none() && !base.exists() {
+                        true => Error::file(path, format!("its base, {error}; {} names another", Setting::BaseModel)),
+                        false => error,
+                    })?;
+            draft
+                .source
+                .metadata
+                .replace("general.name", checkpoint::name_from_path(path));
+            draft.adapters.push(adapter);
+            return Ok(draft);
+        }
+        let (source, config, unmerged) = checkpoint::read(&folder, self.progress)?;
+        let mut adapters = Vec::new();
+        if folder.has(adapter::CONFIG) || !unmerged.is_empty() {
+            let Place::Folder(again) = self.locate(path)? else {
+                unreachable!("it was a folder just now")
+            };
+            adapters.push(Adapter::from_folder(again, unmerged)?);
+        }
+        Ok(Draft {
+            source,
+            files: Some((folder, config)),
+            adapters,
+        })
+    }
+
+    fn open(&self, path: &Path) -> Result<Source> {
+        let Draft {
+            mut source,
+            files,
+            mut adapters,
+        } = self.draft(path, self.options.base_model.as_deref(), 0)?;
+        if self.options.base_model.is_some() && adapters.is_empty() {
+            return Err(Error::file(
+                path,
+                format!("it is not an adapter, so {} does not apply", Setting::BaseModel),
+            ));
+        }
+        for (path, strength) in &self.options.adapters {
+            adapters.push(Adapter {
+                strength: *strength,
+                ..self.adapter(path)?
+            });
+        }
+        if files.is_none() && adapters.is_empty() {
+            return Ok(source);
+        }
+        if adapter::is_adapter(&source.metadata) {
+            return Err(Error::file(
+                path,
+                format!(
+                    "it is an adapter; name the model that it is for with {}",
+                    Setting::BaseModel
+                ),
+            ));
+        }
+
+        let rows_before = embedding_rows(&source.tensors).in_file(&source.path)?;
+        for adapter in &adapters {
+            adapter.apply(&mut source)?;
+            if self.options.needs != Needs::Adapter {
+                self.progress.note(&format!(
+                    "merging the adapter {} into {}",
+                    adapter.path.display(),
+                    source.path.display()
+                ));
+            }
+        }
+        let rows = embedding_rows(&source.tensors).in_file(&source.path)?;
+
+        // A trainer saves the tokenizer that it used beside the adapter. A GGUF keeps its own, unless it has to grow.
+        let mut folders = Vec::from_iter(adapters.iter().rev().filter_map(|adapter| adapter.folder.as_ref()));
+        folders.extend(files.as_ref().map(|(folder, _)| folder));
+        if files.is_some() || rows != rows_before {
+            let config = files
+                .as_ref()
+                .map_or_else(Config::default, |(_, config)| config.clone());
+            let files = vocabulary::Files {
+                folders: &folders,
+                config: &config,
+            };
+            vocabulary::write(&files, rows, self.options, &mut source.metadata, self.progress)?;
+        }
+        check_tensors(&source.metadata, &source.tensors).in_file(path)?;
+
+        let used = folders.iter().flat_map(|folder| folder.used());
+        for (file, bytes) in used.chain(adapters.iter().flat_map(|adapter| adapter.files.clone())) {
+            if !source.files.contains(&file) {
+                source.files.push(file);
+                source.file_bytes += bytes;
+            }
+        }
+        Ok(Source {
+            path: path.into(),
+            ..source
+        })
+    }
+}
+
+fn embedding_rows(tensors: &[Tensor]) -> Result<usize, String> {
+    let embedding = tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
+    embedding
+        .map(Tensor::row_count)
+        .ok_or_else(|| "the token embedding is missing".into())
+}
+
+fn check_tensors(metadata: &Metadata, tensors: &[Tensor]) -> Result<(), String> {
+    let shapes = tensors.iter().map(|tensor| (&*tensor.name, &*tensor.shape));
+    match &Hyperparameters::read(metadata)?.tensor_faults(shapes)[..] {
+        [] => Ok(()),
+        faults => Err(text::some_of(faults)),
+    }
+}
