@@ -39,7 +39,7 @@ test-install: programs
 # Needs a nightly toolchain and cargo-fuzz. PARTS picks some of the targets.
 FUZZ_SECONDS ?= 600
 fuzz: programs
-	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model)
+	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model archive)
 
 lint-arm:
 	tools/arm.sh max clippy --release --locked --all-targets -- --deny warnings

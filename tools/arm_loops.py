@@ -74,7 +74,8 @@ def main() -> None:
     cells: dict[str, dict[tuple[bool, int], str]] = defaultdict(dict)
     tiles = []
     for name, code in functions(sys.argv[1]):
-        if found := re.search(r"::with_\w+::<.*kernel<.*formats::\w+::(.+?), [\w:\[\]]*Neon<(\d).*, (true|false)", name):
+        pattern = r"::with_\w+::<.*kernel<.*formats::\w+::(.+?), [\w:\[\]]*Neon<(\d).*, (true|false)"
+        if found := re.search(pattern, name):
             weights = MULTIPLICATIONS[int(found[2])]
             cell = describe(inner_loops(code, weights), weights)
             cells[type_name(found[1])][found[3] == "true", int(found[2])] = cell

@@ -137,7 +137,7 @@ def perplexity(scratch: Path) -> None:
 
 
 def tokens(scratch: Path) -> None:
-    """llama.cpp's ids for a mixed text, under each pre-tokenizer and scheme. The pre-tokenizers share one vocabulary."""
+    """llama.cpp's ids for a mixed text, under each scheme and pre-tokenizer. The latter share one vocabulary."""
     text = vocabularies.mixed_text(700, 3)
     entries: dict[str, Any] = {"text": text}
     for scheme in [*vocabularies.PRE_TOKENIZERS, "llama", "gemma4"]:
@@ -164,9 +164,13 @@ def smollm2(scratch: Path) -> None:
     )
 
 
+def fine_tunes(_scratch: Path) -> None:
+    run(PEERS / "torch/bin/python", ROOT / "tools/fine_tunes.py")
+
+
 def main() -> None:
     GOLDEN.mkdir(exist_ok=True)
-    for part in (quantize, blocks, logits, perplexity, tokens, smollm2):
+    for part in (quantize, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

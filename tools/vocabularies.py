@@ -33,7 +33,7 @@ def mixed_text(fragments: int, seed: int) -> str:
 
 
 def learn_merges(symbols: list[str], count: int) -> list[tuple[str, str]]:
-    """Byte-pair merges, learned with no splitting, so that they reach across any place where a pre-tokenizer might cut."""
+    """Byte-pair merges, learned with no splitting, so that they reach across wherever a pre-tokenizer might cut."""
     merges: list[tuple[str, str]] = []
     while len(merges) < count:
         for pair, _ in Counter(pairwise(symbols)).most_common(20):

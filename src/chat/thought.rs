@@ -16,3 +16,24 @@ pub(super) fn split<'a>(prompt: &str, reply: &'a str) -> (Option<&'a str>, &'a s
     let (thought, answer) = rest.split_once(closing).unwrap_or((rest, ""));
     (Some(thought.trim_matches('\n')), answer.trim_start_matches('\n'))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_reply_that_begins_with_a_thought_has_one() {
+        for (prompt, reply, expected) in [
+            ("assistant\n", "<think>\nwhy\n</think>\n\nso", (Some("why"), "so")),
+            ("assistant\n<think>\n", "why</think>so", (Some("why"), "so")),
+            ("model\n", "<|channel>thought\nwhy<channel|>so", (Some("why"), "so")),
+            ("assistant\n", "<think>cut sh", (Some("cut sh"), "")),
+            ("<think>\n\n</think>\n\n", "so", (None, "so")),
+            (
+                "assistant\n",
+                "write <think> and </think>",
+                (None, "write <think> and </think>"),
+            ),
+        ] {
+            assert_eq!(super::split(prompt, reply), expected);
+        }
+    }
+}

@@ -33,11 +33,8 @@ fn detour(patch: &Patch, update: &LowRank, rows: &Range<usize>) -> [Linear; 2] {
     let shared = patch.shared_with(rows);
     let mut left = vec![0.0; rows.len() * rank];
     let own = shared.start - patch.rows.start..shared.end - patch.rows.start;
-    update.left.decode_rows(
-        own,
-        &mut left[(shared.start - rows.start) * rank..][..shared.len() * rank],
-    );
-    left.iter_mut().for_each(|x| *x *= update.scale * patch.strength);
+    left[(shared.start - rows.start) * rank..][..shared.len() * rank]
+        .copy_from_slice(&update.left(own, update.scale * patch.strength));
     [
         of_floats(update.right.row_len(), &update.right.values(0..rank)),
         of_floats(rank, &left),
@@ -79,7 +76,7 @@ pub(super) fn rows_of(tensor: &Tensor, rows: Range<usize>) -> Linear {
             _ => return merged(tensor, rows),
         }
     }
-    // A tensor of experts has many parts, so it is copied only if it has to be.
+
     let bytes = if tensor.is_patched() {
         tensor.unpatched().encoded_rows(rows)
     } else {

@@ -64,9 +64,9 @@ fn factors(tensor: &Tensor, products: &[(&Patch, &LowRank)], alpha: f32) -> [Ten
         };
         for (to, from) in b[expert * rows * rank..]
             .chunks_exact_mut(rank)
-            .zip(update.left.values(0..rows).chunks_exact(update.rank()))
+            .zip(update.left(0..rows, factor).chunks_exact(update.rank()))
         {
-            to[first..].iter_mut().zip(from).for_each(|(to, x)| *to = factor * x);
+            to[first..][..from.len()].copy_from_slice(from);
         }
     }
     let factor = |suffix: &str, shape: [usize; 2], values: &[f32]| {

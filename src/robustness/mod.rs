@@ -11,6 +11,7 @@ use crate::gguf::TensorType;
 use crate::inspect::{self, Contents, Digests, Findings, Statistics, Summary};
 use crate::ops::Pool;
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
+use crate::source::checkpoint::torch;
 use crate::source::{Source, shards};
 use crate::tokenizer::{Controls, Tokenizer};
 use crate::write::compatibility::Runtime;
@@ -95,4 +96,10 @@ pub fn run(bytes: &[u8]) -> bool {
 /// Reads an importance matrix of either form.
 pub fn imatrix(bytes: &[u8]) -> bool {
     Imatrix::parse(bytes.to_vec().into()).is_ok()
+}
+
+/// Reads PyTorch's archive of tensors, in either form, and every weight in it.
+pub fn archive(bytes: &[u8]) -> bool {
+    let tensors = torch::read(&bytes.to_vec().into(), &std::path::Path::new("file").into());
+    tensors.is_ok_and(|tensors| tensors.iter().all(|tensor| Findings::in_weights(tensor).is_none()))
 }

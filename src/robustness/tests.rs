@@ -98,3 +98,18 @@ fn a_damaged_imatrix_does_no_harm() {
         assert!((1..2000).contains(&refused));
     }
 }
+
+#[test]
+fn a_damaged_torch_archive_does_no_harm() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for form in ["zip", "legacy"] {
+        let bytes = std::fs::read(format!("testdata/golden/fine_tunes/{form}.bin")).unwrap();
+        assert!(archive(&bytes));
+        // The pickle is at the start, and a zip's directory at the end.
+        let places = Vec::from_iter((0..2500).chain(bytes.len() - 1500..bytes.len()));
+        let refused = (0..10_000)
+            .filter(|_| !within_memory(archive, &mutated(&bytes, &places, &mut random)))
+            .count();
+        assert!((1000..10_000).contains(&refused));
+    }
+}

@@ -35,22 +35,55 @@ pub(crate) enum Change {
 #[derive(Clone)]
 pub(crate) struct LowRank {
     /// A row for each of the matrix's, as long as the rank. PEFT's B.
-    pub left: Tensor,
+    left: Tensor,
+    /// Several products may take turns in the columns of `left`: this one's number, and how many there are.
+    turn: [usize; 2],
     /// As many rows as the rank, as long as the matrix's. PEFT's A.
     pub right: Tensor,
     pub scale: f32,
 }
 
 impl LowRank {
+    pub(super) fn new(left: Tensor, right: Tensor, scale: f32) -> Self {
+        Self {
+            left,
+            turn: [0, 1],
+            right,
+            scale,
+        }
+    }
+
+    /// One expert's product, from PEFT's two matrices for all `count` of them.
+    pub(super) fn of_expert(left: Tensor, right: &Tensor, scale: f32, [expert, count]: [usize; 2]) -> Self {
+        let rank = right.row_count() / count;
+        Self {
+            left,
+            turn: [expert, count],
+            right: right.part(expert * rank..(expert + 1) * rank),
+            scale,
+        }
+    }
+
     pub fn rank(&self) -> usize {
-        self.left.row_len()
+        self.left.row_len() / self.turn[1]
+    }
+
+    /// Rows of the left factor, times `factor`.
+    pub fn left(&self, rows: Range<usize>, factor: f32) -> Vec<f32> {
+        let [first, step] = self.turn;
+        self.left
+            .values(rows)
+            .into_iter()
+            .skip(first)
+            .step_by(step)
+            .map(|x| factor * x)
+            .collect()
     }
 
     /// Adds `factor` times these rows of the product to `values`.
     pub(super) fn add(&self, rows: Range<usize>, factor: f32, values: &mut [f32]) {
         let columns = self.right.row_len();
-        let mut left = self.left.values(rows.clone());
-        left.iter_mut().for_each(|x| *x *= self.scale * factor);
+        let left = self.left(rows.clone(), self.scale * factor);
         let right = self
             .right
             .as_floats()

@@ -168,6 +168,17 @@ impl Tensor {
         }
     }
 
+    /// Some rows as a matrix of their own.
+    pub fn part(&self, rows: Range<usize>) -> Self {
+        Self::new(
+            &self.name,
+            &[self.row_len(), rows.len()],
+            self.ty,
+            self.encoded_rows(rows),
+            self.file.clone(),
+        )
+    }
+
     /// A copy of a matrix in memory, with rows and columns exchanged.
     pub fn transposed(&self) -> Self {
         let [columns, rows] = [self.row_len(), self.row_count()];

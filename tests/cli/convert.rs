@@ -5,11 +5,6 @@ use serde_json::{Value as Json, json};
 
 use crate::support::*;
 
-fn converts_as_before(sandbox: &Sandbox) {
-    sandbox.ok("convert toy -o again.gguf");
-    assert!(sandbox.read("again.gguf") == sandbox.read("toy.gguf"));
-}
-
 /// Replaces the toy's weights by two shards and their index.
 fn shard(sandbox: &Sandbox) {
     let tensors = sandbox.stored();
@@ -31,7 +26,7 @@ fn shard(sandbox: &Sandbox) {
 fn shards_follow_the_index_and_a_bad_one_is_named() {
     let sandbox = Sandbox::llama();
     shard(&sandbox);
-    converts_as_before(&sandbox);
+    sandbox.converts_as_before();
 
     let second = "toy/model-2.safetensors";
     let whole = sandbox.read("toy/model-2.safetensors");
@@ -244,7 +239,7 @@ fn fused_and_stacked_tensors_convert_like_separate_ones() {
         );
         join(tensors, &["mlp.gate", "mlp.up"].map(named), named("mlp.up_gate"), &[]);
     });
-    converts_as_before(&sandbox);
+    sandbox.converts_as_before();
 
     let sandbox = Sandbox::with("qwen3moe", json!({}));
     let experts = |parts: &[&str]| {
@@ -268,7 +263,7 @@ fn fused_and_stacked_tensors_convert_like_separate_ones() {
             &[6],
         );
     });
-    converts_as_before(&sandbox);
+    sandbox.converts_as_before();
 }
 
 #[test]
@@ -289,7 +284,7 @@ fn a_multimodal_checkpoint_gives_its_text_model() {
             vec![0; 8],
         ));
     });
-    converts_as_before(&sandbox);
+    sandbox.converts_as_before();
 }
 
 #[test]
@@ -317,7 +312,7 @@ fn files_as_people_save_them_give_the_same_model() {
             ),
         );
     }
-    converts_as_before(&sandbox);
+    sandbox.converts_as_before();
     sandbox.write("toy/config.json", b"\xff\xfe{\0}\0");
     sandbox.refuses(1, "convert toy", &["config.json", "UTF-8"]);
 }

@@ -1,11 +1,19 @@
 //! Drives the program as a user would, on generated models, with no network and no peer.
 
+mod adapters;
 mod calibrate;
+mod chat;
 mod convert;
 mod deployment;
 mod evaluate;
+mod fine_tunes;
 mod generate;
+#[cfg(feature = "hub")]
+mod hub;
 mod inspect;
+#[cfg(feature = "hub")]
+mod mock_hub;
+mod outputs;
 mod quantize;
 mod real_model;
 mod repack;

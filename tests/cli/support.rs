@@ -91,6 +91,42 @@ impl Sandbox {
         std::fs::remove_file(self.path(name)).unwrap();
     }
 
+    /// Copies the files of a folder in `testdata/golden/fine_tunes`.
+    pub fn copy_adapter(&self, name: &str, folder: &str) {
+        std::fs::create_dir_all(self.path(folder)).unwrap();
+        for file in std::fs::read_dir(format!("testdata/golden/fine_tunes/{name}"))
+            .unwrap()
+            .flatten()
+        {
+            std::fs::copy(file.path(), self.path(folder).join(file.file_name())).unwrap();
+        }
+    }
+
+    /// On the chunks that `tools/fine_tunes.py` scores. `model` may have flags after it.
+    #[track_caller]
+    pub fn assert_perplexity(&self, model: &str, expected: &Json) {
+        self.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
+        let report = self
+            .ok(&format!("perplexity -f text.txt -c 128 --chunks 2 --json -m {model}"))
+            .json();
+        let ratio = report["perplexity"].as_f64().unwrap() / expected.as_f64().unwrap();
+        assert!((ratio - 1.0).abs() < 1e-3, "{model}: {ratio} times {expected}");
+    }
+
+    /// Of the text that `tools/fine_tunes.py` encodes.
+    pub fn ids(&self, model: &str) -> Json {
+        self.write("text.txt", "the<|im_end|>a<tool>b<think>the end");
+        self.ok(&format!("tokenize -f text.txt --ids -m {model}")).json()
+    }
+
+    /// Converts `toy` again, and expects `toy.gguf`. Returns the notes.
+    #[track_caller]
+    pub fn converts_as_before(&self) -> String {
+        let notes = self.ok("convert toy -o again.gguf").err;
+        assert!(self.read("again.gguf") == self.read("toy.gguf"));
+        notes
+    }
+
     pub fn copy_golden(&self, name: &str) {
         std::fs::copy(format!("testdata/golden/{name}"), self.path(name)).unwrap();
     }
@@ -120,7 +156,11 @@ impl Sandbox {
     }
 
     pub fn stored(&self) -> Vec<Stored> {
-        let bytes = self.read("toy/model.safetensors");
+        self.stored_in("toy/model.safetensors")
+    }
+
+    pub fn stored_in(&self, name: &str) -> Vec<Stored> {
+        let bytes = self.read(name);
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
         tensors
             .into_iter()

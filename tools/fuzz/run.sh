@@ -1,13 +1,14 @@
 #!/bin/sh
-# Fuzzes each of the given targets, starting from tiny models of several families and the importance matrices of the tests.
+# Fuzzes each of the given targets, starting from tiny models of several families and the files of the tests.
 # Usage: tools/fuzz/run.sh SECONDS TARGET...    Inputs that it finds, and any that crash, stay in target/fuzz.
 set -eu
 seconds=$1
 shift
 work=target/fuzz
-mkdir -p $work/seeds/gguf $work/seeds/imatrix
+mkdir -p $work/seeds/gguf $work/seeds/imatrix $work/seeds/archive
 ln -sfn gguf $work/seeds/model
 cp testdata/golden/*.imatrix.* $work/seeds/imatrix
+cp testdata/golden/fine_tunes/*.bin $work/seeds/archive
 
 # Usage: seed CONFIG TYPE WIDTH [SETTINGS]. The smaller a model is, the more of its mutants run in a second.
 seed() {

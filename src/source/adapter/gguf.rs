@@ -2,20 +2,7 @@
 
 use super::{EMBEDDING, Edit};
 use crate::common::error::{Error, InFile, Result};
-use crate::source::{Change, LowRank, Source, Tensor};
-
-/// The factor of one expert.
-fn matrix(tensor: &Tensor, index: usize) -> Tensor {
-    let rows = tensor.matrix_rows();
-    let bytes = tensor.encoded_rows(index * rows..(index + 1) * rows);
-    Tensor::new(
-        &tensor.name,
-        &[tensor.row_len(), rows],
-        tensor.ty,
-        bytes,
-        tensor.file.clone(),
-    )
-}
+use crate::source::{Change, LowRank, Source};
 
 pub(super) fn edits(adapter: &Source, architecture: &str) -> Result<Vec<Edit>> {
     let own = adapter.metadata.architecture().in_file(&adapter.path)?;
@@ -65,11 +52,12 @@ pub(super) fn edits(adapter: &Source, architecture: &str) -> Result<Vec<Edit>> {
         a.check_readable()?;
         let experts = b.row_count() / b.matrix_rows();
         for index in 0..if a.weight_count() > 0 { experts } else { 0 } {
-            let [a, b] = [a, b].map(|factor| matrix(factor, index));
+            let [a, b] =
+                [a, b].map(|factor| factor.part(index * factor.matrix_rows()..(index + 1) * factor.matrix_rows()));
             let scale = if alpha == 0.0 { 1.0 } else { alpha / b.row_len() as f32 };
             // The embedding's factors both have rows as long as the rank.
             let (left, right) = if name == EMBEDDING { (a, b.transposed()) } else { (b, a) };
-            let change = Change::Add(LowRank { left, right, scale });
+            let change = Change::Add(LowRank::new(left, right, scale));
             edits.push(Edit {
                 name: name.into(),
                 expert: (experts > 1).then_some(index),

@@ -12,6 +12,7 @@ use crate::source::checkpoint::{names, weights};
 use crate::source::folder::Folder;
 use crate::source::{Change, LowRank, Tensor};
 
+const EXPERTS: &str = ".experts";
 const WEIGHT_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 pub(in crate::source) struct Peft {
@@ -42,13 +43,11 @@ fn split_name(pattern: &Regex, name: &str) -> (String, String) {
             _ => (name, "weight".to_owned()),
         },
     };
-    (
-        module
-            .trim_end_matches(".base_layer")
-            .trim_end_matches(".token_adapter")
-            .to_owned(),
-        suffix,
-    )
+    // Stacked experts have a wrapper for each of their two parameters, one around the other.
+    let inner = module
+        .trim_end_matches(".base_layer")
+        .trim_end_matches(".token_adapter");
+    (if inner.ends_with(EXPERTS) { module } else { inner }.to_owned(), suffix)
 }
 
 impl Peft {
@@ -90,7 +89,7 @@ impl Peft {
         let mut edits = Vec::new();
         for (path, module) in &self.modules {
             let mut reader = ModuleReader {
-                path,
+                path: path.trim_end_matches(".base_layer"),
                 unread: module.0.clone(),
                 config: &self.config,
                 hyperparameters,
@@ -141,7 +140,11 @@ impl ModuleReader<'_> {
             })?;
         }
         if let Some((right, left)) = self.pair("lora_A", "lora_B") {
-            self.linear(left, right)?;
+            if self.path.ends_with(EXPERTS) {
+                self.experts(left, &right)
+            } else {
+                self.linear(left, right)
+            }?;
         }
         if let Some((a, b)) = self.pair("lora_embedding_A", "lora_embedding_B") {
             let scale = self
@@ -150,11 +153,7 @@ impl ModuleReader<'_> {
                 .map_err(|problem| b.fault(problem))?;
             let lengths = self.magnitudes(&b)?.map(|lengths| all_values(&lengths));
             self.push(a.transposed(), "weight", keeps_tie, |_, left| {
-                let update = LowRank {
-                    left,
-                    right: b.transposed(),
-                    scale,
-                };
+                let update = LowRank::new(left, b.transposed(), scale);
                 match lengths.clone() {
                     Some(lengths) => Change::AddAndScaleColumns(update, lengths),
                     None => Change::Add(update),
@@ -195,11 +194,7 @@ impl ModuleReader<'_> {
             .map(|lengths| self.convert(lengths, "weight"))
             .transpose()?;
         self.push(left, "weight", self.config.keeps_tie, |part, left| {
-            let update = LowRank {
-                left,
-                right: right.clone(),
-                scale,
-            };
+            let update = LowRank::new(left, right.clone(), scale);
             match &lengths {
                 Some((lengths, _)) => Change::AddAndSetLengths(update, all_values(&lengths[part])),
                 None => Change::Add(update),
@@ -211,12 +206,31 @@ impl ModuleReader<'_> {
         };
         let one = Tensor::from_values("one", &[1, 1], &[1.0], bias.file.clone());
         self.push(bias, "bias", false, |_, right| {
-            Change::Add(LowRank {
-                left: one.clone(),
-                right,
-                scale,
-            })
+            Change::Add(LowRank::new(one.clone(), right, scale))
         })
+    }
+
+    /// PEFT's `target_parameters`, on all of a layer's experts at once. Only the shapes tell which parameter it is.
+    fn experts(&mut self, left: Tensor, right: &Tensor) -> Result<()> {
+        let experts = self.hyperparameters.layers.iter().find_map(|layer| layer.experts);
+        let experts = experts.filter(|experts| left.shape.len() == 2 && left.row_len().is_multiple_of(experts.count));
+        let experts = experts.filter(|_| right.row_count() == left.row_len());
+        let experts = experts.ok_or_else(|| left.fault("it does not fit the model's experts"))?;
+        let is_down = [right.row_len(), left.row_count()] == [experts.width, self.hyperparameters.width];
+        let name = format!("{}.{}", self.path, if is_down { "down_proj" } else { "gate_up_proj" });
+        let scale = self
+            .config
+            .scale_of_experts(&name, left.row_len() / experts.count)
+            .map_err(|problem| left.fault(problem))?;
+        for part in names::convert(self.hyperparameters, Tensor { name, ..left })?.0 {
+            self.edits.extend((0..experts.count).map(|expert| Edit {
+                name: part.name.clone(),
+                expert: Some(expert),
+                change: Change::Add(LowRank::of_expert(part.clone(), right, scale, [expert, experts.count])),
+                keeps_tie: false,
+            }));
+        }
+        Ok(())
     }
 
     /// Names, splits and reorders `tensor` as the module's own `weight` or `bias`.

@@ -8,7 +8,7 @@ use crate::arch::Config;
 /// The ways to start an adapter that leave the base as it is.
 const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// Beside these, every variant of LoRA is turned on by a `use_…` or a `…_config`.
-const UNMERGEABLE: [&str; 3] = ["target_parameters", "layer_replication", "alora_invocation_tokens"];
+const UNMERGEABLE: [&str; 2] = ["layer_replication", "alora_invocation_tokens"];
 const UNDERSTOOD: [&str; 5] = [
     "use_rslora",
     "use_dora",
@@ -20,6 +20,8 @@ const UNDERSTOOD: [&str; 5] = [
 pub(in crate::source) struct PeftConfig {
     /// A path or a Hub name, and its revision.
     pub base: Option<(String, Option<String>)>,
+    /// Of the PEFT that saved it. Empty for old ones, which do not say.
+    version: Vec<u32>,
     rank: f32,
     alpha: f32,
     rank_patterns: Vec<(Regex, f32)>,
@@ -78,7 +80,9 @@ impl PeftConfig {
             .optional::<String>("base_model_name_or_path")?
             .filter(|name| !name.is_empty());
         let revision = config.optional("revision")?;
+        let version: String = config.optional("peft_version")?.unwrap_or_default();
         Ok(Self {
+            version: version.split('.').map_while(|number| number.parse().ok()).collect(),
             base: base.map(|name| (name, revision)),
             rank: config.optional("r")?.unwrap_or(8.0),
             alpha: config.optional("lora_alpha")?.unwrap_or(8.0),
@@ -97,7 +101,7 @@ impl PeftConfig {
         let own = |patterns: &[(Regex, f32)]| {
             patterns
                 .iter()
-                .find(|(pattern, _)| pattern.is_match(module))
+                .find(|(pattern, _)| pattern.is_match(module) || pattern.is_match(&format!("{module}.weight")))
                 .map(|&(_, value)| value)
         };
         let stated = own(&self.rank_patterns).unwrap_or(self.rank);
@@ -106,6 +110,14 @@ impl PeftConfig {
         }
         let alpha = own(&self.alpha_patterns).unwrap_or(self.alpha);
         Ok(alpha / if self.is_rank_stabilised { stated.sqrt() } else { stated })
+    }
+
+    /// Earlier versions took the experts' rows for their columns, or not, depending on the version of transformers.
+    pub fn scale_of_experts(&self, parameter: &str, rank: usize) -> Result<f32, String> {
+        if self.version[..] < [0, 19, 1][..] {
+            return Err("target_parameters from a peft_version before 0.19.1 is ambiguous; merge it with that PEFT, and give the result".into());
+        }
+        self.scale(parameter, rank)
     }
 
     /// Whether PEFT trained a copy of the module, which is then no longer tied to another.

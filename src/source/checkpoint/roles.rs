@@ -96,11 +96,10 @@ fn write_framing(
 ) {
     let version = config.optional::<String>("transformers_version").ok().flatten();
     let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-    let class = settings["tokenizer_class"].as_str().unwrap_or_default();
-    let rebuilds = major < Some(5)
-        && ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer"]
-            .iter()
-            .any(|own| class.starts_with(own));
+    // Without a class, transformers takes the family's.
+    let family = config.family().map_or("", |family| family.name);
+    let class = settings["tokenizer_class"].as_str().unwrap_or(family).to_lowercase();
+    let rebuilds = major < Some(5) && ["llama", "codellama", "gemma"].iter().any(|own| class.starts_with(own));
     for (key, by_processor) in [
         ("add_bos_token", framing.map(|both| both.0)),
         ("add_eos_token", framing.map(|both| both.1)),

@@ -1,0 +1,286 @@
+"""Rewrite testdata/golden/fine_tunes from transformers and PEFT. Needs the torch peer's Python.
+
+Each case is a toy, what a trainer changed or saved beside it, and what those libraries make of the result.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from common import BUILT_IN_TEXT, GGMILL, ROOT, run, toy
+
+FOLDER = ROOT / "testdata/golden/fine_tunes"
+# Narrow, to keep the saved files small.
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 288}
+TINY = {**NARROW, "vocab_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True}
+CONTEXT = 128
+CHUNKS = 2
+TEXT = "the<|im_end|>a<tool>b<think>the end"
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+ENDS = ["embed_tokens", "lm_head"]
+TIED = {"tie_word_embeddings": True}
+# A toy, its settings, and PEFT's.
+ADAPTERS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "lora": ("llama", {}, {"target_modules": "all-linear"}),
+    "ranks": (
+        "qwen3",
+        {},
+        {
+            "use_rslora": True,
+            "rank_pattern": {"k_proj": 3, "layers.1.self_attn.q_proj": 1},
+            "alpha_pattern": {"v_proj": 1},
+        },
+    ),
+    "dora": ("llama", {}, {"use_dora": True, "target_modules": [*ATTENTION, "down_proj"]}),
+    "biases": ("qwen2", {}, {"bias": "all", "lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+    "ends": ("llama", {}, {"target_modules": ENDS}),
+    "dora-ends": ("llama", {}, {"target_modules": ENDS, "use_dora": True}),
+    "tied-ends": ("llama", TIED, {"target_modules": ENDS}),
+    "tied-head": ("llama", TIED, {"modules_to_save": ["lm_head", "input_layernorm"], "target_modules": ["q_proj"]}),
+    "tokens": ("llama", TIED, {"trainable_token_indices": [261, 71], "target_modules": ["q_proj"]}),
+    "grown": ("llama", {**TIED, "vocab_size": 284}, {"target_modules": ["q_proj"]}),
+    "gemma4": ("gemma4", {"head_dim": 16, "vocab_size": 320}, {"target_modules": [*ATTENTION, "per_layer_projection"]}),
+    # Every token takes all experts, so that rounding cannot change which.
+    "experts": ("qwen3moe", {"moe_intermediate_size": 16, "num_experts_per_tok": 6}, {"target_modules": "all-linear"}),
+}
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+# A toy, and what changes in its config.json. None removes a key.
+CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "yarn": ("qwen3", {"rope_scaling": YARN}),
+    "attention_factor": ("qwen3", {"rope_scaling": {**YARN, "attention_factor": 1.0}}),
+    "mscale": ("llama", {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "betas": ("llama", {"rope_scaling": {**YARN, "beta_fast": 8, "beta_slow": 4}}),
+    "truncate": ("llama", {"rope_scaling": {**YARN, "truncate": False}}),
+    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    "rope_parameters": (
+        "llama",
+        {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ),
+    **{
+        f"{family} defaults": (family, {"rope_theta": None, "rms_norm_eps": None})
+        for family in ["llama", "mixtral", "qwen2", "qwen3", "qwen3moe", "ernie4_5", "ernie4_5-moe"]
+    },
+}
+
+MESSAGES = [{"role": "user", "content": "hi"}]
+TEMPLATES = [
+    "{{ tools is none }} {{ documents is none }} {{ pad_token }} {{ eos_token }} {{ mask_token is defined }}",
+    "{{ {'b': [1, 2.0, 1e-05, 1e16, none], 'a': {}} | tojson(sort_keys=true, separators=(',', ':')) }}",
+    "{{ {'b': ['é🙂', []], 'a': true} | tojson(indent='\t', ensure_ascii=true) }}",
+    "{{ {'b': '<é>', 'a': [1, 2]} | tojson }} {{ [1, {'a': 2}] | tojson(indent=0) }}",
+]
+
+
+def load(folder: Path) -> transformers.PreTrainedModel:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def perplexity(model: torch.nn.Module, folder: Path) -> float:
+    """As llama-perplexity scores: the second half of each chunk. Token ids have cases of their own."""
+    ids = json.loads(run(GGMILL, "tokenize", "-m", folder, "-f", BUILT_IN_TEXT, "--ids").splitlines()[0])
+    leading = json.loads(run(GGMILL, "tokenize", "-m", folder, "-p", "", "--ids").splitlines()[0])
+    chunks = torch.tensor(ids[: CHUNKS * CONTEXT]).view(CHUNKS, CONTEXT)
+    chunks[:, : len(leading)] = torch.tensor(leading)
+    half = CONTEXT // 2
+    with torch.no_grad():
+        logits = model.eval()(chunks).logits[:, half:-1]
+    return round(float(torch.nn.functional.cross_entropy(logits.transpose(1, 2), chunks[:, half + 1 :]).exp()), 3)
+
+
+def change(folder: Path, changes: dict[str, Any]) -> None:
+    """By file: None removes it, a text replaces it, and members replace or remove its own."""
+    for name, new in changes.items():
+        path = folder / name
+        if new is None:
+            path.unlink()
+        elif isinstance(new, str):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(new)
+        else:
+            members = {**json.loads(path.read_text()), **new}
+            path.write_text(json.dumps({key: value for key, value in members.items() if value is not None}))
+
+
+def adapters(scratch: Path) -> dict[str, Any]:
+    cases = {}
+    for name, (config, own_settings, lora) in ADAPTERS.items():
+        torch.manual_seed(0)
+        settings = {**NARROW, **own_settings}
+        base = toy(scratch / name, config, settings)
+        model = load(base)
+        before = perplexity(model, base)
+        if name == "grown":
+            model.resize_token_embeddings(286, mean_resizing=False)
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(**{"r": 2, "lora_alpha": 3, "target_modules": ATTENTION, **lora})
+        )
+        for weights in (weights for weights in model.parameters() if weights.requires_grad):
+            weights.data += 0.15 * torch.randn_like(weights)
+        model.save_pretrained(FOLDER / name, safe_serialization=name != "ranks", save_embedding_layers=name == "grown")
+        (FOLDER / name / "README.md").unlink()
+        change(FOLDER / name, {"adapter_config.json": {"base_model_name_or_path": "toy"}})
+        if name == "grown":
+            tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+            tokenizer.add_special_tokens({"pad_token": "<think>", "eos_token": "<tool>"})
+            tokenizer.save_pretrained(FOLDER / name)
+        cases[name] = {"config": config, "settings": settings, "base": before, "perplexity": perplexity(model, base)}
+        if name == "grown":
+            cases[name]["ids"] = tokenizer.encode(TEXT)
+        if name == "lora":
+            for layer in model.modules():
+                if isinstance(layer, peft.tuners.lora.LoraLayer):
+                    layer.scale_layer(0.5)
+            cases[name]["at_half_scale"] = perplexity(model, base)
+    return cases
+
+
+def configs(scratch: Path) -> dict[str, Any]:
+    cases = {}
+    for name, (config, members) in CONFIGS.items():
+        folder = toy(scratch / name, config, {})
+        change(folder, {"config.json": members})
+        cases[name] = {
+            "config": config,
+            "changes": {"config.json": members},
+            "perplexity": perplexity(load(folder), folder),
+        }
+    return cases
+
+
+def added(text: str, number: int, special: bool) -> dict[str, Any]:
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": number, "content": text, "special": special, **flags}
+
+
+def tokenizer_changes(scratch: Path) -> dict[str, tuple[str, dict[str, Any]]]:
+    """A toy, and what changes in its files."""
+    by_bytes = json.loads((toy(scratch / "bytes", "llama", {}) / "tokenizer.json").read_text())
+    # It has the same tokens as the tokenizer.model of the ERNIE toy.
+    by_pieces = json.loads((toy(scratch / "pieces", "gemma4", {}) / "tokenizer.json").read_text())
+    first = len(by_pieces["model"]["vocab"])
+    new = [added("<tool>", first, True), added("<think>", first + 1, False)]
+    decoder = {str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in new}
+    pieces = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": False,
+        "eos_token": "<tool>",
+    }
+    bytes_only = {
+        "tokenizer.json": None,
+        "vocab.json": json.dumps(by_bytes["model"]["vocab"], ensure_ascii=False),
+        "merges.txt": "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in by_bytes["model"]["merges"]),
+    }
+    frame = [{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    processor = {
+        "type": "TemplateProcessing",
+        "single": frame,
+        "pair": frame,
+        "special_tokens": {"<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}},
+    }
+    return {
+        "only in tokenizer.json, beside tokenizer.model": (
+            "ernie4_5",
+            {
+                "tokenizer.json": json.dumps(
+                    {**by_pieces, "added_tokens": by_pieces["added_tokens"] + new}, ensure_ascii=False
+                ),
+                "tokenizer_config.json": pieces,
+            },
+        ),
+        "only in added_tokens.json": (
+            "ernie4_5",
+            {
+                "added_tokens.json": json.dumps({token["content"]: token["id"] for token in new}),
+                "tokenizer_config.json": pieces,
+            },
+        ),
+        "only in tokenizer_config.json": (
+            "ernie4_5",
+            {"tokenizer_config.json": {**pieces, "added_tokens_decoder": decoder}},
+        ),
+        "only named by a role": ("llama", {"tokenizer_config.json": {"pad_token": "<think>", "eos_token": "<tool>"}}),
+        "only in special_tokens_map.json": ("llama", {"special_tokens_map.json": json.dumps({"eos_token": "<tool>"})}),
+        "listed after a gap": (
+            "llama",
+            {"tokenizer.json": {"added_tokens": [*by_bytes["added_tokens"], added("<tool>", 300, True)]}},
+        ),
+        "vocab.json of GPT-2": ("llama", {**bytes_only, "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}}),
+        "vocab.json of Qwen": (
+            "qwen2",
+            {
+                **bytes_only,
+                "added_tokens.json": '{"<tool>": 284}',
+                "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer"},
+            },
+        ),
+        "BOS from the post-processor": (
+            "llama",
+            {"tokenizer.json": {"post_processor": processor}, "config.json": {"transformers_version": "5.0.0"}},
+        ),
+        "no limit to the length": (
+            "llama",
+            {"tokenizer_config.json": '{"model_max_length": Infinity, "eos_token": "<|im_end|>"}'},
+        ),
+    }
+
+
+def tokenizers(scratch: Path) -> dict[str, Any]:
+    cases = {}
+    for name, (config, changes) in tokenizer_changes(scratch).items():
+        folder = toy(scratch / name, config, {})
+        change(folder, changes)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        cases[name] = {
+            "config": config,
+            "changes": changes,
+            "ids": tokenizer.encode(TEXT),
+            "eos": tokenizer.eos_token_id,
+        }
+    return cases
+
+
+def templates(scratch: Path) -> dict[str, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        toy(scratch / "chat", "llama", {}), pad_token="<|endoftext|>"
+    )
+    return {
+        source: tokenizer.apply_chat_template(MESSAGES, chat_template=source, tokenize=False) for source in TEMPLATES
+    }
+
+
+def archives(scratch: Path) -> dict[str, Any]:
+    """One toy as torch.save writes it: tied, with views into one storage, and a matrix that lies column by column."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        toy(scratch / "tiny", "llama", TINY), dtype=torch.bfloat16
+    )
+    weights = model.state_dict()
+    gate, up, down = (f"model.layers.0.mlp.{part}_proj.weight" for part in ["gate", "up", "down"])
+    weights[gate], weights[up] = torch.cat([weights[gate], weights[up]]).chunk(2)
+    weights[down] = weights[down].T.contiguous().T
+    torch.save(weights, FOLDER / "zip.bin")
+    torch.save(weights, FOLDER / "legacy.bin", _use_new_zipfile_serialization=False)
+    return {"settings": TINY}
+
+
+def main() -> None:
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
+    for part in (adapters, configs, tokenizers, templates, archives):
+        with tempfile.TemporaryDirectory() as scratch:
+            lines = [
+                f"{json.dumps(name)}: {json.dumps(case, ensure_ascii=False)}"
+                for name, case in part(Path(scratch)).items()
+            ]
+        (FOLDER / f"{part.__name__}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
