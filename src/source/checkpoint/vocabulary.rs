@@ -99,7 +99,7 @@ pub(in crate::source) fn write(
         _ => {
             let prefixes_space = settings["add_prefix_space"]
                 .as_bool()
-                                .or(json.as_ref().map(TokenizerJson::prefixes_space))
+                .or(json.as_ref().map(TokenizerJson::prefixes_space))
                 .or(pieces.as_ref().map(SentencePiece::prefixes_space));
             write_by_score(table, prefixes_space.unwrap_or(true), metadata);
         }
