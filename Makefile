@@ -21,9 +21,13 @@ ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
 # Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
 ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack:: hard_to_round
 
+# Only the kernels differ by CPU, so the rest is optimized just enough for emulation.
+ARM_BUILD = --release --locked --config profile.release.opt-level=0 \
+	--config profile.release.package.ggmill.opt-level=1 --config profile.release.package.ggmill-kernels.opt-level=3
+
 test-arm:
 	set -e; for pair in $(ARM_CPUS); do \
-		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test --release --locked --lib --test cli -- $(ARM_TESTS); \
+		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(ARM_BUILD) --lib --test cli -- $(ARM_TESTS); \
 	done
 
 # Instructions for each multiply-add in the ARM kernels, from their disassembly.
@@ -41,8 +45,9 @@ FUZZ_SECONDS ?= 600
 fuzz: programs
 	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model archive)
 
+# No other crate has code of its own for ARM.
 lint-arm:
-	tools/arm.sh max clippy --release --locked --all-targets -- --deny warnings
+	tools/arm.sh max clippy --release --locked --package ggmill-kernels --all-targets -- --deny warnings
 
 lint:
 	$(CARGO) fmt --all --check

@@ -59,6 +59,12 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "mscale": ("llama", {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}}),
     "betas": ("llama", {"rope_scaling": {**YARN, "beta_fast": 8, "beta_slow": 4}}),
     "truncate": ("llama", {"rope_scaling": {**YARN, "truncate": False}}),
+    "outer context": ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
+    "llama3 without its context": (
+        "llama",
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    "empty rope_scaling": ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
     "rope_parameters": (
         "llama",

@@ -14,9 +14,9 @@ tar -xf target/package/ggmill-kernels-*.crate -C "$scratch/kernels" --strip-comp
 cp Cargo.lock "$scratch/ggmill"
 target/release/examples/toy testdata/configs/llama.json "$scratch/toy"
 cd "$scratch"
-# Sharing the build folder spares building the dependencies again.
+# Sharing the build folder spares building the dependencies again, and a toy needs little optimizing.
 cargo install --locked --no-default-features --path ggmill --root . --target-dir "$root/target" \
-    --config "patch.crates-io.ggmill-kernels.path='$scratch/kernels'"
+    --config profile.release.package.ggmill.opt-level=0 --config "patch.crates-io.ggmill-kernels.path='$scratch/kernels'"
 
 bin/ggmill quantize --validate --max-kld 0.5 toy toy.gguf Q4_0
 HF_HUB_OFFLINE=0 HF_HUB_CACHE=hub bin/ggmill inspect owner/model 2>&1 | grep 'built without network code'

@@ -54,11 +54,21 @@ impl Config {
         }
     }
 
+    /// transformers goes by `model_type`, and llama.cpp by `architectures`.
     pub fn family(&self) -> Result<&'static Family, String> {
         let classes: Vec<String> = self.optional("architectures")?.unwrap_or_default();
-        match classes.first().filter(|class| *class != "PeftModelForCausalLM") {
-            Some(class) => Family::of_class(class),
-            None => Family::of_model_type(&self.required::<String>("model_type")?),
+        let by_type = self
+            .required::<String>("model_type")
+            .and_then(|model_type| Family::of_model_type(&model_type));
+        let Some(class) = classes.first().filter(|class| *class != "PeftModelForCausalLM") else {
+            return by_type;
+        };
+        match (Family::of_class(class)?, by_type) {
+            (by_class, Ok(by_type)) if by_class.name != by_type.name => Err(format!(
+                "architectures names a {} model, but model_type a {} one; correct one of them",
+                by_class.name, by_type.name
+            )),
+            (by_class, _) => Ok(by_class),
         }
     }
 
@@ -74,6 +84,10 @@ impl Config {
             self.0.entry(key).or_insert(value);
         }
         Ok(self)
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: Json) {
+        self.0.insert(key.into(), value);
     }
 
     pub(super) fn fill_gap(&mut self, key: &str, value: Json) {
@@ -118,6 +132,12 @@ impl Config {
         keys.set("attention.key_length", self.head_dim()?);
         keys.set("attention.value_length", self.head_dim()?);
         self.insist("is_causal", true)?;
+        let is_unknown = |model_type: &String| {
+            model_type != family.name && !family.defaults.is_empty() && Family::of_model_type(model_type).is_err()
+        };
+        keys.notes.extend(self.optional("model_type")?.filter(is_unknown).map(|model_type| {
+            format!("it is converted as {}, as architectures says; if model_type {model_type:.40} is another kind of model, the file is wrong", family.name)
+        }));
         if family.activation == Activation::Silu && self.optional::<String>("hidden_act")?.as_deref() != Some("swish") {
             self.insist("hidden_act", "silu")?;
         }

@@ -12,6 +12,8 @@ pub(super) const LLAMA: Family = Family {
         "MistralForCausalLM",
         "MixtralForCausalLM",
         "LlamaModel",
+        "MistralModel",
+        "MixtralModel",
     ],
     defaults: &[
         (
@@ -71,19 +73,23 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     }
     let rope = config.rope("full_attention")?;
     if rope.rope_type()? == "llama3" {
-        keys.rope_divisors = Some(llama3_divisors(&rope, head_dim)?);
+        keys.rope_divisors = Some(llama3_divisors(
+            &rope,
+            head_dim,
+            config.required("max_position_embeddings")?,
+        )?);
     }
     Ok(())
 }
 
 /// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-fn llama3_divisors(rope: &Config, head_dim: u32) -> Result<Vec<f32>, String> {
+fn llama3_divisors(rope: &Config, head_dim: u32, context: f32) -> Result<Vec<f32>, String> {
     let setting = |key, default: f32| rope.optional(key).map(|value| value.unwrap_or(default));
     let base = setting("rope_theta", 1e4)?;
     let factor = setting("factor", 8.0)?;
     let low = setting("low_freq_factor", 1.0)?;
     let high = setting("high_freq_factor", 4.0)?;
-    let context = setting("original_max_position_embeddings", 8192.0)?;
+    let context = setting("original_max_position_embeddings", context)?;
     let divisor = |pair: u32| match context / (TAU * base.powf((2 * pair) as f32 / head_dim as f32)) {
         turns if turns > high => 1.0,
         turns if turns < low => factor,

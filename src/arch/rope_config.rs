@@ -8,11 +8,20 @@ impl Config {
     /// The RoPE settings of one kind of layer: `full_attention` or `sliding_attention`.
     pub fn rope(&self, kind: &str) -> Result<Self, String> {
         // As in transformers, the older name wins: people add it to a config by hand to lengthen the context.
-        let mut rope: Self = self.any_of(&["rope_scaling", "rope_parameters"])?.unwrap_or_default();
+        let older = self.child("rope_scaling")?;
+        let mut rope = if older.entries().next().is_some() {
+            older
+        } else {
+            self.child("rope_parameters")?
+        };
         if rope.optional::<Json>("full_attention")?.is_some() {
             return rope.child(kind);
         }
         let newer = self.child("rope_parameters")?;
+        // For this one, transformers prefers the outer value.
+        if let Some(context) = self.optional("original_max_position_embeddings")? {
+            rope.set("original_max_position_embeddings", context);
+        }
         for key in [
             "rope_theta",
             "partial_rotary_factor",
@@ -53,8 +62,10 @@ impl Config {
         }
         match kind.as_str() {
             _ if keys.rope_divisors.is_some() => {}
-            // Dynamic scaling changes nothing within the context that the model was trained for.
-            "default" | "dynamic" => {}
+                        "default" => {}
+            "dynamic" => keys.notes.push(
+                "GGUF cannot express dynamic RoPE scaling; the model is the same up to max_position_embeddings, but not beyond".into(),
+            ),
             "linear" => {
                 keys.set("rope.scaling.factor", rope.required::<f32>("factor")?);
                 keys.set("rope.scaling.type", kind);

@@ -4,21 +4,32 @@ use std::path::PathBuf;
 
 use crate::common::error::{Error, Result};
 use crate::common::text;
-use crate::quantize::calibrate::{Calibrated, Settings};
+use crate::quantize::calibrate::{Finished, Search, Settings};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Effort {
+    Fast,
+    Default,
+    Best,
+}
 
 #[derive(clap::Args)]
 #[group(id = "calibration")]
 pub(super) struct Flags {
-    /// Round so as to keep the model's outputs, on text that it writes itself: slower, and much closer to the original
+    /// Round so as to keep the model's outputs: slower, and much closer to the original. If it is stopped, the same
+    /// command goes on from the last finished layer
     #[arg(long, conflicts_with_all = ["imatrix", "prune_layers"])]
     calibrate: bool,
+    /// How many tokens to use, and how widely to search; fast takes a fraction of the time, and best about twice
+    #[arg(long, value_name = "EFFORT", default_value = "default", requires = "calibrate")]
+    calibration_effort: Effort,
     /// Calibrate on this text too, up to as many tokens again
     #[arg(long, value_name = "FILE", requires = "calibrate")]
     pub calibration_text: Option<PathBuf>,
-    /// How many tokens the model writes; time grows in proportion, and quality slowly
-    #[arg(long, value_name = "N", default_value_t = 16384, value_parser = clap::value_parser!(u32).range(128..=1 << 24), requires = "calibrate")]
-    calibration_tokens: u32,
-    /// The seed of those tokens; the same seed gives the same file
+    /// How many tokens to calibrate on [default: 4096, 16384 or 32768, by the effort]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(128..=1 << 24), requires = "calibrate")]
+    calibration_tokens: Option<u32>,
+    /// The seed of the text that the model writes; the same seed gives the same file
     #[arg(long, value_name = "N", default_value_t = 0, requires = "calibrate")]
     seed: u64,
     /// Do not rescale channels, so that LoRA adapters made for the original still work
@@ -34,8 +45,16 @@ impl Flags {
             text => Ok(text),
         };
         let text = self.calibration_text.as_ref().map(read).transpose()?;
+        let (tokens, beams) = match self.calibration_effort {
+            Effort::Fast => (4096, 2),
+            Effort::Default => (16384, 8),
+            Effort::Best => (32768, 16),
+        };
+
+        let tokens = self.calibration_tokens.unwrap_or(tokens) as usize;
         Ok(self.calibrate.then_some(Settings {
-            tokens: self.calibration_tokens as usize,
+            tokens,
+            beams,
             text,
             seed: self.seed,
             keep_channels: self.keep_channels,
@@ -43,30 +62,43 @@ impl Flags {
     }
 }
 
-pub(super) fn summary(result: &Calibrated) -> String {
-    let Calibrated {
+fn search_lines(search: &Search) -> Vec<String> {
+    let Search {
         tokens,
-        matrices,
+        counts,
         plain,
         calibrated,
         held_out_tokens,
-        ..
-    } = result;
-    let mut lines = vec![format!("  Calibrated {matrices} matrices on {tokens} tokens")];
+    } = search;
+    let mut lines = vec![format!("Calibrated {} matrices on {tokens} tokens", counts.matrices)];
     for (count, reason) in [
-        (result.few_tokens, "too few tokens reached them"),
-        (result.no_factor, "their statistics would not factor"),
+        (counts.few_tokens, "too few tokens reached them"),
+        (counts.no_factor, "their statistics would not factor"),
     ] {
-        lines.extend((count > 0).then(|| format!("  {count} of them got only weighted rounding, because {reason}")));
+        lines.extend((count > 0).then(|| format!("{count} of them got only weighted rounding, because {reason}")));
     }
     lines.push(format!(
-        "  Mean KL divergence on {held_out_tokens} other sampled tokens: {:.5} calibrated, {:.5} with plain rounding",
+        "Mean KL divergence on {held_out_tokens} other sampled tokens: {:.5} calibrated, {:.5} with plain rounding",
         calibrated.value, plain.value
     ));
-    lines.extend(
-        (!result.kept).then(|| {
-            "  Calibration did not help, so the file has plain rounding; more --calibration-tokens may".into()
-        }),
-    );
-    lines.join("\n")
+    if !search.helped() {
+        lines.push("Calibration did not help, so the file has plain rounding; more --calibration-tokens may".into());
+    }
+    lines
+}
+
+pub(super) fn summary(finished: &Finished) -> Vec<String> {
+    let mut lines = Vec::new();
+    if finished.on_grid > 0 {
+        lines.push(format!(
+            "Kept {} exactly, on the grid that the weights already had",
+            text::count(finished.on_grid, "tensor")
+        ));
+    }
+    match &finished.search {
+        Some(search) => lines.extend(search_lines(search)),
+        None if finished.grid_was_hidden => {}
+        None => lines.push("Calibration did not help, since plain rounding loses nothing that it could save".into()),
+    }
+    lines
 }

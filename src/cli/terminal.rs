@@ -1,6 +1,6 @@
 //! Results to standard output; progress and notes to standard error.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::sync::RwLock;
 
@@ -33,7 +33,7 @@ pub(super) fn tell(line: &str) {
     let _nowhere_to_report = writeln!(std::io::stderr(), "{line}");
 }
 
-/// Shows a job's progress as a bar, if standard error is a terminal.
+/// Shows a job's progress as a bar, if standard error is a terminal, and else as a few lines.
 #[derive(Default)]
 pub(super) struct Bars(RwLock<Option<ProgressBar>>);
 
@@ -73,6 +73,12 @@ impl Progress for Bars {
 
     fn end(&self) {
         self.replace(None);
+    }
+
+    fn milestone(&self, message: &str) {
+        if !std::io::stderr().is_terminal() {
+            tell(&printable(message));
+        }
     }
 
     fn note(&self, message: &str) {

@@ -20,6 +20,8 @@ pub trait Progress: Sync {
     fn end(&self) {}
     /// Something that the user should know, though it does not stop the job.
     fn note(&self, _message: &str) {}
+    /// How far a long job has come, for a caller that keeps a log instead of showing each step.
+    fn milestone(&self, _message: &str) {}
 }
 
 impl Progress for () {}

@@ -64,3 +64,13 @@ pub(crate) fn count(number: usize, singular: &str) -> String {
 pub(crate) fn unquoted(value: &serde_json::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
+
+/// To two or three figures, as in "2 min 10 s".
+pub(crate) fn duration(time: std::time::Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..100 => format!("{} s", seconds.max(1)),
+        seconds @ ..600 => format!("{} min {} s", seconds / 60, seconds % 60 / 10 * 10),
+        seconds @ ..6000 => format!("{} min", (seconds + 30) / 60),
+        seconds => format!("{:.1} h", seconds as f64 / 3600.0),
+    }
+}

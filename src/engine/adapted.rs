@@ -4,10 +4,12 @@
 
 use std::ops::Range;
 
+use ggmill_kernels::{Isa, STRIP, View};
 use rayon::prelude::*;
 
+use crate::common::ranges;
 use crate::gguf::TensorType;
-use crate::ops::Linear;
+use crate::ops::{Linear, Packed};
 use crate::source::{Change, LowRank, Patch, Tensor};
 use crate::sys::bytes::Bytes;
 
@@ -20,6 +22,7 @@ fn matrix(ty: TensorType, columns: usize, bytes: Bytes) -> Linear {
         bytes,
         bias: None,
         detours: Vec::new(),
+        packed: None,
     }
 }
 
@@ -60,6 +63,22 @@ fn merged(tensor: &Tensor, rows: Range<usize>) -> Linear {
         });
     tensor.release(rows);
     matrix(ty, tensor.row_len(), bytes.into())
+}
+
+/// The same as [`rows_of`], with a packed copy.
+pub(super) fn packed_rows_of(tensor: &Tensor, rows: Range<usize>) -> Linear {
+    let strips = Vec::from_iter(ranges::cut(rows.clone(), STRIP));
+    let panels = strips.into_par_iter().map(|strip| {
+        let values = tensor.values(strip.clone());
+        tensor.release(strip);
+        Isa::best().pack_rows(View::new(&values, tensor.row_len()))
+    });
+    // Only the length of the bytes counts, and zeros that are never read take no memory.
+    let bytes = vec![0; TensorType::F16.bytes_for(rows.len() * tensor.row_len())];
+    Linear {
+        packed: Some(Packed(panels.collect()).into()),
+        ..matrix(TensorType::F16, tensor.row_len(), bytes.into())
+    }
 }
 
 /// It has neither name nor bias yet.

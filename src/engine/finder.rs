@@ -13,6 +13,8 @@ pub(super) struct Finder<'a> {
     source: &'a Source,
     prefix: String,
     epsilon: f32,
+    /// Whether matrices are copied into the form that is fastest for very many tokens.
+    pub packs: bool,
 }
 
 impl<'a> Finder<'a> {
@@ -23,6 +25,7 @@ impl<'a> Finder<'a> {
             source,
             prefix,
             epsilon: hyperparameters.epsilon,
+            packs: false,
         }
     }
 
@@ -73,7 +76,11 @@ impl<'a> Finder<'a> {
             bias: self
                 .optional_vector(stem, "bias")
                 .map(|bias| bias[rows.clone()].to_vec()),
-            ..adapted::rows_of(tensor, rows)
+            ..if self.packs {
+                adapted::packed_rows_of(tensor, rows)
+            } else {
+                adapted::rows_of(tensor, rows)
+            }
         }
     }
 

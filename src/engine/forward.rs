@@ -174,6 +174,17 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// All that the layers up to `index` leave for the later ones. Filling these with the bytes of another pass over the
+    /// same tokens takes the place of running those layers.
+    pub fn progress_mut(&mut self, index: usize) -> Vec<&mut [u8]> {
+        self.release_states(index);
+        let states = self.batch.states(index + 1).map(|state| state.bytes_mut());
+        [bytemuck::cast_slice_mut(&mut self.residual)]
+            .into_iter()
+            .chain(states)
+            .collect()
+    }
+
     /// After the last layer: the wanted tokens' final states, which the output matrix reads. [T, E]
     pub fn end(self, observer: &mut dyn Observer) -> Rows {
         let Model {

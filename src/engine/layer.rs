@@ -29,7 +29,21 @@ pub(super) struct OwnEmbedding {
 
 impl Layer {
     pub fn load(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
-        let find = Finder::new(source, hyperparameters, Some(index));
+        Self::find(
+            Finder::new(source, hyperparameters, Some(index)),
+            hyperparameters,
+            index,
+        )
+    }
+
+    /// With its matrices copied, to about 12 bits, into the form that is fastest for very many tokens.
+    pub fn load_packed(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
+        let mut find = Finder::new(source, hyperparameters, Some(index));
+        find.packs = true;
+        Self::find(find, hyperparameters, index)
+    }
+
+    fn find(find: Finder, hyperparameters: &Hyperparameters, index: usize) -> Self {
         let own_embedding = find.optional_matrix("inp_gate").map(|gate| OwnEmbedding {
             gate,
             projection: find.matrix("proj", 0),

@@ -18,7 +18,8 @@ mod session;
 mod tests;
 
 pub(crate) use bench::BenchTest;
-pub(crate) use forward::{Sequence, Step};
+pub(crate) use forward::{Pass, Sequence, Step};
+pub(crate) use layer::Layer;
 pub(crate) use model::Model;
 pub(crate) use norm::Norm;
 pub(crate) use observer::{Observer, Producer, Role, Site};

@@ -6,11 +6,8 @@ use super::model::Model;
 use super::session::Session;
 use crate::common::error::Result;
 use crate::ops::{Pool, Rows};
-use crate::source::Source;
+use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
-
-/// A larger model's layers leave memory after each use.
-const RESIDENT_LIMIT: u64 = 512 << 20;
 
 pub(crate) struct Paged<'a> {
     pub source: &'a Source,
@@ -33,16 +30,29 @@ impl<'a> Paged<'a> {
         Layer::load(self.source, &self.model.hyperparameters, index)
     }
 
-    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
-        let stays_resident = self.source.tensor_bytes() <= RESIDENT_LIMIT;
-        let mut pass = Pass::begin(&self.model, pool, sequences);
-        for index in 0..self.layer_count() {
-            pass.layer(&self.layer(index), &mut ());
-            if !stays_resident {
-                self.source.release(Some(index));
-            }
+    pub fn packed_layer(&self, index: usize) -> Layer {
+        Layer::load_packed(self.source, &self.model.hyperparameters, index)
+    }
+
+    /// For many short passes. The first layers stay in memory, up to `budget` bytes.
+    pub fn hold(&self, budget: u64) -> Held<'_> {
+        let mut bytes = 0;
+        let layers = (0..self.layer_count()).map(|index| {
+            bytes += self.source.tensors_of(Some(index)).map(Tensor::byte_len).sum::<u64>();
+            let is_mapped = self
+                .source
+                .tensors_of(Some(index))
+                .all(|tensor| tensor.as_stored().is_some());
+            // A layer that only points into its file costs nothing to keep, even while its pages are gone.
+            (
+                (bytes <= budget || is_mapped).then(|| self.layer(index)),
+                bytes <= budget,
+            )
+        });
+        Held {
+            paged: self,
+            layers: layers.collect(),
         }
-        pass.end(&mut ())
     }
 
     /// A session for each of `texts`, for [`Paged::begin`].
@@ -68,5 +78,37 @@ impl<'a> Paged<'a> {
     pub fn release(&self, pass: &mut Pass, index: usize) {
         pass.release_states(index);
         self.source.release(Some(index));
+    }
+}
+
+/// A model whose layers are loaded once, where that takes no memory or there is room.
+pub(crate) struct Held<'a> {
+    paged: &'a Paged<'a>,
+    /// Each with whether its pages stay between passes.
+    layers: Vec<(Option<Layer>, bool)>,
+}
+
+impl Held<'_> {
+    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
+        let mut pass = Pass::begin(&self.paged.model, pool, sequences);
+        for (index, (layer, stays)) in self.layers.iter().enumerate() {
+            match layer {
+                Some(layer) => pass.layer(layer, &mut ()),
+                None => pass.layer(&self.paged.layer(index), &mut ()),
+            }
+            if !stays {
+                self.paged.source.release(Some(index));
+            }
+        }
+        pass.end(&mut ())
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        (0..self.layers.len())
+            .map(Some)
+            .chain([None])
+            .for_each(|layer| self.paged.source.release(layer));
     }
 }

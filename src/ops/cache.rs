@@ -50,6 +50,10 @@ impl LayerCache {
         })
     }
 
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.memory
+    }
+
     /// The keys and the values of the strip that begins at `position`.
     pub(super) fn strip(&self, head: usize, position: usize) -> (View<'_, f16>, View<'_, f16>) {
         let shape = self.shape;

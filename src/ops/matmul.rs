@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Pool, Rows, numa};
+use std::sync::Arc;
+
+use super::{Packed, Pool, Rows, numa};
 use crate::sys::bytes::Bytes;
 use ggmill_kernels::{ActivationFormat, Codec, Isa, QuantizedGroup, STRIP, TOKEN_TILE, ViewMut};
 
@@ -23,6 +25,8 @@ pub(crate) struct Linear {
     pub bias: Option<Vec<f32>>,
     /// For each adapter, two narrow matrices of floats: the input goes through both in turn, and joins the result.
     pub detours: Vec<[Linear; 2]>,
+    /// A copy that is faster for very many tokens, but less exact. It is used if it is there.
+    pub packed: Option<Arc<Packed>>,
 }
 
 impl Linear {
@@ -90,8 +94,11 @@ impl Rounded<'_> {
 fn round_inputs<'a>(pool: &Pool, products: &[Product<'a>]) -> Vec<Rounded<'a>> {
     let mut all: Vec<Rounded> = Vec::new();
     for &Product { input, weights, gated } in products {
-        let codecs = [Some(weights.codec), gated.map(|(_, up)| up.codec)];
-        for format in codecs.into_iter().flatten().filter_map(Codec::activations) {
+        let matrices = [weights]
+            .into_iter()
+            .chain(gated.map(|(_, up)| up))
+            .filter(|matrix| matrix.packed.is_none());
+        for format in matrices.filter_map(|matrix| matrix.codec.activations()) {
             if !all.iter().any(|rounded| rounded.serves(input, format)) {
                 all.push(Rounded {
                     input,
@@ -166,8 +173,11 @@ impl<'a> Operands<'a> {
         let rows = out.columns();
         let row_bytes = self.weights.row_bytes();
         let bytes = &bytes[first_row * row_bytes..][..rows * row_bytes];
-        let whole = out.part(0..tokens.len(), 0..rows);
-        if let Some(float) = codec.as_float() {
+        let mut whole = out.part(0..tokens.len(), 0..rows);
+        if let Some(packed) = &self.weights.packed {
+            (0..tokens.len()).for_each(|token| whole.row(token).fill(0.0));
+            packed.multiply_add(self.input.view().part(tokens.clone(), 0..*columns), whole);
+        } else if let Some(float) = codec.as_float() {
             isa.multiply_floats(float, bytes, self.input.view().part(tokens.clone(), 0..*columns), whole);
         } else {
             let groups = self.groups.expect("the input was rounded for every block format");
@@ -222,7 +232,8 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
     let mut teams = Vec::from_iter((0..numa::nodes().len().max(1)).map(|_| Vec::new()));
     for (operands, result) in operands.iter().zip(&mut results) {
         // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
-        let tokens = if operands.0.groups.is_some() {
+        let is_packed = operands.0.weights.packed.is_some();
+        let tokens = if is_packed || operands.0.groups.is_some() {
             TOKEN_TILE
         } else {
             2 * TOKEN_TILE
@@ -231,6 +242,8 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
             .max(1)
             .next_multiple_of(STRIP);
         let all_rows = result.width();
+        // A tile packs its own tokens, so it takes them through all rows.
+        let rows = if is_packed { all_rows } else { rows };
         for tile in result.view_mut().tiles(tokens, rows) {
             let owner = (0..numa::nodes().len()).find(|&node| numa::share(node, all_rows).contains(&tile.1));
             teams[owner.unwrap_or(0)].push((operands, tile));

@@ -4,12 +4,14 @@ use std::cell::RefCell;
 use std::ops::{Deref, DerefMut, Range};
 
 use super::Pool;
+use crate::sys::memory;
 use ggmill_kernels::{View, ViewMut};
 
 /// Buffers of these lengths are reused. The allocator would hand them back to the system, and then pay a page fault
 /// for every page of the next one.
 const RECYCLED_LENGTHS: Range<usize> = 1 << 14..1 << 23;
 const MAX_SPARES: usize = 8;
+const HUGE_LEN: usize = 1 << 22;
 
 thread_local! {
     static SPARES: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
@@ -32,8 +34,15 @@ impl Rows {
                 .min_by_key(|&index| spares[index].len())
                 .map(|index| spares.remove(index))
         });
+        let new = || {
+            let mut buffer = vec![0.0; len];
+            if len >= HUGE_LEN {
+                memory::prefer_huge_pages(&mut buffer);
+            }
+            buffer
+        };
         Self {
-            buffer: spare.unwrap_or_else(|| vec![0.0; len]),
+            buffer: spare.unwrap_or_else(new),
             len,
             width,
         }

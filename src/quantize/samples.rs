@@ -1,5 +1,6 @@
 //! Calibration text, written by the model itself, so that no data set is needed.
 
+use crate::arch::Hyperparameters;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::{Error, InFile, Result};
 use crate::engine::Paged;
@@ -15,6 +16,9 @@ use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 pub(super) const SAMPLE_LEN: usize = BATCH / 2;
 /// The most memory that the sessions of the samples in progress take.
 pub(super) const CACHE_BUDGET: u64 = 512 << 20;
+
+/// Of the writer's layers, at least this much stays in memory from token to token.
+pub(super) const RESIDENT_BYTES: u64 = 1 << 30;
 
 /// Left alone, a model mostly writes one kind of English. These lead it elsewhere.
 const OPENINGS: &[&str] = &[
@@ -86,12 +90,18 @@ fn chat_opening(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
     Some(tokens[tokens.len().saturating_sub(SAMPLE_LEN / 2)..].into())
 }
 
-/// `count` samples of [`SAMPLE_LEN`] tokens.
+/// The most samples that are written side by side.
+pub(super) fn batch_len(hyperparameters: &Hyperparameters) -> usize {
+    (CACHE_BUDGET / Session::bytes(hyperparameters, SAMPLE_LEN)).clamp(8, ggmill_kernels::TOKEN_TILE as u64) as usize
+}
+
+/// `count` samples of [`SAMPLE_LEN`] tokens. Up to `resident_bytes` of the writer's layers stay in memory meanwhile.
 pub(super) fn write(
     pool: &Pool,
     writer: &Paged,
     count: usize,
     seed: u64,
+    resident_bytes: u64,
     progress: &dyn Progress,
 ) -> Result<Vec<Vec<Token>>> {
     let source = writer.source;
@@ -101,8 +111,8 @@ pub(super) fn write(
     let mut random = fastrand::Rng::with_seed(seed);
     let mut samples = Vec::from_iter((0..count).map(|index| opening(index, &tokenizer, chat.as_deref(), &mut random)));
 
-    let most = (CACHE_BUDGET / Session::bytes(hyperparameters, SAMPLE_LEN)).clamp(8, ggmill_kernels::TOKEN_TILE as u64)
-        as usize;
+    let most = batch_len(hyperparameters);
+    let layers = writer.hold(resident_bytes);
     progress.begin("Sampling text", (count * (SAMPLE_LEN - 1)) as u64, Unit::Steps);
     for batch in samples.chunks_mut(count.div_ceil(count.div_ceil(most))) {
         let mut sessions = batch
@@ -116,7 +126,7 @@ pub(super) fn write(
                 tokens: &tokens[position..=position],
                 wanted: 1,
             });
-            let mut logits = writer.model.logits(pool, &writer.forward(pool, sequences.collect()));
+            let mut logits = writer.model.logits(pool, &layers.forward(pool, sequences.collect()));
             let picks = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
                 sampler.pick(logits, &[])
             });

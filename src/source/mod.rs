@@ -93,12 +93,16 @@ impl Source {
         self.positions.get(name).map(|&position| &self.tensors[position])
     }
 
-    /// Lets the memory behind a layer's tensors go; with `None`, behind those of no layer.
-    pub(crate) fn release(&self, layer: Option<usize>) {
-        let in_layer = |tensor: &&Tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer;
+    /// A layer's tensors; with `None`, those of no layer.
+    pub(crate) fn tensors_of(&self, layer: Option<usize>) -> impl Iterator<Item = &Tensor> {
         self.tensors
             .iter()
-            .filter(in_layer)
+            .filter(move |tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer)
+    }
+
+    /// Lets the memory behind those tensors go.
+    pub(crate) fn release(&self, layer: Option<usize>) {
+        self.tensors_of(layer)
             .for_each(|tensor| tensor.release(0..tensor.row_count()));
     }
 

@@ -11,6 +11,10 @@ use tempfile::TempPath;
 use crate::common::error::{Doing, Error, Result};
 use crate::common::text;
 
+/// Of a temporary file's name.
+const PREFIX: &str = ".ggmill-";
+const SUFFIX: &str = ".partial";
+
 /// The temporary files that exist now. A process that is told to stop runs no destructors, so it needs this list.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -25,6 +29,14 @@ pub(crate) fn abandon_all(exit: impl FnOnce()) {
         let _already_gone = std::fs::remove_file(file);
     }
     exit();
+}
+
+/// Removes a temporary file that a killed process left, and no other kind of file.
+pub(crate) fn remove_abandoned(path: &Path) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if name.starts_with(PREFIX) && name.ends_with(SUFFIX) {
+        let _already_gone = fs::remove_file(path);
+    }
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -140,7 +152,7 @@ impl PendingFile {
     pub fn create(target: &Path) -> Result<Self> {
         let target = follow_links(target)?;
         let mut builder = tempfile::Builder::new();
-        builder.prefix(".ggmill-").suffix(".partial");
+        builder.prefix(PREFIX).suffix(SUFFIX);
         // Until it takes an older file's permissions, only its owner may read it.
         let mode = if target.exists() { 0o600 } else { 0o666 };
         let create = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);

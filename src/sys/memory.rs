@@ -1,4 +1,4 @@
-//! Refuses a job before it starts, rather than let the system kill it halfway.
+//! Memory: refuses a job before it starts, rather than let the system kill it halfway.
 
 use std::fs::read_to_string;
 
@@ -39,5 +39,20 @@ pub(crate) fn check_free(what: &str, bytes: u64) -> Result<()> {
             text::size(free)
         ))),
         _ => Ok(()),
+    }
+}
+
+/// For a large buffer that is about to be filled: a fault for each small page would cost more than filling it.
+#[allow(unsafe_code)]
+pub(crate) fn prefer_huge_pages(_buffer: &mut [f32]) {
+    #[cfg(target_os = "linux")]
+    {
+        #[repr(align(65536))]
+        struct Pages(#[allow(dead_code)] [u8; 65536]);
+        // SAFETY: any bytes are valid pages, and this advice changes none of them.
+        unsafe {
+            let (_, pages, _) = _buffer.align_to_mut::<Pages>();
+            libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages), libc::MADV_HUGEPAGE);
+        }
     }
 }

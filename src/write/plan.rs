@@ -22,6 +22,8 @@ pub(crate) struct Planned {
     pub ty: TensorType,
     pub origin: Tensor,
     pub importance: Option<Arc<dyn Importance>>,
+    /// Looks for the grid that each block already lies on.
+    pub keeps_grid: bool,
 }
 
 impl Planned {
@@ -32,6 +34,7 @@ impl Planned {
             ty,
             origin: origin.clone(),
             importance: None,
+            keeps_grid: false,
         }
     }
 

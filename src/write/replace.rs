@@ -9,7 +9,7 @@ use super::plan::{Plan, Planned, Shard};
 use super::transfer;
 use crate::common::error::{Error, Result};
 use crate::common::text;
-use crate::gguf::FileType;
+use crate::gguf::{FileType, Metadata};
 use crate::source::{Source, Tensor, shards};
 use crate::sys::atomic;
 
@@ -53,7 +53,20 @@ impl Plan {
         shards
             .iter()
             .try_for_each(|shard| atomic::check_target(&shard.path, &self.inputs))?;
-        let older = shards::open(&shards[0].path).ok();
+        let path = &shards[0].path;
+        let older = shards::open(path).ok();
+        let is_checkpoint =
+            path.extension().is_some_and(|ending| ending == "safetensors") || path.ends_with("pytorch_model.bin");
+        let is_model = |metadata: &Metadata| metadata.optional("general.type") != Ok(Some("imatrix".to_owned()));
+        let holds_weights = older.as_ref().map_or(is_checkpoint && path.exists(), |older| {
+            is_model(&older.metadata) && !is_model(&self.metadata)
+        });
+        if holds_weights {
+            return Err(Error::file(
+                path,
+                "it holds a model's weights, and the output is another kind of file; if it is to go, remove it first",
+            ));
+        }
         if older.as_ref().is_some_and(|older| self.was_rounded_from(older)) {
             let problem = "it holds the unquantized form of the model that is being read, which cannot be made again \
                 from that; are the arguments swapped? If it is to go, remove it first";

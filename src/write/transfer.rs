@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Planned;
+use super::{Planned, exact};
 use crate::common::error::Result;
 use ggmill_kernels::Isa;
 
@@ -176,6 +176,9 @@ fn encode_rows(
     }
 
     ty.encode(values, importance, bytes);
+    if tensor.keeps_grid {
+        exact::restore(ty, values, bytes, &mut exact::Tally::default());
+    }
     // Only a search can turn values in range into a scale that is not.
     match (importance.is_some() && ty.is_quantized())
         .then(|| ty.first_non_finite(bytes))

@@ -119,6 +119,10 @@ impl Unnamed {
         )
     }
 
+    pub fn temporary_paths(&self) -> impl Iterator<Item = &Path> {
+        self.pending.iter().map(PendingFile::temporary_path)
+    }
+
     /// Whether giving the files their names would replace others.
     pub fn would_replace(&self) -> bool {
         self.paths.iter().any(|path| path.exists())

@@ -122,6 +122,71 @@ fn a_file_that_calibration_did_not_improve_is_not_handed_over() {
 }
 
 #[test]
+fn weights_on_a_grid_that_plain_rounding_misses_are_kept_exactly() {
+    let sandbox = Sandbox::with("llama", json!({"torch_dtype": "float32"}));
+    // As after quantization-aware training with the levels -7 to 7.
+    sandbox.edit_stored(|tensors| {
+        for (_, _, _, bytes) in tensors.iter_mut().filter(|tensor| tensor.2.len() == 2) {
+            for block in bytes.as_chunks_mut::<4>().0.chunks_mut(32) {
+                let peak = block.iter().map(|&x| f32::from_le_bytes(x).abs()).fold(0.0, f32::max);
+                let scale = half::f16::from_f32(peak / 7.0).to_f32();
+                block
+                    .iter_mut()
+                    .for_each(|x| *x = ((f32::from_le_bytes(*x) / scale).round() * scale + 0.0).to_le_bytes());
+            }
+        }
+    });
+    for ty in ["f32", "f16", "bf16"] {
+        sandbox.ok(&format!("convert toy --outtype {ty} -o stored.gguf"));
+        let is_unchanged = |flags: &str| {
+            let output = sandbox.ok(&format!("quantize --pure stored.gguf out.gguf Q4_0 {flags}"));
+            sandbox.ok(&format!("quantize --allow-requantize out.gguf back.gguf {ty}"));
+            let differences = sandbox.ok("diff stored.gguf back.gguf --json").json();
+            sandbox.remove("back.gguf");
+            let is_same = |tensor: &serde_json::Value| tensor["error"]["max"] == 0.0;
+            (
+                differences["tensors"].as_object().unwrap().values().all(is_same),
+                output,
+            )
+        };
+        let (unchanged, plain) = is_unchanged("");
+        assert!(!unchanged);
+        assert_mentions(&plain.err, &["already lie on a grid", "--calibrate"]);
+        let (unchanged, calibrated) = is_unchanged("--calibrate");
+        assert!(unchanged, "{ty}");
+        assert_mentions(&calibrated.out, &["Kept 16 tensors exactly"]);
+    }
+}
+
+#[test]
+fn the_effort_sets_the_tokens_and_the_search() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize --calibrate --calibration-effort fast toy fast.gguf Q4_0");
+    assert_eq!(sandbox.key("fast.gguf", "quantize.calibration.tokens").unwrap(), "4096");
+    sandbox.ok("quantize --calibrate --calibration-effort best --calibration-tokens 4096 toy best.gguf Q4_0");
+    assert!(sandbox.tensors("best.gguf") != sandbox.tensors("fast.gguf"));
+    sandbox.refuses(2, "quantize --calibration-effort best toy Q4_0", &["--calibrate"]);
+}
+
+#[test]
+fn the_embedding_comes_closer_to_its_weights() {
+    let sandbox = Sandbox::llama();
+    let error = |command: &str| {
+        sandbox.ok(&format!("{command} --pure toy.gguf out.gguf Q4_0"));
+        sandbox.ok("diff toy.gguf out.gguf --json").json()["tensors"]["token_embd.weight"]["error"]["rms"]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(error(QUICK) < 0.97 * error("quantize"));
+
+    let tied = Sandbox::with("llama", json!({"tie_word_embeddings": true}));
+    assert_mentions(
+        &tied.ok(&format!("{QUICK} toy.gguf out.gguf Q4_0")).out,
+        &["Calibrated 15 matrices"],
+    );
+}
+
+#[test]
 fn an_imatrix_has_llama_imatrixs_sums() {
     for name in ["wide", "experts"] {
         let toy = &golden("quantize.json")["toys"][name];

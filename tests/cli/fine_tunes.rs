@@ -40,11 +40,59 @@ fn a_setting_that_gguf_cannot_carry_is_refused_by_name() {
     for (config, members, name) in [
         ("qwen3", json!({"rope_scaling": yarn}), "beta_fast"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("llama", json!({"model_type": "ernie4_5"}), "model_type"),
         ("qwen3moe", json!({"norm_topk_prob": false}), "norm_topk_prob"),
     ] {
         let sandbox = changed(&json!({"config": config, "changes": {"config.json": members}}));
         sandbox.refuses(1, "convert toy", &["config.json", name]);
     }
+}
+
+#[test]
+fn a_setting_that_matters_only_at_times_gets_a_note() {
+    for (file, members, name) in [
+        (
+            "config.json",
+            json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+            "dynamic",
+        ),
+        (
+            "config.json",
+            json!({"model_type": "mistral", "sliding_window": 64}),
+            "sliding_window",
+        ),
+        ("config.json", json!({"model_type": "granite"}), "granite"),
+        (
+            "tokenizer_config.json",
+            json!({"add_prefix_space": true}),
+            "add_prefix_space",
+        ),
+    ] {
+        let sandbox = changed(&json!({"config": "llama", "changes": {file: members}}));
+        assert_mentions(&sandbox.ok("convert toy").err, &["note:", name]);
+    }
+}
+
+#[test]
+fn the_config_may_name_the_weights_and_they_may_be_f64() {
+    let sandbox = Sandbox::with("llama", json!({"torch_dtype": "float32"}));
+    let mut tensors = sandbox.stored();
+    for (_, dtype, _, bytes) in &mut tensors {
+        *dtype = Dtype::F64;
+        *bytes = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .flat_map(|&x| f64::from(f32::from_le_bytes(x)).to_le_bytes())
+            .collect();
+    }
+    tensors.push(("v_head.summary.bias".into(), Dtype::F32, vec![1], vec![0; 4]));
+    sandbox.store("toy/tuned.safetensors", &tensors);
+    sandbox.edit_stored(|tensors| tensors[0].3.fill(0));
+    sandbox.edit_json("toy/config.json", |config| {
+        config["transformers_weights"] = json!("tuned.safetensors")
+    });
+    sandbox.converts_as_before();
 }
 
 #[test]

@@ -143,9 +143,10 @@ fn a_later_run_goes_on_where_one_failed() {
 }
 
 #[test]
-fn a_mirror_that_knows_no_ranges_still_gives_the_right_file() {
+fn a_mirror_that_knows_no_ranges_or_digests_still_gives_the_right_file() {
     let scene = Scene::new();
     scene.hub.state().ignores_ranges = true;
+    scene.hub.state().tag = Some("5f3a-1e0");
     scene.converts("mill/toy", &[]);
 }
 
@@ -161,6 +162,7 @@ fn a_download_with_the_wrong_digest_is_discarded() {
 fn redirects_are_followed_and_the_token_stays_with_the_hub() {
     let scene = Scene::new();
     let store = MockHub::start(files_in(&scene.sandbox, "toy"));
+    store.state().tag = Some(COMMIT);
     scene.hub.state().store = Some(store.address.clone());
     scene.hub.state().token = Some("secret");
     scene.converts("mill/old", &[("HF_TOKEN", "secret")]);

@@ -11,12 +11,14 @@ mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspect;
+mod ladder;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod outputs;
 mod quantize;
 mod real_model;
 mod repack;
+mod resume;
 mod support;
 mod toolbox;
 #[path = "../../tools/toy/mod.rs"]

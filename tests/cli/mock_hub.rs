@@ -41,6 +41,8 @@ pub struct State {
     /// The address of the host that downloads are sent on to.
     pub store: Option<String>,
     pub ignores_ranges: bool,
+    /// In place of each file's digest.
+    pub tag: Option<&'static str>,
     pub requests: Vec<Request>,
 }
 
@@ -93,12 +95,14 @@ impl State {
             return bare(401, "X-Error-Code", "GatedRepo");
         }
         let file = &self.files[path.split_once(&format!("{COMMIT}/")).unwrap().1];
-        let digest = format!("\"{}\"", sha256(file));
+        let digest = format!("\"{}\"", self.tag.map_or(sha256(file), String::from));
         if let Some(store) = &self.store {
             let mut response = bare(302, "Location", format!("{store}{path}"));
+            response.headers.push(("X-Linked-Etag", digest));
+            // The Hub gives this only for large files.
             response
                 .headers
-                .extend([("X-Linked-Etag", digest), ("X-Linked-Size", file.len().to_string())]);
+                .extend((file.len() > MIDWAY).then(|| ("X-Linked-Size", file.len().to_string())));
             return response;
         }
 

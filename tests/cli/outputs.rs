@@ -72,6 +72,12 @@ fn swapped_arguments_never_replace_the_original() {
     ] {
         sandbox.refuses(1, command, &["toy.gguf", "unquantized form", "swapped"]);
     }
+    for command in [
+        "quantize q4.gguf toy/model.safetensors Q4_0",
+        "imatrix -m q4.gguf -o toy.gguf -c 8 --chunks 1",
+    ] {
+        sandbox.refuses(1, command, &["holds a model's weights"]);
+    }
     // A copy in floats that was made from the quantized file has nothing to lose.
     for _ in 0..2 {
         sandbox.ok("quantize q8.gguf floats.gguf F16 --allow-requantize");

@@ -1,5 +1,6 @@
 //! The grids that calibration tries for one group of weights. This is all that calibration knows of formats.
 
+mod exact;
 mod trials;
 
 use std::array::from_fn;

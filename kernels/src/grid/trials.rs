@@ -97,14 +97,18 @@ fn try_grids<S: Simd, const N: usize>(s: S, levels: Levels, rounding: &Sized<N>,
     for at in (0..TRIALS).step_by(S::LANES) {
         let scale = s.load(&trials.scales[at..]);
         let minimum = s.load(&trials.minimums[at..]);
-        let gain = s.finite_or(s.div(s.splat(1.0), scale), zero);
+        // All is counted in steps of the grid, which shortens the chain from one weight to the next. A scale of zero
+        // becomes one far below any that can be stored.
+        let step = s.select(s.less(s.abs(scale), s.splat(1e-10)), s.splat(1e-10), scale);
+        let gain = s.div(s.splat(1.0), step);
+        let offset = s.sub(zero, s.mul(minimum, gain));
         let mut errors = [zero; N];
         let mut loss = zero;
         for first in (0..N).step_by(RUN) {
             let mut targets = [zero; RUN];
             let feedback = &rounding.feedback[first..first + RUN];
             for (k, target) in targets.iter_mut().enumerate() {
-                *target = s.sub(s.splat(rounding.targets[first + k]), minimum);
+                *target = s.mul_add(s.splat(rounding.targets[first + k]), gain, offset);
             }
             for (j, &error) in errors[..first].iter().enumerate() {
                 for (target, feedback) in targets.iter_mut().zip(feedback) {
@@ -112,18 +116,17 @@ fn try_grids<S: Simd, const N: usize>(s: S, levels: Levels, rounding: &Sized<N>,
                 }
             }
             for k in 0..RUN {
-                let level = nearest_level(s, levels, s.mul(targets[k], gain));
+                let level = nearest_level(s, levels, targets[k]);
                 s.store(level, &mut trials.levels[first + k][at..]);
-                let value = s.mul(level, scale);
-                let miss = s.sub(targets[k], value);
+                let miss = s.sub(targets[k], level);
                 loss = s.mul_add(s.mul(miss, s.splat(rounding.costs[first + k])), miss, loss);
-                errors[first + k] = s.sub(s.sub(s.splat(rounding.weights[first + k]), minimum), value);
+                errors[first + k] = s.sub(s.mul_add(s.splat(rounding.weights[first + k]), gain, offset), level);
                 // A fixed count keeps the targets in registers. Those that are done have a feedback of zero.
                 for (target, feedback) in targets.iter_mut().zip(feedback) {
                     *target = s.mul_add(errors[first + k], s.splat(feedback[first + k]), *target);
                 }
             }
         }
-        s.store(loss, &mut trials.losses[at..]);
+        s.store(s.mul(loss, s.mul(step, step)), &mut trials.losses[at..]);
     }
 }

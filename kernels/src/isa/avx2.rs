@@ -23,6 +23,7 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const UNROLLS_RUNS: bool = true;
+    const MULTIPLIES_HALVES: bool = true;
     type F = F;
     type I = I;
     type Mask = F;
@@ -59,6 +60,7 @@ impl Simd for Avx2 {
         fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
         fn spread_halves(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
+                fn multiply_add_words(a: I, b: I, sum: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }

@@ -70,6 +70,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const TILE_VECTORS: usize = 4;
     const UNROLLS_RUNS: bool = true;
     const PAIRS_FOR_MANY: bool = true;
+    const MULTIPLIES_HALVES: bool = true;
     type F = F;
     type I = I;
     type Mask = __mmask16;
@@ -110,6 +111,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
         fn spread_halves(a: I) -> I { _mm512_unpacklo_epi16(a, _mm512_setzero_si512()) }
         fn add_ints(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
+                fn multiply_add_words(a: I, b: I, sum: I) -> I {
+            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) }
+        }
         fn shift_left(a: I, bits: u32) -> I { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { _mm512_shuffle_epi8(bytemuck::cast([table; 4]), bytes) }

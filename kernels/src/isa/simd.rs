@@ -24,6 +24,8 @@ pub(crate) trait Simd: Copy {
     /// Whether a quantized product has the registers for two vectors of rows: with many tokens, and with one.
     const PAIRS_FOR_MANY: bool = false;
     const PAIRS_FOR_ONE: bool = false;
+    /// Whether a word of [`Simd::multiply_add_words`] is two i16. If not, it is an f32.
+    const MULTIPLIES_HALVES: bool = false;
     /// `LANES` × f32.
     type F: Pod;
     /// `LANES` × 32 bits.
@@ -74,6 +76,12 @@ pub(crate) trait Simd: Copy {
     /// In each lane, the sum over `codes` of its four bytes times four of `activations`, which follow in order.
     /// Codes run from 0 to `top`, or are [`SIGNED`]; no activation is −128.
     fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I;
+
+    /// In each lane, `sum` plus the products of the numbers in `a` and `b`: in an i32 if they are integers.
+    #[inline(always)]
+    fn multiply_add_words(self, a: Self::I, b: Self::I, sum: Self::I) -> Self::I {
+        self.to_bits(self.mul_add(self.as_float(a), self.as_float(b), self.as_float(sum)))
+    }
 
     /// [`Simd::dot`] for two tokens.
     #[inline(always)]

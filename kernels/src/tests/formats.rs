@@ -177,3 +177,25 @@ fn trials_round_as_a_scalar_loop_does_on_grids_that_the_format_stores() {
         }
     });
 }
+
+#[test]
+fn a_grid_is_found_whatever_levels_it_uses_and_never_in_noise() {
+    let grid = named("Q4_0").encoder.as_ref().unwrap().grid.unwrap();
+    for_seeds(300, |random| {
+        let scale = half::f16::from_f32((random.f32() - 0.5) / 16.0).to_f32();
+        let [low, high] = [random.i8(-8..0), random.i8(1..=7)];
+        let exact = Vec::from_iter((0..32).map(|_| scale * f32::from(random.i8(low..=high))));
+        let roundings: [fn(f32) -> f32; 3] = [
+            |x| x,
+            |x| half::f16::from_f32(x).to_f32(),
+            |x| half::bf16::from_f32(x).to_f32(),
+        ];
+        for stored in roundings {
+            let values = Vec::from_iter(exact.iter().copied().map(stored));
+            let mut held = [0.0; 32];
+            grid.find_exact(&values).unwrap().values(32, &mut held);
+            assert_eq!(held.map(stored)[..], values);
+        }
+        assert!(grid.find_exact(&noise(random, 32)).is_none());
+    });
+}

@@ -183,3 +183,40 @@ fn row_operations_match() {
         }
     });
 }
+
+#[test]
+fn panels_multiply_to_about_12_bits_and_never_overflow() {
+    for_seeds(12, |random| {
+        let [left_count, right_count] = [(); 2].map(|()| random.usize(1..=STRIP));
+        let len = [1, 255, 256, 257, 700][random.usize(..5)];
+        // Equal magnitudes give the largest sums that a block can have.
+        let is_extreme = random.bool();
+        let mut vectors = |count: usize| {
+            Vec::from_iter(
+                noise(random, count * len)
+                    .iter()
+                    .map(|&x| if is_extreme { 3.0 } else { x }),
+            )
+        };
+        let [left, right] = [vectors(left_count), vectors(right_count)];
+        let columns = Vec::from_iter((0..right.len()).map(|at| right[at % right_count * len + at / right_count] / 2.0));
+        for isa in Isa::available() {
+            let a = isa.pack_rows(View::new(&left, len));
+            let b = isa.pack_columns(View::new(&columns, right_count), &vec![2.0; len]);
+            let mut out = vec![1.0; left_count * right_count];
+            isa.multiply_add_panels(&a, &b, ViewMut::new(&mut out, right_count));
+            for (at, found) in out.iter().enumerate() {
+                let pairs = left[at / right_count * len..][..len]
+                    .iter()
+                    .zip(&right[at % right_count * len..]);
+                let expected = 1.0 + pairs.map(|(a, b)| f64::from(a * b)).sum::<f64>();
+                let tolerance = 4e-4 * (len as f64).sqrt() + 1e-5 * expected.abs();
+                assert!(
+                    (f64::from(*found) - expected).abs() < tolerance,
+                    "{}: {found} for {expected}",
+                    isa.name()
+                );
+            }
+        }
+    });
+}

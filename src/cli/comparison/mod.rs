@@ -99,6 +99,15 @@ impl<'a> Judged<'a> {
         self.models.iter().zip(&self.report.models)
     }
 
+    /// For each model.
+    pub fn passed(&self) -> Vec<bool> {
+        self.report
+            .models
+            .iter()
+            .map(|result| self.gates.failures(result).is_empty())
+            .collect()
+    }
+
     pub fn outcome(&self) -> Outcome {
         Outcome::passed_if(self.failures().next().is_none())
     }

@@ -58,6 +58,11 @@ impl<'a> Batch<'a> {
         Some(kept)
     }
 
+    /// Those of the first `layers` layers, of each span.
+    pub fn states(&mut self, layers: usize) -> impl Iterator<Item = &mut State> {
+        self.spans.iter_mut().flat_map(move |span| &mut span.states[..layers])
+    }
+
     pub fn release(&mut self, layer: usize) {
         self.spans.iter_mut().for_each(|span| span.states[layer] = State::None);
     }

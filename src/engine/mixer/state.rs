@@ -56,6 +56,14 @@ impl State {
         })
     }
 
+    /// All that it remembers.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::None => &mut [],
+            Self::KeysAndValues { cache, .. } => cache.bytes_mut(),
+        }
+    }
+
     /// Whether it can go on as if the last `positions` had never come.
     pub fn can_forget(&self, positions: usize) -> bool {
         match self {

@@ -1,13 +1,14 @@
 //! Rounds rows into standard blocks, group by group, with each error made up for by the weights still to come.
 //!
 //! Each group is rounded on many grids. A beam search keeps a few of the best ways to round the row so far, since a
-//! group's luck depends on what the groups before it left.
+//! group's luck depends on what the groups before it left. At the end of a span the best one is settled, so that the
+//! columns beyond it are updated only once.
 
 use std::array::from_fn;
 
 use ggmill_kernels::{Codec, Codes, Grid, Isa, Rounding, STRIP, TRIALS, Trials};
 
-use super::feedback::ErrorFeedback;
+use super::feedback::{ErrorFeedback, Span};
 use crate::ops::Rows;
 
 /// How one group was rounded, in one beam.
@@ -47,8 +48,8 @@ impl BeamSearch<'_> {
             vec![Codes::default(); weights.len() / layout.block_len]
         };
         match layout.group_len {
-            16 => self.adopt_best(&self.search::<16>(weights, &blocks), weights, &mut blocks),
-            _ => self.adopt_best(&self.search::<32>(weights, &blocks), weights, &mut blocks),
+            16 => self.round_spans::<16>(weights, &mut blocks),
+            _ => self.round_spans::<32>(weights, &mut blocks),
         }
         for (codes, block) in blocks.iter().zip(bytes.chunks_exact_mut(layout.block_bytes)) {
             self.codec.pack(codes, block);
@@ -58,9 +59,7 @@ impl BeamSearch<'_> {
 
     /// The groups of a block are rounded far apart in time, so the units that they share are settled first.
     fn settle_units(&self, weights: &Rows, scratch: &mut [u8]) -> Vec<Codes> {
-        let mut importance = self.feedback.costs_by_column();
-        let largest = Isa::best().largest_magnitude(&importance);
-        importance.iter_mut().for_each(|cost| *cost /= largest);
+        let importance = self.feedback.costs_by_column();
         self.codec.encode(Isa::best(), weights, Some(&importance), scratch);
         let with_room = |block| {
             let mut codes = self.codec.unpack(block);
@@ -74,128 +73,177 @@ impl BeamSearch<'_> {
             .collect()
     }
 
-    /// For each group in the order of rounding, the choice of each beam of each row.
-    fn search<const N: usize>(&self, weights: &Rows, blocks: &[Codes]) -> Vec<Choice<N>> {
+    fn round_spans<const N: usize>(&self, weights: &Rows, blocks: &mut [Codes]) {
+        let mut ordered = Rows::scratch(weights.count(), weights.width());
+        for (ordered, row) in ordered.rows_mut().zip(weights.rows()) {
+            ordered
+                .iter_mut()
+                .zip(&self.feedback.order)
+                .for_each(|(to, &column)| *to = row[column]);
+        }
+        let mut targets = ordered.clone();
+        for span in &self.feedback.spans {
+            let history = self.search::<N>(span, &ordered, &targets, blocks);
+            let errors = self.adopt_best(span, &history, &ordered, blocks);
+            let later = span.columns.end..weights.width();
+            span.far
+                .multiply_add(errors.view(), targets.view_mut().part(0..weights.count(), later));
+        }
+    }
+
+    /// For each of the span's groups, the choice of each beam of each row. Columns are in the order of rounding.
+    fn search<const N: usize>(&self, span: &Span, weights: &Rows, aims: &Rows, blocks: &[Codes]) -> Vec<Choice<N>> {
         let Self {
             grid, feedback, beams, ..
         } = *self;
         let isa = Isa::best();
-        let columns = weights.width();
-        let padded = feedback.shares.width();
+        let start = span.columns.start;
+        let padded = span.near.width();
 
-        // Each of these has an entry for every beam of every row.
+        // Each of these has an entry for every beam of every row. At first, only one beam of a row is alive.
         let all_beams = weights.count() * beams;
         let mut targets = Rows::zeros(all_beams, padded);
         let mut next_targets = Rows::zeros(all_beams, padded);
         let mut errors = Rows::zeros(all_beams, N);
         let mut losses = Vec::from_iter((0..all_beams).map(|beam| if beam % beams == 0 { 0.0 } else { f32::INFINITY }));
-        for (beam, targets) in targets.rows_mut().enumerate() {
-            let row = weights.row(beam / beams);
-            targets
-                .iter_mut()
-                .zip(&feedback.order)
-                .for_each(|(target, &column)| *target = row[column]);
+        for (targets, aims) in targets.rows_mut().step_by(beams).zip(aims.rows()) {
+            targets[..span.columns.len()].copy_from_slice(&aims[span.columns.clone()]);
         }
 
-        let mut history = Vec::new();
+        let mut history = Vec::with_capacity(all_beams * span.columns.len() / N);
         let mut trials = Vec::from_iter((0..beams).map(|_| Trials::default()));
-        for first in (0..columns).step_by(N) {
+        let mut best = vec![Continuation::DEAD; beams];
+        for first in (0..span.columns.len()).step_by(N) {
             let group = first..first + N;
-            let order = &feedback.order[group.clone()];
-            let costs = &feedback.costs[group.clone()];
-            let within: [[f32; N]; N] = from_fn(|k| from_fn(|j| feedback.shares.row(first + j)[first + k]));
+            let costs = &feedback.costs[start + first..][..N];
+            let within: [[f32; N]; N] = from_fn(|k| from_fn(|j| span.near.row(first + j)[first + k]));
             let rest = group.end / STRIP * STRIP..padded;
             for (row, values) in weights.rows().enumerate() {
-                let own: [f32; N] = from_fn(|k| values[order[k]]);
-                let block = &blocks[(row * columns + order[0]) / self.codec.layout.block_len];
+                let own = &values[start + first..][..N];
+                let block = &blocks[(row * values.len() + feedback.order[start + first]) / self.codec.layout.block_len];
                 let first_beam = row * beams;
-                for (beam, trials) in (first_beam..).zip(&mut trials) {
+                let alive = 1 + losses[first_beam + 1..first_beam + beams]
+                    .iter()
+                    .take_while(|loss| loss.is_finite())
+                    .count();
+                for (beam, trials) in (first_beam..).zip(&mut trials[..alive]) {
                     let targets = &targets.row(beam)[group.clone()];
                     let rounding = Rounding {
-                        weights: &own,
+                        weights: own,
                         targets,
                         feedback: within.as_flattened(),
                         costs,
                     };
                     grid.try_all(isa, block, &rounding, trials);
                 }
-                let best = best_continuations(&trials, &losses[first_beam..][..beams]);
-                for (beam, Continuation { loss, parent, trial }) in (first_beam..).zip(best) {
-                    let scale = trials[parent].scales[trial];
-                    let minimum = trials[parent].minimums[trial];
-                    let levels = from_fn(|k| trials[parent].levels[k][trial] as i8);
-                    history.push(Choice {
-                        parent,
-                        scale,
-                        minimum,
-                        levels,
-                    });
+                find_best(&trials[..alive], &losses[first_beam..], &mut best);
+                for (beam, &Continuation { loss, parent, trial }) in (first_beam..).zip(&best) {
+                    let choice = Choice::of(&trials[parent], parent, trial);
+                    choice.miss(own, errors.row_mut(beam));
+                    history.push(choice);
                     losses[beam] = loss;
-                    let misses: [f32; N] = from_fn(|k| own[k] - (scale * f32::from(levels[k]) + minimum));
-                    errors.row_mut(beam).copy_from_slice(&misses);
                     let inherited = &targets.row(first_beam + parent)[rest.clone()];
                     next_targets.row_mut(beam)[rest.clone()].copy_from_slice(inherited);
                 }
             }
             std::mem::swap(&mut targets, &mut next_targets);
-            let shares = feedback.shares.view().part(group, rest.clone());
+            let shares = span.near.view().part(group, rest.clone());
             isa.multiply_add(errors.view(), shares, targets.view_mut().part(0..all_beams, rest));
         }
         history
     }
 
-    /// Each row's best beam is its first. This follows it back.
-    fn adopt_best<const N: usize>(&self, history: &[Choice<N>], weights: &Rows, blocks: &mut [Codes]) {
+    /// Each row's best beam is its first. This follows it back, and returns its errors.
+    fn adopt_best<const N: usize>(
+        &self,
+        span: &Span,
+        history: &[Choice<N>],
+        weights: &Rows,
+        blocks: &mut [Codes],
+    ) -> Rows {
         let block_len = self.codec.layout.block_len;
-        let groups = self
-            .feedback
-            .order
-            .chunks_exact(N)
+        let mut errors = Rows::scratch(weights.count(), span.columns.len());
+        let groups = span
+            .columns
+            .clone()
+            .step_by(N)
             .zip(history.chunks_exact(weights.count() * self.beams));
         for (row, blocks) in blocks.chunks_exact_mut(weights.width() / block_len).enumerate() {
             let mut beam = 0;
-            for (order, choices) in groups.clone().rev() {
+            for (first, choices) in groups.clone().rev() {
                 let choice = choices[row * self.beams + beam];
+                let order = &self.feedback.order[first..first + N];
                 let block = &mut blocks[order[0] / block_len];
+                let block_start = order[0] / block_len * block_len;
                 self.grid
-                    .adopt(block, order[0] % block_len / N, choice.scale, choice.minimum);
+                    .adopt(block, (order[0] - block_start) / N, choice.scale, choice.minimum);
                 order
                     .iter()
                     .zip(choice.levels)
-                    .for_each(|(column, level)| block.levels[column % block_len] = level);
+                    .for_each(|(column, level)| block.levels[column - block_start] = level);
+                choice.miss(
+                    &weights.row(row)[first..],
+                    &mut errors.row_mut(row)[first - span.columns.start..],
+                );
                 beam = choice.parent;
             }
+        }
+        errors
+    }
+}
+
+impl<const N: usize> Choice<N> {
+    fn of(trials: &Trials, parent: usize, trial: usize) -> Self {
+        // Adding this leaves a small integer in the low bits.
+        const TO_INTEGER: f32 = 12_582_912.0;
+        let levels = from_fn(|k| (trials.levels[k][trial] + TO_INTEGER).to_bits() as i8);
+        Self {
+            parent,
+            scale: trials.scales[trial],
+            minimum: trials.minimums[trial],
+            levels,
+        }
+    }
+
+    /// By how much it falls short of each of `weights`.
+    fn miss(&self, weights: &[f32], errors: &mut [f32]) {
+        for ((error, weight), level) in errors[..N].iter_mut().zip(&weights[..N]).zip(self.levels) {
+            *error = weight - (self.scale * f32::from(level) + self.minimum);
         }
     }
 }
 
+impl Continuation {
+    const DEAD: Self = Self {
+        loss: f32::INFINITY,
+        parent: 0,
+        trial: 0,
+    };
+}
+
 /// As many continuations as there are beams, best first.
-fn best_continuations(trials: &[Trials], losses: &[f32]) -> Vec<Continuation> {
-    let mut best = vec![
-        Continuation {
-            loss: f32::INFINITY,
-            parent: 0,
-            trial: 0
-        };
-        losses.len()
-    ];
+fn find_best(trials: &[Trials], losses: &[f32], best: &mut [Continuation]) {
+    best.fill(Continuation::DEAD);
+    let last = best.len() - 1;
     for (parent, (trials, so_far)) in trials.iter().zip(losses).enumerate() {
-        for trial in 0..TRIALS {
-            let own = trials.losses[trial];
-            let loss = so_far + own;
-            // Neighbouring grids mostly give the same levels, so only a local best adds a beam that is really new.
-            let is_local_best = || {
-                (trial == 0 || own < trials.losses[trial - 1])
-                    && trials.losses.get(trial + 1).is_none_or(|&next| own <= next)
-            };
-            if loss < best[losses.len() - 1].loss && is_local_best() {
-                best.pop();
-                best.insert(
-                    best.partition_point(|other| other.loss <= loss),
-                    Continuation { loss, parent, trial },
-                );
+        // Neighbouring grids mostly give the same levels, so only a local best adds a beam that is really new.
+        let mut padded = [f32::INFINITY; TRIALS + 2];
+        padded[1..=TRIALS].copy_from_slice(&trials.losses);
+        let limit = best[last].loss - so_far;
+        let is_worthy = |[before, own, after]: &[f32; 3]| (own < before) & (own <= after) & (*own < limit);
+        let mut worthy = padded
+            .array_windows()
+            .enumerate()
+            .fold(0u32, |bits, (trial, three)| bits | u32::from(is_worthy(three)) << trial);
+        while worthy != 0 {
+            let trial = worthy.trailing_zeros() as usize;
+            worthy &= worthy - 1;
+            let loss = so_far + trials.losses[trial];
+            let place = best.iter().filter(|other| other.loss <= loss).count();
+            if place <= last {
+                best.copy_within(place..last, place + 1);
+                best[place] = Continuation { loss, parent, trial };
             }
         }
     }
-    best
 }

@@ -6,7 +6,7 @@ use crate::engine::Sequence;
 use crate::evaluate::{self, Estimate, Report};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::SAMPLE_LEN;
-use crate::source::Source;
+
 use crate::tokenizer::Token;
 
 pub(super) struct Judge<'a> {
@@ -24,9 +24,7 @@ impl<'a> Judge<'a> {
             tokens: &tokens[..SAMPLE_LEN - 1],
             wanted: SAMPLE_LEN - 1,
         });
-        let states = paged.forward(pool, sequences.collect());
-        (0..paged.layer_count()).for_each(|layer| paged.source.release(Some(layer)));
-        Ok(states)
+        Ok(paged.hold(0).forward(pool, sequences.collect()))
     }
 
     pub fn new(pool: &'a Pool, original: &'a Paged, samples: &'a [Vec<Token>]) -> Result<Self> {
@@ -42,19 +40,23 @@ impl<'a> Judge<'a> {
         self.expected.count()
     }
 
-    /// The mean KL divergence of `source` from the original.
-    pub fn divergence(&self, source: &Source) -> Result<Estimate> {
-        let paged = Paged::new(source)?;
-        let mut scores = [Vec::new(), Vec::new()];
-        let models = [
-            (&self.original.model, self.expected.clone()),
-            (&paged.model, Self::states(self.pool, &paged, self.samples)?),
-        ];
+    /// The mean KL divergence of each of `models` from the original.
+    pub fn divergences(&self, models: &[Paged]) -> Result<Vec<Estimate>> {
+        let mut states = vec![(&self.original.model, self.expected.clone())];
+        for paged in models {
+            states.push((&paged.model, Self::states(self.pool, paged, self.samples)?));
+        }
+        let mut scores = vec![Vec::new(); states.len()];
         let targets = Vec::from_iter(self.samples.iter().flat_map(|tokens| &tokens[1..SAMPLE_LEN]).copied());
-        evaluate::score_states(self.pool, &models, &targets, &mut scores)?;
-        [self.original.source, source]
+        evaluate::score_states(self.pool, &states, &targets, &mut scores)?;
+        models
             .iter()
-            .for_each(|source| source.release(None));
-        Ok(Report::new(&scores, self.samples.len()).models[0].kld_mean)
+            .chain([self.original])
+            .for_each(|paged| paged.source.release(None));
+        Ok(Report::new(&scores, self.samples.len())
+            .models
+            .iter()
+            .map(|model| model.kld_mean)
+            .collect())
     }
 }

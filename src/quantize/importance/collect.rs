@@ -69,7 +69,10 @@ pub(crate) fn collect(
         evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, options)?
     } else {
         let count = options.chunks.unwrap_or(SAMPLED_CHUNKS).max(1) * options.context.div_ceil(SAMPLE_LEN);
-        samples::join(&samples::write(&pool, &paged, count, seed, progress)?, options.context)
+        samples::join(
+            &samples::write(&pool, &paged, count, seed, samples::RESIDENT_BYTES / 2, progress)?,
+            options.context,
+        )
     };
 
     let mut sums = Sums {

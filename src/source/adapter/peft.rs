@@ -117,7 +117,7 @@ impl ModuleReader<'_> {
             .values()
             .find(|tensor| !tensor.ty.is_float() || tensor.weight_count() == 0)
         {
-            return Err(tensor.fault("it is empty, or of a type other than F32, F16 and BF16"));
+            return Err(tensor.fault("it is empty, or of a type other than F64, F32, F16 and BF16"));
         }
         let keeps_tie = self.config.keeps_tie;
         for suffix in ["weight", "bias"] {

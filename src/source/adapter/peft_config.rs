@@ -9,7 +9,8 @@ use crate::arch::Config;
 const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// Beside these, every variant of LoRA is turned on by a `use_…` or a `…_config`.
 const UNMERGEABLE: [&str; 2] = ["layer_replication", "alora_invocation_tokens"];
-const UNDERSTOOD: [&str; 5] = [
+const UNDERSTOOD: [&str; 6] = [
+    "use_cache",
     "use_rslora",
     "use_dora",
     "eva_config",
@@ -66,8 +67,10 @@ impl PeftConfig {
             .entries()
             .filter(|(key, value)| is_set(value) && !UNDERSTOOD.contains(&key.as_str()))
         {
-            let alters_base =
-                key == "init_lora_weights" && value.as_str().is_some_and(|start| !HARMLESS_STARTS.contains(&start));
+            let alters_base = key == "init_lora_weights"
+                && value
+                    .as_str()
+                    .is_some_and(|start| !HARMLESS_STARTS.contains(&&*start.to_lowercase()));
             if alters_base || UNMERGEABLE.contains(&key.as_str()) || key.starts_with("use_") || key.ends_with("_config")
             {
                 return Err(format!(
@@ -98,10 +101,14 @@ impl PeftConfig {
 
     /// The factor on the product of a module's two matrices, which have this `rank`.
     pub fn scale(&self, module: &str, rank: usize) -> Result<f32, String> {
+        // PEFT reaches a router as a parameter, not as a module.
+        let is_router = module.ends_with(".gate");
         let own = |patterns: &[(Regex, f32)]| {
             patterns
                 .iter()
-                .find(|(pattern, _)| pattern.is_match(module) || pattern.is_match(&format!("{module}.weight")))
+                .find(|(pattern, _)| {
+                    pattern.is_match(module) || (is_router && pattern.is_match(&format!("{module}.weight")))
+                })
                 .map(|&(_, value)| value)
         };
         let stated = own(&self.rank_patterns).unwrap_or(self.rank);

@@ -83,7 +83,8 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, 
     // The size of the vocabulary is not known yet, and no tensor's layout depends on it.
     let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
 
-    let stored = weights::read(folder, scale_block, progress)?;
+    let named: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
+    let stored = weights::read(folder, named.as_deref(), scale_block, progress)?;
     let (unmerged, stored) = stored
         .into_iter()
         .partition(|tensor| names::belongs_to_adapter(&tensor.name));

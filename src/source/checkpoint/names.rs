@@ -8,9 +8,11 @@ use crate::common::progress::Progress;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
 
-/// Parts of names that mark what a text model does not use: buffers, other media, and extra prediction heads.
+/// Parts of names that mark what a text model does not use: buffers, other media, and heads for training.
 const UNUSED: &[&str] = &[
     ".rotary_emb.inv_freq",
+    ".position_ids",
+    "v_head.",
     ".attention.bias",
     ".attention.masked_bias",
     ".input_scale",
@@ -110,7 +112,7 @@ fn locate(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Option<usi
         return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
     };
     if !tensor.ty.is_float() || tensor.weight_count() == 0 {
-        return Err(tensor.fault("it is empty, or of a type other than F32, F16, BF16 and FP8"));
+        return Err(tensor.fault("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
     }
     let (stems, suffix) = stems
         .strip_suffix(".bias")

@@ -13,6 +13,24 @@ use crate::sys::bytes::Bytes;
 /// Stands for any type that no text model's weights have. It is a fault only if the tensor is used.
 pub(super) const UNUSABLE: TensorType = TensorType::from_id(u32::MAX);
 
+/// Becomes F32, in memory: only small files that were written by hand have it.
+pub(super) const F64: TensorType = TensorType::from_id(u32::MAX - 1);
+
+pub(super) fn tensor(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, file: &Arc<Path>) -> Tensor {
+    if ty != F64 {
+        return Tensor::new(name, shape, ty, bytes, file.clone());
+    }
+    let values = Vec::from_iter(
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&number| f64::from_le_bytes(number) as f32),
+    );
+    bytes.release();
+    Tensor::from_values(name, shape, &values, file.clone())
+}
+
 pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, String> {
     let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|error| match error {
         SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
@@ -26,6 +44,7 @@ pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, Strin
     let data = bytes.slice(8 + header_len..bytes.len());
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let ty = match info.dtype {
+            Dtype::F64 => F64,
             Dtype::F32 => TensorType::F32,
             Dtype::F16 => TensorType::F16,
             Dtype::BF16 => TensorType::BF16,
@@ -33,12 +52,12 @@ pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, Strin
             _ => UNUSABLE,
         };
         let shape = Vec::from_iter(info.shape.iter().rev().copied());
-        Tensor::new(
+        tensor(
             &name,
             &shape,
             ty,
             data.slice(info.data_offsets.0..info.data_offsets.1),
-            file.clone(),
+            file,
         )
     });
     Ok(tensors.collect())

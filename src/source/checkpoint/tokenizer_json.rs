@@ -109,7 +109,12 @@ impl<'a> TokenizerJson<'a> {
             .all(|(text, &id)| is_piece(&text.0, id) || added.contains(&*text.0))
     }
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        serde_json::from_str(text).map_err(|error| format!("not a BPE tokenizer in valid JSON: {error}"))
+        serde_json::from_str(text).map_err(
+            |error| match serde_json::from_str::<Json>(text).unwrap_or_default()["model"]["type"].as_str() {
+                Some(kind) if kind != "BPE" => format!("it is a {kind:.20} tokenizer, and this family's are BPE"),
+                _ => format!("not a BPE tokenizer in valid JSON: {error}"),
+            },
+        )
     }
 
     /// Recognises the pre-tokenizer by how it cuts, so that a new vocabulary with a known rule needs no new code.

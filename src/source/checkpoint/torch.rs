@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::pickle::{Id, Object, Pickle};
-use super::safetensors::UNUSABLE;
+use super::safetensors::{self, UNUSABLE};
 use super::zip;
 use crate::common::text;
 use crate::gguf::TensorType;
@@ -39,7 +39,8 @@ fn element(name: &str) -> Option<(TensorType, usize)> {
         "UntypedStorage" | "ByteStorage" | "CharStorage" | "BoolStorage" | "float8_e5m2" => (UNUSABLE, 1),
         "ShortStorage" => (UNUSABLE, 2),
         "IntStorage" => (UNUSABLE, 4),
-        "LongStorage" | "DoubleStorage" => (UNUSABLE, 8),
+        "LongStorage" => (UNUSABLE, 8),
+        "DoubleStorage" | "float64" => (safetensors::F64, 8),
         _ => return None,
     })
 }
@@ -258,7 +259,7 @@ pub(crate) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, Strin
         let data = storage.and_then(|storage| description.bytes(&storage, &mut allowance));
         let data = data.ok_or_else(|| format!("tensor {name} does not fit in the storage that it names"))?;
         let shape = Vec::from_iter(description.shape.iter().rev().copied());
-        Ok(Tensor::new(name, &shape, description.ty, data, file.clone()))
+        Ok(safetensors::tensor(name, &shape, description.ty, data, file))
     };
     tensors.into_iter().map(&mut tensor).collect()
 }

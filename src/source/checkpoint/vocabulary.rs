@@ -105,6 +105,14 @@ pub(in crate::source) fn write(
         }
     }
 
+    let is_byte_level = metadata.optional("tokenizer.ggml.model") == Ok(Some("gpt2".to_owned()));
+    for (key, is_lost) in [("add_prefix_space", is_byte_level), ("split_special_tokens", true)] {
+        if is_lost && settings[key] == true {
+            progress.note(&format!(
+                "GGUF cannot express {key} for this tokenizer, so some texts get other ids than in transformers"
+            ));
+        }
+    }
     let framing = json.as_ref().and_then(TokenizerJson::frames_text);
     let reference = json.map(|json| probe::reference_ids(&json, &added));
     let json_path = text.map(|(path, _)| path);

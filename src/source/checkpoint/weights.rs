@@ -39,16 +39,34 @@ pub(in crate::source) fn read_file(folder: &Folder, name: &str) -> Result<Vec<Te
     tensors.in_file(&path)
 }
 
-/// The tensors under their checkpoint names.
-pub(super) fn read(folder: &Folder, scale_block: Option<[usize; 2]>, progress: &dyn Progress) -> Result<Vec<Tensor>> {
+/// The tensors under their checkpoint names. `named` is the file, or the index, that the config points to.
+pub(super) fn read(
+    folder: &Folder,
+    named: Option<&str>,
+    scale_block: Option<[usize; 2]>,
+    progress: &dyn Progress,
+) -> Result<Vec<Tensor>> {
     let mut tensors = BTreeMap::new();
-    for tensor in find_and_read(folder, progress)? {
+    let found = match named {
+        Some(name) if !is_bare(name) => Err(Error::file(
+            &folder.given,
+            format!("transformers_weights, {name:?}, lies outside it"),
+        )),
+        Some(index) if index.ends_with(".index.json") => read_by_index(folder, index),
+        Some(name) => read_file(folder, name),
+        None => find_and_read(folder, progress),
+    };
+    for tensor in found? {
         if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
             return Err(twin.fault("another of the checkpoint's files has it too"));
         }
     }
     attach_fp8_scales(&mut tensors, scale_block)?;
     Ok(tensors.into_values().collect())
+}
+
+fn is_bare(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|bare| bare == name)
 }
 
 fn find_and_read(folder: &Folder, progress: &dyn Progress) -> Result<Vec<Tensor>> {
@@ -84,7 +102,7 @@ fn read_by_index(folder: &Folder, index_name: &str) -> Result<Vec<Tensor>> {
     let mut unread = folder.json::<Index>(index_name)?.unwrap_or_default().weight_map;
     let mut tensors = Vec::new();
     for name in BTreeSet::from_iter(unread.values().cloned()) {
-        if Path::new(&name).file_name().is_none_or(|bare| *bare != *name) {
+        if !is_bare(&name) {
             return Err(Error::file(
                 &folder.path(index_name),
                 format!("the shard {name:?} lies outside the checkpoint's folder"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ureq::http::{Method, Request, Response, Uri};
+use ureq::http::{HeaderName, Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
@@ -250,8 +250,16 @@ impl Client {
     /// `path` is within the Hub. A HEAD stops at the redirect that describes a large file; all else goes on to the end.
     pub fn request(&self, method: Method, path: &str, range: Option<&str>) -> Result<Response<Body>, Failure> {
         let mut url = format!("{}/{path}", self.endpoint);
+        let mut digest = None;
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(&method, &url, range)?;
+            let mut response = self.send(&method, &url, range)?;
+            // Only the Hub's own word counts. The tag of the host that stores the file is something else.
+            digest = digest.or(response.headers().get("x-linked-etag").cloned());
+            response.headers_mut().extend(
+                digest
+                    .clone()
+                    .map(|digest| (HeaderName::from_static("x-linked-etag"), digest)),
+            );
             let describes_file = method == Method::HEAD
                 && ["x-linked-etag", "x-linked-size"]
                     .iter()

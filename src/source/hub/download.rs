@@ -48,13 +48,13 @@ impl Download {
         let tag = header(&head, "x-linked-etag").or(header(&head, "etag"));
         let digest = tag
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"').to_owned())
-            .filter(|tag| is_hash(tag));
+            .filter(|tag| is_hash(tag))
+            // A plain web server as a mirror gives no digest. The address has the commit in it, so it will do as a name.
+            .unwrap_or_else(|| hex::encode(&sha2::Sha256::digest(&url)[..16]));
         let len = header(&head, "x-linked-size")
             .or(header(&head, "content-length"))
             .and_then(|len| len.parse().ok());
-        let (digest, len) = digest
-            .zip(len)
-            .ok_or_else(|| Error::file(&label, "the Hub gives no digest or no size for it"))?;
+        let len = len.ok_or_else(|| Error::file(&label, "the Hub does not give its size"))?;
         // Where huggingface_hub has its lock for the same file.
         let lock = cache
             .with_file_name(".locks")

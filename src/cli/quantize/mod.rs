@@ -1,31 +1,33 @@
 //! `ggmill quantize`, with llama-quantize's command line.
 
+mod job;
+
 use std::path::{Path, PathBuf};
 
-use super::comparison::{Gates, Judged};
-use super::format::printable;
+use super::comparison::Gates;
 use super::loading::Loading;
 use super::options::{Compute, Scoring, decimal_size};
-use super::replacing::{self, Consent};
-use super::terminal::{self, Bars};
+use super::replacing::Consent;
+use super::terminal::Bars;
 use super::{Outcome, calibration, written, wrong_usage};
-use crate::common::error::{InFile, Result};
+use crate::common::error::{Doing, InFile, Result};
 use crate::common::text;
 use crate::engine::Model;
 use crate::evaluate;
 use crate::gguf::TensorType;
-use crate::quantize::calibrate;
+
 use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
 use crate::source::{Needs, Source};
 use crate::sys::atomic;
 use crate::tokenizer::Tokenizer;
 use crate::write::Sharding;
+use job::{Job, Target, Validation};
 
 /// Quantize a GGUF or a checkpoint
 #[derive(clap::Args)]
 #[command(
-    override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]",
+    override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]\n       ggmill quantize [OPTIONS] SOURCE [FOLDER] TYPE,TYPE,... [THREADS]",
     after_help = "Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
     group(clap::ArgGroup::new("judging").args(["file", "prompt", "context", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
 )]
@@ -120,16 +122,23 @@ pub(super) struct Args {
 fn type_help() -> String {
     format!(
         "One of {}, in any case, or its id. An OUTPUT before it defaults to ggml-model-TYPE.gguf beside a GGUF, and to \
-         NAME-TYPE.gguf here for a checkpoint. THREADS after it is the same as -t",
+         NAME-TYPE.gguf here for a checkpoint. THREADS after it is the same as -t. With several types, each file \
+         is NAME-TYPE.gguf in FOLDER",
         FileType::all_names()
     )
 }
 
+struct Positional {
+    output: Option<PathBuf>,
+    types: Vec<FileType>,
+    threads: Option<i32>,
+}
+
 /// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
-fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i32>), String> {
+fn positional(words: &[PathBuf]) -> Result<Positional, String> {
     let word = |index: usize| words[index].to_string_lossy();
     // As in llama-quantize, a type's name is never the output's.
-    let has_output = words.len() > 1 && !FileType::is_named_by(&word(0));
+    let has_output = words.len() > 1 && !word(0).split(',').all(FileType::is_named_by);
     let at = usize::from(has_output);
     let is_gguf = |word: &PathBuf| word.extension().is_some_and(|extension| extension == "gguf");
     if words[at..].iter().any(is_gguf) || words.len() > at + 2 {
@@ -142,18 +151,24 @@ fn positional(words: &[PathBuf]) -> Result<(Option<PathBuf>, FileType, Option<i3
             "{problem}; expected SOURCE [OUTPUT] TYPE [THREADS], such as in.gguf out.gguf Q4_0"
         ));
     }
-    let file_type = word(at).parse().map_err(|error: crate::Error| error.to_string())?;
+    let mut types = Vec::new();
+    for name in word(at).split(',') {
+        let file_type = name.trim().parse().map_err(|error: crate::Error| error.to_string())?;
+        if types.contains(&file_type) {
+            return Err(format!("{file_type} is given twice"));
+        }
+        types.push(file_type);
+    }
+    if types.len() > 1 && has_output && is_gguf(&words[0]) {
+        return Err("several types make several files, so OUTPUT must be a folder".into());
+    }
     let threads = (words.len() > at + 1).then(|| word(at + 1).parse().ok().filter(|&count| count <= 1024));
     let threads = threads.map(|count| count.ok_or_else(|| format!("{:?} is not a number of threads", word(at + 1))));
-    Ok((has_output.then(|| words[0].clone()), file_type, threads.transpose()?))
-}
-
-/// Where a file goes that failed its gate, if `output` is taken.
-fn rejected_name(output: &Path) -> PathBuf {
-    match output.extension() {
-        Some(ending) if ending == "gguf" => output.with_extension("rejected.gguf"),
-        _ => output.with_added_extension("rejected"),
-    }
+    Ok(Positional {
+        output: has_output.then(|| words[0].clone()),
+        types,
+        threads: threads.transpose()?,
+    })
 }
 
 impl Args {
@@ -217,80 +232,29 @@ impl Args {
         Ok(scoring)
     }
 
-    /// The report, and what the gates say.
-    fn judge(&self, source: &Source, model: Source, scoring: &evaluate::Options) -> Result<(String, Outcome)> {
-        let models = [model];
-        let judged = Judged::new(
-            source,
-            &models,
-            scoring,
-            self.scoring.text.name(),
-            &self.gates,
-            &Bars::default(),
-        )?;
-        Ok((judged.text(), judged.outcome()))
-    }
-
-    fn write(&self, source: &Source, mut recipe: Recipe, output: &Path) -> Result<Outcome> {
-        let progress = Bars::default();
-        let scoring = self.validate.then(|| self.scoring(source)).transpose()?;
-        let settings = self.calibration.settings()?;
-        let replaced = self.consent.ask(&recipe.plan, output)?;
-        let (mut files, calibrated) = match settings {
-            Some(settings) => {
-                let (files, calibrated) = calibrate::stage(source, &mut recipe.plan, output, &settings, &progress)?;
-                (files, Some(calibrated))
-            }
-            None => (recipe.plan.stage(output, "Quantizing", &progress)?, None),
+    /// With several types, `output` is their folder.
+    fn targets(&self, source: &Source, output: Option<&Path>, types: &[FileType]) -> Result<Vec<Target>> {
+        let target = |&file_type: &FileType| {
+            let path = match output {
+                Some(folder) if types.len() > 1 => folder.join(written::named_after(source, &file_type.to_string())),
+                Some(file) => file.into(),
+                None => written::default_name(source, file_type),
+            };
+            Ok(Target {
+                recipe: Recipe::new(source, &self.options(file_type, source)?, &Bars::default())?,
+                path,
+            })
         };
-
-        // An older output makes way only for a file that has passed. With none at stake, the file is saved first.
-        let early = scoring.as_ref().filter(|_| files.would_replace());
-        let verdict = early
-            .map(|scoring| self.judge(source, files.as_source()?, scoring))
-            .transpose()?;
-        let is_set_aside = matches!(verdict, Some((_, Outcome::Rejected)));
-        let name = if is_set_aside {
-            rejected_name(output)
-        } else {
-            output.into()
-        };
-        if is_set_aside {
-            files.rename(&recipe.plan.shards(&name)?, &recipe.plan.inputs)?;
-        }
-        let paths = files.commit()?;
-        replacing::report(replaced.filter(|_| !is_set_aside));
-        written::show_summary("Wrote", source, &recipe, &name)?;
-        calibrated
-            .iter()
-            .try_for_each(|calibrated| terminal::show(calibration::summary(calibrated)))?;
-
-        let Some(scoring) = scoring else {
-            return Ok(Outcome::Done);
-        };
-        let (report, outcome) = match verdict {
-            Some(verdict) => verdict,
-            None => self.judge(source, Source::open(&paths[0], &progress)?, &scoring)?,
-        };
-        terminal::show(format_args!("\n{report}"))?;
-        if is_set_aside {
-            let note = format!(
-                "note: {} stays as it was; the rejected file is {}",
-                output.display(),
-                paths[0].display()
-            );
-            terminal::tell(&printable(&note));
-        }
-        Ok(outcome)
+        types.iter().map(target).collect()
     }
 
     pub fn run(mut self) -> Result<Outcome> {
-        let (output, file_type, threads) =
+        let Positional { output, types, threads } =
             positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
         self.compute.threads.threads = threads.or(self.compute.threads.threads);
         self.compute.apply()?;
         // Before anything is fetched. The name of shards is only their prefix.
-        let is_one_file = !self.dry_run && !self.keep_split && self.split_max_size.is_none();
+        let is_one_file = types.len() == 1 && !self.dry_run && !self.keep_split && self.split_max_size.is_none();
         output
             .iter()
             .filter(|_| is_one_file)
@@ -299,13 +263,37 @@ impl Args {
         let source = self
             .loading
             .open_for(if self.dry_run { Needs::Headers } else { Needs::Weights }, &self.source)?;
-        let output = output.unwrap_or_else(|| written::default_name(&source, file_type));
-        let recipe = Recipe::new(&source, &self.options(file_type, &source)?, &Bars::default())?;
-        if !self.dry_run {
-            return self.write(&source, recipe, &output);
+        let targets = self.targets(&source, output.as_deref(), &types)?;
+        if self.dry_run {
+            for Target { recipe, path } in &targets {
+                written::show_plan(recipe)?;
+                written::show_summary("Would write", &source, recipe, path)?;
+            }
+            return Ok(Outcome::Done);
         }
-        written::show_plan(&recipe)?;
-        written::show_summary("Would write", &source, &recipe, &output)?;
-        Ok(Outcome::Done)
+
+        let folder = targets[0].path.parent().filter(|_| types.len() > 1).map(Path::to_owned);
+        let validation = self
+            .validate
+            .then(|| self.scoring(&source))
+            .transpose()?
+            .map(|options| Validation {
+                options,
+                text_name: self.scoring.text.name(),
+                gates: &self.gates,
+                card_folder: folder.as_deref(),
+            });
+        let calibration = self.calibration.settings()?;
+        folder
+            .iter()
+            .try_for_each(|folder| std::fs::create_dir_all(folder).doing("create the folder", folder))?;
+        Job {
+            source: &source,
+            targets,
+            calibration,
+            validation,
+            consent: &self.consent,
+        }
+        .run()
     }
 }
