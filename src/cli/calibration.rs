@@ -20,13 +20,13 @@ pub(super) struct Flags {
     /// command goes on from the last finished layer
     #[arg(long, conflicts_with_all = ["imatrix", "prune_layers"])]
     calibrate: bool,
-    /// How many tokens to use, and how widely to search; fast takes a fraction of the time, and best about twice
+    /// How many tokens to use, and how widely to search; fast takes a fraction of the time, and best about three times
     #[arg(long, value_name = "EFFORT", default_value = "default", requires = "calibrate")]
     calibration_effort: Effort,
     /// Calibrate on this text too, up to as many tokens again
     #[arg(long, value_name = "FILE", requires = "calibrate")]
     pub calibration_text: Option<PathBuf>,
-    /// How many tokens to calibrate on [default: 4096, 16384 or 32768, by the effort]
+    /// How many tokens to calibrate on [default: by the effort and the model's width]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(128..=1 << 24), requires = "calibrate")]
     calibration_tokens: Option<u32>,
     /// The seed of the text that the model writes; the same seed gives the same file
@@ -46,12 +46,12 @@ impl Flags {
         };
         let text = self.calibration_text.as_ref().map(read).transpose()?;
         let (tokens, beams) = match self.calibration_effort {
-            Effort::Fast => (4096, 2),
-            Effort::Default => (16384, 8),
-            Effort::Best => (32768, 16),
+            Effort::Fast => ([4096, 4096], 2),
+            Effort::Default => ([9216, 16384], 8),
+            Effort::Best => ([24576, 32768], 16),
         };
 
-        let tokens = self.calibration_tokens.unwrap_or(tokens) as usize;
+        let tokens = self.calibration_tokens.map_or(tokens, |count| [count as usize; 2]);
         Ok(self.calibrate.then_some(Settings {
             tokens,
             beams,

@@ -119,6 +119,10 @@ impl Plan {
         }
     }
 
+    pub fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().map(Planned::byte_len).sum()
+    }
+
     /// The keys that number a shard, in the order that the plan has them in, or else in that of llama.cpp's tool.
     fn shard_keys(&self, index: u16, count: u16) -> [(&'static str, Value); 3] {
         let mut keys = [

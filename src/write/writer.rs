@@ -80,11 +80,7 @@ impl<'a> Staged<'a> {
     /// Fills the tensors from their origins, on the current rayon pool.
     pub fn fill(&self, stage: &str, progress: &dyn Progress) -> Result<()> {
         let tensors = self.plan.tensors.iter().enumerate();
-        progress.begin(
-            stage,
-            tensors.clone().map(|(_, tensor)| tensor.byte_len()).sum(),
-            Unit::Bytes,
-        );
+        progress.begin(stage, self.plan.tensor_bytes(), Unit::Bytes);
         // Taking the pieces in order keeps reading and writing close to sequential, which disks reward.
         let pieces = tensors.flat_map(|(index, tensor)| transfer::pieces(tensor).map(move |piece| (index, piece)));
         let written = pieces

@@ -11,9 +11,9 @@ use super::fit::grid_for;
 use crate::arch::{self, Hyperparameters};
 use crate::common::error::Result;
 use crate::common::setting::Setting;
-use crate::engine::Paged;
+use crate::engine::{Layer, Paged, Session};
 use crate::ops::{Pool, Rows};
-use crate::quantize::samples::{self, CACHE_BUDGET, RESIDENT_BYTES};
+use crate::quantize::samples::{self, CACHE_BUDGET, RESIDENT_BYTES, SAMPLE_LEN};
 use crate::sys::memory;
 use crate::write::Plan;
 
@@ -24,6 +24,8 @@ const SLOWDOWN: f64 = 1.2;
 pub(super) struct Work<'a> {
     pub hyperparameters: &'a Hyperparameters,
     pub tokens: usize,
+    /// How many the model writes.
+    pub samples: usize,
     pub beams: usize,
     pub rungs: usize,
 }
@@ -121,6 +123,16 @@ impl Work<'_> {
         self.all_sites().map(layer).fold(0.0, f64::max) as u64
     }
 
+    /// How many samples are written side by side.
+    fn batch_len(&self) -> usize {
+        self.samples
+            .div_ceil(self.samples.div_ceil(samples::batch_len(self.hyperparameters)))
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        self.batch_len() as u64 * Session::bytes(self.hyperparameters, SAMPLE_LEN)
+    }
+
     /// How much of the model that writes the samples may stay in memory, without raising the job's peak by much.
     pub fn resident_bytes(&self) -> u64 {
         self.walking_bytes()
@@ -130,12 +142,11 @@ impl Work<'_> {
 
     /// The peak. Refuses a job that cannot fit.
     pub fn memory(&self, writer: &Plan) -> Result<u64> {
-        let writer_bytes: u64 = writer.tensors.iter().map(|tensor| tensor.byte_len()).sum();
         let bytes = self
             .walking_bytes()
-            .max(CACHE_BUDGET + writer_bytes.min(self.resident_bytes()));
+            .max(self.cache_bytes() + writer.tensor_bytes().min(self.resident_bytes()));
         // Pages of a file can be given up when memory is short.
-        let needed = self.walking_bytes().max(CACHE_BUDGET);
+        let needed = self.walking_bytes().max(self.cache_bytes());
         memory::check_free(
             &format!("calibration ({} sets its size)", Setting::CalibrationTokens),
             needed,
@@ -149,7 +160,7 @@ impl Work<'_> {
         let mut noise =
             |count, width| Rows::from_values((0..count * width).map(|_| random.f32() - 0.5).collect(), width);
         let threads = rayon::current_num_threads();
-        let mut product = |layer: crate::engine::Layer, tokens: usize| {
+        let mut product = |layer: Layer, tokens: usize| {
             let matrix = layer.matrices()[0];
             let input = noise(tokens, matrix.columns);
             time(input.len() * matrix.rows(), || drop(matrix.apply(pool, &input)))
@@ -157,7 +168,7 @@ impl Work<'_> {
         let mut costs = Costs {
             packed_product: product(original.packed_layer(0), 2 * threads * TOKEN_TILE),
             quantized_product: product(quantized.layer(0), 2 * TOKEN_TILE),
-            sampled_product: product(quantized.layer(0), samples::batch_len(self.hyperparameters)),
+            sampled_product: product(quantized.layer(0), self.batch_len()),
             ..Costs::default()
         };
         let size = self.hyperparameters.width.min(1024);

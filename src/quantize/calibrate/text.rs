@@ -7,6 +7,8 @@ use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
 const SEQUENCE_LEN: usize = 512;
+/// Of the widest matrix.
+const TOKENS_FOR_A_COLUMN: usize = 2;
 /// Prose, code and other languages in turn, written by a language model. A small model's own samples are narrower than
 /// what it will be given, and too short to refer far back.
 const CORPUS: &str = include_str!("corpus.txt");
@@ -38,7 +40,20 @@ impl Text {
             )
         };
 
-        let wanted = settings.tokens.next_multiple_of(SAMPLE_LEN);
+        let hyperparameters = &original.model.hyperparameters;
+        let widths = hyperparameters
+            .layers
+            .iter()
+            .map(|layer| layer.dense_width.max(layer.query_width()));
+        // Each expert sees only some of the tokens, so a model with experts takes the most.
+        let has_experts = hyperparameters.layers.iter().any(|layer| layer.experts.is_some());
+        let [least, most] = settings.tokens;
+        let enough = if has_experts {
+            most
+        } else {
+            TOKENS_FOR_A_COLUMN * widths.max().unwrap_or(0)
+        };
+        let wanted = enough.clamp(least, most).next_multiple_of(SAMPLE_LEN);
         let documents = CORPUS
             .split(CORPUS_SEPARATOR)
             .map(|document| cut(tokenizer.encode(document, Controls::AsText)));
@@ -58,7 +73,7 @@ impl Text {
             .text
             .as_ref()
             .map_or(Vec::new(), |text| tokenizer.encode(text, Controls::AsTokens)));
-        let count = own.len().min(settings.tokens.div_ceil(sequence_len));
+        let count = own.len().min(wanted.div_ceil(sequence_len));
         sequences.extend((0..count).map(|index| own[index * own.len() / count].clone()));
         Ok(Self {
             sequences,

@@ -6,6 +6,7 @@ use super::journal::Journal;
 use super::rewriter::{Counts, Original, Rewriter};
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
+use crate::common::text;
 use crate::engine::{Observer, Paged, Pass, Role, Site, Step};
 use crate::ops::{Pool, Rows};
 use crate::source::Tensor;
@@ -86,7 +87,7 @@ pub(super) fn run(
         progress.milestone(&format!(
             "calibrated layer {} of {layers}; {} left",
             index + 1,
-            crate::common::text::duration(left)
+            text::duration(left)
         ));
     }
     progress.end();
