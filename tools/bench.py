@@ -11,27 +11,32 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from bulky import grow_tokenizer, write_imatrix
-from common import GGMILL, PEERS, ROOT, WORK, generated, llama, print_header, print_row, quantized, run, smol, toy
+from common import (
+    GGMILL,
+    PEERS,
+    ROOT,
+    WORK,
+    cost,
+    generated,
+    llama,
+    print_header,
+    print_row,
+    quantized,
+    run,
+    shape,
+    smol,
+    toy,
+)
 
 MIB = 1 << 20
 THREADS = 2
 PLACES = [("tmpfs", Path("/dev/shm")), ("disk", WORK)]
-
-
-def shape(
-    width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int
-) -> dict[str, object]:
-    return {
-        "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads, "head_dim": head, "vocab_size": vocabulary, "max_position_embeddings": 8192,
-    }  # fmt: skip
 
 
 def wide_model() -> Path:
@@ -51,16 +56,6 @@ def medians(rounds: int, *measurements: Callable[[], list[float]]) -> list[list[
     """Take the measurements in turn, again and again. For each, return the median of each of its figures."""
     results = [[measure() for measure in measurements] for _ in range(rounds)]
     return [[statistics.median(figures) for figures in zip(*runs, strict=True)] for runs in zip(*results, strict=True)]
-
-
-def cost(*command: object) -> list[float]:
-    """The seconds that a command takes, and its peak resident memory in MiB."""
-    began = time.perf_counter()
-    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status != 0:
-        raise RuntimeError(f"{command} failed")
-    return [time.perf_counter() - began, usage.ru_maxrss / 1024]
 
 
 def writing(output: Path, *command: object) -> list[float]:

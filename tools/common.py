@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,8 +25,27 @@ def run(*command: object) -> str:
     return done.stdout + done.stderr
 
 
+def cost(*command: object) -> list[float]:
+    """The seconds that a command takes, and its peak resident memory in MiB."""
+    began = time.perf_counter()
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status != 0:
+        raise RuntimeError(f"{command} failed")
+    return [time.perf_counter() - began, usage.ru_maxrss / 1024]
+
+
 def llama(program: str) -> Path:
     return PEERS / "cli/bin" / f"llama-{program}"
+
+
+def shape(
+    width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int
+) -> dict[str, object]:
+    return {
+        "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "head_dim": head, "vocab_size": vocabulary, "max_position_embeddings": 8192,
+    }  # fmt: skip
 
 
 def toy(folder: Path, config: str, settings: Mapping[str, object]) -> Path:

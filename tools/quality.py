@@ -1,20 +1,23 @@
-"""Judge calibration with llama-perplexity, and print the table of docs/quantization.md: `make quality`.
+"""Measure calibration, and print the tables of docs/quantization.md: `make quality`.
 
-Usage: quality.py [--prose FILE] [--chunks N] SIZE:TYPE[:CALIBRATION_TOKENS]...
+Usage: quality.py [--prose FILE] [--chunks N] [PART]...
 
-No text here is one that calibration sees or was tuned on. Files already in target/models are reused.
+No text here is one that calibration sees or was tuned on. All of it takes hours on two cores, so each file and figure
+is kept in target/models, and reused.
 """
 
 import argparse
+import json
 import re
 import sysconfig
-import tempfile
 from pathlib import Path
 
-from common import GGMILL, WORK, llama, print_header, print_row, run, smol
+from common import GGMILL, WORK, cost, generated, llama, print_header, print_row, run, shape, smol
 
 # From Debian's fortunes-de package: German sayings and quotations.
 GERMAN = Path("/usr/share/games/fortunes/de/zitate")
+SIZES = ["135M", "360M", "1.7B"]
+LADDER = ["Q4_0", "Q4_K_M", "Q6_K"]
 
 
 def texts(prose: Path) -> dict[str, str]:
@@ -30,65 +33,81 @@ def made(path: Path, *command: object) -> Path:
     return path
 
 
-def candidates(size: str, kind: str, flags: list[str], imatrix_text: Path) -> list[Path]:
-    """llama-quantize's file, the same with an importance matrix, and the calibrated one."""
-    original = smol(size)
-    imatrix, plain, weighted, calibrated = (
-        WORK / f"smol-{size}-{name}.gguf"
-        for name in ["imatrix", f"{kind}-plain", f"{kind}-imatrix", f"{kind}-calibrated"]
-    )
+def beside(original: Path, name: str) -> Path:
+    return original.with_name(original.name.replace("F16.gguf", name))
+
+
+def calibrate(original: Path, kinds: list[str]) -> tuple[Path, list[float]]:
+    """The calibrated file, or the folder of a ladder, with the seconds and the MiB that it took."""
+    output = beside(original, f"{kinds[0]}-calibrated.gguf" if len(kinds) == 1 else "ladder")
+    record = output.with_name(f"{output.name}.cost")
+    if not record.exists():
+        record.write_text(json.dumps(cost(GGMILL, "quantize", "--calibrate", original, output, ",".join(kinds))))
+    return output, json.loads(record.read_text())
+
+
+def peer_file(original: Path, kind: str, imatrix_text: str | None) -> Path:
+    if imatrix_text is None:
+        plain = beside(original, f"{kind}-plain.gguf")
+        return made(plain, llama("quantize"), original, plain, kind)
+    text, imatrix, weighted = (beside(original, name) for name in ["text", "imatrix.gguf", f"{kind}-imatrix.gguf"])
+    text.write_text(imatrix_text)
     # llama-imatrix gives the same sums, but this build of it is several times slower.
-    made(imatrix, GGMILL, "imatrix", "-m", original, "-f", imatrix_text, "--chunks", 16, "-o", imatrix)
-    return [
-        made(plain, llama("quantize"), original, plain, kind),
-        made(weighted, llama("quantize"), "--imatrix", imatrix, original, weighted, kind),
-        made(calibrated, GGMILL, "quantize", "--calibrate", *flags, original, calibrated, kind),
-    ]
+    made(imatrix, GGMILL, "imatrix", "-m", original, "-f", text, "--chunks", 16, "-o", imatrix)
+    return made(weighted, llama("quantize"), "--imatrix", imatrix, original, weighted, kind)
 
 
-def divergence(model: Path, logits: Path) -> float:
-    report = run(llama("perplexity"), "-m", model, "--kl-divergence-base", logits, "--kl-divergence")
-    return float(re.findall(r"Mean +KLD: +(\S+)", report)[0])
+def mean_kld(model: Path, logits: Path) -> float:
+    record = logits.with_name(f"{model.name}.{logits.name}.txt")
+    if not record.exists():
+        record.write_text(run(llama("perplexity"), "-m", model, "--kl-divergence-base", logits, "--kl-divergence"))
+    return float(re.findall(r"Mean +KLD: +(\S+)", record.read_text())[0])
+
+
+def divergence(arguments: argparse.Namespace) -> None:
+    all_texts = texts(arguments.prose)
+    never_scored = all_texts["English"][len(all_texts["English"]) // 2 :]
+    cases = [(size, "Q4_0", None) for size in SIZES]
+    print_header("Model", "Text", "llama-quantize", "Calibrated", "Ratio")
+    for size, kind, imatrix_text in [*cases, ("1.7B", "Q4_K_M", never_scored)]:
+        original = smol(size)
+        models = [peer_file(original, kind, imatrix_text), calibrate(original, [kind])[0]]
+        for name, text in all_texts.items():
+            file, logits = beside(original, "text"), beside(original, f"{name}-{arguments.chunks}.logits")
+            file.write_text(text[: 8000 * arguments.chunks])
+            scoring = ["-f", file, "--chunks", arguments.chunks, "--kl-divergence-base", logits]
+            made(logits, llama("perplexity"), "-m", original, *scoring)
+            peer, ours = (mean_kld(model, logits) for model in models)
+            label = f"{size} {kind}" + (", the peer with an imatrix" if imatrix_text else "")
+            print_row(label, name, f"{peer:.4f}", f"{ours:.4f}", f"{ours / peer:.2f}")
+
+
+def costs(_arguments: argparse.Namespace) -> None:
+    # Llama 3's 8B has 32 such layers. The vocabulary is cut in proportion, so that it keeps its share of the work.
+    two_layers = generated("two-layers", "llama", shape(4096, 14336, 2, 32, 8, 128, 131072 // 16))
+    print_header("Q4_0 of", "Time", "Peak memory")
+    for name, original in [*((size, smol(size)) for size in SIZES), ("Two layers of 8B's shape", two_layers)]:
+        _, (seconds, peak) = calibrate(original, ["Q4_0"])
+        print_row(name, f"{seconds:.0f} s", f"{peak:.0f} MiB")
+
+
+def ladder(_arguments: argparse.Namespace) -> None:
+    original = smol("135M")
+    apart = sum(calibrate(original, [kind])[1][0] for kind in LADDER)
+    _, (together, peak) = calibrate(original, LADDER)
+    print_header("135M", "In three runs", "In one", "Ratio", "Peak memory")
+    print_row(",".join(LADDER), f"{apart:.0f} s", f"{together:.0f} s", f"{together / apart:.2f}", f"{peak:.0f} MiB")
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (costs, ladder, divergence)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prose", type=Path, default=Path("wiki.test.raw"), help="WikiText-2's test split")
-    parser.add_argument("--chunks", type=int, default=3)
-    parser.add_argument("cases", nargs="*", default=["135M:Q4_0", "360M:Q4_0", "135M:Q4_K_M:4096", "135M:Q6_K:4096"])
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     arguments = parser.parse_args()
-    all_texts = texts(arguments.prose)
-
-    print_header("Model", "Text", "llama-quantize", "With imatrix", "Calibrated", "Over plain", "Over imatrix")
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch) / "text"
-        for size, kind, *tokens in (case.split(":") for case in arguments.cases):
-            # The second half of the prose, which is never scored.
-            file.write_text(all_texts["English"][len(all_texts["English"]) // 2 :])
-            models = candidates(size, kind, [f"--calibration-tokens={count}" for count in tokens], file)
-            for name, text in all_texts.items():
-                file.write_text(text[: 8000 * arguments.chunks])
-                logits = WORK / f"smol-{size}-{name}-{arguments.chunks}.logits"
-                made(
-                    logits,
-                    llama("perplexity"),
-                    "-m",
-                    smol(size),
-                    "-f",
-                    file,
-                    "--chunks",
-                    arguments.chunks,
-                    "--kl-divergence-base",
-                    logits,
-                )
-                plain, weighted, ours = figures = [divergence(model, logits) for model in models]
-                print_row(
-                    f"{size} {kind}",
-                    name,
-                    *[f"{figure:.4f}" for figure in figures],
-                    f"{ours / plain:.2f}",
-                    f"{ours / weighted:.2f}",
-                )
+    for name in arguments.parts or parts:
+        parts[name](arguments)
 
 
 if __name__ == "__main__":
