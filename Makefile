@@ -19,15 +19,18 @@ test-real:
 # Each emulated CPU, with the kernels that it must get.
 ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
 # Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
-ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack:: hard_to_round
+ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack::
+# All three CPUs have the same encoders, so only the first runs these.
+ARM_ENCODER_TESTS = hard_to_round
 
 # Only the kernels differ by CPU, so the rest is optimized just enough for emulation.
 ARM_BUILD = --release --locked --config profile.release.opt-level=0 \
 	--config profile.release.package.ggmill.opt-level=1 --config profile.release.package.ggmill-kernels.opt-level=3
 
 test-arm:
-	set -e; for pair in $(ARM_CPUS); do \
-		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(ARM_BUILD) --lib --test cli -- $(ARM_TESTS); \
+	set -e; extra='$(ARM_ENCODER_TESTS)'; for pair in $(ARM_CPUS); do \
+		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(ARM_BUILD) --lib --test cli -- $(ARM_TESTS) $$extra; \
+		extra=; \
 	done
 
 # Instructions for each multiply-add in the ARM kernels, from their disassembly.
