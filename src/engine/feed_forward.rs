@@ -156,8 +156,14 @@ impl FeedForward {
         jobs.extend(experts.map(|(expert, route)| (expert, Some(route))));
 
         let mut sum = None;
-        for wave in waves(&jobs, input.count()) {
+        let zeros = || Rows::zeros(residual.count(), residual.width());
+        let mut waves = waves(&jobs, input.count()).peekable();
+        while let Some(wave) = waves.next() {
             let mut hidden = self.expand(pool, wave, &input, residual, observer);
+            // An observer of very many tokens needs the most memory at the down matrix.
+            if waves.peek().is_none() {
+                input = Rows::zeros(0, input.width());
+            }
             for (&(block, route), hidden) in wave.iter().zip(&mut hidden) {
                 let role = match route {
                     Some(route) => Role::InExpert {
@@ -183,15 +189,12 @@ impl FeedForward {
                 .map(|((block, _), hidden)| Product::plain(&block.down, hidden));
             for (&(_, route), result) in wave.iter().zip(ops::multiply(pool, &Vec::from_iter(downs))) {
                 match route {
-                    Some(route) => route.add(
-                        &result,
-                        sum.get_or_insert_with(|| Rows::zeros(input.count(), input.width())),
-                    ),
+                    Some(route) => route.add(&result, sum.get_or_insert_with(zeros)),
                     None => sum = Some(result),
                 }
             }
         }
-        sum.unwrap_or_else(|| Rows::zeros(input.count(), input.width()))
+        sum.unwrap_or_else(zeros)
     }
 
     /// What each job's down matrix reads.

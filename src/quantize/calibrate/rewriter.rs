@@ -2,6 +2,7 @@
 //! before it, already quantized, really give it.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use ggmill_kernels::Isa;
 
@@ -38,17 +39,19 @@ pub(super) struct Rewriter<'a> {
 
 /// What the original had in the same step.
 #[derive(Clone, Copy)]
-pub(super) struct Original<'a> {
+struct Original<'a> {
     /// What its matrices read of the residual.
-    pub input: Option<&'a Rows>,
+    input: Option<&'a Rows>,
     /// After the step. `None` past the last layer.
-    pub residual: Option<&'a Rows>,
+    residual: Option<&'a Rows>,
 }
 
 /// A rewriter during one step.
 pub(super) struct Watch<'a, 'b> {
     rewriter: &'b mut Rewriter<'a>,
-    original: Original<'b>,
+    /// Let go once it has served, since it is large and the costliest matrix comes later.
+    original_input: Option<Rc<Rows>>,
+    original_residual: Option<&'b Rows>,
     /// A forward pass cannot fail, so the first error waits here.
     pub status: Result<()>,
 }
@@ -56,7 +59,14 @@ pub(super) struct Watch<'a, 'b> {
 impl Observer for Watch<'_, '_> {
     fn see(&mut self, site: &Site, input: &mut Rows) {
         if self.status.is_ok() {
-            self.status = self.rewriter.rewrite(site, input, self.original);
+            let original_input = self
+                .original_input
+                .take_if(|_| matches!(site.role, Role::ReadsResidual));
+            let original = Original {
+                input: original_input.as_deref(),
+                residual: self.original_residual,
+            };
+            self.status = self.rewriter.rewrite(site, input, original);
         }
     }
 }
@@ -79,10 +89,12 @@ impl<'a> Rewriter<'a> {
         }
     }
 
-    pub fn watch<'b>(&'b mut self, original: Original<'b>) -> Watch<'a, 'b> {
+    /// The arguments are those of an [`Original`].
+    pub fn watch<'b>(&'b mut self, input: Option<Rc<Rows>>, residual: Option<&'b Rows>) -> Watch<'a, 'b> {
         Watch {
             rewriter: self,
-            original,
+            original_input: input,
+            original_residual: residual,
             status: Ok(()),
         }
     }

@@ -1,9 +1,10 @@
 //! Takes the original and each quantized model through the layers side by side, and saves each layer that is done.
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use super::journal::Journal;
-use super::rewriter::{Counts, Original, Rewriter};
+use super::rewriter::{Counts, Rewriter};
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
@@ -104,12 +105,10 @@ impl Walk<'_, '_> {
             let mut recorder = Recorder::default();
             self.original_pass.step(&original_layer, step, &mut recorder);
             self.original_pass.release_states(index);
-            let original = Original {
-                input: recorder.0.as_ref(),
-                residual: Some(self.original_pass.residual()),
-            };
-            for ((rung, pass), layer) in self.rungs.iter_mut().zip(&mut self.passes).zip(&layers) {
-                let mut watch = rung.rewriter.watch(original);
+            let inputs = std::iter::repeat_n(recorder.0.map(Rc::new), layers.len());
+            let rungs = self.rungs.iter_mut().zip(&mut self.passes).zip(&layers);
+            for (((rung, pass), layer), input) in rungs.zip(inputs) {
+                let mut watch = rung.rewriter.watch(input, Some(self.original_pass.residual()));
                 pass.step(layer, step, &mut watch);
                 pass.release_states(index);
                 watch.status?;
@@ -120,12 +119,9 @@ impl Walk<'_, '_> {
 
     /// Rewrites the output matrix.
     fn finish(self) -> Result<()> {
-        let states = self.original_pass.end(&mut ());
+        let states = Rc::new(self.original_pass.end(&mut ()));
         for (rung, pass) in self.rungs.iter_mut().zip(self.passes) {
-            let mut watch = rung.rewriter.watch(Original {
-                input: Some(&states),
-                residual: None,
-            });
+            let mut watch = rung.rewriter.watch(Some(Rc::clone(&states)), None);
             pass.end(&mut watch);
             watch.status?;
         }
