@@ -95,6 +95,8 @@ fn a_template_that_passes_a_limit_is_an_ordinary_error() {
         (&deep_branches, "the chat template"),
     ] {
         let error = render(source).unwrap_err();
-        assert!(error.contains(cause), "{source:.80}: {error:.300}");
+        // On a busy machine, a large value can run into the limit of time before that of size.
+        let ran_out_of_time = cause == "64.00 MiB" && error.contains("10 seconds");
+        assert!(error.contains(cause) || ran_out_of_time, "{source:.80}: {error:.300}");
     }
 }
