@@ -35,8 +35,13 @@ TOYS: dict[str, dict[str, Any]] = {
     },
 }
 ROUNDED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "TQ2_0"]
+ROUNDED += ["IQ4_XS", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q2_K", "TQ1_0", "MXFP4_MOE"]
+# ggmill has a search of its own for these, so only their types and errors compare.
+SEARCHED = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M"]
 FLAGS = [
     "--pure Q4_K",
+    "--pure MXFP4_MOE",
+    "--imatrix wide.imatrix.gguf Q2_K_S",
     "--leave-output-tensor 2",
     "--output-tensor-type q5_1 --token-embedding-type f16 q4_0",
     "--tensor-type attn_v=q8_0 --tensor-type blk\\.[13]\\.ffn_down=q5_k Q4_K_M",
@@ -86,14 +91,38 @@ def quantize(scratch: Path) -> None:
     save("quantize.json", {"toys": TOYS, **digests})
 
 
+def codebooks(scratch: Path) -> None:
+    """The types that llama-quantize gives the tensors, and each type's squared error over that of the weights."""
+    entries = {}
+    for name in ["wide", "experts"]:
+        model = convert(toy(scratch / name, TOYS[name]["config"], TOYS[name]["settings"]), TOYS[name]["outtype"])
+        originals = {tensor.name: tensor.data.astype(np.float64) for tensor in gguf.GGUFReader(model).tensors}
+        for kind in SEARCHED:
+            run(llama("quantize"), "--imatrix", GOLDEN / f"{name}.imatrix.gguf", model, scratch / "out.gguf", kind)
+            tensors = gguf.GGUFReader(scratch / "out.gguf").tensors
+            errors = [
+                np.square(gguf.quants.dequantize(tensor.data, tensor.tensor_type) - originals[tensor.name]).sum()
+                / np.square(originals[tensor.name]).sum()
+                for tensor in tensors
+            ]
+            types = " ".join(tensor.tensor_type.name for tensor in tensors)
+            entries[f"{name} {kind}"] = {"types": types, "error": round(float(sum(errors)), 5)}
+    save("codebooks.json", entries)
+
+
 def blocks(_scratch: Path) -> None:
     """Random blocks of each type that ggmill reads, each followed by its values."""
     writer, random = gguf.GGUFWriter(GOLDEN / "blocks.gguf", "blocks"), np.random.default_rng(1)
-    for name in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0".split():
+    names = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0"
+    for name in f"{names} IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M MXFP4 NVFP4".split():
         kind = gguf.GGMLQuantizationType[name]
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         while True:
             data = random.integers(0, 256, (1, 512 // weights * size), dtype=np.uint8)
+            if name == "MXFP4":
+                data[0, [0, size]] = [0, 1]  # The subnormal scales.
+            elif name == "NVFP4":
+                data[0, :4] = [0x7F, 0xFF, 0x03, 0x83]  # NaNs and subnormals.
             if np.isfinite(values := gguf.quants.dequantize(data, kind)).all():
                 break
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -170,7 +199,7 @@ def fine_tunes(_scratch: Path) -> None:
 
 def main() -> None:
     GOLDEN.mkdir(exist_ok=True)
-    for part in (quantize, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
+    for part in (quantize, codebooks, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -12,7 +12,7 @@ import re
 import sysconfig
 from pathlib import Path
 
-from common import GGMILL, WORK, cost, generated, llama, print_header, print_row, run, shape, smol
+from common import GGMILL, cost, generated, llama, print_header, print_row, run, shape, smol
 
 # From Debian's fortunes-de package: German sayings and quotations.
 GERMAN = Path("/usr/share/games/fortunes/de/zitate")

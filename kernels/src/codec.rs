@@ -2,7 +2,7 @@
 
 use crate::block::{Codes, Layout};
 use crate::floats::Float;
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::Grid;
 use crate::isa::{Isa, Simd, with_simd};
 use crate::rounding::{Lanes, Scalar};
@@ -10,6 +10,7 @@ use crate::tiles::{self, ActivationFormat, QuantizedGroup};
 use crate::view::ViewMut;
 
 type Encode = fn(Isa, &[f32], Option<&[f32]>, &mut [u8]);
+type Pack = fn(&Codes, &mut [u8]);
 type Multiply = fn(Isa, &[u8], &[QuantizedGroup], &mut ViewMut);
 
 /// A tensor type that ggmill can decode.
@@ -45,10 +46,7 @@ pub struct Encoder {
 
 enum Method {
     Narrow(Float),
-    Round {
-        encode: Encode,
-        pack: fn(&Codes, &mut [u8]),
-    },
+    Round { encode: Encode, pack: Option<Pack> },
 }
 
 fn encode<F: Writable>(isa: Isa, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
@@ -92,14 +90,22 @@ impl Codec {
     }
 
     pub(crate) const fn writable<F: Writable>(name: &'static str) -> Self {
+        Self::with_encoder::<F>(name, None, None)
+    }
+
+    pub(crate) const fn calibrated<F: Calibrated>(name: &'static str) -> Self {
+        Self::with_encoder::<F>(name, Some(F::GRID), Some(F::pack))
+    }
+
+    const fn with_encoder<F: Writable>(name: &'static str, grid: Option<Grid>, pack: Option<Pack>) -> Self {
         let encoder = Encoder {
             uses_importance: F::USES_IMPORTANCE,
             substitute: F::SUBSTITUTE,
             limit: Float::F16.limit(),
-            grid: F::GRID,
+            grid,
             method: Method::Round {
                 encode: encode::<F>,
-                pack: F::pack,
+                pack,
             },
         };
         Self {
@@ -178,14 +184,14 @@ impl Codec {
         codes
     }
 
-    /// The inverse of [`Codec::unpack`], for a block format that has an encoder.
+    /// The inverse of [`Codec::unpack`], for a format that has a grid.
     pub fn pack(&self, codes: &Codes, block: &mut [u8]) {
         let Some(Encoder {
-            method: Method::Round { pack, .. },
+            method: Method::Round { pack: Some(pack), .. },
             ..
         }) = self.encoder
         else {
-            panic!("{} has no blocks that are written", self.name)
+            panic!("{} is not calibrated", self.name)
         };
         pack(codes, block);
     }

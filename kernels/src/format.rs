@@ -25,13 +25,17 @@ pub(crate) trait Writable: Format {
     const USES_IMPORTANCE: bool;
     /// The type that llama-quantize takes instead, for rows that this one's blocks do not divide.
     const SUBSTITUTE: &'static str;
-    /// The grids that calibration tries for a group; `None` if the format is not calibrated.
-    const GRID: Option<Grid>;
+    /// Rounds finite `values`; as llama-quantize does, unless the format has a codebook. With `importance` (one entry for
+    /// each column), they are whole rows; without, whole blocks. Must be `#[inline(always)]`, so that each instruction
+    /// set compiles its own loops.
+    fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]);
+}
+
+/// A format whose weights are rounded one by one, so that calibration can choose each.
+pub(crate) trait Calibrated: Writable {
+    /// The grids that it tries for a group.
+    const GRID: Grid;
 
     /// The inverse of [`Format::unpack`].
     fn pack(codes: &Codes, block: &mut [u8]);
-
-    /// Rounds finite `values` as llama-quantize does. With `importance` (one entry for each column), they are whole
-    /// rows; without, whole blocks. Must be `#[inline(always)]`, so that each instruction set compiles its own loops.
-    fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]);
 }

@@ -19,7 +19,7 @@ pub(super) struct Flags {
     /// Round so as to keep the model's outputs: slower, and much closer to the original. If it is stopped, the same
     /// command goes on from the last finished layer
     #[arg(long, conflicts_with_all = ["imatrix", "prune_layers"])]
-    calibrate: bool,
+    pub calibrate: bool,
     /// How many tokens to use, and how widely to search; fast takes a fraction of the time, and best about three times
     #[arg(long, value_name = "EFFORT", default_value = "default", requires = "calibrate")]
     calibration_effort: Effort,

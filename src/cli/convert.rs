@@ -84,7 +84,7 @@ impl Args {
         let output = self
             .outfile
             .clone()
-            .unwrap_or_else(|| written::default_name(&source, file_type));
+            .unwrap_or_else(|| written::default_name(&source, &file_type.to_string()));
         let recipe = conversion(&source, file_type, self.force)?;
         if self.dry_run {
             written::show_plan(&recipe)?;

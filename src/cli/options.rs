@@ -63,9 +63,9 @@ impl Text {
 pub(super) struct Scoring {
     #[command(flatten)]
     pub text: Text,
-    /// Tokens in a chunk; the second half of each is scored
-    #[arg(short, long = "ctx-size", value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(4..))]
-    pub context: u32,
+    /// Tokens in a chunk; the second half of each is scored [default: 512]
+    #[arg(short, long = "ctx-size", value_name = "N", value_parser = clap::value_parser!(u32).range(4..))]
+    pub context: Option<u32>,
     /// Score at most this many chunks [default: all]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
     pub chunks: Option<i32>,
@@ -76,7 +76,9 @@ impl Scoring {
         let chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
         Ok(evaluate::Options {
             text: self.text.read()?,
-            context: self.context as usize,
+            context: self
+                .context
+                .map_or(evaluate::Options::default().context, |context| context as usize),
             chunks,
             text_file: self.text.file.clone(),
         })

@@ -13,6 +13,7 @@ pub(super) fn flag(setting: Setting) -> &'static str {
         Setting::EmbeddingType => "--token-embedding-type",
         Setting::ForArcLight => "--runtime arclight",
         Setting::Force => "--force",
+        Setting::Imatrix => "--imatrix",
         Setting::KeepChannels => "--keep-channels",
         Setting::LeaveOutput => "--leave-output-tensor",
         Setting::Lora => "--lora",

@@ -9,7 +9,7 @@ use crate::common::error::Result;
 use crate::common::text;
 use crate::gguf::TensorType;
 use crate::inspect::TypeShare;
-use crate::quantize::{FileType, Recipe};
+use crate::quantize::Recipe;
 use crate::source::Source;
 use crate::write::repack::Tally;
 use crate::write::{Plan, Shard};
@@ -19,11 +19,11 @@ pub(super) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.c
     2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
 /// Beside a GGUF file. For any other source, in the current folder: its own may be a cache.
-pub(super) fn default_name(source: &Source, file_type: FileType) -> PathBuf {
+pub(super) fn default_name(source: &Source, ending: &str) -> PathBuf {
     if source.path.is_file() {
-        return source.path.with_file_name(format!("ggml-model-{file_type}.gguf"));
+        return source.path.with_file_name(format!("ggml-model-{ending}.gguf"));
     }
-    named_after(source, &file_type.to_string())
+    named_after(source, ending)
 }
 
 pub(super) fn named_after(source: &Source, ending: &str) -> PathBuf {
@@ -133,7 +133,7 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
         ));
     }
     terminal::show(lines.join("\n"))?;
-    if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty == TensorType::TQ2_0) {
+    if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
         terminal::tell("note: only the headers were fetched, so whether the weights are ternary was not checked");
     }
     recipe

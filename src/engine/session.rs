@@ -29,6 +29,25 @@ impl Session {
             .fold(0, u64::saturating_add)
     }
 
+    /// All that running a model takes beside its file: a full session, the buffers of a pass, and the program itself.
+    pub fn bytes_to_run(hyperparameters: &Hyperparameters, context: usize) -> u64 {
+        const PROGRAM_BYTES: u64 = 16 << 20;
+        /// In the tokenizer, the logits and the sampler.
+        const BYTES_FOR_A_TOKEN: u64 = 256;
+        let width = hyperparameters.width;
+        let inner_width = |layer: &crate::arch::Layer| {
+            let in_experts = layer
+                .experts
+                .map_or(0, |experts| experts.used * (experts.width + width));
+            (layer.dense_width + in_experts).max(layer.query_width() + 2 * layer.kv_width())
+        };
+        let widest = hyperparameters.layers.iter().map(inner_width).max().unwrap_or(0);
+        let for_layers = 2 * hyperparameters.layer_input_width * hyperparameters.layers.len();
+        let floats = BATCH as u64 * (6 * width + 3 * widest + for_layers) as u64;
+        let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + 4 * floats;
+        Self::bytes(hyperparameters, context).saturating_add(beside)
+    }
+
     /// Refuses a context that would not fit in memory.
     pub fn new(hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
         let what = format!(

@@ -7,31 +7,29 @@ use crate::common::error::Error;
 use crate::gguf::TensorType as T;
 
 macro_rules! file_types {
-    ($($(#[$doc:meta])* $name:ident = $id:literal, $base:ident;)*) => {
+    ($($(#[$doc:meta])* $name:ident $(= $id:literal, $base:ident)?;)*) => {
         /// A type of file that ggmill writes. It parses from llama-quantize's names, in any case, and from its ids.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(non_camel_case_types)]
         #[non_exhaustive]
         pub enum FileType {
             $($(#[$doc])* $name,)*
-            /// Every tensor keeps its type.
-            COPY,
         }
 
         impl FileType {
-            const ALL: &[Self] = &[$(Self::$name,)* Self::COPY];
+            const ALL: &[Self] = &[$(Self::$name),*];
 
             /// The value of `general.file_type`, and the type of most tensors.
             pub(crate) fn id_and_base(self) -> Option<(u32, T)> {
                 match self {
-                    $(Self::$name => Some(($id, T::$base)),)*
-                    Self::COPY => None,
+                    $(Self::$name => [$(Some(($id, T::$base)),)? None][0],)*
                 }
             }
         }
     };
 }
 
+// A new type goes last, since a caller can cast these to numbers.
 file_types! {
     /// 32-bit floats.
     F32 = 0, F32;
@@ -69,29 +67,46 @@ file_types! {
     Q4_0_4_8 = 34, Q4_0_4_8;
     /// Q4_0, interleaved 8 rows by 8 bytes.
     Q4_0_8_8 = 35, Q4_0_8_8;
+    /// Every tensor keeps its type.
+    COPY;
+    /// 4.25 bits for each weight, with unevenly spaced levels.
+    IQ4_XS = 30, IQ4_XS;
+    /// Q3_K throughout: 3.44 bits for each weight.
+    Q3_K_S = 11, Q3_K;
+    /// Q3_K, with the more sensitive tensors in Q4_K.
+    Q3_K_M = 12, Q3_K;
+    /// Q3_K, with the more sensitive tensors in Q5_K.
+    Q3_K_L = 13, Q3_K;
+    /// 2.63 bits for each weight, with the more sensitive tensors in Q3_K.
+    Q2_K = 10, Q2_K;
+    /// Q2_K, with a few tensors in Q4_K.
+    Q2_K_S = 21, Q2_K;
+    /// IQ3_S, with some tensors in Q4_K.
+    IQ3_M = 27, IQ3_S;
+    /// 3.44 bits for each weight, from a codebook.
+    IQ3_S = 26, IQ3_S;
+    /// IQ3_S, with the less sensitive tensors in IQ3_XXS.
+    IQ3_XS = 22, IQ3_S;
+    /// 3.06 bits for each weight, from a codebook.
+    IQ3_XXS = 23, IQ3_XXS;
+    /// 2.56 bits for each weight, from a codebook.
+    IQ2_M = 29, IQ2_S;
+    /// IQ2_XS, with the more sensitive tensors in IQ3_S.
+    IQ2_S = 28, IQ2_XS;
+    /// 2.31 bits for each weight, from a codebook.
+    IQ2_XS = 20, IQ2_XS;
+    /// 2.06 bits for each weight, from a codebook.
+    IQ2_XXS = 19, IQ2_XXS;
+    /// 1.69 bits for each weight, for ternary models only.
+    TQ1_0 = 36, TQ1_0;
+    /// Experts in floats of 4 bits, and the rest in Q8_0.
+    MXFP4_MOE = 38, MXFP4;
 }
 
 /// llama-quantize's other file types.
 const OTHERS: &[(u32, &str)] = &[
-    (10, "Q2_K"),
-    (11, "Q3_K_S"),
-    (12, "Q3_K_M"),
-    (12, "Q3_K"),
-    (13, "Q3_K_L"),
-    (19, "IQ2_XXS"),
-    (20, "IQ2_XS"),
-    (21, "Q2_K_S"),
-    (22, "IQ3_XS"),
-    (23, "IQ3_XXS"),
     (24, "IQ1_S"),
-    (26, "IQ3_S"),
-    (27, "IQ3_M"),
-    (28, "IQ2_S"),
-    (29, "IQ2_M"),
-    (30, "IQ4_XS"),
     (31, "IQ1_M"),
-    (36, "TQ1_0"),
-    (38, "MXFP4_MOE"),
     (39, "NVFP4"),
     (40, "Q1_0"),
     (41, "Q2_0"),
@@ -120,12 +135,8 @@ impl FileType {
 
     /// The id that llama.cpp gives a file that is mostly of type `base`.
     pub(crate) fn id_for(base: T) -> Option<u32> {
-        Self::ALL
-            .iter()
-            .rev()
-            .filter_map(|ty| ty.id_and_base())
-            .find(|&(_, own)| own == base)
-            .map(|(id, _)| id)
+        let (id, _) = base.to_string().parse::<Self>().ok()?.id_and_base()?;
+        Some(id)
     }
 
     /// Whether `word` is meant as a file type, even if one that ggmill cannot write.
@@ -152,10 +163,10 @@ impl FromStr for FileType {
             .ok()
             .and_then(Self::name_of)
             .unwrap_or_else(|| word.to_uppercase());
-        let found = Self::ALL
-            .iter()
-            .find(|ty| [name.clone(), format!("{name}_M")].contains(&ty.to_string()));
-        found.copied().ok_or_else(|| {
+        let named = |name: &str| Self::ALL.iter().copied().find(|ty| ty.to_string() == name);
+        // Q3_K, Q4_K and Q5_K stand for their middle sizes.
+        let middle = || named(&format!("{name}_M")).filter(|_| name.ends_with("_K"));
+        named(&name).or_else(middle).ok_or_else(|| {
             let problem = if OTHERS.iter().any(|other| other.1 == name) {
                 format!("ggmill cannot write {name}")
             } else {

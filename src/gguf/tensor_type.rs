@@ -9,9 +9,9 @@ use ggmill_kernels::{Codec, Encoder, Isa, Layout};
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TensorType(u32);
 
-/// A type with a codec has its layout there. Any other gives its weights, bytes and f16 scales here.
+/// A type with a codec has its layout there. Any other gives the weights and bytes of a block here.
 macro_rules! tensor_types {
-    ($($name:ident = $id:literal $(, $weights:literal in $bytes:literal, $scales:expr)?;)*) => {
+    ($($name:ident = $id:literal $(, $weights:literal in $bytes:literal)?;)*) => {
         impl TensorType {
             $(
                 #[doc = concat!("Id ", $id, ".")]
@@ -30,7 +30,7 @@ macro_rules! tensor_types {
             /// An unknown type has blocks of one weight and no bytes.
             fn layout_without_codec(self) -> &'static Layout {
                 match self.0 {
-                    $($($id => &const { Layout::new($weights, $bytes, &$scales) },)?)*
+                    $($($id => &const { Layout::new($weights, $bytes, &[]) },)?)*
                     _ => &const { Layout::new(1, 0, &[]) },
                 }
             }
@@ -46,38 +46,38 @@ tensor_types! {
     Q5_0 = 6;
     Q5_1 = 7;
     Q8_0 = 8;
-    Q8_1 = 9, 32 in 36, [];
+    Q8_1 = 9, 32 in 36;
     Q2_K = 10;
     Q3_K = 11;
     Q4_K = 12;
     Q5_K = 13;
     Q6_K = 14;
-    Q8_K = 15, 256 in 292, [];
-    IQ2_XXS = 16, 256 in 66, [0];
-    IQ2_XS = 17, 256 in 74, [0];
-    IQ3_XXS = 18, 256 in 98, [0];
-    IQ1_S = 19, 256 in 50, [0];
+    Q8_K = 15, 256 in 292;
+    IQ2_XXS = 16;
+    IQ2_XS = 17;
+    IQ3_XXS = 18;
+    IQ1_S = 19;
     IQ4_NL = 20;
-    IQ3_S = 21, 256 in 110, [0];
-    IQ2_S = 22, 256 in 82, [0];
+    IQ3_S = 21;
+    IQ2_S = 22;
     IQ4_XS = 23;
-    I8 = 24, 1 in 1, [];
-    I16 = 25, 1 in 2, [];
-    I32 = 26, 1 in 4, [];
-    I64 = 27, 1 in 8, [];
-    F64 = 28, 1 in 8, [];
-    IQ1_M = 29, 256 in 56, [];
+    I8 = 24, 1 in 1;
+    I16 = 25, 1 in 2;
+    I32 = 26, 1 in 4;
+    I64 = 27, 1 in 8;
+    F64 = 28, 1 in 8;
+    IQ1_M = 29;
     BF16 = 30;
     Q4_0_4_4 = 31;
     Q4_0_4_8 = 32;
     Q4_0_8_8 = 33;
     TQ1_0 = 34;
     TQ2_0 = 35;
-    MXFP4 = 39, 32 in 17, [];
-    NVFP4 = 40, 64 in 36, [];
-    Q1_0 = 41, 128 in 18, [];
-    Q2_0 = 42, 64 in 18, [];
-    F8_E4M3 = 43, 1 in 1, [];
+    MXFP4 = 39;
+    NVFP4 = 40;
+    Q1_0 = 41;
+    Q2_0 = 42;
+    F8_E4M3 = 43, 1 in 1;
 }
 
 impl TensorType {
@@ -136,6 +136,18 @@ impl TensorType {
 
     pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    pub(crate) fn is_ternary(self) -> bool {
+        matches!(self, Self::TQ1_0 | Self::TQ2_0)
+    }
+
+    pub(crate) fn uses_importance(self) -> bool {
+        self.encoder().is_some_and(|encoder| encoder.uses_importance)
+    }
+
+    pub(crate) fn is_calibrated(self) -> bool {
+        self.encoder().is_some_and(|encoder| encoder.grid.is_some())
     }
 
     /// How many rows share a record: 1 in a type that is not interleaved.

@@ -120,14 +120,31 @@ fn every_readable_type_decodes_as_the_gguf_package_does() {
     let types = Vec::from_iter(
         T::KNOWN
             .iter()
-            .filter(|ty| ty.is_quantized() && ty.is_readable() && !ty.is_interleaved()),
+            .filter(|ty| ty.is_quantized() && ty.is_readable() && !ty.is_interleaved())
+            .filter(|ty| ![T::Q1_0, T::Q2_0].contains(ty)),
     );
-    assert!(types.len() >= 14);
+    assert!(types.len() >= 23);
     for &ty in types {
         assert_eq!(
             decoded(ty, &ty.to_string()),
             decoded(T::F32, &format!("{ty}.values")),
             "{ty}"
         );
+    }
+}
+
+/// The gguf package does not decode these.
+#[test]
+fn the_types_of_one_and_two_bits_go_from_the_lowest_bits_up() {
+    let half = half::f16::from_f32(0.5).to_le_bytes();
+    let block = [&half[..], &[0b1110_0100], &[0; 14], &[0b1000_0000]].concat();
+    for (ty, start, last) in [
+        (T::Q1_0, [-0.5, -0.5, 0.5, -0.5], 0.5),
+        (T::Q2_0, [-0.5, 0.0, 0.5, 1.0], 0.5),
+    ] {
+        let mut values = vec![0.0; ty.block_len()];
+        ty.decode(&block, &mut values);
+        assert_eq!(values[..4], start, "{ty}");
+        assert_eq!(values[values.len() - 2..], [-0.5, last], "{ty}");
     }
 }

@@ -115,6 +115,11 @@ impl Pool {
         Self::new(rayon::current_num_threads())
     }
 
+    /// One with no threads of its own, in which each caller does its own work.
+    pub fn alone() -> Self {
+        Self::start(1, &[])
+    }
+
     /// Pins the threads to `cpus`, if there are any. The calling thread is the first.
     pub(super) fn start(threads: usize, cpus: &[usize]) -> Self {
         let board = Arc::<Board>::default();

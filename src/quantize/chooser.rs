@@ -88,7 +88,7 @@ impl<'a> Chooser<'a> {
             Some(base) if base.is_float() => (base, "base type".into()),
             Some(base) if self.options.pure => (base, Setting::Pure.to_string()),
             Some(_) => {
-                let (ty, rule) = self.mix.choose(name, origin.row_len());
+                let (ty, rule) = self.mix.choose(name, origin);
                 (ty, rule.into())
             }
         });

@@ -96,6 +96,18 @@ fn deserves_more(index: usize, count: usize) -> bool {
     index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2
 }
 
+/// Whether llama-quantize refuses to round this tensor without an importance matrix.
+pub(super) fn needs_importance(file_type: F, name: &str, ty: T) -> bool {
+    let is_coarse =
+        matches!(ty, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS) || (ty, file_type) == (T::Q2_K, F::Q2_K_S);
+    is_coarse && !is_embedding(name) && name != "output.weight"
+}
+
+/// Counts one more, and returns how many came before it.
+fn count(seen: &mut usize) -> usize {
+    std::mem::replace(seen, *seen + 1)
+}
+
 /// Chooses types for tensors, which it must see in the order of the output.
 pub(super) struct Mix {
     file_type: F,
@@ -110,6 +122,7 @@ pub(super) struct Mix {
     value_matrices: usize,
     values_seen: usize,
     downs_seen: usize,
+    gates_and_ups_seen: [usize; 2],
 }
 
 impl Mix {
@@ -140,6 +153,7 @@ impl Mix {
             value_matrices: names.iter().filter(|name| is_value_matrix(name)).count(),
             values_seen: 0,
             downs_seen: 0,
+            gates_and_ups_seen: [0; 2],
         })
     }
 
@@ -148,64 +162,162 @@ impl Mix {
     }
 
     /// The type for a tensor, and the rule behind it.
-    pub fn choose(&mut self, name: &str, row_len: usize) -> (T, &'static str) {
-        let eight_experts = self.experts == 8;
-        let (ty, rule) = if self.serves_as_output(name) {
-            let eight_bits = self.is_falcon || self.base == T::Q8_0 || !self.base.fits(row_len);
-            (if eight_bits { T::Q8_0 } else { T::Q6_K }, "mix: output matrix")
-        } else if is_embedding(name) && self.file_type == F::TQ2_0 {
-            (T::Q4_K, "mix: embedding")
+    pub fn choose(&mut self, name: &str, tensor: &Tensor) -> (T, &'static str) {
+        let (ty, rule) = if self.file_type == F::MXFP4_MOE {
+            let is_stacked = tensor.shape.get(2).is_some_and(|&matrices| matrices > 1);
+            (if is_stacked { T::MXFP4 } else { T::Q8_0 }, "mix: not experts")
+        } else if self.serves_as_output(name) {
+            (self.output_type(tensor.row_len()), "mix: output matrix")
+        } else if is_embedding(name) {
+            (self.embedding_type(), "mix: embedding")
         } else if is_value_matrix(name) {
-            self.values_seen += 1;
-            (
-                if eight_experts {
-                    T::Q8_0
-                } else {
-                    self.value_type(self.values_seen - 1)
-                },
-                "mix: attention values",
-            )
+            let index = count(&mut self.values_seen);
+            (self.value_type(index), "mix: attention values")
         } else if name.contains("ffn_down") {
-            self.downs_seen += 1;
-            let numbered = layer_of(name).filter(|_| self.experts > 1).map(|(layer, _)| layer);
+            let index = count(&mut self.downs_seen);
+            let layer = if self.is_iq2() { index } else { self.layer(name, index) };
+            (self.down_type(layer), "mix: feed-forward output")
+        } else if name.contains("attn_k.weight") && self.experts == 8 {
+            (if self.is_iq2() { T::Q4_K } else { T::Q8_0 }, "mix: eight experts")
+        } else if name.contains("attn_k.weight") || name.contains("attn_q.weight") {
+            (self.query_and_key_type(), "mix: queries and keys")
+        } else if name.contains("attn_output.weight") {
+            (self.attention_output_type(), "mix: attention output")
+        } else if let Some(kind) = ["ffn_gate", "ffn_up"].iter().position(|part| name.contains(part)) {
+            let index = count(&mut self.gates_and_ups_seen[kind]);
             (
-                self.down_type(numbered.unwrap_or(self.downs_seen - 1)),
-                "mix: feed-forward output",
+                self.gate_and_up_type(self.layer(name, index)),
+                "mix: feed-forward input",
             )
-        } else if eight_experts && name.contains("attn_k.weight") {
-            (T::Q8_0, "mix: eight experts")
-        } else if eight_experts
-            && !self.is_falcon
-            && name.contains("attn_output.weight")
-            && matches!(self.base, T::Q4_K | T::IQ4_NL)
-        {
-            (T::Q5_K, "mix: eight experts")
         } else {
             (self.base, "")
         };
         (ty, if ty == self.base { "base type" } else { rule })
     }
 
-    fn value_type(&self, index: usize) -> T {
+    /// Of a feed-forward tensor that is number `index` of its kind. With experts, a layer may have several.
+    fn layer(&self, name: &str, index: usize) -> usize {
+        layer_of(name)
+            .filter(|_| self.experts > 1)
+            .map_or(index, |(layer, _)| layer)
+    }
+
+    /// Those mixes have rules of their own.
+    fn is_iq2(&self) -> bool {
+        matches!(self.base, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S)
+    }
+
+    /// What they give their sensitive tensors.
+    fn above_iq2(&self) -> T {
         match self.file_type {
-            F::Q4_K_M | F::Q5_K_M if deserves_more(index, self.value_matrices) => T::Q6_K,
-            F::Q4_K_S if index < 4 => T::Q5_K,
-            F::Q4_K_S | F::Q4_K_M if self.is_70b => T::Q5_K,
-            F::IQ4_NL if self.heads_per_kv_head >= 4 => T::Q5_K,
+            F::IQ2_S | F::IQ2_M => T::IQ3_S,
+            _ => T::Q2_K,
+        }
+    }
+
+    fn output_type(&self, row_len: usize) -> T {
+        if self.is_falcon || self.base == T::Q8_0 || !self.base.fits(row_len) {
+            T::Q8_0
+        } else if self.is_iq2() || self.file_type == F::IQ3_XXS {
+            T::Q5_K
+        } else {
+            T::Q6_K
+        }
+    }
+
+    fn embedding_type(&self) -> T {
+        match self.file_type {
+            F::TQ1_0 | F::TQ2_0 => T::Q4_K,
+            F::IQ3_XXS => T::IQ3_S,
+            _ if self.is_iq2() => self.above_iq2(),
             _ => self.base,
         }
     }
 
+    fn query_and_key_type(&self) -> T {
+        match self.file_type {
+            F::IQ3_XS => T::IQ3_XXS,
+            F::IQ3_XXS => T::IQ2_S,
+            _ => self.base,
+        }
+    }
+
+    fn value_type(&self, index: usize) -> T {
+        let is_shared_widely = self.heads_per_kv_head >= 4;
+        if self.is_iq2() {
+            return if is_shared_widely || self.experts >= 4 {
+                T::Q4_K
+            } else {
+                self.above_iq2()
+            };
+        }
+        let ty = match self.file_type {
+            _ if self.experts == 8 => T::Q8_0,
+            F::Q4_K_M | F::Q5_K_M if deserves_more(index, self.value_matrices) => T::Q6_K,
+            F::Q4_K_S if index < 4 => T::Q5_K,
+            F::IQ4_NL | F::IQ4_XS if is_shared_widely => T::Q5_K,
+            F::Q3_K_L => T::Q5_K,
+            F::Q3_K_M if index < 2 => T::Q5_K,
+            F::Q3_K_M | F::IQ3_M => T::Q4_K,
+            F::Q2_K | F::Q2_K_S | F::IQ3_XXS | F::IQ3_XS | F::IQ3_S if is_shared_widely => T::Q4_K,
+            F::Q2_K => T::Q3_K,
+            F::IQ3_XXS if !self.has_imatrix => T::IQ3_S,
+            _ => self.base,
+        };
+        match ty {
+            T::Q3_K | T::Q4_K if self.is_70b => T::Q5_K,
+            ty => ty,
+        }
+    }
+
+    fn attention_output_type(&self) -> T {
+        let eight_experts = self.experts == 8;
+        match self.file_type {
+            _ if self.is_iq2() && eight_experts => T::Q5_K,
+            F::IQ2_S | F::IQ2_M => T::IQ3_S,
+            F::Q3_K_L if self.is_falcon => T::Q4_K,
+            _ if self.is_falcon => self.base,
+            F::Q2_K | F::Q3_K_S | F::Q3_K_M | F::Q4_K_S | F::Q4_K_M if eight_experts => T::Q5_K,
+            F::IQ3_XXS | F::IQ3_XS | F::IQ3_S | F::IQ3_M | F::IQ4_XS | F::IQ4_NL if eight_experts => T::Q5_K,
+            _ if eight_experts => self.base,
+            F::Q2_K => T::Q3_K,
+            F::IQ3_XXS => T::IQ3_S,
+            F::Q3_K_M | F::IQ3_M => T::Q4_K,
+            F::Q3_K_L => T::Q5_K,
+            _ => self.base,
+        }
+    }
+
+    fn gate_and_up_type(&self, layer: usize) -> T {
+        let is_inner = (self.layers / 8..7 * self.layers / 8).contains(&layer);
+        if self.file_type == F::IQ3_XS && is_inner {
+            T::IQ3_XXS
+        } else {
+            self.base
+        }
+    }
+
     fn down_type(&self, layer: usize) -> T {
+        let earliest = layer < self.layers / 16;
         let early = layer < self.layers / 8;
         let more = deserves_more(layer, self.layers);
         match self.file_type {
-            F::Q4_K_M if self.is_falcon && layer >= self.layers / 16 && more => T::Q5_K,
+            F::Q4_K_M if self.is_falcon && !earliest && more => T::Q5_K,
             F::Q4_K_M | F::Q5_K_M if more => T::Q6_K,
             F::Q4_K_S if early && !self.is_falcon => T::Q5_K,
-            F::IQ4_NL if early && !self.has_imatrix => T::Q5_K,
+            F::IQ4_NL | F::IQ4_XS if early && !self.has_imatrix => T::Q5_K,
             F::Q4_0 if early && self.has_imatrix => T::Q4_1,
             F::Q5_0 if early && self.has_imatrix => T::Q5_1,
+            F::Q3_K_L if self.is_falcon => T::Q4_K,
+            F::Q3_K_L => T::Q5_K,
+            F::Q3_K_M if earliest => T::Q5_K,
+            F::Q3_K_M if more || !self.is_falcon => T::Q4_K,
+            F::Q2_K => T::Q3_K,
+            F::Q2_K_S | F::IQ3_M if early => T::Q4_K,
+            F::IQ3_M if more && self.experts == 8 => T::Q4_K,
+            F::IQ3_XXS if !self.has_imatrix && early => T::Q4_K,
+            F::IQ3_XXS if !self.has_imatrix => T::Q3_K,
+            _ if early && self.is_iq2() => self.above_iq2(),
             _ => self.base,
         }
     }

@@ -1,9 +1,11 @@
 //! Converting and quantizing: a source becomes a GGUF of the types that llama.cpp's tools would choose.
 
 pub(crate) mod adapter;
+pub(crate) mod budget;
 pub(crate) mod calibrate;
 mod chooser;
 mod convert;
+mod corpus;
 pub(crate) mod importance;
 mod mix;
 pub(crate) mod overrides;
@@ -35,8 +37,10 @@ pub struct Options {
     pub allow_requantize: bool,
     /// Refuses to give a tensor another type because its rows do not divide into blocks.
     pub strict: bool,
-    /// Writes TQ2_0 even from weights that are not ternary.
+    /// Writes a ternary type even from weights that are not ternary, and the smallest types with no importance matrix.
     pub force: bool,
+    /// Whether nothing will be rounded from this plan alone: calibration follows, or nothing does.
+    pub(crate) is_provisional: bool,
     pub(crate) for_arclight: bool,
     pub(crate) leave_output: bool,
     pub(crate) output_type: Option<TensorType>,
@@ -59,6 +63,7 @@ impl Options {
             allow_requantize: false,
             strict: false,
             force: false,
+            is_provisional: false,
             for_arclight: false,
             leave_output: false,
             output_type: None,

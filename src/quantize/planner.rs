@@ -1,7 +1,7 @@
 //! Decides each tensor's type and the output's metadata, before anything is written.
 
 use super::chooser::{Choice, Chooser};
-use super::{FileType, Options, prune, ternary};
+use super::{FileType, Options, mix, prune, ternary};
 use crate::arch::file_order;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
@@ -13,6 +13,7 @@ use crate::write::{Plan, Planned, Sharding};
 use crate::write::{compatibility, repack};
 
 /// A plan, with a choice for each of its tensors.
+#[derive(Clone)]
 pub(crate) struct Recipe {
     pub plan: Plan,
     pub choices: Vec<Choice>,
@@ -38,6 +39,21 @@ impl Recipe {
             recipe.repacked = Some((layout, repack::arrange(&mut recipe.plan, layout)));
             return Ok(recipe);
         }
+        let mut recipe = Self::draft(source, options, progress)?;
+        recipe.check(source, options)?;
+        if let Some(imatrix) = &options.imatrix {
+            imatrix
+                .attach(&mut recipe.plan.tensors, progress)
+                .in_file(&imatrix.path)?;
+        }
+        if !options.force && !options.is_provisional {
+            recipe.check_importance(options.file_type)?;
+        }
+        Ok(recipe)
+    }
+
+    /// With its types chosen, but not yet checked, and with no importance.
+    pub(super) fn draft(source: &Source, options: &Options, progress: &dyn Progress) -> Result<Self> {
         let mut plan = Plan {
             checks_copies: true,
             sharding: options.sharding,
@@ -79,12 +95,6 @@ impl Recipe {
         };
         if options.for_arclight {
             recipe.suit_arclight(options, progress).in_file(&source.path)?;
-        }
-        recipe.check(source, options)?;
-        if let Some(imatrix) = &options.imatrix {
-            imatrix
-                .attach(&mut recipe.plan.tensors, progress)
-                .in_file(&imatrix.path)?;
         }
         Ok(recipe)
     }
@@ -135,7 +145,25 @@ impl Recipe {
         Ok(())
     }
 
-    fn check(&self, source: &Source, options: &Options) -> Result<()> {
+    /// As llama-quantize does, this refuses the types that give nonsense without an importance matrix.
+    fn check_importance(&self, file_type: FileType) -> Result<()> {
+        let lacks = |tensor: &&Planned| {
+            tensor.is_rounded()
+                && tensor.importance.is_none()
+                && mix::needs_importance(file_type, &tensor.name, tensor.ty)
+        };
+        let Some(Planned { origin, ty, .. }) = self.plan.tensors.iter().find(lacks) else {
+            return Ok(());
+        };
+        Err(origin.fault(format!(
+            "{ty} has too few bits to round it without knowing which weights matter; give {}, {} or {}",
+            Setting::Imatrix,
+            Setting::Calibrate,
+            Setting::Force
+        )))
+    }
+
+    pub(super) fn check(&self, source: &Source, options: &Options) -> Result<()> {
         let requantized = self
             .plan
             .tensors

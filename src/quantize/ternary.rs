@@ -1,4 +1,4 @@
-//! Keeps TQ2_0 from ruining a model that is not ternary.
+//! Keeps the ternary types from ruining a model that is not ternary.
 
 use rayon::prelude::*;
 
@@ -13,10 +13,9 @@ use ggmill_kernels::Isa;
 const MAX_LOSS: f64 = 0.01;
 const SAMPLED_ROWS: usize = 256;
 
-/// The root mean square of TQ2_0's error over that of the weights, on evenly spread rows.
-fn loss(tensor: &Tensor) -> f64 {
+/// The root mean square of the type's error over that of the weights, on evenly spread rows.
+fn loss(tensor: &Tensor, ty: TensorType) -> f64 {
     let isa = Isa::best();
-    let ty = TensorType::TQ2_0;
     let mut bytes = vec![0; ty.bytes_for(tensor.row_len())];
     let mut rounded = vec![0.0; tensor.row_len()];
     let mut error = 0.0;
@@ -39,12 +38,12 @@ fn loss(tensor: &Tensor) -> f64 {
 pub(crate) fn check(tensors: &[Planned]) -> Result<()> {
     let becoming_ternary = tensors
         .par_iter()
-        .filter(|tensor| tensor.ty == TensorType::TQ2_0 && tensor.origin.ty != tensor.ty);
-    let refusal = becoming_ternary.find_map_first(|Planned { origin, .. }| {
+        .filter(|tensor| tensor.ty.is_ternary() && tensor.origin.ty != tensor.ty);
+    let refusal = becoming_ternary.find_map_first(|Planned { origin, ty, .. }| {
         origin.check_readable().err().or_else(|| {
-            let loss = Some(loss(origin)).filter(|&loss| loss > MAX_LOSS)?;
+            let loss = Some(loss(origin, *ty)).filter(|&loss| loss > MAX_LOSS)?;
             Some(origin.fault(format!(
-                "its weights are not ternary, so TQ2_0 would change them by {:.0}% and the model would write nonsense; choose \
+                "its weights are not ternary, so {ty} would change them by {:.0}% and the model would write nonsense; choose \
                  Q4_0 or larger, or give {}", 100.0 * loss, Setting::Force
             )))
         })

@@ -43,6 +43,13 @@ impl Planned {
         self.ty.plain() != self.origin.ty.plain() || self.origin.is_patched()
     }
 
+    /// For matrix number `index`. As in llama.cpp, all columns count alike where there is no data.
+    pub fn importance_of(&self, index: usize) -> Option<Vec<f32>> {
+        let columns = self.origin.row_len();
+        let known = self.importance.as_ref()?.of_matrix(index, columns);
+        Some(known.unwrap_or_else(|| vec![1.0; columns]))
+    }
+
     pub fn byte_len(&self) -> u64 {
         if self.ty == self.origin.ty {
             self.origin.byte_len()
@@ -63,6 +70,7 @@ pub(crate) enum Sharding {
     MaxTensors(usize),
 }
 
+#[derive(Clone)]
 pub(crate) struct Plan {
     pub metadata: Metadata,
     pub tensors: Vec<Planned>,

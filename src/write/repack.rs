@@ -7,7 +7,7 @@ use crate::source::Source;
 use crate::write::Plan;
 
 /// Tensors of Q4_0, by what became of them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Tally {
     pub in_layout: usize,
     /// Left plain, since their rows are looked up one by one.

@@ -1,12 +1,15 @@
 //! Turns a piece of a source tensor into bytes of the output, in memory that does not grow with the tensor.
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use ggmill_kernels::Isa;
+use rayon::prelude::*;
 
 use super::{Planned, exact};
 use crate::common::error::Result;
-use ggmill_kernels::Isa;
-
 use crate::common::ranges::cut;
+use crate::source::Tensor;
 
 /// Large enough that system calls cost little, and small enough that a piece's output is still in the cache when it is
 /// written.
@@ -61,6 +64,32 @@ pub(super) fn start_of(tensor: &Planned) -> Result<Vec<u8>> {
         Ok(())
     })?;
     Ok(start)
+}
+
+impl Planned {
+    /// The tensor as it will be written.
+    pub fn in_memory(&self) -> Result<Tensor> {
+        check(self)?;
+        let bytes = Mutex::new(vec![0; self.byte_len() as usize]);
+        let put = |at: u64, piece: &[u8]| {
+            bytes.lock().unwrap_or_else(PoisonError::into_inner)[at as usize..][..piece.len()].copy_from_slice(piece);
+            Ok(())
+        };
+        pieces(self)
+            .par_bridge()
+            .try_for_each_init(Buffers::default, |buffers, piece| {
+                piece.produce(self, true, buffers, put)
+            })?;
+        let bytes = bytes.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let origin = &self.origin;
+        Ok(Tensor::new(
+            &self.name,
+            &origin.shape,
+            self.ty,
+            bytes.into(),
+            origin.file.clone(),
+        ))
+    }
 }
 
 pub(super) fn pieces(tensor: &Planned) -> Box<dyn Iterator<Item = Piece> + Send> {
@@ -124,13 +153,7 @@ impl Piece {
                 }
                 let bytes = &mut buffers.bytes[..rows.len() * row_bytes];
                 let run_rows = rows_for(RUN_WEIGHTS, tensor);
-                let matrix = rows.start / origin.matrix_rows();
-                let columns = origin.row_len();
-                // As in llama.cpp, all columns count alike where there is no data.
-                let importance = tensor
-                    .importance
-                    .as_ref()
-                    .map(|all| all.of_matrix(matrix, columns).unwrap_or_else(|| vec![1.0; columns]));
+                let importance = tensor.importance_of(rows.start / origin.matrix_rows());
                 for (run, bytes) in cut(rows.clone(), run_rows).zip(bytes.chunks_mut(run_rows * row_bytes)) {
                     if ty.is_quantized() && !tensor.is_rounded() {
                         ty.layout().interleave(origin.row_len(), &origin.plain_rows(run), bytes);

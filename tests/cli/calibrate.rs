@@ -32,7 +32,7 @@ fn every_type_comes_closer_than_plain_rounding() {
         "llama",
         json!({"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}),
     );
-    for ty in ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"] {
+    for ty in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K_S Q4_K Q5_K Q6_K".split(' ') {
         let ratio = damage_ratio(&sandbox, &format!("{ty} --token-embedding-type f16"));
         assert!(ratio < 0.8, "{ty}: {ratio}");
     }

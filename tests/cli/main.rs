@@ -1,6 +1,7 @@
 //! Drives the program as a user would, on generated models, with no network and no peer.
 
 mod adapters;
+mod budget;
 mod calibrate;
 mod chat;
 mod convert;

@@ -66,9 +66,68 @@ fn a_checkpoint_gives_the_same_file_as_its_conversion() {
 #[test]
 fn a_type_that_cannot_be_written_is_refused_by_name() {
     let sandbox = Sandbox::llama();
-    sandbox.refuses(2, "quantize toy.gguf iq2_xs", &["cannot write IQ2_XS", "Q4_K_M"]);
-    sandbox.refuses(2, "quantize toy.gguf out.gguf 10", &["cannot write Q2_K"]);
-    sandbox.refuses(2, "quantize --tensor-type attn=q3_k toy.gguf Q4_0", &["q3_k", "Q6_K"]);
+    sandbox.refuses(2, "quantize toy.gguf iq1_s", &["cannot write IQ1_S", "Q4_K_M"]);
+    sandbox.refuses(2, "quantize toy.gguf out.gguf 39", &["cannot write NVFP4"]);
+    sandbox.refuses(2, "quantize toy.gguf IQ3", &["not a type"]);
+    sandbox.refuses(2, "quantize --tensor-type attn=q1_0 toy.gguf Q4_0", &["q1_0", "Q6_K"]);
+}
+
+#[test]
+fn codebook_files_have_llama_quantizes_types_and_about_its_error_or_less() {
+    let sandbox = Sandbox::new();
+    let toys = &golden("quantize.json")["toys"];
+    for name in ["wide", "experts"] {
+        sandbox.checkpoint(
+            name,
+            toys[name]["config"].as_str().unwrap(),
+            toys[name]["settings"].clone(),
+        );
+        sandbox.ok(&format!("convert {name} -o {name}.gguf --outtype f16"));
+        sandbox.copy_golden(&format!("{name}.imatrix.gguf"));
+    }
+    for (case, peer) in golden("codebooks.json").as_object().unwrap() {
+        let (name, ty) = case.split_once(' ').unwrap();
+        sandbox.ok(&format!(
+            "quantize --imatrix {name}.imatrix.gguf {name}.gguf out.gguf {ty}"
+        ));
+        let file = sandbox.gguf("out.gguf");
+        let types = Vec::from_iter(file.tensors().iter().map(|info| info.tensor_type().to_string()));
+        assert_eq!(types.join(" "), peer["types"], "{case}");
+        let differences = sandbox.ok(&format!("diff {name}.gguf out.gguf --json")).json();
+        let errors = differences["tensors"].as_object().unwrap().values();
+        let error: f64 = errors
+            .map(|tensor| tensor["error"]["relative"].as_f64().unwrap().powi(2))
+            .sum();
+        // Both searches lower a weighted error, for which this one only stands in.
+        assert!(
+            error > 0.0 && error < 1.01 * peer["error"].as_f64().unwrap(),
+            "{case}: {error}"
+        );
+    }
+}
+
+#[test]
+fn the_smallest_types_need_to_know_which_weights_matter() {
+    let mut settings = wide();
+    settings["num_hidden_layers"] = json!(1);
+    let sandbox = Sandbox::with("llama", settings);
+    for ty in ["IQ2_XS", "IQ3_XXS", "Q2_K_S"] {
+        sandbox.refuses(
+            1,
+            &format!("quantize toy.gguf {ty}"),
+            &["blk.0.", "--imatrix", "--calibrate"],
+        );
+        sandbox.ok(&format!("quantize --dry-run toy.gguf {ty}"));
+    }
+    sandbox.ok("quantize --force toy.gguf plain.gguf IQ2_XS");
+    sandbox.ok("quantize --calibrate --calibration-tokens 512 toy.gguf calibrated.gguf IQ2_XS");
+    let query = |file| sandbox.gguf(file).tensor_data("blk.0.attn_q.weight").unwrap().to_vec();
+    assert!(query("plain.gguf") != query("calibrated.gguf"));
+    let report = sandbox
+        .ok("validate plain.gguf calibrated.gguf --base toy.gguf -c 128 --chunks 4 --json")
+        .json();
+    assert!(report["models"][1]["kld_mean"].as_f64().unwrap() < report["models"][0]["kld_mean"].as_f64().unwrap());
+    sandbox.ok("quantize --allow-requantize calibrated.gguf back.gguf Q8_0");
 }
 
 #[test]

@@ -12,6 +12,21 @@ pub(crate) fn write_f16(block: &mut [u8], at: usize, value: f16) {
     block[at..at + 2].copy_from_slice(&value.to_le_bytes());
 }
 
+/// The `width` bits that start at bit `at` of `bytes`, which are one little-endian number. They span at most two bytes.
+#[inline(always)]
+pub(crate) fn read_bits(bytes: &[u8], at: usize, width: usize) -> u16 {
+    let two = u16::from_le_bytes([bytes[at / 8], bytes[(at + width - 1) / 8]]);
+    two >> (at % 8) & ((1 << width) - 1)
+}
+
+/// The inverse of [`read_bits`], for the low `width` bits of `value`. Those bits of `bytes` must still be zero.
+#[inline(always)]
+pub(crate) fn write_bits(bytes: &mut [u8], at: usize, width: usize, value: u16) {
+    let [low, high] = ((value & ((1 << width) - 1)) << (at % 8)).to_le_bytes();
+    bytes[at / 8] |= low;
+    bytes[(at + width - 1) / 8] |= high;
+}
+
 /// Code `i` of 32 in 16 bytes: the first 16 codes take the low halves, the others the high halves.
 #[inline(always)]
 pub(crate) fn nibble(bytes: &[u8], i: usize) -> u8 {

@@ -9,7 +9,7 @@ use half::f16;
 pub struct Codes {
     pub d: f16,
     pub dmin: f16,
-    pub scales: [i8; 16],
+    pub scales: [f32; 16],
     pub minimums: [i8; 16],
     pub levels: [i8; 256],
 }
@@ -20,7 +20,7 @@ impl Default for Codes {
         Self {
             d: f16::ZERO,
             dmin: f16::ZERO,
-            scales: [1; 16],
+            scales: [1.0; 16],
             minimums: [1; 16],
             levels: [0; 256],
         }
@@ -37,7 +37,7 @@ impl Codes {
     /// The distance between a group's levels, and the value of its level 0.
     #[inline]
     pub(crate) fn scale_and_minimum(&self, group: usize) -> (f32, f32) {
-        let scale = self.d.to_f32() * f32::from(self.scales[group]);
+        let scale = self.d.to_f32() * self.scales[group];
         let minimum = self.dmin.to_f32() * f32::from(self.minimums[group]);
         (scale, minimum)
     }

@@ -10,6 +10,8 @@ pub struct Layout {
     pub group_len: usize,
     /// The byte offsets of the f16 scales in a block, or in a record if rows are interleaved.
     pub f16_scales: &'static [usize],
+    /// For a format with a scale of another kind: whether it is NaN or infinite in a block.
+    pub(crate) is_broken: Option<fn(&[u8]) -> bool>,
     pub(crate) record: Option<Record>,
 }
 
@@ -29,6 +31,7 @@ impl Layout {
             block_bytes,
             group_len: block_len,
             f16_scales,
+            is_broken: None,
             record: None,
         }
     }
@@ -72,7 +75,10 @@ impl Layout {
     pub fn first_non_finite_scale(&self, bytes: &[u8]) -> Option<usize> {
         const EXPONENT: u8 = 0x7c;
         let rows = self.interleaved_rows();
-        let is_broken = |record: &[u8]| self.f16_scales.iter().any(|&at| record[at + 1] & EXPONENT == EXPONENT);
+        let is_broken = |record: &[u8]| match self.is_broken {
+            Some(is_broken) => is_broken(record),
+            None => self.f16_scales.iter().any(|&at| record[at + 1] & EXPONENT == EXPONENT),
+        };
         let record = bytes.chunks_exact(rows * self.block_bytes.max(1)).position(is_broken)?;
         Some(record * rows * self.block_len)
     }

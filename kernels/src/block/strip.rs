@@ -31,6 +31,11 @@ impl CodeRange {
         }
     }
 
+    /// For levels from `-largest` to `largest`.
+    pub const fn around_zero(largest: u8) -> Self {
+        Self::biased(2 * largest, largest)
+    }
+
     /// From 0 to `top`, counted from the group's minimum.
     pub const fn with_minimum(top: u8) -> Self {
         Self {
@@ -137,6 +142,32 @@ impl<S: Simd> Blocks<S> {
         )
     }
 
+    /// `unit` times 2n + 1, for the number n that `mask` picks at `shift`.
+    #[inline(always)]
+    pub fn odd_multiple(self, unit: S::F, word: S::I, shift: u32, mask: u32) -> S::F {
+        self.multiple(self.s.add(unit, unit), word, shift, mask, -0.5)
+    }
+
+    /// A group whose halves are scaled by odd multiples of `unit`. Their numbers, of `bits` each, start at `shift`.
+    #[inline(always)]
+    pub fn halves_with_odd_multiples(
+        self,
+        codes: [S::I; 8],
+        unit: S::F,
+        word: S::I,
+        shift: u32,
+        bits: u32,
+    ) -> Group<S> {
+        let mask = (1 << bits) - 1;
+        Group {
+            scale: [
+                self.odd_multiple(unit, word, shift, mask),
+                self.odd_multiple(unit, word, shift + bits, mask),
+            ],
+            ..self.group(codes, unit)
+        }
+    }
+
     /// The bits that `mask` picks at `shift` in each byte.
     #[inline(always)]
     pub fn fields(self, mut bytes: [S::I; 8], shift: u32, mask: u8) -> [S::I; 8] {
@@ -167,6 +198,16 @@ impl<S: Simd> Blocks<S> {
         let mut codes = [bytes[0]; 8];
         for (j, code) in codes.iter_mut().enumerate() {
             *code = self.s.field(bytes[j % 4], 4 * (j / 4) as u32, each_byte(15));
+        }
+        codes
+    }
+
+    /// The entries of `table` for the 32 codes in the 16 bytes at `at`.
+    #[inline(always)]
+    pub fn looked_up_nibbles(self, at: usize, table: [i8; 16]) -> [S::I; 8] {
+        let mut codes = self.nibbles(self.words(at));
+        for code in &mut codes {
+            *code = self.s.look_up(*code, table);
         }
         codes
     }

@@ -9,7 +9,7 @@ use half::f16;
 use crate::block::bits::{nibble, read_f16, write_f16, write_nibbles};
 use crate::block::strip::{Blocks, CodeRange, Sink};
 use crate::block::{Codes, Layout};
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, Levels, ScaleStorage, Spacing};
 use crate::isa::Simd;
 use crate::rounding::iq4::{LEVELS, nearest_code};
@@ -25,14 +25,14 @@ pub(super) fn unpack_levels(nibbles: &[u8], levels: &mut [i8]) {
     }
 }
 
-/// The levels of the 16 nibble bytes at `at`.
+/// Stores the codes of the levels that are nearest to `gain·x`.
 #[inline(always)]
-pub(super) fn strip_levels<S: Simd>(blocks: Blocks<S>, at: usize) -> [S::I; 8] {
-    let mut codes = blocks.nibbles(blocks.words(at));
-    for code in &mut codes {
-        *code = blocks.s.look_up(*code, LEVELS);
+pub(super) fn write_nearest(x: &[f32; 32], gain: f32, nibbles: &mut [u8]) {
+    let mut stored = [0; 32];
+    for (code, x) in stored.iter_mut().zip(x) {
+        *code = nearest_code(gain * x);
     }
-    codes
+    write_nibbles(&stored, nibbles);
 }
 
 impl Format for IQ4_NL {
@@ -46,26 +46,13 @@ impl Format for IQ4_NL {
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
-        sink.take(blocks.group(strip_levels(blocks, 2), blocks.first_f16()));
+        sink.take(blocks.group(blocks.looked_up_nibbles(2, LEVELS), blocks.first_f16()));
     }
 }
 
 impl Writable for IQ4_NL {
     const USES_IMPORTANCE: bool = true;
     const SUBSTITUTE: &str = "F16";
-    const GRID: Option<Grid> = Some(Grid {
-        levels: Levels::Iq4,
-        spacing: Spacing::Symmetric { reach: [100.0, 150.0] },
-        storage: ScaleStorage::F16,
-    });
-
-    fn pack(codes: &Codes, block: &mut [u8]) {
-        write_f16(block, 0, codes.d);
-        write_nibbles(
-            &std::array::from_fn(|i| nearest_code(f32::from(codes.levels[i]))),
-            &mut block[2..],
-        );
-    }
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
@@ -76,13 +63,21 @@ impl Writable for IQ4_NL {
         let fits = rounder.fit::<32>(Method::Table, values, &weights);
         let blocks = bytes.chunks_exact_mut(Self::LAYOUT.block_bytes);
         for ((x, fit), block) in values.as_chunks::<32>().0.iter().zip(fits).zip(blocks) {
-            let gain = reciprocal(fit.scale).unwrap_or(0.0);
-            let mut stored = [0; 32];
-            for (code, x) in stored.iter_mut().zip(x) {
-                *code = nearest_code(gain * x);
-            }
             write_f16(block, 0, f16::from_f32(fit.scale));
-            write_nibbles(&stored, &mut block[2..]);
+            write_nearest(x, reciprocal(fit.scale).unwrap_or(0.0), &mut block[2..]);
         }
+    }
+}
+
+impl Calibrated for IQ4_NL {
+    const GRID: Grid = Grid {
+        levels: Levels::Iq4,
+        spacing: Spacing::Symmetric { reach: [100.0, 150.0] },
+        storage: ScaleStorage::F16,
+    };
+
+    fn pack(codes: &Codes, block: &mut [u8]) {
+        write_f16(block, 0, codes.d);
+        write_nearest(&std::array::from_fn(|i| codes.levels[i].into()), 1.0, &mut block[2..]);
     }
 }

@@ -7,11 +7,17 @@
 
 use std::array::from_fn;
 
-use crate::block::bits::{bit_pair, read_f16};
+use half::f16;
+
+use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Group, Sink};
 use crate::block::{Codes, Layout};
-use crate::format::Format;
+use crate::format::{Calibrated, Format, Writable};
+use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
+use crate::rounding::multiples::{self, Negative};
+use crate::rounding::numbers::{error_weights, totals};
+use crate::rounding::{Loss, Method, Rounder, round_groups};
 
 pub(super) struct Q2_K;
 
@@ -22,7 +28,7 @@ impl Format for Q2_K {
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 80);
         codes.dmin = read_f16(block, 82);
-        codes.scales = from_fn(|group| (block[group] & 15) as i8);
+        codes.scales = from_fn(|group| f32::from(block[group] & 15));
         codes.minimums = from_fn(|group| -((block[group] >> 4) as i8));
         codes.levels = from_fn(|i| bit_pair(&block[16..], i) as i8);
     }
@@ -52,5 +58,63 @@ impl Format for Q2_K {
                 });
             }
         }
+    }
+}
+
+impl Writable for Q2_K {
+    const USES_IMPORTANCE: bool = true;
+    const SUBSTITUTE: &str = "Q4_0";
+
+    #[inline(always)]
+    fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
+        const PLAIN: Method = Method::Affine {
+            top: 3.0,
+            first: -0.5,
+            increment: 0.1,
+            trials: 16,
+            loss: Loss::Absolute,
+        };
+        let (method, weights) = match importance {
+            Some(importance) => (
+                Method::weighted_affine(3.0),
+                error_weights(values, importance, 256, 1.0),
+            ),
+            None => (PLAIN, values.iter().map(|x| x.abs()).collect()),
+        };
+        let fits = rounder.fit::<16>(method, values, &weights);
+        let blocks = values.as_chunks::<256>().0.iter().zip(fits.as_chunks::<16>().0);
+        let mut codes = Codes::default();
+        for (index, ((x, fits), block)) in blocks.zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes)).enumerate() {
+            let wanted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
+            let [(d, scales), (dmin, minimums)] = if importance.is_some() {
+                let totals = totals(&weights[256 * index..]);
+                wanted.map(|numbers| multiples::weighted(numbers, totals, 15, Negative::Wraps))
+            } else {
+                wanted.map(|numbers| multiples::plain(numbers, 15))
+            };
+            codes.d = f16::from_f32(d);
+            codes.dmin = f16::from_f32(dmin);
+            for group in 0..16 {
+                // A negative scale spills into the minimum's bits, as it does in llama-quantize.
+                codes.scales[group] = f32::from(scales[group] & 15);
+                codes.minimums[group] = -(((minimums[group] | scales[group] >> 4) & 15) as i8);
+            }
+            round_groups::<16>(rounder, method, fits, x, [0, 3], &mut codes);
+            Self::pack(&codes, block);
+        }
+    }
+}
+
+impl Calibrated for Q2_K {
+    const GRID: Grid = Grid::affine(3.0, ScaleStorage::Multiples([1.0, 15.0]));
+
+    #[inline(always)]
+    fn pack(codes: &Codes, block: &mut [u8]) {
+        for (group, byte) in block[..16].iter_mut().enumerate() {
+            *byte = codes.minimums[group].unsigned_abs() << 4 | codes.scales[group] as u8;
+        }
+        write_bit_pairs(bytemuck::cast_ref(&codes.levels), 0, &mut block[16..80]);
+        write_f16(block, 80, codes.d);
+        write_f16(block, 82, codes.dmin);
     }
 }

@@ -12,7 +12,7 @@ use half::f16;
 use crate::block::bits::{nibble, read_f16, write_f16, write_nibbles};
 use crate::block::strip::{Blocks, CodeRange, Sink, each_byte};
 use crate::block::{Codes, Layout};
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage, Spacing};
 use crate::isa::Simd;
 use crate::rounding::numbers::error_weights;
@@ -90,31 +90,6 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MIN
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Writable for Nibbles<COUNT, HAS_MINIMUM> {
     const USES_IMPORTANCE: bool = true;
     const SUBSTITUTE: &'static str = "F16";
-    const GRID: Option<Grid> = Some(match (COUNT, HAS_MINIMUM) {
-        (_, true) => Grid::affine((COUNT - 1) as f32, ScaleStorage::F16),
-        // With so few levels, a wider search pays.
-        (16, false) => Grid {
-            spacing: Spacing::Symmetric { reach: [6.6, 9.7] },
-            ..Grid::symmetric(-8.0, 7.0, ScaleStorage::F16)
-        },
-        (_, false) => Grid::symmetric(-16.0, 15.0, ScaleStorage::F16),
-    });
-
-    #[inline(always)]
-    fn pack(codes: &Codes, block: &mut [u8]) {
-        let (head, nibbles) = block.split_at_mut(Self::NIBBLES_AT);
-        let stored: [u8; 32] = std::array::from_fn(|i| (codes.levels[i] + Self::BIAS) as u8);
-        write_f16(head, 0, codes.d);
-        if HAS_MINIMUM {
-            write_f16(head, 2, codes.dmin);
-        }
-        if let Some(bits) = head.last_chunk_mut().filter(|_| Self::HAS_FIFTH_BITS) {
-            *bits = (0..32)
-                .fold(0u32, |bits, i| bits | u32::from(stored[i] >> 4 & 1) << i)
-                .to_le_bytes();
-        }
-        write_nibbles(&stored, nibbles);
-    }
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
@@ -137,5 +112,33 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Writable for Nibbles<COUNT, HAS_M
             fit.levels(method, x, &mut codes.levels[..32]);
             Self::pack(&codes, block);
         }
+    }
+}
+
+impl<const COUNT: i8, const HAS_MINIMUM: bool> Calibrated for Nibbles<COUNT, HAS_MINIMUM> {
+    const GRID: Grid = match (COUNT, HAS_MINIMUM) {
+        (_, true) => Grid::affine((COUNT - 1) as f32, ScaleStorage::F16),
+        // With so few levels, a wider search pays.
+        (16, false) => Grid {
+            spacing: Spacing::Symmetric { reach: [6.6, 9.7] },
+            ..Grid::symmetric(-8.0, 7.0, ScaleStorage::F16)
+        },
+        (_, false) => Grid::symmetric(-16.0, 15.0, ScaleStorage::F16),
+    };
+
+    #[inline(always)]
+    fn pack(codes: &Codes, block: &mut [u8]) {
+        let (head, nibbles) = block.split_at_mut(Self::NIBBLES_AT);
+        let stored: [u8; 32] = std::array::from_fn(|i| (codes.levels[i] + Self::BIAS) as u8);
+        write_f16(head, 0, codes.d);
+        if HAS_MINIMUM {
+            write_f16(head, 2, codes.dmin);
+        }
+        if let Some(bits) = head.last_chunk_mut().filter(|_| Self::HAS_FIFTH_BITS) {
+            *bits = (0..32)
+                .fold(0u32, |bits, i| bits | u32::from(stored[i] >> 4 & 1) << i)
+                .to_le_bytes();
+        }
+        write_nibbles(&stored, nibbles);
     }
 }

@@ -18,11 +18,12 @@ use half::f16;
 use crate::block::bits::{read_f16, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Group, Sink, each_byte};
 use crate::block::{Codes, Layout};
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
-use crate::rounding::numbers::{error_weights, mean_square};
-use crate::rounding::{Method, Rounder, multiples};
+use crate::rounding::multiples::{self, Negative};
+use crate::rounding::numbers::{error_weights, mean_square, totals};
+use crate::rounding::{Loss, Method, Rounder, round_groups};
 
 pub(super) struct EightGroups<const HAS_FIFTH_BITS: bool>;
 
@@ -48,6 +49,7 @@ impl<const HAS_FIFTH_BITS: bool> EightGroups<HAS_FIFTH_BITS> {
                 first,
                 increment: 0.1,
                 trials,
+                loss: Loss::Squared,
             },
             weights,
         )
@@ -63,9 +65,9 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
         codes.dmin = read_f16(block, 2);
         for j in 0..4 {
             let [scale, minimum, shared] = [block[4 + j], block[8 + j], block[12 + j]];
-            codes.scales[j] = (scale & 63) as i8;
+            codes.scales[j] = f32::from(scale & 63);
             codes.minimums[j] = -((minimum & 63) as i8);
-            codes.scales[j + 4] = (scale >> 6 << 4 | shared & 15) as i8;
+            codes.scales[j + 4] = f32::from(scale >> 6 << 4 | shared & 15);
             codes.minimums[j + 4] = -((minimum >> 6 << 4 | shared >> 4) as i8);
         }
         codes.levels = std::array::from_fn(|i| {
@@ -118,7 +120,46 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
 impl<const HAS_FIFTH_BITS: bool> Writable for EightGroups<HAS_FIFTH_BITS> {
     const USES_IMPORTANCE: bool = true;
     const SUBSTITUTE: &'static str = if HAS_FIFTH_BITS { "Q5_1" } else { "Q5_0" };
-    const GRID: Option<Grid> = Some(Grid::affine(Self::TOP as f32, ScaleStorage::Multiples([1.0, 63.0])));
+
+    #[inline(always)]
+    fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
+        let (method, weights) = match importance {
+            Some(importance) => (
+                Method::weighted_affine(Self::TOP.into()),
+                error_weights(values, importance, 256, 2.0),
+            ),
+            None => Self::plain_search(values),
+        };
+        let fits = rounder.fit::<32>(method, values, &weights);
+        let blocks = fits
+            .as_chunks::<8>()
+            .0
+            .iter()
+            .zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes));
+        let mut codes = Codes::default();
+        for (index, (fits, block)) in blocks.enumerate() {
+            let wanted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
+            let [(d, scales), (dmin, minimums)] = if importance.is_some() {
+                let totals = totals(&weights[256 * index..]);
+                wanted.map(|numbers| multiples::weighted(numbers, totals, 63, Negative::BecomesZero))
+            } else {
+                [multiples::plain(wanted[0], 63), multiples::plain(wanted[1], 63)]
+            };
+            codes.d = f16::from_f32(d);
+            codes.dmin = f16::from_f32(dmin);
+            for group in 0..8 {
+                codes.scales[group] = f32::from(scales[group].min(63));
+                codes.minimums[group] = -(minimums[group].min(63) as i8);
+            }
+            let x = &values[256 * index..][..256];
+            round_groups::<32>(rounder, method, fits, x, [0, Self::TOP as i8], &mut codes);
+            Self::pack(&codes, block);
+        }
+    }
+}
+
+impl<const HAS_FIFTH_BITS: bool> Calibrated for EightGroups<HAS_FIFTH_BITS> {
+    const GRID: Grid = Grid::affine(Self::TOP as f32, ScaleStorage::Multiples([1.0, 63.0]));
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
@@ -140,51 +181,6 @@ impl<const HAS_FIFTH_BITS: bool> Writable for EightGroups<HAS_FIFTH_BITS> {
         }
         for (i, fifth_bits) in head[16..].iter_mut().enumerate() {
             *fifth_bits = (0..8).fold(0, |bits, group| bits | (stored[32 * group + i] >> 4) << group);
-        }
-    }
-
-    #[inline(always)]
-    fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
-        let (method, weights) = match importance {
-            Some(importance) => (
-                Method::weighted_affine(Self::TOP.into()),
-                error_weights(values, importance, 256, 2.0),
-            ),
-            None => Self::plain_search(values),
-        };
-        let fits = rounder.fit::<32>(method, values, &weights);
-        let blocks = fits
-            .as_chunks::<8>()
-            .0
-            .iter()
-            .zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes));
-        let mut codes = Codes::default();
-        for (index, (fits, block)) in blocks.enumerate() {
-            let scales = fits.map(|fit| fit.scale);
-            let minimums = fits.map(|fit| -fit.minimum);
-            let [(d, scales), (dmin, minimums)] = if importance.is_some() {
-                let totals = std::array::from_fn(|group| weights[256 * index + 32 * group..][..32].iter().sum());
-                [
-                    multiples::weighted(scales, totals),
-                    multiples::weighted(minimums, totals),
-                ]
-            } else {
-                [multiples::plain(scales), multiples::plain(minimums)]
-            };
-            codes.d = f16::from_f32(d);
-            codes.dmin = f16::from_f32(dmin);
-            for (group, x) in values[256 * index..][..256].as_chunks::<32>().0.iter().enumerate() {
-                codes.scales[group] = scales[group] as i8;
-                codes.minimums[group] = -(minimums[group] as i8);
-                let (scale, minimum) = codes.scale_and_minimum(group);
-                let levels = &mut codes.levels[32 * group..][..32];
-                if scale == 0.0 {
-                    fits[group].levels(method, x, levels);
-                } else {
-                    rounder.round(x, (scale, minimum), [0, Self::TOP as i8], levels);
-                }
-            }
-            Self::pack(&codes, block);
         }
     }
 }

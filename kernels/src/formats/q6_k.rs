@@ -12,11 +12,11 @@ use half::f16;
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Sink, four_runs};
 use crate::block::{Codes, Layout};
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
 use crate::rounding::numbers::{NEGLIGIBLE, nearest, peak};
-use crate::rounding::{Method, Rounder};
+use crate::rounding::{Method, Rounder, round_groups};
 
 pub(super) struct Q6_K;
 
@@ -26,7 +26,7 @@ impl Format for Q6_K {
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 208);
-        codes.scales.copy_from_slice(bytemuck::cast_slice(&block[192..208]));
+        codes.scales = std::array::from_fn(|group| f32::from(block[192 + group] as i8));
         codes.levels = std::array::from_fn(|i| {
             let low = block[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 15;
             (bit_pair(&block[128..], i) << 4 | low) as i8 - 32
@@ -61,20 +61,6 @@ impl Format for Q6_K {
 impl Writable for Q6_K {
     const USES_IMPORTANCE: bool = true;
     const SUBSTITUTE: &str = "Q8_0";
-    const GRID: Option<Grid> = Some(Grid::symmetric(-32.0, 31.0, ScaleStorage::Multiples([-128.0, 127.0])));
-
-    #[inline(always)]
-    fn pack(codes: &Codes, block: &mut [u8]) {
-        let stored = codes.levels.map(|level| (level + 32) as u8);
-        for (stored, low_bits) in stored.as_chunks::<128>().0.iter().zip(block.as_chunks_mut::<64>().0) {
-            for (i, byte) in low_bits.iter_mut().enumerate() {
-                *byte = stored[i] & 15 | stored[i + 64] << 4;
-            }
-        }
-        write_bit_pairs(&stored, 4, &mut block[128..192]);
-        block[192..208].copy_from_slice(bytemuck::cast_slice(&codes.scales));
-        write_f16(block, 208, codes.d);
-    }
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
@@ -100,18 +86,26 @@ impl Writable for Q6_K {
             }
             let gain = -128.0 / largest;
             codes.d = f16::from_f32(1.0 / gain);
-            codes.scales = fits.map(|fit| nearest(gain * fit.scale).min(127) as i8);
-            let d = codes.d.to_f32();
-            let groups = x.as_chunks::<16>().0.iter().zip(codes.levels.as_chunks_mut::<16>().0);
-            for (group, (x, levels)) in groups.enumerate() {
-                let scale = d * f32::from(codes.scales[group]);
-                if scale == 0.0 {
-                    fits[group].levels(METHOD, x, levels);
-                } else {
-                    rounder.round(x, (scale, 0.0), [-32, 31], levels);
-                }
-            }
+            codes.scales = fits.map(|fit| f32::from(nearest(gain * fit.scale).min(127) as i8));
+            round_groups::<16>(rounder, METHOD, fits, x, [-32, 31], &mut codes);
             Self::pack(&codes, block);
         }
+    }
+}
+
+impl Calibrated for Q6_K {
+    const GRID: Grid = Grid::symmetric(-32.0, 31.0, ScaleStorage::Multiples([-128.0, 127.0]));
+
+    #[inline(always)]
+    fn pack(codes: &Codes, block: &mut [u8]) {
+        let stored = codes.levels.map(|level| (level + 32) as u8);
+        for (stored, low_bits) in stored.as_chunks::<128>().0.iter().zip(block.as_chunks_mut::<64>().0) {
+            for (i, byte) in low_bits.iter_mut().enumerate() {
+                *byte = stored[i] & 15 | stored[i + 64] << 4;
+            }
+        }
+        write_bit_pairs(&stored, 4, &mut block[128..192]);
+        block[192..208].copy_from_slice(&codes.scales.map(|scale| scale as i8 as u8));
+        write_f16(block, 208, codes.d);
     }
 }

@@ -7,7 +7,7 @@
 use crate::block::bits::{read_f16, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Sink};
 use crate::block::{Codes, Layout};
-use crate::format::{Format, Writable};
+use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
 use crate::rounding::{Direct, Rounder};
@@ -32,15 +32,18 @@ impl Format for Q8_0 {
 impl Writable for Q8_0 {
     const USES_IMPORTANCE: bool = false;
     const SUBSTITUTE: &str = "F16";
-    const GRID: Option<Grid> = Some(Grid::symmetric(-127.0, 127.0, ScaleStorage::F16));
-
-    fn pack(codes: &Codes, block: &mut [u8]) {
-        write_f16(block, 0, codes.d);
-        block[2..].copy_from_slice(bytemuck::cast_slice(&codes.levels[..32]));
-    }
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], _importance: Option<&[f32]>, bytes: &mut [u8]) {
         rounder.direct(Direct::Bytes, values, bytes, Self::pack);
+    }
+}
+
+impl Calibrated for Q8_0 {
+    const GRID: Grid = Grid::symmetric(-127.0, 127.0, ScaleStorage::F16);
+
+    fn pack(codes: &Codes, block: &mut [u8]) {
+        write_f16(block, 0, codes.d);
+        block[2..].copy_from_slice(bytemuck::cast_slice(&codes.levels[..32]));
     }
 }

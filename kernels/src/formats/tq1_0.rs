@@ -6,11 +6,13 @@
 //!
 //! A byte is a base-3 fraction of 256. Each run of bytes gives all its first digits, then all its second ones.
 
-use crate::block::bits::read_f16;
+use super::tq2_0::round_to_trits;
+use crate::block::bits::{read_f16, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Sink};
 use crate::block::{Codes, Layout};
-use crate::format::Format;
+use crate::format::{Format, Writable};
 use crate::isa::Simd;
+use crate::rounding::Rounder;
 
 pub(super) struct TQ1_0;
 
@@ -60,6 +62,36 @@ impl Format for TQ1_0 {
                 *code = next_trits(blocks.s, bytes);
             }
             sink.take(blocks.group(codes, d));
+        }
+    }
+}
+
+/// Each of `N` bytes gets every `N`th of `trits`, as a base-3 fraction that is rounded up.
+#[inline(always)]
+fn write_run<const N: usize>(trits: &[u8], bytes: &mut [u8]) {
+    let mut numbers = [0u16; N];
+    for (trits, place) in trits.as_chunks::<N>().0.iter().zip([81, 27, 9, 3, 1]) {
+        for (number, &trit) in numbers.iter_mut().zip(trits) {
+            *number += place * u16::from(trit);
+        }
+    }
+    for (byte, number) in bytes[..N].iter_mut().zip(numbers) {
+        *byte = (256 * number).div_ceil(243) as u8;
+    }
+}
+
+impl Writable for TQ1_0 {
+    const USES_IMPORTANCE: bool = false;
+    const SUBSTITUTE: &str = "Q4_0";
+
+    #[inline(always)]
+    fn encode(_rounder: impl Rounder, values: &[f32], _importance: Option<&[f32]>, bytes: &mut [u8]) {
+        for (x, block) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut::<54>().0) {
+            let (d, trits) = round_to_trits(x);
+            write_run::<32>(&trits[..160], block);
+            write_run::<16>(&trits[160..240], &mut block[32..]);
+            write_run::<4>(&trits[240..], &mut block[48..]);
+            write_f16(block, 52, d);
         }
     }
 }

@@ -10,7 +10,6 @@ use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Sink, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
-use crate::grid::Grid;
 use crate::isa::Simd;
 use crate::rounding::Rounder;
 use crate::rounding::numbers::{largest_bits, reciprocal};
@@ -39,34 +38,28 @@ impl Format for TQ2_0 {
     }
 }
 
+/// The scale, and each weight's level plus 1.
+#[inline(always)]
+pub(super) fn round_to_trits(x: &[f32; 256]) -> (f16, [u8; 256]) {
+    let d = f32::from_bits(largest_bits(x));
+    let gain = reciprocal(d).unwrap_or(0.0);
+    let mut trits = [0; 256];
+    for (trit, x) in trits.iter_mut().zip(x) {
+        *trit = 1 + u8::from(x * gain >= 0.5) - u8::from(x * gain <= -0.5);
+    }
+    (f16::from_f32(d), trits)
+}
+
 impl Writable for TQ2_0 {
     const USES_IMPORTANCE: bool = false;
     const SUBSTITUTE: &str = "Q4_0";
-    /// Ternary weights are kept exactly, so there is nothing to improve.
-    const GRID: Option<Grid> = None;
-
-    #[inline(always)]
-    fn pack(codes: &Codes, block: &mut [u8]) {
-        write_bit_pairs(&codes.levels.map(|level| (level + 1) as u8), 0, &mut block[..64]);
-        write_f16(block, 64, codes.d);
-    }
 
     #[inline(always)]
     fn encode(_rounder: impl Rounder, values: &[f32], _importance: Option<&[f32]>, bytes: &mut [u8]) {
-        let mut codes = Codes::default();
-        for (x, block) in values
-            .as_chunks::<256>()
-            .0
-            .iter()
-            .zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes))
-        {
-            let d = f32::from_bits(largest_bits(x));
-            let gain = reciprocal(d).unwrap_or(0.0);
-            for (level, x) in codes.levels.iter_mut().zip(x) {
-                *level = i8::from(x * gain >= 0.5) - i8::from(x * gain <= -0.5);
-            }
-            codes.d = f16::from_f32(d);
-            Self::pack(&codes, block);
+        for (x, block) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut::<66>().0) {
+            let (d, trits) = round_to_trits(x);
+            write_bit_pairs(&trits, 0, &mut block[..64]);
+            write_f16(block, 64, d);
         }
     }
 }

@@ -135,7 +135,7 @@ impl Grid {
             }
             // Where the unit is zero, the cast turns the NaN into 0.
             ScaleStorage::Multiples(_) => {
-                block.scales[group] = (scale / block.d.to_f32()).round() as i8;
+                block.scales[group] = f32::from((scale / block.d.to_f32()).round() as i8);
                 block.minimums[group] = (minimum / block.dmin.to_f32()).round() as i8;
             }
         }

@@ -60,7 +60,9 @@ impl Simd for Avx2 {
         fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
         fn spread_halves(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
-                fn multiply_add_words(a: I, b: I, sum: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        fn mul_ints(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
+        fn any(mask: F) -> bool { _mm256_movemask_ps(mask) != 0 }
+        fn multiply_add_words(a: I, b: I, sum: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
@@ -93,6 +95,13 @@ impl Simd for Avx2 {
             }
             total
         }}
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: I) -> I {
+        assert!(table.len().is_power_of_two() && table.len() < 1 << 31);
+        // SAFETY: the mask keeps each index within the table, and `self` vouches for the instructions.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.field(indices, 0, table.len() as u32 - 1)) }
     }
 
     #[inline(always)]

@@ -111,7 +111,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
         fn spread_halves(a: I) -> I { _mm512_unpacklo_epi16(a, _mm512_setzero_si512()) }
         fn add_ints(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
-                fn multiply_add_words(a: I, b: I, sum: I) -> I {
+        fn mul_ints(a: I, b: I) -> I { _mm512_mullo_epi32(a, b) }
+        fn multiply_add_words(a: I, b: I, sum: I) -> I {
             if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) }
         }
         fn shift_left(a: I, bits: u32) -> I { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
@@ -148,6 +149,18 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             }
             total
         }}
+    }
+
+    #[inline(always)]
+    fn any(self, mask: __mmask16) -> bool {
+        mask != 0
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: I) -> I {
+        assert!(table.len().is_power_of_two() && table.len() < 1 << 31);
+        // SAFETY: the mask keeps each index within the table, and `self` vouches for the instructions.
+        unsafe { _mm512_i32gather_epi32::<4>(self.field(indices, 0, table.len() as u32 - 1), table.as_ptr().cast()) }
     }
 
     #[inline(always)]

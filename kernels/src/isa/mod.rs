@@ -45,6 +45,7 @@ mod simd;
 mod x86;
 
 pub(crate) use pair::Pair;
+pub(crate) use portable::Portable;
 pub(crate) use simd::{MAX_LANES, SIGNED, Simd};
 
 /// An instruction set. Holding one proves that this CPU runs it.

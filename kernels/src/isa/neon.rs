@@ -171,6 +171,8 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         fn or(a: I, b: I) -> I { vorrq_u32(a, b) }
         fn xor(a: I, b: I) -> I { veorq_u32(a, b) }
         fn add_ints(a: I, b: I) -> I { vaddq_u32(a, b) }
+        fn mul_ints(a: I, b: I) -> I { vmulq_u32(a, b) }
+        fn any(mask: I) -> bool { vmaxvq_u32(mask) != 0 }
         fn shift_left(a: I, bits: u32) -> I { vshlq_u32(a, vdupq_n_s32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { vshlq_u32(a, vdupq_n_s32(-(bits as i32))) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { vreinterpretq_u32_u8(vqtbl1q_u8(bytemuck::cast(table), vreinterpretq_u8_u32(bytes))) }

@@ -60,10 +60,21 @@ impl<S: Simd> Simd for Pair<S> {
         fn odd_words(a: I, b: I) -> I;
         fn spread_halves(a: I) -> I;
         fn add_ints(a: I, b: I) -> I;
+        fn mul_ints(a: I, b: I) -> I;
         fn shift_left(a: I; bits: u32) -> I;
         fn shift_right(a: I; bits: u32) -> I;
         fn look_up(bytes: I; table: [i8; 16]) -> I;
         fn low_f16(a: I) -> F;
+    }
+
+    #[inline(always)]
+    fn any(self, mask: Self::Mask) -> bool {
+        self.0.any(mask[0]) | self.0.any(mask[1])
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: Self::I) -> Self::I {
+        [self.0.gather(table, indices[0]), self.0.gather(table, indices[1])]
     }
 
     #[inline(always)]

@@ -55,9 +55,14 @@ impl Simd for Portable {
         fn odd_words(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2 + 1] }
         fn spread_halves(a: I) -> I { |i| a[i / 2] >> (i % 2 * 16) & 0xffff }
         fn add_ints(a: I, b: I) -> I { |i| a[i].wrapping_add(b[i]) }
+        fn mul_ints(a: I, b: I) -> I { |i| a[i].wrapping_mul(b[i]) }
         fn shift_left(a: I, bits: u32) -> I { |i| a[i] << bits }
         fn shift_right(a: I, bits: u32) -> I { |i| a[i] >> bits }
         fn low_f16(a: I) -> F { |i| f16::from_bits(a[i] as u16).to_f32() }
+    }
+
+    fn any(self, mask: [bool; 4]) -> bool {
+        mask.contains(&true)
     }
 
     fn look_up(self, bytes: I, table: [i8; 16]) -> I {

@@ -49,6 +49,7 @@ pub(crate) trait Simd: Copy {
     /// To the nearest integer, ties to even.
     fn round(self, a: Self::F) -> Self::F;
     fn less(self, a: Self::F, b: Self::F) -> Self::Mask;
+    fn any(self, mask: Self::Mask) -> bool;
     fn select(self, mask: Self::Mask, yes: Self::F, no: Self::F) -> Self::F;
     /// Toward zero. The lanes are within i32's range.
     fn truncate(self, a: Self::F) -> Self::I;
@@ -59,6 +60,8 @@ pub(crate) trait Simd: Copy {
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn add_ints(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Modulo 2³².
+    fn mul_ints(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
     /// Replaces each byte, which is below 16, by that entry of `table`.
@@ -76,6 +79,16 @@ pub(crate) trait Simd: Copy {
     /// In each lane, the sum over `codes` of its four bytes times four of `activations`, which follow in order.
     /// Codes run from 0 to `top`, or are [`SIGNED`]; no activation is −128.
     fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I;
+
+    /// In each lane, that entry of `table`. Its length is a power of two, and higher bits of an index are ignored.
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: Self::I) -> Self::I {
+        let mut lanes = [self.field(indices, 0, table.len() as u32 - 1)];
+        for lane in bytemuck::cast_slice_mut::<_, u32>(&mut lanes) {
+            *lane = table[*lane as usize];
+        }
+        lanes[0]
+    }
 
     /// In each lane, `sum` plus the products of the numbers in `a` and `b`: in an i32 if they are integers.
     #[inline(always)]

@@ -65,6 +65,12 @@ pub(crate) fn error_weights(values: &[f32], importance: &[f32], run: usize, spre
     weights
 }
 
+/// The sum of each of the `N` groups of the block that `weights` start with.
+#[inline(always)]
+pub(crate) fn totals<const N: usize>(weights: &[f32]) -> [f32; N] {
+    std::array::from_fn(|group| weights[group * 256 / N..][..256 / N].iter().sum())
+}
+
 /// The bits of the largest magnitude. They order as magnitudes do, with NaN above all, and a maximum of integers
 /// compiles to vector code.
 #[inline(always)]

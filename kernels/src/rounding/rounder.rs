@@ -1,9 +1,11 @@
 //! What a format's encoder asks of an instruction set, and the scalar code that defines the answers.
 
+use super::codebook::{Found, Search};
 use super::direct::Direct;
 use super::numbers::nearest;
 use super::search::{Fit, Method};
 use crate::block::Codes;
+use crate::isa::Portable;
 
 pub(crate) trait Rounder: Copy {
     /// One fit for each `N` of `values`, whose squared errors count `weights` times.
@@ -18,8 +20,39 @@ pub(crate) trait Rounder: Copy {
         levels: &mut [i8],
     );
 
+    /// For one block, whose squared errors count `w` times.
+    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found;
+
     /// Encodes blocks of 32 with no search.
     fn direct(self, direct: Direct, values: &[f32], bytes: &mut [u8], pack: fn(&Codes, &mut [u8]));
+}
+
+/// Rounds each `N` of `x` on the grid that `codes` has for it. A group whose scale came to zero keeps the levels of its fit.
+#[inline(always)]
+pub(crate) fn round_groups<const N: usize>(
+    rounder: impl Rounder,
+    method: Method,
+    fits: &[Fit],
+    x: &[f32],
+    low_and_high: [i8; 2],
+    codes: &mut Codes,
+) {
+    let d = codes.d.to_f32();
+    let dmin = codes.dmin.to_f32();
+    let groups = x.as_chunks::<N>().0.iter().zip(codes.levels.as_chunks_mut::<N>().0);
+    for (group, (x, levels)) in groups.enumerate() {
+        let scale = d * codes.scales[group];
+        if scale == 0.0 {
+            fits[group].levels(method, x, levels);
+        } else {
+            rounder.round(
+                x,
+                (scale, dmin * f32::from(codes.minimums[group])),
+                low_and_high,
+                levels,
+            );
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +78,11 @@ impl Rounder for Scalar {
         for (level, x) in levels.iter_mut().zip(x) {
             *level = nearest((x - minimum) / scale).clamp(low.into(), high.into()) as i8;
         }
+    }
+
+    #[inline(never)]
+    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found {
+        search.block(Portable, x, w)
     }
 
     #[inline(never)]

@@ -5,12 +5,22 @@
 
 use super::iq4;
 use super::numbers::{NEGLIGIBLE, clamp, extremes, nearest, peak};
+use super::polish::polish;
+
+/// What a weight's error costs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Loss {
+    Squared,
+    Absolute,
+}
 
 /// Which kind of grid to look for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Method {
     /// `scale·level`, for levels from −n to n − 1.
     Symmetric(f32),
+    /// The same grids, found by polishing one rounding. Each error must count by the square of its value.
+    Polished(f32),
     /// `scale·level + minimum`, for levels from 0 to `top`, with the minimum at or below zero. Trial k spreads the
     /// group's range over `first + increment·k + top` levels.
     Affine {
@@ -18,6 +28,7 @@ pub(crate) enum Method {
         first: f32,
         increment: f32,
         trials: u8,
+        loss: Loss,
     },
     /// `scale·level`, for IQ4's uneven levels.
     Table,
@@ -31,6 +42,7 @@ impl Method {
             first: -0.9,
             increment: 0.05,
             trials: 37,
+            loss: Loss::Squared,
         }
     }
 
@@ -43,7 +55,15 @@ impl Method {
                 first,
                 increment,
                 trials,
-            } => affine(x, w, top, (0..trials).map(|k| first + increment * f32::from(k) + top)),
+                loss,
+            } => affine(
+                x,
+                w,
+                top,
+                loss,
+                (0..trials).map(|k| first + increment * f32::from(k) + top),
+            ),
+            Self::Polished(n) => polish(x, |i| w[i], n, &mut [0; 32][..x.len()]),
             Self::Table => table(x, w),
         }
     }
@@ -68,6 +88,10 @@ impl Fit {
             Method::Symmetric(n) if self.trial_gain == 0.0 => (-n, -n),
             Method::Symmetric(n) => (-n, n - 1.0),
             Method::Affine { top, .. } => (0.0, top),
+            Method::Polished(n) => {
+                polish(x, |i| x[i] * x[i], n, levels);
+                return;
+            }
             Method::Table => unreachable!("IQ4 takes its levels from the final scale"),
         };
         for (level, x) in levels.iter_mut().zip(x) {
@@ -136,7 +160,7 @@ fn table(x: &[f32], w: &[f32]) -> Fit {
     )
 }
 
-fn affine(x: &[f32], w: &[f32], top: f32, spreads: impl Iterator<Item = f32>) -> Fit {
+fn affine(x: &[f32], w: &[f32], top: f32, loss: Loss, spreads: impl Iterator<Item = f32>) -> Fit {
     let (min, max) = extremes(x);
     let low = if min > 0.0 { 0.0 } else { min };
     // A range so small that the gain overflows has one level, like no range at all.
@@ -147,7 +171,11 @@ fn affine(x: &[f32], w: &[f32], top: f32, spreads: impl Iterator<Item = f32>) ->
     };
     let level = |trial: &Fit, x: f32| clamp(trial.trial_gain * (x - trial.trial_minimum), 0.0, top).round_ties_even();
     let sum = |term: &dyn Fn(f32, f32) -> f32| x.iter().zip(w).fold(0.0, |sum, (&x, &w)| sum + term(x, w));
-    let error = |trial: &Fit| sum(&|x, w| w * (trial.scale * level(trial, x) + trial.minimum - x).powi(2));
+    let cost = |miss: f32| match loss {
+        Loss::Squared => miss * miss,
+        Loss::Absolute => miss.abs(),
+    };
+    let error = |trial: &Fit| sum(&|x, w| w * cost(trial.scale * level(trial, x) + trial.minimum - x));
 
     let gain = gain_for(top, low);
     let mut fit = Fit {

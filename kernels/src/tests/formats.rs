@@ -29,10 +29,35 @@ fn writable() -> impl Iterator<Item = &'static Codec> {
     codecs().filter(|codec| codec.encoder.is_some())
 }
 
+/// Searching a codebook is slow, and each block is searched by itself, so one will do there.
+fn affordable<'a>(codec: &Codec, values: &'a [f32]) -> &'a [f32] {
+    let has_codebook = ["IQ2", "IQ3"].iter().any(|start| codec.name.starts_with(start));
+    &values[..if has_codebook { 256 } else { values.len() }]
+}
+
+fn calibrated() -> impl Iterator<Item = &'static Codec> {
+    codecs().filter(|codec| codec.encoder.as_ref().is_some_and(|encoder| encoder.grid.is_some()))
+}
+
 #[test]
-fn ternary_weights_pass_through_tq2_0_exactly() {
+fn ternary_weights_pass_through_the_ternary_types_exactly() {
     let values = Vec::from_iter((0..512).map(|i| (i * i % 7 % 3 - 1) as f32 * 0.375));
-    assert_eq!(decoded(named("TQ2_0"), &encoded(named("TQ2_0"), &values, None)), values);
+    for codec in ["TQ1_0", "TQ2_0"].map(named) {
+        assert_eq!(decoded(codec, &encoded(codec, &values, None)), values);
+    }
+}
+
+#[test]
+fn a_scale_that_is_no_f16_is_still_found_when_it_is_broken() {
+    for (name, broken) in [("MXFP4", &[(0, 255)][..]), ("IQ1_M", &[(53, 0xc0), (55, 0x70)])] {
+        let layout = named(name).layout;
+        let mut bytes = vec![0; 2 * layout.block_bytes];
+        assert_eq!(layout.first_non_finite_scale(&bytes), None);
+        broken
+            .iter()
+            .for_each(|&(at, byte)| bytes[layout.block_bytes + at] = byte);
+        assert_eq!(layout.first_non_finite_scale(&bytes), Some(layout.block_len));
+    }
 }
 
 #[test]
@@ -40,13 +65,11 @@ fn finite_input_gives_finite_blocks() {
     // Zeros in an importance matrix are a known cause of NaN.
     let importance = Vec::from_iter((0..256).map(|column| (column / 32 % 3) as f32));
     for_seeds(32, |random| {
-        let values = awkward_values(random, 8);
-        let halved = Vec::from_iter(values.iter().map(|x| x / 2.0));
+        let all = awkward_values(random, 8);
         for codec in writable() {
-            for bytes in [
-                encoded(codec, &values, None),
-                encoded(codec, &halved, Some(&importance)),
-            ] {
+            let values = affordable(codec, &all);
+            let halved = Vec::from_iter(values.iter().map(|x| x / 2.0));
+            for bytes in [encoded(codec, values, None), encoded(codec, &halved, Some(&importance))] {
                 assert_eq!(codec.layout.first_non_finite_scale(&bytes), None, "{}", codec.name);
                 assert!(decoded(codec, &bytes).iter().all(|x| x.is_finite()), "{}", codec.name);
             }
@@ -57,7 +80,7 @@ fn finite_input_gives_finite_blocks() {
 #[test]
 fn packing_undoes_unpacking() {
     for_seeds(32, |random| {
-        for codec in writable().filter(|codec| codec.as_float().is_none()) {
+        for codec in calibrated() {
             let block = Vec::from_iter((0..codec.layout.block_bytes).map(|_| random.u8(..)));
             let mut packed = vec![0; block.len()];
             codec.pack(&codec.unpack(&block), &mut packed);
@@ -73,11 +96,12 @@ fn encoders_give_the_scalar_bytes() {
         let values = awkward_values(random, rows);
         let importance = Vec::from_iter(awkward_values(random, 1).iter().map(|x| x.abs().min(100.0)));
         for (codec, importance) in writable().flat_map(|codec| [(codec, None), (codec, Some(&importance[..]))]) {
-            let expected = encoded(codec, &values, importance);
+            let values = affordable(codec, &values);
+            let expected = encoded(codec, values, importance);
             for isa in Isa::available() {
                 let label = format!("{} on {}, importance {}", codec.name, isa.name(), importance.is_some());
                 let mut bytes = vec![0xaa; expected.len()];
-                codec.encode(isa, &values, importance, &mut bytes);
+                codec.encode(isa, values, importance, &mut bytes);
                 assert_eq!(bytes.iter().zip(&expected).position(|(a, b)| a != b), None, "{label}");
                 let mut back = vec![0.0; values.len()];
                 codec.decode(isa, &bytes, &mut back);
@@ -123,6 +147,8 @@ fn check_trial(rounding: &Rounding, trials: &Trials, trial: usize, levels: &[f32
 #[test]
 fn trials_round_as_a_scalar_loop_does_on_grids_that_the_format_stores() {
     let ranges = [
+        ("Q2_K", 0..=3),
+        ("Q3_K", -4..=3),
         ("Q4_0", -8..=7),
         ("Q5_0", -16..=15),
         ("Q6_K", -32..=31),
@@ -132,11 +158,8 @@ fn trials_round_as_a_scalar_loop_does_on_grids_that_the_format_stores() {
         .into_iter()
         .chain([("Q4_1", 0..=15), ("Q4_K", 0..=15), ("Q5_1", 0..=31), ("Q5_K", 0..=31)]);
     let mut cases = Vec::from_iter(ranges.map(|(name, range)| (name, Vec::from_iter(range.map(|level| level as f32)))));
-    cases.push(("IQ4_NL", iq4::LEVELS.map(f32::from).into()));
-    assert_eq!(
-        cases.len(),
-        writable().filter_map(|codec| codec.encoder.as_ref()?.grid).count()
-    );
+    cases.extend(["IQ4_NL", "IQ4_XS"].map(|name| (name, iq4::LEVELS.map(f32::from).into())));
+    assert_eq!(cases.len(), calibrated().count());
     for_seeds(3, |random| {
         for (name, levels) in &cases {
             let codec = named(name);

@@ -39,7 +39,7 @@ fn rounded_to_8_bits(x: &[f32], block_len: usize) -> Vec<f32> {
 fn check_quantized_product(codec: &Codec, plain: &[u8], x: &[f32], columns: usize) {
     let values = decoded(codec, plain);
     let rows = values.len() / columns;
-    let rounded = rounded_to_8_bits(x, codec.layout.block_len);
+    let rounded = rounded_to_8_bits(x, if codec.layout.block_len == 256 { 256 } else { 32 });
     let mut weights = plain.to_vec();
     codec.layout.interleave(columns, plain, &mut weights);
     for isa in Isa::available() {
@@ -71,6 +71,11 @@ fn blocks(codec: &Codec, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> 
     let mut bytes = Vec::from_iter((0..count * plain.block_bytes).map(|_| byte()));
     for block in bytes.chunks_mut(plain.block_bytes) {
         plain.f16_scales.iter().for_each(|at| block[at + 1] &= 0xbf);
+        match codec.name {
+            "IQ1_M" => block[55] &= 0xbf,
+            "MXFP4" => block[0] = 112 + block[0] % 32,
+            _ => {}
+        }
     }
     bytes
 }

@@ -32,7 +32,7 @@ impl ActivationFormat {
     pub(crate) const fn for_weights(layout: &Layout, codes: CodeRange) -> Self {
         let sum_factor = if codes.bias == 0 { 1.0 } else { -(codes.bias as f32) };
         Self {
-            block_len: layout.block_len,
+            block_len: if layout.block_len == 256 { 256 } else { 32 },
             sums_of_16: layout.group_len == 16,
             sum_factor,
         }

@@ -62,6 +62,14 @@ fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
     values.clone().fold(f64::MAX, f64::min)..values.fold(f64::MIN, f64::max)
 }
 
+/// The points that are better than all smaller ones, smallest first.
+fn frontier(points: &[Point]) -> Vec<(f64, f64)> {
+    let mut places = Vec::from_iter(points.iter().map(|point| (point.size, point.heights()[1])));
+    places.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    places.dedup_by(|later, kept| later.1 >= kept.1);
+    places
+}
+
 /// The pixels that a label or a point covers.
 struct Patch(Range<i32>, Range<i32>);
 
@@ -149,6 +157,7 @@ fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<Strin
         .light_line_style(BLACK.mix(0.05))
         .label_style((FONT, 16))
         .draw()?;
+    chart.draw_series([PathElement::new(frontier(points), INK.mix(0.35).stroke_width(2))])?;
     chart.draw_series(points.iter().map(|point| {
         let [low, value, high] = point.heights();
         ErrorBar::new_vertical(point.size, low, value, high, INK.filled(), 7)
@@ -180,4 +189,18 @@ impl Judged<'_> {
         )
         .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
     }
+}
+
+#[cfg(test)]
+#[test]
+fn the_frontier_leaves_out_files_that_a_smaller_one_beats() {
+    let points = [(3.0, 0.1), (1.0, 0.5), (2.0, 0.6), (1.0, 0.4), (4.0, 0.1)].map(|(size, value)| Point {
+        name: String::new(),
+        size,
+        divergence: Estimate {
+            value,
+            standard_error: 0.0,
+        },
+    });
+    assert_eq!(frontier(&points), [(1.0, 0.4), (3.0, 0.1)]);
 }

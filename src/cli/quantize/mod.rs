@@ -1,6 +1,8 @@
 //! `ggmill quantize`, with llama-quantize's command line.
 
+mod budget;
 mod job;
+mod positional;
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +17,7 @@ use crate::common::text;
 use crate::engine::Model;
 use crate::evaluate;
 use crate::gguf::TensorType;
-
+use crate::quantize::budget::{Budget, recipes};
 use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
 use crate::source::{Needs, Source};
@@ -23,18 +25,19 @@ use crate::sys::atomic;
 use crate::tokenizer::Tokenizer;
 use crate::write::Sharding;
 use job::{Job, Target, Validation};
+use positional::Positional;
 
 /// Quantize a GGUF or a checkpoint
 #[derive(clap::Args)]
 #[command(
-    override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]\n       ggmill quantize [OPTIONS] SOURCE [FOLDER] TYPE,TYPE,... [THREADS]",
+    override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]\n       ggmill quantize [OPTIONS] SOURCE [FOLDER] TYPE,TYPE,... [THREADS]\n       ggmill quantize [OPTIONS] --target-size SIZE SOURCE [OUTPUT]",
     after_help = "Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
-    group(clap::ArgGroup::new("judging").args(["file", "prompt", "context", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
+    group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
     /// A GGUF file, or the folder or Hub name of a checkpoint or a PEFT adapter
     source: PathBuf,
-    #[arg(value_name = "TYPE", required = true, help = type_help())]
+    #[arg(value_name = "TYPE", help = type_help())]
     rest: Vec<PathBuf>,
     #[command(flatten)]
     compute: Compute,
@@ -61,6 +64,8 @@ pub(super) struct Args {
     #[command(flatten)]
     loading: Loading,
 
+    #[command(flatten, next_help_heading = "Types")]
+    budget: budget::Flags,
     /// Give every matrix the base type, with no mix
     #[arg(long, help_heading = "Types")]
     pure: bool,
@@ -88,7 +93,7 @@ pub(super) struct Args {
     /// Accept tensors that are already quantized
     #[arg(long, help_heading = "Types")]
     allow_requantize: bool,
-    /// Write TQ2_0 even from weights that are not ternary
+    /// Write a ternary type even from weights that are not ternary, and the smallest types with no importance matrix
     #[arg(long, help_heading = "Types")]
     force: bool,
 
@@ -128,49 +133,6 @@ fn type_help() -> String {
     )
 }
 
-struct Positional {
-    output: Option<PathBuf>,
-    types: Vec<FileType>,
-    threads: Option<i32>,
-}
-
-/// Splits `[OUTPUT] TYPE [THREADS]`. Anything more, as from a shell's `*`, is refused.
-fn positional(words: &[PathBuf]) -> Result<Positional, String> {
-    let word = |index: usize| words[index].to_string_lossy();
-    // As in llama-quantize, a type's name is never the output's.
-    let has_output = words.len() > 1 && !word(0).split(',').all(FileType::is_named_by);
-    let at = usize::from(has_output);
-    let is_gguf = |word: &PathBuf| word.extension().is_some_and(|extension| extension == "gguf");
-    if words[at..].iter().any(is_gguf) || words.len() > at + 2 {
-        let problem = match words.len() {
-            1 => "TYPE is missing",
-            2 => "TYPE is missing, or is not last",
-            _ => "too many arguments (of a split model, give only the first shard)",
-        };
-        return Err(format!(
-            "{problem}; expected SOURCE [OUTPUT] TYPE [THREADS], such as in.gguf out.gguf Q4_0"
-        ));
-    }
-    let mut types = Vec::new();
-    for name in word(at).split(',') {
-        let file_type = name.trim().parse().map_err(|error: crate::Error| error.to_string())?;
-        if types.contains(&file_type) {
-            return Err(format!("{file_type} is given twice"));
-        }
-        types.push(file_type);
-    }
-    if types.len() > 1 && has_output && is_gguf(&words[0]) {
-        return Err("several types make several files, so OUTPUT must be a folder".into());
-    }
-    let threads = (words.len() > at + 1).then(|| word(at + 1).parse().ok().filter(|&count| count <= 1024));
-    let threads = threads.map(|count| count.ok_or_else(|| format!("{:?} is not a number of threads", word(at + 1))));
-    Ok(Positional {
-        output: has_output.then(|| words[0].clone()),
-        types,
-        threads: threads.transpose()?,
-    })
-}
-
 impl Args {
     fn imatrix(&self) -> Result<Option<Imatrix>> {
         let Some(path) = &self.imatrix else { return Ok(None) };
@@ -205,6 +167,7 @@ impl Args {
             allow_requantize: self.allow_requantize,
             strict: self.strict,
             force: self.force,
+            is_provisional: self.calibration.calibrate || self.dry_run,
             for_arclight: self.runtime.is_some(),
             leave_output: self.leave_output_tensor,
             output_type: self.output_tensor_type,
@@ -232,38 +195,60 @@ impl Args {
         Ok(scoring)
     }
 
-    /// With several types, `output` is their folder.
-    fn targets(&self, source: &Source, output: Option<&Path>, types: &[FileType]) -> Result<Vec<Target>> {
-        let target = |&file_type: &FileType| {
-            let path = match output {
-                Some(folder) if types.len() > 1 => folder.join(written::named_after(source, &file_type.to_string())),
-                Some(file) => file.into(),
-                None => written::default_name(source, file_type),
-            };
-            Ok(Target {
-                recipe: Recipe::new(source, &self.options(file_type, source)?, &Bars::default())?,
-                path,
-            })
-        };
-        types.iter().map(target).collect()
+    fn recipes(&self, source: &Source, types: &[FileType], budgets: &[Budget]) -> Result<Vec<Recipe>> {
+        let progress = Bars::default();
+        if budgets.is_empty() {
+            let recipe = |&file_type| Recipe::new(source, &self.options(file_type, source)?, &progress);
+            return types.iter().map(recipe).collect();
+        }
+        let options = self.options(FileType::Q8_0, source)?;
+        recipes(source, &options, budgets, self.calibration.calibrate, &progress)
     }
 
     pub fn run(mut self) -> Result<Outcome> {
-        let Positional { output, types, threads } =
-            positional(&self.rest).unwrap_or_else(|message| wrong_usage("quantize", message));
+        // With a budget of memory, the context is that of the runs to come, and not of validation's chunks.
+        let context = self.scoring.context.take_if(|_| self.budget.counts_memory());
+        if self.scoring.context.is_some() && !self.validate {
+            wrong_usage("quantize", "--ctx-size needs --validate or --target-memory");
+        }
+        let budgets = self.budget.budgets(context.map(|context| context as usize));
+        let (budgets, endings): (Vec<_>, _) = budgets.into_iter().unzip();
+        let Positional {
+            output,
+            types,
+            threads,
+            endings,
+        } = Positional::new(&self.rest, endings).unwrap_or_else(|message| wrong_usage("quantize", message));
         self.compute.threads.threads = threads.or(self.compute.threads.threads);
         self.compute.apply()?;
         // Before anything is fetched. The name of shards is only their prefix.
-        let is_one_file = types.len() == 1 && !self.dry_run && !self.keep_split && self.split_max_size.is_none();
+        let is_one_file = endings.len() == 1 && !self.dry_run && !self.keep_split && self.split_max_size.is_none();
         output
             .iter()
             .filter(|_| is_one_file)
             .try_for_each(|output| atomic::check_target(output, &[]))?;
 
-        let source = self
-            .loading
-            .open_for(if self.dry_run { Needs::Headers } else { Needs::Weights }, &self.source)?;
-        let targets = self.targets(&source, output.as_deref(), &types)?;
+        let is_measured = !budgets.is_empty();
+        let needs = if self.dry_run && !is_measured {
+            Needs::Headers
+        } else {
+            Needs::Weights
+        };
+        let source = self.loading.open_for(needs, &self.source)?;
+        let path = |ending: &String| match &output {
+            Some(folder) if endings.len() > 1 => folder.join(written::named_after(&source, ending)),
+            Some(file) => file.clone(),
+            None => written::default_name(&source, ending),
+        };
+        let paths = Vec::from_iter(endings.iter().map(path));
+        // Measuring takes long, so all that can be refused comes first.
+        if is_measured && is_one_file {
+            atomic::check_target(&paths[0], &source.files)?;
+        }
+        let scoring = self.validate.then(|| self.scoring(&source)).transpose()?;
+        let calibration = self.calibration.settings()?;
+        let targets = self.recipes(&source, &types, &budgets)?.into_iter().zip(paths);
+        let targets = Vec::from_iter(targets.map(|(recipe, path)| Target { recipe, path }));
         if self.dry_run {
             for Target { recipe, path } in &targets {
                 written::show_plan(recipe)?;
@@ -272,18 +257,17 @@ impl Args {
             return Ok(Outcome::Done);
         }
 
-        let folder = targets[0].path.parent().filter(|_| types.len() > 1).map(Path::to_owned);
-        let validation = self
-            .validate
-            .then(|| self.scoring(&source))
-            .transpose()?
-            .map(|options| Validation {
-                options,
-                text_name: self.scoring.text.name(),
-                gates: &self.gates,
-                card_folder: folder.as_deref(),
-            });
-        let calibration = self.calibration.settings()?;
+        let folder = targets[0]
+            .path
+            .parent()
+            .filter(|_| targets.len() > 1)
+            .map(Path::to_owned);
+        let validation = scoring.map(|options| Validation {
+            options,
+            text_name: self.scoring.text.name(),
+            gates: &self.gates,
+            card_folder: folder.as_deref(),
+        });
         folder
             .iter()
             .try_for_each(|folder| std::fs::create_dir_all(folder).doing("create the folder", folder))?;

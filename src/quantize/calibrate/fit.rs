@@ -36,6 +36,11 @@ pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
         .filter(|_| tensor.is_rounded() && !tensor.keeps_grid)
 }
 
+/// Whether the tensor is rounded by a search that has no grids to try, but heeds importance.
+pub(super) fn has_codebook(tensor: &Planned) -> bool {
+    tensor.is_rounded() && tensor.ty.uses_importance() && !tensor.ty.is_calibrated()
+}
+
 impl Matrix<'_> {
     pub fn is_calibrated(&self) -> bool {
         grid_for(self.tensor).is_some()
@@ -107,6 +112,7 @@ impl Fitter<'_> {
         channel: Option<&dyn Fn(usize) -> usize>,
     ) -> Result<Fitted> {
         let channel = channel.filter(|_| matrices.iter().all(Matrix::is_calibrated));
+        self.round_to_codebooks(matrices, inputs)?;
         let matrices = Vec::from_iter(matrices.iter().filter(|matrix| matrix.is_calibrated()).cloned());
         let mut fitted = Fitted::default();
         let Some(first) = matrices.first() else {
@@ -168,6 +174,40 @@ impl Fitter<'_> {
         Ok(fitted)
     }
 
+    /// A codebook's weights cannot be chosen one by one, so those types only learn how much each column matters.
+    fn round_to_codebooks(&self, matrices: &[Matrix], inputs: &Inputs) -> Result<()> {
+        let matrices = Vec::from_iter(matrices.iter().filter(|matrix| has_codebook(matrix.tensor)));
+        if matrices.is_empty() || inputs.is_tied {
+            return Ok(());
+        }
+        let mut importance = vec![0.0; inputs.values.width()];
+        for row in inputs.values.rows() {
+            importance.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+        }
+        self.rewrite(&matrices, |matrix, _, weights| {
+            let mut bytes = vec![0; matrix.tensor.ty.bytes_for(weights.len())];
+            matrix.tensor.ty.encode(&weights, Some(&importance), &mut bytes);
+            bytes
+        })
+    }
+
+    /// Replaces each strip by what `encode` makes of its matrix, its first row there, and its original weights.
+    fn rewrite(&self, matrices: &[&Matrix], encode: impl Fn(&Matrix, usize, Rows) -> Vec<u8> + Sync) -> Result<()> {
+        let tiles = matrices
+            .iter()
+            .flat_map(|&matrix| matrix.tiles(STRIP).map(move |rows| (matrix, rows)));
+        let written = self.pool.map(tiles, |(matrix, rows)| {
+            let weights = matrix.original(rows.clone());
+            matrix.tensor.origin.release(rows.clone());
+            matrix.put(
+                self.staged,
+                rows.start,
+                &encode(matrix, rows.start - matrix.rows.start, weights),
+            )
+        });
+        written.into_iter().collect()
+    }
+
     /// For a table whose rows are looked up: each block gets the grid that is nearest to its weights.
     pub fn fit_table(&self, table: &Matrix) -> Result<()> {
         let feedback = Sequence::independent(vec![1.0; table.tensor.origin.row_len()]).into_feedback(self.pool, None);
@@ -183,15 +223,10 @@ impl Fitter<'_> {
     }
 
     fn round(&self, matrices: &[&Matrix], method: &Method) -> Result<()> {
-        let tiles = matrices
-            .iter()
-            .flat_map(|&matrix| matrix.tiles(STRIP).map(move |rows| (matrix, rows)));
-        let written = self.pool.map(tiles, |(matrix, rows)| {
-            let mut weights = matrix.original(rows.clone());
-            matrix.tensor.origin.release(rows.clone());
+        self.rewrite(matrices, |matrix, first_row, mut weights| {
             method
                 .correction
-                .inspect(|correction| correction.apply(rows.start - matrix.rows.start, &mut weights));
+                .inspect(|correction| correction.apply(first_row, &mut weights));
             if let Some(scales) = method.scales {
                 weights
                     .rows_mut()
@@ -204,8 +239,7 @@ impl Fitter<'_> {
                 feedback: &method.feedback,
                 beams: method.beams,
             };
-            matrix.put(self.staged, rows.start, &search.round(&weights))
-        });
-        written.into_iter().collect()
+            search.round(&weights)
+        })
     }
 }

@@ -27,7 +27,7 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::Estimate;
 use crate::source::Source;
-use crate::write::{OnGrid, Plan, Unnamed};
+use crate::write::{OnGrid, Plan, Planned, Unnamed};
 pub(crate) use journal::Journal;
 pub(crate) use rewriter::Counts;
 
@@ -104,11 +104,15 @@ fn keep_grids(plan: &mut Plan) -> bool {
     is_hidden
 }
 
+fn is_improved(tensor: &Planned) -> bool {
+    fit::grid_for(tensor).is_some() || fit::has_codebook(tensor)
+}
+
 fn needs_search(plan: &Plan) -> bool {
     let has_grids = plan.tensors.iter().any(|tensor| tensor.keeps_grid);
     plan.tensors
         .iter()
-        .any(|tensor| fit::grid_for(tensor).is_some() && (!has_grids || layer_of(&tensor.name).is_some()))
+        .any(|tensor| is_improved(tensor) && (!has_grids || layer_of(&tensor.name).is_some()))
 }
 
 /// Writes all `outputs`. The journal should be discarded once they have their names.
@@ -122,7 +126,7 @@ pub(crate) fn stage(
     if tensors.clone().any(|tensor| tensor.ty.is_interleaved()) {
         let problem = "writes plain layouts; calibrate to Q4_0, then use `ggmill repack`";
         return Err(Error::Request(format!("{} {problem}", Setting::Calibrate)));
-    } else if tensors.all(|tensor| fit::grid_for(tensor).is_none()) {
+    } else if !tensors.any(is_improved) {
         let problem = "has nothing to do: no tensor is rounded to a type that it improves";
         return Err(Error::Request(format!("{} {problem}", Setting::Calibrate)));
     }

@@ -3,16 +3,13 @@
 use super::Settings;
 use crate::common::error::{InFile, Result};
 use crate::engine::Paged;
+use crate::quantize::corpus;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
 const SEQUENCE_LEN: usize = 512;
 /// Of the widest matrix.
 const TOKENS_FOR_A_COLUMN: usize = 2;
-/// Prose, code and other languages in turn, written by a language model. A small model's own samples are narrower than
-/// what it will be given, and too short to refer far back.
-const CORPUS: &str = include_str!("corpus.txt");
-const CORPUS_SEPARATOR: &str = "\n====\n";
 /// The most of the tokens that come from the corpus.
 const CORPUS_SHARE: f32 = 0.75;
 /// Most heads rest their attention on a sequence's first token, so an error there reaches every later one.
@@ -31,15 +28,6 @@ impl Text {
         let source = original.source;
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
         let sequence_len = SEQUENCE_LEN.min(original.model.hyperparameters.context).max(2);
-        let leading = Vec::from_iter(tokenizer.leading_token());
-        let cut = |tokens: Vec<Token>| {
-            Vec::from_iter(
-                tokens
-                    .chunks(sequence_len - leading.len())
-                    .map(|part| [&leading, part].concat()),
-            )
-        };
-
         let hyperparameters = &original.model.hyperparameters;
         let widths = hyperparameters
             .layers
@@ -54,11 +42,7 @@ impl Text {
             TOKENS_FOR_A_COLUMN * widths.max().unwrap_or(0)
         };
         let wanted = enough.clamp(least, most).next_multiple_of(SAMPLE_LEN);
-        let documents = CORPUS
-            .split(CORPUS_SEPARATOR)
-            .map(|document| cut(tokenizer.encode(document, Controls::AsText)));
-        // Only the start of each, so that a vocabulary that needs many tokens for them still gets all kinds.
-        let mut sequences = Vec::from_iter(documents.filter_map(|parts| parts.into_iter().next()));
+        let mut sequences = corpus::openings(&tokenizer, sequence_len);
         let available: usize = sequences.iter().map(Vec::len).sum();
         let from_corpus = available.min((CORPUS_SHARE * wanted as f32) as usize) / SAMPLE_LEN * SAMPLE_LEN;
         let mut left = from_corpus;
@@ -69,10 +53,11 @@ impl Text {
         sequences.retain(|sequence| !sequence.is_empty());
 
         // At most as many tokens again, taken evenly from all of it.
-        let own = cut(settings
+        let own = settings
             .text
             .as_ref()
-            .map_or(Vec::new(), |text| tokenizer.encode(text, Controls::AsTokens)));
+            .map_or(Vec::new(), |text| tokenizer.encode(text, Controls::AsTokens));
+        let own = Vec::from_iter(corpus::sequences(&tokenizer, &own, sequence_len));
         let count = own.len().min(wanted.div_ceil(sequence_len));
         sequences.extend((0..count).map(|index| own[index * own.len() / count].clone()));
         Ok(Self {

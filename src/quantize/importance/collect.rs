@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::file::{COUNTS_SUFFIX, SUMS_SUFFIX};
+use super::entry::Entry;
+use super::file::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::engine::{Observer, Paged, Site};
@@ -13,7 +14,7 @@ use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::{Source, Tensor};
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::{Token, Tokenizer};
 use crate::write::Plan;
 
 /// Tokens that go through the layers together. This bounds the memory for a text of any length.
@@ -53,6 +54,64 @@ impl Observer for Sums<'_> {
     }
 }
 
+/// A tensor's name, its sums and its counts.
+type Totals = (String, Vec<f32>, Vec<f32>);
+
+fn sum_squares(
+    pool: &Pool,
+    paged: &Paged,
+    chunks: &[Vec<Token>],
+    with_output: bool,
+    progress: &dyn Progress,
+) -> Result<Vec<Totals>> {
+    let mut sums = Sums {
+        source: paged.source,
+        tensors: BTreeMap::new(),
+    };
+    let layers = paged.layer_count();
+    let longest = chunks.iter().map(Vec::len).fold(1, usize::max);
+    let rounds = chunks.chunks(ROUND_TOKENS.div_ceil(longest));
+    progress.begin("Collecting", (rounds.len() * layers) as u64, Unit::Steps);
+    for round in rounds {
+        let mut sessions = paged.sessions(round)?;
+        let mut pass = paged.begin(pool, &mut sessions, round);
+        for index in 0..layers {
+            pass.layer(&paged.layer(index), &mut sums);
+            paged.release(&mut pass, index);
+            progress.advance(1);
+        }
+        if with_output && !paged.model.is_tied() {
+            pass.end(&mut sums);
+        }
+    }
+    progress.end();
+
+    let narrow = |(name, (sums, counts)): (String, (Vec<f64>, Vec<f32>))| {
+        let sums = Vec::from_iter(sums.iter().map(|&sum| sum as f32));
+        let is_finite = sums.iter().all(|sum| sum.is_finite());
+        is_finite
+            .then_some((name, sums, counts))
+            .ok_or_else(|| Error::not_finite(&paged.source.path))
+    };
+    sums.tensors.into_iter().map(narrow).collect()
+}
+
+/// An importance matrix that is used at once, and never written.
+pub(crate) fn collect_in_memory(
+    pool: &Pool,
+    paged: &Paged,
+    chunks: &[Vec<Token>],
+    progress: &dyn Progress,
+) -> Result<Imatrix> {
+    let path = &paged.source.path;
+    let mut entries = BTreeMap::new();
+    for (name, sums, counts) in sum_squares(pool, paged, chunks, true, progress)? {
+        let entry = Entry::new(&name, bytemuck::cast_slice(&sums).to_vec().into(), counts.into());
+        entries.insert(name, entry.in_file(path)?);
+    }
+    Ok(Imatrix::of_entries(path, entries))
+}
+
 /// The plan of an importance matrix for `source`. Without a text in `options`, the model writes one from `seed`.
 /// `dataset` is what the file says the text was.
 pub(crate) fn collect(
@@ -75,27 +134,6 @@ pub(crate) fn collect(
         )
     };
 
-    let mut sums = Sums {
-        source,
-        tensors: BTreeMap::new(),
-    };
-    let layers = paged.layer_count();
-    let rounds = chunks.chunks(ROUND_TOKENS.div_ceil(options.context));
-    progress.begin("Collecting", (rounds.len() * layers) as u64, Unit::Steps);
-    for round in rounds {
-        let mut sessions = paged.sessions(round)?;
-        let mut pass = paged.begin(&pool, &mut sessions, round);
-        for index in 0..layers {
-            pass.layer(&paged.layer(index), &mut sums);
-            paged.release(&mut pass, index);
-            progress.advance(1);
-        }
-        if with_output && !paged.model.is_tied() {
-            pass.end(&mut sums);
-        }
-    }
-    progress.end();
-
     let mut metadata = Metadata::default();
     metadata.set("general.type", "imatrix");
     metadata.set("imatrix.datasets", Value::array(ValueType::String, [dataset]));
@@ -103,11 +141,7 @@ pub(crate) fn collect(
     metadata.set("imatrix.chunk_size", chunks[0].len() as u32);
     let file = Arc::<Path>::from(&*source.path);
     let mut tensors = Vec::new();
-    for (name, (sums, counts)) in sums.tensors {
-        let sums = Vec::from_iter(sums.iter().map(|&sum| sum as f32));
-        if !sums.iter().all(|sum| sum.is_finite()) {
-            return Err(Error::not_finite(&source.path));
-        }
+    for (name, sums, counts) in sum_squares(&pool, &paged, &chunks, with_output, progress)? {
         tensors.push(Tensor::from_values(
             &(name.clone() + SUMS_SUFFIX),
             &[sums.len() / counts.len(), counts.len()],

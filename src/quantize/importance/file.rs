@@ -50,6 +50,15 @@ impl Imatrix {
         parsed.map_err(|problem| format!("not a usable importance matrix: {problem}"))
     }
 
+    /// One that was collected just now, from the model at `path`.
+    pub(super) fn of_entries(path: &Path, entries: BTreeMap<String, Entry>) -> Self {
+        Self {
+            path: path.into(),
+            entries,
+            ..Self::default()
+        }
+    }
+
     fn from_gguf(gguf: Gguf) -> Result<Self, String> {
         gguf.check_whole()?;
         let datasets: Vec<String> = gguf.metadata.required("imatrix.datasets")?;
@@ -128,10 +137,9 @@ impl Imatrix {
         let mut covered = 0;
         let mut missing = Vec::new();
         let mut blank = Vec::new();
-        let uses_importance = |tensor: &Planned| tensor.ty.encoder().is_some_and(|encoder| encoder.uses_importance);
         for tensor in tensors
             .iter_mut()
-            .filter(|tensor| uses_importance(tensor) && tensor.is_rounded())
+            .filter(|tensor| tensor.ty.uses_importance() && tensor.is_rounded())
         {
             let origin = &tensor.origin;
             let needed = origin.weight_count() / origin.matrix_rows().max(1);

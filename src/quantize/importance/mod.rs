@@ -5,5 +5,5 @@ pub(crate) mod dat;
 mod entry;
 mod file;
 
-pub(crate) use collect::collect;
+pub(crate) use collect::{collect, collect_in_memory};
 pub(crate) use file::Imatrix;

@@ -2,12 +2,13 @@
 //! scalar code, so the results are the same to the bit.
 
 mod direct;
+mod polish;
 mod search;
 
 use bytemuck::Zeroable;
 
+use super::codebook::{Found, Search};
 use super::direct::Direct;
-use super::numbers::ROUNDER;
 use super::rounder::{Rounder, Scalar};
 use super::search::{Fit, Method};
 use crate::block::Codes;
@@ -65,12 +66,17 @@ impl<S: Simd> Rounder for Lanes<S> {
         let s = self.0;
         for at in (0..N).step_by(S::LANES) {
             let quotient = s.div(s.sub(s.load(&x[at..]), s.splat(minimum)), s.splat(scale));
-            // By the mantissa, as in the scalar code, so that even a quotient out of range gets the same level.
-            let mantissa = s.field(s.to_bits(s.add(quotient, s.splat(ROUNDER))), 0, 0x7f_ffff);
-            let nearest = s.sub(s.to_float(mantissa), s.splat(0x40_0000 as f32));
-            let level = s.min(s.max(nearest, s.splat(low.into())), s.splat(high.into()));
+            let level = search::nearest_level(s, quotient, [low.into(), high.into()]);
             s.store_bytes(s.truncate(level), &mut levels[at..]);
         }
+    }
+
+    #[inline(never)]
+    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found {
+        self.0.run(
+            #[inline(always)]
+            || search.block(self.0, x, w),
+        )
     }
 
     #[inline(always)]

@@ -1,9 +1,10 @@
 //! The searches, with a group in each lane.
 
+use super::polish::polish;
 use crate::isa::Simd;
 use crate::rounding::iq4;
-use crate::rounding::numbers::NEGLIGIBLE;
-use crate::rounding::search::{Method, symmetric_targets, table_targets};
+use crate::rounding::numbers::{NEGLIGIBLE, ROUNDER};
+use crate::rounding::search::{Loss, Method, symmetric_targets, table_targets};
 
 /// A `Fit` for each lane.
 #[derive(Clone, Copy)]
@@ -16,7 +17,7 @@ pub(super) struct Fits<S: Simd> {
 
 impl<S: Simd> Fits<S> {
     #[inline(always)]
-    fn zero(s: S) -> Self {
+    pub fn zero(s: S) -> Self {
         let zero = s.splat(0.0);
         Self {
             scale: zero,
@@ -46,13 +47,16 @@ pub(super) fn fit<S: Simd, const N: usize>(s: S, method: Method, x: &[S::F; N], 
             first,
             increment,
             trials,
+            loss,
         } => affine(
             s,
             x,
             w,
             top,
+            loss,
             (0..trials).map(|k| first + increment * f32::from(k) + top),
         ),
+        Method::Polished(n) => polish(s, x, w, n),
         Method::Table => table(s, x, w),
     }
 }
@@ -82,6 +86,14 @@ pub(super) fn extremes<S: Simd>(s: S, x: &[S::F]) -> (S::F, S::F) {
 #[inline(always)]
 fn level<S: Simd>(s: S, x: S::F, low: f32, high: f32) -> S::F {
     s.round(s.min(s.max(x, s.splat(low)), s.splat(high)))
+}
+
+/// By the mantissa, as in the scalar code, so that even a number that is out of range gets the same level.
+#[inline(always)]
+pub(super) fn nearest_level<S: Simd>(s: S, x: S::F, [low, high]: [f32; 2]) -> S::F {
+    let mantissa = s.field(s.to_bits(s.add(x, s.splat(ROUNDER))), 0, 0x7f_ffff);
+    let nearest = s.sub(s.to_float(mantissa), s.splat(0x40_0000 as f32));
+    s.min(s.max(nearest, s.splat(low)), s.splat(high))
 }
 
 /// `terms` gives one weight's share of P and of Q, for a gain.
@@ -173,6 +185,7 @@ fn table<S: Simd, const N: usize>(s: S, x: &[S::F; N], w: &[S::F; N]) -> Fits<S>
 #[inline(always)]
 fn affine_error<S: Simd, const N: usize>(
     s: S,
+    loss: Loss,
     fit: &Fits<S>,
     levels: &[S::F; N],
     x: &[S::F; N],
@@ -181,7 +194,11 @@ fn affine_error<S: Simd, const N: usize>(
     let mut error = s.splat(0.0);
     for i in 0..N {
         let miss = s.sub(s.add(s.mul(fit.scale, levels[i]), fit.minimum), x[i]);
-        error = s.add(error, s.mul(w[i], s.mul(miss, miss)));
+        let cost = match loss {
+            Loss::Squared => s.mul(miss, miss),
+            Loss::Absolute => s.abs(miss),
+        };
+        error = s.add(error, s.mul(w[i], cost));
     }
     error
 }
@@ -192,6 +209,7 @@ fn affine<S: Simd, const N: usize>(
     x: &[S::F; N],
     w: &[S::F; N],
     top: f32,
+    loss: Loss,
     spreads: impl Iterator<Item = f32>,
 ) -> Fits<S> {
     let zero = s.splat(0.0);
@@ -213,7 +231,7 @@ fn affine<S: Simd, const N: usize>(
         sum_w = s.add(sum_w, w[i]);
         sum_x = s.add(sum_x, s.mul(w[i], x[i]));
     }
-    let mut best = affine_error(s, &fit, &levels, x, w);
+    let mut best = affine_error(s, loss, &fit, &levels, x, w);
 
     for spread in spreads {
         let trial_gain = s.finite_or(s.div(s.splat(spread), s.sub(max, fit.minimum)), zero);
@@ -237,7 +255,11 @@ fn affine<S: Simd, const N: usize>(
             trial_gain,
             trial_minimum: fit.minimum,
         };
-        let error = s.select(s.less(zero, determinant), affine_error(s, &trial, &levels, x, w), best);
+        let error = s.select(
+            s.less(zero, determinant),
+            affine_error(s, loss, &trial, &levels, x, w),
+            best,
+        );
         let better = s.less(error, best);
         fit = Fits::select(s, better, trial, fit);
         best = s.select(better, error, best);
