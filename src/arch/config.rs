@@ -20,6 +20,10 @@ impl Config {
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
         self.0.get(key).map_or(Ok(None), |value| {
+            // As an f32, it would silently become infinite.
+            if value.as_f64().is_some_and(|number| number.abs() > f32::MAX.into()) {
+                return Err(format!("{key} is infinite or too large"));
+            }
             serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
         })
     }

@@ -167,6 +167,15 @@ fn weight_files_are_found_without_an_index() {
 }
 
 #[test]
+fn an_infinite_setting_is_refused_by_name() {
+    for key in ["rms_norm_eps", "rope_theta"] {
+        let sandbox = Sandbox::llama();
+        sandbox.edit_json("toy/config.json", |config| config[key] = json!(1e39));
+        sandbox.refuses(1, "convert toy", &["config.json", key, "too large"]);
+    }
+}
+
+#[test]
 fn other_tools_spellings_of_names_are_understood() {
     for prefix in ["module.", "_orig_mod.", "module._orig_mod.", "base_model.model."] {
         let sandbox = Sandbox::llama();
