@@ -91,22 +91,30 @@ def quantize(scratch: Path) -> None:
     save("quantize.json", {"toys": TOYS, **digests})
 
 
+def weighted_error(original: Path, quantized: Path, imatrix: Path) -> float:
+    """Each matrix's squared error over its squared weights, both weighted by importance; then their sum."""
+    originals = {tensor.name: tensor.data.astype(np.float64) for tensor in gguf.GGUFReader(original).tensors}
+    sums = {tensor.name: tensor.data for tensor in gguf.GGUFReader(imatrix).tensors}
+    total = 0.0
+    for tensor in gguf.GGUFReader(quantized).tensors:
+        if f"{tensor.name}.in_sum2" in sums:
+            exact = originals[tensor.name]
+            importance = sums[f"{tensor.name}.in_sum2"].reshape(-1, 1, exact.shape[-1])
+            error = gguf.quants.dequantize(tensor.data, tensor.tensor_type) - exact
+            total += (importance * np.square(error)).sum() / (importance * np.square(exact)).sum()
+    return float(total)
+
+
 def codebooks(scratch: Path) -> None:
-    """The types that llama-quantize gives the tensors, and each type's squared error over that of the weights."""
+    """The types that llama-quantize gives the tensors, and the error that it leaves."""
     entries = {}
     for name in ["wide", "experts"]:
         model = convert(toy(scratch / name, TOYS[name]["config"], TOYS[name]["settings"]), TOYS[name]["outtype"])
-        originals = {tensor.name: tensor.data.astype(np.float64) for tensor in gguf.GGUFReader(model).tensors}
+        imatrix, output = GOLDEN / f"{name}.imatrix.gguf", scratch / "out.gguf"
         for kind in SEARCHED:
-            run(llama("quantize"), "--imatrix", GOLDEN / f"{name}.imatrix.gguf", model, scratch / "out.gguf", kind)
-            tensors = gguf.GGUFReader(scratch / "out.gguf").tensors
-            errors = [
-                np.square(gguf.quants.dequantize(tensor.data, tensor.tensor_type) - originals[tensor.name]).sum()
-                / np.square(originals[tensor.name]).sum()
-                for tensor in tensors
-            ]
-            types = " ".join(tensor.tensor_type.name for tensor in tensors)
-            entries[f"{name} {kind}"] = {"types": types, "error": round(float(sum(errors)), 5)}
+            run(llama("quantize"), "--imatrix", imatrix, model, output, kind)
+            types = " ".join(tensor.tensor_type.name for tensor in gguf.GGUFReader(output).tensors)
+            entries[f"{name} {kind}"] = {"types": types, "error": round(weighted_error(model, output, imatrix), 5)}
     save("codebooks.json", entries)
 
 

@@ -72,8 +72,39 @@ fn a_type_that_cannot_be_written_is_refused_by_name() {
     sandbox.refuses(2, "quantize --tensor-type attn=q1_0 toy.gguf Q4_0", &["q1_0", "Q6_K"]);
 }
 
+/// Each matrix's squared error over its squared weights, both weighted by the importance of the columns; then their sum.
+fn weighted_error(sandbox: &Sandbox, original: &str, quantized: &str, imatrix: &str) -> f64 {
+    let floats = |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&x| f64::from(f32::from_le_bytes(x))));
+    let [original, quantized] = [original, quantized].map(|file| {
+        sandbox.ok(&format!("quantize --allow-requantize {file} floats.gguf F32"));
+        let tensors = sandbox.tensors("floats.gguf");
+        sandbox.remove("floats.gguf");
+        tensors
+    });
+    let imatrix = sandbox.gguf(imatrix);
+    let mut sum = 0.0;
+    for ((name, exact), (_, rounded)) in original.iter().zip(&quantized) {
+        let sums_name = format!("{name}.in_sum2");
+        let Some(info) = imatrix.tensors().iter().find(|info| info.name() == sums_name) else {
+            continue;
+        };
+        let importance = floats(imatrix.tensor_data(&sums_name).unwrap());
+        let exact = floats(exact);
+        let row_len = info.shape()[0];
+        let expert_len = exact.len() / (importance.len() / row_len);
+        let (mut error, mut energy) = (0.0, 0.0);
+        for (i, (x, y)) in exact.iter().zip(floats(rounded)).enumerate() {
+            let weight = importance[i / expert_len * row_len + i % row_len];
+            error += weight * (x - y).powi(2);
+            energy += weight * x.powi(2);
+        }
+        sum += error / energy;
+    }
+    sum
+}
+
 #[test]
-fn codebook_files_have_llama_quantizes_types_and_about_its_error_or_less() {
+fn codebook_files_have_llama_quantizes_types_and_less_error() {
     let sandbox = Sandbox::new();
     let toys = &golden("quantize.json")["toys"];
     for name in ["wide", "experts"] {
@@ -93,16 +124,10 @@ fn codebook_files_have_llama_quantizes_types_and_about_its_error_or_less() {
         let file = sandbox.gguf("out.gguf");
         let types = Vec::from_iter(file.tensors().iter().map(|info| info.tensor_type().to_string()));
         assert_eq!(types.join(" "), peer["types"], "{case}");
-        let differences = sandbox.ok(&format!("diff {name}.gguf out.gguf --json")).json();
-        let errors = differences["tensors"].as_object().unwrap().values();
-        let error: f64 = errors
-            .map(|tensor| tensor["error"]["relative"].as_f64().unwrap().powi(2))
-            .sum();
-        // Both searches lower a weighted error, for which this one only stands in.
-        assert!(
-            error > 0.0 && error < 1.01 * peer["error"].as_f64().unwrap(),
-            "{case}: {error}"
-        );
+        let (original, imatrix) = (format!("{name}.gguf"), format!("{name}.imatrix.gguf"));
+        let ratio = weighted_error(&sandbox, &original, "out.gguf", &imatrix) / peer["error"].as_f64().unwrap();
+        // No search could halve the error, so that would be a fault in the measure.
+        assert!((0.5..1.0).contains(&ratio), "{case}: {ratio}");
     }
 }
 
