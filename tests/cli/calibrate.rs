@@ -203,15 +203,13 @@ fn an_imatrix_has_llama_imatrixs_sums() {
         );
         assert_eq!(sandbox.tensors("ours.gguf").len(), theirs.len());
         for ((name, found), (their_name, expected)) in sandbox.tensors("ours.gguf").iter().zip(&theirs) {
-            let numbers =
-                |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&number| f32::from_le_bytes(number)));
-            let gap: f32 = numbers(found)
+            let gap: f32 = floats(found)
                 .iter()
-                .zip(numbers(expected))
+                .zip(floats(expected))
                 .map(|(found, expected)| (found - expected).abs())
                 .sum();
             assert!(
-                name == their_name && gap < 0.02 * numbers(expected).iter().sum::<f32>(),
+                name == their_name && gap < 0.02 * floats(expected).iter().sum::<f32>(),
                 "{name}"
             );
         }

@@ -195,19 +195,10 @@ fn an_imatrix_named_dat_has_llama_imatrixs_older_form() {
         same.end += 12 + number(same.end);
         assert_eq!(ours[same.clone()], theirs[same.clone()]);
         let values = same.end..same.end + 4 * number(same.end - 4);
-        let floats = |file: &[u8]| {
-            Vec::from_iter(
-                file[values.clone()]
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|&bytes| f32::from_le_bytes(bytes)),
-            )
-        };
         assert!(
-            floats(&ours)
+            floats(&ours[values.clone()])
                 .iter()
-                .zip(floats(&theirs))
+                .zip(floats(&theirs[values.clone()]))
                 .all(|(ours, theirs)| (ours / theirs - 1.0).abs() < 0.01)
         );
         same = values.end..values.end;

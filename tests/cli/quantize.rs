@@ -72,31 +72,32 @@ fn a_type_that_cannot_be_written_is_refused_by_name() {
     sandbox.refuses(2, "quantize --tensor-type attn=q1_0 toy.gguf Q4_0", &["q1_0", "Q6_K"]);
 }
 
+/// Each tensor's name and values, in order of name.
+type Decoded = Vec<(String, Vec<f32>)>;
+
+fn decoded(sandbox: &Sandbox, file: &str) -> Decoded {
+    sandbox.ok(&format!("quantize --allow-requantize {file} floats.gguf F32"));
+    let tensors = sandbox.tensors("floats.gguf");
+    sandbox.remove("floats.gguf");
+    Vec::from_iter(tensors.into_iter().map(|(name, bytes)| (name, floats(&bytes))))
+}
+
 /// Each matrix's squared error over its squared weights, both weighted by the importance of the columns; then their sum.
-fn weighted_error(sandbox: &Sandbox, original: &str, quantized: &str, imatrix: &str) -> f64 {
-    let floats = |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&x| f64::from(f32::from_le_bytes(x))));
-    let [original, quantized] = [original, quantized].map(|file| {
-        sandbox.ok(&format!("quantize --allow-requantize {file} floats.gguf F32"));
-        let tensors = sandbox.tensors("floats.gguf");
-        sandbox.remove("floats.gguf");
-        tensors
-    });
-    let imatrix = sandbox.gguf(imatrix);
+fn weighted_error(original: &Decoded, quantized: &Decoded, imatrix: &ggmill::gguf::Gguf) -> f64 {
     let mut sum = 0.0;
-    for ((name, exact), (_, rounded)) in original.iter().zip(&quantized) {
+    for ((name, exact), (_, rounded)) in original.iter().zip(quantized) {
         let sums_name = format!("{name}.in_sum2");
         let Some(info) = imatrix.tensors().iter().find(|info| info.name() == sums_name) else {
             continue;
         };
         let importance = floats(imatrix.tensor_data(&sums_name).unwrap());
-        let exact = floats(exact);
         let row_len = info.shape()[0];
         let expert_len = exact.len() / (importance.len() / row_len);
         let (mut error, mut energy) = (0.0, 0.0);
-        for (i, (x, y)) in exact.iter().zip(floats(rounded)).enumerate() {
-            let weight = importance[i / expert_len * row_len + i % row_len];
-            error += weight * (x - y).powi(2);
-            energy += weight * x.powi(2);
+        for (i, (&x, &y)) in exact.iter().zip(rounded).enumerate() {
+            let weight = f64::from(importance[i / expert_len * row_len + i % row_len]);
+            error += weight * f64::from(x - y).powi(2);
+            energy += weight * f64::from(x).powi(2);
         }
         sum += error / energy;
     }
@@ -107,6 +108,7 @@ fn weighted_error(sandbox: &Sandbox, original: &str, quantized: &str, imatrix: &
 fn codebook_files_have_llama_quantizes_types_and_less_error() {
     let sandbox = Sandbox::new();
     let toys = &golden("quantize.json")["toys"];
+    let mut originals = std::collections::HashMap::new();
     for name in ["wide", "experts"] {
         sandbox.checkpoint(
             name,
@@ -115,6 +117,7 @@ fn codebook_files_have_llama_quantizes_types_and_less_error() {
         );
         sandbox.ok(&format!("convert {name} -o {name}.gguf --outtype f16"));
         sandbox.copy_golden(&format!("{name}.imatrix.gguf"));
+        originals.insert(name, decoded(&sandbox, &format!("{name}.gguf")));
     }
     for (case, peer) in golden("codebooks.json").as_object().unwrap() {
         let (name, ty) = case.split_once(' ').unwrap();
@@ -124,8 +127,9 @@ fn codebook_files_have_llama_quantizes_types_and_less_error() {
         let file = sandbox.gguf("out.gguf");
         let types = Vec::from_iter(file.tensors().iter().map(|info| info.tensor_type().to_string()));
         assert_eq!(types.join(" "), peer["types"], "{case}");
-        let (original, imatrix) = (format!("{name}.gguf"), format!("{name}.imatrix.gguf"));
-        let ratio = weighted_error(&sandbox, &original, "out.gguf", &imatrix) / peer["error"].as_f64().unwrap();
+        let imatrix = sandbox.gguf(&format!("{name}.imatrix.gguf"));
+        let error = weighted_error(&originals[name], &decoded(&sandbox, "out.gguf"), &imatrix);
+        let ratio = error / peer["error"].as_f64().unwrap();
         // No search could halve the error, so that would be a fault in the measure.
         assert!((0.5..1.0).contains(&ratio), "{case}: {ratio}");
     }

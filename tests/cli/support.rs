@@ -46,6 +46,10 @@ pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
+pub fn floats(bytes: &[u8]) -> Vec<f32> {
+    Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes))
+}
+
 /// Settings for a toy whose widths 256 divides.
 pub fn wide() -> Json {
     json!({"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "moe_intermediate_size": 256})
