@@ -1,7 +1,7 @@
 CARGO ?= cargo
-PEER_PYTHON = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)/native/bin/python
+PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench quality golden
+.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench quality families golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -73,6 +73,10 @@ quality: programs
 	tools/peers.sh cli
 	python3 tools/quality.py $(PARTS)
 
+families: programs
+	tools/peers.sh cli torch
+	$(PEERS)/torch/bin/python tools/families.py $(PARTS)
+
 golden: programs
 	tools/peers.sh cli native torch
-	$(PEER_PYTHON) tools/golden.py $(PARTS)
+	$(PEERS)/native/bin/python tools/golden.py $(PARTS)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -37,6 +38,15 @@ def cost(*command: object) -> list[float]:
 
 def llama(program: str) -> Path:
     return PEERS / "cli/bin" / f"llama-{program}"
+
+
+def peer_divergence(model: Path, logits: Path) -> float:
+    """The mean KL divergence by llama-perplexity, which at times exits before its last lines are out."""
+    for _ in range(5):
+        report = run(llama("perplexity"), "-m", model, "--kl-divergence-base", logits, "--kl-divergence")
+        if found := re.search(r"Mean +KLD: +(\S+) ", report):
+            return float(found[1])
+    raise RuntimeError(f"llama-perplexity gave no divergence for {model}")
 
 
 def shape(

@@ -91,6 +91,27 @@ def quantize(scratch: Path) -> None:
     save("quantize.json", {"toys": TOYS, **digests})
 
 
+def families(scratch: Path) -> None:
+    """The same for the families whose tensors are not those of Llama."""
+    wide = {**WIDE, "moe_intermediate_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    changes: dict[str, dict[str, Any]] = {
+        "qwen35": {"linear_num_value_heads": 4},
+        "qwen35moe": {"shared_expert_intermediate_size": 256},
+        "gemma4-moe": {"global_head_dim": 128},
+        "gpt-oss": {},
+        "phi3": {"rope_scaling": None},
+        "lfm2": {},
+    }
+    toys = {name: {"config": name, "outtype": "bf16", "settings": {**wide, **own}} for name, own in changes.items()}
+    digests = {}
+    for name, own in changes.items():
+        model = convert(toy(scratch / name, name, {**wide, **own}), "bf16")
+        for kind in ["Q4_0", "Q4_K_M", "Q3_K_M", "MXFP4_MOE"]:
+            run(llama("quantize"), model, scratch / "out.gguf", kind)
+            digests[f"{name} {kind}"] = hashlib.sha256((scratch / "out.gguf").read_bytes()).hexdigest()
+    save("families.json", {"toys": toys, **digests})
+
+
 def weighted_error(original: Path, quantized: Path, imatrix: Path) -> float:
     """Each matrix's squared error over its squared weights, both weighted by importance; then their sum."""
     originals = {tensor.name: tensor.data.astype(np.float64) for tensor in gguf.GGUFReader(original).tensors}
@@ -146,7 +167,9 @@ def logits(scratch: Path) -> None:
     folders = [toy(scratch / path.stem, path.stem, {}) for path in sorted((ROOT / "testdata/configs").glob("*.json"))]
     run(PEERS / "torch/bin/python", ROOT / "tools/original_logits.py", json.dumps(TOKENS), *folders)
     for folder in folders:
-        model = llama_cpp.Llama(str(convert(folder, "f32")), n_ctx=512, logits_all=True, verbose=False)
+        # Negative betas leave them to the file, as llama.cpp's own programs do.
+        betas = {"yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}
+        model = llama_cpp.Llama(str(convert(folder, "f32")), n_ctx=512, logits_all=True, verbose=False, **betas)
         model.eval(TOKENS)
         found = {"llama.cpp": np.array(model.scores[: len(TOKENS)])}
         if (folder / "logits.npy").exists():
@@ -207,7 +230,7 @@ def fine_tunes(_scratch: Path) -> None:
 
 def main() -> None:
     GOLDEN.mkdir(exist_ok=True)
-    for part in (quantize, codebooks, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
+    for part in (quantize, families, codebooks, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -16,6 +16,8 @@ import llama_cpp
 from common import BUILT_IN_TEXT, GGMILL, run
 
 PRE_TOKENIZERS = ["gpt-2", "smollm", "starcoder", "qwen2", "llama-bpe", "minicpm5", "spark2_5", "tekken"]
+PRE_TOKENIZERS += ["qwen35", "gpt-4o", "dbrx", "smaug-bpe", "refact", "lfm2"]
+PRE_TOKENIZERS += ["deepseek-llm", "deepseek-coder", "falcon", "mpt"]
 FRAGMENTS = [
     "the", "The", "HTTPServer", "camelCase", "ÉcoleÉté", "naïve", "e\u0301", "Straße", "Привет", "мирОК", "ελλάδα", "ſ",
     "中文", "日本語", "カタカナ", "ひらがな", "한국어", "हिन्दी", "عربي", "ไทย", "🙂", "👩\u200d🚀", "½", "٣٤", "Ⅷ",

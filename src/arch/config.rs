@@ -3,8 +3,14 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
-use super::{Activation, Family, NewKeys};
-use crate::gguf::{Value, ValueType};
+use super::{Activation, Family, NewKeys, Windows};
+
+/// Classes that may hold a text model of any family.
+const WRAPPERS: [&str; 3] = [
+    "PeftModelForCausalLM",
+    "Mistral3ForConditionalGeneration",
+    "Lfm2VlForConditionalGeneration",
+];
 
 /// One JSON object of settings. A null counts as absent.
 #[derive(Clone, Default, serde::Deserialize)]
@@ -13,7 +19,11 @@ pub(crate) struct Config(Map<String, Json>);
 impl Config {
     /// The settings of the text model, which a multimodal checkpoint keeps under `text_config`.
     pub fn for_text(mut self) -> Result<Self, String> {
-        let text = self.child("text_config")?;
+        let mut text = self.child("text_config")?;
+        // Versions of transformers differ in which of the two they heed, and fill in the other with a default.
+        if self.optional("tie_word_embeddings")? == Some(true) {
+            text.0.remove("tie_word_embeddings");
+        }
         self.0.extend(text.0.into_iter().filter(|(_, value)| !value.is_null()));
         Ok(self)
     }
@@ -21,7 +31,13 @@ impl Config {
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
         self.0.get(key).map_or(Ok(None), |value| {
             // As an f32, it would silently become infinite.
-            if value.as_f64().is_some_and(|number| number.abs() > f32::MAX.into()) {
+            let mut numbers = value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain([value])
+                .filter_map(Json::as_f64);
+            if numbers.any(|number| number.abs() > f32::MAX.into()) {
                 return Err(format!("{key} is infinite or too large"));
             }
             serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
@@ -64,7 +80,7 @@ impl Config {
         let by_type = self
             .required::<String>("model_type")
             .and_then(|model_type| Family::of_model_type(&model_type));
-        let Some(class) = classes.first().filter(|class| *class != "PeftModelForCausalLM") else {
+        let Some(class) = classes.first().filter(|class| !WRAPPERS.contains(&class.as_str())) else {
             return by_type;
         };
         match (Family::of_class(class)?, by_type) {
@@ -101,9 +117,11 @@ impl Config {
     }
 
     pub fn head_dim(&self) -> Result<u32, String> {
-        if let Some(head_dim) = self.optional("head_dim")? {
-            return Ok(head_dim);
-        }
+        self.optional("head_dim")?
+            .map_or_else(|| self.width_for_each_head(), Ok)
+    }
+
+    pub(super) fn width_for_each_head(&self) -> Result<u32, String> {
         let width: u32 = self.required("hidden_size")?;
         width
             .checked_div(self.required("num_attention_heads")?)
@@ -145,8 +163,8 @@ impl Config {
         if family.activation == Activation::Silu && self.optional::<String>("hidden_act")?.as_deref() != Some("swish") {
             self.insist("hidden_act", "silu")?;
         }
-        if family.windowed {
-            self.write_window(keys)?;
+        if family.windows == Windows::Listed {
+            self.write_windows(keys)?;
         }
         keys.set_if_some(
             "rope.freq_base",
@@ -154,45 +172,5 @@ impl Config {
         );
         (family.convert)(self, keys)?;
         self.write_rope_scaling(family, keys)
-    }
-
-    /// For a family whose sliding window llama.cpp does not apply: within the window, the model is the same without it.
-    pub fn limit_context_to_window(&self, keys: &mut NewKeys) -> Result<(), String> {
-        let context: u32 = self.required("max_position_embeddings")?;
-        if let Some(window) = self
-            .optional::<u32>("sliding_window")?
-            .filter(|&window| window < context)
-        {
-            keys.metadata
-                .replace(format!("{}.context_length", keys.architecture), window);
-            keys.notes.push(format!(
-                "GGUF cannot express sliding_window for this family, so the context length is set to the window's {window} \
-                 tokens instead of {context}; on longer texts the model differs from the original"
-            ));
-        }
-        Ok(())
-    }
-
-    fn write_window(&self, keys: &mut NewKeys) -> Result<(), String> {
-        let slides = |kind: String| match kind.as_str() {
-            "sliding_attention" => Ok(true),
-            "full_attention" => Ok(false),
-            other => Err(format!("layer_types holds the unknown kind {other:?}")),
-        };
-        let pattern = self
-            .required::<Vec<String>>("layer_types")?
-            .into_iter()
-            .map(slides)
-            .collect::<Result<Vec<_>, _>>()?;
-        keys.set("attention.sliding_window", self.required::<u32>("sliding_window")?);
-        keys.set(
-            "attention.sliding_window_pattern",
-            Value::array(ValueType::Bool, pattern),
-        );
-        keys.set_if_some(
-            "rope.freq_base_swa",
-            self.rope("sliding_attention")?.optional::<f32>("rope_theta")?,
-        );
-        Ok(())
     }
 }

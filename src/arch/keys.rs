@@ -88,8 +88,8 @@ impl<'a> Keys<'a> {
 pub(crate) struct NewKeys<'a> {
     pub metadata: &'a mut Metadata,
     pub architecture: &'static str,
-    /// The `rope_freqs` tensor, for a type of RoPE that has no keys.
-    pub rope_divisors: Option<Vec<f32>>,
+    /// By stem: the divisors of the angles, for a type of RoPE that has no keys.
+    pub rope_tensors: Vec<(&'static str, Vec<f32>)>,
     /// What the user should know of how a setting was carried.
     pub notes: Vec<String>,
 }
@@ -103,6 +103,14 @@ impl NewKeys<'_> {
         if let Some(value) = value {
             self.set(key, value);
         }
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        self.metadata.remove(&format!("{}.{key}", self.architecture));
+    }
+
+    pub fn set_rope_divisors(&mut self, divisors: Vec<f32>) {
+        self.rope_tensors.push(("rope_freqs", divisors));
     }
 
     /// The head size or layer count of a config.json that is not yet checked, as the length of something to allocate.

@@ -132,6 +132,16 @@ pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output:
             "  Substituted {used} for {wanted} in {which} ({percent:.1}% of weights): {block} does not divide the rows"
         ));
     }
+    let left_out = source
+        .left_out
+        .iter()
+        .map(|(part, &bytes)| format!("{part} ({})", text::size(bytes)));
+    if !source.left_out.is_empty() {
+        lines.push(format!(
+            "  Only the text model; left out: {}",
+            Vec::from_iter(left_out).join(", ")
+        ));
+    }
     terminal::show(lines.join("\n"))?;
     if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
         terminal::tell("note: only the headers were fetched, so whether the weights are ternary was not checked");

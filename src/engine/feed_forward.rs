@@ -1,11 +1,10 @@
 //! The feed-forward part of a layer: a dense block, routed experts, or both.
 
-use ggmill_kernels::Isa;
-
 use super::finder::Finder;
 use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};
-use crate::arch::{Activation, Hyperparameters};
+use super::router::{Route, Router};
+use crate::arch::{Activation, BesideExperts, Hyperparameters};
 use crate::ops::{self, Gate, Linear, Pool, Product, Rows};
 
 /// Blocks go through their products together, until they have this many tokens in all. That bounds the memory of a
@@ -13,10 +12,13 @@ use crate::ops::{self, Gate, Linear, Pool, Product, Rows};
 const WAVE_TOKENS: usize = 4096;
 
 pub(super) struct FeedForward {
+    norm: Norm,
     pub gate: Gate,
     dense: Option<Block>,
     router: Option<Router>,
     experts: Vec<Block>,
+    /// In one of two branches, for its own result.
+    post_norm: Option<Norm>,
 }
 
 /// `down·(activation(gate·x) ⊙ (up·x))`
@@ -26,50 +28,33 @@ struct Block {
     down: Linear,
 }
 
-struct Router {
-    matrix: Linear,
-    /// It steers the choice of experts, but not their weights.
-    bias: Option<Vec<f32>>,
-    used: usize,
-}
-
-/// The tokens that chose one expert, and the weight that each gave it.
-#[derive(Clone, Default)]
-struct Route {
-    tokens: Vec<usize>,
-    weights: Vec<f32>,
-}
-
 /// A block, and its tokens if it does not take them all.
 type Job<'a> = (&'a Block, Option<&'a Route>);
 
 impl Block {
     fn load(find: &Finder, suffix: &str, index: usize) -> Self {
-        let [gate, up, down] = ["gate", "up", "down"].map(|part| find.matrix(&format!("ffn_{part}{suffix}"), index));
+        let stem = |part| format!("ffn_{part}{suffix}");
+        let [gate, up] = if find.has(&stem("gate")) {
+            ["gate", "up"].map(|part| find.matrix(&stem(part), index))
+        } else if find.has(&stem("gate_up")) {
+            find.equal_parts(&stem("gate_up"), index)
+        } else {
+            find.equal_parts(&stem("up"), index)
+        };
+        let down = find.matrix(&stem("down"), index);
         Self { gate, up, down }
     }
 }
 
-impl Router {
-    fn route(&self, pool: &Pool, input: &Rows) -> Vec<Route> {
-        let isa = Isa::best();
-        let count = self.matrix.rows();
-        let mut routes = vec![Route::default(); count];
-        for (token, scores) in self.matrix.apply(pool, input).rows_mut().enumerate() {
-            let total = isa.exponentiate(scores, isa.max(scores, f32::MIN));
-            let probability = |expert: usize| scores[expert] / total;
-            let appeal = |expert: usize| probability(expert) + self.bias.as_ref().map_or(0.0, |bias| bias[expert]);
-            let mut ranked = Vec::from_iter((0..count).map(|expert| (appeal(expert), expert)));
-            ranked.select_nth_unstable_by(self.used - 1, |a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-            let chosen = ranked[..self.used].iter().map(|&(_, expert)| expert);
-            let mass = chosen.clone().map(probability).sum::<f32>().max(1.0 / 16384.0);
-            for expert in chosen {
-                routes[expert].tokens.push(token);
-                routes[expert].weights.push(probability(expert) / mass);
-            }
-        }
-        routes
-    }
+fn gate(activation: Activation, clamp: Option<f32>) -> Gate {
+    // GELU's tanh form, since (1 + tanh z)/2 = sigmoid 2z.
+    let gelu = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
+    let (curve, offset) = match activation {
+        Activation::Silu => (Gate::SILU, 0.0),
+        Activation::Gelu => ([gelu, gelu * 0.044_715], 0.0),
+        Activation::QuickGeluPlusOne => ([1.702, 0.0], 1.0),
+    };
+    Gate { curve, clamp, offset }
 }
 
 /// `jobs` in runs of about [`WAVE_TOKENS`].
@@ -86,28 +71,47 @@ fn waves<'a, 'b>(mut jobs: &'a [Job<'b>], all_tokens: usize) -> impl Iterator<It
 }
 
 impl FeedForward {
-    pub fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Self {
+    /// The branches of a layer: one, or two if its experts stand apart.
+    pub fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Vec<Self> {
+        let family = hyperparameters.family;
         let shape = &hyperparameters.layers[index];
-        // GELU's tanh form, since (1 + tanh z)/2 = sigmoid 2z.
-        let gelu = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
-        let curve = match hyperparameters.family.activation {
-            Activation::Silu => [1.0, 0.0],
-            Activation::Gelu => [gelu, gelu * 0.044_715],
+        let branch = |norm| Self {
+            norm: find.norm(norm),
+            gate: gate(family.activation, shape.clamp),
+            dense: None,
+            router: None,
+            experts: Vec::new(),
+            post_norm: None,
         };
-        let router = shape.experts.map(|experts| Router {
-            matrix: find.matrix("ffn_gate_inp", 0),
-            bias: find.optional_vector("exp_probs_b", "bias"),
-            used: experts.used,
-        });
-        let experts = shape.experts.map_or(0, |experts| experts.count);
-        Self {
-            gate: Gate {
-                curve,
-                clamp: shape.clamp,
-            },
-            dense: (shape.dense_width > 0).then(|| Block::load(find, shape.dense_suffix(), 0)),
-            router,
-            experts: (0..experts).map(|expert| Block::load(find, "_exps", expert)).collect(),
+        let with_dense = Self {
+            dense: (shape.dense_width > 0).then(|| Block::load(find, hyperparameters.dense_suffix(shape), 0)),
+            ..branch(family.feed_forward_norm)
+        };
+        let Some(experts) = shape.experts else {
+            return vec![with_dense];
+        };
+        let with_experts = |branch| Self {
+            router: Some(Router::load(find, hyperparameters, experts)),
+            experts: (0..experts.count)
+                .map(|expert| Block::load(find, "_exps", expert))
+                .collect(),
+            ..branch
+        };
+        let normed = |branch, norm| Self {
+            post_norm: Some(find.norm(norm)),
+            ..branch
+        };
+        match family.beside_experts {
+            BesideExperts::Shared => vec![with_experts(with_dense)],
+            BesideExperts::SharedAndGated => {
+                let mut both = with_experts(with_dense);
+                both.experts.extend(both.dense.take());
+                vec![both]
+            }
+            BesideExperts::Apart => vec![
+                normed(with_dense, "post_ffw_norm_1"),
+                normed(with_experts(branch("pre_ffw_norm_2")), "post_ffw_norm_2"),
+            ],
         }
     }
 
@@ -117,18 +121,12 @@ impl FeedForward {
             .iter()
             .chain(&self.experts)
             .flat_map(|block| [&block.gate, &block.up, &block.down]);
-        blocks.chain(self.router.iter().map(|router| &router.matrix))
+        blocks.chain(self.router.iter().flat_map(Router::matrices))
     }
 
-    /// What joins the residual. `as_it_is` says that no norm comes between.
-    pub fn apply(
-        &self,
-        pool: &Pool,
-        residual: &Rows,
-        norm: &Norm,
-        as_it_is: bool,
-        observer: &mut dyn Observer,
-    ) -> Rows {
+    /// What joins the residual. `as_it_is` says that no norm or scale comes between.
+    pub fn apply(&self, pool: &Pool, residual: &Rows, as_it_is: bool, observer: &mut dyn Observer) -> Rows {
+        let norm = &self.norm;
         let is_dense = self.router.is_none();
         let mut input = norm.apply(pool, residual);
         if let Some(dense) = &self.dense {
@@ -146,7 +144,7 @@ impl FeedForward {
         let routes = self
             .router
             .as_ref()
-            .map_or(Vec::new(), |router| router.route(pool, &input));
+            .map_or(Vec::new(), |router| router.route(pool, residual, &input));
         let experts = self
             .experts
             .iter()
@@ -194,7 +192,11 @@ impl FeedForward {
                 }
             }
         }
-        sum.unwrap_or_else(zeros)
+        let mut sum = sum.unwrap_or_else(zeros);
+        if let Some(norm) = &self.post_norm {
+            sum.update(pool, |_, row| norm.apply_in_place(row));
+        }
+        sum
     }
 
     /// What each job's down matrix reads.
@@ -243,18 +245,6 @@ impl FeedForward {
                 repeats: 1,
             },
             _ => Producer::None,
-        }
-    }
-}
-
-impl Route {
-    /// Adds the expert's `result` to the rows of its tokens.
-    fn add(&self, result: &Rows, sum: &mut Rows) {
-        for ((&token, weight), row) in self.tokens.iter().zip(&self.weights).zip(result.rows()) {
-            sum.row_mut(token)
-                .iter_mut()
-                .zip(row)
-                .for_each(|(sum, x)| *sum += weight * x);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::adapted;
 use super::norm::Norm;
 use crate::arch::Hyperparameters;
-use crate::ops::Linear;
+use crate::ops::{Linear, Rows};
 use crate::source::{Source, Tensor};
 
 /// Looks up tensors by stem. The source has been checked, so all that the hyperparameters require are there.
@@ -29,20 +29,32 @@ impl<'a> Finder<'a> {
         }
     }
 
-    fn tensor(&self, stem: &str, suffix: &str) -> Option<&Tensor> {
-        self.source.tensor(&format!("{}{stem}.{suffix}", self.prefix))
+    fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.source.tensor(&format!("{}{name}", self.prefix))
     }
 
     pub fn has(&self, stem: &str) -> bool {
-        self.tensor(stem, "weight").is_some()
+        self.tensor(&format!("{stem}.weight")).is_some()
     }
 
     pub fn required(&self, stem: &str) -> &Tensor {
-        self.tensor(stem, "weight").expect("the tensors were checked")
+        self.tensor(&format!("{stem}.weight"))
+            .expect("the tensors were checked")
     }
 
-    pub fn optional_vector(&self, stem: &str, suffix: &str) -> Option<Vec<f32>> {
-        self.tensor(stem, suffix).map(|tensor| tensor.values(0..1))
+    /// By its name with the ending, since vectors have several.
+    pub fn optional_vector(&self, name: &str) -> Option<Vec<f32>> {
+        self.tensor(name).map(|tensor| tensor.values(0..1))
+    }
+
+    pub fn vector(&self, name: &str) -> Vec<f32> {
+        self.optional_vector(name).expect("the tensors were checked")
+    }
+
+    /// A convolution's weights, with a row for each tap.
+    pub fn taps(&self, stem: &str) -> Rows {
+        let tensor = self.required(stem);
+        Rows::from_values(tensor.values(0..tensor.row_count()), tensor.row_len()).transposed()
     }
 
     pub fn norm(&self, stem: &str) -> Norm {
@@ -69,13 +81,13 @@ impl<'a> Finder<'a> {
 
     pub fn rows(&self, stem: &str, rows: Range<usize>) -> Linear {
         let tensor = self.required(stem);
+        // A stack of matrices has a row of biases for each.
+        let (matrix, first) = (rows.start / tensor.matrix_rows(), rows.start % tensor.matrix_rows());
+        let bias = self.tensor(&format!("{stem}.bias"));
         Linear {
             name: tensor.name.clone(),
             first_row: rows.start,
-
-            bias: self
-                .optional_vector(stem, "bias")
-                .map(|bias| bias[rows.clone()].to_vec()),
+            bias: bias.map(|bias| bias.values(matrix..matrix + 1)[first..][..rows.len()].to_vec()),
             ..if self.packs {
                 adapted::packed_rows_of(tensor, rows)
             } else {
@@ -86,8 +98,14 @@ impl<'a> Finder<'a> {
 
     /// Matrix number `index` of a tensor.
     pub fn matrix(&self, stem: &str, index: usize) -> Linear {
-        let rows = self.required(stem).matrix_rows();
-        self.rows(stem, index * rows..(index + 1) * rows)
+        let [whole] = self.equal_parts(stem, index);
+        whole
+    }
+
+    /// The same, cut by rows into the matrices that were fused in it.
+    pub fn equal_parts<const N: usize>(&self, stem: &str, index: usize) -> [Linear; N] {
+        let rows = self.required(stem).matrix_rows() / N;
+        std::array::from_fn(|part| (N * index + part) * rows).map(|start| self.rows(stem, start..start + rows))
     }
 
     pub fn optional_matrix(&self, stem: &str) -> Option<Linear> {

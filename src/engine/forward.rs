@@ -53,13 +53,14 @@ impl<'a> Pass<'a> {
              }| {
                 let positions = session.extend(tokens);
                 Span {
+                    rope_divisors: model.rope_divisors(session.context()),
                     states: &mut session.states,
                     positions,
                     wanted,
                 }
             },
         );
-        let batch = Batch::new(spans.collect(), model.rope_divisors.as_deref());
+        let batch = Batch::new(spans.collect());
         let residual = model.embed(pool, &tokens);
         let layer_embeddings = model.embed_for_layers(pool, &tokens, &residual);
         Self {
@@ -122,7 +123,7 @@ impl<'a> Pass<'a> {
             matrices: &[mixer.output()],
             producer: mixer.producer(),
             role: Role::JoinsResidual {
-                directly: post_mixer_norm.is_none(),
+                directly: self.joins_directly(post_mixer_norm.as_ref()),
             },
             residual: &self.residual,
         };
@@ -132,20 +133,22 @@ impl<'a> Pass<'a> {
 
     fn feed_forward(&mut self, layer: &Layer, observer: &mut dyn Observer) {
         let post_norm = layer.post_feed_forward_norm.as_ref();
-        let result = layer.feed_forward.apply(
-            self.pool,
-            &self.residual,
-            &layer.feed_forward_norm,
-            post_norm.is_none(),
-            observer,
-        );
-        self.join(result, post_norm);
+        let as_it_is = self.joins_directly(post_norm);
+        let results = layer
+            .feed_forwards
+            .iter()
+            .map(|branch| branch.apply(self.pool, &self.residual, as_it_is, observer));
+        let sum = results.reduce(|mut sum, result| {
+            sum.add(self.pool, &result);
+            sum
+        });
+        self.join(sum.expect("a layer has a branch"), post_norm);
     }
 
     /// What some families do after the feed-forward block.
     fn finish_layer(&mut self, layer: &Layer) {
         if let Some((own, embeddings)) = layer.own_embedding.as_ref().zip(self.layer_embeddings.as_ref()) {
-            let curve = layer.feed_forward.gate.curve;
+            let curve = layer.feed_forwards[0].gate.curve;
             let mut gated = own.gate.apply(self.pool, &self.residual);
             gated.update(self.pool, |token, row| {
                 let embedding = &embeddings.row(token)[layer.index * row.len()..][..row.len()];
@@ -158,18 +161,23 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn join(&mut self, result: Rows, norm: Option<&Norm>) {
-        let result = match norm {
-            Some(norm) => norm.apply(self.pool, &result),
-            None => result,
-        };
+    fn joins_directly(&self, norm: Option<&Norm>) -> bool {
+        norm.is_none() && self.model.hyperparameters.residual_scale == 1.0
+    }
+
+    fn join(&mut self, mut result: Rows, norm: Option<&Norm>) {
+        if let Some(norm) = norm {
+            result.update(self.pool, |_, row| norm.apply_in_place(row));
+        }
+        result.scale(self.model.hyperparameters.residual_scale);
         self.residual.add(self.pool, &result);
     }
 
     /// Frees the states that no layer after `index` reads. The sessions cannot go on after this pass.
     pub fn release_states(&mut self, index: usize) {
-        let later = &self.model.hyperparameters.layers[index + 1..];
-        for done in (0..=index).filter(|&done| later.iter().all(|layer| layer.cache_layer != done)) {
+        let hyperparameters = &self.model.hyperparameters;
+        let later = index + 1..hyperparameters.layers.len();
+        for done in (0..=index).filter(|&done| later.clone().all(|layer| hyperparameters.state_layer(layer) != done)) {
             self.batch.release(done);
         }
     }

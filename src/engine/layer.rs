@@ -13,8 +13,8 @@ pub(crate) struct Layer {
     pub(super) mixer_norm: Norm,
     pub(super) mixer: Box<dyn Mixer>,
     pub(super) post_mixer_norm: Option<Norm>,
-    pub(super) feed_forward_norm: Norm,
-    pub(super) feed_forward: FeedForward,
+    /// Their results are added.
+    pub(super) feed_forwards: Vec<FeedForward>,
     pub(super) post_feed_forward_norm: Option<Norm>,
     pub(super) own_embedding: Option<OwnEmbedding>,
     pub(super) output_scale: Option<f32>,
@@ -53,21 +53,21 @@ impl Layer {
             index,
             mixer_norm: find.norm("attn_norm"),
             mixer: mixer::load(&find, hyperparameters, index),
-            post_mixer_norm: find.optional_norm("post_attention_norm"),
-            feed_forward_norm: find.norm("ffn_norm"),
-            feed_forward: FeedForward::load(&find, hyperparameters, index),
+            post_mixer_norm: hyperparameters
+                .family
+                .post_norms
+                .then(|| find.norm("post_attention_norm")),
+            feed_forwards: FeedForward::load(&find, hyperparameters, index),
             post_feed_forward_norm: find.optional_norm("post_ffw_norm"),
             own_embedding,
-            output_scale: find
-                .optional_vector("layer_output_scale", "weight")
-                .map(|scale| scale[0]),
+            output_scale: find.optional_vector("layer_output_scale.weight").map(|scale| scale[0]),
         }
     }
 
     pub fn matrices(&self) -> Vec<&Linear> {
         let mut matrices = self.mixer.readers();
         matrices.push(self.mixer.output());
-        matrices.extend(self.feed_forward.matrices());
+        matrices.extend(self.feed_forwards.iter().flat_map(FeedForward::matrices));
         matrices.extend(self.own_embedding.iter().flat_map(|own| [&own.gate, &own.projection]));
         matrices
     }

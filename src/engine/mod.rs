@@ -12,6 +12,7 @@ mod norm;
 mod observer;
 mod paged;
 mod reply;
+mod router;
 mod sampler;
 mod session;
 #[cfg(test)]

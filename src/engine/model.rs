@@ -18,7 +18,8 @@ pub(crate) struct Model {
     pub hyperparameters: Hyperparameters,
     embedding: Tensor,
     layer_embeddings: Option<LayerEmbeddings>,
-    pub(super) rope_divisors: Option<Vec<f32>>,
+    /// For a context within the original one, and for a longer one.
+    rope_divisors: [Option<Vec<f32>>; 2],
     /// Empty in a model that is run one layer at a time.
     pub(super) layers: Vec<Layer>,
     pub(super) output_norm: Norm,
@@ -50,12 +51,24 @@ fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     }
     source.tensors.iter().try_for_each(Tensor::check_readable)?;
     for (index, layer) in hyperparameters.layers.iter().enumerate() {
-        let fused = source.tensor(&format!("blk.{index}.attn_qkv.weight"));
-        if let Some(fused) = fused.filter(|fused| !layer.kv_width().is_multiple_of(fused.ty.interleaved_rows())) {
-            return Err(fused.fault(format!(
-                "its records mix rows of Q, K and V; {} mends that",
-                Setting::PlainLayout
-            )));
+        let fused = [
+            (
+                "attn_qkv",
+                layer.attention().map_or(0, |attention| attention.kv_width()),
+            ),
+            ("shortconv.in_proj", hyperparameters.width),
+            ("ffn_up", layer.dense_width),
+            ("ffn_gate_up_exps", layer.experts.map_or(0, |experts| experts.width)),
+        ];
+        for (stem, part_rows) in fused {
+            let tensor = source.tensor(&format!("blk.{index}.{stem}.weight"));
+            if let Some(tensor) = tensor.filter(|tensor| !part_rows.is_multiple_of(tensor.ty.interleaved_rows())) {
+                let problem = format!(
+                    "its records mix rows of the matrices that it joins; {} mends that",
+                    Setting::PlainLayout
+                );
+                return Err(tensor.fault(problem));
+            }
         }
     }
     Ok(())
@@ -90,9 +103,12 @@ impl Model {
             path: source.path.clone(),
             embedding: find.required("token_embd").clone(),
             layer_embeddings,
-            rope_divisors: find.optional_vector("rope_freqs", "weight"),
+            rope_divisors: ["rope_factors_short.weight", "rope_factors_long.weight"].map(|name| {
+                find.optional_vector(name)
+                    .or_else(|| find.optional_vector("rope_freqs.weight"))
+            }),
             layers: Vec::new(),
-            output_norm: find.norm("output_norm"),
+            output_norm: find.norm(hyperparameters.family.output_norm),
             output: find
                 .optional_matrix("output")
                 .unwrap_or_else(|| find.matrix("token_embd", 0)),
@@ -103,6 +119,12 @@ impl Model {
     /// Whether the embedding is also the output matrix.
     pub fn is_tied(&self) -> bool {
         self.output.name == self.embedding.name
+    }
+
+    /// llama.cpp goes by the context that it allocates, not by the text's length.
+    pub(super) fn rope_divisors(&self, context: usize) -> Option<&[f32]> {
+        let is_long = context.next_multiple_of(256) > self.hyperparameters.original_context;
+        self.rope_divisors[usize::from(is_long)].as_deref()
     }
 
     pub(super) fn embed(&self, pool: &Pool, tokens: &[Token]) -> Rows {
@@ -131,6 +153,7 @@ impl Model {
     /// From final states to a row of logits for each.
     pub fn logits(&self, pool: &Pool, states: &Rows) -> Rows {
         let mut logits = self.output.apply(pool, states);
+        logits.scale(self.hyperparameters.logit_scale);
         if let Some(cap) = self.hyperparameters.logit_cap {
             pool.for_each(logits.chunks_mut(8192), |logits| {
                 logits.iter_mut().for_each(|z| *z = cap * (*z / cap).tanh())

@@ -9,6 +9,10 @@ use crate::ops::{Pool, Rows};
 use crate::source::Source;
 use crate::tokenizer::{Token, Tokenizer};
 
+/// A template may write the opening of the last turn otherwise once it is past, as when it drops a thought. So recurrent
+/// states are bookmarked this many tokens before the end of a prompt.
+const UNSETTLED_TOKENS: usize = 16;
+
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ending {
@@ -59,10 +63,10 @@ impl Engine {
         Session::new(hyperparameters, hyperparameters.context_for(context))
     }
 
-    /// Returns the logits of the last of `tokens`.
-    fn feed(&self, session: &mut Session, tokens: &[Token], timing: &mut Timing) -> Rows {
+    /// Returns the logits of the last `wanted` of `tokens`.
+    fn feed(&self, session: &mut Session, tokens: &[Token], wanted: usize, timing: &mut Timing) -> Rows {
         let start = Instant::now();
-        let state = self.model.read(&self.pool, session, tokens, 1);
+        let state = self.model.read(&self.pool, session, tokens, wanted);
         let logits = self.model.logits(&self.pool, &state);
         timing.tokens += tokens.len();
         timing.time += start.elapsed();
@@ -90,7 +94,12 @@ impl Engine {
             .take_while(|(held, new)| held == new)
             .count();
         session.truncate(shared);
-        Ok(self.feed(session, &prompt[session.len()..], timing))
+        if session.is_recurrent() {
+            let settled = prompt.len().saturating_sub(UNSETTLED_TOKENS).max(session.len());
+            self.feed(session, &prompt[session.len()..settled], 0, timing);
+            session.set_bookmark();
+        }
+        Ok(self.feed(session, &prompt[session.len()..], 1, timing))
     }
 
     /// Continues `prompt` by at most `limit` tokens. `emit` gets valid UTF-8, and ends the reply by returning false.
@@ -129,7 +138,7 @@ impl Engine {
             } else if session.len() == session.context() {
                 break Ending::ContextFull;
             }
-            logits = self.feed(session, &[token], &mut writing);
+            logits = self.feed(session, &[token], 1, &mut writing);
         };
         Ok(Reply {
             text,

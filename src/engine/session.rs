@@ -17,6 +17,21 @@ pub(crate) struct Session {
     /// The most positions that were filled since the session was last empty.
     reached: usize,
     capacity: Capacity,
+    bookmark: Bookmark,
+}
+
+/// The recurrent states as they were after `len` tokens.
+#[derive(Default)]
+struct Bookmark {
+    len: usize,
+    states: Vec<Vec<u8>>,
+}
+
+fn recurrent(states: &mut [State]) -> impl Iterator<Item = &mut [u8]> {
+    states
+        .iter_mut()
+        .filter(|state| state.is_recurrent())
+        .map(State::bytes_mut)
 }
 
 impl Session {
@@ -29,7 +44,7 @@ impl Session {
             .fold(0, u64::saturating_add)
     }
 
-    /// All that running a model takes beside its file: a full session, the buffers of a pass, and the program itself.
+    /// All that running a model takes beside its file: a full session and its bookmark, the buffers of a pass, and the program itself.
     pub fn bytes_to_run(hyperparameters: &Hyperparameters, context: usize) -> u64 {
         const PROGRAM_BYTES: u64 = 16 << 20;
         /// In the tokenizer, the logits and the sampler.
@@ -39,13 +54,16 @@ impl Session {
             let in_experts = layer
                 .experts
                 .map_or(0, |experts| experts.used * (experts.width + width));
-            (layer.dense_width + in_experts).max(layer.query_width() + 2 * layer.kv_width())
+            (layer.dense_width + in_experts).max(layer.mixer_widths(width)[0])
         };
         let widest = hyperparameters.layers.iter().map(inner_width).max().unwrap_or(0);
         let for_layers = 2 * hyperparameters.layer_input_width * hyperparameters.layers.len();
         let floats = BATCH as u64 * (6 * width + 3 * widest + for_layers) as u64;
         let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + 4 * floats;
-        Self::bytes(hyperparameters, context).saturating_add(beside)
+        let bookmark = (0..hyperparameters.layers.len()).map(|index| State::recurrent_bytes(hyperparameters, index));
+        bookmark
+            .chain([beside])
+            .fold(Self::bytes(hyperparameters, context), u64::saturating_add)
     }
 
     /// Refuses a context that would not fit in memory.
@@ -81,6 +99,7 @@ impl Session {
             states,
             tokens: Vec::new(),
             reached: 0,
+            bookmark: Bookmark::default(),
             capacity,
         })
     }
@@ -106,13 +125,36 @@ impl Session {
         positions
     }
 
-    /// Forgets the positions from `len` on. Forgets all if a layer cannot go back that far.
-    pub fn truncate(&mut self, len: usize) {
+    pub fn is_recurrent(&self) -> bool {
+        self.states.iter().any(State::is_recurrent)
+    }
+
+    /// Copies the recurrent states, so that [`Self::truncate`] can come back to here.
+    pub fn set_bookmark(&mut self) {
+        self.bookmark = Bookmark::default(); // Two at once would take twice the memory.
+        self.bookmark = Bookmark {
+            len: self.len(),
+            states: recurrent(&mut self.states).map(|state| state.to_vec()).collect(),
+        };
+    }
+
+    /// Forgets the positions from `len` on. If a layer cannot go back to there, it forgets all from the bookmark on, or
+    /// else all.
+    pub fn truncate(&mut self, mut len: usize) {
+        if len < self.len() && self.is_recurrent() {
+            len = if self.bookmark.len <= len { self.bookmark.len } else { 0 };
+            if len > 0 {
+                recurrent(&mut self.states)
+                    .zip(&self.bookmark.states)
+                    .for_each(|(state, copy)| state.copy_from_slice(copy));
+            }
+        }
         let forgotten = self.reached.saturating_sub(len);
         let can_go_back = self.states.iter().all(|state| state.can_forget(forgotten));
         self.tokens.truncate(if can_go_back { len } else { 0 });
         if self.tokens.is_empty() {
             self.reached = 0;
+            self.bookmark = Bookmark::default();
         }
     }
 }

@@ -6,10 +6,14 @@ use crate::ops::{Pool, Rows};
 use crate::source::Source;
 use crate::toy;
 
-fn toy_model(name: &str) -> Model {
+fn with_toy<T>(name: &str, load: impl Fn(&Source) -> T) -> T {
     let folder = tempfile::tempdir().unwrap();
     toy::checkpoint::write(&toy::config(name), folder.path()).unwrap();
-    Model::load(&Source::open(folder.path(), &()).unwrap()).unwrap()
+    load(&Source::open(folder.path(), &()).unwrap())
+}
+
+fn toy_model(name: &str) -> Model {
+    with_toy(name, |source| Model::load(source).unwrap())
 }
 
 fn some_tokens(count: usize, seed: u32) -> Vec<u32> {
@@ -45,7 +49,7 @@ fn each_family_gives_the_logits_of_its_peers() {
         crate::common::text::read_json("testdata/golden/logits.json".as_ref()).unwrap();
     let tokens: Vec<u32> = serde_json::from_value(golden.remove("tokens").unwrap()).unwrap();
     let positions: Vec<usize> = serde_json::from_value(golden.remove("positions").unwrap()).unwrap();
-    assert!(golden.len() >= 9);
+    assert_eq!(golden.len(), std::fs::read_dir("testdata/configs").unwrap().count());
     let pool = Pool::new(2);
     for (name, peers) in golden {
         let model = toy_model(&name);
@@ -75,11 +79,66 @@ fn each_family_gives_the_logits_of_its_peers() {
 }
 
 #[test]
+fn a_prompt_gives_the_same_logits_whole_in_pieces_and_token_by_token() {
+    let pool = Pool::new(2);
+    let tokens = some_tokens(150, 1);
+    for entry in std::fs::read_dir("testdata/configs").unwrap() {
+        let path = entry.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let model = toy_model(name);
+        let [whole, in_pieces, one_by_one] = [150, 37, 1].map(|piece| {
+            let mut session = Session::new(&model.hyperparameters, 150).unwrap();
+            let states = tokens
+                .chunks(piece)
+                .map(|piece| model.read(&pool, &mut session, piece, piece.len()));
+            Vec::from_iter(states.flat_map(|states| model.logits(&pool, &states).to_vec()))
+        });
+        assert_close(&in_pieces, &whole, 0.01, name);
+        assert_close(&one_by_one, &whole, 0.01, name);
+    }
+}
+
+#[test]
+fn a_recurrent_conversation_reads_only_what_is_new() {
+    for name in ["qwen35", "lfm2"] {
+        let engine = with_toy(name, |source| Engine::new(source).unwrap());
+        let reply = |session: &mut Session, prompt: &[u32]| {
+            let greedy = Sampling {
+                temperature: 0.0,
+                ..Sampling::recommended(&Default::default())
+            };
+            engine
+                .reply(session, &mut Sampler::new(greedy, 0), prompt, 12, |_| Ok(true))
+                .unwrap()
+        };
+        let mut session = engine.session(Some(400)).unwrap();
+        reply(&mut session, &some_tokens(100, 0));
+        // First the whole past stays. Then the end of the last prompt is written otherwise, and then its start.
+        for (kept, most_read) in [(session.len(), 30), (session.len() + 25, 46), (10, 40)] {
+            let prompt = [&session.tokens()[..kept], &some_tokens(30, kept as u32)].concat();
+            let found = reply(&mut session, &prompt);
+            assert!(found.reading.tokens <= most_read, "{name}: {}", found.reading.tokens);
+            assert_eq!(found.text, reply(&mut engine.session(Some(400)).unwrap(), &prompt).text);
+        }
+    }
+}
+
+#[test]
 fn sessions_in_one_pass_give_what_each_gives_alone() {
     let pool = Pool::new(2);
     // Each session's past, its new tokens, and how many of their results it wants.
     let cases = [(0, 40, 40), (300, 1, 1), (17, 200, 3), (5, 9, 0), (64, 1, 1)];
-    for name in ["llama", "qwen3moe", "ernie4_5-moe", "gemma4", "spark2_5"] {
+    for name in [
+        "llama",
+        "qwen3moe",
+        "ernie4_5-moe",
+        "gemma4",
+        "spark2_5",
+        "qwen35moe",
+        "lfm2",
+        "mistral3",
+        "gpt-oss",
+    ] {
         let model = toy_model(name);
         let texts = Vec::from_iter(
             cases
@@ -120,7 +179,12 @@ fn sessions_in_one_pass_give_what_each_gives_alone() {
 fn a_shortened_session_gives_what_a_fresh_one_does() {
     let pool = Pool::new(2);
     let tokens = some_tokens(700, 0);
-    for (name, kept, survives) in [("llama", 100, true), ("gemma4", 100, false), ("gemma4", 650, true)] {
+    for (name, kept, survives) in [
+        ("llama", 100, true),
+        ("gemma4", 100, false),
+        ("gemma4", 650, true),
+        ("qwen35", 650, false),
+    ] {
         let model = toy_model(name);
         let [mut reused, mut fresh] = [(); 2].map(|()| Session::new(&model.hyperparameters, 700).unwrap());
         model.read(&pool, &mut reused, &tokens, 0);

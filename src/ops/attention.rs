@@ -18,6 +18,15 @@ pub(crate) struct Queries<'a> {
     pub positions: Range<usize>,
 }
 
+/// How a layer weighs the positions.
+#[derive(Clone, Copy)]
+pub(crate) struct Scoring<'a> {
+    pub scale: f32,
+    pub window: Option<usize>,
+    /// For each head, a score that joins the softmax but has no value.
+    pub sinks: Option<&'a [f32]>,
+}
+
 /// Some tokens' view of one key-value head.
 struct Tile<'a> {
     cache: &'a LayerCache,
@@ -35,11 +44,11 @@ fn visible(position: usize, window: Option<usize>) -> Range<usize> {
 }
 
 /// `queries` has the sequences' tokens one after another. So has the result.
-pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scale: f32, window: Option<usize>) -> Rows {
+pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scoring: Scoring) -> Rows {
     if let [only] = sequences
         && only.positions.len() == 1
     {
-        return attend_in_segments(pool, queries, only, scale, window);
+        return attend_in_segments(pool, queries, only, scoring);
     }
     let mut result = Rows::scratch(queries.count(), queries.width());
     let mut tiles = Vec::new();
@@ -74,16 +83,16 @@ pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scale: 
     }
     // A thread then stays with one head's keys and values, which its cache keeps.
     tiles.sort_by_key(|(sequence, tile)| (*sequence, tile.kv_head));
-    pool.for_each(tiles, |(_, tile)| drop(tile.compute(scale, window)));
+    pool.for_each(tiles, |(_, tile)| drop(tile.compute(scoring)));
     result
 }
 
-fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f32, window: Option<usize>) -> Rows {
+fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scoring: Scoring) -> Rows {
     let cache = sequence.cache;
     let first_position = sequence.positions.start;
     let group_width = queries.width() / cache.shape.heads;
     let head_dim = cache.shape.head_dim;
-    let first_segment = visible(first_position, window).start / SEGMENT;
+    let first_segment = visible(first_position, scoring.window).start / SEGMENT;
     let mut parts = Rows::scratch(first_position / SEGMENT + 1 - first_segment, queries.width());
     let tiles = parts.view_mut().tiles(1, group_width).map(|(segment, column, out)| {
         let queries = queries.view().part(0..1, column..column + group_width);
@@ -97,7 +106,7 @@ fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f3
             out,
         }
     });
-    let log_masses = pool.map(tiles, |tile| tile.compute(scale, window)).concat();
+    let log_masses = pool.map(tiles, |tile| tile.compute(scoring)).concat();
     if parts.count() == 1 {
         return parts;
     }
@@ -120,7 +129,7 @@ fn attend_in_segments(pool: &Pool, queries: &Rows, sequence: &Queries, scale: f3
 
 impl Tile<'_> {
     /// Fills `out`. Returns, for each token and head, the logarithm of the softmax's denominator.
-    fn compute(mut self, scale: f32, window: Option<usize>) -> Vec<f32> {
+    fn compute(mut self, Scoring { scale, window, sinks }: Scoring) -> Vec<f32> {
         let isa = Isa::best();
         let shape = self.cache.shape;
         let tokens = self.queries.rows();
@@ -144,6 +153,12 @@ impl Tile<'_> {
         let mut scores = Rows::scratch(rows, CHUNK);
         let mut tops = vec![f32::MIN; rows];
         let mut masses = vec![0.0f32; rows];
+        // A sink counts once: in the segment that has the token itself.
+        if let Some(sinks) = sinks.filter(|_| self.segment.contains(&self.first_position)) {
+            let of_group = sinks[self.kv_head * group..][..group].iter().cycle();
+            tops.iter_mut().zip(of_group).for_each(|(top, sink)| *top = *sink);
+            masses.fill(1.0);
+        }
         for start in (first..end).step_by(CHUNK) {
             let len = CHUNK.min(end - start);
             scores.fill(0.0);

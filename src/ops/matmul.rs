@@ -41,6 +41,13 @@ impl Linear {
     pub fn apply(&self, pool: &Pool, input: &Rows) -> Rows {
         multiply(pool, &[Product::plain(self, input)]).remove(0)
     }
+
+    /// Several matrices on one input, which is rounded only once.
+    pub fn apply_all<const N: usize>(matrices: &[Self; N], pool: &Pool, input: &Rows) -> [Rows; N] {
+        let mut results =
+            multiply(pool, &matrices.each_ref().map(|weights| Product::plain(weights, input))).into_iter();
+        [(); N].map(|()| results.next().expect("each product has a result"))
+    }
 }
 
 /// What turns a gate's and an up matrix's results into one.
@@ -49,13 +56,17 @@ pub(crate) struct Gate {
     /// See [`Isa::gate`].
     pub curve: [f32; 2],
     pub clamp: Option<f32>,
+    /// Added to the up matrix's result, after the clamp.
+    pub offset: f32,
 }
 
 impl Gate {
+    pub const SILU: [f32; 2] = [1.0, 0.0];
+
     pub fn combine(self, gate: &mut [f32], up: &mut [f32]) {
         if let Some(limit) = self.clamp {
             gate.iter_mut().for_each(|z| *z = z.min(limit));
-            up.iter_mut().for_each(|z| *z = z.clamp(-limit, limit));
+            up.iter_mut().for_each(|z| *z = z.clamp(-limit, limit) + self.offset);
         }
         Isa::best().gate(self.curve, gate, up);
     }

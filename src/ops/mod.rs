@@ -4,6 +4,8 @@
 
 mod attention;
 mod cache;
+mod convolution;
+mod delta;
 mod matmul;
 pub(crate) mod numa;
 mod packed;
@@ -13,10 +15,16 @@ mod rows;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use attention::{Queries, attend};
+pub(crate) use attention::{Queries, Scoring, attend};
 pub(crate) use cache::{CacheShape, LayerCache};
+pub(crate) use convolution::{Continuation, convolve};
+pub(crate) use delta::{DeltaInputs, delta_memory_len, delta_rule};
 pub(crate) use matmul::{Gate, Linear, Product, multiply};
 pub(crate) use packed::Packed;
 pub(crate) use pool::Pool;
 pub(crate) use rope::Angles;
 pub(crate) use rows::Rows;
+
+pub(crate) fn sigmoid(z: f32) -> f32 {
+    1.0 / (1.0 + (-z).exp())
+}

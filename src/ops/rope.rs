@@ -1,5 +1,7 @@
 //! Rotary position embedding.
 
+use std::ops::Range;
+
 use super::Rows;
 use crate::arch::{Rope, RopePairs, Yarn};
 
@@ -10,20 +12,23 @@ pub(crate) struct Angles {
 }
 
 impl Angles {
-    pub fn new(rope: Rope, divisors: Option<&[f32]>, positions: &[usize]) -> Self {
+    /// `sequences` has the positions of each, and its divisors of the angles.
+    pub fn new(rope: Rope, sequences: &[(Range<usize>, Option<&[f32]>)]) -> Self {
         let pairs = rope.dims / 2;
-        let divisors = divisors.filter(|_| rope.uses_divisors);
-        let slowdown =
-            |pair: usize| scaling(rope, pair) / divisors.and_then(|divisors| divisors.get(pair)).unwrap_or(&1.0);
-        let slowdowns: Vec<f32> = (0..pairs).map(slowdown).collect();
+        let scalings = Vec::from_iter((0..pairs).map(|pair| scaling(rope, pair)));
         let magnitude = rope.attention_factor * rope.yarn.map_or(1.0, |_| Yarn::magnitude(rope.factor, 1.0));
         let ratio = rope.base.powf(-2.0 / rope.dims as f32);
 
-        let mut table = Rows::scratch(positions.len(), rope.dims);
-        for (row, &position) in table.rows_mut().zip(positions) {
+        let tokens = sequences.iter().flat_map(|(positions, divisors)| {
+            let divisors = divisors.filter(|_| rope.uses_divisors).unwrap_or_default();
+            positions.clone().map(move |position| (position, divisors))
+        });
+        let mut table = Rows::scratch(tokens.clone().count(), rope.dims);
+        for (row, (position, divisors)) in table.rows_mut().zip(tokens) {
             // Powers by repeated multiplication, so that far positions round as they do in llama.cpp.
             let mut angle = position as f32;
-            for (pair, slowdown) in slowdowns.iter().enumerate() {
+            for (pair, scaling) in scalings.iter().enumerate() {
+                let slowdown = scaling / divisors.get(pair).unwrap_or(&1.0);
                 let (sin, cos) = (angle * slowdown).sin_cos();
                 row[pair] = cos * magnitude;
                 row[pairs + pair] = sin * magnitude;
@@ -63,5 +68,5 @@ fn scaling(rope: Rope, pair: usize) -> f32 {
     let Some(yarn) = rope.yarn else {
         return 1.0 / rope.factor;
     };
-    Yarn::scaling(yarn.ramp(rope.dims, rope.base, Yarn::BETAS, true), rope.factor, pair)
+    Yarn::scaling(yarn.ramp(rope.dims, rope.base, true), rope.factor, pair)
 }

@@ -139,7 +139,9 @@ impl Rows {
     }
 
     pub fn scale(&mut self, factor: f32) {
-        self.iter_mut().for_each(|x| *x *= factor);
+        if factor != 1.0 {
+            self.iter_mut().for_each(|x| *x *= factor);
+        }
     }
 }
 

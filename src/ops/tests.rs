@@ -43,7 +43,12 @@ fn a_panic_in_a_task_reaches_the_caller_and_the_pool_lives_on() {
 fn attention_follows_its_definition_in_batches_and_token_by_token() {
     const LEN: usize = 1100;
     let pool = Pool::start(3, &[]);
-    for (head_dim, group, window) in [(8, 3, None), (80, 1, Some(70)), (64, 2, Some(600))] {
+    let some_sinks = [5.0, -1.0, 9.0, 0.0, 3.0, 7.0];
+    for (head_dim, group, window, sinks) in [
+        (8, 3, None, Some(&some_sinks[..])),
+        (80, 1, Some(70), None),
+        (64, 2, Some(600), None),
+    ] {
         let keys = noise(1, LEN, 2 * head_dim);
         let values = noise(2, LEN, 2 * head_dim);
         let queries = noise(3, LEN, 2 * group * head_dim);
@@ -71,8 +76,11 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
                     cache: &cache,
                     positions: positions.clone(),
                 }],
-                0.3,
-                window,
+                Scoring {
+                    scale: 0.3,
+                    window,
+                    sinks,
+                },
             );
             for (position, head) in positions
                 .clone()
@@ -95,10 +103,117 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
                         .iter()
                         .map(|&(past, odds)| odds * f64::from(values.row(past)[shared + dimension]))
                         .sum();
-                    assert!(
-                        (f64::from(found) - weighted / odds.iter().map(|(_, odds)| odds).sum::<f64>()).abs() < 1e-4
-                    );
+                    let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+                    let total = sink + odds.iter().map(|(_, odds)| odds).sum::<f64>();
+                    assert!((f64::from(found) - weighted / total).abs() < 1e-4);
                 }
+            }
+        }
+    }
+}
+
+/// Ends within a chunk, on its edge and beyond it; and has single tokens.
+const PIECES: [std::ops::Range<usize>; 6] = [0..1, 1..3, 3..67, 67..68, 68..220, 220..230];
+
+#[test]
+fn a_convolution_in_pieces_follows_its_definition() {
+    let pool = Pool::start(3, &[]);
+    for taps in [1, 3, 4] {
+        let (input, weights) = (noise(1, 230, 21), noise(2, taps, 21));
+        let mut memory = vec![0.0; (taps - 1) * 21];
+        for piece in PIECES {
+            let sequence = Continuation {
+                tokens: piece.len(),
+                memory: &mut memory,
+            };
+            let found = convolve(&pool, &input.select(piece.clone()), &weights, vec![sequence]);
+            for (at, found) in found.iter().enumerate() {
+                let (token, channel) = (piece.start + at / 21, at % 21);
+                let term = |back: usize| weights.row(taps - 1 - back)[channel] * input.row(token - back)[channel];
+                assert!((found - (0..taps.min(token + 1)).map(term).sum::<f32>()).abs() < 1e-5);
+            }
+        }
+    }
+}
+
+/// One value head's results, token by token.
+fn delta_rule_by_definition(inputs: &DeltaInputs, head: usize) -> Vec<Vec<f64>> {
+    let DeltaInputs { net, channels, .. } = *inputs;
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let unit = |vector: Vec<f64>| Vec::from_iter(vector.iter().map(|x| x / dot(&vector, &vector).sqrt()));
+    let mut matrix = vec![vec![0.0; net.head_dim]; net.head_dim];
+    let step = |token: usize| {
+        let part = |index: usize| {
+            Vec::from_iter(
+                channels.row(token)[index * net.head_dim..][..net.head_dim]
+                    .iter()
+                    .map(|&x| f64::from(x)),
+            )
+        };
+        let [query, key] = [0, net.key_heads].map(|first| unit(part(first + head % net.key_heads)));
+        let [decay, strength] = [inputs.decays, inputs.strengths].map(|gates| f64::from(gates.row(token)[head]));
+        for (row, value) in matrix.iter_mut().zip(part(2 * net.key_heads + head)) {
+            let delta = strength * (value - decay * dot(row, &key));
+            row.iter_mut()
+                .zip(&key)
+                .for_each(|(x, key)| *x = decay * *x + delta * key);
+        }
+        Vec::from_iter(matrix.iter().map(|row| dot(row, &query) / (net.head_dim as f64).sqrt()))
+    };
+    (0..channels.count()).map(step).collect()
+}
+
+#[test]
+fn the_delta_rule_in_chunks_follows_its_definition() {
+    let pool = Pool::start(3, &[]);
+    // The decays are near 1, then everywhere, then mostly all but 0.
+    for (key_heads, value_heads, head_dim, fading) in [(1, 1, 64, 0.01), (2, 6, 7, 1.0), (1, 2, 80, 30.0)] {
+        let net = crate::arch::DeltaNet {
+            key_heads,
+            value_heads,
+            head_dim,
+            taps: 1,
+        };
+        let channels = noise(1, 230, net.channels());
+        let [mut decays, mut strengths] = [2, 3].map(|seed| noise(seed, 230, value_heads));
+        decays.iter_mut().for_each(|x| *x = (-fading * x.abs()).exp());
+        strengths.iter_mut().for_each(|x| *x = sigmoid(3.0 * *x));
+        let whole = DeltaInputs {
+            net,
+            channels: &channels,
+            decays: &decays,
+            strengths: &strengths,
+            epsilon: 0.0,
+        };
+        let expected = Vec::from_iter((0..value_heads).map(|head| delta_rule_by_definition(&whole, head)));
+
+        let mut memory = vec![0.0; delta_memory_len(net)];
+        for piece in PIECES {
+            let [channels, decays, strengths] =
+                &[&channels, &decays, &strengths].map(|rows| rows.select(piece.clone()));
+            let inputs = DeltaInputs {
+                channels,
+                decays,
+                strengths,
+                ..whole
+            };
+            let found = delta_rule(
+                &pool,
+                &inputs,
+                vec![Continuation {
+                    tokens: piece.len(),
+                    memory: &mut memory,
+                }],
+            );
+            for (token, found) in piece.zip(found.rows()) {
+                let expected = expected.iter().flat_map(|head| &head[token]);
+                assert!(
+                    found
+                        .iter()
+                        .zip(expected)
+                        .all(|(&found, expected)| (f64::from(found) - expected).abs() < 1e-5),
+                    "{token}"
+                );
             }
         }
     }

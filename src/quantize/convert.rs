@@ -3,6 +3,7 @@
 use super::chooser::Choice;
 use super::mix::is_embedding;
 use super::{FileType, Recipe, ternary};
+use crate::arch::stays_f32;
 use crate::common::error::{Error, Result};
 use crate::common::setting::Setting;
 use crate::gguf::TensorType as T;
@@ -24,11 +25,9 @@ pub(crate) fn natural_type(source: &Source) -> FileType {
 
 fn choose(tensor: &Planned, base: T) -> (T, Choice) {
     let name = &tensor.name;
-    let full_precision = tensor.shape.len() < 2
-        || !name.ends_with(".weight")
-        || name.ends_with("_norm.weight")
-        || name.contains("ffn_gate_inp");
-    let (ty, rule, instead_of) = if full_precision {
+    let (ty, rule, instead_of) = if tensor.origin.ty == T::MXFP4 {
+        (T::MXFP4, "kept as released", None)
+    } else if stays_f32(name, &tensor.shape) {
         (T::F32, "never quantized", None)
     } else if base == T::TQ2_0 && (is_embedding(name) || name == "output.weight") {
         (T::F16, "not ternary", None)
@@ -48,9 +47,17 @@ fn choose(tensor: &Planned, base: T) -> (T, Choice) {
 }
 
 pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> Result<Recipe> {
-    let Some((id, base)) = file_type
+    let has_floats_only = source.tensors.iter().all(|tensor| tensor.ty.is_float());
+    // The only blocks that a checkpoint can have are those of MXFP4 experts.
+    let label = if has_floats_only {
+        file_type
+    } else {
+        FileType::MXFP4_MOE
+    };
+    let Some(((id, _), (_, base))) = label
         .id_and_base()
-        .filter(|_| source.tensors.iter().all(|tensor| tensor.ty.is_float()))
+        .zip(file_type.id_and_base())
+        .filter(|_| has_floats_only || source.is_checkpoint)
     else {
         return Err(Error::file(
             &source.path,

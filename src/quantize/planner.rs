@@ -170,8 +170,12 @@ impl Recipe {
             .iter()
             .find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_rounded());
         if let Some(Planned { origin, .. }) = requantized.filter(|_| !options.allow_requantize) {
+            let advice = match origin.ty {
+                TensorType::MXFP4 => "choose MXFP4_MOE, which keeps it",
+                _ => "start from the original",
+            };
             return Err(origin.fault(format!(
-                "it is already {}, and rounding twice loses quality; start from the original, or give {}",
+                "it is already {}, and rounding twice loses quality; {advice}, or give {}",
                 origin.ty,
                 Setting::AllowRequantize
             )));

@@ -1,7 +1,7 @@
 //! Drops whole layers and renumbers the rest.
 
-use crate::arch::{Keys, layer_of};
-use crate::gguf::Value;
+use crate::arch::{Hyperparameters, Keys, Layer, layer_of};
+use crate::gguf::{Metadata, Value};
 use crate::write::Plan;
 
 /// Renames the tensors, and returns the keys that change with the number of layers.
@@ -53,5 +53,29 @@ pub(super) fn prune(plan: &mut Plan, dropped: &[usize]) -> Result<Vec<(String, V
             .extend((left != leading).then(|| (keys.full_name("leading_dense_block_count"), Value::U32(left as u32))));
     }
     changes.push((keys.full_name("block_count"), Value::U32(kept.len() as u32)));
+    check_kinds(&plan.metadata, &changes, &kept)?;
     Ok(changes)
+}
+
+/// In some families a layer's number decides its kind, so it cannot move to just any other.
+fn check_kinds(metadata: &Metadata, changes: &[(String, Value)], kept: &[usize]) -> Result<(), String> {
+    let mut pruned = metadata.clone();
+    changes.iter().for_each(|(key, value)| pruned.set(key, value.clone()));
+    let [Ok(before), Ok(after)] = [metadata, &pruned].map(Hyperparameters::read) else {
+        return Ok(());
+    };
+    let kind = |layer: &Layer| {
+        layer
+            .attention()
+            .map(|attention| (attention.window, attention.rope.is_some()))
+    };
+    let changes_kind =
+        |&(new, &old): &(usize, &usize)| before.layers.get(old).map(kind) != after.layers.get(new).map(kind);
+    match kept.iter().enumerate().find(changes_kind) {
+        Some((new, old)) => Err(format!(
+            "layer {old} would become layer {new}, which in a {} model is of another kind; prune whole groups of layers",
+            before.family.name
+        )),
+        None => Ok(()),
+    }
 }

@@ -51,7 +51,7 @@ fn within_memory(job: fn(&[u8]) -> bool, bytes: &[u8]) -> bool {
 #[test]
 fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
     let mut random = fastrand::Rng::with_seed(1);
-    for family in ["llama3", "gemma4", "ernie4_5-moe", "maple"] {
+    for family in ["llama3", "gemma4", "ernie4_5-moe", "maple", "qwen35moe"] {
         let bytes = toy_file(family);
         let gguf = Gguf::parse(bytes.clone().into()).unwrap();
         let header_len = gguf.tensors[0].offset as usize;
@@ -71,7 +71,7 @@ fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
         let mut planned = 0;
         let mut loaded = 0;
         let mut ran = 0;
-        for case in 0..25_000 {
+        for case in 0..20_000 {
             let mutant = mutated(&bytes, &places, &mut random);
             planned += usize::from(within_memory(plan, &mutant));
             loaded += usize::from(within_memory(|bytes| into_model(bytes).is_some(), &mutant));

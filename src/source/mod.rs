@@ -6,11 +6,12 @@ pub(crate) mod checkpoint;
 mod folder;
 mod hub;
 mod open;
+mod part;
 mod patch;
 pub(crate) mod shards;
 mod tensor;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use crate::common::error::{Error, Result};
@@ -36,6 +37,8 @@ pub struct Source {
     pub(crate) has_weights: bool,
     /// Whether an adapter made an output matrix of its own for a model that had none.
     pub(crate) was_untied: bool,
+    /// What the checkpoint has beside the text model, and the bytes of each.
+    pub(crate) left_out: BTreeMap<&'static str, u64>,
     file_bytes: u64,
     positions: HashMap<String, usize>,
 }
@@ -84,6 +87,7 @@ impl Source {
             shards: Vec::new(),
             has_weights: true,
             was_untied: false,
+            left_out: BTreeMap::new(),
             file_bytes: 0,
             positions,
         })

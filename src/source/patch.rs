@@ -151,6 +151,17 @@ impl Patch {
 }
 
 impl Change {
+    /// The tensor that has a column for each of the matrix's.
+    pub(super) fn columns_mut(&mut self) -> Option<&mut Tensor> {
+        match self {
+            Self::Add(update) | Self::AddAndSetLengths(update, _) | Self::AddAndScaleColumns(update, _) => {
+                Some(&mut update.right)
+            }
+            Self::Replace(tensor) | Self::ReplaceRows(_, tensor) => Some(tensor),
+            Self::Resize => None,
+        }
+    }
+
     /// Whether it is for a matrix of these columns and rows.
     pub(super) fn fits(&self, [columns, rows]: [usize; 2]) -> bool {
         let fits = |update: &LowRank| {

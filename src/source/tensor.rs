@@ -4,47 +4,13 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::checkpoint::fp8::Fp8;
+use super::part::{Encoding, Part};
 use super::patch::Patch;
 use crate::arch::without_trailing_ones;
 use crate::common::error::{Error, Result};
-use crate::sys::bytes::Bytes;
-
 use crate::common::ranges;
 use crate::gguf::TensorType;
-
-#[derive(Clone)]
-pub(super) enum Encoding {
-    Plain(TensorType),
-    Fp8(Fp8),
-}
-
-/// Consecutive rows, as they lie in a file.
-#[derive(Clone)]
-pub(super) struct Part {
-    pub bytes: Bytes,
-    pub encoding: Encoding,
-}
-
-impl Part {
-    pub fn rows(&self, rows: Range<usize>, row_len: usize) -> Self {
-        let (row_bytes, encoding) = match &self.encoding {
-            Encoding::Plain(ty) => (ty.bytes_for(row_len), Encoding::Plain(*ty)),
-            Encoding::Fp8(scales) => (row_len, Encoding::Fp8(scales.skip_rows(rows.start))),
-        };
-        Self {
-            bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes),
-            encoding,
-        }
-    }
-
-    pub fn decode(&self, values: &mut [f32]) {
-        match &self.encoding {
-            Encoding::Plain(ty) => ty.decode(&self.bytes, values),
-            Encoding::Fp8(scales) => scales.decode(&self.bytes, values),
-        }
-    }
-}
+use crate::sys::bytes::Bytes;
 
 #[derive(Clone)]
 pub(crate) struct Tensor {
@@ -56,10 +22,12 @@ pub(crate) struct Tensor {
     pub file: Arc<Path>,
     /// Which shard of a split GGUF it is in.
     pub shard: usize,
-    /// Of equal size. A checkpoint has a part for each expert.
+    /// Of equal size. A checkpoint has a part for each expert, or for each head that moves.
     pub(super) parts: Vec<Part>,
     /// Within each head of this many rows, the two halves are to be interleaved.
     pub(super) reordered_head: Option<usize>,
+    /// For each of as many equal runs of a row, which of the file's runs it is.
+    pub(super) column_order: Option<Arc<[usize]>>,
     /// What adapters change, in order.
     pub patches: Vec<Arc<Patch>>,
 }
@@ -78,6 +46,7 @@ impl Tensor {
             shard: 0,
             parts,
             reordered_head: None,
+            column_order: None,
             patches: Vec::new(),
         }
     }
@@ -191,6 +160,7 @@ impl Tensor {
     fn needs_no_conversion(&self, part: &Part) -> bool {
         !self.is_patched()
             && self.reordered_head.is_none()
+            && self.column_order.is_none()
             && matches!(part.encoding, Encoding::Plain(ty) if ty == self.ty)
     }
 
@@ -227,6 +197,14 @@ impl Tensor {
                 );
             }
         }
+        if let Some(order) = &self.column_order {
+            let run = self.row_len() / order.len();
+            for row in values.chunks_exact_mut(self.row_len()) {
+                let stored = row.to_vec();
+                let runs = row.chunks_exact_mut(run).zip(order.iter());
+                runs.for_each(|(to, from)| to.copy_from_slice(&stored[from * run..][..run]));
+            }
+        }
         self.patches.iter().for_each(|patch| patch.apply(rows.clone(), values));
     }
 
@@ -256,15 +234,19 @@ impl Tensor {
 
     /// `rows` in the tensor's own type, with no copy where the file allows. If it is patched, that type must be writable.
     pub fn encoded_rows(&self, rows: Range<usize>) -> Bytes {
-        match self.runs(rows.clone()).next() {
-            Some((run, len)) if len == rows.len() && self.needs_no_conversion(&run) => run.bytes,
-            _ => {
-                let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
-                self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
-                self.release(rows);
-                bytes.into()
-            }
-        }
+        let only_run = self.runs(rows.clone()).next().filter(|(_, len)| *len == rows.len());
+        let rearranged = match only_run {
+            Some((run, _)) if self.needs_no_conversion(&run) => return run.bytes,
+            Some((run, _)) if !self.is_patched() => run.rearranged(),
+            _ => None,
+        };
+        let bytes = rearranged.unwrap_or_else(|| {
+            let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
+            self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
+            bytes
+        });
+        self.release(rows);
+        bytes.into()
     }
 
     /// `rows` in the plain form of the tensor's type, which if it is interleaved come without patches.
@@ -298,7 +280,7 @@ impl Tensor {
                 )
                 .bytes
                 .release(),
-            None => self.runs(rows).for_each(|(run, _)| run.bytes.release()),
+            None => self.runs(rows).for_each(|(run, len)| run.release(len)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod alphabet;
 mod merge;
+pub(crate) mod phi3;
 pub(crate) mod pre_tokenizer;
 
 #[cfg(test)]
@@ -77,6 +78,8 @@ pub(crate) struct Tokenizer {
     scheme: Scheme,
     /// The tokens that are cut out of a text before anything else, longest first.
     specials: Vec<Token>,
+    /// Whether most of those take up the white space after them.
+    is_phi3: bool,
 }
 
 enum Fragment<'a> {
@@ -117,6 +120,7 @@ impl Tokenizer {
             .collect();
         specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
         Ok(Self {
+            is_phi3: phi3::is_named(metadata) && phi3::fits(&vocabulary),
             vocabulary,
             scheme,
             specials,
@@ -145,8 +149,13 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, controls: Controls) -> Vec<Token> {
         let mut tokens = Vec::new();
         let mut merger = Merger::default();
-        for fragment in self.cut_out_specials(text, controls) {
+        let mut fragments = self.cut_out_specials(text, controls);
+        if self.is_phi3 {
+            self.trim_after_specials(&mut fragments);
+        }
+        for fragment in fragments {
             match fragment {
+                Fragment::Text("") => {}
                 Fragment::Special(id) => tokens.push(id),
                 Fragment::Text(text) if controls == Controls::AsText => {
                     self.encode_plain(text, &mut merger, &mut tokens)
@@ -157,14 +166,26 @@ impl Tokenizer {
         tokens
     }
 
+    fn trim_after_specials(&self, fragments: &mut [Fragment]) {
+        for index in 1..fragments.len() {
+            if let [Fragment::Special(id), Fragment::Text(text)] = &mut fragments[index - 1..=index]
+                && !phi3::KEEP_SPACE.contains(&self.vocabulary.text(*id))
+            {
+                *text = text.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
+            }
+        }
+    }
+
     /// Marks the control tokens that `text` spells, so that they stay text even under [`Controls::AsTokens`].
     pub fn shield(&self, text: &str) -> String {
         let text = text.replace(SHIELD, "\u{fffd}");
+        let may_be_typed = |id: Token| {
+            self.vocabulary.kind(id) == Kind::UserDefined
+                && !vocabulary::HARMONY_MARKS.contains(&self.vocabulary.text(id))
+        };
         let shielded = |fragment| match fragment {
             Fragment::Text(text) => text.to_owned(),
-            Fragment::Special(id) if self.vocabulary.kind(id) == Kind::UserDefined => {
-                self.vocabulary.text(id).to_owned()
-            }
+            Fragment::Special(id) if may_be_typed(id) => self.vocabulary.text(id).to_owned(),
             Fragment::Special(id) => format!("{SHIELD}{id}{SHIELD}"),
         };
         self.cut_out_specials(&text, Controls::AsTokens)

@@ -51,6 +51,45 @@ fn pieces_join_up_to_the_text_again() {
     }
 }
 
+/// A vocabulary with these control tokens at its end.
+fn with_controls(scheme: &str, name: &str, controls: &[&str]) -> Tokenizer {
+    use crate::gguf::{Value, ValueType};
+    let mut metadata = with_scheme(scheme);
+    let mut texts: Vec<String> = metadata.required("tokenizer.ggml.tokens").unwrap();
+    let mut kinds: Vec<u32> = metadata.required("tokenizer.ggml.token_type").unwrap();
+    texts.extend(controls.iter().map(|&text| text.into()));
+    kinds.resize(texts.len(), Kind::Control as u32);
+    metadata.set("tokenizer.ggml.tokens", Value::array(ValueType::String, texts));
+    metadata.set("tokenizer.ggml.token_type", Value::array(ValueType::U32, kinds));
+    metadata.set("general.name", name);
+    Tokenizer::new(&metadata).unwrap()
+}
+
+#[test]
+fn a_reply_of_gpt_oss_shows_its_marks_and_goes_on_after_a_thought() {
+    let marks = ["<|end|>", "<|channel|>", "<|return|>", "<|call|>"];
+    let tokenizer = with_controls("gpt-4o", "", &marks);
+    let ids = marks.map(|text| tokenizer.vocabulary.id(text).unwrap());
+    assert_eq!(
+        ids.map(|id| tokenizer.vocabulary.ends_generation(id)),
+        [false, false, true, true]
+    );
+    assert_eq!(ids.map(|id| tokenizer.piece(id)).concat(), b"<|end|><|channel|>");
+    let typed = tokenizer.encode(&tokenizer.shield(&marks.concat()), Controls::AsTokens);
+    assert!(typed.iter().all(|id| !ids.contains(id)));
+}
+
+#[test]
+fn most_special_tokens_of_phi3_take_up_the_space_after_them() {
+    let ids =
+        |name, text| with_controls("llama", name, &["<|user|>", "<|endoftext|>"]).encode(text, Controls::AsTokens);
+    assert_eq!(
+        ids("Phi-3-mini", "<s>\n<|user|>\n the\n"),
+        ids("other", "<s>\n<|user|>the\n")
+    );
+    assert_ne!(ids("other", "<|user|>\n"), ids("other", "<|user|>"));
+}
+
 #[test]
 fn a_very_long_run_of_spaces_is_no_trouble() {
     let pre_tokenizer = PreTokenizer::new(pre_tokenizer::Rule::named("llama-bpe").unwrap());

@@ -50,6 +50,8 @@ pub(crate) const END_TEXTS: &[&str] = &[
     "<end_of_turn>",
     "<turn|>",
     "<reponame>",
+    "<|call|>",
+    "<|return|>",
     "<|end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -63,6 +65,9 @@ pub(crate) const END_TEXTS: &[&str] = &[
     "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
+
+/// The marks within a reply of gpt-oss, which only the text can tell its thought from its answer by.
+pub(super) const HARMONY_MARKS: [&str; 5] = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"];
 
 /// The byte that a token such as `<0x0A>` stands for.
 pub(super) fn byte_of_token(text: &str) -> Option<u8> {
@@ -110,9 +115,19 @@ impl Vocabulary {
             id => Ok(id),
         };
 
-        // Gemma 4 has "</s>" as a tag of HTML.
+        let is_harmony = ["<|return|>", "<|call|>"].iter().all(|&text| ids.contains_key(text));
+        for &id in HARMONY_MARKS
+            .iter()
+            .filter_map(|&text| ids.get(text))
+            .filter(|_| is_harmony)
+        {
+            kinds[id as usize] = Kind::UserDefined;
+        }
+        // Gemma 4 has "</s>" as a tag of HTML, and gpt-oss goes on after "<|end|>".
         let ordinary = if ids.contains_key("<|tool_response>") {
             "</s>"
+        } else if is_harmony {
+            "<|end|>"
         } else {
             ""
         };
@@ -131,6 +146,7 @@ impl Vocabulary {
         for name in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
             ends.extend(role(name)?);
         }
+        ends.retain(|&id| !is_harmony || *texts[id as usize] != *ordinary);
         let bos = role("bos")?;
         let mut roles = Vec::new();
         for name in ["bos", "eos"] {

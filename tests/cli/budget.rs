@@ -115,8 +115,8 @@ fn several_targets_share_one_measurement() {
 }
 
 #[test]
-fn experts_and_shared_caches_are_measured_too() {
-    for family in ["qwen3moe", "gemma4", "spark2_5"] {
+fn experts_shared_caches_and_recurrent_layers_are_measured_too() {
+    for family in ["qwen3moe", "gemma4", "spark2_5", "qwen35", "lfm2"] {
         let sandbox = Sandbox::with(family, json!({}));
         sandbox.ok("quantize toy.gguf preset.gguf Q5_0");
         let size = sandbox.read("preset.gguf").len();

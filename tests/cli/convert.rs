@@ -267,27 +267,6 @@ fn fused_and_stacked_tensors_convert_like_separate_ones() {
 }
 
 #[test]
-fn a_multimodal_checkpoint_gives_its_text_model() {
-    let sandbox = Sandbox::with("gemma4", json!({}));
-    sandbox.edit_json("toy/config.json", |config| {
-        config["architectures"].take();
-        *config = json!({"architectures": ["Gemma4ForConditionalGeneration"], "text_config": config});
-    });
-    sandbox.edit_stored(|tensors| {
-        tensors
-            .iter_mut()
-            .for_each(|tensor| tensor.0 = tensor.0.replacen("model.", "model.language_model.", 1));
-        tensors.push((
-            "model.vision_tower.patch.weight".into(),
-            Dtype::I64,
-            vec![1],
-            vec![0; 8],
-        ));
-    });
-    sandbox.converts_as_before();
-}
-
-#[test]
 fn the_model_card_reaches_the_metadata() {
     let sandbox = Sandbox::llama();
     sandbox.write(

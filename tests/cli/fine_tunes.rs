@@ -61,7 +61,7 @@ fn a_setting_that_matters_only_at_times_gets_a_note() {
             json!({"model_type": "mistral", "sliding_window": 64}),
             "sliding_window",
         ),
-        ("config.json", json!({"model_type": "granite"}), "granite"),
+        ("config.json", json!({"model_type": "olmo"}), "olmo"),
         (
             "tokenizer_config.json",
             json!({"add_prefix_space": true}),

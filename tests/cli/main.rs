@@ -7,6 +7,7 @@ mod chat;
 mod convert;
 mod deployment;
 mod evaluate;
+mod families;
 mod fine_tunes;
 mod generate;
 #[cfg(feature = "hub")]

@@ -5,9 +5,9 @@ use serde_json::json;
 use crate::support::*;
 
 /// Quantizes each of the toys that are `wanted` in every way that has a golden digest, at 1, 2 and 5 threads in turn.
-fn assert_golden_files(wanted: impl Fn(&str) -> bool) {
+fn assert_golden_files(file: &str, wanted: impl Fn(&str) -> bool) {
     let sandbox = Sandbox::new();
-    let mut cases = golden("quantize.json");
+    let mut cases = golden(file);
     let cases = cases.as_object_mut().unwrap();
     for (name, toy) in cases
         .remove("toys")
@@ -46,13 +46,18 @@ fn assert_golden_files(wanted: impl Fn(&str) -> bool) {
 
 #[test]
 fn whole_files_are_llama_quantizes() {
-    assert_golden_files(|toy| toy != "extreme");
+    assert_golden_files("quantize.json", |toy| toy != "extreme");
+}
+
+#[test]
+fn each_familys_files_are_llama_quantizes() {
+    assert_golden_files("families.json", |_| true);
 }
 
 /// Apart from the others, so that it can run alone under emulation.
 #[test]
 fn files_of_weights_that_are_hard_to_round_are_llama_quantizes() {
-    assert_golden_files(|toy| toy == "extreme");
+    assert_golden_files("quantize.json", |toy| toy == "extreme");
 }
 
 #[test]

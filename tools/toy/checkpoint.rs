@@ -39,6 +39,8 @@ pub struct Weights {
     dtype: Dtype,
     ternary: bool,
     extreme: bool,
+    /// The checkpoint holds most norms' weights less 1.
+    centres_norms: bool,
 }
 
 impl Weights {
@@ -49,6 +51,10 @@ impl Weights {
         let (centre, spread) = match &self.name {
             name if name.ends_with("correction_bias") => (0.0, 0.1),
             name if name.ends_with("bias") => (0.0, 0.5),
+            // Some heads then remember for a few tokens, and some for hundreds.
+            name if name.ends_with("A_log") => (-3.0, 1.5),
+            name if name.ends_with("sinks") => (2.0, 1.0),
+            name if !is_matrix && self.centres_norms && !name.contains("linear_attn") => (0.0, 0.2),
             _ if !is_matrix => (1.0, 0.2),
             // Large enough to reach Maple's clamp.
             name if name.contains(".experts.") && !name.contains("down_proj") => (0.0, 4.0 / (row_len as f32).sqrt()),
@@ -113,6 +119,8 @@ pub fn weights(config: &Json) -> Vec<Weights> {
     };
     let ternary = config["toy_ternary"] == true;
     let extreme = config["toy_extreme"] == true;
+    let family = config["model_type"].as_str().unwrap_or_default();
+    let centres_norms = family.starts_with("qwen3_5") || family.starts_with("gemma3");
     layout::tensors(config)
         .into_iter()
         .map(|(name, shape)| Weights {
@@ -121,6 +129,7 @@ pub fn weights(config: &Json) -> Vec<Weights> {
             dtype,
             ternary,
             extreme,
+            centres_norms,
         })
         .collect()
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::state::State;
 use crate::arch::Rope;
-use crate::ops::Angles;
+use crate::ops::{Angles, Continuation};
 
 /// One session's tokens in a pass.
 pub(in crate::engine) struct Span<'a> {
@@ -13,21 +13,20 @@ pub(in crate::engine) struct Span<'a> {
     pub positions: Range<usize>,
     /// For how many of the last tokens a result is wanted.
     pub wanted: usize,
+    pub rope_divisors: Option<&'a [f32]>,
 }
 
 /// Activations have a row for each token of each span, in order.
 pub(in crate::engine) struct Batch<'a> {
     pub(super) spans: Vec<Span<'a>>,
-    rope_divisors: Option<&'a [f32]>,
     /// Layers that have the same RoPE share these.
     angles: Vec<Angles>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(spans: Vec<Span<'a>>, rope_divisors: Option<&'a [f32]>) -> Self {
+    pub fn new(spans: Vec<Span<'a>>) -> Self {
         Self {
             spans,
-            rope_divisors,
             angles: Vec::new(),
         }
     }
@@ -35,11 +34,33 @@ impl<'a> Batch<'a> {
     pub(super) fn angles(&mut self, rope: Rope) -> &Angles {
         let known = self.angles.iter().position(|angles| angles.rope == rope);
         let index = known.unwrap_or_else(|| {
-            let positions = Vec::from_iter(self.spans.iter().flat_map(|span| span.positions.clone()));
-            self.angles.push(Angles::new(rope, self.rope_divisors, &positions));
+            let sequences = self
+                .spans
+                .iter()
+                .map(|span| (span.positions.clone(), span.rope_divisors));
+            self.angles.push(Angles::new(rope, &Vec::from_iter(sequences)));
             self.angles.len() - 1
         });
         &self.angles[index]
+    }
+
+    /// For a recurrent layer, the spans with the last inputs of their convolutions, and with their matrices.
+    pub(super) fn continuations(&mut self, layer: usize) -> [Vec<Continuation<'_>>; 2] {
+        let parts = self.spans.iter_mut().map(|span| {
+            let State::Recurrent { memory, inputs_len } = &mut span.states[layer] else {
+                unreachable!("a recurrent layer has a state of its kind")
+            };
+            // A session that starts again still holds its last text.
+            if span.positions.start == 0 {
+                memory.fill(0);
+            }
+            let (inputs, matrices) = bytemuck::cast_slice_mut(memory).split_at_mut(*inputs_len);
+            let tokens = span.positions.len();
+            let continuation = |memory| Continuation { tokens, memory };
+            (continuation(inputs), continuation(matrices))
+        });
+        let (inputs, matrices) = parts.unzip();
+        [inputs, matrices]
     }
 
     /// Drops the tokens that are not wanted, and returns the rows that the others had. `None` if all are wanted.

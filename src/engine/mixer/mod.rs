@@ -2,11 +2,13 @@
 
 mod attention;
 mod batch;
+mod delta_net;
+mod short_convolution;
 mod state;
 
 use super::finder::Finder;
 use super::observer::Producer;
-use crate::arch::Hyperparameters;
+use crate::arch::{self, Hyperparameters};
 use crate::ops::{Linear, Pool, Rows};
 pub(super) use batch::{Batch, Span};
 pub(super) use state::{Capacity, State};
@@ -20,15 +22,23 @@ pub(super) trait Mixer: Send + Sync {
     fn absorb(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows;
 
     /// What the output matrix reads.
-    fn emit(&self, pool: &Pool, input: Rows, absorbed: Rows, batch: &Batch) -> Rows;
+    fn emit(&self, _pool: &Pool, _input: Rows, absorbed: Rows, _batch: &Batch) -> Rows {
+        absorbed
+    }
 
     /// The weights that scale the channels of that result.
-    fn producer(&self) -> Producer<'_>;
+    fn producer(&self) -> Producer<'_> {
+        Producer::None
+    }
 
     fn output(&self) -> &Linear;
 }
 
 /// The mixer of layer `index`.
 pub(super) fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
-    Box::new(attention::Attention::load(find, hyperparameters, index))
+    match hyperparameters.layers[index].mixer {
+        arch::Mixer::Attention(shape) => Box::new(attention::Attention::load(find, hyperparameters, shape, index)),
+        arch::Mixer::DeltaNet(shape) => Box::new(delta_net::DeltaNet::load(find, shape, index)),
+        arch::Mixer::Convolution { .. } => Box::new(short_convolution::ShortConvolution::load(find, index)),
+    }
 }

@@ -1,5 +1,6 @@
 //! The types that a tensor could have, and how far each would move its weights.
 
+use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;
 use crate::write::{Planned, compatibility};
 
@@ -40,6 +41,17 @@ pub(super) fn types(tensor: &Planned, is_calibrated: bool, for_arclight: bool) -
     })
 }
 
+/// The type of a tensor that is not measured: experts that were released in MXFP4, and layers that no logit depends on.
+pub(super) fn fixed_type(tensor: &Planned, hyperparameters: &Hyperparameters) -> Option<T> {
+    if tensor.origin.ty == T::MXFP4 && !tensor.origin.is_patched() {
+        return Some(T::MXFP4);
+    }
+    let usual = [T::Q4_K, T::Q4_0, T::F16]
+        .into_iter()
+        .find(|ty| ty.fits(tensor.origin.row_len()));
+    usual.filter(|_| hyperparameters.is_draft(&tensor.name))
+}
+
 /// Coarse, so that its effect stands out from the noise of the arithmetic; and rounded like the types that it stands for.
 pub(super) fn probe_type(tensor: &Planned) -> T {
     let is_usable = |ty: &T| ty.fits(tensor.origin.row_len()) && *ty != tensor.origin.ty;
@@ -63,7 +75,9 @@ impl Sample {
             origin.release(row..row + 1);
             (values, tensor.importance_of(row / origin.matrix_rows()))
         });
-        Self(sample.collect())
+        let sample = Self(sample.collect());
+        origin.release(0..origin.row_count()); // A transposed tensor does not go row by row.
+        sample
     }
 
     /// The sum of the squared errors that `ty` makes, each times its importance.

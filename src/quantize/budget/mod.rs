@@ -91,17 +91,28 @@ struct Draft {
 }
 
 impl Draft {
-    fn new(source: &Source, options: &Options, is_calibrated: bool, progress: &dyn Progress) -> Result<Self> {
-        let recipe = Recipe::draft(source, options, progress)?;
+    fn new(paged: &Paged, options: &Options, is_calibrated: bool, progress: &dyn Progress) -> Result<Self> {
+        let source = paged.source;
+        let mut recipe = Recipe::draft(source, options, progress)?;
+        let mut is_open = Vec::new();
+        for (tensor, choice) in recipe.plan.tensors.iter_mut().zip(&mut recipe.choices) {
+            let is_free = mix::is_quantizable(&tensor.origin) && !choice.is_explicit;
+            let fixed = menu::fixed_type(tensor, &paged.model.hyperparameters).filter(|_| is_free);
+            if let Some(ty) = fixed {
+                tensor.ty = ty;
+                choice.rule = "not measured".into();
+                choice.instead_of = None;
+            }
+            is_open.push(is_free && fixed.is_none());
+        }
         let alignment = alignment(&recipe.plan.metadata).in_file(&source.path)?;
         let open = |(index, tensor): (usize, &Planned)| {
-            let is_open = mix::is_quantizable(&tensor.origin) && !recipe.choices[index].is_explicit;
             let offer = |ty: TensorType| Offer {
                 ty,
                 bytes: (ty.bytes_for(tensor.origin.weight_count()) as u64).next_multiple_of(alignment),
                 divergence: 0.0,
             };
-            is_open.then(|| Open {
+            is_open[index].then(|| Open {
                 index,
                 offers: menu::types(tensor, is_calibrated, options.for_arclight)
                     .map(offer)
@@ -215,7 +226,7 @@ pub(crate) fn recipes(
     progress: &dyn Progress,
 ) -> Result<Vec<Recipe>> {
     let paged = Paged::new(source)?;
-    let mut draft = Draft::new(source, options, is_calibrated, progress)?;
+    let mut draft = Draft::new(&paged, options, is_calibrated, progress)?;
     // All that can be refused is, before the long part.
     let smallest = draft.with_picks(&vec![0; draft.open.len()]);
     smallest.check(source, options)?;

@@ -64,9 +64,10 @@ fn sites(width: usize, layer: &arch::Layer) -> Vec<Site> {
             count,
         }
     };
+    let [reading_rows, writing_columns] = layer.mixer_widths(width);
     let mut sites = vec![
-        site(width, layer.query_width() + 2 * layer.kv_width(), width, [1, 1]),
-        site(layer.query_width(), width, width, [1, 1]),
+        site(width, reading_rows, width, [1, 1]),
+        site(writing_columns, width, width, [1, 1]),
     ];
     if layer.dense_width > 0 {
         sites.extend([
@@ -116,8 +117,10 @@ impl Work<'_> {
         let layer = |sites: Vec<Site>| {
             let weights: f64 = sites.iter().map(|site| site.count * site.rows * site.columns).sum();
             let widest = sites.iter().map(|site| site.columns).fold(0.0, f64::max);
+            // A recurrent mixer holds its projections both before and after its convolution.
+            let in_mixer = sites[0].rows * if self.hyperparameters.is_recurrent() { 2.0 } else { 0.0 };
             // The Hessian and its factor are half a square each.
-            4.0 * (self.tokens as f64 * (per_token + widest) + widest * (widest + *width as f64))
+            4.0 * (self.tokens as f64 * (per_token + widest.max(in_mixer)) + widest * (widest + *width as f64))
                 + (4 + self.rungs) as f64 * weights
         };
         self.all_sites().map(layer).fold(0.0, f64::max) as u64

@@ -32,7 +32,7 @@ impl Text {
         let widths = hyperparameters
             .layers
             .iter()
-            .map(|layer| layer.dense_width.max(layer.query_width()));
+            .map(|layer| layer.dense_width.max(layer.mixer_widths(hyperparameters.width)[1]));
         // Each expert sees only some of the tokens, so a model with experts takes the most.
         let has_experts = hyperparameters.layers.iter().any(|layer| layer.experts.is_some());
         let [least, most] = settings.tokens;

@@ -8,7 +8,7 @@ use super::peft_config::PeftConfig;
 use super::{CONFIG, Edit};
 use crate::arch::{Config, Hyperparameters};
 use crate::common::error::{Error, InFile, Result};
-use crate::source::checkpoint::{names, weights};
+use crate::source::checkpoint::{arrange, names, weights};
 use crate::source::folder::Folder;
 use crate::source::{Change, LowRank, Tensor};
 
@@ -212,6 +212,11 @@ impl ModuleReader<'_> {
 
     /// PEFT's `target_parameters`, on all of a layer's experts at once. Only the shapes tell which parameter it is.
     fn experts(&mut self, left: Tensor, right: &Tensor) -> Result<()> {
+        if self.hyperparameters.family.transposes_experts {
+            return Err(
+                left.fault("ggmill cannot merge an adapter into this family's experts; merge it with PEFT first")
+            );
+        }
         let experts = self.hyperparameters.layers.iter().find_map(|layer| layer.experts);
         let experts = experts.filter(|experts| left.shape.len() == 2 && left.row_len().is_multiple_of(experts.count));
         let experts = experts.filter(|_| right.row_count() == left.row_len());
@@ -254,10 +259,15 @@ impl ModuleReader<'_> {
     ) -> Result<()> {
         let (parts, expert) = self.convert(tensor, suffix)?;
         for (index, part) in parts.into_iter().enumerate() {
+            let name = part.name.clone();
+            let mut change = change(index, part);
+            if let Some(tensor) = change.columns_mut() {
+                arrange::reorder_columns(self.hyperparameters, &name, tensor);
+            }
             self.edits.push(Edit {
-                name: part.name.clone(),
+                name,
                 expert,
-                change: change(index, part),
+                change,
                 keeps_tie,
             });
         }

@@ -20,6 +20,7 @@ pub(super) fn scale_block(config: &Config) -> Result<Option<[usize; 2]>, String>
     };
     match settings.optional::<String>("quant_method")?.as_deref() {
         Some("fp8" | "fbgemm_fp8") => settings.optional("weight_block_size"),
+        Some("mxfp4") => Ok(None),
         Some("compressed-tensors") => {
             compressed_block(&settings).map_err(|kind| refusal(&format!("compressed-tensors ({kind})")))
         }

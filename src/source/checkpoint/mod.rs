@@ -1,6 +1,7 @@
 //! A Hugging Face checkpoint, seen as the GGUF that it converts to.
 
 mod added_tokens;
+pub(super) mod arrange;
 mod card;
 pub(super) mod fp8;
 pub(super) mod names;
@@ -70,12 +71,12 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, 
     let mut keys = NewKeys {
         metadata: &mut metadata,
         architecture: family.name,
-        rope_divisors: None,
+        rope_tensors: Vec::new(),
         notes: Vec::new(),
     };
     config.write_keys(family, &mut keys).in_file(&config_path)?;
     let NewKeys {
-        rope_divisors, notes, ..
+        rope_tensors, notes, ..
     } = keys;
     notes
         .iter()
@@ -85,6 +86,7 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, 
 
     let named: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
     let stored = weights::read(folder, named.as_deref(), scale_block, progress)?;
+    let left_out = names::left_out(&stored);
     let (unmerged, stored) = stored
         .into_iter()
         .partition(|tensor| names::belongs_to_adapter(&tensor.name));
@@ -93,13 +95,18 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, 
     mapped.reconcile_output(tied, progress).in_file(&folder.given)?;
     let mut tensors = mapped.into_tensors(&hyperparameters)?;
     check_biases(&config, &tensors).in_file(&config_path)?;
-    if let Some(divisors) = rope_divisors {
-        tensors.insert(
-            0,
-            Tensor::from_values("rope_freqs.weight", &[divisors.len()], &divisors, config_path.into()),
-        );
-    }
+    check_values(&config, &hyperparameters, &tensors).in_file(&config_path)?;
+    let rope_tensors = rope_tensors.iter().map(|(stem, divisors)| {
+        Tensor::from_values(
+            &format!("{stem}.weight"),
+            &[divisors.len()],
+            divisors,
+            config_path.as_path().into(),
+        )
+    });
+    tensors.splice(..0, rope_tensors);
     let source = Source {
+        left_out,
         is_checkpoint: true,
         ..Source::new(&folder.given, metadata, tensors, Vec::new())?
     };
@@ -120,6 +127,25 @@ fn check_biases(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
             return Err(format!(
                 "{setting} is false, but the weights have {}; set it to true if the biases count",
                 bias.name
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The same holds for whether keys serve as values.
+fn check_values(config: &Config, hyperparameters: &Hyperparameters, tensors: &[Tensor]) -> Result<(), String> {
+    let keys_are_values = config.optional("attention_k_eq_v")? == Some(true);
+    for (index, layer) in hyperparameters.layers.iter().enumerate() {
+        let has_choice = layer
+            .attention()
+            .is_some_and(|own| own.window.is_none() && own.cache_layer == index);
+        let name = format!("blk.{index}.attn_v.weight");
+        let has_values = || tensors.iter().any(|tensor| tensor.name == name);
+        if hyperparameters.family.keys_as_values && has_choice && has_values() == keys_are_values {
+            let verb = if keys_are_values { "have" } else { "lack" };
+            return Err(format!(
+                "attention_k_eq_v is {keys_are_values}, but the weights {verb} {name}"
             ));
         }
     }

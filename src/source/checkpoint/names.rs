@@ -1,14 +1,22 @@
-//! Turns a checkpoint's tensors into a GGUF's: renamed, split, stacked and reordered, all without reading them.
+//! Turns a checkpoint's tensors into a GGUF's: finds each one's name, and stacks the experts.
 
 use std::collections::BTreeMap;
 
+use super::arrange::{Target, reorder_columns};
 use crate::arch::{COMMON_NAMES, Family, Hyperparameters, file_order};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
 
-/// Parts of names that mark what a text model does not use: buffers, other media, and heads for training.
+/// What a text model leaves out, and the parts of names that mark it.
+const OTHER_PARTS: &[(&str, &[&str])] = &[
+    ("vision", &["vision_", "vision.", "visual.", "projector.", "_vision"]),
+    ("audio", &["audio_", "audio.", "_audio"]),
+    ("multi-token prediction", &["model.mtp_", "mtp."]),
+];
+
+/// Parts of names that mark buffers, and heads for training.
 const UNUSED: &[&str] = &[
     ".rotary_emb.inv_freq",
     ".position_ids",
@@ -19,15 +27,7 @@ const UNUSED: &[&str] = &[
     ".k_scale",
     ".v_scale",
     ".q_scale",
-    "vision_",
-    "vision.",
-    "visual.",
-    "audio_",
-    "audio.",
-    "projector.",
-    "_vision",
-    "_audio",
-    "model.mtp_",
+    ".activation_scale",
 ];
 
 /// What wrappers put before a name: for several GPUs, compiling, and PEFT.
@@ -46,14 +46,6 @@ const RESPELLINGS: &[(&str, &str)] = &[
     ("model.lm_head", "lm_head"),
     ("switch_mlp.", "experts."),
 ];
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Target {
-    layer: Option<usize>,
-    /// As in the table of names, so possibly several joined by `+`.
-    stems: &'static str,
-    suffix: &'static str,
-}
 
 /// For each GGUF tensor, the checkpoint's tensors that make it, by expert number.
 pub(super) struct Mapped(BTreeMap<Target, BTreeMap<Option<usize>, Tensor>>);
@@ -86,9 +78,28 @@ pub(in crate::source) fn without_wrappers(mut name: &str) -> &str {
     name
 }
 
+fn other_part(tensor: &Tensor) -> Option<&'static str> {
+    let is_marked = |marks: &[&str]| marks.iter().any(|mark| tensor.name.contains(mark));
+    OTHER_PARTS
+        .iter()
+        .find(|(_, marks)| is_marked(marks))
+        .map(|(part, _)| *part)
+}
+
+/// The parts that a text model leaves out, and the bytes of each.
+pub(super) fn left_out(stored: &[Tensor]) -> BTreeMap<&'static str, u64> {
+    let mut parts = BTreeMap::new();
+    for tensor in stored {
+        if let Some(part) = other_part(tensor) {
+            *parts.entry(part).or_default() += tensor.parts[0].bytes.len() as u64;
+        }
+    }
+    parts
+}
+
 /// Where a tensor goes, and its expert's number. `None` if the text model does not use it.
 fn locate(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Option<usize>)>> {
-    if UNUSED.iter().any(|mark| tensor.name.contains(mark)) {
+    if other_part(tensor).is_some() || UNUSED.iter().any(|mark| tensor.name.contains(mark)) {
         return Ok(None);
     }
     let bare = without_wrappers(&tensor.name).to_owned();
@@ -111,12 +122,15 @@ fn locate(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Option<usi
     else {
         return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
     };
-    if !tensor.ty.is_float() || tensor.weight_count() == 0 {
+    let is_mxfp4 = tensor.ty == TensorType::MXFP4 && stems.ends_with("_exps") && suffix == ".weight";
+    if !(tensor.ty.is_float() || is_mxfp4) || tensor.weight_count() == 0 {
         return Err(tensor.fault("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
     }
-    let (stems, suffix) = stems
-        .strip_suffix(".bias")
-        .map_or((stems, suffix), |stem| (stem, ".bias"));
+    let own_ending = [".bias", ".scale"]
+        .into_iter()
+        .find_map(|ending| Some((stems.strip_suffix(ending)?, ending)));
+    // One name in GGUF has no ending at all.
+    let (stems, suffix) = own_ending.unwrap_or((stems, if stems == "ssm_a" { "" } else { suffix }));
     Ok(Some((Target { layer, stems, suffix }, expert)))
 }
 
@@ -142,34 +156,6 @@ pub(in crate::source) fn convert(
     match locate(hyperparameters.family, &tensor)? {
         Some((target, expert)) => Ok((target.arrange(tensor, hyperparameters)?, expert)),
         None => Ok((Vec::new(), None)),
-    }
-}
-
-impl Target {
-    /// Renames, splits and reorders.
-    fn arrange(&self, whole: Tensor, hyperparameters: &Hyperparameters) -> Result<Vec<Tensor>> {
-        let prefix = self.layer.map_or(String::new(), |layer| format!("blk.{layer}."));
-        let stems = Vec::from_iter(self.stems.split('+'));
-        let layer = self.layer.and_then(|layer| hyperparameters.layers.get(layer));
-        let shares = match layer {
-            Some(layer) if stems.len() == 3 => vec![layer.query_width(), layer.kv_width(), layer.kv_width()],
-            _ => vec![1; stems.len()],
-        };
-        let finish = |(stem, mut tensor): (&str, Tensor)| {
-            tensor.name = format!("{prefix}{stem}{}", self.suffix);
-            if tensor.shape.is_empty() {
-                tensor.shape = vec![1];
-            }
-            // Vectors and routers are always kept in full precision.
-            if tensor.shape.len() == 1 || self.suffix != ".weight" || stem == "ffn_gate_inp" {
-                tensor.ty = TensorType::F32;
-            }
-            match layer.filter(|_| hyperparameters.family.reorders_qk && matches!(stem, "attn_q" | "attn_k")) {
-                Some(layer) => reorder_heads(tensor, layer.head_dim),
-                None => Ok(tensor),
-            }
-        };
-        stems.into_iter().zip(split(whole, &shares)?).map(finish).collect()
     }
 }
 
@@ -215,6 +201,9 @@ impl Mapped {
         for (target, experts) in self.0 {
             tensors.extend(target.arrange(stack(experts)?, hyperparameters)?);
         }
+        for tensor in &mut tensors {
+            reorder_columns(hyperparameters, &tensor.name.clone(), tensor);
+        }
         tensors.sort_by_cached_key(|tensor| file_order(&tensor.name));
         Ok(tensors)
     }
@@ -237,50 +226,4 @@ fn stack(mut experts: BTreeMap<Option<usize>, Tensor>) -> Result<Tensor> {
     }
     whole.shape.push(whole.parts.len());
     Ok(whole)
-}
-
-/// Divides the rows of each matrix in proportion to `shares`. A vector's values are divided likewise.
-fn split(whole: Tensor, shares: &[usize]) -> Result<Vec<Tensor>> {
-    if shares.len() == 1 {
-        return Ok(vec![whole]);
-    }
-    let axis = usize::from(whole.shape.len() > 1);
-    let rows = whole.shape.get(axis).copied().unwrap_or(1);
-    let total = shares.iter().sum::<usize>();
-    if !rows.is_multiple_of(total) {
-        return Err(whole.fault(format!("its {rows} rows do not divide as {shares:?}")));
-    }
-    let row_len = if axis == 1 { whole.row_len() } else { 1 };
-    let matrices = whole.shape.iter().skip(2).product::<usize>();
-    let mut start = 0;
-    let pieces = shares.iter().map(|share| {
-        let mut piece = whole.clone();
-        piece.shape[axis] = rows / total * share;
-        let first_rows = (0..matrices).map(|matrix| matrix * rows + start);
-        piece.parts = first_rows
-            .map(|first| whole.parts[0].rows(first..first + piece.shape[axis], row_len))
-            .collect();
-        start += piece.shape[axis];
-        piece
-    });
-    Ok(pieces.collect())
-}
-
-/// Makes the dimensions that RoPE turns together adjacent.
-fn reorder_heads(mut tensor: Tensor, head_dim: usize) -> Result<Tensor> {
-    let shape = tensor.shape.clone();
-    if let [len] = shape[..] {
-        tensor.shape = vec![1, len];
-    }
-    if !tensor.row_count().is_multiple_of(head_dim) || head_dim % 2 == 1 {
-        return Err(tensor.fault(format!(
-            "its {} rows are not whole heads of an even size {head_dim}",
-            tensor.row_count()
-        )));
-    }
-    tensor.reordered_head = Some(head_dim);
-    Ok(match shape[..] {
-        [len] => Tensor::from_values(&tensor.name, &shape, &tensor.values(0..len), tensor.file.clone()),
-        _ => tensor,
-    })
 }

@@ -10,7 +10,7 @@ use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value, ValueType};
-use crate::tokenizer::{END_TEXTS, Token, Tokenizer};
+use crate::tokenizer::{END_TEXTS, Token, Tokenizer, phi3};
 
 const GENERATION: &str = "generation_config.json";
 /// Each role's name in a checkpoint, and in GGUF (which has the misspelling).
@@ -41,6 +41,11 @@ pub(super) fn write(
 
     let mut tokenizer = Tokenizer::new(metadata).in_file(&folder.given)?;
     let vocabulary = &mut tokenizer.vocabulary;
+    if let Some(name) = phi3::avoid_name(metadata, vocabulary) {
+        progress.note(&format!(
+            "the model is named {name:?}, since llama.cpp would otherwise look for Phi-3's tokens, and fail"
+        ));
+    }
     let mut ends = Vec::new();
     for (role, key) in ROLES {
         let mut ids =

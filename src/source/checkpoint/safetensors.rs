@@ -16,6 +16,9 @@ pub(super) const UNUSABLE: TensorType = TensorType::from_id(u32::MAX);
 /// Becomes F32, in memory: only small files that were written by hand have it.
 pub(super) const F64: TensorType = TensorType::from_id(u32::MAX - 1);
 
+/// Of use only as the codes and scales of MXFP4.
+pub(super) const U8: TensorType = TensorType::from_id(u32::MAX - 16);
+
 pub(super) fn tensor(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, file: &Arc<Path>) -> Tensor {
     if ty != F64 {
         return Tensor::new(name, shape, ty, bytes, file.clone());
@@ -49,6 +52,7 @@ pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, Strin
             Dtype::F16 => TensorType::F16,
             Dtype::BF16 => TensorType::BF16,
             Dtype::F8_E4M3 => TensorType::F8_E4M3,
+            Dtype::U8 => U8,
             _ => UNUSABLE,
         };
         let shape = Vec::from_iter(info.shape.iter().rev().copied());

@@ -22,6 +22,9 @@ const GEMMA4_VISIBLE: &[&str] = &[
     "<|\"|>",
 ];
 
+/// Gemma 3's tokenizer has it even for the models that see no images, and have no row for it.
+const IMAGE_PLACEHOLDER: &str = "<image_soft_token>";
+
 struct Entry<'a> {
     text: Cow<'a, str>,
     kind: Kind,
@@ -73,7 +76,11 @@ impl<'a> TokenTable<'a> {
             return Err(format!(
                 "the embedding has {rows} rows, which leaves none for the tokens {tokens}"
             ));
-        } else if !may_drop && extra.iter().any(|token| token.listed_id.is_some()) {
+        } else if !may_drop
+            && extra
+                .iter()
+                .any(|token| token.listed_id.is_some() && token.text != IMAGE_PLACEHOLDER)
+        {
             return Err(format!(
                 "the embedding has {rows} rows, which leaves none for the added tokens {names}; if the model never reads or \
                  writes them, as with padding, leave them out with {}",

@@ -118,7 +118,7 @@ impl<'a> TokenizerJson<'a> {
     }
 
     /// Recognises the pre-tokenizer by how it cuts, so that a new vocabulary with a known rule needs no new code.
-    pub fn pre_tokenizer(&self) -> Result<&'static Rule, String> {
+    pub fn pre_tokenizer(&self, preferred: &[&str]) -> Result<&'static Rule, String> {
         let pattern_of = |step: &Json| match step["type"].as_str() {
             Some("ByteLevel") if step["use_regex"] == false => Some(None),
             Some("ByteLevel") => Some(Some(GPT2.to_owned())),
@@ -132,8 +132,8 @@ impl<'a> TokenizerJson<'a> {
             .into_iter()
             .map(pattern_of)
             .collect();
-        let rule =
-            patterns.and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>()));
+        let rule = patterns
+            .and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>(), preferred));
         rule.ok_or_else(|| {
             format!(
                 "the pre-tokenizer is not one that ggmill knows: {}. If one of {} cuts the same way, name it with {}",

@@ -11,6 +11,7 @@ use super::token_table::{ADDED_SCORE, TokenTable};
 pub(in crate::source) use super::tokenizer_files::Files;
 use super::tokenizer_json::{self, TokenizerJson};
 use super::{probe, roles};
+use crate::arch::Family;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value, ValueType};
@@ -207,10 +208,13 @@ fn write_json(
         write_by_score(table, json.prefixes_space(), metadata);
         return Ok(());
     } else {
+        let preferred = Family::named(&metadata.architecture()?)?.pre_tokenizers;
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set(
             "tokenizer.ggml.pre",
-            pre_tokenizer.map_or_else(|| json.pre_tokenizer(), Rule::named)?.names[0],
+            pre_tokenizer
+                .map_or_else(|| json.pre_tokenizer(preferred), Rule::named)?
+                .names[0],
         );
     }
     table.write(is_gemma4, metadata);

@@ -12,7 +12,7 @@ use crate::common::text;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
 use crate::source::folder::Folder;
-use crate::source::tensor::{Encoding, Part};
+use crate::source::part::{Encoding, MXFP4_BLOCK, Part};
 
 /// Each format's usual name for a single file. Its index has `.index.json` after that.
 const USUAL_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
@@ -62,6 +62,7 @@ pub(super) fn read(
         }
     }
     attach_fp8_scales(&mut tensors, scale_block)?;
+    attach_mxfp4_scales(&mut tensors)?;
     Ok(tensors.into_values().collect())
 }
 
@@ -196,6 +197,39 @@ fn attach_fp8_scales(tensors: &mut BTreeMap<String, Tensor>, block: Option<[usiz
             encoding,
         }];
         tensor.ty = TensorType::F32;
+    }
+    Ok(())
+}
+
+/// Joins each stack of experts' `_blocks` and `_scales` into one tensor.
+fn attach_mxfp4_scales(tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
+    let is_codes = |name: &String, tensor: &mut Tensor| name.ends_with("_blocks") && tensor.ty == safetensors::U8;
+    for (name, codes) in Vec::from_iter(tensors.extract_if(.., is_codes)) {
+        let stem = name.trim_end_matches("_blocks");
+        let scales = tensors
+            .remove(&format!("{stem}_scales"))
+            .filter(|scales| scales.ty == safetensors::U8);
+        let scales = scales.ok_or_else(|| codes.fault("it is MXFP4, but its scales are missing"))?;
+        let shape = match codes.shape[..] {
+            [16, blocks, rows, experts] if scales.shape == [blocks, rows, experts] => {
+                vec![blocks * MXFP4_BLOCK, rows, experts]
+            }
+            _ => return Err(codes.fault(format!("its shape does not fit that of its scales, {:?}", scales.shape))),
+        };
+        let mut joined = Tensor {
+            name: stem.into(),
+            shape,
+            ty: TensorType::MXFP4,
+            ..codes
+        };
+        joined.parts[0].encoding = Encoding::Mxfp4 {
+            scales: scales.parts[0].bytes.clone(),
+            row_len: joined.row_len(),
+            step: 1,
+        };
+        if let Some(twin) = tensors.insert(stem.into(), joined) {
+            return Err(twin.fault("the checkpoint has it in MXFP4 too"));
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Qwen2, Qwen3, and Qwen3 with experts.
 
-use super::{Config, Family, NewKeys};
+use crate::arch::{Config, Family, NewKeys};
 
 pub(super) const QWEN2: Family = Family {
     name: "qwen2",

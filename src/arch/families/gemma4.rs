@@ -1,21 +1,39 @@
-//! Gemma 4's text model: an embedding for each layer, last layers that share earlier caches, and many norms.
+//! Gemma 4's text model. The small ones have an embedding for each layer, and last layers that share earlier caches; the
+//! large ones use keys as values, and may have experts beside each dense block.
 
 use std::collections::BTreeMap;
 
-use super::{Activation, Config, Family, Hyperparameters, Keys, NewKeys};
+use serde::de::DeserializeOwned;
+
+use crate::arch::{Activation, BesideExperts, Config, Family, Hyperparameters, Keys, NewKeys, Windows};
 use crate::gguf::{Value, ValueType};
 
 pub(super) const GEMMA4: Family = Family {
     name: "gemma4",
-    classes: &["Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"],
-    defaults: &[(
-        "gemma4_text",
-        r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "head_dim": 256,
+    classes: &[
+        "Gemma4ForConditionalGeneration",
+        "Gemma4ForCausalLM",
+        "Gemma4UnifiedForConditionalGeneration",
+        "Gemma4UnifiedForCausalLM",
+    ],
+    defaults: &[
+        (
+            "gemma4_text",
+            r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "head_dim": 256,
         "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072,
         "sliding_window": 512, "hidden_size_per_layer_input": 256, "rope_parameters": {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
             "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
-    )],
+        ),
+        (
+            "gemma4_unified_text",
+            r#"{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "head_dim": 256,
+        "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 262144,
+        "sliding_window": 1024, "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+        ),
+    ],
     names: &[
         ("~.post_attention_layernorm", "post_attention_norm"),
         ("~.pre_feedforward_layernorm", "ffn_norm"),
@@ -24,6 +42,14 @@ pub(super) const GEMMA4: Family = Family {
         ("~.per_layer_input_gate", "inp_gate"),
         ("~.per_layer_projection", "proj"),
         ("~.post_per_layer_input_norm", "post_norm"),
+        ("~.router.proj", "ffn_gate_inp"),
+        ("~.router.scale", "ffn_gate_inp.scale"),
+        ("~.router.per_expert_scale", "ffn_down_exps.scale"),
+        ("~.experts.gate_up_proj", "ffn_gate_up_exps"),
+        ("~.experts.down_proj", "ffn_down_exps"),
+        ("~.pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+        ("~.post_feedforward_layernorm_1", "post_ffw_norm_1"),
+        ("~.post_feedforward_layernorm_2", "post_ffw_norm_2"),
         ("model.embed_tokens_per_layer", "per_layer_token_embd"),
         ("model.per_layer_model_projection", "per_layer_model_proj"),
         ("model.per_layer_projection_norm", "per_layer_proj_norm"),
@@ -33,21 +59,24 @@ pub(super) const GEMMA4: Family = Family {
     qk_norm: true,
     value_norm: true,
     post_norms: true,
-    windowed: true,
+    keys_as_values: true,
+    windows: Windows::Listed,
+    fuses_experts: true,
+    beside_experts: BesideExperts::Apart,
     activation: Activation::Gelu,
     convert,
     refine,
     ..Family::PLAIN
 };
 
-/// Newer checkpoints give the full layers' head size layer by layer.
-fn full_head_dim(config: &Config) -> Result<u32, String> {
-    let layers: BTreeMap<String, Config> = config.optional("per_layer_config")?.unwrap_or_default();
-    let listed = layers.values().find_map(|layer| layer.optional("head_dim").transpose());
-    NewKeys::bounded(
-        "global_head_dim",
-        listed.unwrap_or_else(|| config.required("global_head_dim"))?,
-    )
+/// Newer checkpoints give the full layers' settings layer by layer.
+fn of_full_layers<T: DeserializeOwned>(config: &Config, setting: &str) -> Result<Option<T>, String> {
+    let layers: Option<BTreeMap<String, Config>> = config.optional("per_layer_config")?;
+    let listed = layers
+        .iter()
+        .flatten()
+        .find_map(|(_, layer)| layer.optional(setting).transpose());
+    listed.transpose()
 }
 
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
@@ -58,10 +87,18 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
         config.insist("use_bidirectional_attention", "vision")?;
     }
     config.rope("sliding_attention")?.insist("partial_rotary_factor", 1)?;
-    config.insist("enable_moe_block", false)?;
-    config.insist("attention_k_eq_v", false)?;
-    let full = full_head_dim(config)?;
+    if config.optional("enable_moe_block")? != Some(true) {
+        ["expert_count", "expert_used_count"]
+            .into_iter()
+            .for_each(|key| keys.remove(key));
+    }
     let sliding = config.head_dim()?;
+    // Such a list leaves out whatever the full layers have in common with the others.
+    let full = match config.optional::<Config>("per_layer_config")? {
+        Some(_) => of_full_layers(config, "head_dim")?.unwrap_or(sliding),
+        None => config.required("global_head_dim")?,
+    };
+    let full = NewKeys::bounded("global_head_dim", full)?;
     for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
         keys.set(key, full);
         keys.set(&format!("{key}_swa"), sliding);
@@ -91,7 +128,11 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
         });
         keys.set("feed_forward_length", Value::array(ValueType::I32, widths));
     }
-    if let Some(full_heads) = config.optional::<i32>("num_global_key_value_heads")? {
+    let keys_are_values = config.optional("attention_k_eq_v")? == Some(true);
+    let older = config
+        .optional::<i32>("num_global_key_value_heads")?
+        .filter(|_| keys_are_values);
+    if let Some(full_heads) = of_full_layers(config, "num_key_value_heads")?.or(older) {
         let sliding_heads = config.required("num_key_value_heads")?;
         let heads = kinds.iter().map(|kind| {
             if kind == "full_attention" {
@@ -109,7 +150,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     rope.insist("factor", 1)?;
     let turning = rope.rotated(full)? / 2;
     keys.set("rope.freq_base", rope.optional("rope_theta")?.unwrap_or(1e6f32));
-    keys.rope_divisors = Some(
+    keys.set_rope_divisors(
         (0..full / 2)
             .map(|pair| if pair < turning { 1.0 } else { 1e30 })
             .collect(),
@@ -132,14 +173,18 @@ fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), Stri
             "{shared} layers are to share caches, which leaves too few to write them"
         ));
     }
-    for (index, layer) in hyperparameters.layers.iter_mut().enumerate() {
-        layer.score_scale = 1.0;
-        if let (Some(rope), Some(_)) = (&mut layer.rope, layer.window) {
+    for (index, attention) in hyperparameters.attention_mut() {
+        attention.score_scale = 1.0;
+        if let (Some(rope), Some(_)) = (&mut attention.rope, attention.window) {
             rope.base = keys.positive_or("rope.freq_base_swa", 1e4)?;
         }
         if index >= first_shared {
-            layer.cache_layer = first_shared - if layer.window.is_some() { 2 } else { 1 };
+            attention.cache_layer = first_shared - if attention.window.is_some() { 2 } else { 1 };
         }
+    }
+    let widths = keys.required_per_layer("feed_forward_length")?;
+    for (layer, width) in hyperparameters.layers.iter_mut().zip(widths) {
+        layer.dense_width = keys.plausible("feed_forward_length", width)?;
     }
     Ok(())
 }

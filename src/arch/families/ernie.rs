@@ -1,6 +1,6 @@
 //! ERNIE 4.5, dense and with experts.
 
-use super::{Config, Family, Hyperparameters, Keys, NewKeys, RopePairs};
+use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, RopePairs};
 
 pub(super) const ERNIE: Family = Family {
     name: "ernie4_5",

@@ -1,6 +1,6 @@
 //! Spark-X2.5: gated heads, and sliding and full layers that each have their own RoPE.
 
-use super::{Activation, Config, Family, NewKeys};
+use crate::arch::{Activation, AttentionGate, Config, Family, NewKeys, Windows};
 
 pub(super) const SPARK: Family = Family {
     name: "spark2_5",
@@ -12,8 +12,8 @@ pub(super) const SPARK: Family = Family {
         ("~.self_attn.out_proj", "attn_output"),
     ],
     partial_rope: true,
-    head_gate: true,
-    windowed: true,
+    attention_gate: Some(AttentionGate::ForEachHead),
+    windows: Windows::Listed,
     activation: Activation::Gelu,
     convert,
     ..Family::PLAIN

@@ -1,6 +1,6 @@
 //! Maple: ternary experts, sliding windows, and no positional encoding in the full layers.
 
-use super::{Config, Family, Hyperparameters, Keys, NewKeys};
+use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, Windows};
 use crate::gguf::{Value, ValueType};
 
 /// Fixed in the model's code, not in its configuration.
@@ -12,7 +12,7 @@ pub(super) const MAPLE: Family = Family {
     names: &[("model.word_embeddings", "token_embd")],
     partial_rope: true,
     qk_norm: true,
-    windowed: true,
+    windows: Windows::Listed,
     may_tie_output: false,
     convert,
     refine,
@@ -43,7 +43,9 @@ fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), Stri
         .zip(keys.required_per_layer::<f32>("swiglu_clamp_exp")?)
     {
         layer.clamp = (clamp > 0.0).then_some(clamp);
-        layer.rope = layer.rope.filter(|_| layer.window.is_some());
+    }
+    for (_, attention) in hyperparameters.attention_mut() {
+        attention.rope = attention.rope.filter(|_| attention.window.is_some());
     }
     Ok(())
 }

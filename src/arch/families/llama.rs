@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use super::{Config, Family, NewKeys, RopePairs};
+use crate::arch::{Config, Family, NewKeys, RopePairs};
 
 pub(super) const LLAMA: Family = Family {
     name: "llama",
@@ -64,20 +64,17 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     let head_dim = NewKeys::bounded("head_dim", config.head_dim()?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set("rope.dimension_count", head_dim);
-    // Llama itself has no window, and ignores the setting.
+    // These have no window, and ignore the setting.
     if config
         .optional::<String>("model_type")?
-        .is_some_and(|model_type| model_type != "llama")
+        .is_some_and(|model_type| !["llama", "granite"].contains(&&*model_type))
     {
         config.limit_context_to_window(keys)?;
     }
     let rope = config.rope("full_attention")?;
     if rope.rope_type()? == "llama3" {
-        keys.rope_divisors = Some(llama3_divisors(
-            &rope,
-            head_dim,
-            config.required("max_position_embeddings")?,
-        )?);
+        let divisors = llama3_divisors(&rope, head_dim, config.required("max_position_embeddings")?)?;
+        keys.set_rope_divisors(divisors);
     }
     Ok(())
 }
