@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench quality families golden
+.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -68,6 +68,10 @@ programs:
 bench: programs
 	tools/peers.sh cli native
 	python3 tools/bench.py $(PARTS)
+
+low-bit: programs
+	tools/peers.sh cli native
+	$(PEERS)/native/bin/python tools/low_bit.py $(PARTS)
 
 quality: programs
 	tools/peers.sh cli

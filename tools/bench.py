@@ -64,18 +64,30 @@ def writing(output: Path, *command: object) -> list[float]:
     return figures
 
 
+def compare_writing(rounds: int, folder: Path, source: Path, kind: str) -> list[str]:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        output = Path(scratch) / "out.gguf"
+        programs: list[list[object]] = [[llama("quantize")], [GGMILL, "quantize", "--force"]]
+        runs = [partial(writing, output, *program, source, output, kind, THREADS) for program in programs]
+        (peer, peer_memory), (ours, memory) = medians(rounds, *runs)
+    return [f"{peer:.2f} s", f"{ours:.2f} s", f"{peer / ours:.1f}×", f"{memory:.0f} MiB against {peer_memory:.0f}"]
+
+
 def quantize(rounds: int) -> None:
     print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory")
-    source = smol("360M")
     for place, folder in PLACES:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            output = Path(scratch) / "out.gguf"
-            for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
-                programs: list[list[object]] = [[llama("quantize")], [GGMILL, "quantize"]]
-                runs = [partial(writing, output, *program, source, output, kind, THREADS) for program in programs]
-                (peer, peer_memory), (ours, memory) = medians(rounds, *runs)
-                memories = f"{memory:.0f} MiB against {peer_memory:.0f}"
-                print_row(kind, place, f"{peer:.2f} s", f"{ours:.2f} s", f"{peer / ours:.1f}×", memories)
+        for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
+            print_row(kind, place, *compare_writing(rounds, folder, smol("360M"), kind))
+
+
+def low_bit_writing(rounds: int) -> None:
+    """SmolLM2's widths would make other types stand in for most of these."""
+    print_header("Type", "llama-quantize", "ggmill", "Ratio", "Peak memory")
+    source = generated("one-layer", "llama", shape(2048, 8192, 1, 32, 32, 64, 320))
+    experts = {**shape(2048, 2048, 1, 16, 4, 128, 320), "num_experts": 32, "moe_intermediate_size": 512}
+    for kind in ["IQ4_XS", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q2_K", "TQ1_0", "MXFP4_MOE"]:
+        model = generated("one-layer-of-experts", "qwen3moe", experts) if kind == "MXFP4_MOE" else source
+        print_row(kind, *compare_writing(rounds, PLACES[0][1], model, kind))
 
 
 def repack(rounds: int) -> None:
@@ -97,12 +109,14 @@ def our_speed(model: Path, *flags: object) -> list[float]:
     return [test["avg_ts"] for test in tests]
 
 
+def peer_speed(model: Path, prompt: int, generated_tokens: int, is_deep: bool = False) -> list[float]:
+    arguments = [model, prompt, generated_tokens, THREADS, int(is_deep)]
+    report = run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments)
+    return list(json.loads(report.splitlines()[0]))
+
+
 def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0) -> None:
-    def peer() -> list[float]:
-        arguments = [model, depth or 512, 128, THREADS, int(depth > 0)]
-        return list(
-            json.loads(run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments).splitlines()[0])
-        )
+    peer = partial(peer_speed, model, depth or 512, 128, depth > 0)
 
     def ours() -> list[float]:
         return (
@@ -136,6 +150,22 @@ def experts(rounds: int) -> None:
     ernie |= {"moe_intermediate_size": 1536}
     compare_speeds(rounds, "Maple's shape, TQ2_0", quantized(maple_model(), "TQ2_0"))
     compare_speeds(rounds, "ERNIE's shape, Q4_0", quantized(generated("ernie", "ernie4_5-moe", ernie), "Q4_0"))
+
+
+def recurrent(rounds: int) -> None:
+    """Some layers of Qwen3.5-2B and of Qwen3.5-35B-A3B, with the same share of the vocabulary."""
+    print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
+    net = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
+    dense = {**shape(2048, 6144, 8, 8, 2, 256, 248320 // 3), **net, "linear_num_value_heads": 16}
+    sparse = {**shape(2048, 512, 4, 16, 2, 256, 248320 // 10), **net, "linear_num_value_heads": 32, "num_experts": 256}
+    sparse |= {"num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    group = ["linear_attention"] * 3 + ["full_attention"]
+    for label, family, settings, kinds in [
+        ("Qwen3.5-2B", "qwen35", {**dense, "layer_types": group * 2}, ["Q4_0", "Q4_K_M"]),
+        ("Qwen3.5-35B-A3B", "qwen35moe", {**sparse, "layer_types": group}, ["Q4_0"]),
+    ]:
+        for kind in kinds:
+            compare_speeds(rounds, f"{label}'s shape, {kind}", quantized(generated(family, family, settings), kind))
 
 
 def crowding(rounds: int) -> None:
@@ -205,7 +235,8 @@ def bulk(_rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (quantize, repack, memory, bulk, runner, depth, experts, crowding)}
+    jobs = (quantize, low_bit_writing, repack, memory, bulk, runner, depth, experts, recurrent, crowding)
+    parts = {part.__name__: part for part in jobs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

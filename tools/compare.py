@@ -36,7 +36,9 @@ def load(checkpoint: str | Path) -> transformers.PreTrainedModel:
     return model
 
 
-def perplexity(model: transformers.PreTrainedModel, ids: list[int], bos: int | None, context: int, chunks: int) -> float:
+def perplexity(
+    model: transformers.PreTrainedModel, ids: list[int], bos: int | None, context: int, chunks: int
+) -> float:
     """As llama-perplexity defines it: only the second half of each chunk is scored."""
     rows = torch.tensor(ids[: chunks * context]).view(chunks, context)
     if bos is not None:

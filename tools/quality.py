@@ -8,11 +8,10 @@ is kept in target/models, and reused.
 
 import argparse
 import json
-import re
 import sysconfig
 from pathlib import Path
 
-from common import GGMILL, cost, generated, llama, print_header, print_row, run, shape, smol
+from common import GGMILL, cost, generated, llama, peer_divergence, print_header, print_row, run, shape, smol
 
 # From Debian's fortunes-de package: German sayings and quotations.
 GERMAN = Path("/usr/share/games/fortunes/de/zitate")
@@ -58,10 +57,38 @@ def peer_file(original: Path, kind: str, imatrix_text: str | None) -> Path:
 
 
 def mean_kld(model: Path, logits: Path) -> float:
-    record = logits.with_name(f"{model.name}.{logits.name}.txt")
+    record = logits.with_name(f"{model.name}.{model.parent.name}.{logits.name}.json")
     if not record.exists():
-        record.write_text(run(llama("perplexity"), "-m", model, "--kl-divergence-base", logits, "--kl-divergence"))
-    return float(re.findall(r"Mean +KLD: +(\S+)", record.read_text())[0])
+        record.write_text(json.dumps(peer_divergence(model, logits)))
+    return float(json.loads(record.read_text()))
+
+
+def compare(label: str, original: Path, models: list[Path], all_texts: dict[str, str], chunks: int) -> None:
+    """A row for each text. The peer's model comes first."""
+    for name, text in all_texts.items():
+        file, logits = beside(original, "text"), beside(original, f"{name}-{chunks}.logits")
+        file.write_text(text[: 8000 * chunks])
+        made(
+            logits, llama("perplexity"), "-m", original, "-f", file, "--chunks", chunks, "--kl-divergence-base", logits
+        )
+        peer, ours = (mean_kld(model, logits) for model in models)
+        print_row(label, name, f"{peer:.4f}", f"{ours:.4f}", f"{ours / peer:.2f}")
+
+
+def sizes(arguments: argparse.Namespace) -> None:
+    english, code, _ = texts(arguments.prose).values()
+    original = smol("1.7B")
+    print_header("At the size of", "Text", "llama-quantize", "Target size", "Ratio")
+    for name, flags, kinds in [
+        ("sized", [], ["Q3_K_M", "IQ4_XS"]),
+        ("sized-calibrated", ["--calibrate"], ["Q2_K", "Q3_K_M", "Q4_K_M"]),
+    ]:
+        peers = [peer_file(original, kind, english[len(english) // 2 :]) for kind in kinds]
+        limits, folder = [str(peer.stat().st_size) for peer in peers], beside(original, name)
+        made(folder, GGMILL, "quantize", *flags, "--target-size", ",".join(limits), original, folder)
+        for kind, peer, limit in zip(kinds, peers, limits, strict=True):
+            models = [peer, next(folder.glob(f"*-{limit}.gguf"))]
+            compare(" ".join([kind, *flags]), original, models, {"English": english, "Code": code}, arguments.chunks)
 
 
 def divergence(arguments: argparse.Namespace) -> None:
@@ -72,14 +99,8 @@ def divergence(arguments: argparse.Namespace) -> None:
     for size, kind, imatrix_text in [*cases, ("1.7B", "Q4_K_M", never_scored)]:
         original = smol(size)
         models = [peer_file(original, kind, imatrix_text), calibrate(original, [kind])[0]]
-        for name, text in all_texts.items():
-            file, logits = beside(original, "text"), beside(original, f"{name}-{arguments.chunks}.logits")
-            file.write_text(text[: 8000 * arguments.chunks])
-            scoring = ["-f", file, "--chunks", arguments.chunks, "--kl-divergence-base", logits]
-            made(logits, llama("perplexity"), "-m", original, *scoring)
-            peer, ours = (mean_kld(model, logits) for model in models)
-            label = f"{size} {kind}" + (", the peer with an imatrix" if imatrix_text else "")
-            print_row(label, name, f"{peer:.4f}", f"{ours:.4f}", f"{ours / peer:.2f}")
+        label = f"{size} {kind}" + (", the peer with an imatrix" if imatrix_text else "")
+        compare(label, original, models, all_texts, arguments.chunks)
 
 
 def costs(_arguments: argparse.Namespace) -> None:
@@ -100,7 +121,7 @@ def ladder(_arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (costs, ladder, divergence)}
+    parts = {part.__name__: part for part in (costs, ladder, divergence, sizes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prose", type=Path, default=Path("wiki.test.raw"), help="WikiText-2's test split")
     parser.add_argument("--chunks", type=int, default=8)
