@@ -23,11 +23,13 @@ LAYERS = 6
 GENERATED = 32
 
 
-def write_peer_file(original: Path, output: Path, kind: str) -> None:
-    imatrix = WORK / "smol-135M-imatrix.gguf"
+def peer_file(kind: str) -> Path:
+    original, imatrix, output = smol("135M"), WORK / "smol-135M-imatrix.gguf", WORK / f"smol-135M-partly-{kind}.gguf"
     if not imatrix.exists():
         run(GGMILL, "imatrix", "-m", original, "-f", BUILT_IN_TEXT, "--chunks", 1, "-o", imatrix)
-    run(llama("quantize"), "--imatrix", imatrix, "--tensor-type", f"{CHANGED}={kind}", original, output, "Q8_0")
+    if not output.exists():
+        run(llama("quantize"), "--imatrix", imatrix, "--tensor-type", f"{CHANGED}={kind}", original, output, "Q8_0")
+    return output
 
 
 def write_large(small: Path, output: Path) -> None:
@@ -53,9 +55,8 @@ def write_large(small: Path, output: Path) -> None:
 
 
 def compare(scratch: Path, kind: str, rounds: int) -> None:
-    small, large = scratch / "small.gguf", scratch / "large.gguf"
-    write_peer_file(smol("135M"), small, kind)
-    scoring = ["-m", small, "-f", BUILT_IN_TEXT, "-c", 256, "--chunks", 1]
+    small, large = peer_file(kind), scratch / "large.gguf"
+    scoring = ["-m", small, "-f", BUILT_IN_TEXT, "--chunks", 3]
     expected = float(re.findall(r"PPL = (\S+)", run(llama("perplexity"), *scoring))[0])
     found = json.loads(run(GGMILL, "perplexity", *scoring, "--json"))["perplexity"]
 

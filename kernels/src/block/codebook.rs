@@ -19,6 +19,8 @@ pub(crate) struct Codebook {
     pub entry_len: usize,
     /// The level of each nibble.
     pub levels: [i8; 16],
+    /// The same, raised by the largest so that none is negative.
+    raised_levels: [i8; 16],
 }
 
 const fn nibble_shift(weight: usize) -> usize {
@@ -46,6 +48,21 @@ pub(crate) const fn parse<const N: usize>(text: &str) -> [u32; N] {
 }
 
 impl Codebook {
+    pub const fn new(entries: &'static [u32], entry_len: usize, levels: [i8; 16]) -> Self {
+        let mut codebook = Self {
+            entries,
+            entry_len,
+            levels,
+            raised_levels: levels,
+        };
+        let mut nibble = 0;
+        while nibble < 16 {
+            codebook.raised_levels[nibble] += codebook.largest_level();
+            nibble += 1;
+        }
+        codebook
+    }
+
     /// One whose flags are signs. The last of `magnitudes` is the largest.
     pub const fn signed(entries: &'static [u32], entry_len: usize, magnitudes: &[i8]) -> Self {
         let mut levels = [0; 16];
@@ -55,11 +72,7 @@ impl Codebook {
             levels[digit + 8] = -magnitudes[digit];
             digit += 1;
         }
-        Self {
-            entries,
-            entry_len,
-            levels,
-        }
+        Self::new(entries, entry_len, levels)
     }
 
     pub const fn largest_level(&self) -> i8 {
@@ -81,10 +94,10 @@ impl Codebook {
         self.levels[digit as usize + 8 * usize::from(is_flagged)]
     }
 
-    /// The levels of four octets, raised by the largest level so that none is negative.
+    /// The raised levels of four octets.
     #[inline(always)]
     pub fn strip_codes<S: Simd>(&self, s: S, mut octet: impl FnMut(u32) -> S::I) -> [S::I; 8] {
-        let raised = self.levels.map(|level| level + self.largest_level());
+        let raised = self.raised_levels;
         let mut codes = [s.splat_bits(0); 8];
         for (index, codes) in (0..4).zip(codes.as_chunks_mut::<2>().0) {
             let nibbles = octet(index);

@@ -16,11 +16,11 @@ use crate::format::Format;
 use crate::isa::Simd;
 
 /// In eighths. The flag is the shift bit.
-const CODEBOOK: &Codebook = &Codebook {
-    entries: &parse::<2048>(include_str!("codebooks/iq1_s.txt")),
-    entry_len: 8,
-    levels: [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0],
-};
+const CODEBOOK: &Codebook = &Codebook::new(
+    &parse::<2048>(include_str!("codebooks/iq1_s.txt")),
+    8,
+    [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0],
+);
 
 pub(super) struct IQ1_S;
 pub(super) struct IQ1_M;

@@ -10,7 +10,7 @@ use std::array::from_fn;
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Sink};
+use crate::block::strip::{Blocks, CodeRange, Group, Sink, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
@@ -42,21 +42,24 @@ impl Format for Q2_K {
         let dmin = s.sub(s.splat(0.0), blocks.high_f16(units));
         for half in 0..2 {
             let pairs = blocks.run_of_32(16 + 32 * half);
-            for run in 0..4 {
-                let word = scales[2 * half + run as usize / 2];
-                let at = run % 2 * 16;
-                sink.take(Group {
-                    codes: blocks.fields(pairs, 2 * run, 3),
-                    scale: [
-                        blocks.multiple(d, word, at, 15, 0.0),
-                        blocks.multiple(d, word, at + 8, 15, 0.0),
-                    ],
-                    minimum: [
-                        blocks.multiple(dmin, word, at + 4, 15, 0.0),
-                        blocks.multiple(dmin, word, at + 12, 15, 0.0),
-                    ],
-                });
-            }
+            four_runs::<S>(
+                #[inline(always)]
+                |run| {
+                    let word = scales[2 * half + run as usize / 2];
+                    let at = run % 2 * 16;
+                    sink.take(Group {
+                        codes: blocks.fields(pairs, 2 * run, 3),
+                        scale: [
+                            blocks.multiple(d, word, at, 15, 0.0),
+                            blocks.multiple(d, word, at + 8, 15, 0.0),
+                        ],
+                        minimum: [
+                            blocks.multiple(dmin, word, at + 4, 15, 0.0),
+                            blocks.multiple(dmin, word, at + 12, 15, 0.0),
+                        ],
+                    });
+                },
+            );
         }
     }
 }

@@ -10,7 +10,7 @@ use std::array::from_fn;
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Sink, each_byte};
+use crate::block::strip::{Blocks, CodeRange, Group, Sink, each_byte, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage, Spacing};
@@ -45,23 +45,27 @@ impl Format for Q3_K {
         let [_, low_a, low_b, high] = blocks.words(92);
         for half in 0..2 {
             let pairs = blocks.run_of_32(32 + 32 * half as usize);
-            for run in 0..4 {
-                let low = s.field(if run < 2 { low_a } else { low_b }, 4 * half, each_byte(15));
-                let scales = s.or(
-                    low,
-                    s.shift_left(s.field(high, 4 * half + run / 2 * 2, each_byte(3)), 4),
-                );
-                let at = run % 2 * 16;
-                let codes = blocks.with_high_bits(blocks.fields(pairs, 2 * run, 3), &third_bits, 4 * half + run, 2, 1);
-                let scale = [
-                    blocks.multiple(d, scales, at, 63, 32.0),
-                    blocks.multiple(d, scales, at + 8, 63, 32.0),
-                ];
-                sink.take(Group {
-                    scale,
-                    ..blocks.group(codes, d)
-                });
-            }
+            four_runs::<S>(
+                #[inline(always)]
+                |run| {
+                    let low = s.field(if run < 2 { low_a } else { low_b }, 4 * half, each_byte(15));
+                    let scales = s.or(
+                        low,
+                        s.shift_left(s.field(high, 4 * half + run / 2 * 2, each_byte(3)), 4),
+                    );
+                    let at = run % 2 * 16;
+                    let codes =
+                        blocks.with_high_bits(blocks.fields(pairs, 2 * run, 3), &third_bits, 4 * half + run, 2, 1);
+                    let scale = [
+                        blocks.multiple(d, scales, at, 63, 32.0),
+                        blocks.multiple(d, scales, at + 8, 63, 32.0),
+                    ];
+                    sink.take(Group {
+                        scale,
+                        ..blocks.group(codes, d)
+                    });
+                },
+            );
         }
     }
 }

@@ -16,16 +16,40 @@ use crate::rounding::Rounder;
 
 pub(super) struct TQ1_0;
 
-/// Multiplies each byte by 3, keeps the low eight bits in it, and returns what overflowed: the next trit.
+/// The low byte of each half of a word.
+const EVEN: u32 = 0x00ff_00ff;
+
+/// The four fractions of a word, in two words that leave each a byte to overflow into.
+#[derive(Clone, Copy)]
+struct Fractions<S: Simd>([S::I; 2]);
+
+impl<S: Simd> Fractions<S> {
+    #[inline(always)]
+    fn of<const N: usize>(s: S, words: [S::I; N]) -> [Self; N] {
+        let mut all = [Self([words[0]; 2]); N];
+        for (fractions, word) in all.iter_mut().zip(words) {
+            fractions.0 = [s.field(word, 0, EVEN), s.field(word, 8, EVEN)];
+        }
+        all
+    }
+
+    /// Multiplies each by 3, and returns what overflowed: the next trits.
+    #[inline(always)]
+    fn next_trits(&mut self, s: S) -> S::I {
+        let [even, odd] = self.0;
+        let even = s.add_ints(even, s.add_ints(even, even));
+        let odd = s.add_ints(odd, s.add_ints(odd, odd));
+        self.0 = [s.field(even, 0, EVEN), s.field(odd, 0, EVEN)];
+        s.or(s.field(even, 8, EVEN), s.field(odd, 0, !EVEN))
+    }
+}
+
+/// Fills `codes` with the next trits of each of `fractions` in turn.
 #[inline(always)]
-fn next_trits<S: Simd>(s: S, bytes: &mut S::I) -> S::I {
-    const EVEN: u32 = 0x00ff_00ff;
-    let even = s.field(*bytes, 0, EVEN);
-    let odd = s.field(*bytes, 8, EVEN);
-    let even = s.add_ints(even, s.add_ints(even, even));
-    let odd = s.add_ints(odd, s.add_ints(odd, odd));
-    *bytes = s.or(s.field(even, 0, EVEN), s.shift_left(s.field(odd, 0, EVEN), 8));
-    s.or(s.field(even, 8, EVEN), s.field(odd, 0, !EVEN))
+fn take_turns<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::I]) {
+    for (index, code) in codes.iter_mut().enumerate() {
+        *code = fractions[index % fractions.len()].next_trits(s);
+    }
 }
 
 impl Format for TQ1_0 {
@@ -47,22 +71,22 @@ impl Format for TQ1_0 {
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+        let s = blocks.s;
         let d = blocks.last_f16();
-        let mut first = blocks.run_of_32(0);
-        let mut second = blocks.words(32);
-        let mut third = blocks.words(36)[3];
-        for group in 0..8 {
-            let mut codes = first;
-            for (j, code) in codes.iter_mut().enumerate() {
-                let bytes = match 8 * group + j {
-                    0..40 => &mut first[j],
-                    40..60 => &mut second[j % 4],
-                    _ => &mut third,
-                };
-                *code = next_trits(blocks.s, bytes);
-            }
+        let mut codes = blocks.run_of_32(0);
+        let mut first = Fractions::of(s, codes);
+        for _ in 0..5 {
+            take_turns(s, &mut first, &mut codes);
             sink.take(blocks.group(codes, d));
         }
+        let mut second = Fractions::of(s, blocks.words(32));
+        for _ in 0..2 {
+            take_turns(s, &mut second, &mut codes);
+            sink.take(blocks.group(codes, d));
+        }
+        take_turns(s, &mut second, &mut codes[..4]);
+        take_turns(s, &mut Fractions::of(s, [blocks.words(36)[3]]), &mut codes[4..]);
+        sink.take(blocks.group(codes, d));
     }
 }
 
