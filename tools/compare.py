@@ -52,6 +52,7 @@ def perplexity(
 
 
 def main() -> None:
+    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", help="a folder or a Hub name")
     parser.add_argument("gguf", type=Path)

@@ -105,6 +105,36 @@ fn settings_that_gguf_cannot_express_are_refused_by_name() {
 }
 
 #[test]
+fn granite_4_converts_if_it_is_dense_and_all_attention() {
+    let sandbox = Sandbox::with("granite", json!({"mlp_bias": false}));
+    sandbox.edit_json("toy/config.json", |config| {
+        let newer = json!({
+            "architectures": ["GraniteMoeHybridForCausalLM"], "model_type": "granitemoehybrid", "num_local_experts": 0,
+            "layer_types": ["attention", "attention"], "position_embedding_type": "rope",
+            "shared_intermediate_size": config["intermediate_size"].take(),
+        });
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(newer.as_object().unwrap().clone());
+    });
+    sandbox.edit_stored(|tensors| {
+        let ups = Vec::from_iter(tensors.extract_if(.., |tensor| tensor.0.contains("up_proj")));
+        for (name, _, shape, bytes) in tensors {
+            if let Some(up) = ups.iter().find(|up| up.0 == name.replace("gate_proj", "up_proj")) {
+                shape[0] *= 2;
+                bytes.extend(&up.3);
+            }
+            *name = name.replace("mlp.gate_proj", "shared_mlp.input_linear");
+            *name = name.replace("mlp.down_proj", "shared_mlp.output_linear");
+        }
+    });
+    assert_eq!(perplexity(&sandbox, "toy", 128), perplexity(&sandbox, "toy.gguf", 128));
+    sandbox.edit_json("toy/config.json", |config| config["layer_types"][1] = json!("mamba"));
+    sandbox.refuses(1, "convert toy -o other.gguf", &["config.json", "mamba"]);
+}
+
+#[test]
 fn the_released_yarn_of_gpt_oss_gets_a_note() {
     let sandbox = Sandbox::with("gpt-oss", json!({}));
     sandbox.edit_json("toy/config.json", |config| {

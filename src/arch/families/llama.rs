@@ -67,7 +67,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     // These have no window, and ignore the setting.
     if config
         .optional::<String>("model_type")?
-        .is_some_and(|model_type| !["llama", "granite"].contains(&&*model_type))
+        .is_some_and(|model_type| model_type != "llama" && !model_type.starts_with("granite"))
     {
         config.limit_context_to_window(keys)?;
     }
