@@ -13,7 +13,7 @@ from common import print_header, print_row, run
 
 LEVELS = ["NEON", "dotprod", "i8mm"]
 # For each level, the multiply-adds in each instruction that does its work.
-MULTIPLICATIONS = [{"smull": 8, "smull2": 8, "smlal": 8, "smlal2": 8}, {"sdot": 16}, {"smmla": 32}]
+MULTIPLICATIONS = [dict.fromkeys(["smull", "smull2", "smlal", "smlal2", "mul", "mla"], 8), {"sdot": 16}, {"smmla": 32}]
 
 
 class Instruction(NamedTuple):
@@ -35,8 +35,11 @@ def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
 
 
 def work(code: list[Instruction], weights: dict[str, int]) -> int:
-    """Multiply-adds in `code`. Products of addresses have the same names, but not vector registers."""
-    return sum(weights.get(step.name, 0) for step in code if step.operands.startswith("v"))
+    """Multiply-adds in `code`. Products that address or unpack have the same names, but other operands."""
+    on_vectors = [step for step in code if step.operands.startswith("v")]
+    return sum(
+        weights.get(step.name, 0) for step in on_vectors if step.name not in ("mul", "mla") or ".8h" in step.operands
+    )
 
 
 def inner_loops(code: list[Instruction], weights: dict[str, int]) -> list[list[Instruction]]:

@@ -52,6 +52,10 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
         keys.set("attention.sliding_window", config.required::<u32>("sliding_window")?);
         keys.set_if_some("attention.sliding_window_pattern", (period != PERIOD).then_some(period));
     }
+    // llama.cpp would apply YaRN's magnitude to the sliding layers too.
+    if config.rope("full_attention")?.rope_type()? == "yarn" {
+        return Err("RoPE scaling of type \"yarn\" cannot be expressed for this family".into());
+    }
     let sliding = config.child("rope_parameters")?.child("sliding_attention")?;
     sliding.insist("rope_type", "default")?;
     let base = sliding
