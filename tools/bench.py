@@ -45,6 +45,11 @@ def wide_model() -> Path:
     return generated("wide", "llama", settings)
 
 
+def one_layer_model() -> Path:
+    """One layer of SmolLM2-1.7B's shape."""
+    return generated("one-layer", "llama", shape(2048, 8192, 1, 32, 32, 64, 320))
+
+
 def maple_model() -> Path:
     """Two layers with Maple-Preview's widths and experts."""
     settings = {**shape(2048, 4096, 2, 16, 4, 128, 151936 // 12), "num_experts": 256, "num_experts_per_tok": 8}
@@ -83,7 +88,7 @@ def quantize(rounds: int) -> None:
 def low_bit_writing(rounds: int) -> None:
     """SmolLM2's widths would make other types stand in for most of these."""
     print_header("Type", "llama-quantize", "ggmill", "Ratio", "Peak memory")
-    source = generated("one-layer", "llama", shape(2048, 8192, 1, 32, 32, 64, 320))
+    source = one_layer_model()
     experts = {**shape(2048, 2048, 1, 16, 4, 128, 320), "num_experts": 32, "moe_intermediate_size": 512}
     for kind in ["IQ4_XS", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q2_K", "TQ1_0", "MXFP4_MOE"]:
         model = generated("one-layer-of-experts", "qwen3moe", experts) if kind == "MXFP4_MOE" else source

@@ -40,6 +40,10 @@ def llama(program: str) -> Path:
     return PEERS / "cli/bin" / f"llama-{program}"
 
 
+def peer_perplexity(*arguments: object) -> float:
+    return float(re.findall(r"PPL = (\S+)", run(llama("perplexity"), *arguments))[0])
+
+
 def peer_divergence(model: Path, logits: Path) -> float:
     """The mean KL divergence by llama-perplexity, which at times exits before its last lines are out."""
     for _ in range(5):

@@ -4,7 +4,6 @@ Usage: families.py [CASE]...
 """
 
 import json
-import re
 import shutil
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import torch
 import transformers
 
 import compare
-from common import BUILT_IN_TEXT, GGMILL, llama, peer_divergence, print_header, print_row, run, toy
+from common import BUILT_IN_TEXT, GGMILL, llama, peer_divergence, peer_perplexity, print_header, print_row, run, toy
 
 CONTEXT, CHUNKS = 512, 2
 # K-quants need rows that 256 divides.
@@ -86,7 +85,7 @@ def check(scratch: Path, case: str) -> None:
     bos = ids[0] if ids[0] == 1 else None
     expected = compare.perplexity(compare.load(folder), ids, bos, CONTEXT, CHUNKS)
     ours = json.loads(compare.ggmill("perplexity", "-m", original, *scoring, "--json"))["perplexity"]
-    peer = float(re.findall(r"PPL = (\S+)", run(llama("perplexity"), "-m", original, *scoring))[0])
+    peer = peer_perplexity("-m", original, *scoring)
 
     same = []
     for kind in ["Q4_0", "Q4_K_M"]:

@@ -13,8 +13,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from bench import medians, our_speed, peer_speed
-from common import BUILT_IN_TEXT, GGMILL, WORK, generated, llama, print_header, print_row, run, shape, smol
+from bench import medians, one_layer_model, our_speed, peer_speed
+from common import BUILT_IN_TEXT, GGMILL, WORK, llama, peer_perplexity, print_header, print_row, run, smol
 
 TYPES = "IQ4_XS Q3_K Q2_K TQ1_0 MXFP4 NVFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M Q1_0".split()
 # Of SmolLM2-135M, only these matrices have rows that 256 divides. llama-quantize takes seconds for each of them.
@@ -36,7 +36,7 @@ def write_large(small: Path, output: Path) -> None:
     """Layers of SmolLM2-1.7B's shape, too large for a cache, whose matrices all repeat the blocks of `small`."""
     blocks = next(tensor for tensor in gguf.GGUFReader(small).tensors if re.match(CHANGED, tensor.name))
     weights, size = gguf.GGML_QUANT_SIZES[blocks.tensor_type]
-    one_layer = gguf.GGUFReader(generated("one-layer", "llama", shape(2048, 8192, 1, 32, 32, 64, 320)))
+    one_layer = gguf.GGUFReader(one_layer_model())
     writer = gguf.GGUFWriter(output, "llama")
     for key, field in one_layer.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
@@ -57,7 +57,7 @@ def write_large(small: Path, output: Path) -> None:
 def compare(scratch: Path, kind: str, rounds: int) -> None:
     small, large = peer_file(kind), scratch / "large.gguf"
     scoring = ["-m", small, "-f", BUILT_IN_TEXT, "--chunks", 3]
-    expected = float(re.findall(r"PPL = (\S+)", run(llama("perplexity"), *scoring))[0])
+    expected = peer_perplexity(*scoring)
     found = json.loads(run(GGMILL, "perplexity", *scoring, "--json"))["perplexity"]
 
     write_large(small, large)

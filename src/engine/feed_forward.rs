@@ -194,7 +194,7 @@ impl FeedForward {
         }
         let mut sum = sum.unwrap_or_else(zeros);
         if let Some(norm) = &self.post_norm {
-            sum.update(pool, |_, row| norm.apply_in_place(row));
+            norm.apply_to_rows(pool, &mut sum);
         }
         sum
     }

@@ -167,7 +167,7 @@ impl<'a> Pass<'a> {
 
     fn join(&mut self, mut result: Rows, norm: Option<&Norm>) {
         if let Some(norm) = norm {
-            result.update(self.pool, |_, row| norm.apply_in_place(row));
+            norm.apply_to_rows(self.pool, &mut result);
         }
         result.scale(self.model.hyperparameters.residual_scale);
         self.residual.add(self.pool, &result);

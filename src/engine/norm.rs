@@ -23,6 +23,10 @@ impl Norm {
         normed
     }
 
+    pub fn apply_to_rows(&self, pool: &Pool, x: &mut Rows) {
+        x.update(pool, |_, row| self.apply_in_place(row));
+    }
+
     pub fn apply_in_place(&self, row: &mut [f32]) {
         for run in row.chunks_exact_mut(self.weight.len()) {
             Isa::best().rms_norm(run, &self.weight, self.epsilon);

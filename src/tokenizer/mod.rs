@@ -120,7 +120,7 @@ impl Tokenizer {
             .collect();
         specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
         Ok(Self {
-            is_phi3: phi3::is_named(metadata) && phi3::fits(&vocabulary),
+            is_phi3: phi3::fits(&vocabulary) && phi3::is_named(metadata),
             vocabulary,
             scheme,
             specials,

@@ -7,14 +7,6 @@ use serde_json::json;
 use crate::support::*;
 use crate::toy;
 
-fn perplexity(sandbox: &Sandbox, model: &str, context: usize) -> f64 {
-    sandbox.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
-    let report = sandbox.ok(&format!(
-        "perplexity -f text.txt -c {context} --chunks 2 --json -m {model}"
-    ));
-    report.json()["perplexity"].as_f64().unwrap()
-}
-
 #[test]
 fn each_family_passes_check_chats_and_has_all_its_matrices_in_an_imatrix() {
     for family in "qwen35 qwen35moe gemma4-moe gpt-oss gemma3 mistral3 phi3 lfm2 granite smollm3".split(' ') {
@@ -129,7 +121,7 @@ fn granite_4_converts_if_it_is_dense_and_all_attention() {
             *name = name.replace("mlp.down_proj", "shared_mlp.output_linear");
         }
     });
-    assert_eq!(perplexity(&sandbox, "toy", 128), perplexity(&sandbox, "toy.gguf", 128));
+    assert_eq!(sandbox.perplexity("toy", 128), sandbox.perplexity("toy.gguf", 128));
     sandbox.edit_json("toy/config.json", |config| config["layer_types"][1] = json!("mamba"));
     sandbox.refuses(1, "convert toy -o other.gguf", &["config.json", "mamba"]);
 }
@@ -232,7 +224,7 @@ fn mxfp4_experts_are_carried_over_without_loss() {
         assert_eq!(sandbox.type_of("out.gguf", "blk.1.ffn_up_exps.weight"), "MXFP4");
         assert!(experts_of("out.gguf") == experts_of("kept.gguf"), "{flags}");
     }
-    assert_eq!(perplexity(&sandbox, "toy", 128), perplexity(&sandbox, "kept.gguf", 128));
+    assert_eq!(sandbox.perplexity("toy", 128), sandbox.perplexity("kept.gguf", 128));
     sandbox.refuses(1, "quantize toy other.gguf Q4_0", &["MXFP4_MOE", "--allow-requantize"]);
 
     sandbox.edit_stored(|tensors| tensors.retain(|tensor| !tensor.0.ends_with("down_proj_scales")));
@@ -280,10 +272,10 @@ fn an_adapter_on_a_delta_net_gives_the_model_that_its_product_does() {
     }
     sandbox.store("adapter/adapter_model.safetensors", &factors);
     sandbox.ok("convert adapter -o adapted.gguf --outtype f32");
-    let beside_weights = perplexity(&sandbox, "adapter", 128);
+    let beside_weights = sandbox.perplexity("adapter", 128);
     sandbox.store("toy/model.safetensors", &merged);
-    for found in [perplexity(&sandbox, "adapted.gguf", 128), beside_weights] {
-        assert!((found / perplexity(&sandbox, "toy", 128) - 1.0).abs() < 1e-3);
+    for found in [sandbox.perplexity("adapted.gguf", 128), beside_weights] {
+        assert!((found / sandbox.perplexity("toy", 128) - 1.0).abs() < 1e-3);
     }
 }
 
@@ -300,8 +292,8 @@ fn layers_for_later_tokens_are_kept_but_not_run() {
     sandbox.ok("convert longer -o longer.gguf");
     sandbox.ok("edit longer.gguf --set qwen35.nextn_predict_layers=u32:1");
     assert_eq!(
-        perplexity(&sandbox, "longer.gguf", 128),
-        perplexity(&sandbox, "toy.gguf", 128)
+        sandbox.perplexity("longer.gguf", 128),
+        sandbox.perplexity("toy.gguf", 128)
     );
     sandbox.ok("quantize --target-bpw 7 --calibrate --calibration-tokens 256 longer.gguf out.gguf");
     assert_eq!(sandbox.type_of("out.gguf", "blk.4.ffn_up.weight"), "Q4_0");
@@ -320,8 +312,8 @@ fn phi3_takes_its_long_factors_only_beyond_the_original_context() {
             config["rope_scaling"][unused] = config["rope_scaling"][used].clone()
         });
         assert_eq!(
-            perplexity(&sandbox, "toy.gguf", context),
-            perplexity(&sandbox, "alike", context)
+            sandbox.perplexity("toy.gguf", context),
+            sandbox.perplexity("alike", context)
         );
     }
 }

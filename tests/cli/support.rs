@@ -106,14 +106,20 @@ impl Sandbox {
         }
     }
 
+    /// On two chunks from the start of the built-in text.
+    #[track_caller]
+    pub fn perplexity(&self, model: &str, context: usize) -> f64 {
+        self.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
+        let report = self.ok(&format!(
+            "perplexity -f text.txt -c {context} --chunks 2 --json -m {model}"
+        ));
+        report.json()["perplexity"].as_f64().unwrap()
+    }
+
     /// On the chunks that `tools/fine_tunes.py` scores. `model` may have flags after it.
     #[track_caller]
     pub fn assert_perplexity(&self, model: &str, expected: &Json) {
-        self.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
-        let report = self
-            .ok(&format!("perplexity -f text.txt -c 128 --chunks 2 --json -m {model}"))
-            .json();
-        let ratio = report["perplexity"].as_f64().unwrap() / expected.as_f64().unwrap();
+        let ratio = self.perplexity(model, 128) / expected.as_f64().unwrap();
         assert!((ratio - 1.0).abs() < 1e-3, "{model}: {ratio} times {expected}");
     }
 

@@ -131,7 +131,7 @@ impl Mixer for Attention {
             let mut values = results.next().unwrap_or_else(|| keys.clone());
             self.prepare(pool, &mut keys, self.shape.head_dim, self.key_norm.as_ref(), batch);
             if let Some(norm) = &self.value_norm {
-                values.update(pool, |_, row| norm.apply_in_place(row));
+                norm.apply_to_rows(pool, &mut values);
             }
             self.store(pool, &keys, &values, batch);
         }

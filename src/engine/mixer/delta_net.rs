@@ -69,7 +69,7 @@ impl Mixer for DeltaNet {
             epsilon: self.norm.epsilon,
         };
         let mut heads = ops::delta_rule(pool, &inputs, matrices);
-        heads.update(pool, |_, row| self.norm.apply_in_place(row));
+        self.norm.apply_to_rows(pool, &mut heads);
         gates.update(pool, |token, row| isa.gate(Gate::SILU, row, heads.row(token)));
         gates
     }
