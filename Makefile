@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families golden
+.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families server golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -80,6 +80,10 @@ quality: programs
 families: programs
 	tools/peers.sh cli torch
 	$(PEERS)/torch/bin/python tools/families.py $(PARTS)
+
+server: programs
+	tools/peers.sh torch
+	$(PEERS)/torch/bin/python tools/server.py $(PARTS)
 
 golden: programs
 	tools/peers.sh cli native torch

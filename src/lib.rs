@@ -28,6 +28,9 @@ pub mod cli;
 #[cfg(any(test, fuzzing))]
 pub mod robustness;
 
+#[cfg(feature = "server")]
+mod server;
+
 mod inspect;
 
 pub mod quantize;

@@ -17,7 +17,7 @@ for peer; do
         CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" "$home/bin/pip" install --quiet llama-cpp-python==0.3.38 gguf==0.19.0
     elif [ "$peer" = torch ]; then
         micromamba create --yes --quiet --prefix "$home" --channel conda-forge python=3.12 pytorch-cpu pip
-        "$home/bin/pip" install --quiet transformers peft sentencepiece protobuf
+        "$home/bin/pip" install --quiet transformers peft sentencepiece protobuf accelerate openai 'lm-eval[api]'
     else
         echo "$0: no peer is called $peer" >&2
         exit 2

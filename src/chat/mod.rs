@@ -1,11 +1,17 @@
-//! Conversations, and the templates that turn them into prompts.
+//! Conversations, the templates that turn them into prompts, and the thoughts and tool calls in a reply.
 
+#[cfg(feature = "server")]
+pub(crate) mod calls;
+#[cfg(feature = "server")]
+pub(crate) mod grammar;
 mod json;
+mod message;
 mod python;
 mod sandbox;
 mod template;
 #[cfg(test)]
 mod tests;
-mod thought;
+pub(crate) mod thought;
 
-pub(crate) use template::{ChatTemplate, Message};
+pub(crate) use message::{Message, piece_of_reply};
+pub(crate) use template::ChatTemplate;

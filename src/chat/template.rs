@@ -1,48 +1,20 @@
 //! A model's Jinja chat template, rendered as the transformers library renders it.
 
+use std::path::Path;
+
 use minijinja::value::Serde;
-use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
-use super::{sandbox, thought};
+use super::{Message, sandbox};
+use crate::common::error::{self, Error, InFile};
+use crate::common::setting::Setting;
+use crate::common::text;
 use crate::gguf::Metadata;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 
-#[derive(Clone, Serialize)]
-pub(crate) struct Message {
-    pub role: &'static str,
-    pub content: String,
-    /// What the assistant thought before it answered. The template decides whether the model sees it again.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reasoning_content: Option<String>,
-}
-
-impl Message {
-    pub fn new(role: &'static str, content: impl Into<String>) -> Self {
-        Self {
-            role,
-            content: content.into(),
-            reasoning_content: None,
-        }
-    }
-
-    /// What the assistant wrote after `prompt`.
-    pub fn reply(tokenizer: &Tokenizer, prompt: &[Token], text: &str) -> Self {
-        /// Enough for a marker that is spelt out byte by byte.
-        const LAST_TOKENS: usize = 32;
-        let last = prompt[prompt.len().saturating_sub(LAST_TOKENS)..]
-            .iter()
-            .flat_map(|&token| tokenizer.piece(token));
-        let (thought, answer) = thought::split(&String::from_utf8_lossy(&Vec::from_iter(last)), text);
-        Self {
-            reasoning_content: thought.map(String::from),
-            ..Self::new("assistant", answer)
-        }
-    }
-}
-
+#[derive(Clone)]
 pub(crate) struct ChatTemplate {
-    source: String,
+    pub source: String,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
 }
@@ -56,6 +28,17 @@ fn variable_for(role: &str) -> String {
         same => same,
     };
     format!("{name}_token")
+}
+
+/// With every string in it kept from being read as control tokens.
+fn shielded(tokenizer: &Tokenizer, value: Json) -> Json {
+    let member = |(name, value): (String, Json)| (tokenizer.shield(&name), shielded(tokenizer, value));
+    match value {
+        Json::String(text) => tokenizer.shield(&text).into(),
+        Json::Array(items) => items.into_iter().map(|item| shielded(tokenizer, item)).collect(),
+        Json::Object(members) => members.into_iter().map(member).collect(),
+        other => other,
+    }
 }
 
 impl ChatTemplate {
@@ -83,6 +66,32 @@ impl ChatTemplate {
             .transpose()
     }
 
+    /// The text of a template in a Jinja file, or in a JSON file such as `tokenizer_config.json`.
+    pub fn read(path: &Path) -> error::Result<String> {
+        let source = match path.extension().is_some_and(|extension| extension == "json") {
+            true => Self::among(&text::read_json(path)?).ok_or_else(|| Error::file(path, "it has no chat_template"))?,
+            false => text::read(path)?,
+        };
+        if source.trim().is_empty() {
+            let way_out = format!("to have no template, give {} {}", Setting::RemoveKey, Self::KEY);
+            return Err(Error::file(path, format!("it is empty; {way_out}")));
+        }
+        Self::new(&source).in_file(path).map(|_| source)
+    }
+
+    fn among(settings: &Json) -> Option<String> {
+        let mut named = settings["chat_template"].as_array().into_iter().flatten();
+        let default = named.find(|entry| entry["name"] == "default");
+        let source = default.map_or(&settings["chat_template"], |entry| &entry["template"]);
+        source.as_str().map(String::from)
+    }
+
+    /// Makes `source` serve conversations with tools too.
+    pub fn replace_all(metadata: &mut Metadata, source: String) {
+        metadata.remove(&format!("{}.tool_use", Self::KEY));
+        metadata.replace(Self::KEY, source);
+    }
+
     pub fn new(source: &str) -> Result<Self, String> {
         // `generation` blocks only mark the assistant's words for training.
         let marker = regex::Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("the pattern is valid");
@@ -95,6 +104,10 @@ impl ChatTemplate {
 
     /// With `open_reply`, the text ends where the assistant is to speak.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message], open_reply: bool) -> Result<String, String> {
+        self.run(self.context(tokenizer, messages, open_reply))
+    }
+
+    fn context(&self, tokenizer: &Tokenizer, messages: &[Message], open_reply: bool) -> Map<String, Json> {
         let vocabulary = &tokenizer.vocabulary;
         let mut context = Map::from_iter(["tools", "documents"].map(|name| (name.into(), Json::Null)));
         context.extend(["bos_token", "eos_token"].map(|name| (name.into(), json!(""))));
@@ -104,23 +117,25 @@ impl ChatTemplate {
         context.extend(self.variables.clone());
         context.insert("messages".into(), json!(messages));
         context.insert("add_generation_prompt".into(), json!(open_reply));
+        context
+    }
 
+    fn run(&self, context: Map<String, Json>) -> Result<String, String> {
         sandbox::run(&self.source, Some(Serde(&context).into()))
     }
 
-    /// The tokens of a conversation, up to where the assistant replies. What the messages say is never a control token.
+    /// A conversation up to where the assistant replies, in which only the template's own words can be control tokens.
+    pub fn shielded_text(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, String> {
+        let mut context = self.context(tokenizer, messages, true);
+        for name in ["messages", "tools", "documents"] {
+            context[name] = shielded(tokenizer, context[name].take());
+        }
+        self.run(context)
+    }
+
+    /// The tokens of [`Self::shielded_text`].
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<Token>, String> {
-        let shielded: Vec<_> = messages
-            .iter()
-            .map(|message| Message {
-                reasoning_content: message
-                    .reasoning_content
-                    .as_ref()
-                    .map(|thought| tokenizer.shield(thought)),
-                ..Message::new(message.role, tokenizer.shield(&message.content))
-            })
-            .collect();
-        Ok(tokenizer.encode_from_start(&self.render(tokenizer, &shielded, true)?, Controls::AsTokens))
+        Ok(tokenizer.encode_from_start(&self.shielded_text(tokenizer, messages)?, Controls::AsTokens))
     }
 
     /// The control token that the template puts right after the assistant's words.

@@ -1,59 +1,188 @@
-//! Tells a reasoning model's thought from its answer.
+//! Tells a reasoning model's thought from its answer, as the reply arrives.
 
-/// What opens and what closes a thought.
-const MARKERS: [[&str; 2]; 3] = [
-    ["<think>", "</think>"],
-    ["<|channel>thought", "<channel|>"],
-    ["<|channel|>analysis<|message|>", "<|end|>"],
-];
+use crate::common::text;
+use crate::tokenizer::{Token, Tokenizer};
 
-/// gpt-oss also marks its answer.
-fn unmarked(answer: &str) -> &str {
-    answer
-        .split_once("<|channel|>final<|message|>")
-        .map_or(answer, |(_, rest)| rest)
+/// How a family marks a thought.
+pub(crate) struct Markers {
+    pub opening: &'static str,
+    pub closing: &'static str,
+    /// The closing as the model itself writes it, with the white space around it.
+    pub full_closing: &'static str,
+    /// What begins an answer that has no thought before it.
+    pub bare_answer: Option<&'static str>,
 }
 
-/// The thought that `reply` begins with, if any, and the answer. Some templates open the thought themselves, at the end
-/// of `prompt`. A thought that was cut short has no answer.
-pub(super) fn split<'a>(prompt: &str, reply: &'a str) -> (Option<&'a str>, &'a str) {
-    let opened = MARKERS.iter().find_map(|&[opening, closing]| {
-        let in_prompt = prompt.trim_end().ends_with(opening).then_some(reply);
-        Some((reply.trim_start().strip_prefix(opening).or(in_prompt)?, closing))
-    });
-    let Some((rest, closing)) = opened else {
-        return (None, unmarked(reply));
-    };
-    let (thought, answer) = rest.split_once(closing).unwrap_or((rest, ""));
-    (
-        Some(thought.trim_matches('\n')),
-        unmarked(answer).trim_start_matches('\n'),
-    )
+const HARMONY_CLOSING: &str = "<|end|><|start|>assistant<|channel|>final<|message|>";
+
+/// Those of Qwen and many others, of Gemma 4, and of gpt-oss.
+pub(super) static MARKERS: [Markers; 3] = [
+    Markers {
+        opening: "<think>",
+        closing: "</think>",
+        full_closing: "\n</think>\n\n",
+        bare_answer: None,
+    },
+    Markers {
+        opening: "<|channel>thought",
+        closing: "<channel|>",
+        full_closing: "\n<channel|>",
+        bare_answer: None,
+    },
+    Markers {
+        opening: "<|channel|>analysis<|message|>",
+        closing: HARMONY_CLOSING,
+        full_closing: HARMONY_CLOSING,
+        bare_answer: Some("<|channel|>final<|message|>"),
+    },
+];
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// Only the start of a reply can open a thought.
+    Undecided,
+    Thinking(&'static Markers),
+    Answering,
+}
+
+#[derive(Default, Debug, PartialEq)]
+pub(crate) struct Parts {
+    pub thought: String,
+    pub answer: String,
+}
+
+#[derive(Clone)]
+pub(crate) struct Splitter {
+    phase: Phase,
+    /// What may turn out to be a marker.
+    held: String,
+    /// The line ends right after a marker belong to it.
+    is_after_marker: bool,
+}
+
+/// Enough of the end of `prompt` for a marker that is spelt out byte by byte, without white space after it.
+pub(super) fn end_of(tokenizer: &Tokenizer, prompt: &[Token]) -> String {
+    const LAST_TOKENS: usize = 40;
+    let last = &prompt[prompt.len().saturating_sub(LAST_TOKENS)..];
+    tokenizer.spell(last).trim_end().into()
+}
+
+impl Splitter {
+    /// For the reply to `prompt`, at whose end some templates open the thought themselves.
+    pub fn after(tokenizer: &Tokenizer, prompt: &[Token]) -> Self {
+        Self::after_text(&end_of(tokenizer, prompt))
+    }
+
+    pub fn after_text(prompt: &str) -> Self {
+        let opened = MARKERS
+            .iter()
+            .find(|markers| prompt.trim_end().ends_with(markers.opening));
+        Self {
+            phase: opened.map_or(Phase::Undecided, Phase::Thinking),
+            held: String::new(),
+            is_after_marker: opened.is_some(),
+        }
+    }
+
+    /// The markers of the thought that is under way.
+    pub fn open_thought(&self) -> Option<&'static Markers> {
+        match self.phase {
+            Phase::Thinking(markers) => Some(markers),
+            _ => None,
+        }
+    }
+
+    /// Returns what has become certain.
+    pub fn push(&mut self, piece: &str) -> Parts {
+        self.held.push_str(piece);
+        let mut parts = Parts::default();
+        if let Phase::Undecided = self.phase {
+            self.decide();
+        }
+        if let Phase::Thinking(markers) = self.phase {
+            let found = self.held.find(markers.closing);
+            parts.thought = self.release(found.unwrap_or_else(|| text::possible_start(&self.held, markers.closing)));
+            if found.is_some() {
+                self.enter(Phase::Answering, markers.closing.len());
+            }
+        }
+        if let Phase::Answering = self.phase {
+            parts.answer = self.release(self.held.len());
+        }
+        parts
+    }
+
+    /// The same for the last piece. A thought that was cut short has no answer.
+    pub fn finish(&mut self, piece: &str) -> Parts {
+        let mut parts = self.push(piece);
+        match self.phase {
+            Phase::Thinking(_) => parts.thought += &self.release(self.held.len()),
+            _ => parts.answer += &self.release(self.held.len()),
+        }
+        parts
+    }
+
+    fn decide(&mut self) {
+        let start = self.held.trim_start();
+        let mut beginnings = MARKERS.iter().flat_map(|markers| {
+            let bare = markers.bare_answer.map(|marker| (marker, Phase::Answering));
+            [(markers.opening, Phase::Thinking(markers))].into_iter().chain(bare)
+        });
+        if let Some((marker, phase)) = beginnings.clone().find(|(marker, _)| start.starts_with(marker)) {
+            self.enter(phase, self.held.len() - start.len() + marker.len());
+        } else if !beginnings.any(|(marker, _)| marker.starts_with(start)) {
+            self.phase = Phase::Answering;
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, marker_end: usize) {
+        self.held.drain(..marker_end);
+        self.phase = phase;
+        self.is_after_marker = true;
+    }
+
+    fn release(&mut self, len: usize) -> String {
+        let mut released = text::take_start(&mut self.held, len);
+        if self.is_after_marker {
+            released = released.trim_start_matches('\n').into();
+            self.is_after_marker = released.is_empty();
+        }
+        released
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
-    fn only_a_reply_that_begins_with_a_thought_has_one() {
-        for (prompt, reply, expected) in [
-            ("assistant\n", "<think>\nwhy\n</think>\n\nso", (Some("why"), "so")),
-            ("assistant\n<think>\n", "why</think>so", (Some("why"), "so")),
-            ("model\n", "<|channel>thought\nwhy<channel|>so", (Some("why"), "so")),
-            ("assistant", "<|channel|>final<|message|>so", (None, "so")),
+    fn only_a_reply_that_begins_with_a_thought_has_one_however_it_is_cut() {
+        let harmony = format!("<|channel|>analysis<|message|>why{HARMONY_CLOSING}so");
+        for (prompt, reply, thought, answer) in [
+            ("assistant", "<think>\nwhé\n</think>\n\nsö", "whé\n", "sö"),
+            ("assistant\n<think>", "a <b</think>so", "a <b", "so"),
+            ("model", "<|channel>thought\nwhy<channel|>so", "why", "so"),
+            ("assistant", "<|channel|>final<|message|>so", "", "so"),
+            ("assistant", &harmony, "why", "so"),
+            ("assistant", "<think>cut sh</th", "cut sh</th", ""),
+            ("assistant", " <thi", "", " <thi"),
+            ("<think>\n\n</think>", "so", "", "so"),
             (
                 "assistant",
-                "<|channel|>analysis<|message|>why<|end|><|start|>assistant<|channel|>final<|message|>so",
-                (Some("why"), "so"),
-            ),
-            ("assistant\n", "<think>cut sh", (Some("cut sh"), "")),
-            ("<think>\n\n</think>\n\n", "so", (None, "so")),
-            (
-                "assistant\n",
                 "write <think> and </think>",
-                (None, "write <think> and </think>"),
+                "",
+                "write <think> and </think>",
             ),
         ] {
-            assert_eq!(super::split(prompt, reply), expected);
+            let characters = Vec::from_iter(reply.chars());
+            for len in 1..=characters.len() {
+                let mut splitter = Splitter::after_text(prompt);
+                let mut parts =
+                    Vec::from_iter(characters.chunks(len).map(|run| splitter.push(&String::from_iter(run))));
+                parts.push(splitter.finish(""));
+                assert_eq!(String::from_iter(parts.iter().map(|part| &*part.thought)), thought);
+                assert_eq!(String::from_iter(parts.iter().map(|part| &*part.answer)), answer);
+            }
         }
     }
 }

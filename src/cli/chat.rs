@@ -16,11 +16,11 @@ const KEYS: &str = "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D
 #[derive(clap::Args)]
 #[command(after_help = format!("{KEYS}\n\nExample:\n  ggmill chat -m smol.gguf --system \"Answer briefly.\""))]
 pub(super) struct Args {
-    #[command(flatten)]
-    settings: Settings,
     /// The first turn
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 fn input_error(error: ReadlineError) -> Error {

@@ -7,8 +7,7 @@ use super::replacing::Consent;
 use super::terminal::{self, Bars};
 use super::{Outcome, written};
 use crate::chat::ChatTemplate;
-use crate::common::error::{Error, InFile, Result};
-use crate::common::text;
+use crate::common::error::{InFile, Result};
 
 use crate::inspect;
 use crate::source::shards;
@@ -76,15 +75,7 @@ impl Args {
             .try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value))
             .in_file(&self.input)?;
         if let Some(path) = &self.chat_template_file {
-            let template = text::read(path)?;
-            if template.trim().is_empty() {
-                return Err(Error::file(
-                    path,
-                    format!("it is empty; to have no template, give --remove {}", ChatTemplate::KEY),
-                ));
-            }
-            ChatTemplate::new(&template).in_file(path)?;
-            plan.metadata.replace(ChatTemplate::KEY, template);
+            plan.metadata.replace(ChatTemplate::KEY, ChatTemplate::read(path)?);
             plan.inputs.push(path.clone());
         }
         match &self.output {

@@ -10,9 +10,11 @@ mod convert;
 mod diff;
 mod edit;
 mod format;
+mod generating;
 mod hash;
 mod imatrix;
 mod inspect;
+mod llama_flags;
 mod loading;
 mod options;
 mod perplexity;
@@ -21,6 +23,8 @@ mod repack;
 mod replacing;
 mod reply;
 mod run;
+#[cfg(feature = "server")]
+mod serve;
 mod shards;
 mod signals;
 mod spelling;
@@ -74,6 +78,8 @@ enum Command {
     Validate(validate::Args),
     Run(run::Args),
     Chat(chat::Args),
+    #[cfg(feature = "server")]
+    Serve(serve::Args),
     Bench(bench::Args),
     Tokenize(tokenize::Args),
     Imatrix(imatrix::Args),
@@ -97,6 +103,8 @@ impl Command {
             Self::Validate(args) => args.run(),
             Self::Run(args) => args.run(),
             Self::Chat(args) => args.run(),
+            #[cfg(feature = "server")]
+            Self::Serve(args) => args.run(),
             Self::Bench(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Imatrix(args) => args.run(),
@@ -124,7 +132,10 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
 }
 
 pub fn main() -> ExitCode {
-    let command = Command::parse_from(loading::join_scales(std::env::args_os().collect()));
+    let arguments = loading::join_scales(std::env::args_os().collect());
+    let (arguments, notes) = llama_flags::translate(Command::command(), arguments);
+    let command = Command::parse_from(arguments);
+    notes.iter().for_each(|note| terminal::note(note));
     signals::watch();
     Setting::spell_as(spelling::flag);
     match command.run() {

@@ -93,6 +93,17 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
         .ok_or("expected a number, 0 or more")
 }
 
+/// Makes a parser of numbers from `least` to `most`.
+pub(super) fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| match most {
+            f32::MAX => format!("expected a number, {least} or more"),
+            _ => format!("expected a number from {least} to {most}"),
+        })
+    }
+}
+
 /// Parses a size, in decimal units unless it says otherwise, as llama-gguf-split does: 500M, 2G.
 pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
     // A bare number is more likely a forgotten unit than a count of bytes.

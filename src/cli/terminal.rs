@@ -33,6 +33,10 @@ pub(super) fn tell(line: &str) {
     let _nowhere_to_report = writeln!(std::io::stderr(), "{line}");
 }
 
+pub(super) fn note(message: &str) {
+    tell(&format!("note: {}", printable(message)));
+}
+
 /// Shows a job's progress as a bar, if standard error is a terminal, and else as a few lines.
 #[derive(Default)]
 pub(super) struct Bars(RwLock<Option<ProgressBar>>);
@@ -83,6 +87,6 @@ impl Progress for Bars {
 
     fn note(&self, message: &str) {
         let bar = self.current().unwrap_or_else(ProgressBar::hidden);
-        bar.suspend(|| tell(&format!("note: {}", printable(message))));
+        bar.suspend(|| note(message));
     }
 }

@@ -9,3 +9,8 @@ pub(crate) fn cut(whole: Range<usize>, step: usize) -> impl ExactSizeIterator<It
         .step_by(step)
         .map(move |start| start..whole.end.min(start + step))
 }
+
+/// `whole`, cut wherever a multiple of `step` is.
+pub(crate) fn cut_at_multiples(whole: Range<usize>, step: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    cut(whole.start / step * step..whole.end, step).map(move |run| run.start.max(whole.start)..run.end)
+}

@@ -74,3 +74,16 @@ pub(crate) fn duration(time: std::time::Duration) -> String {
         seconds => format!("{:.1} h", seconds as f64 / 3600.0),
     }
 }
+
+/// Where the end of `text` begins that more text could make into `word`. The length of `text`, if there is no such end.
+pub(crate) fn possible_start(text: &str, word: &str) -> usize {
+    let earliest = (text.len() + 1).saturating_sub(word.len());
+    (earliest..text.len())
+        .find(|&start| word.as_bytes().starts_with(&text.as_bytes()[start..]) && text.is_char_boundary(start))
+        .unwrap_or(text.len())
+}
+
+/// Removes the first `len` bytes of `text`, and returns them.
+pub(crate) fn take_start(text: &mut String, len: usize) -> String {
+    text.drain(..len).collect()
+}

@@ -10,13 +10,18 @@ mod mixer;
 mod model;
 mod norm;
 mod observer;
+mod odds;
 mod paged;
 mod reply;
 mod router;
 mod sampler;
+#[cfg(feature = "server")]
+pub(crate) mod scheduler;
 mod session;
+mod stops;
 #[cfg(test)]
 mod tests;
+pub(crate) mod writer;
 
 pub(crate) use bench::BenchTest;
 pub(crate) use forward::{Pass, Sequence, Step};
@@ -24,9 +29,10 @@ pub(crate) use layer::Layer;
 pub(crate) use model::Model;
 pub(crate) use norm::Norm;
 pub(crate) use observer::{Observer, Producer, Role, Site};
+pub(crate) use odds::Odds;
 pub(crate) use paged::Paged;
-pub(crate) use reply::{Ending, Engine, Reply, Timing};
-pub(crate) use sampler::{Sampler, Sampling};
+pub(crate) use reply::{Engine, Reply, Timing};
+pub(crate) use sampler::{BANNED, Sampler, Sampling};
 pub(crate) use session::Session;
 
 /// The most tokens of a lasting session in one pass. More would not be faster, and would need larger buffers.

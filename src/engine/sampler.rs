@@ -1,8 +1,14 @@
-//! Picks the next token. The steps have llama.cpp's meanings and order: penalty, top-k, top-p, min-p, temperature.
+//! Picks the next token. The steps have llama.cpp's meanings and order: penalties, top-k, top-p, min-p, temperature.
 
+use std::collections::BTreeMap;
+
+use super::odds;
 use crate::gguf::Metadata;
 use crate::tokenizer::Token;
 use ggmill_kernels::Isa;
+
+/// The logit of a token that must not be picked. It is finite, since only a broken model gives one that is not.
+pub(crate) const BANNED: f32 = -1e30;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sampling {
@@ -13,7 +19,11 @@ pub(crate) struct Sampling {
     pub top_p: f32,
     pub min_p: f32,
     pub repeat_penalty: f32,
-    /// How many of the latest tokens the penalty looks at.
+    /// Taken from the logit of each recent token.
+    pub presence_penalty: f32,
+    /// Taken from it for each time that it came.
+    pub frequency_penalty: f32,
+    /// How many of the latest tokens the penalties look at.
     pub repeat_last_n: usize,
 }
 
@@ -25,6 +35,8 @@ impl Sampling {
         top_p: 1.0,
         min_p: 0.0,
         repeat_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
         repeat_last_n: 0,
     };
 
@@ -46,6 +58,7 @@ impl Sampling {
             min_p: number("min_p", 0.0..=1.0).unwrap_or(0.05),
             repeat_penalty: number("penalty_repeat", 0.01..=100.0).unwrap_or(1.0),
             repeat_last_n: count("penalty_last_n").unwrap_or(64),
+            ..Self::UNFILTERED
         }
     }
 }
@@ -69,14 +82,18 @@ impl Sampler {
         if !Isa::best().largest_magnitude(logits).is_finite() {
             return None;
         }
-        let recent = std::collections::BTreeSet::from_iter(history.iter().rev().take(settings.repeat_last_n));
-        for &token in recent {
+        let mut recent = BTreeMap::new();
+        for &token in history.iter().rev().take(settings.repeat_last_n) {
+            *recent.entry(token).or_insert(0.0) += 1.0;
+        }
+        for (token, times) in recent {
             let logit = &mut logits[token as usize];
             *logit = if *logit > 0.0 {
                 *logit / settings.repeat_penalty
             } else {
                 *logit * settings.repeat_penalty
             };
+            *logit -= settings.presence_penalty + times * settings.frequency_penalty;
         }
         if settings.temperature > 0.0 && settings.top_k == 0 && settings.top_p >= 1.0 && settings.min_p <= 0.0 {
             return Some(self.draw(logits) as Token);
@@ -110,37 +127,26 @@ impl Sampler {
 impl Sampling {
     /// The logits and tokens that pass the filters, likeliest first. There is always one.
     fn shortlist(self, logits: &[f32]) -> Vec<(f32, Token)> {
-        let most = if self.temperature <= 0.0 {
-            1
-        } else {
-            if self.top_k == 0 {
-                logits.len()
-            } else {
-                self.top_k.min(logits.len())
+        let (mut list, log_total) = match self.top_k {
+            _ if self.temperature <= 0.0 => return odds::likeliest(logits, 1, f32::NEG_INFINITY),
+            0 => {
+                // All tokens below this share together could not make up what top-p leaves out, so they need no sorting.
+                let least_share = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
+                let log_total = odds::log_sum_exp(logits);
+                let top = Isa::best().max(logits, f32::MIN);
+                let floor = (log_total + least_share.ln()).max(top + self.min_p.ln() - 1.0).min(top);
+                (odds::likeliest(logits, usize::MAX, floor), Some(log_total))
             }
+            most => (odds::likeliest(logits, most, f32::NEG_INFINITY), None),
         };
-        let likelier_first = |a: &(f32, Token), b: &(f32, Token)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let mut list = Vec::new();
-        let mut floor = f32::NEG_INFINITY;
-        for (&logit, token) in logits.iter().zip(0..) {
-            if logit >= floor {
-                list.push((logit, token));
-                // Weeding out now and then raises the floor, so that most tokens cost one comparison.
-                if list.len() == 4 * most {
-                    floor = list.select_nth_unstable_by(most - 1, likelier_first).1.0;
-                    list.truncate(most);
-                }
-            }
-        }
-        list.sort_unstable_by(likelier_first);
-        list.truncate(most);
 
         let odds: Vec<f64> = list
             .iter()
             .map(|(logit, _)| f64::from(logit - list[0].0).exp())
             .collect();
         let mut before = 0.0;
-        let enough = f64::from(self.top_p) * odds.iter().sum::<f64>();
+        let total = log_total.map_or_else(|| odds.iter().sum(), |log_total| f64::from(log_total - list[0].0).exp());
+        let enough = f64::from(self.top_p) * total;
         let passing = odds.iter().take_while(|&&odds| {
             let needed = before < enough;
             before += odds;
@@ -223,6 +229,17 @@ mod tests {
             },
             &[3, 1, 1],
             [0.1, 0.16, 0.2, 0.3],
+        );
+        let halving = std::f32::consts::LN_2;
+        assert_shares(
+            Sampling {
+                presence_penalty: halving,
+                frequency_penalty: halving,
+                repeat_last_n: 3,
+                ..all
+            },
+            &[3, 1, 1],
+            [0.1, 0.4 / 8.0, 0.2, 0.3 / 4.0],
         );
     }
 

@@ -138,6 +138,12 @@ impl Session {
         };
     }
 
+    /// How many tokens it has of the start of `prompt`. The last one never counts, since its logits are needed.
+    pub fn shared_with(&self, prompt: &[Token]) -> usize {
+        let pairs = self.tokens.iter().zip(&prompt[..prompt.len().saturating_sub(1)]);
+        pairs.take_while(|(held, new)| held == new).count()
+    }
+
     /// Forgets the positions from `len` on. If a layer cannot go back to there, it forgets all from the bookmark on, or
     /// else all.
     pub fn truncate(&mut self, mut len: usize) {

@@ -107,8 +107,12 @@ fn a_recurrent_conversation_reads_only_what_is_new() {
                 temperature: 0.0,
                 ..Sampling::recommended(&Default::default())
             };
+            let rules = writer::Rules {
+                limit: Some(12),
+                ..Default::default()
+            };
             engine
-                .reply(session, &mut Sampler::new(greedy, 0), prompt, 12, |_| Ok(true))
+                .reply(session, &mut Sampler::new(greedy, 0), prompt, rules, |_| Ok(true))
                 .unwrap()
         };
         let mut session = engine.session(Some(400)).unwrap();

@@ -13,7 +13,7 @@ use super::{Continuation, Pool, Rows};
 use crate::arch::DeltaNet;
 
 /// Tokens in a chunk. Its keys are the columns of a product, which come in strips.
-const CHUNK: usize = STRIP;
+pub(crate) const CHUNK: usize = STRIP;
 /// What has faded below this counts as gone, since subnormal numbers are slow.
 const FADED: f32 = 1e-20;
 

@@ -150,6 +150,7 @@ struct Operands<'a> {
     groups: Option<&'a [QuantizedGroup]>,
     /// The input after the first matrix of each detour.
     narrowed: Vec<Rows>,
+    is_batch_invariant: bool,
 }
 
 impl<'a> Operands<'a> {
@@ -168,6 +169,7 @@ impl<'a> Operands<'a> {
                 .iter()
                 .map(|[first, _]| first.apply(pool, input))
                 .collect(),
+            is_batch_invariant: pool.is_batch_invariant,
         }
     }
 
@@ -189,7 +191,11 @@ impl<'a> Operands<'a> {
             (0..tokens.len()).for_each(|token| whole.row(token).fill(0.0));
             packed.multiply_add(self.input.view().part(tokens.clone(), 0..*columns), whole);
         } else if let Some(float) = codec.as_float() {
-            isa.multiply_floats(float, bytes, self.input.view().part(tokens.clone(), 0..*columns), whole);
+            let input = self.input.view().part(tokens.clone(), 0..*columns);
+            match self.is_batch_invariant {
+                true => isa.dot_floats(float, bytes, input, whole),
+                false => isa.multiply_floats(float, bytes, input, whole),
+            }
         } else {
             let groups = self.groups.expect("the input was rounded for every block format");
             let groups =
@@ -205,6 +211,7 @@ impl<'a> Operands<'a> {
                 input,
                 groups: None,
                 narrowed: Vec::new(),
+                ..*self
             };
             second.fill(tokens.clone(), first_row, &mut changes.view_mut());
             for (token, changes) in changes.rows().enumerate() {

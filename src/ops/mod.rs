@@ -18,6 +18,8 @@ mod tests;
 pub(crate) use attention::{Queries, Scoring, attend};
 pub(crate) use cache::{CacheShape, LayerCache};
 pub(crate) use convolution::{Continuation, convolve};
+#[cfg(feature = "server")]
+pub(crate) use delta::CHUNK as DELTA_CHUNK;
 pub(crate) use delta::{DeltaInputs, delta_memory_len, delta_rule};
 pub(crate) use matmul::{Gate, Linear, Product, multiply};
 pub(crate) use packed::Packed;

@@ -94,6 +94,8 @@ fn wait_until(ready: impl Fn() -> bool) {
 pub(crate) struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
+    /// Whether a token's result must not depend on the others in its pass. That slows products with float weights.
+    pub is_batch_invariant: bool,
 }
 
 impl Pool {
@@ -133,7 +135,11 @@ impl Pool {
         };
         let workers = (1..threads).map_while(start).collect();
         cpus.first().inspect(|&&cpu| affinity::pin(cpu));
-        Self { board, workers }
+        Self {
+            board,
+            workers,
+            is_batch_invariant: false,
+        }
     }
 
     /// Calls `task` on each of `items`, in any order, with the calling thread taking part.

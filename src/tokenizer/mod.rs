@@ -265,6 +265,19 @@ impl Tokenizer {
         }
     }
 
+    /// [`Self::piece`], but with the text of a control token.
+    pub fn spelling(&self, id: Token) -> Vec<u8> {
+        match self.vocabulary.kind(id) {
+            Kind::Control | Kind::Unknown => self.vocabulary.text(id).into(),
+            _ => self.piece(id),
+        }
+    }
+
+    /// The text of `tokens`, control tokens included.
+    pub fn spell(&self, tokens: &[Token]) -> String {
+        String::from_utf8_lossy(&Vec::from_iter(tokens.iter().flat_map(|&id| self.spelling(id)))).into()
+    }
+
     /// The bytes that a token stands for in a text; none for a control token. They may end in mid-character.
     pub fn piece(&self, id: Token) -> Vec<u8> {
         let text = self.vocabulary.text(id);

@@ -84,7 +84,8 @@ pub(crate) struct Vocabulary {
     texts: Vec<Arc<str>>,
     kinds: Vec<Kind>,
     ids: FxHashMap<Arc<str>, Token>,
-    ends: Vec<Token>,
+    /// The tokens that end generation.
+    pub ends: Vec<Token>,
     pub bos: Option<Token>,
     /// The tokens that a chat template may name, by their names in GGUF's keys.
     pub roles: Vec<(&'static str, Token)>,

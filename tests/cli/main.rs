@@ -21,6 +21,12 @@ mod quantize;
 mod real_model;
 mod repack;
 mod resume;
+#[cfg(feature = "server")]
+mod serve;
+#[cfg(feature = "server")]
+mod serve_limits;
+#[cfg(feature = "server")]
+mod served;
 mod support;
 mod toolbox;
 #[path = "../../tools/toy/mod.rs"]

@@ -59,11 +59,17 @@ impl Isa {
     }
 
     /// `out[token][row] = weights[row] · x[token]`, for weights of a float type.
-    pub fn multiply_floats(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut) {
-        assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
-        if x.rows() >= MIN_PANEL_TOKENS {
-            return SCRATCH.with_borrow_mut(|scratch| self.multiply_by_panels(ty, weights, x, out, scratch));
+    pub fn multiply_floats(self, ty: Float, weights: &[u8], x: View, out: ViewMut) {
+        if x.rows() < MIN_PANEL_TOKENS {
+            return self.dot_floats(ty, weights, x, out);
         }
+        assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
+        SCRATCH.with_borrow_mut(|scratch| self.multiply_by_panels(ty, weights, x, out, scratch));
+    }
+
+    /// The same, slower for many tokens, but with a result for each that does not depend on how many there are.
+    pub fn dot_floats(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut) {
+        assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
         match ty {
             Float::F16 => with_simd!(self, |s| dot_rows(s, Float::F16, weights, x, &mut out)),
             Float::BF16 => with_simd!(self, |s| dot_rows(s, Float::BF16, weights, x, &mut out)),
@@ -226,34 +232,53 @@ unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
     }
 }
 
-/// One dot product at a time, which reads the weights once and in order.
+/// Whole dot products, which read the weights in order. Three tokens' sums leave just enough registers.
 #[inline(always)]
 fn dot_rows<S: Simd>(s: S, ty: Float, weights: &[u8], x: View, out: &mut ViewMut) {
+    let in_threes = x.rows() / 3 * 3;
+    for first in (0..in_threes).step_by(3) {
+        dot_tokens::<S, 3>(s, ty, weights, x, first, out);
+    }
+    for first in in_threes..x.rows() {
+        dot_tokens::<S, 1>(s, ty, weights, x, first, out);
+    }
+}
+
+/// For `T` tokens from `first` on.
+#[inline(always)]
+fn dot_tokens<S: Simd, const T: usize>(s: S, ty: Float, weights: &[u8], x: View, first: usize, out: &mut ViewMut) {
     let step = 4 * S::LANES;
     let whole = x.columns() / step * step;
+    let tokens: [&[f32]; T] = std::array::from_fn(|token| x.row(first + token));
     let mut tail = [0.0; 64];
     let tail = &mut tail[..x.columns() - whole];
     for (index, row) in weights.chunks_exact(ty.bytes_for(x.columns())).enumerate() {
+        let mut sums = [[s.splat(0.0); 4]; T];
+        for (run, w) in row.chunks_exact(ty.bytes_for(step)).enumerate() {
+            for line in 0..w.len().div_ceil(64) {
+                s.prefetch(w.as_ptr().wrapping_add(4096 + 64 * line));
+            }
+            for v in 0..4 {
+                // SAFETY: `w` holds four vectors' worth of numbers, and each token has a number for each of the row's.
+                unsafe {
+                    let w = ty.read(s, w.as_ptr().add(ty.bytes_for(v * S::LANES)));
+                    for (sums, x) in sums.iter_mut().zip(tokens) {
+                        let x = x.as_ptr().add(run * step + v * S::LANES).cast::<S::F>();
+                        sums[v] = s.mul_add(w, x.read_unaligned(), sums[v]);
+                    }
+                }
+            }
+        }
+        let mut totals = [0.0; T];
+        for (total, [a, b, c, d]) in totals.iter_mut().zip(sums) {
+            *total = s.sum(s.add(s.add(a, b), s.add(c, d)));
+        }
         if !tail.is_empty() {
             ty.decode(Isa::PORTABLE, &row[ty.bytes_for(whole)..], tail);
         }
-        for token in 0..x.rows() {
-            let mut sums = [s.splat(0.0); 4];
-            for (w, x) in row
-                .chunks_exact(ty.bytes_for(step))
-                .zip(x.row(token).chunks_exact(step))
-            {
-                for line in 0..w.len().div_ceil(64) {
-                    s.prefetch(w.as_ptr().wrapping_add(4096 + 64 * line));
-                }
-                for (v, sum) in sums.iter_mut().enumerate() {
-                    // SAFETY: `w` holds four vectors' worth of numbers.
-                    let w = unsafe { ty.read(s, w.as_ptr().add(ty.bytes_for(v * S::LANES))) };
-                    *sum = s.mul_add(w, s.load(&x[v * S::LANES..]), *sum);
-                }
-            }
-            let rest: f32 = tail.iter().zip(&x.row(token)[whole..]).map(|(w, x)| w * x).sum();
-            out.row(token)[index] = s.sum(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))) + rest;
+        for (token, (total, x)) in totals.into_iter().zip(tokens).enumerate() {
+            let rest: f32 = tail.iter().zip(&x[whole..]).map(|(w, x)| w * x).sum();
+            out.row(first + token)[index] = total + rest;
         }
     }
 }

@@ -2,8 +2,7 @@
 
 use super::{Batch, Mixer, State};
 use crate::arch::{self, AttentionGate, Hyperparameters, RopePairs};
-use crate::common::ranges;
-use crate::engine::BATCH;
+
 use crate::engine::finder::Finder;
 use crate::engine::norm::Norm;
 use crate::engine::observer::Producer;
@@ -145,8 +144,8 @@ impl Mixer for Attention {
             let State::KeysAndValues { cache, .. } = &span.states[self.shape.cache_layer] else {
                 unreachable!("a cache lasts as long as a layer reads it")
             };
-            // Cut as a session would cut it, a text gives the same sums when it goes through in one pass.
-            sequences.extend(ranges::cut(span.positions.clone(), BATCH).map(|positions| Queries { cache, positions }));
+            let positions = span.positions.clone();
+            sequences.extend((!positions.is_empty()).then_some(Queries { cache, positions }));
         }
         let scoring = Scoring {
             scale: self.shape.score_scale,

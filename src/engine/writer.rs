@@ -1,0 +1,150 @@
+//! One reply under way: takes each row of logits, and decides the token, its text, and whether the reply ends.
+
+use std::collections::VecDeque;
+
+use ggmill_kernels::Isa;
+
+use super::stops::Stops;
+use super::{BANNED, Engine, Odds, Sampler, Session};
+use crate::chat::{self, thought::Splitter};
+use crate::common::error::{Error, Result};
+use crate::tokenizer::{Controls, Token, Tokenizer};
+
+/// Why a reply ended.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Ending {
+    EndToken,
+    StopString(String),
+    Limit,
+    ContextFull,
+    Interrupted,
+}
+
+/// Holds a reply to a grammar.
+pub(crate) trait Guide: Send {
+    /// Sets the logit of each token that cannot come next to [`BANNED`].
+    fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String>;
+    fn accept(&mut self, token: Token) -> Result<(), String>;
+}
+
+/// What a reply must keep to, beside its sampling.
+#[derive(Default)]
+pub(crate) struct Rules {
+    /// In tokens.
+    pub limit: Option<usize>,
+    /// None is empty.
+    pub stops: Vec<String>,
+    /// Added to these tokens' logits.
+    pub biases: Vec<(Token, f32)>,
+    /// After so many tokens of thought, the thought is closed for the model.
+    pub thought_budget: Option<usize>,
+    /// If given, each token comes with its odds, and with this many of the likeliest.
+    pub alternatives: Option<usize>,
+    pub guide: Option<Box<dyn Guide>>,
+}
+
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
+pub(crate) struct Written {
+    pub token: Token,
+    /// What has become certain with this token.
+    pub text: String,
+    pub odds: Option<Odds>,
+    pub ending: Option<Ending>,
+}
+
+pub(super) struct Writer {
+    pub rules: Rules,
+    stops: Stops,
+    thoughts: Splitter,
+    /// With any end token.
+    pub tokens: usize,
+    thought_tokens: usize,
+    /// What is left of the closing of a thought that is over its budget.
+    forced: VecDeque<Token>,
+}
+
+impl Writer {
+    pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut rules: Rules) -> Self {
+        Self {
+            stops: Stops::new(std::mem::take(&mut rules.stops)),
+            rules,
+            thoughts: Splitter::after(tokenizer, prompt),
+            tokens: 0,
+            thought_tokens: 0,
+            forced: VecDeque::new(),
+        }
+    }
+
+    /// Uses up `logits`, which follow the tokens of `session`.
+    pub fn write(
+        &mut self,
+        engine: &Engine,
+        session: &Session,
+        sampler: &mut Sampler,
+        logits: &mut [f32],
+    ) -> Result<Written> {
+        let tokenizer = &engine.tokenizer;
+        engine.check_finite(logits)?;
+        let original = self.rules.alternatives.map(|count| (logits.to_vec(), count));
+        self.watch_budget(tokenizer);
+        let token = match self.forced.pop_front() {
+            Some(token) => token,
+            None => self.pick(sampler, logits, session.tokens())?,
+        };
+        self.tokens += 1;
+
+        let ending = if tokenizer.vocabulary.ends_generation(token) {
+            Some(Ending::EndToken)
+        } else {
+            self.take(tokenizer, token)?;
+            let is_full = session.len() == session.context();
+            (Some(self.tokens) == self.rules.limit)
+                .then_some(Ending::Limit)
+                .or(is_full.then_some(Ending::ContextFull))
+        };
+        let (text, stop) = self.stops.release(ending.is_some());
+        Ok(Written {
+            token,
+            text,
+            odds: original.map(|(logits, count)| Odds::of(&logits, token, count)),
+            ending: stop.map(Ending::StopString).or(ending),
+        })
+    }
+
+    fn watch_budget(&mut self, tokenizer: &Tokenizer) {
+        let Some(markers) = self.thoughts.open_thought() else {
+            return;
+        };
+        let is_spent = self
+            .rules
+            .thought_budget
+            .is_some_and(|most| self.thought_tokens >= most);
+        if is_spent && self.forced.is_empty() && !self.stops.is_in_mid_character() {
+            self.forced = tokenizer.encode(markers.full_closing, Controls::AsTokens).into();
+            self.rules.thought_budget = None;
+        }
+        self.thought_tokens += 1;
+    }
+
+    fn pick(&mut self, sampler: &mut Sampler, logits: &mut [f32], history: &[Token]) -> Result<Token> {
+        for &(token, bias) in &self.rules.biases {
+            logits[token as usize] += bias;
+        }
+        if let Some(guide) = &mut self.rules.guide {
+            guide.restrict(logits).map_err(Error::Request)?;
+        }
+        let is_restricted = self.rules.guide.is_some() || !self.rules.biases.is_empty();
+        let is_any_left = !is_restricted || Isa::best().max(logits, BANNED) > BANNED / 2.0;
+        let picked = sampler.pick(logits, history).filter(|_| is_any_left);
+        picked.ok_or_else(|| Error::Request("every token that could come next is banned".into()))
+    }
+
+    fn take(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<()> {
+        if let Some(guide) = &mut self.rules.guide {
+            guide.accept(token).map_err(Error::Request)?;
+        }
+        let text = self.stops.push(&chat::piece_of_reply(tokenizer, token));
+        self.thoughts.push(&text);
+        Ok(())
+    }
+}

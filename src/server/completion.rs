@@ -1,0 +1,82 @@
+//! Reads requests to continue a text: `/v1/completions` and `/completion`.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::choices::Choice;
+use super::fields::Fields;
+use super::forms::{self, Envelope};
+use super::generation::{MAX_ALTERNATIVES, Order, Settings};
+use super::refusal::Refusal;
+use super::{Service, tools};
+use crate::chat::grammar::Demand;
+use crate::tokenizer::Token;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Prompt {
+    Text(String),
+    /// Nothing is added to them.
+    Tokens(Vec<Token>),
+}
+
+fn read_prompts(service: &Service, fields: &mut Fields, settings: &Settings) -> Result<Vec<Arc<[Token]>>, Refusal> {
+    let given: Json = fields.required("prompt")?;
+    let prompts = Prompt::deserialize(&given)
+        .map(|only| vec![only])
+        .or_else(|_| Vec::deserialize(&given))
+        .map_err(|_| fields.refuse("prompt", "expected a string, a list of token ids, or a list of those"))?;
+    settings.check_prompt_count(prompts.len())?;
+    let tokens = |prompt| match prompt {
+        Prompt::Text(text) => service.encoded_prompt("prompt", &text),
+        Prompt::Tokens(tokens) => service.checked_prompt("prompt", tokens),
+    };
+    prompts.into_iter().map(tokens).collect()
+}
+
+fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Vec<Arc<[Token]>>), Refusal> {
+    let mut settings = Settings::read(service, fields)?;
+    let prompts = read_prompts(service, fields, &settings)?;
+    let native_count = fields
+        .within("n_probs", 0..=MAX_ALTERNATIVES)?
+        .filter(|&count| count > 0);
+    settings.alternatives = fields.within("logprobs", 0..=MAX_ALTERNATIVES)?.or(native_count);
+    if let Some((field, schema)) = tools::read_schema(fields)? {
+        let demand = Demand {
+            schema: Some(schema),
+            calls: None,
+        };
+        settings.guide = Some(service.guide(field, demand.grammar(&service.engine.tokenizer, None, &[]))?);
+    }
+    Ok((settings, prompts))
+}
+
+pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
+    let (mut settings, prompts) = read(service, &mut fields)?;
+    let echoes = fields.flag("echo", false)?;
+    fields.finish()?;
+    settings.scores_prompt = echoes;
+    let envelope = Envelope::new(service, &settings);
+    Ok(
+        settings.order(&prompts, Box::new(forms::Text { envelope, echoes }), |prompt| {
+            let mut choice = Choice::new(&prompts[prompt]);
+            if echoes {
+                choice.add_text(&service.engine.tokenizer.spell(&prompts[prompt]), false);
+            }
+            choice
+        }),
+    )
+}
+
+pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
+    let (settings, prompts) = read(service, &mut fields)?;
+    let form = forms::Native {
+        envelope: Envelope::new(service, &settings),
+        settings: forms::settings(settings.sampling, settings.seed, settings.limit),
+        returns_tokens: fields.flag("return_tokens", false)?,
+    };
+    fields.finish()?;
+    Ok(settings.order(&prompts, Box::new(form), |prompt| Choice::new(&prompts[prompt])))
+}

@@ -1,0 +1,67 @@
+//! Hands jobs to the scheduler, within the limits on waiting, and brings back what they write.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Options;
+use super::refusal::Refusal;
+use crate::engine::scheduler::{Event, Job, Listener, Submission};
+
+pub(super) struct Queue {
+    jobs: mpsc::Sender<Submission>,
+    places: Arc<Semaphore>,
+    max_wait: Duration,
+}
+
+/// The events of a request's jobs, each with its job's index. Dropping this cancels them.
+pub(super) struct Events {
+    pub receiver: UnboundedReceiver<(usize, Event)>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// The channel needs no bound, since a context bounds each reply.
+struct Sender(usize, UnboundedSender<(usize, Event)>);
+
+impl Listener for Sender {
+    fn tell(&self, event: Event) {
+        let _noticed_before_the_next_pass = self.1.send((self.0, event));
+    }
+
+    fn is_gone(&self) -> bool {
+        self.1.is_closed()
+    }
+}
+
+impl Queue {
+    pub fn new(jobs: mpsc::Sender<Submission>, options: &Options) -> Self {
+        Self {
+            jobs,
+            places: Arc::new(Semaphore::new(options.slots + options.max_queue)),
+            max_wait: options.max_wait,
+        }
+    }
+
+    /// Returns once the first of `jobs` has a slot.
+    pub async fn submit(&self, jobs: Vec<Job>) -> Result<Events, Refusal> {
+        let place = Arc::clone(&self.places).try_acquire_owned();
+        let place = place.map_err(|_| Refusal::new(429, "rate_limit_error", "the queue is full; see --max-queue"))?;
+        let (sender, mut receiver) = unbounded_channel();
+        for (index, job) in jobs.into_iter().enumerate() {
+            let listener = Sender(index, sender.clone());
+            self.jobs.send((job, Box::new(listener))).map_err(|_| Refusal::bug())?;
+        }
+        drop(sender);
+        let started = tokio::time::timeout(self.max_wait, receiver.recv()).await;
+        started.map_err(|_| {
+            let problem = format!("no slot came free within {} s; see --max-wait", self.max_wait.as_secs());
+            Refusal::new(503, "unavailable_error", problem)
+        })?;
+        Ok(Events {
+            receiver,
+            _place: place,
+        })
+    }
+}

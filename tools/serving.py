@@ -1,0 +1,57 @@
+"""A running `ggmill serve`, and a plain client for it."""
+
+import http.client
+import json
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common import GGMILL
+
+Json = dict[str, Any]
+
+
+class Server:
+    def __init__(self, pid: int, port: int) -> None:
+        self.pid = pid
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}/v1"
+
+    def send(self, path: str, body: Json | bytes) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+        return connection
+
+    def post(self, path: str, body: Json | bytes) -> tuple[int, str]:
+        connection = self.send(path, body)
+        response = connection.getresponse()
+        answer = response.status, response.read().decode()
+        connection.close()
+        return answer
+
+    def ok(self, path: str, body: Json) -> Json:
+        status, text = self.post(path, body)
+        assert status == 200, text
+        return dict(json.loads(text))
+
+    def mebibytes(self, figure: str) -> float:
+        return int(re.findall(rf"{figure}:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+
+
+@contextmanager
+def serving(model: Path, *flags: object) -> Iterator[Server]:
+    command = [GGMILL, "serve", "-m", model, "--port", 0, *flags]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as child:
+        try:
+            assert child.stderr
+            ports = (found[1] for line in child.stderr if (found := re.search(r"http://\S+:(\d+)", line)))
+            yield Server(child.pid, int(next(ports)))
+        finally:
+            child.terminate()
+
+
+def asking(question: str, **settings: object) -> Json:
+    return {"messages": [{"role": "user", "content": question}], **settings}
