@@ -62,7 +62,7 @@ lint-python:
 	cd tools && ruff check . && ruff format --check . && mypy .
 
 programs:
-	$(CARGO) build --release --locked --bin ggmill --example toy
+	$(CARGO) build --release --locked --bin ggmill --example toy --example read_speed
 
 # The rest compare with llama.cpp, which tools/peers.sh installs. PARTS picks some of a program's tables.
 bench: programs

@@ -130,6 +130,7 @@ impl Config {
 
     /// The family's hyperparameters as GGUF keys.
     pub fn write_keys(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+        NewKeys::bounded("num_hidden_layers", self.required("num_hidden_layers")?)?;
         for (setting, key) in [
             ("num_hidden_layers", "block_count"),
             ("max_position_embeddings", "context_length"),

@@ -27,6 +27,8 @@ pub(crate) struct Hyperparameters {
     pub logit_scale: f32,
     /// The width of the extra embedding that each layer receives; 0 for none.
     pub layer_input_width: usize,
+    /// Of the keys, and of the values. Whoever runs the model chooses these; no file has them.
+    pub cache_types: [CacheType; 2],
     /// Logits are squeezed to within this, by tanh.
     pub logit_cap: Option<f32>,
 }
@@ -70,6 +72,7 @@ impl Hyperparameters {
             query_growth: 0.0,
             logit_scale: 1.0,
             layer_input_width: 0,
+            cache_types: Default::default(),
             logit_cap: None,
         };
         if hyperparameters.vocabulary == 0 || hyperparameters.context == 0 {
@@ -186,4 +189,12 @@ impl Hyperparameters {
             gate: self.family.attention_gate,
         })
     }
+}
+
+/// How a key-value cache holds its numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum CacheType {
+    #[default]
+    F16,
+    Q8_0,
 }

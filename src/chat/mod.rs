@@ -2,6 +2,7 @@
 
 #[cfg(feature = "server")]
 pub(crate) mod calls;
+pub(crate) mod formats;
 #[cfg(feature = "server")]
 pub(crate) mod grammar;
 mod json;

@@ -6,17 +6,18 @@ use std::time::Duration;
 use serde_json::{Value as Json, json};
 
 use super::Outcome;
-use super::format::{printable, quantity};
+use super::format::{markdown_text, printable, quantity};
 use super::loading::Loading;
-use super::options::Numa;
+use super::options::{Cache, Numa};
 use super::terminal;
 use crate::common::error::Result;
+use crate::common::setting::Setting;
 use crate::common::text;
 use crate::engine::BenchTest;
 use crate::engine::{BATCH, Model};
 use crate::evaluate::Estimate;
 use crate::ops::Pool;
-use crate::quantize::FileType;
+
 use crate::source::Source;
 use crate::sys::cpu;
 use ggmill_kernels::Isa;
@@ -56,6 +57,11 @@ pub(super) struct Args {
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "md")]
     output: Format,
+    /// The same as -o json
+    #[arg(long, conflicts_with = "output")]
+    json: bool,
+    #[command(flatten)]
+    cache: Cache,
     #[command(flatten)]
     numa: Numa,
     #[command(flatten)]
@@ -76,20 +82,18 @@ fn record(source: &Source, model: &Model, threads: usize, test: BenchTest, times
     );
     let (avg_ns, stddev_ns) = mean_and_deviation(&Vec::from_iter(nanoseconds.iter().map(|&time| time as f64)));
     let (avg_ts, stddev_ts) = mean_and_deviation(&rates);
-    let label = source
-        .metadata
-        .optional(FileType::KEY)
-        .ok()
-        .flatten()
-        .and_then(FileType::name_of)
-        .unwrap_or_default();
+    let label = source.file_type().unwrap_or_default();
+    let [type_k, type_v] = model
+        .hyperparameters
+        .cache_types
+        .map(|ty| format!("{ty:?}").to_lowercase());
 
     json!({
         "build_commit": concat!("ggmill ", env!("CARGO_PKG_VERSION")),
         "cpu_info": cpu::name(), "backends": "CPU", "kernels": Isa::best().name(),
         "model_filename": source.path.to_string_lossy(), "model_type": format!("{} {label}", model.hyperparameters.family.name).trim(),
         "model_size": source.tensor_bytes(), "model_n_params": source.weight_count(),
-        "n_batch": BATCH, "n_ubatch": BATCH, "n_threads": threads, "type_k": "f16", "type_v": "f16",
+        "n_batch": BATCH, "n_ubatch": BATCH, "n_threads": threads, "type_k": type_k, "type_v": type_v,
         "n_prompt": test.prompt, "n_gen": test.generated, "n_depth": test.depth,
         "test_time": format!("{:.0}", jiff::Timestamp::now()),
         "avg_ns": avg_ns as u64, "stddev_ns": stddev_ns as u64, "avg_ts": avg_ts, "stddev_ts": stddev_ts,
@@ -115,7 +119,7 @@ fn markdown(record: &Json, name: &str, first: bool) -> String {
         String::new()
     };
     let line = markdown_line([
-        &printable(record[name].as_str().unwrap_or_default()),
+        &markdown_text(record[name].as_str().unwrap_or_default()),
         &text::size(number("model_size") as u64),
         &quantity(number("model_n_params") as u64),
         "CPU",
@@ -139,7 +143,11 @@ fn csv(record: &Json, first: bool) -> String {
             .flatten()
             .filter(|(_, value)| !value.is_array()),
     );
-    let values = fields.iter().map(|(_, value)| text::unquoted(value));
+    // A spreadsheet would run a text that starts so.
+    let values = fields.iter().map(|(_, value)| match value.as_str().map(printable) {
+        Some(text) if text.starts_with(['=', '+', '-', '@']) => format!("'{text}"),
+        text => text.unwrap_or_else(|| value.to_string()),
+    });
     let mut line = csv::WriterBuilder::new()
         .quote_style(csv::QuoteStyle::Always)
         .from_writer(Vec::new());
@@ -174,7 +182,17 @@ impl Args {
             .flat_map(move |threads| tests.clone().map(move |test| (threads, test)))
     }
 
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(mut self) -> Result<Outcome> {
+        if self.tests().next().is_none() {
+            super::wrong_usage("bench", "-p and -n are both 0, which leaves nothing to measure");
+        }
+        if self.json {
+            self.output = Format::Json;
+        }
+        Setting::spell_as(|setting| match setting {
+            Setting::Context => "-p, -n or -d",
+            other => super::spelling::flag(other),
+        });
         self.numa
             .apply(self.tests().map(|(threads, _)| threads).max().unwrap_or(1))?;
         let name = if self.model.len() > 1 {
@@ -185,7 +203,8 @@ impl Args {
         let mut records = Vec::new();
         for path in &self.model {
             let source = self.loading.open(path)?;
-            let model = Model::load(&source)?;
+            let mut model = Model::load(&source)?;
+            model.hyperparameters.cache_types = self.cache.types();
             for (threads, test) in self.tests() {
                 let times = test.run(&model, &Pool::new(threads), self.repetitions.into())?;
                 let record = record(&source, &model, threads, test, &times);

@@ -87,7 +87,27 @@ fn search_lines(search: &Search) -> Vec<String> {
     lines
 }
 
-pub(super) fn summary(finished: &Finished) -> Vec<String> {
+pub(super) struct Summary {
+    pub lines: Vec<String>,
+    pub json: serde_json::Value,
+}
+
+impl Summary {
+    pub fn of(finished: &Finished) -> Self {
+        let search = finished.search.as_ref();
+        let json = serde_json::json!({
+            "kept_on_grid": finished.on_grid,
+            "tokens": search.map(|search| search.tokens),
+            "helped": search.map_or(finished.grid_was_hidden, Search::helped),
+            "kld_plain": search.map(|search| search.plain.value),
+            "kld_calibrated": search.map(|search| search.calibrated.value),
+        });
+        let lines = lines(finished);
+        Self { lines, json }
+    }
+}
+
+fn lines(finished: &Finished) -> Vec<String> {
     let mut lines = Vec::new();
     if finished.on_grid > 0 {
         lines.push(format!(

@@ -9,8 +9,10 @@ use super::reply::Settings;
 use super::{Outcome, terminal};
 use crate::chat::Message;
 use crate::common::error::{Error, InFile, Result};
+use crate::common::text;
 
-const KEYS: &str = "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves.";
+const KEYS: &str =
+    "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves. A line that ends in \\ goes on in the next.";
 
 /// Talk with a model
 #[derive(clap::Args)]
@@ -36,6 +38,18 @@ fn next_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
     }
 }
 
+fn next_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
+    let Some(mut turn) = next_line(editor)? else {
+        return Ok(None);
+    };
+    while turn.ends_with('\\') {
+        turn.pop();
+        let Some(line) = next_line(editor)? else { break };
+        turn = format!("{turn}\n{line}");
+    }
+    Ok(Some(turn))
+}
+
 impl Args {
     pub fn run(mut self) -> Result<Outcome> {
         let (source, mut conversation) = self.settings.open()?;
@@ -47,15 +61,17 @@ impl Args {
         };
         let template = self.settings.template(&source)?.ok_or_else(no_template)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
-        if std::io::stdin().is_terminal() {
-            terminal::tell(KEYS);
+        let is_typed = std::io::stdin().is_terminal();
+        if is_typed {
+            terminal::remark(KEYS);
         }
 
         let mut messages = self.settings.opening();
+        let mut dropped = 0;
         while let Some(line) = self
             .prompt
             .take()
-            .map_or_else(|| next_line(&mut editor), |first| Ok(Some(first)))?
+            .map_or_else(|| next_turn(&mut editor), |first| Ok(Some(first)))?
         {
             match line.trim() {
                 "" => {}
@@ -70,8 +86,9 @@ impl Args {
                     if prompt.len() > conversation.session.context() {
                         let needed = prompt.len();
                         let context = conversation.session.context();
-                        terminal::tell(&format!(
-                            "note: the context is full ({needed} tokens, of {context}); /clear starts over, and -c makes it larger"
+                        dropped += 1;
+                        terminal::note(&format!(
+                            "the context is full ({needed} tokens, of {context}); /clear starts over, and -c makes it larger"
                         ));
                         messages.pop();
                         continue;
@@ -80,6 +97,13 @@ impl Args {
                     messages.push(Message::reply(&conversation.engine.tokenizer, &prompt, &reply.text));
                 }
             }
+        }
+        // A person has read the notes, but a script has not.
+        if dropped > 0 && !is_typed {
+            let turns = text::count(dropped, "turn");
+            return Err(Error::Request(format!(
+                "{turns} got no reply, since the context was full; raise it with -c"
+            )));
         }
         Ok(Outcome::Done)
     }

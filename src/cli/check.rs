@@ -2,26 +2,33 @@
 
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use super::Outcome;
 use super::format::printable;
 use super::loading::Loading;
 use super::options::Threads;
-use super::terminal::{self, Bars};
+use super::terminal::{Bars, Form};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::inspect::Findings;
+use crate::inspect::chatting::{Repair, Warning};
 use crate::source::Needs;
 use crate::write::compatibility::{Objection, Remedy, Runtime};
 
 /// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 3 if there is a fault.\n\nExample:\n  ggmill check smol.gguf --runtime llama.cpp")]
+#[command(
+    after_help = "Exits with 3 if there is a fault. A warning is for a model that loads, but will not chat as it should.\n\nExample:\n  ggmill check smol.gguf --runtime llama.cpp"
+)]
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
     source: PathBuf,
     /// Also say why this runtime would not load it, and how to mend that
     #[arg(long, value_parser = ["llama.cpp", "arclight"])]
     runtime: Option<String>,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -42,6 +49,18 @@ impl Args {
         };
         format!("{problem}; {advice}")
     }
+
+    /// `None` for a source that `edit` does not take.
+    fn repairing(&self, repair: &Repair) -> Option<String> {
+        let change = match repair {
+            Repair::Template(name) => format!("--chat-template {name}"),
+            Repair::SetToken { key, id } => format!("--set {key}={id}"),
+            Repair::FromOriginal => "--copy-tokenizer-from ORIGINAL".into(),
+        };
+        let path = self.source.is_file().then(|| self.source.to_string_lossy())?;
+        Some(format!("ggmill edit {} {change}", shlex::try_quote(&path).ok()?))
+    }
+
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
         let runtime = self.runtime.as_ref().map(|name| {
@@ -54,6 +73,7 @@ impl Args {
         let Findings {
             mut faults,
             objections,
+            warnings,
             notes,
         } = Findings::of(
             &self.source,
@@ -62,17 +82,28 @@ impl Args {
             &Bars::default(),
         )?;
         faults.extend(objections.into_iter().map(|objection| self.explain(objection)));
-        let verdict = if faults.is_empty() {
-            "no faults".into()
-        } else {
-            text::count(faults.len(), "fault")
+        let mut verdict = match faults.len() {
+            0 => "no faults".into(),
+            count => text::count(count, "fault"),
         };
-        let lines = faults
-            .iter()
-            .map(|fault| format!("fault: {fault}"))
-            .chain(notes.iter().map(|note| format!("note: {note}")));
-        let lines = lines.chain([format!("{}: {verdict}", self.source.display())]);
-        terminal::show(Vec::from_iter(lines.map(|line| printable(&line))).join("\n"))?;
+        if !warnings.is_empty() {
+            verdict += &format!(", {}", text::count(warnings.len(), "warning"));
+        }
+        let mut lines = Vec::from_iter(faults.iter().map(|fault| format!("fault: {fault}")));
+        let mut in_json = Vec::new();
+        for Warning { problem, repair } in &warnings {
+            let command = self.repairing(repair);
+            lines.push(format!("warning: {problem}"));
+            lines.extend(command.iter().map(|command| format!("  {command}")));
+            in_json.push(json!({"problem": problem, "repair": command}));
+        }
+        lines.extend(notes.iter().map(|note| format!("note: {note}")));
+        let path = self.source.to_string_lossy();
+        lines.push(format!("{path}: {verdict}"));
+        self.form.show(
+            Vec::from_iter(lines.iter().map(|line| printable(line))).join("\n"),
+            &json!({"path": path, "passed": faults.is_empty(), "faults": faults, "warnings": in_json, "notes": notes}),
+        )?;
         Ok(Outcome::passed_if(faults.is_empty()))
     }
 }

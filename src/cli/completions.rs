@@ -3,7 +3,7 @@
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Command, Outcome, terminal};
+use super::{Outcome, Program, terminal};
 use crate::common::error::Result;
 
 /// Print a script that makes a shell complete commands and flags
@@ -17,7 +17,7 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Command::command(), "ggmill", &mut script);
+        clap_complete::generate(self.shell, &mut Program::command(), "ggmill", &mut script);
         terminal::emit(script)?;
         Ok(Outcome::Done)
     }

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::Outcome;
 use super::loading::Loading;
 use super::options::Threads;
 use super::replacing::Consent;
-use super::{Outcome, terminal, written};
+use super::terminal::Form;
+use super::written::{self, Account};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::quantize::{FileType, adapter, conversion, natural_type};
@@ -21,7 +23,7 @@ pub(super) struct Args {
     /// The folder or Hub name of a checkpoint or a PEFT adapter; or a GGUF file that is not quantized
     source: PathBuf,
     /// The file to write [default: NAME-TYPE.gguf in the current folder]
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, alias = "output", value_name = "FILE")]
     outfile: Option<PathBuf>,
     /// The type of the matrices; auto keeps the checkpoint's own 16-bit type. For others, use `ggmill quantize`
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = ["auto", "f32", "f16", "bf16", "q8_0", "tq2_0"])]
@@ -35,6 +37,8 @@ pub(super) struct Args {
     /// Show each tensor's type and the exact size, and write nothing
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -70,10 +74,9 @@ impl Args {
             self.consent.write(&plan, &output, "Converting")?;
         }
         let matrices = text::count(plan.tensors.len() / 2, "tensor");
-        terminal::show(format_args!(
-            "{}\n  An adapter for {matrices}",
-            written::files(self.verb(), &plan, &output)?
-        ))
+        let mut account = Account::of_files(self.verb(), &plan, &output)?;
+        account.add(format!("An adapter for {matrices}"));
+        account.show(self.form)
     }
 
     fn convert_model(&self) -> Result<()> {
@@ -86,12 +89,12 @@ impl Args {
             .clone()
             .unwrap_or_else(|| written::default_name(&source, &file_type.to_string()));
         let recipe = conversion(&source, file_type, self.force)?;
+        let account = || Account::of_recipe(self.verb(), &source, &recipe, &output);
         if self.dry_run {
-            written::show_plan(&recipe)?;
-        } else {
-            self.consent.write(&recipe.plan, &output, "Converting")?;
+            return account()?.with_plan(&recipe).show(self.form);
         }
-        written::show_summary(self.verb(), &source, &recipe, &output)
+        self.consent.write(&recipe.plan, &output, "Converting")?;
+        account()?.show(self.form)
     }
 
     pub fn run(self) -> Result<Outcome> {

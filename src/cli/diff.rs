@@ -8,7 +8,7 @@ use super::Outcome;
 use super::format::{describe, row, shape, table};
 use super::loading::Loading;
 use super::options::Threads;
-use super::terminal;
+use super::terminal::{self, Form};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::gguf::Value;
@@ -23,9 +23,8 @@ pub(super) struct Args {
     a: PathBuf,
     /// The other model
     b: PathBuf,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -109,11 +108,13 @@ impl Args {
         let a = self.loading.open(&self.a)?;
         let b = self.loading.open_without_adapters(&self.b)?;
         let differences = Differences::between([&a, &b]);
-        if self.json {
-            terminal::show_json(&json(&differences))
-        } else {
-            terminal::show(text(&differences))
-        }?;
+        self.form.show(text(&differences), &json(&differences))?;
+        if let Some(rescaled) = [&b, &a].into_iter().find(|source| source.is_rescaled()) {
+            terminal::note(&format!(
+                "calibration rescaled the channels of {}, so these errors say nothing of its quality; `ggmill validate` measures that",
+                rescaled.path.display()
+            ));
+        }
         Ok(Outcome::Done)
     }
 }

@@ -2,15 +2,20 @@
 
 use std::path::PathBuf;
 
-use super::format::{describe, printable};
-use super::replacing::Consent;
-use super::terminal::{self, Bars};
-use super::{Outcome, written};
-use crate::chat::ChatTemplate;
-use crate::common::error::{InFile, Result};
+use serde_json::json;
 
-use crate::inspect;
-use crate::source::shards;
+use super::Outcome;
+use super::format::describe;
+use super::options::Template;
+use super::replacing::Consent;
+use super::terminal::{self, Bars, Form};
+use super::written::Account;
+use crate::chat::ChatTemplate;
+use crate::common::error::{Error, InFile, Result};
+use crate::gguf::Metadata;
+use crate::inspect::chatting::DROPS_MESSAGES;
+use crate::inspect::{self, Findings};
+use crate::source::{self, Needs, Source, shards};
 use crate::sys::atomic;
 use crate::sys::bytes::Bytes;
 use crate::write::Plan;
@@ -19,7 +24,7 @@ use crate::write::edit;
 /// Set and remove metadata keys; tensors stay as they are
 #[derive(clap::Args)]
 #[command(
-    group(clap::ArgGroup::new("changes").args(["set", "remove", "chat_template_file"]).multiple(true).required(true)),
+    group(clap::ArgGroup::new("changes").args(["set", "remove", "chat_template_file", "chat_template", "copy_tokenizer_from"]).multiple(true).required(true)),
     after_help = "Example:\n  ggmill edit smol.gguf --set general.name=Smol --chat-template-file template.jinja"
 )]
 pub(super) struct Args {
@@ -33,9 +38,16 @@ pub(super) struct Args {
     /// Remove a key; this comes before any --set
     #[arg(long, value_name = "KEY")]
     remove: Vec<String>,
-    /// Replace the chat template by this Jinja file
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: Template,
+    /// Take the chat template, the special tokens and the rest of the tokenizer from the original; this comes first
+    #[arg(long, value_name = "SOURCE")]
+    copy_tokenizer_from: Option<PathBuf>,
+    /// Write even if the change breaks the tokenizer or the chat template
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     consent: Consent,
 }
@@ -61,11 +73,18 @@ impl Args {
         })
     }
 
-    pub fn run(self) -> Result<Outcome> {
-        // Edits in place take turns, so that each starts from the result of the last.
-        let _turn = self.output.is_none().then(|| atomic::lock(&self.input)).transpose()?;
-        let mut plan = self.plan()?;
-        let before = plan.metadata.clone();
+    fn change(&self, plan: &mut Plan) -> Result<()> {
+        if let Some(path) = &self.copy_tokenizer_from {
+            let options = source::Options {
+                needs: Needs::Headers,
+                ..Default::default()
+            };
+            let original = Source::open_with(path, &options, &Bars::default())?;
+            edit::copy_tokenizer(&mut plan.metadata, &original.metadata)
+                .map_err(|problem| format!("cannot take the tokenizer of {}: {problem}", path.display()))
+                .in_file(&self.input)?;
+            plan.inputs.extend(original.files);
+        }
         self.remove
             .iter()
             .try_for_each(|key| edit::remove(&mut plan.metadata, key))
@@ -74,35 +93,58 @@ impl Args {
             .iter()
             .try_for_each(|(key, value)| edit::set(&mut plan.metadata, key, value))
             .in_file(&self.input)?;
-        if let Some(path) = &self.chat_template_file {
-            plan.metadata.replace(ChatTemplate::KEY, ChatTemplate::read(path)?);
-            plan.inputs.push(path.clone());
+        if let Some(template) = self.template.read()? {
+            plan.metadata.replace(ChatTemplate::KEY, template);
+            plan.inputs.extend(self.template.chat_template_file.clone());
         }
+        Ok(())
+    }
+
+    /// Refuses a change that brings a new fault, and notes the warnings that the result has.
+    fn check(&self, before: &Metadata, after: &Metadata) -> Result<()> {
+        let [old, new] = [before, after].map(|metadata| {
+            let mut findings = Findings::default();
+            findings.check_tokenizer(metadata);
+            let problems = findings.warnings.into_iter().map(|warning| warning.problem);
+            let (useless, warnings): (Vec<_>, _) = problems.partition(|problem| problem == DROPS_MESSAGES);
+            ([findings.faults, useless].concat(), warnings)
+        });
+        // One fault can hide another, so a file that has one may be mended step by step.
+        if let Some(fault) = new.0.first().filter(|_| old.0.is_empty() && !self.force) {
+            let problem = format!("after this change, {fault}; nothing was written, but --force would");
+            return Err(Error::file(&self.input, problem));
+        }
+        new.0.iter().chain(&new.1).for_each(|problem| terminal::note(problem));
+        Ok(())
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        // Edits in place take turns, so that each starts from the result of the last.
+        let _turn = self.output.is_none().then(|| atomic::lock(&self.input)).transpose()?;
+        let mut plan = self.plan()?;
+        let before = plan.metadata.clone();
+        self.change(&mut plan)?;
+        self.check(&before, &plan.metadata)?;
         match &self.output {
             Some(output) => self.consent.write(&plan, output, "Writing")?,
             None => drop(plan.write(&self.input, "Writing", &Bars::default())?),
         }
-        terminal::show(written::files(
-            "Wrote",
-            &plan,
-            self.output.as_ref().unwrap_or(&self.input),
-        )?)?;
-        inspect::differing_keys([&before, &plan.metadata])
-            .into_iter()
-            .try_for_each(|(key, values)| {
-                let change = match values {
-                    [Some(old), Some(new)] => {
-                        format!(
-                            "Changed {key} from {} to {}",
-                            describe(old, false),
-                            describe(new, false)
-                        )
-                    }
-                    [None, Some(new)] => format!("Added {key}: {} ({})", describe(new, false), new.value_type().name()),
-                    _ => format!("Removed {key}"),
-                };
-                terminal::show(format_args!("  {}", printable(&change)))
-            })?;
+        let mut account = Account::of_files("Wrote", &plan, self.output.as_ref().unwrap_or(&self.input))?;
+        account.json["changes"] = json!({});
+        for (key, values) in inspect::differing_keys([&before, &plan.metadata]) {
+            account.add(match values {
+                [Some(old), Some(new)] => format!(
+                    "Changed {key} from {} to {}",
+                    describe(old, false),
+                    describe(new, false)
+                ),
+                [None, Some(new)] => format!("Added {key}: {} ({})", describe(new, false), new.value_type().name()),
+                _ => format!("Removed {key}"),
+            });
+            let [old, new] = values.map(|value| value.map(inspect::value_to_json));
+            account.json["changes"][key] = json!({"old": old, "new": new});
+        }
+        account.show(self.form)?;
         Ok(Outcome::Done)
     }
 }

@@ -25,6 +25,22 @@ pub(super) fn printable(text: &str) -> String {
         .collect()
 }
 
+/// `text` with nothing left that Markdown would read as markup, or as the end of a cell.
+pub(super) fn markdown_text(text: &str) -> String {
+    let characters = Vec::from_iter(printable(text).chars());
+    let is_letter = |at: usize| characters.get(at).is_some_and(|c| c.is_alphanumeric());
+    let escape = |(at, &c): (usize, &char)| match c {
+        // Within a word, as in Q4_K_M, an underscore is never markup.
+        '_' if is_letter(at.wrapping_sub(1)) && is_letter(at + 1) => c.into(),
+        '\\' | '|' | '`' | '*' | '_' | '~' | '[' | ']' | '$' => format!("\\{c}"),
+        '<' => "&lt;".into(),
+        '>' => "&gt;".into(),
+        '&' => "&amp;".into(),
+        _ => c.into(),
+    };
+    characters.iter().enumerate().map(escape).collect()
+}
+
 /// Columns with no borders. `alignment` has `l` or `r` for each.
 pub(super) fn table<Row: IntoIterator<Item = String>>(alignment: &str, rows: impl IntoIterator<Item = Row>) -> String {
     let mut table = Table::new();

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde_json::{Map, Value as Json};
 
 use super::loading::Loading;
-use super::options::{Compute, between};
+use super::options::{Cache, Compute, Template, between};
 use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::engine::{Engine, Sampling};
@@ -31,13 +31,14 @@ pub(super) struct Generating {
     #[arg(short, long = "ctx-size", value_name = "N")]
     pub context: Option<usize>,
     #[command(flatten)]
+    cache: Cache,
+    #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
     loading: Loading,
 
-    /// Use this Jinja template in place of the model's
-    #[arg(long, value_name = "FILE", help_heading = "Template")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Template")]
+    template: Template,
     /// Variables for the chat template, such as '{"enable_thinking":false}'
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Json>>(text), help_heading = "Template")]
     chat_template_kwargs: Option<Map<String, Json>>,
@@ -89,12 +90,13 @@ struct SamplingFlags {
 impl Generating {
     pub fn open(&self) -> Result<(Source, Engine)> {
         self.compute.apply()?;
-        let template = self.chat_template_file.as_deref().map(ChatTemplate::read).transpose()?;
+        let template = self.template.read()?;
         let mut source = self.loading.open(&self.model)?;
         if let Some(template) = template {
             ChatTemplate::replace_all(&mut source.metadata, template);
         }
-        let engine = Engine::new(&source)?;
+        let mut engine = Engine::new(&source)?;
+        engine.model.hyperparameters.cache_types = self.cache.types();
         Ok((source, engine))
     }
 

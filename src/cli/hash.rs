@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use super::Outcome;
 use super::format::printable;
 use super::options::Threads;
-use super::terminal;
+use super::terminal::{self, Form};
 use crate::common::error::Result;
 use crate::gguf::Gguf;
 use crate::inspect::{Digests, read_manifest};
@@ -27,6 +29,8 @@ pub(super) struct Args {
     #[arg(long)]
     sha256: bool,
     #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
     threads: Threads,
 }
 
@@ -36,6 +40,8 @@ impl Args {
         let manifest = self.check.as_deref().map(read_manifest).transpose()?;
         let Digests { tensors, model } = Digests::of(&Gguf::open(&self.file)?, !self.no_layer);
         let path = self.file.display().to_string();
+        let by_name = serde_json::Map::from_iter(tensors.iter().map(|(name, digest)| (name.clone(), json!(digest))));
+        let mut json = json!({"path": path, "sha256": model, "tensors": by_name});
         let entries = tensors
             .into_iter()
             .map(|(name, digest)| (format!("{path}:{name}"), digest))
@@ -45,7 +51,10 @@ impl Args {
             .iter()
             .map(|(name, digest)| format!("sha256    {digest}  {name}"));
         let Some(manifest) = manifest else {
-            return terminal::show(Vec::from_iter(lines).join("\n")).map(|()| Outcome::Done);
+            return self
+                .form
+                .show(Vec::from_iter(lines).join("\n"), &json)
+                .map(|()| Outcome::Done);
         };
 
         let agreements = Vec::from_iter(entries.iter().map(|(name, digest)| Some(manifest.get(name)? == digest)));
@@ -55,10 +64,10 @@ impl Args {
                 agreement.map_or("Not Found", |agrees| if agrees { "Ok" } else { "Mismatch" })
             )
         });
-        terminal::show(Vec::from_iter(lines).join("\n"))?;
+        self.form.show_text(Vec::from_iter(lines).join("\n"))?;
         let [agreeing, differing, missing] = [Some(true), Some(false), None]
             .map(|kind| agreements.iter().filter(|&&agreement| agreement == kind).count());
-        terminal::tell(&if agreeing + differing == 0 {
+        terminal::remark(&if agreeing + differing == 0 {
             format!(
                 "note: the manifest has no line for {}; names must match as they were typed",
                 printable(&path)
@@ -68,6 +77,11 @@ impl Args {
         });
         let (whole, tensors) = agreements.split_last().expect("the whole model has a digest");
         let covers_all = whole.is_some() || (!tensors.is_empty() && tensors.iter().all(Option::is_some));
-        Ok(Outcome::passed_if(differing == 0 && covers_all))
+        let passed = differing == 0 && covers_all;
+        let names = entries.iter().zip(&agreements);
+        let mismatches = names.filter_map(|((name, _), agrees)| (*agrees == Some(false)).then_some(name));
+        json["check"] = json!({"passed": passed, "agreeing": agreeing, "missing": missing, "differing": Vec::from_iter(mismatches)});
+        self.form.show_json(&json)?;
+        Ok(Outcome::passed_if(passed))
     }
 }

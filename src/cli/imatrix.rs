@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::format::printable;
 use super::loading::Loading;
-use super::options::{Compute, Scoring};
+use super::options::{Compute, Named, Scoring};
 use super::replacing::{self, Consent};
-use super::terminal::{self, Bars};
+use super::terminal::{Bars, Form};
 use crate::common::error::{InFile, Result};
 use crate::quantize::importance;
 use crate::sys::atomic::{self, PendingFile};
@@ -25,7 +25,7 @@ pub(super) struct Args {
     #[arg(short, long, value_name = "SOURCE")]
     model: PathBuf,
     /// The file to write
-    #[arg(short, long, alias = "output-file", value_name = "FILE")]
+    #[arg(short, long, aliases = ["output-file", "outfile"], value_name = "FILE")]
     output: PathBuf,
     /// dat is llama.cpp's older form [default: dat if the name ends so, or else gguf]
     #[arg(long, value_name = "FORMAT", value_parser = ["gguf", "dat"])]
@@ -38,6 +38,8 @@ pub(super) struct Args {
     /// Collect for output.weight too
     #[arg(long)]
     process_output: bool,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -57,7 +59,7 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
         let progress = Bars::default();
-        let options = self.scoring.options()?;
+        let Named { name, options } = self.scoring.one_text()?;
         let text = &self.scoring.text;
         atomic::check_target(&self.output, &[])?;
         let source = self.loading.open(&self.model)?;
@@ -65,9 +67,7 @@ impl Args {
             &self.output,
             &Vec::from_iter(source.files.iter().chain(&text.file).cloned()),
         )?;
-        let dataset = text
-            .name()
-            .unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
+        let dataset = name.unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
         let plan = importance::collect(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
         if self.is_dat() {
             let replaced = self.consent.ask(&plan, &self.output)?;
@@ -76,11 +76,11 @@ impl Args {
         } else {
             self.consent.write(&plan, &self.output, "Writing")?;
         }
-        terminal::show(format_args!(
-            "Wrote {}: {} tensors",
-            printable(&self.output.to_string_lossy()),
-            plan.tensors.len() / 2
-        ))?;
+        let (path, tensors) = (self.output.to_string_lossy(), plan.tensors.len() / 2);
+        self.form.show(
+            format_args!("Wrote {}: {tensors} tensors", printable(&path)),
+            &serde_json::json!({"path": path, "tensors": tensors}),
+        )?;
         Ok(Outcome::Done)
     }
 }

@@ -206,9 +206,10 @@ impl Args {
                     .map(|(key, value)| row![format!("{key:.200}"), kind(value), "|"]),
             ),
         );
-        let values = ["Value".into()]
-            .into_iter()
-            .chain(keys.iter().map(|(_, value)| printable(&describe(value, self.all))));
+        let values = ["Value".into()].into_iter().chain(keys.iter().map(|(key, value)| {
+            let token = summary.special_tokens.get(*key).map(|text| format!("  {text:.200}"));
+            printable(&(describe(value, self.all) + &token.unwrap_or_default()))
+        }));
         let metadata = labels
             .lines()
             .zip(values)

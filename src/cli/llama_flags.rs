@@ -1,19 +1,15 @@
-//! Makes a command line that was written for llama.cpp work, or say which of its flags does not apply.
-
-use std::ffi::OsString;
-
-use clap::error::ErrorKind;
+//! What becomes of llama.cpp's flags that no command here has by that spelling.
 
 /// What follows a flag.
 #[derive(Clone, Copy)]
-enum Takes {
+pub(super) enum Takes {
     Nothing,
     Value,
     /// Perhaps on, off or auto, or a number for them.
     Switch,
 }
 
-enum Meaning {
+pub(super) enum Meaning {
     /// The flag with this long name.
     Same(&'static str),
     /// It cannot change a result here, for this reason.
@@ -22,7 +18,7 @@ enum Meaning {
     Missing(&'static str),
 }
 
-fn meaning(flag: &str) -> Option<Meaning> {
+pub(super) fn meaning(flag: &str) -> Option<Meaning> {
     use Meaning::{Idle, Missing, Same};
     use Takes::{Nothing, Switch, Value};
     const ON_THE_CPU: &str = "ggmill runs on the CPU";
@@ -35,6 +31,7 @@ fn meaning(flag: &str) -> Option<Meaning> {
         "-ctv" => Same("cache-type-v"),
         "-rea" => Same("reasoning"),
         "-hf" | "-hfr" | "--hf-repo" => Same("model"),
+        "--log-disable" => Same("quiet"),
         "-no-cnv" | "--no-conversation" => Same("raw"),
         "-ngl" | "--n-gpu-layers" | "--gpu-layers" | "-sm" | "--split-mode" | "-ts" | "--tensor-split" | "-mg"
         | "--main-gpu" | "-dev" | "--device" | "-ot" | "--override-tensor" | "-ncmoe" | "--n-cpu-moe" => {
@@ -62,7 +59,10 @@ fn meaning(flag: &str) -> Option<Meaning> {
             "`ggmill chat` holds a conversation, and `ggmill run` gives one reply",
         ),
         "--no-jinja" => Missing("templates are always Jinja"),
-        "--chat-template" => Missing("give the template itself, with --chat-template-file"),
+        "-cml" | "--chatml" => Missing("give --chat-template chatml"),
+        "-r" | "--reverse-prompt" | "--in-prefix" | "--in-suffix" => Missing("the chat template sets the turns"),
+        "-e" | "--escape" => Missing("a prompt is taken as it is; read one with line ends by -f"),
+        "--ignore-eos" | "-l" | "--logit-bias" => Missing("only a request to `ggmill serve` can bias tokens"),
         "-mm" | "--mmproj" | "--image" => Missing("ggmill runs only the text model"),
         "-md" | "--model-draft" => Missing("ggmill has no speculative decoding"),
         "--embedding" | "--embeddings" | "--reranking" => Missing("ggmill computes no embeddings"),
@@ -77,67 +77,4 @@ fn meaning(flag: &str) -> Option<Meaning> {
         "--kl-divergence" | "--kl-divergence-base" => Missing("`ggmill validate` compares two models in one run"),
         _ => return None,
     })
-}
-
-/// The command's own flag that is spelt `word`.
-fn own_flag<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg> {
-    command.get_arguments().find(|flag| {
-        let longs = flag
-            .get_long()
-            .into_iter()
-            .chain(flag.get_all_aliases().unwrap_or_default());
-        let short = flag.get_short().map(|letter| format!("-{letter}"));
-        longs
-            .map(|long| format!("--{long}"))
-            .chain(short)
-            .any(|spelling| spelling == word)
-    })
-}
-
-/// Returns the arguments in this program's spelling, and a note on each that was dropped.
-pub(super) fn translate(mut program: clap::Command, arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
-    program.build();
-    let Some(command) = arguments.get(1).and_then(|name| program.find_subcommand_mut(name)) else {
-        return (arguments, Vec::new());
-    };
-    let mut words = arguments.into_iter().peekable();
-    let mut kept = Vec::from_iter(words.by_ref().take(2));
-    let mut notes = Vec::new();
-    while let Some(word) = words.next_if(|word| word != "--") {
-        let text = word.to_string_lossy().into_owned();
-        let (flag, joined) = text
-            .split_once('=')
-            .map_or((&*text, None), |(flag, value)| (flag, Some(value)));
-        let own = own_flag(command, flag);
-        let reason = match meaning(flag).filter(|_| own.is_none()) {
-            None => {
-                kept.push(word);
-                // A value may look like a flag.
-                let takes_value = own.is_some_and(|own| own.is_allow_hyphen_values_set() && joined.is_none());
-                kept.extend(words.next_if(|_| takes_value));
-                continue;
-            }
-            Some(Meaning::Same(name)) if own_flag(command, &format!("--{name}")).is_some() => {
-                kept.push(format!("--{name}").into());
-                kept.extend(joined.map(OsString::from));
-                continue;
-            }
-            Some(Meaning::Same(_)) => "this command has no such setting",
-            Some(Meaning::Idle(takes, reason)) => {
-                let is_its_value = |next: &OsString| match takes {
-                    Takes::Nothing => false,
-                    Takes::Value => true,
-                    Takes::Switch => ["on", "off", "auto", "0", "1"].iter().any(|switch| next == switch),
-                };
-                words.next_if(|next| joined.is_none() && is_its_value(next));
-                notes.push(format!("{flag} does not apply: {reason}"));
-                continue;
-            }
-            Some(Meaning::Missing(reason)) => reason,
-        };
-        let message = format!("llama.cpp's {flag} does not apply: {reason}");
-        command.error(ErrorKind::UnknownArgument, message).exit()
-    }
-    kept.extend(words);
-    (kept, notes)
 }

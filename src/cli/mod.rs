@@ -1,5 +1,6 @@
 //! The command line: a file for each command. Nothing else in the crate prints.
 
+mod arguments;
 mod bench;
 mod calibration;
 mod chat;
@@ -70,6 +71,15 @@ Exit status: 0 done, 1 failed, 2 wrong usage, 3 a check or quality gate said no.
 Example:
   ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0"
 )]
+struct Program {
+    /// Print no notes and no progress
+    #[arg(short, long, global = true, help_heading = "Options")]
+    quiet: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     Convert(convert::Args),
     Quantize(Box<quantize::Args>),
@@ -122,7 +132,7 @@ impl Command {
 
 /// Ends the program as clap does, for a mistake that clap cannot see.
 fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
-    let mut program = Command::command();
+    let mut program = Program::command();
     program.build();
     program
         .find_subcommand_mut(command)
@@ -132,9 +142,11 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = loading::join_scales(std::env::args_os().collect());
-    let (arguments, notes) = llama_flags::translate(Command::command(), arguments);
-    let command = Command::parse_from(arguments);
+    let (arguments, notes) = arguments::respell(Program::command(), std::env::args_os().collect());
+    let Program { quiet, command } = Program::parse_from(arguments);
+    if quiet {
+        terminal::be_quiet();
+    }
     notes.iter().for_each(|note| terminal::note(note));
     signals::watch();
     Setting::spell_as(spelling::flag);

@@ -3,6 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::terminal::tell;
+use crate::arch::CacheType;
+use crate::chat::ChatTemplate;
+use crate::chat::formats::{FORMATS, Format};
 use crate::common::error::{Error, Result};
 use crate::common::text;
 use crate::evaluate;
@@ -22,7 +25,8 @@ impl Threads {
         let count = self
             .threads
             .filter(|&count| count > 0)
-            .map_or_else(cpu::default_threads, |count| count as usize);
+            .map_or_else(cpu::default_threads, |count| count as usize)
+            .min(cpu::most_threads());
         let built = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
         built.map_err(|error| Error::Request(format!("cannot start {count} threads: {error}")))
     }
@@ -31,32 +35,44 @@ impl Threads {
 #[derive(clap::Args)]
 #[group(id = "text", multiple = false)]
 pub(super) struct Text {
-    /// Read the text from a UTF-8 file
-    #[arg(short, long, value_name = "FILE")]
-    pub file: Option<PathBuf>,
+    /// Read the text from a UTF-8 file; - is standard input
+    #[arg(short, long, value_name = "FILE", action = clap::ArgAction::Set)]
+    pub file: Vec<PathBuf>,
     /// The text itself
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 }
 
-impl Text {
-    /// What a report calls the text, if one was given.
-    pub fn name(&self) -> Option<String> {
-        let file = self
-            .file
-            .as_deref()
-            .and_then(Path::file_name)
-            .map(|name| name.display().to_string());
-        file.or_else(|| self.prompt.as_ref().map(|_| "the given text".into()))
-    }
+/// For a command whose `-f` can be given again.
+pub(super) fn several_files(file: clap::Arg) -> clap::Arg {
+    file.action(clap::ArgAction::Append)
+        .help("Read the text from a UTF-8 file; - is standard input. Several texts get a column each")
+}
 
-    /// As in llama.cpp, a file's last line end is not part of its text.
-    pub fn read(&self) -> Result<Option<String>> {
-        let Some(path) = &self.file else {
-            return Ok(self.prompt.clone());
-        };
-        text::read(path).map(|text| Some(text.strip_suffix('\n').unwrap_or(&text).to_owned()))
+pub(super) fn read_input(path: &Path) -> Result<String> {
+    match path == "-" {
+        true => text::read_from(std::io::stdin(), Path::new("standard input")),
+        false => text::read(path),
     }
+}
+
+/// As in llama.cpp, a file's last line end is not part of its text.
+fn read_prompt(path: &Path) -> Result<String> {
+    read_input(path).map(|text| text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+impl Text {
+    pub fn read(&self) -> Result<Option<String>> {
+        let file = self.file.first().map(|path| read_prompt(path)).transpose()?;
+        Ok(file.or_else(|| self.prompt.clone()))
+    }
+}
+
+/// A text to score on.
+pub(super) struct Named {
+    /// What a report calls it. The built-in text has none.
+    pub name: Option<String>,
+    pub options: evaluate::Options,
 }
 
 #[derive(clap::Args)]
@@ -72,16 +88,40 @@ pub(super) struct Scoring {
 }
 
 impl Scoring {
-    pub fn options(&self) -> Result<evaluate::Options> {
-        let chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
-        Ok(evaluate::Options {
-            text: self.text.read()?,
-            context: self
-                .context
-                .map_or(evaluate::Options::default().context, |context| context as usize),
-            chunks,
-            text_file: self.text.file.clone(),
-        })
+    /// At least one.
+    pub fn texts(&self) -> Result<Vec<Named>> {
+        if self.chunks == Some(0) {
+            return Err(Error::Request("--chunks must be 1 or more, or -1 for all".into()));
+        }
+        let named = |name, text, text_file| Named {
+            name,
+            options: evaluate::Options {
+                text,
+                context: (self.context).map_or(evaluate::Options::default().context, |context| context as usize),
+                chunks: self.chunks.and_then(|chunks| usize::try_from(chunks).ok()),
+                text_file,
+                ..Default::default()
+            },
+        };
+        let Text { file: files, prompt } = &self.text;
+        if files.is_empty() {
+            let name = prompt.as_ref().map(|_| "the given text".into());
+            return Ok(vec![named(name, prompt.clone(), None)]);
+        }
+        let from_file = |path: &PathBuf| {
+            let is_namesake = |other: &PathBuf| other != path && other.file_name() == path.file_name();
+            let name = match path.file_name().filter(|_| !files.iter().any(is_namesake)) {
+                _ if path == "-" => "standard input".into(),
+                name => name.unwrap_or(path.as_os_str()).display().to_string(),
+            };
+            Ok(named(Some(name), Some(read_prompt(path)?), Some(path.clone())))
+        };
+        files.iter().map(from_file).collect()
+    }
+
+    /// For a command that takes only one.
+    pub fn one_text(&self) -> Result<Named> {
+        Ok(self.texts()?.remove(0))
     }
 }
 
@@ -111,6 +151,48 @@ pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
         .ok()
         .filter(|&bytes| bytes > 0 && text.contains(char::is_alphabetic));
     bytes.ok_or("expected a size such as 500M or 2G")
+}
+
+#[derive(clap::Args)]
+#[group(id = "cache")]
+pub(super) struct Cache {
+    /// How the cache holds keys, also as -ctk; q8_0 takes about half the memory
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true, value_parser = ["f16", "q8_0"])]
+    pub cache_type_k: String,
+    /// The same for values, also as -ctv
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true, value_parser = ["f16", "q8_0"])]
+    pub cache_type_v: String,
+}
+
+impl Cache {
+    pub fn types(&self) -> [CacheType; 2] {
+        [&self.cache_type_k, &self.cache_type_v].map(|name| match name.eq_ignore_ascii_case("f16") {
+            true => CacheType::F16,
+            false => CacheType::Q8_0,
+        })
+    }
+}
+
+/// A chat template in place of the model's.
+#[derive(clap::Args)]
+#[group(id = "template", multiple = false)]
+pub(super) struct Template {
+    /// Replace the chat template by the one in this Jinja file, or in a JSON file such as tokenizer_config.json
+    #[arg(long, value_name = "FILE")]
+    pub chat_template_file: Option<PathBuf>,
+    /// Replace it by a built-in one
+    #[arg(long, value_name = "NAME", value_parser = FORMATS.each_ref().map(|format| format.name))]
+    chat_template: Option<String>,
+}
+
+impl Template {
+    pub fn read(&self) -> Result<Option<String>> {
+        let named = FORMATS
+            .iter()
+            .find(|format| Some(format.name) == self.chat_template.as_deref());
+        let from_file = self.chat_template_file.as_deref().map(ChatTemplate::read).transpose()?;
+        Ok(from_file.or(named.map(Format::source)))
+    }
 }
 
 /// Threads, for a command that runs a model.

@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::Outcome;
 use super::loading::Loading;
-use super::options::{Compute, Scoring};
-use super::terminal::{self, Bars};
+use super::options::{Cache, Compute, Scoring};
+use super::terminal::{Bars, Form};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::evaluate::{self, Estimate};
@@ -21,9 +21,10 @@ pub(super) struct Args {
     model: PathBuf,
     #[command(flatten)]
     scoring: Scoring,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    cache: Cache,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -34,21 +35,19 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
         let progress = Bars::default();
-        let options = self.scoring.options()?;
+        let mut options = self.scoring.one_text()?.options;
+        options.cache_types = self.cache.types();
         let report = evaluate::validate(&self.loading.open(&self.model)?, &[], &options, &progress)?;
         let Estimate { value, standard_error } = report.perplexity;
         let tokens = report.tokens;
         let chunks = report.chunks;
-        if self.json {
-            terminal::show_json(
-                &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks, "context": options.context}),
-            )?;
-        } else {
-            terminal::show(format_args!(
+        self.form.show(
+            format_args!(
                 "Scored {tokens} tokens in {}\nFinal estimate: PPL = {value:.4} +/- {standard_error:.5}",
                 text::count(chunks, "chunk")
-            ))?;
-        }
+            ),
+            &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks, "context": options.context}),
+        )?;
         Ok(Outcome::Done)
     }
 }

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use super::Outcome;
 use super::options::Threads;
 use super::replacing::Consent;
-use super::terminal::{self, Bars};
-use super::{Outcome, written};
+use super::terminal::{self, Bars, Form};
+use super::written::Account;
 use crate::common::error::Result;
 use crate::gguf::TensorType;
 use crate::source::Source;
@@ -40,9 +41,22 @@ pub(super) struct Args {
     #[arg(long, default_value = "auto")]
     layout: Layout,
     #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
     consent: Consent,
+}
+
+fn suited_cpus(layout: TensorType) -> Option<&'static str> {
+    match layout {
+        TensorType::Q4_0_4_4 => {
+            Some("ARM CPUs without i8mm, such as Raspberry Pi 4 and 5, RK3588, Graviton 2 and Apple M1")
+        }
+        TensorType::Q4_0_4_8 => Some("ARM CPUs with i8mm, such as Graviton 3 and 4, and Apple M2 and later"),
+        TensorType::Q4_0_8_8 => Some("x86-64 CPUs, and not ARM boards"),
+        _ => None,
+    }
 }
 
 impl Args {
@@ -58,8 +72,15 @@ impl Args {
         };
         let (plan, tally) = repack::plan(&Source::open(&self.input, &Bars::default())?, layout)?;
         self.consent.write(&plan, &self.output, "Repacking")?;
-        terminal::show(written::files("Wrote", &plan, &self.output)?)?;
-        written::show_layout(layout, &tally)?;
+        let mut account = Account::of_files("Wrote", &plan, &self.output)?;
+        account.add_layout(layout, &tally);
+        if let Some(cpus) = suited_cpus(layout) {
+            account.add(format!("It suits {cpus}"));
+            if matches!(self.layout, Layout::Auto) {
+                terminal::note("the layout was picked for this CPU; for another, give --layout 4x4 or 4x8");
+            }
+        }
+        account.show(self.form)?;
         Ok(Outcome::Done)
     }
 }

@@ -30,10 +30,7 @@ fn agrees(Replaced { path, description }: &Replaced) -> Result<bool> {
 /// Says what is gone, once it is.
 pub(super) fn report(replaced: Option<Replaced>) {
     if let Some(Replaced { path, description }) = replaced {
-        terminal::tell(&printable(&format!(
-            "note: replaced {}, which held {description}",
-            path.display()
-        )));
+        terminal::note(&format!("replaced {}, which held {description}", path.display()));
     }
 }
 

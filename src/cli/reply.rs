@@ -3,14 +3,15 @@
 use super::format::printable;
 use super::generating::Generating;
 use super::signals::Interruptible;
-use super::terminal;
+use super::terminal::{self, Form};
+use super::tokenize;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::engine::writer::{Ending, Rules};
 use crate::engine::{Engine, Reply, Sampler, Session, Timing};
 use crate::source::Source;
-use crate::tokenizer::Token;
+use crate::tokenizer::{Token, Tokenizer};
 
 /// A model, and one conversation with it.
 pub(super) struct Conversation {
@@ -24,6 +25,11 @@ pub(super) struct Settings {
     /// The system message
     #[arg(long, alias = "system-prompt", value_name = "TEXT")]
     system: Option<String>,
+    /// Show the tokens that the model is given
+    #[arg(long)]
+    verbose_prompt: bool,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     generating: Generating,
 }
@@ -60,31 +66,71 @@ impl Settings {
             thought_budget: self.generating.thought_budget(),
             ..Rules::default()
         };
+        if self.verbose_prompt {
+            let tokens = tokenize::listing(&engine.tokenizer, prompt);
+            terminal::tell(&format!(
+                "The model is given {}:\n{tokens}",
+                text::count(prompt.len(), "token")
+            ));
+        }
         let interruptible = Interruptible::begin();
         let reply = engine.reply(session, sampler, prompt, rules, |piece| {
-            Ok(terminal::emit(harmless(piece))? && interruptible.may_go_on())
+            Ok((self.form.json || terminal::emit(harmless(piece))?) && interruptible.may_go_on())
         })?;
-        if terminal::emit("\n")? {
-            if reply.ending == Ending::ContextFull {
-                terminal::tell(&format!(
-                    "note: the reply stops here because the context of {} tokens is full; raise it with -c",
-                    session.context()
-                ));
-            }
-            let speed = |tokens: usize, timing: Timing| match timing.tokens {
-                0 => text::count(tokens, "token"),
-                timed => format!(
-                    "{}, {:.1} per second",
-                    text::count(tokens, "token"),
-                    timed as f64 / timing.time.as_secs_f64()
-                ),
-            };
-            let reading = speed(reply.reading.tokens, reply.reading);
-            let writing = speed(reply.tokens, reply.writing);
-            terminal::tell(&format!("[prompt: {reading}; generation: {writing}]"));
+        let last_line = match self.form.json {
+            true => json_of(&engine.tokenizer, prompt, &reply).to_string(),
+            false => String::new(),
+        };
+        if terminal::emit(last_line + "\n")? {
+            explain(&engine.tokenizer, session, &reply);
         }
         Ok(reply)
     }
+}
+
+fn json_of(tokenizer: &Tokenizer, prompt: &[Token], reply: &Reply) -> serde_json::Value {
+    let message = Message::reply(tokenizer, prompt, &reply.text);
+    let ending = match reply.ending {
+        Ending::EndToken | Ending::StopString(_) => "end_token",
+        Ending::Limit => "limit",
+        Ending::ContextFull => "context_full",
+        Ending::Interrupted => "interrupted",
+    };
+    serde_json::json!({
+        "text": reply.text,
+        "content": message.content,
+        "reasoning_content": message.reasoning_content,
+        "ending": ending,
+        "prompt_tokens": prompt.len(),
+        "tokens": reply.tokens,
+        "prompt_per_second": reply.reading.per_second(),
+        "tokens_per_second": reply.writing.per_second(),
+    })
+}
+
+/// Says how fast a reply was, and why it ended.
+fn explain(tokenizer: &Tokenizer, session: &Session, reply: &Reply) {
+    let cause = match (&reply.ending, reply.last_token) {
+        (Ending::EndToken, Some(end)) => format!("the end token {end}, {:?}", tokenizer.spell(&[end])),
+        (Ending::ContextFull, _) => "the full context".into(),
+        (Ending::Interrupted, _) => "Ctrl-C".into(),
+        _ => "-n".into(),
+    };
+    if reply.ending == Ending::ContextFull {
+        let context = session.context();
+        terminal::note(&format!(
+            "the reply stops here because the context of {context} tokens is full; raise it with -c"
+        ));
+    } else if reply.ending == Ending::EndToken && reply.text.trim().is_empty() {
+        terminal::note("the reply is empty; `ggmill check` tests the chat template and the end tokens");
+    }
+    let speed = |tokens: usize, timing: Timing| {
+        let rate = timing.per_second().map(|rate| format!(", {rate:.1} per second"));
+        text::count(tokens, "token") + &rate.unwrap_or_default()
+    };
+    let reading = speed(reply.reading.tokens, reply.reading);
+    let writing = speed(reply.tokens, reply.writing);
+    terminal::remark(&format!("[prompt: {reading}; generation: {writing}; ended by {cause}]"));
 }
 
 /// A model's words must not steer the terminal. A file or a pipe gets them as they are.

@@ -38,7 +38,7 @@ impl Args {
             }
             None => {
                 if !self.raw {
-                    terminal::tell("note: the model has no chat template, so it continues the text as it is");
+                    terminal::note("the model has no chat template, so it continues the text as it is");
                 }
                 conversation
                     .engine

@@ -127,7 +127,7 @@ impl Args {
         let stopper = Stopper::default();
         server::serve(&source, engine, listener, options, stopper.clone(), |address| {
             signals::on_first_stop(move || {
-                terminal::tell("stopping once the replies under way are done; a second signal stops at once");
+                terminal::remark("stopping once the replies under way are done; a second signal stops at once");
                 stopper.stop();
             });
             let slots = text::count(slots, "slot");

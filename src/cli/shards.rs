@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use super::Outcome;
 use super::options::decimal_size;
 use super::replacing::Consent;
-use super::{Outcome, terminal, written};
+use super::terminal::Form;
+use super::written::Account;
 use crate::common::error::Result;
 use crate::source::{Source, shards};
 use crate::sys::bytes::Bytes;
@@ -25,6 +27,8 @@ pub(super) struct Split {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     split_max_tensors: u32,
     #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
     consent: Consent,
 }
 
@@ -40,16 +44,18 @@ pub(super) struct Merge {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
     consent: Consent,
 }
 
-fn rewrite(source: &Source, output: &Path, sharding: Sharding, consent: &Consent) -> Result<Outcome> {
+fn rewrite(source: &Source, output: &Path, sharding: Sharding, consent: &Consent, form: Form) -> Result<Outcome> {
     let plan = Plan {
         sharding,
         ..Plan::copy_of(source)
     };
     consent.write(&plan, output, "Writing")?;
-    terminal::show(written::files("Wrote", &plan, output)?)?;
+    Account::of_files("Wrote", &plan, output)?.show(form)?;
     Ok(Outcome::Done)
 }
 
@@ -57,7 +63,13 @@ impl Split {
     pub fn run(self) -> Result<Outcome> {
         let by_count = Sharding::MaxTensors(self.split_max_tensors as usize);
         let sharding = self.split_max_size.map_or(by_count, Sharding::MaxBytes);
-        rewrite(&shards::open(&self.input)?, &self.prefix, sharding, &self.consent)
+        rewrite(
+            &shards::open(&self.input)?,
+            &self.prefix,
+            sharding,
+            &self.consent,
+            self.form,
+        )
     }
 }
 
@@ -69,6 +81,6 @@ impl Merge {
         } else {
             shards::open(first)
         }?;
-        rewrite(&source, &self.output, Sharding::OneFile, &self.consent)
+        rewrite(&source, &self.output, Sharding::OneFile, &self.consent, self.form)
     }
 }

@@ -3,12 +3,24 @@
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::sync::RwLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::format::printable;
 use crate::common::error::{Doing, Result};
 use crate::common::progress::{Progress, Unit};
+
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+/// From now on, standard error gets only errors and questions.
+pub(super) fn be_quiet() {
+    IS_QUIET.store(true, Ordering::Relaxed);
+}
+
+fn is_quiet() -> bool {
+    IS_QUIET.load(Ordering::Relaxed)
+}
 
 /// Writes `text` as it is. Returns false if nobody reads the output any more, which is no error.
 pub(super) fn emit(text: impl AsRef<[u8]>) -> Result<bool> {
@@ -33,8 +45,38 @@ pub(super) fn tell(line: &str) {
     let _nowhere_to_report = writeln!(std::io::stderr(), "{line}");
 }
 
+/// The same for a line that nobody needs.
+pub(super) fn remark(line: &str) {
+    if !is_quiet() {
+        tell(&printable(line));
+    }
+}
+
 pub(super) fn note(message: &str) {
-    tell(&format!("note: {}", printable(message)));
+    remark(&format!("note: {message}"));
+}
+
+/// The form of a command's result.
+#[derive(Clone, Copy, clap::Args)]
+pub(super) struct Form {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Form {
+    pub fn show(self, text: impl std::fmt::Display, json: &serde_json::Value) -> Result<()> {
+        if self.json { show_json(json) } else { show(text) }
+    }
+
+    /// For part of a result that is shown as it comes, and as JSON only once it is whole.
+    pub fn show_text(self, text: impl std::fmt::Display) -> Result<()> {
+        if self.json { Ok(()) } else { show(text) }
+    }
+
+    pub fn show_json(self, json: &serde_json::Value) -> Result<()> {
+        if self.json { show_json(json) } else { Ok(()) }
+    }
 }
 
 /// Shows a job's progress as a bar, if standard error is a terminal, and else as a few lines.
@@ -55,6 +97,9 @@ impl Bars {
 
 impl Progress for Bars {
     fn begin(&self, stage: &str, total: u64, unit: Unit) {
+        if is_quiet() {
+            return;
+        }
         let amount = if unit == Unit::Bytes {
             "{bytes}/{total_bytes}"
         } else {
@@ -81,7 +126,7 @@ impl Progress for Bars {
 
     fn milestone(&self, message: &str) {
         if !std::io::stderr().is_terminal() {
-            tell(&printable(message));
+            remark(message);
         }
     }
 

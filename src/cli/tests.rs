@@ -7,7 +7,7 @@ fn parse_examples(text: &str) -> usize {
     let commands = Vec::from_iter(text.lines().map(str::trim).filter(|line| line.starts_with("ggmill ")));
     for line in &commands {
         let words = shlex::split(line).unwrap().into_iter().take_while(|word| word != ">");
-        if let Err(error) = Command::try_parse_from(words) {
+        if let Err(error) = Program::try_parse_from(words) {
             panic!("{line}: {error}");
         }
     }
@@ -17,7 +17,7 @@ fn parse_examples(text: &str) -> usize {
 #[test]
 fn each_command_has_an_example_that_parses_and_a_line_in_the_manual() {
     let manual = std::fs::read_to_string("docs/commands.md").unwrap();
-    for command in Command::command().get_subcommands() {
+    for command in Program::command().get_subcommands() {
         let name = command.get_name();
         let help = command.get_after_help().unwrap().to_string();
         assert!(

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::format::printable;
 use super::loading::Loading;
-use super::options::Text;
-use super::terminal;
+use super::options::{Text, read_input};
+use super::terminal::{self, Form};
 use crate::common::error::{InFile, Result};
-use crate::common::text;
+
 use crate::source::Needs;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
@@ -22,8 +22,10 @@ pub(super) struct Args {
     #[command(flatten)]
     text: Text,
     /// Print only the ids, as a JSON array
-    #[arg(long)]
+    #[arg(long, conflicts_with = "json")]
     ids: bool,
+    #[command(flatten)]
+    form: Form,
     /// Do not begin with BOS, even if the vocabulary asks for it
     #[arg(long)]
     no_bos: bool,
@@ -37,11 +39,8 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         // Unlike the other commands, and like llama-tokenize, this keeps a file's last line end.
-        let text = self
-            .text
-            .file
-            .as_deref()
-            .map_or_else(|| Ok(self.text.prompt.unwrap_or_default()), text::read)?;
+        let file = self.text.file.first().map(|path| read_input(path)).transpose()?;
+        let text = file.or(self.text.prompt).unwrap_or_default();
         let source = self.loading.open_for(Needs::Headers, &self.model)?;
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&self.model)?;
         let mut tokens = Vec::from_iter(tokenizer.leading_token().filter(|_| !self.no_bos));
@@ -54,18 +53,26 @@ impl Args {
             },
         ));
 
-        let line = |&id: &Token| {
-            let piece = Some(tokenizer.piece(id))
-                .filter(|piece| !piece.is_empty())
-                .unwrap_or_else(|| tokenizer.vocabulary.text(id).into());
-            let shown = str::from_utf8(&piece).map_or_else(|_| piece.escape_ascii().to_string(), printable);
-            format!("{id:6} -> '{shown}'\n")
-        };
-        terminal::emit(if self.ids {
-            format!("{tokens:?}\n")
+        if self.form.json {
+            let pieces = Vec::from_iter(tokens.iter().map(|&id| tokenizer.spell(&[id])));
+            terminal::show_json(&serde_json::json!({"tokens": tokens, "pieces": pieces}))?;
+        } else if self.ids {
+            terminal::show(format_args!("{tokens:?}"))?;
         } else {
-            tokens.iter().map(line).collect()
-        })?;
+            terminal::emit(listing(&tokenizer, &tokens))?;
+        }
         Ok(Outcome::Done)
     }
+}
+
+/// A line for each token.
+pub(super) fn listing(tokenizer: &Tokenizer, tokens: &[Token]) -> String {
+    let line = |&id: &Token| {
+        let piece = Some(tokenizer.piece(id))
+            .filter(|piece| !piece.is_empty())
+            .unwrap_or_else(|| tokenizer.vocabulary.text(id).into());
+        let shown = str::from_utf8(&piece).map_or_else(|_| piece.escape_ascii().to_string(), printable);
+        format!("{id:6} -> '{shown}'\n")
+    };
+    tokens.iter().map(line).collect()
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::comparison::{Gates, Judged};
 use super::loading::Loading;
-use super::options::{Compute, Scoring};
+use super::options::{Compute, Scoring, several_files};
 use super::terminal::{self, Bars};
 use crate::common::error::Result;
 
@@ -16,7 +16,8 @@ use crate::sys::atomic::{self, PendingFile};
 #[command(
     after_help = "Without -f or -p, a built-in text of a few thousand tokens is used.\n\n\
     Examples:\n  ggmill validate smol.gguf --base HuggingFaceTB/SmolLM2-135M-Instruct --max-kld 0.3\n  \
-    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg"
+    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg",
+    mut_arg("file", several_files)
 )]
 pub(super) struct Args {
     /// The models to judge
@@ -56,7 +57,7 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
         let progress = Bars::default();
-        let options = self.scoring.options()?;
+        let texts = self.scoring.texts()?;
         let models = self
             .models
             .iter()
@@ -72,14 +73,7 @@ impl Args {
             atomic::check_target(plot, &Vec::from_iter(inputs.cloned()))?;
         }
 
-        let judged = Judged::new(
-            &base,
-            &models,
-            &options,
-            self.scoring.text.name(),
-            &self.gates,
-            &progress,
-        )?;
+        let judged = Judged::new(&base, &models, &texts, &self.gates, &progress)?;
         match (self.json, self.markdown) {
             (true, _) => terminal::show_json(&judged.json()),
             // Only what belongs on a card goes to standard output.

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Value as Json, json};
+
 use super::format::{printable, quantity, row, shape, table, type_table};
-use super::terminal;
+use super::terminal::{self, Form};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::gguf::TensorType;
@@ -39,7 +41,7 @@ pub(super) fn named_after(source: &Source, ending: &str) -> PathBuf {
 }
 
 /// Each tensor's type, with the rule that chose it.
-pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
+fn plan_table(recipe: &Recipe) -> String {
     let lines = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
         let substituted = choice.instead_of.map_or(String::new(), |wanted| {
             format!("; rows do not divide into {wanted} blocks")
@@ -59,95 +61,133 @@ pub(super) fn show_plan(recipe: &Recipe) -> Result<()> {
         ]
     });
     let header = row!["Tensor", "Shape", "From", "To", "Bytes", "Rule"];
-    terminal::show(format_args!("{}\n", table("lrllrl", [header].into_iter().chain(lines))))
+    table("lrllrl", [header].into_iter().chain(lines))
 }
 
-/// A line for each file. `verb` says what happens to it, such as "Wrote".
-pub(super) fn files(verb: &str, plan: &Plan, output: &Path) -> Result<String> {
-    let line = |shard: &Shard| {
-        let name = printable(&shard.path.to_string_lossy());
-        let bytes = shard.layout.file_len;
-        format!("{verb} {name}: {} ({bytes} bytes)", text::size(bytes))
-    };
-    Ok(Vec::from_iter(plan.shards(output)?.iter().map(line)).join("\n"))
+/// What is said of one model that is written, in words and as JSON.
+pub(super) struct Account {
+    lines: Vec<String>,
+    pub json: Json,
 }
 
-pub(super) fn show_layout(
-    layout: TensorType,
-    Tally {
-        in_layout,
-        embeddings,
-        ragged,
-    }: &Tally,
-) -> Result<()> {
-    let tensors = text::count(*in_layout, "tensor");
-    if !layout.is_interleaved() {
-        return terminal::show(format_args!("  Plain Q4_0: {tensors}"));
-    }
-    let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
-    left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
-    let left = if left.is_empty() {
-        String::new()
-    } else {
-        format!("; left plain: {}", left.join(", "))
-    };
-    terminal::show(format_args!("  {layout}: {tensors}{left}"))?;
-    terminal::tell(&format!("note: {WHO_OPENS}"));
-    Ok(())
-}
-
-pub(super) fn show_summary(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<()> {
-    let mut lines = vec![files(verb, &recipe.plan, output)?];
-    let shares = TypeShare::tally(
-        recipe
-            .plan
-            .tensors
-            .iter()
-            .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
-    );
-    let (weights, bytes) = TypeShare::totals(&shares);
-    lines.push(format!(
-        "  {} weights at {:.2} bits per weight, from {:.2} in {}",
-        quantity(weights),
-        8.0 * bytes as f64 / weights.max(1) as f64,
-        source.bits_per_weight(),
-        text::size(source.file_bytes())
-    ));
-    lines.push(type_table(&shares));
-
-    let mut substituted = BTreeMap::<_, Vec<_>>::new();
-    for (tensor, wanted) in recipe.substitutions() {
-        substituted.entry((wanted, tensor.ty)).or_default().push(tensor);
-    }
-    for ((wanted, used), tensors) in substituted {
-        let which = if let [only] = tensors[..] {
-            printable(&only.name)
-        } else {
-            text::count(tensors.len(), "tensor")
+impl Account {
+    /// With a line for each file. `verb` says what happens to it, such as "Wrote".
+    pub fn of_files(verb: &str, plan: &Plan, output: &Path) -> Result<Self> {
+        let describe = |shard: &Shard| {
+            let name = shard.path.to_string_lossy();
+            let bytes = shard.layout.file_len;
+            let line = format!("{verb} {}: {} ({bytes} bytes)", printable(&name), text::size(bytes));
+            (line, json!({"path": name, "bytes": bytes}))
         };
-        let share: usize = tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
-        let percent = 100.0 * share as f64 / weights.max(1) as f64;
-        let block = wanted.block_len();
+        let (lines, files): (_, Vec<_>) = plan.shards(output)?.iter().map(describe).unzip();
+        let json = json!({"files": files, "bytes": plan.file_bytes(output)?});
+        Ok(Self { lines, json })
+    }
+
+    pub fn add(&mut self, line: impl AsRef<str>) {
+        self.lines.push(format!("  {}", printable(line.as_ref())));
+    }
+
+    pub fn text(&self) -> String {
+        self.lines.join("\n")
+    }
+
+    pub fn show(&self, form: Form) -> Result<()> {
+        form.show(self.text(), &self.json)
+    }
+
+    /// For a dry run.
+    pub fn with_plan(mut self, recipe: &Recipe) -> Self {
+        self.lines.insert(0, plan_table(recipe) + "\n");
+        let tensors = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
+            let ty = tensor.ty.to_string();
+            json!({"name": tensor.name, "shape": tensor.shape, "type": ty, "bytes": tensor.byte_len(), "rule": choice.rule})
+        });
+        self.json["tensors"] = tensors.collect();
+        self
+    }
+
+    pub fn add_layout(
+        &mut self,
+        layout: TensorType,
+        Tally {
+            in_layout,
+            embeddings,
+            ragged,
+        }: &Tally,
+    ) {
+        self.json["layout"] = json!({"type": layout.to_string(), "tensors": in_layout});
+        let tensors = text::count(*in_layout, "tensor");
+        if !layout.is_interleaved() {
+            return self.add(format!("Plain Q4_0: {tensors}"));
+        }
+        let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
+        left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
+        let left = if left.is_empty() {
+            String::new()
+        } else {
+            format!("; left plain: {}", left.join(", "))
+        };
+        self.add(format!("{layout}: {tensors}{left}"));
+        terminal::note(WHO_OPENS);
+    }
+
+    pub fn of_recipe(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<Self> {
+        let mut account = Self::of_files(verb, &recipe.plan, output)?;
+        let lines = &mut account.lines;
+        let shares = TypeShare::tally(
+            recipe
+                .plan
+                .tensors
+                .iter()
+                .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
+        );
+        let (weights, bytes) = TypeShare::totals(&shares);
+        let bits = 8.0 * bytes as f64 / weights.max(1) as f64;
+        account.json["parameters"] = json!(weights);
+        account.json["bits_per_weight"] = json!(bits);
+        account.json["types"] = json!(shares);
         lines.push(format!(
+            "  {} weights at {bits:.2} bits per weight, from {:.2} in {}",
+            quantity(weights),
+            source.bits_per_weight(),
+            text::size(source.file_bytes())
+        ));
+        lines.push(type_table(&shares));
+
+        let mut substituted = BTreeMap::<_, Vec<_>>::new();
+        for (tensor, wanted) in recipe.substitutions() {
+            substituted.entry((wanted, tensor.ty)).or_default().push(tensor);
+        }
+        for ((wanted, used), tensors) in substituted {
+            let which = if let [only] = tensors[..] {
+                printable(&only.name)
+            } else {
+                text::count(tensors.len(), "tensor")
+            };
+            let share: usize = tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
+            let percent = 100.0 * share as f64 / weights.max(1) as f64;
+            let block = wanted.block_len();
+            lines.push(format!(
             "  Substituted {used} for {wanted} in {which} ({percent:.1}% of weights): {block} does not divide the rows"
         ));
+        }
+        let left_out = source
+            .left_out
+            .iter()
+            .map(|(part, &bytes)| format!("{part} ({})", text::size(bytes)));
+        if !source.left_out.is_empty() {
+            lines.push(format!(
+                "  Only the text model; left out: {}",
+                Vec::from_iter(left_out).join(", ")
+            ));
+        }
+        if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
+            terminal::note("only the headers were fetched, so whether the weights are ternary was not checked");
+        }
+        if let Some((layout, tally)) = &recipe.repacked {
+            account.add_layout(*layout, tally);
+        }
+        Ok(account)
     }
-    let left_out = source
-        .left_out
-        .iter()
-        .map(|(part, &bytes)| format!("{part} ({})", text::size(bytes)));
-    if !source.left_out.is_empty() {
-        lines.push(format!(
-            "  Only the text model; left out: {}",
-            Vec::from_iter(left_out).join(", ")
-        ));
-    }
-    terminal::show(lines.join("\n"))?;
-    if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
-        terminal::tell("note: only the headers were fetched, so whether the weights are ternary was not checked");
-    }
-    recipe
-        .repacked
-        .iter()
-        .try_for_each(|(layout, tally)| show_layout(*layout, tally))
 }

@@ -1,7 +1,7 @@
 //! The settings that messages point to as a way out. The library names them in words; the program spells their flags.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{PoisonError, RwLock};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Setting {
@@ -29,12 +29,12 @@ pub(crate) enum Setting {
     TensorType,
 }
 
-static SPELLING: OnceLock<fn(Setting) -> &'static str> = OnceLock::new();
+static SPELLING: RwLock<fn(Setting) -> &'static str> = RwLock::new(Setting::in_words);
 
 impl Setting {
     /// Makes all later messages of this process name settings as `spelling` does.
     pub fn spell_as(spelling: fn(Self) -> &'static str) {
-        SPELLING.get_or_init(|| spelling);
+        *SPELLING.write().unwrap_or_else(PoisonError::into_inner) = spelling;
     }
 
     fn in_words(self) -> &'static str {
@@ -67,6 +67,6 @@ impl Setting {
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(SPELLING.get().map_or(self.in_words(), |spelling| spelling(*self)))
+        f.pad(SPELLING.read().unwrap_or_else(PoisonError::into_inner)(*self))
     }
 }

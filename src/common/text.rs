@@ -8,7 +8,11 @@ use crate::common::error::{Doing, Error, Result};
 
 /// Reads a UTF-8 file. A byte-order mark and Windows line ends are not part of the text.
 pub(crate) fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).doing("read it as UTF-8 text", path)?;
+    read_from(std::fs::File::open(path).doing("read it as UTF-8 text", path)?, path)
+}
+
+pub(crate) fn read_from(input: impl std::io::Read, name: &Path) -> Result<String> {
+    let text = std::io::read_to_string(input).doing("read it as text, which must be saved as UTF-8", name)?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 

@@ -23,9 +23,17 @@ pub(crate) struct Timing {
     pub time: Duration,
 }
 
+impl Timing {
+    pub fn per_second(self) -> Option<f64> {
+        (self.tokens > 0).then(|| self.tokens as f64 / self.time.as_secs_f64())
+    }
+}
+
 pub(crate) struct Reply {
     pub text: String,
     pub ending: Ending,
+    /// The last that was picked.
+    pub last_token: Option<Token>,
     /// Of the part of the prompt that the session did not hold yet.
     pub reading: Timing,
     /// Of the passes after the first token, which comes with the prompt's.
@@ -110,11 +118,13 @@ impl Engine {
         let mut writing = Timing::default();
         let mut writer = Writer::new(&self.tokenizer, prompt, rules);
         let mut text = String::new();
+        let mut last_token = None;
         let ending = loop {
             if writer.rules.limit == Some(0) {
                 break Ending::Limit;
             }
             let written = writer.write(self, session, sampler, &mut logits)?;
+            last_token = Some(written.token);
             text.push_str(&written.text);
             let is_wanted = emit(&written.text)?;
             if let Some(ending) = written.ending.or((!is_wanted).then_some(Ending::Interrupted)) {
@@ -126,6 +136,7 @@ impl Engine {
             text,
             tokens: writer.tokens - usize::from(ending == Ending::EndToken),
             ending,
+            last_token,
             reading,
             writing,
         })

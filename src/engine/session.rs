@@ -44,11 +44,8 @@ impl Session {
             .fold(0, u64::saturating_add)
     }
 
-    /// All that running a model takes beside its file: a full session and its bookmark, the buffers of a pass, and the program itself.
-    pub fn bytes_to_run(hyperparameters: &Hyperparameters, context: usize) -> u64 {
-        const PROGRAM_BYTES: u64 = 16 << 20;
-        /// In the tokenizer, the logits and the sampler.
-        const BYTES_FOR_A_TOKEN: u64 = 256;
+    /// The buffers of a pass over that many tokens.
+    pub fn bytes_of_pass(hyperparameters: &Hyperparameters, tokens: usize) -> u64 {
         let width = hyperparameters.width;
         let inner_width = |layer: &crate::arch::Layer| {
             let in_experts = layer
@@ -58,8 +55,16 @@ impl Session {
         };
         let widest = hyperparameters.layers.iter().map(inner_width).max().unwrap_or(0);
         let for_layers = 2 * hyperparameters.layer_input_width * hyperparameters.layers.len();
-        let floats = BATCH as u64 * (6 * width + 3 * widest + for_layers) as u64;
-        let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + 4 * floats;
+        (tokens as u64).saturating_mul((size_of::<f32>() * (6 * width + 3 * widest + for_layers)) as u64)
+    }
+
+    /// All that running a model takes beside its file: a full session and its bookmark, the buffers of a pass, and the program itself.
+    pub fn bytes_to_run(hyperparameters: &Hyperparameters, context: usize) -> u64 {
+        const PROGRAM_BYTES: u64 = 16 << 20;
+        /// In the tokenizer, the logits and the sampler.
+        const BYTES_FOR_A_TOKEN: u64 = 256;
+        let of_pass = Self::bytes_of_pass(hyperparameters, BATCH.min(context));
+        let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + of_pass;
         let bookmark = (0..hyperparameters.layers.len()).map(|index| State::recurrent_bytes(hyperparameters, index));
         bookmark
             .chain([beside])

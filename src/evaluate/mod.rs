@@ -3,8 +3,10 @@
 mod score;
 mod statistics;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
+use crate::arch::CacheType;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
@@ -32,6 +34,7 @@ pub struct Options {
     pub chunks: Option<usize>,
     /// Where the text is from, for errors.
     pub(crate) text_file: Option<PathBuf>,
+    pub(crate) cache_types: [CacheType; 2],
 }
 
 impl Default for Options {
@@ -41,6 +44,7 @@ impl Default for Options {
             context: 512,
             chunks: None,
             text_file: None,
+            cache_types: Default::default(),
         }
     }
 }
@@ -48,14 +52,30 @@ impl Default for Options {
 /// Runs `base` and each of `models` over the text, chunk by chunk, and compares their predictions. With no models,
 /// this measures the perplexity of `base`. It uses as many threads as the current rayon pool has.
 pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: &dyn Progress) -> Result<Report> {
-    let all = [base]
+    Ok(validate_on_each(base, models, &[options], progress)?.0)
+}
+
+/// The report on all of `texts` together, and one on each. They have the same context.
+pub(crate) fn validate_on_each(
+    base: &Source,
+    models: &[&Source],
+    texts: &[&Options],
+    progress: &dyn Progress,
+) -> Result<(Report, Vec<Report>)> {
+    let context = texts[0].context;
+    let mut all = [base]
         .iter()
         .chain(models)
         .map(|source| Model::load(source))
         .collect::<Result<Vec<_>>>()?;
+    all.iter_mut()
+        .for_each(|model| model.hyperparameters.cache_types = texts[0].cache_types);
     models.iter().try_for_each(|model| check_same_vocabulary(base, model))?;
-    let chunks = chunks(&Tokenizer::new(&base.metadata).in_file(&base.path)?, options)?;
-    if options.context > all[0].hyperparameters.context {
+    let tokenizer = Tokenizer::new(&base.metadata).in_file(&base.path)?;
+    let texts = texts.iter().map(|options| chunks(&tokenizer, options));
+    let texts = texts.collect::<Result<Vec<_>>>()?;
+    let chunks = Vec::from_iter(texts.iter().flatten());
+    if context > all[0].hyperparameters.context {
         progress.note(&format!(
             "the model was trained on {} tokens of context, fewer than a chunk has",
             all[0].hyperparameters.context
@@ -71,7 +91,7 @@ pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: 
     }
     let mut sessions = all
         .iter()
-        .map(|model| Session::new(&model.hyperparameters, options.context))
+        .map(|model| Session::new(&model.hyperparameters, context))
         .collect::<Result<Vec<_>>>()?;
 
     let pool = Pool::like_rayon();
@@ -89,7 +109,18 @@ pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: 
         progress.advance(1);
     }
     progress.end();
-    Ok(Report::new(&scores, chunks.len()))
+
+    let for_a_chunk = scores[0].len() / chunks.len();
+    let report = |chunks: Range<usize>| {
+        let own = |scores: &Vec<Score>| scores[chunks.start * for_a_chunk..chunks.end * for_a_chunk].to_vec();
+        Report::new(&Vec::from_iter(scores.iter().map(own)), chunks.len())
+    };
+    let mut end = 0;
+    let on_each = texts.iter().map(|text| {
+        end += text.len();
+        report(end - text.len()..end)
+    });
+    Ok((report(0..chunks.len()), on_each.collect()))
 }
 
 /// Adds each model's scores for `targets`, given its final states. The first model is the base.
@@ -159,13 +190,20 @@ pub(crate) fn chunks(tokenizer: &Tokenizer, options: &Options) -> Result<Vec<Vec
         context,
         chunks,
         text_file,
+        ..
     } = options;
     if *context < 4 || *chunks == Some(0) {
         return Err(Error::Request(
             "there must be at least one chunk, of at least 4 tokens".into(),
         ));
     }
-    let tokens = tokenizer.encode_from_start(text.as_deref().unwrap_or(BUILT_IN_TEXT), Controls::AsText);
+    let text = text.as_deref().unwrap_or(BUILT_IN_TEXT);
+    // A chunk more than is needed, since tokens may differ where the text is cut.
+    let needed = chunks.map_or(usize::MAX, |chunks| {
+        chunks.max(2).saturating_add(1).saturating_mul(*context)
+    });
+    let enough = text.floor_char_boundary(needed.saturating_mul(tokenizer.vocabulary.longest()));
+    let tokens = tokenizer.encode_from_start(&text[..enough], Controls::AsText);
     if tokens.len() / 2 < *context {
         let problem = format!(
             "the text has {}, but a context of {context} needs at least {}; give a longer text, or a smaller context with {}",

@@ -17,7 +17,7 @@ macro_rules! file_types {
         }
 
         impl FileType {
-            const ALL: &[Self] = &[$(Self::$name),*];
+            pub(crate) const ALL: &[Self] = &[$(Self::$name),*];
 
             /// The value of `general.file_type`, and the type of most tensors.
             pub(crate) fn id_and_base(self) -> Option<(u32, T)> {

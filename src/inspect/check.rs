@@ -6,8 +6,9 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::Contents;
+use super::chatting::{self, Warning};
 use crate::arch::{Family, Hyperparameters};
-use crate::chat::{ChatTemplate, Message};
+
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value};
@@ -21,6 +22,7 @@ pub(crate) struct Findings {
     pub faults: Vec<String>,
     /// Faults for the runtime that was asked about.
     pub objections: Vec<Objection>,
+    pub warnings: Vec<Warning>,
     /// What could not be checked, and what is odd but works.
     pub notes: Vec<String>,
 }
@@ -152,6 +154,14 @@ impl Findings {
                 tokens.len()
             ));
         }
+        self.check_tokenizer(metadata);
+    }
+
+    /// The special tokens and the chat template.
+    pub fn check_tokenizer(&mut self, metadata: &Metadata) {
+        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+            return;
+        };
         let mut in_range = metadata.clone();
         for (key, id) in metadata
             .iter()
@@ -168,23 +178,10 @@ impl Findings {
         }
         match Tokenizer::unsupported(metadata) {
             Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
-            None => match render_template(&in_range) {
-                Ok(Some(text)) if !text.contains(GREETING) => self
-                    .notes
-                    .push("the chat template leaves out what the messages say".into()),
-                rendered => self.faults.extend(rendered.err()),
+            None => match chatting::warnings(&in_range) {
+                Ok(warnings) => self.warnings = warnings,
+                Err(fault) => self.faults.push(fault),
             },
         }
     }
-}
-
-const GREETING: &str = "Good morning";
-
-/// `None` if there is no template.
-fn render_template(metadata: &Metadata) -> Result<Option<String>, String> {
-    let tokenizer = Tokenizer::new(metadata)?;
-    let turns = ["user", "assistant", "user"].map(|role| Message::new(role, GREETING));
-    ChatTemplate::of(metadata)?
-        .map(|template| template.render(&tokenizer, &turns, true))
-        .transpose()
 }

@@ -1,5 +1,6 @@
 //! What is in a model. It reads headers only, so it answers at once, and copes with a file that is not whole.
 
+pub(crate) mod chatting;
 mod check;
 mod diff;
 mod hash;

@@ -8,8 +8,7 @@ use super::Contents;
 use crate::arch::{Hyperparameters, Keys};
 use crate::chat::ChatTemplate;
 use crate::engine::Session;
-use crate::gguf::TensorType;
-use crate::gguf::{FileType, Value};
+use crate::gguf::{FileType, Metadata, TensorType, Value};
 
 /// The tensors of one type.
 #[derive(Serialize)]
@@ -74,6 +73,8 @@ pub(crate) struct Summary {
     pub tokenizer: Option<String>,
     pub pre_tokenizer: Option<String>,
     pub vocabulary_size: Option<usize>,
+    /// The text of the token in each key such as `tokenizer.ggml.eos_token_id`.
+    pub special_tokens: BTreeMap<String, String>,
     pub has_chat_template: bool,
     /// Known for the families that ggmill runs.
     pub memory: Option<Memory>,
@@ -82,6 +83,19 @@ pub(crate) struct Summary {
     pub shards: usize,
     /// Why the model is not whole, if it is not.
     pub incomplete: Vec<String>,
+}
+
+fn special_tokens(metadata: &Metadata) -> BTreeMap<String, String> {
+    let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+        return BTreeMap::new();
+    };
+    let with_text = |(key, id): (&str, &Value)| {
+        let id = id
+            .as_integer()
+            .filter(|_| key.starts_with("tokenizer.") && key.ends_with("_token_id"))?;
+        Some((key.into(), tokens.iter().nth(id.try_into().ok()?)?.to_string()))
+    };
+    metadata.iter().filter_map(with_text).collect()
 }
 
 impl Summary {
@@ -136,6 +150,7 @@ impl Summary {
             } else {
                 None
             },
+            special_tokens: special_tokens(metadata),
             has_chat_template: metadata.get(ChatTemplate::KEY).is_some(),
             memory,
             repacked: contents.tensors().any(|tensor| tensor.ty.is_interleaved()),

@@ -157,10 +157,12 @@ impl Tile<'_> {
             let (start, len) = (chunk.start, chunk.len());
             scores.fill(0.0);
             for at in (0..len).step_by(STRIP) {
-                isa.multiply_add_f16(
+                let scores = &mut scores.view_mut();
+                self.cache.add_scores(
+                    self.kv_head,
+                    start + at,
                     queries.view(),
-                    self.cache.strip(self.kv_head, start + at).0,
-                    scores.view_mut().part(0..rows, at..at + STRIP),
+                    scores.part(0..rows, at..at + STRIP),
                 );
             }
             for (row, scores) in scores.rows_mut().enumerate() {
@@ -173,13 +175,9 @@ impl Tile<'_> {
                 partial.masses[row] += isa.exponentiate(scores, top);
             }
             for at in (0..len).step_by(STRIP) {
-                let depth = STRIP.min(len - at);
-                let values = self.cache.strip(self.kv_head, start + at).1;
-                isa.multiply_add_f16(
-                    scores.view().part(0..rows, at..at + depth),
-                    values.part(0..depth, 0..values.columns()),
-                    partial.sums.view_mut(),
-                );
+                let weights = scores.view().part(0..rows, at..len.min(at + STRIP));
+                self.cache
+                    .add_values(self.kv_head, start + at, weights, partial.sums.view_mut());
             }
         }
         partial

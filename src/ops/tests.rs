@@ -53,6 +53,7 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
         let values = noise(2, LEN, 2 * head_dim);
         let queries = noise(3, LEN, 2 * group * head_dim);
         let mut cache = LayerCache::new(CacheShape {
+            types: Default::default(),
             heads: 2,
             head_dim,
             slots: window.map_or(LEN, |window| window + 320),

@@ -145,14 +145,19 @@ impl Recipe {
         Ok(())
     }
 
-    /// As llama-quantize does, this refuses the types that give nonsense without an importance matrix.
-    fn check_importance(&self, file_type: FileType) -> Result<()> {
+    /// The first tensor whose type gives nonsense without an importance matrix, and that has none.
+    pub fn lacking_importance(&self, file_type: FileType) -> Option<&Planned> {
         let lacks = |tensor: &&Planned| {
             tensor.is_rounded()
                 && tensor.importance.is_none()
                 && mix::needs_importance(file_type, &tensor.name, tensor.ty)
         };
-        let Some(Planned { origin, ty, .. }) = self.plan.tensors.iter().find(lacks) else {
+        self.plan.tensors.iter().find(lacks)
+    }
+
+    /// As in llama-quantize, such a tensor is refused.
+    fn check_importance(&self, file_type: FileType) -> Result<()> {
+        let Some(Planned { origin, ty, .. }) = self.lacking_importance(file_type) else {
             return Ok(());
         };
         Err(origin.fault(format!(

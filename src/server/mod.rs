@@ -97,11 +97,10 @@ pub(crate) fn serve(
     let (jobs, incoming) = mpsc::channel();
     let hyperparameters = &engine.model.hyperparameters;
     let vocabulary = &engine.tokenizer.vocabulary;
-    let token_bytes = (0..vocabulary.len()).map(|id| vocabulary.text(id as _).len());
     let service = Service {
         queue: queue::Queue::new(jobs, &options),
         grammars: OnceLock::new(),
-        longest_token: token_bytes.max().unwrap_or(1),
+        longest_token: vocabulary.longest(),
         facts: json!({
             "n_vocab": vocabulary.len(),
             "n_ctx": options.context,

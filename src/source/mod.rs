@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
-use crate::gguf::Metadata;
+use crate::gguf::{FileType, Metadata};
 use crate::sys::bytes::Bytes;
 pub(crate) use open::{Needs, Options};
 pub(crate) use patch::{Change, LowRank, Patch};
@@ -108,6 +108,20 @@ impl Source {
     pub(crate) fn release(&self, layer: Option<usize>) {
         self.tensors_of(layer)
             .for_each(|tensor| tensor.release(0..tensor.row_count()));
+    }
+
+    pub(crate) fn is_calibrated(&self) -> bool {
+        self.metadata.get("quantize.calibration.method").is_some()
+    }
+
+    /// Whether calibration moved factors between its matrices and its norms.
+    pub(crate) fn is_rescaled(&self) -> bool {
+        self.metadata.optional("quantize.calibration.rescaled") == Ok(Some(true))
+    }
+
+    /// Such as Q4_K_M.
+    pub(crate) fn file_type(&self) -> Option<String> {
+        FileType::name_of(self.metadata.optional(FileType::KEY).ok()??)
     }
 
     pub(crate) fn shard_count(&self) -> usize {

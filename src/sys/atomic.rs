@@ -182,6 +182,11 @@ impl PendingFile {
             .doing("write", &self.target)
     }
 
+    /// Waits until what has been written is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.open()?.sync_data().doing("write", &self.target)
+    }
+
     pub fn temporary_path(&self) -> &Path {
         &self.temporary
     }

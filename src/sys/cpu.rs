@@ -9,6 +9,11 @@ pub(crate) fn usable_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// More could only take turns. A few spare ones cost nothing.
+pub(crate) fn most_threads() -> usize {
+    usable_cpus().max(8)
+}
+
 /// Such as "AMD EPYC 7B13". Empty where the system does not say.
 pub(crate) fn name() -> String {
     let facts = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();

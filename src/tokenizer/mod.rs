@@ -137,6 +137,11 @@ impl Tokenizer {
         self.vocabulary.bos.filter(|_| self.vocabulary.adds_bos == Some(true))
     }
 
+    /// The token that `text` always becomes, whatever stands beside it.
+    pub fn special(&self, text: &str) -> Option<Token> {
+        self.vocabulary.id(text).filter(|id| self.specials.contains(id))
+    }
+
     /// A whole text: [`Self::encode`] after the leading token, which is never doubled.
     pub fn encode_from_start(&self, text: &str, controls: Controls) -> Vec<Token> {
         let mut tokens = self.encode(text, controls);

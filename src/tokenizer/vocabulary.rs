@@ -193,6 +193,11 @@ impl Vocabulary {
         self.texts.len()
     }
 
+    /// No token stands for more bytes than this.
+    pub fn longest(&self) -> usize {
+        self.texts.iter().map(|text| text.len()).fold(1, usize::max)
+    }
+
     pub fn text(&self, id: Token) -> &str {
         &self.texts[id as usize]
     }

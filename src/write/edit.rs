@@ -4,6 +4,7 @@ use serde_json::Value as Json;
 
 use crate::common::setting::Setting;
 use crate::gguf::{Metadata, Value, ValueType};
+use crate::tokenizer::Kind;
 
 /// Changing these would make the shards of a model disagree.
 fn check_editable(key: &str) -> Result<(), String> {
@@ -129,4 +130,40 @@ pub(crate) fn remove(metadata: &mut Metadata, key: &str) -> Result<(), String> {
         .remove(key)
         .map(drop)
         .ok_or_else(|| format!("it has no key {key} to remove"))
+}
+
+/// Replaces all of the tokenizer's keys by those of `original`, which must have the same plain tokens.
+pub(crate) fn copy_tokenizer(metadata: &mut Metadata, original: &Metadata) -> Result<(), String> {
+    const TOKENS: &str = "tokenizer.ggml.tokens";
+    let own: Vec<String> = metadata.required(TOKENS)?;
+    let theirs: Vec<String> = original.required(TOKENS)?;
+    if own.len() != theirs.len() {
+        return Err(format!(
+            "it has {} tokens, and the original has {}",
+            own.len(),
+            theirs.len()
+        ));
+    }
+    // Converters name padding differently, and fine-tunes rename special tokens.
+    let kinds: Vec<u32> = original.optional("tokenizer.ggml.token_type")?.unwrap_or_default();
+    let is_plain = |id: usize| kinds.get(id).is_none_or(|&kind| Kind::from_id(kind) == Kind::Normal);
+    if let Some(id) = (0..own.len()).find(|&id| is_plain(id) && own[id] != theirs[id]) {
+        return Err(format!(
+            "token {id} is {:?} here, and {:?} in the original",
+            own[id], theirs[id]
+        ));
+    }
+    let is_tokenizers = |(key, _): &(&str, &Value)| key.starts_with("tokenizer.");
+    let before = metadata.clone();
+    for (key, _) in before
+        .iter()
+        .filter(is_tokenizers)
+        .filter(|(key, _)| original.get(key).is_none())
+    {
+        metadata.remove(key);
+    }
+    for (key, value) in original.iter().filter(is_tokenizers) {
+        metadata.replace(key, value.clone());
+    }
+    Ok(())
 }

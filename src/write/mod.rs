@@ -4,6 +4,7 @@ pub(crate) mod compatibility;
 pub(crate) mod edit;
 mod exact;
 mod plan;
+pub(crate) mod refine;
 pub(crate) mod repack;
 mod replace;
 mod transfer;

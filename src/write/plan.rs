@@ -24,6 +24,8 @@ pub(crate) struct Planned {
     pub importance: Option<Arc<dyn Importance>>,
     /// Looks for the grid that each block already lies on.
     pub keeps_grid: bool,
+    /// With importance, rounds more closely than llama-quantize does, and more slowly.
+    pub is_refined: bool,
 }
 
 impl Planned {
@@ -35,6 +37,7 @@ impl Planned {
             origin: origin.clone(),
             importance: None,
             keeps_grid: false,
+            is_refined: false,
         }
     }
 
@@ -89,6 +92,11 @@ pub(crate) struct Shard {
 }
 
 impl Plan {
+    /// Of all shards.
+    pub fn file_bytes(&self, path: &Path) -> Result<u64> {
+        Ok(self.shards(path)?.iter().map(|shard| shard.layout.file_len).sum())
+    }
+
     /// All of `source` as it is, in one file.
     pub fn copy_of(source: &Source) -> Self {
         let mut plan = Self {

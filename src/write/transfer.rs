@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use ggmill_kernels::Isa;
 use rayon::prelude::*;
 
+use super::refine::refine;
 use super::{Planned, exact};
 use crate::common::error::Result;
 use crate::common::ranges::cut;
@@ -199,6 +200,9 @@ fn encode_rows(
     }
 
     ty.encode(values, importance, bytes);
+    if let Some(importance) = importance.filter(|_| tensor.is_refined) {
+        refine(ty, values, importance, bytes);
+    }
     if tensor.keeps_grid {
         exact::restore(ty, values, bytes, &mut exact::Tally::default());
     }

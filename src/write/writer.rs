@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
 
 use rayon::prelude::*;
 
@@ -12,6 +14,9 @@ use crate::common::progress::{Progress, Unit};
 use crate::source::{Source, shards};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
+
+/// Written between one sync and the next, at least.
+const SYNC_BYTES: usize = 8 << 20;
 
 /// The files of a plan, while they are written.
 pub(crate) struct Staged<'a> {
@@ -65,10 +70,14 @@ impl<'a> Staged<'a> {
         })
     }
 
+    fn shard_of(&self, tensor: usize) -> usize {
+        self.shards.partition_point(|shard| shard.tensors.end <= tensor)
+    }
+
     /// Writes `bytes` at `offset` within the plan's tensor number `tensor`.
     pub fn put(&self, tensor: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() as u64 <= self.plan.tensors[tensor].byte_len());
-        let index = self.shards.partition_point(|shard| shard.tensors.end <= tensor);
+        let index = self.shard_of(tensor);
         let shard = &self.shards[index];
         let start = shard.layout.offsets[tensor - shard.tensors.start];
         self.files.pending[index]
@@ -77,8 +86,25 @@ impl<'a> Staged<'a> {
             .doing("write", &shard.path)
     }
 
-    /// Fills the tensors from their origins, on the current rayon pool.
+    /// Fills the tensors from their origins, on the current rayon pool. The disk works meanwhile, so that the last sync
+    /// has little left to do.
     pub fn fill(&self, stage: &str, progress: &dyn Progress) -> Result<()> {
+        let (nudge, nudges) = mpsc::sync_channel(1);
+        std::thread::scope(|scope| {
+            let syncing = scope.spawn(|| {
+                nudges
+                    .into_iter()
+                    .try_for_each(|shard: usize| self.files.pending[shard].sync())
+            });
+            let filled = self.encode_all(stage, progress, nudge);
+            // The system reports a failed write only once.
+            filled.and(syncing.join().expect("syncing does not panic"))
+        })
+    }
+
+    /// Now and then, `nudge` gets the shard that is being written.
+    fn encode_all(&self, stage: &str, progress: &dyn Progress, nudge: mpsc::SyncSender<usize>) -> Result<()> {
+        let total = AtomicUsize::new(0);
         let tensors = self.plan.tensors.iter().enumerate();
         progress.begin(stage, self.plan.tensor_bytes(), Unit::Bytes);
         // Taking the pieces in order keeps reading and writing close to sequential, which disks reward.
@@ -92,6 +118,10 @@ impl<'a> Staged<'a> {
                     buffers,
                     |offset, bytes| {
                         progress.advance(bytes.len() as u64);
+                        let before = total.fetch_add(bytes.len(), Ordering::Relaxed);
+                        if before % SYNC_BYTES + bytes.len() >= SYNC_BYTES {
+                            let _one_is_waiting_already = nudge.try_send(self.shard_of(index));
+                        }
                         self.put(index, offset, bytes)
                     },
                 )

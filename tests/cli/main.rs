@@ -5,7 +5,9 @@ mod budget;
 mod calibrate;
 mod chat;
 mod convert;
+mod deciding;
 mod deployment;
+mod diagnosing;
 mod evaluate;
 mod families;
 mod fine_tunes;
@@ -21,6 +23,7 @@ mod quantize;
 mod real_model;
 mod repack;
 mod resume;
+mod scripting;
 #[cfg(feature = "server")]
 mod serve;
 #[cfg(feature = "server")]

@@ -1,6 +1,7 @@
 //! The grids that calibration tries for one group of weights. This is all that calibration knows of formats.
 
 mod exact;
+mod refine;
 mod trials;
 
 use std::array::from_fn;

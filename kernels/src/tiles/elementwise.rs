@@ -1,7 +1,11 @@
 //! Norms, activations and softmax over one row.
 
+use super::float::STRIP;
 use crate::isa::{Isa, MAX_LANES, Simd, with_simd};
 use crate::rounding::numbers::largest_bits;
+
+/// In generation, a cache in bytes streams from memory, and is fetched this far ahead.
+const WIDEN_AHEAD: usize = 2048;
 
 /// A row cut into vectors. The last is filled up with `filler`.
 #[inline(always)]
@@ -82,6 +86,37 @@ impl Isa {
         }
         assert_eq!(gate.len(), up.len());
         with_simd!(self, |s| apply(s, linear, cubic, gate, up))
+    }
+
+    /// Each run of 32 `codes` times the next of `scales`.
+    pub fn widen_by_blocks(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
+        with_simd!(self, |s| {
+            let blocks = codes.as_chunks::<32>().0.iter().zip(scales);
+            for (out, (codes, scale)) in out.as_chunks_mut::<32>().0.iter_mut().zip(blocks) {
+                s.prefetch(codes.as_ptr().wrapping_add(WIDEN_AHEAD).cast());
+                for (out, &code) in out.iter_mut().zip(codes) {
+                    *out = f32::from(code) * scale;
+                }
+            }
+        })
+    }
+
+    /// For rows of [`STRIP`] numbers: each 32 rows of `codes` times the next row of `scales`.
+    pub fn widen_by_columns(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
+        with_simd!(self, |s| {
+            let rows = out
+                .as_chunks_mut::<STRIP>()
+                .0
+                .iter_mut()
+                .zip(codes.as_chunks::<STRIP>().0);
+            for (row, (out, codes)) in rows.enumerate() {
+                s.prefetch(codes.as_ptr().wrapping_add(WIDEN_AHEAD).cast());
+                let scales = &scales.as_chunks::<STRIP>().0[row / 32];
+                for column in 0..STRIP {
+                    out[column] = f32::from(codes[column]) * scales[column];
+                }
+            }
+        })
     }
 
     /// The largest magnitude; NaN if there is one.

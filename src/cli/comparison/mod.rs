@@ -1,20 +1,21 @@
 //! How models compare with their original, as `validate` and `quantize --validate` report it.
 
+mod json;
 mod markdown;
 mod plot;
+mod standing;
 
 use std::collections::HashSet;
 
-use serde_json::json;
-
 use super::Outcome;
 use super::format::{printable, row, table};
-use super::options::non_negative;
+use super::options::{Named, non_negative};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::evaluate::{self, Comparison, Estimate, Report};
 use crate::source::Source;
+use standing::{Entry, Standing};
 
 #[derive(clap::Args)]
 pub(super) struct Gates {
@@ -50,24 +51,31 @@ impl Gates {
 pub(super) struct Judged<'a> {
     base: &'a Source,
     models: &'a [Source],
+    /// On all texts together.
     report: Report,
+    /// Each text's name, and the report on it alone.
+    texts: Vec<(String, Report)>,
     gates: &'a Gates,
     context: usize,
-    /// What to call the text that was scored.
-    text_name: String,
 }
 
-/// The mean divergence in plain words. The bands are a rule of thumb.
-fn verdict(result: &Comparison) -> &'static str {
+/// The mean divergence in a few words, and in more. The bands are a rule of thumb.
+fn verdict(result: &Comparison) -> (&'static str, &'static str) {
     match result.kld_mean.value {
-        0.0 => "identical to the base",
-        ..0.005 => "practically the same as the base",
-        ..0.03 => "very close to the base",
-        ..0.1 => "close to the base; fine for most uses",
-        ..0.3 => "noticeably worse than the base, but usable",
-        ..1.0 => "much worse than the base",
-        _ => "broken: it no longer behaves like the base",
+        0.0 => ("identical", "identical to the base"),
+        ..0.005 => ("practically the same", "practically the same as the base"),
+        ..0.03 => ("very close", "very close to the base"),
+        ..0.1 => ("close", "close to the base; fine for most uses"),
+        ..0.3 => ("noticeably worse", "noticeably worse than the base, but usable"),
+        ..1.0 => ("much worse", "much worse than the base"),
+        _ => ("broken", "broken: it no longer behaves like the base"),
     }
+}
+
+/// Such as "Q4_0, calibrated".
+fn kind(source: &Source) -> String {
+    let words = source.file_type().into_iter();
+    Vec::from_iter(words.chain(source.is_calibrated().then(|| "calibrated".into()))).join(", ")
 }
 
 fn with_error(estimate: Estimate, decimals: usize) -> String {
@@ -78,21 +86,47 @@ impl<'a> Judged<'a> {
     pub fn new(
         base: &'a Source,
         models: &'a [Source],
-        options: &evaluate::Options,
-        text_name: Option<String>,
+        texts: &[Named],
         gates: &'a Gates,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let report = evaluate::validate(base, &Vec::from_iter(models), options, progress)?;
-        let text_name = text_name.unwrap_or_else(|| "ggmill's built-in text".into());
+        let options = Vec::from_iter(texts.iter().map(|text| &text.options));
+        let (report, on_each) = evaluate::validate_on_each(base, &Vec::from_iter(models), &options, progress)?;
+        let name = |text: &Named| text.name.clone().unwrap_or_else(|| "ggmill's built-in text".into());
         Ok(Self {
             base,
             models,
             report,
+            texts: texts.iter().map(name).zip(on_each).collect(),
             gates,
-            context: options.context,
-            text_name,
+            context: options[0].context,
         })
+    }
+
+    fn standing(&self, index: usize) -> Standing {
+        let entry = |(index, model): (usize, &Source)| Entry {
+            bytes: model.file_bytes(),
+            divergences: self
+                .texts
+                .iter()
+                .map(|(_, report)| report.models[index].kld_mean)
+                .collect(),
+        };
+        standing::standing(&Vec::from_iter(self.models.iter().enumerate().map(entry)), index)
+    }
+
+    /// A gate holds on each text.
+    fn failures_of(&self, index: usize) -> Vec<String> {
+        let on_text = |(name, report): &(String, Report)| {
+            let place = if self.texts.len() > 1 {
+                format!(" on {name}")
+            } else {
+                String::new()
+            };
+            let failures = self.gates.failures(&report.models[index]).into_iter();
+            failures.map(move |failure| failure + &place)
+        };
+        self.texts.iter().flat_map(on_text).collect()
     }
 
     fn results(&self) -> impl Iterator<Item = (&Source, &Comparison)> {
@@ -101,10 +135,8 @@ impl<'a> Judged<'a> {
 
     /// For each model.
     pub fn passed(&self) -> Vec<bool> {
-        self.report
-            .models
-            .iter()
-            .map(|result| self.gates.failures(result).is_empty())
+        (0..self.models.len())
+            .map(|index| self.failures_of(index).is_empty())
             .collect()
     }
 
@@ -137,6 +169,15 @@ impl<'a> Judged<'a> {
         }
     }
 
+    /// Those that get a column of their own.
+    fn separate_texts(&self) -> &[(String, Report)] {
+        if self.texts.len() > 1 { &self.texts } else { &[] }
+    }
+
+    fn alignment(&self) -> String {
+        format!("lrrrrrrr{}ll", "r".repeat(self.separate_texts().len()))
+    }
+
     /// A header, the base, then the models.
     fn rows(&self, names: &[String]) -> Vec<Vec<String>> {
         let start = |name: &String, source: &Source, perplexity| {
@@ -144,7 +185,8 @@ impl<'a> Judged<'a> {
             let bits = format!("{:.2}", source.bits_per_weight());
             row![name, size, bits, with_error(perplexity, 3)]
         };
-        let mut rows = vec![row![
+        let texts = self.separate_texts();
+        let mut header = row![
             "Model",
             "Size",
             "Bits",
@@ -153,29 +195,41 @@ impl<'a> Judged<'a> {
             "Mean KLD",
             "99% KLD",
             "Same top token"
-        ]];
-        rows.push(
-            [
-                start(&names[0], self.base, self.report.perplexity),
-                row!["base", "", "", ""],
-            ]
-            .concat(),
-        );
-        for ((model, result), name) in self.results().zip(&names[1..]) {
-            let agreement = format!(
-                "{:.1} ± {:.1}%",
-                100.0 * result.top1_agreement.value,
-                100.0 * result.top1_agreement.standard_error
-            );
-            let rest = row![
+        ];
+        header.extend(texts.iter().map(|(name, _)| format!("KLD on {name}")));
+        let mut base = start(&names[0], self.base, self.report.perplexity);
+        base.push("base".into());
+        base.resize(header.len(), String::new());
+        header.extend(row!["Type", "Verdict"]);
+        base.extend(row![kind(self.base), ""]);
+
+        let models = self.results().enumerate().map(|(index, (model, result))| {
+            let agreement = result.top1_agreement;
+            let mut cells = start(&names[1 + index], model, result.perplexity);
+            cells.extend(row![
                 with_error(result.perplexity_ratio, 3),
                 with_error(result.kld_mean, 4),
                 format!("{:.3}", result.kld_p99),
-                agreement
-            ];
-            rows.push([start(name, model, result.perplexity), rest].concat());
-        }
-        rows
+                format!(
+                    "{:.1} ± {:.1}%",
+                    100.0 * agreement.value,
+                    100.0 * agreement.standard_error
+                )
+            ]);
+            cells.extend(
+                texts
+                    .iter()
+                    .map(|(_, report)| with_error(report.models[index].kld_mean, 4)),
+            );
+            let standing = match self.standing(index) {
+                Standing::Unbeaten => String::new(),
+                Standing::BeatenBy(other) => format!("; beaten by {}", names[1 + other]),
+                Standing::TiedWith(other) => format!("; ties with {}", names[1 + other]),
+            };
+            cells.extend([kind(model), format!("{}{standing}", verdict(result).0)]);
+            cells
+        });
+        [header, base].into_iter().chain(models).collect()
     }
 
     /// `marks` says how the errors are shown, such as "± is".
@@ -184,58 +238,29 @@ impl<'a> Judged<'a> {
         let chunks = text::count(self.report.chunks, "chunk");
         format!(
             "Scored {tokens} tokens of {}, in {chunks} of {}; {marks} one standard error.",
-            self.text_name, self.context
+            Vec::from_iter(self.texts.iter().map(|(name, _)| name.as_str())).join(" and "),
+            self.context
         )
     }
 
     /// A line for each gate that a model did not pass.
     pub fn failures(&self) -> impl Iterator<Item = String> {
-        self.results().flat_map(|(model, result)| {
+        self.models.iter().enumerate().flat_map(|(index, model)| {
             let line = |failure| printable(&format!("FAILED: {}: {failure}", model.path.display()));
-            self.gates.failures(result).into_iter().map(line)
+            self.failures_of(index).into_iter().map(line)
         })
     }
 
     pub fn text(&self) -> String {
         let mut lines = vec![
-            table("lrrrrrrr", self.rows(&self.paths())),
+            table(&self.alignment(), self.rows(&self.paths())),
             String::new(),
             printable(&self.method("± is")),
         ];
         let verdicts = self
             .results()
-            .map(|(model, result)| format!("{} is {}.", model.path.display(), verdict(result)));
+            .map(|(model, result)| format!("{} is {}.", model.path.display(), verdict(result).1));
         lines.extend(verdicts.map(|line| printable(&line)).chain(self.failures()));
         lines.join("\n")
-    }
-
-    pub fn json(&self) -> serde_json::Value {
-        let describe = |source: &Source, perplexity: Estimate| {
-            json!({
-                "path": source.path.to_string_lossy(), "bytes": source.file_bytes(), "bits_per_weight": source.bits_per_weight(),
-                "perplexity": perplexity.value, "perplexity_error": perplexity.standard_error,
-            })
-        };
-        let models = self.results().map(|(model, result)| {
-            let mut entry = describe(model, result.perplexity);
-            for (name, estimate) in [
-                ("perplexity_ratio", result.perplexity_ratio),
-                ("kld_mean", result.kld_mean),
-                ("top1_agreement", result.top1_agreement),
-            ] {
-                entry[name] = json!(estimate.value);
-                entry[format!("{name}_error")] = json!(estimate.standard_error);
-            }
-            entry["kld_p99"] = json!(result.kld_p99);
-            entry["passed"] = json!(self.gates.failures(result).is_empty());
-            entry
-        });
-        let Report {
-            perplexity,
-            tokens,
-            chunks,
-            ..
-        } = self.report;
-        json!({"base": describe(self.base, perplexity), "models": Vec::from_iter(models), "tokens": tokens, "chunks": chunks, "context": self.context})
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::Judged;
+use super::standing::Standing;
+use super::{Judged, kind, verdict};
 use crate::cli::format::printable;
 use crate::common::error::{Error, Result};
 use crate::evaluate::Estimate;
@@ -19,6 +20,8 @@ const FLOOR: f64 = 1e-6;
 /// A label's room in pixels. The viewer chooses the font, so these are generous.
 const LETTER_WIDTH: i32 = 8;
 const LINE_HEIGHT: i32 = 16;
+/// The second line of a label, and a file that another beats.
+const PALE_INK: RGBColor = RGBColor(110, 110, 110);
 const MAX_LETTERS: usize = 44;
 
 type Pixel = (i32, i32);
@@ -26,6 +29,9 @@ type Drawn<T> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
 
 struct Point {
     name: String,
+    /// Its type and its verdict.
+    remark: String,
+    is_beaten: bool,
     size: f64,
     divergence: Estimate,
 }
@@ -90,7 +96,7 @@ fn place_label((x, y): Pixel, letters: usize, frame: &Patch, taken: &[Patch]) ->
     let width = LETTER_WIDTH * letters as i32;
     let patch = |left: i32, lines_down: i32| {
         let top = y + lines_down * LINE_HEIGHT - LINE_HEIGHT / 2;
-        Patch(left..left + width, top..top + LINE_HEIGHT)
+        Patch(left..left + width, top..top + 2 * LINE_HEIGHT)
     };
     let lines = (0..HEIGHT / LINE_HEIGHT).flat_map(|distance| [-distance, distance]);
     let mut places = lines.flat_map(|line| [patch(x + 12, line), patch(x - 12 - width, line)]);
@@ -98,11 +104,13 @@ fn place_label((x, y): Pixel, letters: usize, frame: &Patch, taken: &[Patch]) ->
     places.find(is_free).unwrap_or_else(|| patch(x + 12, 0))
 }
 
-fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &[(Pixel, String)]) -> Drawn<()> {
+fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &[(Pixel, [String; 2])]) -> Drawn<()> {
     use plotters::style::text_anchor::{HPos, Pos, VPos};
     let mut taken = Vec::from_iter(labels.iter().map(|&((x, y), _)| Patch(x - 6..x + 6, y - 6..y + 6)));
-    for (point, label) in labels {
-        let place = place_label(*point, label.chars().count(), frame, &taken);
+    for (point, [label, remark]) in labels {
+        // The remark's letters are smaller.
+        let letters = label.chars().count().max(remark.chars().count() * 3 / 4);
+        let place = place_label(*point, letters, frame, &taken);
         let (x, side) = if place.0.start > point.0 {
             (place.0.start, HPos::Left)
         } else {
@@ -117,6 +125,10 @@ fn draw_labels(canvas: &DrawingArea<SVGBackend, Shift>, frame: &Patch, labels: &
             &TextStyle::from((FONT, 16)).pos(Pos::new(side, VPos::Center)),
             anchor,
         )?;
+        let style = TextStyle::from((FONT, 13))
+            .color(&PALE_INK)
+            .pos(Pos::new(side, VPos::Center));
+        canvas.draw_text(remark, &style, (x, anchor.1 + LINE_HEIGHT))?;
         taken.push(place);
     }
     Ok(())
@@ -160,10 +172,22 @@ fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<Strin
     chart.draw_series([PathElement::new(frontier(points), INK.mix(0.35).stroke_width(2))])?;
     chart.draw_series(points.iter().map(|point| {
         let [low, value, high] = point.heights();
-        ErrorBar::new_vertical(point.size, low, value, high, INK.filled(), 7)
+        ErrorBar::new_vertical(
+            point.size,
+            low,
+            value,
+            high,
+            if point.is_beaten { PALE_INK.into() } else { INK.filled() },
+            7,
+        )
     }))?;
 
-    let label = |point: &Point| (chart.backend_coord(&(point.size, point.heights()[1])), point.label());
+    let label = |point: &Point| {
+        (
+            chart.backend_coord(&(point.size, point.heights()[1])),
+            [point.label(), point.remark.clone()],
+        )
+    };
     let (across, down) = chart.plotting_area().get_pixel_range();
     draw_labels(&canvas, &Patch(across, down), &Vec::from_iter(points.iter().map(label)))?;
     canvas.present()?;
@@ -177,11 +201,25 @@ impl Judged<'_> {
         let (unit, unit_bytes) = if is_large { ("GiB", 1 << 30) } else { ("MiB", 1 << 20) };
         let mut names = self.short_names();
         let title = format!("Distance from {}", printable(&names.remove(0)));
-        let points = self.results().zip(names).map(|((model, result), name)| Point {
-            name,
-            size: model.file_bytes() as f64 / f64::from(unit_bytes),
-            divergence: result.kld_mean,
-        });
+        let points = self
+            .results()
+            .zip(names)
+            .enumerate()
+            .map(|(index, ((model, result), name))| {
+                let standing = self.standing(index);
+                let mark = match standing {
+                    Standing::Unbeaten => "",
+                    Standing::BeatenBy(_) => "; beaten",
+                    Standing::TiedWith(_) => "; tied",
+                };
+                Point {
+                    name,
+                    remark: format!("{}: {}{mark}", kind(model), verdict(result).0),
+                    is_beaten: matches!(standing, Standing::BeatenBy(_)),
+                    size: model.file_bytes() as f64 / f64::from(unit_bytes),
+                    divergence: result.kld_mean,
+                }
+            });
         draw(
             &Vec::from_iter(points),
             unit,
@@ -196,6 +234,8 @@ impl Judged<'_> {
 fn the_frontier_leaves_out_files_that_a_smaller_one_beats() {
     let points = [(3.0, 0.1), (1.0, 0.5), (2.0, 0.6), (1.0, 0.4), (4.0, 0.1)].map(|(size, value)| Point {
         name: String::new(),
+        remark: String::new(),
+        is_beaten: false,
         size,
         divergence: Estimate {
             value,

@@ -2,14 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::{Value as Json, json};
+
 use crate::cli::comparison::{Gates, Judged};
 use crate::cli::format::printable;
+use crate::cli::options::Named;
 use crate::cli::replacing::{self, Consent};
-use crate::cli::terminal::{self, Bars};
-use crate::cli::{Outcome, calibration, written};
+use crate::cli::terminal::{self, Bars, Form};
+use crate::cli::written::Account;
+use crate::cli::{Outcome, calibration};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
-use crate::evaluate;
+
 use crate::quantize::Recipe;
 use crate::quantize::calibrate::{self, Journal, Output, Settings};
 use crate::source::Source;
@@ -26,8 +30,7 @@ pub(super) struct Target {
 }
 
 pub(super) struct Validation<'a> {
-    pub options: evaluate::Options,
-    pub text_name: Option<String>,
+    pub texts: Vec<Named>,
     pub gates: &'a Gates,
     /// Where the table and the plot go, if anywhere.
     pub card_folder: Option<&'a Path>,
@@ -39,13 +42,15 @@ pub(super) struct Job<'a> {
     pub calibration: Option<Settings>,
     pub validation: Option<Validation<'a>>,
     pub consent: &'a Consent,
+    pub form: Form,
 }
 
-/// A whole file with no name yet, and the lines that it adds to its summary.
-type Made = (Unnamed, Vec<String>);
+/// A whole file with no name yet, and how its calibration went.
+type Made = (Unnamed, Option<calibration::Summary>);
 
 struct Verdict {
     report: String,
+    json: Json,
     /// For each file.
     passed: Vec<bool>,
     card: Vec<(PathBuf, String)>,
@@ -69,14 +74,7 @@ impl Validation<'_> {
 
     fn judge(&self, source: &Source, models: impl Iterator<Item = Result<Source>>) -> Result<Verdict> {
         let models = models.collect::<Result<Vec<_>>>()?;
-        let judged = Judged::new(
-            source,
-            &models,
-            &self.options,
-            self.text_name.clone(),
-            self.gates,
-            &Bars::default(),
-        )?;
+        let judged = Judged::new(source, &models, &self.texts, self.gates, &Bars::default())?;
         let contents = self
             .card_folder
             .map(|_| judged.plot().map(|plot| [judged.markdown() + "\n", plot]))
@@ -88,6 +86,7 @@ impl Validation<'_> {
             .collect();
         Ok(Verdict {
             report: judged.text(),
+            json: judged.json(),
             passed: judged.passed(),
             card,
         })
@@ -104,8 +103,8 @@ impl Job<'_> {
             });
             let (finished, journal) = calibrate::stage(self.source, outputs.collect(), settings, &progress)?;
             let made = finished.into_iter().map(|finished| {
-                let lines = calibration::summary(&finished);
-                (finished.files, lines)
+                let summary = calibration::Summary::of(&finished);
+                (finished.files, Some(summary))
             });
             return Ok((made.collect(), journal));
         }
@@ -119,12 +118,7 @@ impl Job<'_> {
                  changes them; --calibrate keeps them exactly",
             );
         }
-        let stage = |target: &Target| {
-            Ok((
-                target.recipe.plan.stage(&target.path, "Quantizing", &progress)?,
-                Vec::new(),
-            ))
-        };
+        let stage = |target: &Target| Ok((target.recipe.plan.stage(&target.path, "Quantizing", &progress)?, None));
         Ok((self.targets.iter().map(stage).collect::<Result<_>>()?, None))
     }
 
@@ -151,7 +145,8 @@ impl Job<'_> {
 
         let mut firsts = Vec::new();
         let mut notes = Vec::new();
-        for (index, ((mut files, lines), replaced)) in made.into_iter().zip(replaced).enumerate() {
+        let mut outputs = Vec::new();
+        for (index, ((mut files, calibration), replaced)) in made.into_iter().zip(replaced).enumerate() {
             let Target { recipe, path } = &self.targets[index];
             let is_set_aside = files.would_replace() && verdict.as_ref().is_some_and(|verdict| !verdict.passed[index]);
             let name = if is_set_aside {
@@ -166,30 +161,42 @@ impl Job<'_> {
             replacing::report(replaced.filter(|_| !is_set_aside));
             notes.extend(is_set_aside.then(|| {
                 format!(
-                    "note: {} stays as it was; the rejected file is {}",
+                    "{} stays as it was; the rejected file is {}",
                     path.display(),
                     first.display()
                 )
             }));
             firsts.push(first);
-            written::show_summary("Wrote", self.source, recipe, &name)?;
-            lines
-                .iter()
-                .try_for_each(|line| terminal::show(format_args!("  {line}")))?;
+            let mut account = Account::of_recipe("Wrote", self.source, recipe, &name)?;
+            if let Some(calibration::Summary { lines, json }) = calibration {
+                lines.iter().for_each(|line| account.add(line));
+                account.json["calibration"] = json;
+            }
+            self.form.show_text(account.text())?;
+            outputs.push(account.json);
         }
         journal.into_iter().for_each(Journal::discard);
 
         let Some(validation) = &self.validation else {
-            return Ok(Outcome::Done);
+            return self
+                .form
+                .show_json(&json!({"outputs": outputs}))
+                .map(|()| Outcome::Done);
         };
         let late = || validation.judge(self.source, firsts.iter().map(|path| Source::open(path, &())));
-        let Verdict { report, passed, card } = verdict.map_or_else(late, Ok)?;
-        terminal::show(format_args!("\n{report}"))?;
+        let Verdict {
+            report,
+            json,
+            passed,
+            card,
+        } = verdict.map_or_else(late, Ok)?;
+        self.form.show_text(format_args!("\n{report}"))?;
         for (path, contents) in card {
             PendingFile::write_whole(&path, contents.as_bytes())?;
-            terminal::show(printable(&format!("Wrote {}", path.display())))?;
+            self.form.show_text(printable(&format!("Wrote {}", path.display())))?;
         }
-        notes.iter().for_each(|note| terminal::tell(&printable(note)));
+        self.form.show_json(&json!({"outputs": outputs, "validation": json}))?;
+        notes.iter().for_each(|note| terminal::note(note));
         Ok(Outcome::passed_if(!passed.contains(&false)))
     }
 }

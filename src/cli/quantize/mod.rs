@@ -1,6 +1,7 @@
 //! `ggmill quantize`, with llama-quantize's command line.
 
 mod budget;
+mod dry_run;
 mod job;
 mod positional;
 
@@ -8,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use super::comparison::Gates;
 use super::loading::Loading;
-use super::options::{Compute, Scoring, decimal_size};
+use super::options::{Compute, Named, Scoring, decimal_size, several_files};
 use super::replacing::Consent;
-use super::terminal::Bars;
+use super::terminal::{Bars, Form};
 use super::{Outcome, calibration, written, wrong_usage};
 use crate::common::error::{Doing, InFile, Result};
 use crate::common::text;
@@ -31,7 +32,12 @@ use positional::Positional;
 #[derive(clap::Args)]
 #[command(
     override_usage = "ggmill quantize [OPTIONS] SOURCE [OUTPUT] TYPE [THREADS]\n       ggmill quantize [OPTIONS] SOURCE [FOLDER] TYPE,TYPE,... [THREADS]\n       ggmill quantize [OPTIONS] --target-size SIZE SOURCE [OUTPUT]",
-    after_help = "Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
+    after_help = "Which type? Q4_K_M is the usual choice. Q6_K and Q8_0 lose almost nothing, and suit models below a billion \
+        weights. Q4_0 runs fastest. Below 4 bits, or for a fixed budget, use --target-size or --target-memory. --calibrate \
+        makes each of them better. With no TYPE, --dry-run lists each type's size and memory.\n\n\
+        Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
+    mut_arg("file", several_files),
+    mut_arg("context", |arg| arg.help("With --dry-run or --target-memory, the context to run with. Else the tokens in a chunk [default: 512]")),
     group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
@@ -41,7 +47,7 @@ pub(super) struct Args {
     rest: Vec<PathBuf>,
     #[command(flatten)]
     compute: Compute,
-    /// Show each tensor's type, the rule behind it and the exact size, and write nothing
+    /// Show each tensor's type, the rule behind it, the exact size and the memory to run it, and write nothing
     #[arg(long, conflicts_with = "validate")]
     dry_run: bool,
     /// Write shards of at most this much tensor data, such as 500M or 2G
@@ -59,6 +65,8 @@ pub(super) struct Args {
     /// Accepted for llama-quantize's sake; ggmill never holds a whole tensor
     #[arg(long, value_name = "MIB")]
     max_buffer_size: Option<u64>,
+    #[command(flatten)]
+    form: Form,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
@@ -188,11 +196,42 @@ impl Args {
     }
 
     /// What validation will use, checked now so that it cannot fail after a long job.
-    fn scoring(&self, source: &Source) -> Result<evaluate::Options> {
-        let scoring = self.scoring.options()?;
+    fn texts(&self, source: &Source) -> Result<Vec<Named>> {
+        let texts = self.scoring.texts()?;
         Model::without_layers(source)?;
-        evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, &scoring)?;
-        Ok(scoring)
+        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+        for text in &texts {
+            evaluate::chunks(&tokenizer, &text.options)?;
+        }
+        Ok(texts)
+    }
+
+    /// Leaves out the types that cannot be made from the source, unless that is all of them.
+    fn list_types(&self, context: Option<usize>) -> Result<()> {
+        self.compute.apply()?;
+        let source = self.loading.open_for(Needs::Headers, &self.source)?;
+        let options = self.options(FileType::Q8_0, &source)?;
+        let has_experts = source.tensors.iter().any(|tensor| tensor.name.contains("_exps."));
+        let is_listed = |file_type: &FileType| {
+            let is_plain = file_type.id_and_base().is_some_and(|(_, base)| !base.is_interleaved());
+            is_plain && (has_experts || *file_type != FileType::MXFP4_MOE)
+        };
+        let recipe = |file_type| {
+            Recipe::new(
+                &source,
+                &Options {
+                    file_type,
+                    ..options.clone()
+                },
+                &(),
+            )
+        };
+        let types = FileType::ALL.iter().copied().filter(is_listed);
+        let recipes = Vec::from_iter(types.filter_map(|file_type| Some((file_type, recipe(file_type).ok()?))));
+        if recipes.is_empty() {
+            recipe(FileType::Q8_0)?;
+        }
+        dry_run::show_types(recipes, context, self.form)
     }
 
     fn recipes(&self, source: &Source, types: &[FileType], budgets: &[Budget]) -> Result<Vec<Recipe>> {
@@ -206,12 +245,19 @@ impl Args {
     }
 
     pub fn run(mut self) -> Result<Outcome> {
-        // With a budget of memory, the context is that of the runs to come, and not of validation's chunks.
-        let context = self.scoring.context.take_if(|_| self.budget.counts_memory());
+        // Here the context is that of the runs to come, and not of validation's chunks.
+        let context = self
+            .scoring
+            .context
+            .take_if(|_| self.budget.counts_memory() || self.dry_run);
+        let context = context.map(|context| context as usize);
         if self.scoring.context.is_some() && !self.validate {
-            wrong_usage("quantize", "--ctx-size needs --validate or --target-memory");
+            wrong_usage("quantize", "--ctx-size needs --validate, --dry-run or --target-memory");
         }
-        let budgets = self.budget.budgets(context.map(|context| context as usize));
+        let budgets = self.budget.budgets(context);
+        if self.dry_run && self.rest.is_empty() && budgets.is_empty() {
+            return self.list_types(context).map(|()| Outcome::Done);
+        }
         let (budgets, endings): (Vec<_>, _) = budgets.into_iter().unzip();
         let Positional {
             output,
@@ -245,15 +291,12 @@ impl Args {
         if is_measured && is_one_file {
             atomic::check_target(&paths[0], &source.files)?;
         }
-        let scoring = self.validate.then(|| self.scoring(&source)).transpose()?;
+        let texts = self.validate.then(|| self.texts(&source)).transpose()?;
         let calibration = self.calibration.settings()?;
         let targets = self.recipes(&source, &types, &budgets)?.into_iter().zip(paths);
         let targets = Vec::from_iter(targets.map(|(recipe, path)| Target { recipe, path }));
         if self.dry_run {
-            for Target { recipe, path } in &targets {
-                written::show_plan(recipe)?;
-                written::show_summary("Would write", &source, recipe, path)?;
-            }
+            dry_run::show(&source, &targets, context, calibration.as_ref(), self.form)?;
             return Ok(Outcome::Done);
         }
 
@@ -262,9 +305,8 @@ impl Args {
             .parent()
             .filter(|_| targets.len() > 1)
             .map(Path::to_owned);
-        let validation = scoring.map(|options| Validation {
-            options,
-            text_name: self.scoring.text.name(),
+        let validation = texts.map(|texts| Validation {
+            texts,
             gates: &self.gates,
             card_folder: folder.as_deref(),
         });
@@ -277,6 +319,7 @@ impl Args {
             calibration,
             validation,
             consent: &self.consent,
+            form: self.form,
         }
         .run()
     }

@@ -27,7 +27,7 @@ pub(in crate::engine) enum State {
     Recurrent { memory: MmapMut, inputs_len: usize },
 }
 
-fn cache_shape(attention: Attention, capacity: Capacity) -> CacheShape {
+fn cache_shape(hyperparameters: &Hyperparameters, attention: Attention, capacity: Capacity) -> CacheShape {
     // A pass is stored before it is read, so it must not overwrite the window of its own first token.
     let slots = attention.window.map_or(capacity.context, |window| {
         capacity.context.min(window + capacity.pass + STRIP)
@@ -36,6 +36,7 @@ fn cache_shape(attention: Attention, capacity: Capacity) -> CacheShape {
         heads: attention.kv_heads,
         head_dim: attention.head_dim,
         slots,
+        types: hyperparameters.cache_types,
     }
 }
 
@@ -52,7 +53,9 @@ impl State {
     /// The memory that the state of layer `index` takes when it is full.
     pub fn bytes(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> u64 {
         match hyperparameters.layers[index].mixer {
-            Mixer::Attention(attention) if attention.cache_layer == index => cache_shape(attention, capacity).bytes(),
+            Mixer::Attention(attention) if attention.cache_layer == index => {
+                cache_shape(hyperparameters, attention, capacity).bytes()
+            }
             _ => Self::recurrent_bytes(hyperparameters, index),
         }
     }
@@ -66,7 +69,7 @@ impl State {
         Ok(match hyperparameters.layers[index].mixer {
             Mixer::Attention(attention) if attention.cache_layer != index => Self::None,
             Mixer::Attention(attention) => Self::KeysAndValues {
-                cache: LayerCache::new(cache_shape(attention, capacity))?,
+                cache: LayerCache::new(cache_shape(hyperparameters, attention, capacity))?,
                 slack: attention.window.map_or(usize::MAX, |_| capacity.pass),
             },
             _ => Self::Recurrent {

@@ -2,6 +2,7 @@
 
 use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;
+use crate::write::refine::refine;
 use crate::write::{Planned, compatibility};
 
 /// Smallest first, and of equal sizes the fastest.
@@ -81,11 +82,14 @@ impl Sample {
     }
 
     /// The sum of the squared errors that `ty` makes, each times its importance.
-    pub fn error(&self, ty: T) -> f64 {
+    pub fn error(&self, ty: T, is_refined: bool) -> f64 {
         let of_row = |(values, importance): &(Vec<f32>, Option<Vec<f32>>)| {
             let mut bytes = vec![0; ty.bytes_for(values.len())];
             let mut rounded = vec![0.0; values.len()];
             ty.encode(values, importance.as_deref(), &mut bytes);
+            if let Some(importance) = importance.as_ref().filter(|_| is_refined) {
+                refine(ty, values, importance, &mut bytes);
+            }
             ty.decode(&bytes, &mut rounded);
             let weight = |column: usize| importance.as_ref().map_or(1.0, |importance| importance[column]);
             let term = |column: usize| f64::from(weight(column)) * f64::from(values[column] - rounded[column]).powi(2);

@@ -146,12 +146,7 @@ impl Draft {
 
     /// Of all shards, with the reserve.
     fn file_bytes(&self, plan: &Plan, path: &Path) -> Result<u64> {
-        Ok(self.reserve
-            + plan
-                .shards(path)?
-                .iter()
-                .map(|shard| shard.layout.file_len)
-                .sum::<u64>())
+        Ok(self.reserve + plan.file_bytes(path)?)
     }
 
     /// Gives each offer its divergence, and each tensor its importance.
@@ -183,9 +178,9 @@ impl Draft {
             .zip(divergences)
             .for_each(|((open, tensor), divergence)| {
                 let sample = menu::Sample::of(tensor);
-                let sensitivity = divergence / sample.error(tensor.ty).max(f64::MIN_POSITIVE);
+                let sensitivity = divergence / sample.error(tensor.ty, false).max(f64::MIN_POSITIVE);
                 for offer in &mut open.offers {
-                    offer.divergence = sample.error(offer.ty).min(f64::MAX) * sensitivity;
+                    offer.divergence = sample.error(offer.ty, true).min(f64::MAX) * sensitivity;
                 }
             });
         Ok(())
@@ -241,6 +236,10 @@ pub(crate) fn recipes(
     let recipe = |limit| {
         let mut recipe = draft.fit(limit, least, &source.path)?;
         recipe.check(source, options)?;
+        // Calibration rounds everything again.
+        for Open { index, .. } in &draft.open {
+            recipe.plan.tensors[*index].is_refined = !is_calibrated;
+        }
         if !is_labelled {
             label(&mut recipe.plan);
         }

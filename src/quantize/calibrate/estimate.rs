@@ -143,18 +143,20 @@ impl Work<'_> {
             .max(RESIDENT_BYTES)
     }
 
-    /// The peak. Refuses a job that cannot fit.
-    pub fn memory(&self, writer: &Plan) -> Result<u64> {
-        let bytes = self
-            .walking_bytes()
-            .max(self.cache_bytes() + writer.tensor_bytes().min(self.resident_bytes()));
+    /// The peak.
+    pub fn memory(&self, writer: &Plan) -> u64 {
+        self.walking_bytes()
+            .max(self.cache_bytes() + writer.tensor_bytes().min(self.resident_bytes()))
+    }
+
+    /// Refuses a job that cannot fit.
+    pub fn check_memory(&self) -> Result<()> {
         // Pages of a file can be given up when memory is short.
         let needed = self.walking_bytes().max(self.cache_bytes());
         memory::check_free(
             &format!("calibration ({} sets its size)", Setting::CalibrationTokens),
             needed,
-        )?;
-        Ok(bytes)
+        )
     }
 
     /// Times each kind of work on this machine, for a moment.

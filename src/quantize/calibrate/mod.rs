@@ -30,6 +30,7 @@ use crate::source::Source;
 use crate::write::{OnGrid, Plan, Planned, Unnamed};
 pub(crate) use journal::Journal;
 pub(crate) use rewriter::Counts;
+pub(crate) use search::cost;
 
 const EXACT_METHOD: &str = "ggmill exact grid";
 

@@ -1,5 +1,7 @@
 //! One run of calibration: from the plainly rounded outputs, through samples and layers, to the verdict on each.
 
+use std::time::Duration;
+
 use super::estimate::Work;
 use super::fit::Fitter;
 use super::journal::Journal;
@@ -16,13 +18,54 @@ use crate::evaluate::Estimate;
 use crate::ops::Pool;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::Source;
-use crate::write::{Staged, Unnamed};
+use crate::write::{Plan, Planned, Staged, Unnamed};
 
 const HELD_OUT_SAMPLES: usize = 8;
 const METHOD: &str = "ggmill error-compensating search";
 
 /// For each output: its files, if they are better than plain rounding, and how it went.
 pub(super) type Results = Vec<(Option<Unnamed>, Search)>;
+
+pub(crate) struct Cost {
+    pub tokens: usize,
+    pub time: Duration,
+    pub memory: u64,
+}
+
+fn work<'a>(original: &'a Paged, text: &Text, settings: &Settings, rungs: usize) -> Work<'a> {
+    Work {
+        samples: text.sample_count + HELD_OUT_SAMPLES,
+        hyperparameters: &original.model.hyperparameters,
+        tokens: text.token_count(),
+        beams: settings.beams,
+        rungs,
+    }
+}
+
+/// What a run for `plans` would take on this machine.
+pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings) -> Result<Cost> {
+    let original = Paged::new(source)?;
+    let work = work(&original, &Text::new(&original, settings)?, settings, plans.len());
+    let writer = plans
+        .iter()
+        .min_by_key(|plan| plan.tensor_bytes())
+        .expect("there is a plan");
+    // Only the first layer's first matrix is timed.
+    let timed = original.layer(0).matrices()[0].name.clone();
+    let tensor = |planned: &Planned| match planned.name == timed {
+        true => planned.in_memory(),
+        false => Ok(planned.origin.clone()),
+    };
+    let tensors = writer.tensors.iter().map(tensor).collect::<Result<_>>()?;
+    let rounded = Source::new(&source.path, source.metadata.clone(), tensors, Vec::new())?;
+    let other_tokens = [work.samples, HELD_OUT_SAMPLES].map(|count| count * SAMPLE_LEN);
+    let models = [&original, &Paged::new(&rounded)?];
+    Ok(Cost {
+        tokens: work.tokens,
+        time: work.duration(&Pool::like_rayon(), models, writer, other_tokens, 0),
+        memory: work.memory(writer),
+    })
+}
 
 /// An output that calibration did not help gets its plain metadata back.
 pub(super) fn search(
@@ -59,20 +102,14 @@ fn run(
     progress: &dyn Progress,
 ) -> Result<(Results, Journal)> {
     let pool = Pool::like_rayon();
-    let tokens = text.token_count();
-    let sample_count = text.sample_count + HELD_OUT_SAMPLES;
-    let work = Work {
-        samples: sample_count,
-        hyperparameters: &original.model.hyperparameters,
-        tokens,
-        beams: settings.beams,
-        rungs: outputs.len(),
-    };
+    let work = work(original, &text, settings, outputs.len());
+    let (tokens, sample_count) = (work.tokens, work.samples);
     // The smallest of the plainly rounded models writes the samples, since it is the fastest.
     let writer = (0..outputs.len())
         .min_by_key(|&index| outputs[index].plan.tensor_bytes())
         .unwrap_or(0);
-    let memory = work.memory(outputs[writer].plan)?;
+    work.check_memory()?;
+    let memory = work.memory(outputs[writer].plan);
 
     let fingerprint = fingerprint::of(original.source, outputs, settings)?;
     let mut journal = Journal::open(outputs[0].path, fingerprint, progress)?;

@@ -8,12 +8,14 @@ use super::entry::Entry;
 use super::file::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
-use crate::engine::{Observer, Paged, Site};
+use crate::common::setting::Setting;
+use crate::engine::{Observer, Paged, Session, Site};
 use crate::evaluate;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::{Source, Tensor};
+use crate::sys::memory;
 use crate::tokenizer::{Token, Tokenizer};
 use crate::write::Plan;
 
@@ -80,7 +82,7 @@ fn sum_squares(
             paged.release(&mut pass, index);
             progress.advance(1);
         }
-        if with_output && !paged.model.is_tied() {
+        if with_output {
             pass.end(&mut sums);
         }
     }
@@ -105,7 +107,13 @@ pub(crate) fn collect_in_memory(
 ) -> Result<Imatrix> {
     let path = &paged.source.path;
     let mut entries = BTreeMap::new();
-    for (name, sums, counts) in sum_squares(pool, paged, chunks, true, progress)? {
+    for (name, mut sums, counts) in sum_squares(pool, paged, chunks, true, progress)? {
+        // An output matrix that is also the embedding must stay close in every column.
+        if name == "token_embd.weight" {
+            let mut sorted = sums.clone();
+            let median = *sorted.select_nth_unstable_by(sums.len() / 2, f32::total_cmp).1;
+            sums.iter_mut().for_each(|sum| *sum += median);
+        }
         let entry = Entry::new(&name, bytemuck::cast_slice(&sums).to_vec().into(), counts.into());
         entries.insert(name, entry.in_file(path)?);
     }
@@ -124,6 +132,16 @@ pub(crate) fn collect(
 ) -> Result<Plan> {
     let pool = Pool::like_rayon();
     let paged = Paged::new(source)?;
+    // As in llama-imatrix, an embedding gets no entry.
+    let with_output = with_output && !paged.model.is_tied();
+    // A chunk goes through a layer in one pass.
+    let bytes = Session::bytes_of_pass(&paged.model.hyperparameters, options.context);
+    let what = format!(
+        "a chunk of {} tokens (set a smaller one with {})",
+        options.context,
+        Setting::Context
+    );
+    memory::check_free(&what, bytes)?;
     let chunks = if options.text.is_some() {
         evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, options)?
     } else {

@@ -115,7 +115,7 @@ impl<'a> Adapter<'a> {
     }
 
     pub fn apply(&self, model: &mut Source) -> Result<()> {
-        if model.metadata.optional("quantize.calibration.rescaled") == Ok(Some(true)) {
+        if model.is_rescaled() {
             let problem = format!(
                 "calibration rescaled its channels, so adapters no longer fit it; merge the adapter first with {}, or calibrate with {}",
                 Setting::Lora,
