@@ -17,7 +17,10 @@ test-real:
 	$(CARGO) test --release --locked --test cli -- --ignored
 
 # Each emulated CPU, with the kernels that it must get.
-ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod max:i8mm
+ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod $(SVE)16:i8mm
+# SVE is tested at 128, 256 and 512 bits. The longer two run only the tests of products.
+SVE = max,sve-default-vector-length=
+SVE_BYTES = 32 64
 # Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
 ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack::
 # All three CPUs have the same encoders, so only the first runs these.
@@ -31,6 +34,9 @@ test-arm:
 	set -e; extra='$(ARM_ENCODER_TESTS)'; for pair in $(ARM_CPUS); do \
 		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(ARM_BUILD) --lib --test cli -- $(ARM_TESTS) $$extra; \
 		extra=; \
+	done
+	set -e; for bytes in $(SVE_BYTES); do \
+		GGMILL_EXPECTED_ISA=sve tools/arm.sh $(SVE)$$bytes test $(ARM_BUILD) --lib --test cli -- quantized_products largest_codes best_instruction_set; \
 	done
 
 # Instructions for each multiply-add in the ARM kernels, from their disassembly.

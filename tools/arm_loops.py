@@ -36,7 +36,7 @@ def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
 
 def work(code: list[Instruction], weights: dict[str, int]) -> int:
     """Multiply-adds in `code`. Products that address or unpack have the same names, but other operands."""
-    on_vectors = [step for step in code if step.operands.startswith("v")]
+    on_vectors = [step for step in code if step.operands.startswith(("v", "z"))]
     return sum(
         weights.get(step.name, 0) for step in on_vectors if step.name not in ("mul", "mla") or ".8h" in step.operands
     )
@@ -76,6 +76,7 @@ def type_name(format_type: str) -> str:
 def main() -> None:
     cells: dict[str, dict[tuple[bool, int], str]] = defaultdict(dict)
     tiles = []
+    scalable = {}
     for name, code in functions(sys.argv[1]):
         pattern = r"::with_\w+::<.*kernel<.*formats::\w+::(.+?), [\w:\[\]]*Neon<(\d).*, (true|false)"
         if found := re.search(pattern, name):
@@ -84,11 +85,18 @@ def main() -> None:
             cells[type_name(found[1])][found[3] == "true", int(found[2])] = cell
         elif re.search(r"with_neon.*multiply_add", name):
             tiles += inner_loops(code, {"fmla": 4})
+        elif found := re.search(r"sve::pass_tokens::<(\d), 1, 0>", name):
+            [loop] = inner_loops(code, {"sdot": 1})
+            scalable["16" if found[1] == "1" else "32"] = [f"{len(loop) / bits:.2f}" for bits in (128, 256, 512)]
 
     columns = [(False, 0), (False, 1), (False, 2), (True, 0), (True, 1)]
     print_header("Type", *[f"{'Generation' if lone else 'Prompt'}, {LEVELS[level]}" for lone, level in columns])
     for kind in sorted(cells):
         print_row(kind, *[cells[kind].get(column, "") for column in columns])
+    # A turn of the SVE loop does 32 multiply-adds in each lane of 32 bits.
+    print_header("Weights with one scale", "SVE, 128 bits", "256 bits", "512 bits")
+    for group, costs in sorted(scalable.items()):
+        print_row(group, *costs)
     print(f"\nThe float tile: {describe(tiles, {'fmla': 4})}")
 
 

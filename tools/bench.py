@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from bulky import grow_tokenizer, write_imatrix
 from common import (
+    BUILT_IN_TEXT,
     GGMILL,
     PEERS,
     ROOT,
@@ -35,14 +37,16 @@ from common import (
 )
 
 MIB = 1 << 20
-THREADS = 2
+THREADS = int(os.environ.get("THREADS", 2))
+PROMPT, GENERATED = 256, 64
+KINDS = ["Q4_0", "Q8_0", "Q4_K_M", "Q6_K", "TQ2_0"]
 PLACES = [("tmpfs", Path("/dev/shm")), ("disk", WORK)]
 
 
-def wide_model() -> Path:
-    """About SmolLM2-360M's size, but with widths that 256 divides, and ternary."""
-    settings = {**shape(1024, 2560, 28, 16, 4, 64, 49152), "toy_ternary": True, "tie_word_embeddings": True}
-    return generated("wide", "llama", settings)
+def ternary_model() -> Path:
+    """Six layers of SmolLM2-1.7B's shape, with that share of the vocabulary."""
+    settings = {**shape(2048, 8192, 6, 32, 32, 64, 49152 // 4), "toy_ternary": True, "tie_word_embeddings": True}
+    return generated("six", "llama", settings)
 
 
 def one_layer_model() -> Path:
@@ -78,11 +82,42 @@ def compare_writing(rounds: int, folder: Path, source: Path, kind: str) -> list[
     return [f"{peer:.2f} s", f"{ours:.2f} s", f"{peer / ours:.1f}×", f"{memory:.0f} MiB against {peer_memory:.0f}"]
 
 
+def bare_writing(folder: Path, size: int) -> list[float]:
+    """The seconds that it takes to write and sync so many bytes."""
+    piece = os.urandom(MIB)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        began = time.perf_counter()
+        for _ in range(size // MIB):
+            file.write(piece)
+        os.fsync(file.fileno())
+        return [time.perf_counter() - began]
+
+
 def quantize(rounds: int) -> None:
-    print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory")
+    print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory", "Writing and syncing alone")
     for place, folder in PLACES:
-        for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
-            print_row(kind, place, *compare_writing(rounds, folder, smol("360M"), kind))
+        for kind in KINDS:
+            source = ternary_model() if kind == "TQ2_0" else smol("360M")
+            size = quantized(source, kind).stat().st_size
+            [[bare]] = medians(rounds, partial(bare_writing, folder, size))
+            print_row(kind, place, *compare_writing(rounds, folder, source, kind), f"{bare:.2f} s")
+
+
+def validating(rounds: int) -> None:
+    """The peer's inference is that of the native build, which has no llama-perplexity: its statistics are left out."""
+    original = smol("360M")
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        output = Path(scratch) / "out.gguf"
+
+        def peer() -> list[float]:
+            [took, _] = cost(llama("quantize"), original, output, "Q4_0", THREADS)
+            scorer = [PEERS / "native/bin/python", ROOT / "tools/peer_scoring.py"]
+            return [took + sum(float(run(*scorer, model, 4, THREADS).split()[0]) for model in [original, output])]
+
+        command = [GGMILL, "quantize", "--validate", "--chunks", 4, original, output, "Q4_0", THREADS]
+        [peers], [own, _] = medians(rounds, peer, lambda: cost(*command))
+    print_header("Job", "llama.cpp", "ggmill", "Ratio")
+    print_row("SmolLM2-360M to Q4_0, judged on 4 chunks", f"{peers:.1f} s", f"{own:.1f} s", f"{peers / own:.2f}×")
 
 
 def low_bit_writing(rounds: int) -> None:
@@ -120,28 +155,45 @@ def peer_speed(model: Path, prompt: int, generated_tokens: int, is_deep: bool = 
     return list(json.loads(report.splitlines()[0]))
 
 
-def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0) -> None:
-    peer = partial(peer_speed, model, depth or 512, 128, depth > 0)
+def read_speed(model: Path) -> list[float]:
+    return [float(run(ROOT / "target/release/examples/read_speed", model, THREADS))]
+
+
+def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0, is_dense: bool = False) -> None:
+    peer = partial(peer_speed, model, depth or PROMPT, GENERATED, depth > 0)
 
     def ours() -> list[float]:
-        return (
-            our_speed(model, "-p", depth, "-n", 0) + our_speed(model, "-p", 0, "-d", depth)
-            if depth
-            else our_speed(model)
-        )
+        if depth:
+            return our_speed(model, "-p", depth, "-n", 0) + our_speed(model, "-p", 0, "-n", GENERATED, "-d", depth)
+        return our_speed(model, "-p", PROMPT, "-n", GENERATED)
 
-    figures = zip(*medians(rounds, peer, ours), strict=True)
-    print_row(label, *[f"{own:.1f} against {peers:.1f}: {own / peers:.2f}×" for peers, own in figures])
+    peers, owns, [limit] = medians(rounds, peer, ours, partial(read_speed, model))
+    cells = [f"{own:.1f} against {other:.1f}: {own / other:.2f}×" for other, own in zip(peers, owns, strict=True)]
+    if is_dense:
+        summary = json.loads(run(GGMILL, "inspect", model, "--json"))["summary"]
+        cells.append(f"{owns[1] * summary['tensor_bytes'] / limit:.0%} of {limit / 1e9:.1f} GB/s")
+    print_row(label, *cells)
 
 
 def runner(rounds: int) -> None:
-    print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
+    print_header("Model", "Prompt, tokens/s", "Generation, tokens/s", "Share of a plain read")
     for name, model, kinds in [
-        ("SmolLM2-360M", smol("360M"), ["Q4_0", "Q8_0", "F16"]),
-        ("Generated", wide_model(), ["Q6_K", "Q4_K_M", "TQ2_0"]),
+        ("SmolLM2-360M", smol("360M"), [*KINDS[:4], "F16"]),
+        ("SmolLM2-1.7B", smol("1.7B"), KINDS[:4]),
+        ("Generated", ternary_model(), ["TQ2_0"]),
     ]:
         for kind in kinds:
-            compare_speeds(rounds, f"{name} {kind}", quantized(model, kind))
+            compare_speeds(rounds, f"{name} {kind}", quantized(model, kind), is_dense=True)
+
+
+def cache(rounds: int) -> None:
+    model = quantized(smol("360M"), "Q4_0")
+    flags = {kind: ["-ctk", kind, "-ctv", kind] for kind in ["f16", "q8_0"]}
+    tests = [partial(our_speed, model, "-p", PROMPT, "-n", GENERATED, "-d", 2048, *both) for both in flags.values()]
+    print_header("Cache", "Prompt after 2,048 tokens, tokens/s", "Generation there", "Perplexity")
+    for (kind, both), speeds in zip(flags.items(), medians(rounds, *tests), strict=True):
+        report = run(GGMILL, "perplexity", model, "-f", BUILT_IN_TEXT, "--chunks", 3, "--json", "-q", *both)
+        print_row(kind, *[f"{speed:.1f}" for speed in speeds], f"{json.loads(report)['perplexity']:.3f}")
 
 
 def depth(rounds: int) -> None:
@@ -193,12 +245,18 @@ def crowding(rounds: int) -> None:
     for label, speed in [("Undisturbed", alone), ("With `-t 8`", eight), ("Beside a busy process", busy)]:
         print_row(label, f"{speed:.1f}", f"{speed / alone:.2f}")
 
-    summary = json.loads(run(GGMILL, "inspect", model, "--json", "-c", 640))["summary"]
-    _, peak = cost(
-        GGMILL, "run", "-m", model, "--raw", "-p", " the" * 512, "-n", 128, "-c", 640, "-s", 1, "-t", THREADS
-    )
-    needed = (model.stat().st_size + summary["memory"]["kv_cache_bytes"]) / MIB
-    print(f"\nRunning peaks at {peak:.0f} MiB; the file and the cache are {needed:.0f} MiB: {peak / needed - 1:+.1%}")
+
+def prediction(_rounds: int) -> None:
+    """The memory that a dry run predicts, against the peak of `ggmill run` with a full context."""
+    gemma = {**shape(1152, 6912, 6, 4, 1, 256, 65536), "sliding_window": 512, "tie_word_embeddings": True}
+    gemma |= {"query_pre_attn_scalar": 256, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+    print_header("Model", "Predicted", "Peak")
+    for label, original in [("SmolLM2-135M", smol("135M")), ("Gemma 3's shape", generated("gemma", "gemma3", gemma))]:
+        plan = json.loads(run(GGMILL, "quantize", original, "Q4_0", "--dry-run", "-c", 4096, "--json", "-q"))
+        predicted = plan["outputs"][0]["memory"]["total_bytes"] / MIB
+        model = quantized(original, "Q4_0")
+        _, peak = cost(GGMILL, "run", model, "--raw", "-p", " the" * 4080, "-c", 4096, "-s", 1, "-t", THREADS)
+        print_row(label, f"{predicted:.0f} MiB", f"{peak:.0f} MiB: {predicted / peak - 1:+.1%}")
 
 
 def memory(_rounds: int) -> None:
@@ -240,7 +298,8 @@ def bulk(_rounds: int) -> None:
 
 
 def main() -> None:
-    jobs = (quantize, low_bit_writing, repack, memory, bulk, runner, depth, experts, recurrent, crowding)
+    jobs = [quantize, validating, low_bit_writing, repack, memory, bulk]
+    jobs += [runner, depth, cache, experts, recurrent, crowding, prediction]
     parts = {part.__name__: part for part in jobs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)

@@ -44,16 +44,27 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
     const LEN: usize = 1100;
     let pool = Pool::start(3, &[]);
     let some_sinks = [5.0, -1.0, 9.0, 0.0, 3.0, 7.0];
-    for (head_dim, group, window, sinks) in [
-        (8, 3, None, Some(&some_sinks[..])),
-        (80, 1, Some(70), None),
-        (64, 2, Some(600), None),
+    use crate::arch::CacheType::{F16, Q8_0};
+    for (head_dim, group, window, sinks, types) in [
+        (8, 3, None, Some(&some_sinks[..]), [F16; 2]),
+        (80, 1, Some(70), None, [F16; 2]),
+        (64, 2, Some(600), None, [F16; 2]),
+        (80, 2, None, None, [Q8_0; 2]),
+        (64, 1, Some(70), None, [F16, Q8_0]),
     ] {
-        let keys = noise(1, LEN, 2 * head_dim);
-        let values = noise(2, LEN, 2 * head_dim);
+        // What Q8_0 has rounded once, it holds exactly.
+        let [keys, values] = [0, 1].map(|part| {
+            let mut rows = noise(1 + part as u64, LEN, 2 * head_dim);
+            let heads = rows.chunks_exact_mut(head_dim).filter(|_| types[part] == Q8_0);
+            for block in heads.flat_map(|head| head.chunks_mut(32)) {
+                let step = block.iter().fold(0.0f32, |most, x| most.max(x.abs())) / 127.0;
+                block.iter_mut().for_each(|x| *x = (*x / step).round() * step);
+            }
+            rows
+        });
         let queries = noise(3, LEN, 2 * group * head_dim);
         let mut cache = LayerCache::new(CacheShape {
-            types: Default::default(),
+            types,
             heads: 2,
             head_dim,
             slots: window.map_or(LEN, |window| window + 320),

@@ -69,7 +69,11 @@ fn settings_that_cannot_be_converted_are_refused_by_name() {
         ),
         ("num_attention_heads", json!(0), "head_count is 0"),
         ("num_key_value_heads", json!(3), "cannot share"),
-        ("num_hidden_layers", json!(1_000_000_000), "block_count is 1000000000"),
+        (
+            "num_hidden_layers",
+            json!(1_000_000_000),
+            "num_hidden_layers is 1000000000",
+        ),
         ("num_hidden_layers", json!(3), "blk.2.attn_norm.weight is missing"),
     ] {
         let sandbox = Sandbox::llama();

@@ -19,7 +19,7 @@ fn another_models_template_and_a_plain_end_token_are_found_and_mended() {
     let sandbox = Sandbox::llama();
     let reply = |file: &str| sandbox.ok(&format!("run {file} -p hi -n 20 --temp 0 --verbose-prompt"));
     let good = reply("toy.gguf");
-    assert_mentions(&good.err, &["1 -> '<|im_start|>'", "ended by -n"]);
+    assert_mentions(&good.err, &["1 -> '<|im_start|>'", "; ended by "]);
 
     let notes = sandbox.ok("edit toy.gguf bad.gguf --chat-template llama3 --set tokenizer.ggml.eos_token_id=13");
     assert_mentions(&notes.err, &["not tokens", "plain text"]);

@@ -155,10 +155,18 @@ fn bench_reports_as_llama_bench_does() {
 #[test]
 fn the_count_of_generated_tokens_is_the_limit_that_stopped_them() {
     let sandbox = Sandbox::llama();
-    for (limit, said) in [(1, "generation: 1 token]"), (5, "generation: 5 tokens, ")] {
+    for (limit, said) in [(1, "generation: 1 token; ended by -n]"), (5, "generation: 5 tokens, ")] {
         assert_mentions(
             &sandbox.ok(&format!("run -m toy.gguf -p hi --temp 0 -n {limit}")).err,
             &[said],
         );
     }
+}
+
+#[test]
+fn a_cache_in_q8_0_changes_the_perplexity_only_a_little() {
+    let sandbox = Sandbox::llama();
+    let ratio = sandbox.perplexity("toy.gguf -ctk q8_0 -ctv q8_0", 128) / sandbox.perplexity("toy.gguf", 128);
+    assert!(ratio != 1.0 && (ratio - 1.0).abs() < 0.01, "{ratio}");
+    sandbox.refuses(2, "run toy.gguf -p hi -ctk q4_0", &["f16, q8_0"]);
 }

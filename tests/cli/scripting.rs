@@ -40,7 +40,7 @@ fn each_command_has_json_and_can_be_quiet() {
         ("diff toy c.gguf", "/equal_tensors"),
         ("edit q.gguf --set general.name=Q", "/changes/general.name/new"),
         ("split q.gguf s --split-max-tensors 9999", "/files/0/path"),
-        ("merge s-00001-of-00001.gguf f.gguf", "/bytes"),
+        ("merge s-00001-of-00001.gguf m.gguf", "/bytes"),
     ] {
         let output = sandbox.ok(&format!("{command} --json -q"));
         assert!(

@@ -23,7 +23,7 @@ fn check_lists_every_fault() {
 
     sandbox.write("template", "{{ raise_exception('no turns') }}");
     sandbox.ok(
-        "edit q.gguf --set llama.block_count=3 --set tokenizer.ggml.eos_token_id=999 --chat-template-file template",
+        "edit --force q.gguf --set llama.block_count=3 --set tokenizer.ggml.eos_token_id=999 --chat-template-file template",
     );
     let at = sandbox.ok("inspect q.gguf --json").json()["tensors"]["blk.1.attn_q.weight"]["data_offset"]
         .as_u64()
@@ -153,7 +153,7 @@ fn edit_keeps_types_and_tensor_bytes() {
     let tensors = sandbox.tensors("toy.gguf");
     for text in ["x".repeat(1001), "y".into(), template] {
         sandbox.write("template", &text);
-        sandbox.ok("edit toy.gguf --chat-template-file template");
+        sandbox.ok("edit --force toy.gguf --chat-template-file template");
         assert!(
             sandbox.key("toy.gguf", "tokenizer.chat_template") == Some(text) && sandbox.tensors("toy.gguf") == tensors
         );
@@ -234,7 +234,7 @@ fn a_tokenizer_that_ggmill_lacks_is_a_note_and_a_damaged_one_a_fault() {
         &sandbox.ok("check other.gguf").out,
         &["note:", "\"newer\"", "no faults"],
     );
-    sandbox.ok("edit toy.gguf --remove tokenizer.ggml.merges");
+    sandbox.ok("edit --force toy.gguf --remove tokenizer.ggml.merges");
     assert_faults(&sandbox, "toy.gguf", &["tokenizer.ggml.merges is missing"]);
 }
 
@@ -242,8 +242,7 @@ fn a_tokenizer_that_ggmill_lacks_is_a_note_and_a_damaged_one_a_fault() {
 fn edit_says_what_changed_and_check_notes_what_is_odd() {
     let sandbox = Sandbox::llama();
     sandbox.write("template", "no turns");
-    let edit =
-        "edit toy.gguf --set general.name=new --set general.nmae=x --remove general.type --chat-template-file template";
+    let edit = "edit --force toy.gguf --set general.name=new --set general.nmae=x --remove general.type --chat-template-file template";
     assert_mentions(
         &sandbox.ok(edit).out,
         &[
@@ -255,7 +254,7 @@ fn edit_says_what_changed_and_check_notes_what_is_odd() {
     );
     assert_mentions(
         &sandbox.ok("check toy.gguf").out,
-        &["note: the chat template leaves out"],
+        &["warning: the chat template leaves out"],
     );
     sandbox.ok("imatrix -m toy -c 128 --chunks 1 -o imatrix");
     assert_mentions(

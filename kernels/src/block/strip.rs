@@ -12,15 +12,23 @@ pub(crate) struct CodeRange {
     pub top: u8,
     pub bias: u8,
     pub has_minimum: bool,
+    pub scaling: Scaling,
+}
+
+/// What the groups of a block of 256 have in common. With a common unit, a whole block can be summed in integers.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) enum Scaling {
+    Apart,
+    /// Each scale is [`Group::unit`].
+    ByBlock,
+    /// Each scale is that, times one of [`Group::multiples`].
+    ByMultiples,
 }
 
 impl CodeRange {
     /// Signed bytes.
-    pub const SIGNED: Self = Self {
-        top: SIGNED,
-        bias: 0,
-        has_minimum: false,
-    };
+    pub const SIGNED: Self = Self::biased(SIGNED, 0);
 
     /// From 0 to `top`, where `bias` stands for zero.
     pub const fn biased(top: u8, bias: u8) -> Self {
@@ -28,6 +36,7 @@ impl CodeRange {
             top,
             bias,
             has_minimum: false,
+            scaling: Scaling::Apart,
         }
     }
 
@@ -39,20 +48,41 @@ impl CodeRange {
     /// From 0 to `top`, counted from the group's minimum.
     pub const fn with_minimum(top: u8) -> Self {
         Self {
-            top,
-            bias: 0,
             has_minimum: true,
+            ..Self::biased(top, 0)
         }
+    }
+
+    pub const fn scaled(self, scaling: Scaling) -> Self {
+        Self { scaling, ..self }
     }
 }
 
 /// 32 weights of each row.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) struct Group<S: Simd> {
     /// Four codes to a lane.
     pub codes: [S::I; 8],
     /// The second of each is for the last 16 weights, in the formats that scale them apart.
     pub scale: [S::F; 2],
     pub minimum: [S::F; 2],
+    /// The scales again, as [`Scaling`] has them.
+    pub unit: S::F,
+    pub multiples: [S::I; 2],
+}
+
+impl<S: Simd> Group<S> {
+    #[inline(always)]
+    pub fn blank(s: S) -> Self {
+        Self {
+            codes: [s.splat_bits(0); 8],
+            scale: [s.splat(0.0); 2],
+            minimum: [s.splat(0.0); 2],
+            unit: s.splat(0.0),
+            multiples: [s.splat_bits(1); 2],
+        }
+    }
 }
 
 /// Takes a row's groups in order.
@@ -224,8 +254,30 @@ impl<S: Simd> Blocks<S> {
         Group {
             codes,
             scale: [scale; 2],
-            minimum: [self.s.splat(0.0); 2],
+            unit: scale,
+            ..Group::blank(self.s)
         }
+    }
+
+    /// A group whose halves are scaled by whole multiples of `unit`.
+    #[inline(always)]
+    pub fn halves_with_multiples(self, codes: [S::I; 8], unit: S::F, multiples: [S::I; 2]) -> Group<S> {
+        let s = self.s;
+        Group {
+            scale: [
+                s.mul(unit, s.to_float(multiples[0])),
+                s.mul(unit, s.to_float(multiples[1])),
+            ],
+            multiples,
+            ..self.group(codes, unit)
+        }
+    }
+
+    /// The number that `mask` picks at `shift`, less `bias`.
+    #[inline(always)]
+    pub fn whole_number(self, word: S::I, shift: u32, mask: u32, bias: u32) -> S::I {
+        let s = self.s;
+        s.add_ints(s.field(word, shift, mask), s.splat_bits(bias.wrapping_neg()))
     }
 
     /// 16 bytes of a record for each four rows. The last four rows of an 8-row record find theirs `further` on.

@@ -10,7 +10,7 @@ use std::array::from_fn;
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Sink, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Group, Scaling, Sink, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
@@ -23,7 +23,7 @@ pub(super) struct Q2_K;
 
 impl Format for Q2_K {
     const LAYOUT: Layout = Layout::new(256, 84, &[80, 82]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::with_minimum(3);
+    const CODES: CodeRange = CodeRange::with_minimum(3).scaled(Scaling::ByMultiples);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 80);
@@ -47,16 +47,13 @@ impl Format for Q2_K {
                 |run| {
                     let word = scales[2 * half + run as usize / 2];
                     let at = run % 2 * 16;
+                    let multiples = [s.field(word, at, 15), s.field(word, at + 8, 15)];
                     sink.take(Group {
-                        codes: blocks.fields(pairs, 2 * run, 3),
-                        scale: [
-                            blocks.multiple(d, word, at, 15, 0.0),
-                            blocks.multiple(d, word, at + 8, 15, 0.0),
-                        ],
                         minimum: [
                             blocks.multiple(dmin, word, at + 4, 15, 0.0),
                             blocks.multiple(dmin, word, at + 12, 15, 0.0),
                         ],
+                        ..blocks.halves_with_multiples(blocks.fields(pairs, 2 * run, 3), d, multiples)
                     });
                 },
             );

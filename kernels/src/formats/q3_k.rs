@@ -10,7 +10,7 @@ use std::array::from_fn;
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Sink, each_byte, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage, Spacing};
@@ -22,7 +22,7 @@ pub(super) struct Q3_K;
 
 impl Format for Q3_K {
     const LAYOUT: Layout = Layout::new(256, 110, &[108]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::biased(7, 4);
+    const CODES: CodeRange = CodeRange::biased(7, 4).scaled(Scaling::ByMultiples);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 108);
@@ -56,14 +56,11 @@ impl Format for Q3_K {
                     let at = run % 2 * 16;
                     let codes =
                         blocks.with_high_bits(blocks.fields(pairs, 2 * run, 3), &third_bits, 4 * half + run, 2, 1);
-                    let scale = [
-                        blocks.multiple(d, scales, at, 63, 32.0),
-                        blocks.multiple(d, scales, at + 8, 63, 32.0),
+                    let multiples = [
+                        blocks.whole_number(scales, at, 63, 32),
+                        blocks.whole_number(scales, at + 8, 63, 32),
                     ];
-                    sink.take(Group {
-                        scale,
-                        ..blocks.group(codes, d)
-                    });
+                    sink.take(blocks.halves_with_multiples(codes, d, multiples));
                 },
             );
         }

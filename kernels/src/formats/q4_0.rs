@@ -41,9 +41,8 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Nibbles<COUNT, HAS_MINIMUM> {
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MINIMUM> {
     const LAYOUT: Layout = Layout::new(32, Self::DIRECT.block_bytes(), if HAS_MINIMUM { &[0, 2] } else { &[0] });
     const CODES: CodeRange = CodeRange {
-        top: COUNT as u8 - 1,
-        bias: Self::BIAS as u8,
         has_minimum: HAS_MINIMUM,
+        ..CodeRange::biased(COUNT as u8 - 1, Self::BIAS as u8)
     };
 
     fn unpack(block: &[u8], codes: &mut Codes) {

@@ -16,7 +16,7 @@
 use half::f16;
 
 use crate::block::bits::{read_f16, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Sink, each_byte};
+use crate::block::strip::{Blocks, CodeRange, Group, Scaling, Sink, each_byte};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
@@ -58,7 +58,7 @@ impl<const HAS_FIFTH_BITS: bool> EightGroups<HAS_FIFTH_BITS> {
 
 impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
     const LAYOUT: Layout = Layout::new(256, Self::CODES_AT + 128, &[0, 2]).in_groups_of(32);
-    const CODES: CodeRange = CodeRange::with_minimum(Self::TOP);
+    const CODES: CodeRange = CodeRange::with_minimum(Self::TOP).scaled(Scaling::ByMultiples);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 0);
@@ -106,11 +106,10 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
                     codes = blocks.with_high_bits(codes, &fifth_bits, group, 4, 1);
                 }
                 let minimum = blocks.multiple(dmin, minimums, group % 4 * 8, 63, 0.0);
-                let scale = blocks.multiple(d, scales, group % 4 * 8, 63, 0.0);
+                let multiple = s.field(scales, group % 4 * 8, 63);
                 sink.take(Group {
-                    codes,
-                    scale: [scale; 2],
                     minimum: [minimum; 2],
+                    ..blocks.halves_with_multiples(codes, d, [multiple; 2])
                 });
             }
         }

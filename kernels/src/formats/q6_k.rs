@@ -10,7 +10,7 @@
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Sink, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
@@ -22,7 +22,7 @@ pub(super) struct Q6_K;
 
 impl Format for Q6_K {
     const LAYOUT: Layout = Layout::new(256, 210, &[208]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::biased(63, 32);
+    const CODES: CodeRange = CodeRange::biased(63, 32).scaled(Scaling::ByMultiples);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 208);
@@ -37,8 +37,7 @@ impl Format for Q6_K {
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
         let scales = blocks.words(192);
-        // A scale at the top of its lane converts with its sign, and 2²⁴ too large.
-        let d = s.mul(blocks.last_f16(), s.splat(1.0 / (1 << 24) as f32));
+        let d = blocks.last_f16();
         for half in 0..2 {
             let low = [blocks.run_of_32(64 * half), blocks.run_of_32(64 * half + 32)];
             let high = blocks.run_of_32(128 + 32 * half);
@@ -46,12 +45,15 @@ impl Format for Q6_K {
                 #[inline(always)]
                 |run| {
                     let low = blocks.fields(low[run as usize % 2], run / 2 * 4, 15);
-                    let mut group = blocks.group(blocks.with_high_bits(low, &high, 2 * run, 4, 3), d);
-                    for (i, scale) in (0..2).zip(&mut group.scale) {
-                        let at_top = s.shift_left(scales[2 * half + run as usize / 2], 24 - 8 * (run % 2 * 2 + i));
-                        *scale = s.mul(d, s.to_float(s.field(at_top, 0, 0xff << 24)));
-                    }
-                    sink.take(group);
+                    let codes = blocks.with_high_bits(low, &high, 2 * run, 4, 3);
+                    // With its top bit flipped, a signed byte counts from −128.
+                    let word = s.xor(scales[2 * half + run as usize / 2], s.splat_bits(each_byte(128)));
+                    let at = run % 2 * 16;
+                    let multiples = [
+                        blocks.whole_number(word, at, 255, 128),
+                        blocks.whole_number(word, at + 8, 255, 128),
+                    ];
+                    sink.take(blocks.halves_with_multiples(codes, d, multiples));
                 },
             );
         }

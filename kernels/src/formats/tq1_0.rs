@@ -8,7 +8,7 @@
 
 use super::tq2_0::round_to_trits;
 use crate::block::bits::{read_f16, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Sink};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink};
 use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
@@ -54,7 +54,7 @@ fn take_turns<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::I])
 
 impl Format for TQ1_0 {
     const LAYOUT: Layout = Layout::new(256, 54, &[52]);
-    const CODES: CodeRange = CodeRange::biased(3, 1);
+    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::ByBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 52);

@@ -7,7 +7,7 @@
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Sink, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, four_runs};
 use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
@@ -18,7 +18,7 @@ pub(super) struct TQ2_0;
 
 impl Format for TQ2_0 {
     const LAYOUT: Layout = Layout::new(256, 66, &[64]);
-    const CODES: CodeRange = CodeRange::biased(3, 1);
+    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::ByBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 64);

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::sums_in_16_bits;
+use super::x86::{PairSums, sums_in_16_bits};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -18,6 +18,24 @@ impl Avx2 {
 
 type F = __m256;
 type I = __m256i;
+
+/// `a`, computed by this point. The compiler would otherwise reorder a long sum, and run out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn settled(mut a: I) -> I {
+    // SAFETY: there is no instruction, so the value stays what it was.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
+impl PairSums for Avx2 {
+    intrinsics! {
+        fn add_pairs(sums: I, codes: I, word: u32) -> I {
+            settled(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(word as i32))))
+        }
+        fn twice_low_half(a: I) -> I { _mm256_shufflehi_epi16::<0xa0>(_mm256_shufflelo_epi16::<0xa0>(a)) }
+    }
+}
 
 impl Simd for Avx2 {
     const LANES: usize = 8;

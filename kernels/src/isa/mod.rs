@@ -22,7 +22,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512($simd) | Isa::Vnni($simd, _) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) => with_simd!(@run $simd, $body),
+            Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) | Isa::Sve($simd, ..) => with_simd!(@run $simd, $body),
         }
     };
     (@run $simd:ident, $body:expr) => {
@@ -41,12 +41,16 @@ mod neon;
 mod pair;
 mod portable;
 mod simd;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod sve;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub(crate) use pair::Pair;
 pub(crate) use portable::Portable;
 pub(crate) use simd::{MAX_LANES, SIGNED, Simd};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::{PairSums, sums_in_16_bits};
 
 /// An instruction set. Holding one proves that this CPU runs it.
 ///
@@ -70,6 +74,8 @@ pub enum Isa {
         neon::Neon<{ neon::DOTPROD }>,
         neon::Neon<{ neon::I8MM }>,
     ),
+    #[cfg(target_arch = "aarch64")]
+    Sve(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>, sve::Sve),
 }
 
 impl Isa {
@@ -95,6 +101,10 @@ impl Isa {
                 dotprod.map(|s| Self::Dotprod(plain, s)),
                 dotprod.zip(i8mm).map(|(dotprod, s)| Self::I8mm(plain, dotprod, s)),
             ]);
+            if let Some((dotprod, sve)) = dotprod.zip(sve::Sve::detect()) {
+                let place = if sve.beats_neon() { sets.len() } else { 2 };
+                sets.insert(place, Some(Self::Sve(plain, dotprod, sve)));
+            }
         }
         sets.into_iter().flatten().collect()
     }
@@ -112,13 +122,21 @@ impl Isa {
         *BEST
     }
 
+    /// Whether products sum a whole block in integers, where its groups have a common unit.
+    pub(crate) fn sums_blocks(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return matches!(self, Self::Avx2(_));
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     /// The name of the interleaved form of Q4_0 that llama.cpp uses with this instruction set.
     pub fn interleaved_layout(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) | Self::Avx512(_) | Self::Vnni(..) => "Q4_0_8_8",
             #[cfg(target_arch = "aarch64")]
-            Self::I8mm(..) => "Q4_0_4_8",
+            Self::I8mm(..) | Self::Sve(..) => "Q4_0_4_8",
             _ => "Q4_0_4_4",
         }
     }
@@ -138,6 +156,8 @@ impl Isa {
             Self::Dotprod(..) => "dotprod",
             #[cfg(target_arch = "aarch64")]
             Self::I8mm(..) => "i8mm",
+            #[cfg(target_arch = "aarch64")]
+            Self::Sve(..) => "sve",
         }
     }
 }

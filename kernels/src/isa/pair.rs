@@ -61,6 +61,7 @@ impl<S: Simd> Simd for Pair<S> {
         fn spread_halves(a: I) -> I;
         fn add_ints(a: I, b: I) -> I;
         fn mul_ints(a: I, b: I) -> I;
+        fn multiply_add_words(a: I, b: I, sum: I) -> I;
         fn shift_left(a: I; bits: u32) -> I;
         fn shift_right(a: I; bits: u32) -> I;
         fn look_up(bytes: I; table: [i8; 16]) -> I;

@@ -1,6 +1,30 @@
 //! What the AVX2 and AVX-512 code have in common.
 
-use super::simd::SIGNED;
+use super::Pair;
+use super::simd::{SIGNED, Simd};
+
+/// For an instruction set that multiplies bytes into sums of 16 bits, two to a lane.
+pub(crate) trait PairSums: Simd {
+    /// `sums` plus the products of the unsigned bytes of `codes` with the four signed ones of `word`. It wraps.
+    fn add_pairs(self, sums: Self::I, codes: Self::I, word: u32) -> Self::I;
+    /// The low half of each lane, in both halves.
+    fn twice_low_half(self, a: Self::I) -> Self::I;
+}
+
+impl<S: PairSums> PairSums for Pair<S> {
+    #[inline(always)]
+    fn add_pairs(self, sums: Self::I, codes: Self::I, word: u32) -> Self::I {
+        [
+            self.0.add_pairs(sums[0], codes[0], word),
+            self.0.add_pairs(sums[1], codes[1], word),
+        ]
+    }
+
+    #[inline(always)]
+    fn twice_low_half(self, a: Self::I) -> Self::I {
+        [self.0.twice_low_half(a[0]), self.0.twice_low_half(a[1])]
+    }
+}
 
 /// How many `maddubs` results, of codes up to `top`, add up without passing 16 bits.
 pub(crate) const fn sums_in_16_bits(top: u8) -> usize {

@@ -43,10 +43,22 @@ fn check_quantized_product(codec: &Codec, plain: &[u8], x: &[f32], columns: usiz
     let mut weights = plain.to_vec();
     codec.layout.interleave(columns, plain, &mut weights);
     for isa in Isa::available() {
-        let mut groups = vec![bytemuck::Zeroable::zeroed(); x.len() / 32];
-        isa.quantize_activations(codec.activations().unwrap(), View::new(x, columns), &mut groups);
-        let mut out = vec![f32::NAN; x.len() / columns * rows];
-        codec.multiply(isa, &weights, &groups, ViewMut::new(&mut out, rows));
+        let product = |x: &[f32]| {
+            let mut groups = vec![bytemuck::Zeroable::zeroed(); x.len() / 32];
+            isa.quantize_activations(codec.activations().unwrap(), View::new(x, columns), &mut groups);
+            let mut out = vec![f32::NAN; x.len() / columns * rows];
+            codec.multiply(isa, &weights, &groups, ViewMut::new(&mut out, rows));
+            out
+        };
+        let out = product(x);
+        let last_alone = product(&x[x.len() - columns..]);
+        assert!(out.ends_with(&last_alone), "{} on {}", codec.name, isa.name());
+        assert!(
+            out.starts_with(&product(&x[..columns])),
+            "{} on {}",
+            codec.name,
+            isa.name()
+        );
         assert_product(
             &format!("{} on {}", codec.name, isa.name()),
             &out,

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::block::Layout;
-use crate::block::strip::CodeRange;
+use crate::block::strip::{CodeRange, Scaling};
 use crate::isa::{Isa, Simd, with_simd};
 use crate::rounding::numbers::largest_bits;
 use crate::view::View;
@@ -15,7 +15,8 @@ pub struct QuantizedGroup {
     /// Signed bytes, four to a word.
     pub(super) codes: [u32; 8],
     pub(super) scale: f32,
-    /// What a weight group's minimum or bias multiplies: the sum of all 32 values, or of each 16.
+    /// What a weight group's minimum or bias multiplies: the sum of all 32 values, or of each 16. Where whole blocks
+    /// are summed, a bias has [`BiasSums`] instead.
     pub(super) sums: [f32; 2],
 }
 
@@ -26,6 +27,15 @@ pub struct ActivationFormat {
     block_len: usize,
     sums_of_16: bool,
     sum_factor: f32,
+    bias_sums: Option<BiasSums>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum BiasSums {
+    /// The first sum of a block's first group is that of the whole block.
+    OfBlock,
+    /// Each half has the bits of two i16, not yet scaled: from the first two bytes of its words, and from the last two.
+    InPairs,
 }
 
 impl ActivationFormat {
@@ -35,6 +45,11 @@ impl ActivationFormat {
             block_len: if layout.block_len == 256 { 256 } else { 32 },
             sums_of_16: layout.group_len == 16,
             sum_factor,
+            bias_sums: match codes.scaling {
+                Scaling::ByBlock if codes.bias != 0 => Some(BiasSums::OfBlock),
+                Scaling::ByMultiples if codes.bias != 0 => Some(BiasSums::InPairs),
+                _ => None,
+            },
         }
     }
 }
@@ -43,20 +58,45 @@ impl Isa {
     /// Quantizes `x` (tokens × columns, in whole blocks) into `groups` (groups × tokens).
     pub fn quantize_activations(self, format: ActivationFormat, x: View, groups: &mut [QuantizedGroup]) {
         assert_eq!(groups.len() * 32, x.rows() * x.columns());
+        let bias_sums = format.bias_sums.filter(|_| self.sums_blocks());
         with_simd!(self, |s| {
             for token in 0..x.rows() {
                 for (block, values) in x.row(token).chunks_exact(format.block_len).enumerate() {
                     let largest = largest_magnitude(values);
                     // Anything smaller is as good as zero, and would make the gain overflow.
                     let gain = 127.0 / largest.max(1e-30);
+                    let first = block * (format.block_len / 32) * x.rows() + token;
+                    let mut total = 0.0;
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
-                        let group = &mut groups[(block * (format.block_len / 32) + group) * x.rows() + token];
+                        let group = &mut groups[first + group * x.rows()];
                         group.scale = largest * (1.0 / 127.0);
                         fill_group(s, format, values, gain, group);
+                        total += group.sums[0];
+                        if bias_sums == Some(BiasSums::InPairs) {
+                            group.sum_in_pairs(format.sum_factor as i16);
+                        }
+                    }
+                    if bias_sums == Some(BiasSums::OfBlock) {
+                        groups[first].sums[0] = total;
                     }
                 }
             }
         })
+    }
+}
+
+impl QuantizedGroup {
+    #[inline(always)]
+    fn sum_in_pairs(&mut self, factor: i16) {
+        let halves: [[[i8; 4]; 4]; 2] = bytemuck::cast(self.codes);
+        for (sums, words) in self.sums.iter_mut().zip(halves) {
+            let mut pairs = [0i16; 2];
+            for [a, b, c, d] in words {
+                pairs[0] += i16::from(a) + i16::from(b);
+                pairs[1] += i16::from(c) + i16::from(d);
+            }
+            *sums = bytemuck::cast([pairs[0] * factor, pairs[1] * factor]);
+        }
     }
 }
 

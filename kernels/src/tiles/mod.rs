@@ -2,10 +2,14 @@
 #![allow(unsafe_code)]
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod blockwise;
 mod elementwise;
 mod float;
 mod panel;
 mod quantized;
+#[cfg(target_arch = "aarch64")]
+mod scalable;
 
 pub use activations::{ActivationFormat, QuantizedGroup};
 pub use float::STRIP;

@@ -33,8 +33,18 @@ pub(crate) fn multiply_quantized<F: Format>(
         // `smmla` needs two tokens.
         #[cfg(target_arch = "aarch64")]
         Isa::I8mm(_, lone, many) => by_tokens::<F>(lone, many, weights, activations, out),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Sve(_, lone, _) if out.rows() == 1 => kernel::<F, _, true>(lone, weights, activations, out),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Sve(plain, _, sve) => super::scalable::multiply::<F>(plain, sve, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(s) => by_tokens::<F>(s, s, weights, activations, out),
+        Isa::Avx2(s) => {
+            if const { matches!(F::CODES.scaling, crate::block::strip::Scaling::Apart) } {
+                by_tokens::<F>(s, s, weights, activations, out)
+            } else {
+                super::blockwise::multiply::<F>(s, weights, activations, out)
+            }
+        }
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(s) => by_tokens::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
@@ -126,23 +136,58 @@ fn kernel<F: Format, S: Simd, const LONE: bool>(
         #[inline(always)]
         || {
             if const { in_pairs::<F, S>(LONE) } {
-                multiply::<F, _, LONE>(Pair(s), weights, activations, out);
+                for_each_block::<F, _, LONE>(
+                    Pair(s),
+                    weights,
+                    activations,
+                    out,
+                    #[inline(always)]
+                    |blocks, products| F::unpack_strip(blocks, products),
+                );
             } else {
-                multiply::<F, _, LONE>(s, weights, activations, out);
+                for_each_block::<F, _, LONE>(
+                    s,
+                    weights,
+                    activations,
+                    out,
+                    #[inline(always)]
+                    |blocks, products| F::unpack_strip(blocks, products),
+                );
             }
         },
     );
 }
 
 /// Adds each group's products to the tokens' sums.
-struct Products<'a, F, S: Simd> {
+pub(super) struct Products<'a, F, S: Simd> {
     s: S,
     format: PhantomData<F>,
-    sums: &'a mut [S::F],
+    pub sums: &'a mut [S::F],
     /// The activations of the groups still to come: one for each token, and for each call of `take` that will follow.
     activations: &'a [QuantizedGroup],
     /// The weights to fetch next, a group's worth at a time.
     ahead: *const u8,
+}
+
+impl<'a, F: Format, S: Simd> Products<'a, F, S> {
+    /// Called once for each group.
+    #[inline(always)]
+    pub fn prefetch(&mut self) {
+        let group_bytes = const { S::LANES * F::LAYOUT.block_bytes * 32 / F::LAYOUT.block_len };
+        for line in 0..group_bytes.div_ceil(64) {
+            self.s.prefetch(self.ahead.wrapping_add(64 * line));
+        }
+        self.ahead = self.ahead.wrapping_add(group_bytes);
+    }
+
+    /// The activations of the next `count` groups, which are within the block that is being unpacked.
+    #[inline(always)]
+    pub fn next_groups(&mut self, count: usize) -> &'a [QuantizedGroup] {
+        let groups;
+        // SAFETY: `for_each_block` unpacks only as many blocks as it has activations for.
+        (groups, self.activations) = unsafe { self.activations.split_at_unchecked(count * self.sums.len()) };
+        groups
+    }
 }
 
 impl<F: Format, S: Simd> Sink<S> for Products<'_, F, S> {
@@ -151,15 +196,8 @@ impl<F: Format, S: Simd> Sink<S> for Products<'_, F, S> {
         let s = self.s;
         let range = F::CODES;
         let words = const { if F::LAYOUT.group_len == 16 { 4 } else { 8 } };
-        let group_bytes = const { S::LANES * F::LAYOUT.block_bytes * 32 / F::LAYOUT.block_len };
-        for line in 0..group_bytes.div_ceil(64) {
-            s.prefetch(self.ahead.wrapping_add(64 * line));
-        }
-        self.ahead = self.ahead.wrapping_add(group_bytes);
-
-        let tokens;
-        // SAFETY: `multiply` unpacks only as many blocks as it has activations for.
-        (tokens, self.activations) = unsafe { self.activations.split_at_unchecked(self.sums.len()) };
+        self.prefetch();
+        let tokens = self.next_groups(1);
         let in_twos = if S::TOKENS_IN_TWOS { tokens.len() / 2 * 2 } else { 0 };
         let (paired, single) = self.sums.split_at_mut(in_twos);
         // As a constant, this keeps the loop from being compiled at all for most instruction sets.
@@ -218,12 +256,14 @@ fn add_dot<S: Simd>(
     }
 }
 
+/// Goes through the weights, a strip of rows at a time. `add` takes a block of each row into the sums.
 #[inline(always)]
-fn multiply<F: Format, S: Simd, const LONE: bool>(
+pub(super) fn for_each_block<F: Format, S: Simd, const LONE: bool>(
     s: S,
     weights: &[u8],
     activations: &[QuantizedGroup],
     out: &mut ViewMut,
+    mut add: impl FnMut(Blocks<S>, &mut Products<F, S>),
 ) {
     let layout = const { &F::LAYOUT };
     let tokens = if LONE { 1 } else { out.rows() };
@@ -236,8 +276,9 @@ fn multiply<F: Format, S: Simd, const LONE: bool>(
     let mut padded;
     for (index, mut strip) in weights.chunks(S::LANES * row_bytes).enumerate() {
         let rows = strip.len() / row_bytes;
-        // The rows of a strip are read side by side, which the CPU cannot foresee. Fetch the next strip in file order.
-        let ahead = strip.as_ptr().wrapping_add(strip.len().max(4096));
+        // The rows of a strip are read side by side, which the CPU cannot foresee. Fetch the next strip in file order,
+        // and a page further, or its last row would come just as it is needed.
+        let ahead = strip.as_ptr().wrapping_add(strip.len() + 4096);
         if rows < S::LANES {
             padded = strip.to_vec();
             padded.resize(S::LANES * row_bytes, 0);
@@ -264,7 +305,7 @@ fn multiply<F: Format, S: Simd, const LONE: bool>(
                     row_bytes,
                 )
             };
-            F::unpack_strip(blocks, &mut products);
+            add(blocks, &mut products);
         }
 
         for (token, &sum) in products.sums.iter().enumerate() {
