@@ -57,7 +57,8 @@ fn attention_follows_its_definition_in_batches_and_token_by_token() {
             let mut rows = noise(1 + part as u64, LEN, 2 * head_dim);
             let heads = rows.chunks_exact_mut(head_dim).filter(|_| types[part] == Q8_0);
             for block in heads.flat_map(|head| head.chunks_mut(32)) {
-                let step = block.iter().fold(0.0f32, |most, x| most.max(x.abs())) / 127.0;
+                let peak = block.iter().fold(0.0f32, |most, x| most.max(x.abs()));
+                let step = f16::from_f32(peak / 127.0).to_f32();
                 block.iter_mut().for_each(|x| *x = (*x / step).round() * step);
             }
             rows
