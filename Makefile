@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families server golden
+.PHONY: demo dist test-windows lint-macos test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families server golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -27,16 +27,16 @@ ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine
 ARM_ENCODER_TESTS = hard_to_round
 
 # Only the kernels differ by CPU, so the rest is optimized just enough for emulation.
-ARM_BUILD = --release --locked --config profile.release.opt-level=0 \
+EMULATED_BUILD = --release --locked --config profile.release.opt-level=0 \
 	--config profile.release.package.ggmill.opt-level=1 --config profile.release.package.ggmill-kernels.opt-level=3
 
 test-arm:
 	set -e; extra='$(ARM_ENCODER_TESTS)'; for pair in $(ARM_CPUS); do \
-		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(ARM_BUILD) --lib --test cli -- $(ARM_TESTS) $$extra; \
+		GGMILL_EXPECTED_ISA=$${pair#*:} tools/arm.sh $${pair%:*} test $(EMULATED_BUILD) --lib --test cli -- $(ARM_TESTS) $$extra; \
 		extra=; \
 	done
 	set -e; for bytes in $(SVE_BYTES); do \
-		GGMILL_EXPECTED_ISA=sve tools/arm.sh $(SVE)$$bytes test $(ARM_BUILD) --lib --test cli -- quantized_products largest_codes best_instruction_set; \
+		GGMILL_EXPECTED_ISA=sve tools/arm.sh $(SVE)$$bytes test $(EMULATED_BUILD) --lib --test cli -- quantized_products largest_codes best_instruction_set; \
 	done
 
 # Instructions for each multiply-add in the ARM kernels, from their disassembly.
@@ -49,10 +49,21 @@ test-install: programs
 	tools/install_check.sh
 	$(MAKE) programs # The install left its own program in target/release.
 
-# Needs a nightly toolchain and cargo-fuzz. PARTS picks some of the targets.
+test-windows:
+	tools/cross.sh windows test $(EMULATED_BUILD) --no-fail-fast
+
+lint-macos:
+	tools/cross.sh macos clippy --release --locked --all-targets -- --deny warnings
+
+dist:
+	python3 -m venv target/python
+	target/python/bin/pip install --quiet --disable-pip-version-check 'maturin[zig]'
+	PATH="$$PWD/target/python/bin:$$PATH" python3 tools/dist.py
+
+# Needs cargo-fuzz. PARTS picks some of the targets.
 FUZZ_SECONDS ?= 600
 fuzz: programs
-	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model archive)
+	tools/fuzz/run.sh $(FUZZ_SECONDS) $(or $(PARTS),gguf imatrix model archive adapter journal reply)
 
 # No other crate has code of its own for ARM.
 lint-arm:

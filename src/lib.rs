@@ -1,8 +1,9 @@
 //! Converts, quantizes, inspects and validates GGUF language models on the CPU, with llama.cpp's results.
 //!
-//! [`Source`] opens a model from a GGUF file, a checkpoint folder or the Hugging Face Hub. [`quantize`] writes it in
-//! another type, [`evaluate`] measures what that cost, and [`gguf`] reads any GGUF file. Jobs use as many threads as the
-//! current rayon pool has, and tell a [`Progress`] how far they are. The `examples` folder has a program for each.
+//! [`Source`] opens a model from a GGUF file, a checkpoint folder or the Hugging Face Hub. [`quantize`] converts it
+//! or writes it in another type, [`evaluate`] measures what that cost, [`generate`] runs it, and [`gguf`] reads any GGUF
+//! file. Jobs use as many threads as the current rayon pool has, and tell a [`Progress`] how far they are, which can
+//! cancel them. The `examples` folder has a program for each.
 //!
 //! ```no_run
 //! use ggmill::quantize::{FileType, Options, quantize};
@@ -17,8 +18,8 @@
 //! # Ok::<(), ggmill::Error>(())
 //! ```
 
-#[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
-compile_error!("ggmill needs a 64-bit, little-endian Unix system");
+#[cfg(not(all(any(unix, windows), target_endian = "little", target_pointer_width = "64")))]
+compile_error!("ggmill needs a 64-bit, little-endian Unix or Windows");
 
 // Each group imports only from the groups below it.
 
@@ -36,6 +37,7 @@ mod inspect;
 pub mod quantize;
 
 pub mod evaluate;
+pub mod generate;
 
 mod engine;
 mod write;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::common::error::{Error, Result};
 use crate::common::text;
 use crate::quantize::calibrate::{Finished, Search, Settings};
+use crate::quantize::{self, Calibration};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Effort {
@@ -45,20 +46,18 @@ impl Flags {
             text => Ok(text),
         };
         let text = self.calibration_text.as_ref().map(read).transpose()?;
-        let (tokens, beams) = match self.calibration_effort {
-            Effort::Fast => ([4096, 4096], 2),
-            Effort::Default => ([9216, 16384], 8),
-            Effort::Best => ([24576, 32768], 16),
-        };
-
-        let tokens = self.calibration_tokens.map_or(tokens, |count| [count as usize; 2]);
-        Ok(self.calibrate.then_some(Settings {
-            tokens,
-            beams,
+        let calibration = Calibration {
+            effort: match self.calibration_effort {
+                Effort::Fast => quantize::Effort::Fast,
+                Effort::Default => quantize::Effort::Default,
+                Effort::Best => quantize::Effort::Best,
+            },
             text,
             seed: self.seed,
             keep_channels: self.keep_channels,
-        }))
+            tokens: self.calibration_tokens.map(|count| count as usize),
+        };
+        Ok(self.calibrate.then(|| calibration.settings()))
     }
 }
 

@@ -141,6 +141,10 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
         .exit()
 }
 
+fn report(error: &crate::Error) {
+    terminal::tell(&format!("error: {}", format::printable(&error.to_string())));
+}
+
 pub fn main() -> ExitCode {
     let (arguments, notes) = arguments::respell(Program::command(), std::env::args_os().collect());
     let Program { quiet, command } = Program::parse_from(arguments);
@@ -154,7 +158,7 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Rejected) => ExitCode::from(3),
         Err(error) => {
-            terminal::tell(&format!("error: {}", format::printable(&error.to_string())));
+            report(&error);
             ExitCode::FAILURE
         }
     }

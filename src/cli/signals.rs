@@ -1,10 +1,10 @@
 //! Ctrl-C and its kin: remove unfinished files and stop, or in a chat, end the reply only, or let a server finish.
+//! A mapped file that is cut short also stops the program from outside.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::iterator::Signals;
+use crate::sys::{Stop, atomic, mapped, os};
 
 static REPLYING: AtomicBool = AtomicBool::new(false);
 
@@ -19,35 +19,22 @@ pub(super) fn on_first_stop(stop: impl FnOnce() + Send + 'static) {
 }
 
 pub(super) fn watch() {
-    let Ok(mut signals) = Signals::new(
-        [SIGINT, SIGTERM, SIGHUP, SIGXFSZ]
-            .into_iter()
-            .filter(|&signal| !is_ignored(signal)),
-    ) else {
-        return;
-    };
-    std::thread::spawn(move || {
-        // Once SIGXFSZ is caught, passing a file size limit is an ordinary error of the write.
-        for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
-            if let Some(stop) = GENTLE_STOP.lock().ok().and_then(|mut stop| stop.take()) {
-                stop();
-            } else if signal != SIGINT || !REPLYING.swap(false, Ordering::Relaxed) {
-                crate::sys::atomic::abandon_all(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
-            }
+    os::on_stop(|stop, exit| {
+        if let Some(stop_gently) = GENTLE_STOP.lock().ok().and_then(|mut stop| stop.take()) {
+            stop_gently();
+        } else if stop != Stop::Interrupt || !REPLYING.swap(false, Ordering::Relaxed) {
+            atomic::abandon_all(exit);
         }
     });
-}
-
-/// A job under `nohup` must outlive its terminal.
-#[allow(unsafe_code)]
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills in the current one.
-    unsafe {
-        let mut current: libc::sigaction = std::mem::zeroed();
-        signal == SIGHUP
-            && libc::sigaction(signal, std::ptr::null(), &raw mut current) == 0
-            && current.sa_sigaction == libc::SIG_IGN
-    }
+    os::on_lost_page(|address| {
+        atomic::abandon_all(|| {
+            let Some(error) = mapped::explain_lost_page(address) else {
+                std::process::abort()
+            };
+            super::report(&error);
+            std::process::exit(1)
+        })
+    });
 }
 
 /// While this lives, the first Ctrl-C is only noted.

@@ -30,6 +30,9 @@ pub enum Error {
     /// The request cannot be met, through no fault of one file.
     #[error("{0}")]
     Request(String),
+    /// The job's [`Progress`](crate::Progress) asked for its end.
+    #[error("the job was cancelled")]
+    Cancelled,
 }
 
 /// The result of a job.

@@ -1,5 +1,7 @@
 //! How a job tells its caller what it is doing. The library itself never prints.
 
+use super::error::{Error, Result};
+
 /// What the steps of a stage count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,6 +24,22 @@ pub trait Progress: Sync {
     fn note(&self, _message: &str) {}
     /// How far a long job has come, for a caller that keeps a log instead of showing each step.
     fn milestone(&self, _message: &str) {}
+    /// Asked after each step. Once it is true, the job ends with [`Error::Cancelled`], and leaves any older output as it was.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl dyn Progress + '_ {
+    /// Advances, and ends the job if it is cancelled.
+    pub(crate) fn step(&self, amount: u64) -> Result<()> {
+        self.advance(amount);
+        if self.is_cancelled() {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Progress for () {}

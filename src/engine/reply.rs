@@ -1,5 +1,6 @@
 //! Continues a text, token by token.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use ggmill_kernels::Isa;
@@ -10,6 +11,7 @@ use crate::common::error::{Error, InFile, Result};
 use crate::common::setting::Setting;
 use crate::ops::{Pool, Rows};
 use crate::source::Source;
+use crate::sys::mapped;
 use crate::tokenizer::{Token, Tokenizer};
 
 /// A template may write the opening of the last turn otherwise once it is past, as when it drops a thought. So recurrent
@@ -46,6 +48,7 @@ pub(crate) struct Engine {
     pub model: Model,
     pub tokenizer: Tokenizer,
     pub pool: Pool,
+    files: Vec<PathBuf>,
 }
 
 impl Engine {
@@ -56,6 +59,7 @@ impl Engine {
             model,
             tokenizer,
             pool: Pool::like_rayon(),
+            files: source.files.clone(),
         })
     }
 
@@ -63,6 +67,11 @@ impl Engine {
     pub fn session(&self, context: Option<usize>) -> Result<Session> {
         let hyperparameters = &self.model.hyperparameters;
         Session::new(hyperparameters, hyperparameters.context_for(context))
+    }
+
+    /// A reply counts only if no other program has written into the model's files.
+    pub(super) fn check_files(&self) -> Result<()> {
+        mapped::check_unchanged(&self.files)
     }
 
     pub(super) fn check_finite(&self, logits: &[f32]) -> Result<()> {
@@ -132,6 +141,7 @@ impl Engine {
             }
             logits = self.feed(session, &[written.token], 1, &mut writing);
         };
+        self.check_files()?;
         Ok(Reply {
             text,
             tokens: writer.tokens - usize::from(ending == Ending::EndToken),

@@ -176,6 +176,7 @@ impl Slot {
             task.listener.tell(Event::Wrote(written));
         }
         if let Some(ending) = ending {
+            engine.check_files()?;
             task.listener.tell(Event::Ended(Summary {
                 ending,
                 slot: self.id,

@@ -13,6 +13,7 @@ use crate::common::setting::Setting;
 use crate::engine::{Model, Session};
 use crate::ops::{Pool, Rows};
 use crate::source::Source;
+use crate::sys::mapped;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 pub(crate) use score::{Prediction, Score};
 pub use statistics::{Comparison, Estimate, Report};
@@ -106,9 +107,13 @@ pub(crate) fn validate_on_each(
             (model, model.read(&pool, session, inputs, targets.len()))
         });
         score_states(&pool, &Vec::from_iter(states), targets, &mut scores)?;
-        progress.advance(1);
+        progress.step(1)?;
     }
     progress.end();
+    [base]
+        .iter()
+        .chain(models)
+        .try_for_each(|source| mapped::check_unchanged(&source.files))?;
 
     let for_a_chunk = scores[0].len() / chunks.len();
     let report = |chunks: Range<usize>| {

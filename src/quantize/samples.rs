@@ -137,7 +137,7 @@ pub(super) fn write(
             {
                 tokens.push(pick.ok_or_else(|| Error::not_finite(&source.path))?);
             }
-            progress.advance(batch.len() as u64);
+            progress.step(batch.len() as u64)?;
         }
     }
     progress.end();

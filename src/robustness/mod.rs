@@ -5,14 +5,17 @@
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 use crate::engine::{Model, Session};
 use crate::gguf::Gguf;
 use crate::gguf::TensorType;
 use crate::inspect::{self, Contents, Digests, Findings, Statistics, Summary};
 use crate::ops::Pool;
+use crate::quantize::calibrate::Journal;
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
 use crate::source::checkpoint::torch;
-use crate::source::{Source, shards};
+use crate::source::{self, Source, shards};
 use crate::tokenizer::{Controls, Tokenizer};
 use crate::write::compatibility::Runtime;
 use crate::write::repack;
@@ -100,6 +103,64 @@ pub fn imatrix(bytes: &[u8]) -> bool {
 
 /// Reads PyTorch's archive of tensors, in either form, and every weight in it.
 pub fn archive(bytes: &[u8]) -> bool {
-    let tensors = torch::read(&bytes.to_vec().into(), &std::path::Path::new("file").into());
+    let tensors = torch::read(&bytes.to_vec().into(), &Path::new("file").into());
     tensors.is_ok_and(|tensors| tensors.iter().all(|tensor| Findings::in_weights(tensor).is_none()))
+}
+
+/// Applies an adapter to the model in the file `base`, and reads what it changes. It is a GGUF, or else PEFT's
+/// configuration, a zero byte, and its safetensors.
+pub fn adapter(base: &Path, bytes: &[u8]) -> bool {
+    let folder = tempfile::tempdir().expect("there is room");
+    let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).expect("there is room");
+    let path = if bytes.starts_with(b"GGUF") {
+        write("adapter.gguf", bytes);
+        folder.path().join("adapter.gguf")
+    } else {
+        let names = ["adapter_config.json", "adapter_model.safetensors"];
+        let files = names.into_iter().zip(bytes.splitn(2, |&byte| byte == 0));
+        files.for_each(|(name, bytes)| write(name, bytes));
+        folder.path().into()
+    };
+    let options = source::Options {
+        adapters: vec![(path, 1.0)],
+        ..Default::default()
+    };
+    Source::open_with(base, &options, &()).is_ok_and(|source| {
+        let mut changed = source.tensors.iter().filter(|tensor| tensor.is_patched());
+        changed.all(|tensor| Findings::in_weights(tensor).is_none())
+    })
+}
+
+/// Reads a stopped calibration's records. The first byte says whether their digests are right.
+pub fn journal(bytes: &[u8]) -> bool {
+    let folder = tempfile::tempdir().expect("there is room");
+    let has_digests = bytes.first().is_some_and(|first| first % 2 == 0);
+    Journal::try_records(folder.path(), bytes, has_digests).unwrap_or(false)
+}
+
+/// Takes the thought and the tool calls out of a reply, in each syntax. The first byte says how it is cut into pieces.
+#[cfg(feature = "server")]
+pub fn reply(bytes: &[u8]) -> bool {
+    use crate::chat::calls::{Finder, Syntax, Tool};
+    let Some((&len, text)) = bytes.split_first() else {
+        return false;
+    };
+    let characters = Vec::from_iter(String::from_utf8_lossy(text).chars());
+    let tool = Tool {
+        name: "f".into(),
+        parameters: serde_json::json!({"properties": {"s": {"type": ["string", "null"]}, "n": {"type": "number"}}}),
+    };
+    let mut calls = 0;
+    for syntax in [Syntax::Json, Syntax::Tagged, Syntax::Llama3, Syntax::Gemma4] {
+        let mut thoughts = crate::chat::thought::Splitter::after_text("");
+        let mut finder = Finder::new(syntax, [tool.clone()].into());
+        for piece in characters.chunks(usize::from(len).max(1)) {
+            calls += finder
+                .push(&thoughts.push(&String::from_iter(piece)).answer, false)
+                .1
+                .len();
+        }
+        calls += finder.push(&thoughts.finish("").answer, true).1.len();
+    }
+    calls > 0
 }

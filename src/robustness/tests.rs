@@ -113,3 +113,30 @@ fn a_damaged_torch_archive_does_no_harm() {
         assert!((1000..10_000).contains(&refused));
     }
 }
+
+#[test]
+fn a_damaged_adapter_journal_or_tool_call_does_no_harm() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let mut damage = |job: &dyn Fn(&[u8]) -> bool, bytes: &[u8], times: usize| {
+        assert!(job(bytes));
+        let places = Vec::from_iter(0..bytes.len().min(3000));
+        assert!(
+            (0..times)
+                .filter(|_| !job(&mutated(bytes, &places, &mut random)))
+                .count()
+                > 0
+        );
+    };
+    let base = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&base, toy_file("llama")).unwrap();
+    let files = ["adapter_config.json", "adapter_model.safetensors"];
+    let peft = files.map(|name| std::fs::read(format!("testdata/golden/fine_tunes/lora/{name}")).unwrap());
+    damage(&|bytes| adapter(base.path(), bytes), &peft.join(&0), 200);
+    damage(&journal, &[0, 1, 2, 1, 0, 0, 0, 0], 50);
+    #[cfg(feature = "server")]
+    damage(
+        &reply,
+        br#"1<|tool_call>call:f{s:<|"|>a<|"|>,n:[1,{b:2}]}<tool_call|>"#,
+        2000,
+    );
+}

@@ -2,17 +2,19 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use file_id::get_file_id;
 use tempfile::TempPath;
 
+use super::os::{self, Claim};
 use crate::common::error::{Doing, Error, Result};
 use crate::common::text;
 
 /// Of a temporary file's name.
 const PREFIX: &str = ".ggmill-";
+const RANDOM_LETTERS: usize = 6;
 const SUFFIX: &str = ".partial";
 
 /// The temporary files that exist now. A process that is told to stop runs no destructors, so it needs this list.
@@ -31,11 +33,16 @@ pub(crate) fn abandon_all(exit: impl FnOnce()) {
     exit();
 }
 
-/// Removes a temporary file that a killed process left, and no other kind of file.
-pub(crate) fn remove_abandoned(path: &Path) {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    if name.starts_with(PREFIX) && name.ends_with(SUFFIX) {
-        let _already_gone = fs::remove_file(path);
+/// Removes the temporary files that killed runs left, and no other kind of file.
+fn sweep(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let middle = name
+            .to_str()
+            .and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
+        if middle.is_some_and(|middle| middle.len() == RANDOM_LETTERS) {
+            let _in_use_or_anothers = fs::remove_file(entry.path());
+        }
     }
 }
 
@@ -59,10 +66,6 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
     Err(Error::file(path, "its symbolic links go round in a circle"))
 }
 
-fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
-    (a.dev(), a.ino()) == (b.dev(), b.ino())
-}
-
 /// Keeps others who ask for the same from replacing the file at `path`, for as long as the result lives.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     loop {
@@ -70,13 +73,11 @@ pub(crate) fn lock(path: &Path) -> Result<File> {
         if !path.metadata().doing("open", path)?.is_file() {
             return Err(Error::file(path, "not a regular file"));
         }
+        let identity = get_file_id(path).doing("open", path)?;
         let file = File::open(path).doing("open", path)?;
         let _some_file_systems_have_no_locks = file.lock();
         // Whoever held the lock may have put a new file in its place.
-        if is_same_file(
-            &file.metadata().doing("open", path)?,
-            &path.metadata().doing("open", path)?,
-        ) {
+        if get_file_id(path).doing("open", path)? == identity {
             return Ok(file);
         }
     }
@@ -96,7 +97,8 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     if !existing.is_file() {
         return Err(Error::file(output, "the output exists and is not a regular file"));
     }
-    let same = |input: &&PathBuf| input.metadata().is_ok_and(|input| is_same_file(&input, &existing));
+    let identity = get_file_id(output).doing("open", output)?;
+    let same = |input: &&PathBuf| get_file_id(input).is_ok_and(|input| input == identity);
     match inputs.iter().find(same) {
         Some(input) => Err(Error::file(
             output,
@@ -110,15 +112,13 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 }
 
 pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
-    let disk = rustix::fs::statvfs(folder_of(&follow_links(output)?)).doing("find the free space for", output)?;
-    // Root may also use the reserved blocks. Some network file systems report no blocks at all.
-    let free = if rustix::process::geteuid().is_root() {
-        disk.f_bfree
-    } else {
-        disk.f_bavail
+    let target = follow_links(output)?;
+    let free = || os::free_space(folder_of(&target)).doing("find the free space for", output);
+    // What a killed run left may be all that is in the way.
+    if free()?.is_some_and(|free| free < needed) {
+        drop(PendingFile::create(output));
     }
-    .saturating_mul(disk.f_frsize);
-    if disk.f_blocks > 0 && free < needed {
+    if let Some(free) = free()?.filter(|&free| free < needed) {
         return Err(Error::file(
             output,
             format!(
@@ -134,6 +134,7 @@ pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
 /// A file under a temporary name. Dropping it removes it. It is not held open, since a model may have more shards
 /// than a process may have open files.
 pub(crate) struct PendingFile {
+    claim: Claim,
     temporary: TempPath,
     /// With any links followed, so that they stay links.
     target: PathBuf,
@@ -152,18 +153,21 @@ impl PendingFile {
     pub fn create(target: &Path) -> Result<Self> {
         let target = follow_links(target)?;
         let mut builder = tempfile::Builder::new();
-        builder.prefix(PREFIX).suffix(SUFFIX);
+        builder.prefix(PREFIX).rand_bytes(RANDOM_LETTERS).suffix(SUFFIX);
+        let mut options = File::options();
+        options.write(true).create_new(true);
         // Until it takes an older file's permissions, only its owner may read it.
-        let mode = if target.exists() { 0o600 } else { 0o666 };
-        let create = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);
+        if target.exists() {
+            os::keep_private(&mut options);
+        }
+        let folder = folder_of(&target);
+        let create = || Ok(builder.make_in(folder, |path| options.open(path))?.into_temp_path());
         let mut files = unfinished();
-        let temporary = builder
-            .make_in(folder_of(&target), create)
-            .doing("create", &target)?
-            .into_temp_path();
+        let (temporary, claim) = Claim::new(folder, || sweep(folder), create).doing("create", &target)?;
         files.push(temporary.to_path_buf());
         Ok(Self {
             _listed: Listed(temporary.to_path_buf()),
+            claim,
             temporary,
             target,
         })
@@ -206,9 +210,12 @@ impl PendingFile {
             }
             file.sync_all().doing("write", &pending.target)?;
         }
-        let (renames, _listed): (Vec<_>, Vec<_>) = files
+        let (renames, _claims): (Vec<_>, Vec<_>) = files
             .into_iter()
-            .map(|file| ((file.temporary, file.target), file._listed))
+            .map(|mut file| {
+                file.claim.let_go();
+                ((file.temporary, file.target), (file._listed, file.claim))
+            })
             .unzip();
         let _no_signal_between_shards = unfinished();
         // Shards open only through their first. With the older first gone and the new one last to come, a kill can
@@ -218,9 +225,10 @@ impl PendingFile {
         {
             fs::remove_file(first).doing("replace", first)?;
         }
-        renames
-            .into_iter()
-            .rev()
-            .try_for_each(|(temporary, target)| temporary.persist(&target).doing("create", &target))
+        renames.into_iter().rev().try_for_each(|(mut temporary, target)| {
+            fs::rename(&temporary, &target).doing("create", &target)?;
+            temporary.disable_cleanup(true);
+            Ok(())
+        })
     }
 }

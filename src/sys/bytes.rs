@@ -5,13 +5,13 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
-
+use super::mapped::Mapping;
+use super::os;
 use crate::common::error::{Doing, Error, Result};
 
 #[derive(Debug)]
 enum Owner {
-    Mapped(Mmap),
+    Mapped(Mapping),
     Buffer(Vec<u8>),
     /// Zeros, but for what was written. It takes no memory for the rest.
     #[cfg(feature = "hub")]
@@ -27,18 +27,15 @@ pub(crate) struct Bytes {
 
 impl Bytes {
     /// Maps a whole file.
-    #[allow(unsafe_code)]
     pub fn map(path: &Path) -> Result<Self> {
         // Asked before opening, which would wait forever on a pipe that has no writer.
         if !path.metadata().doing("open", path)?.is_file() {
             return Err(Error::file(path, "not a regular file"));
         }
         let file = File::open(path).doing("open", path)?;
-        // SAFETY: the mapping is read-only, and ggmill writes into no file while it borrows those bytes of it.
-        // As with any mapped file, another program must not change it meanwhile.
-        let map = unsafe { Mmap::map(&file) }.doing("map", path)?;
+        let map = Mapping::new(&file, path).doing("map", path)?;
         Ok(Self {
-            range: 0..map.len(),
+            range: 0..map.0.len(),
             owner: Arc::new(Owner::Mapped(map)),
         })
     }
@@ -52,16 +49,13 @@ impl Bytes {
     }
 
     /// Takes the view's pages out of this process's memory. They come back if they are read again.
-    #[allow(unsafe_code)]
     pub fn release(&self) {
-        if let Owner::Mapped(map) = &*self.owner {
+        if let Owner::Mapped(Mapping(map)) = &*self.owner {
             // A fault may map the whole huge page around it, so all of that goes, or the edges would pile up.
             const HUGE_PAGE: usize = 2 << 20;
             let start = self.range.start / HUGE_PAGE * HUGE_PAGE;
             let end = self.range.end.next_multiple_of(HUGE_PAGE).min(map.len());
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the mapping is read-only and backed by a file, so dropped pages read back the same.
-            let _only_advice = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+            os::drop_pages(map, start..end);
         }
     }
 }
@@ -90,7 +84,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.owner {
-            Owner::Mapped(map) => &map[self.range.clone()],
+            Owner::Mapped(Mapping(map)) => &map[self.range.clone()],
             Owner::Buffer(buffer) => &buffer[self.range.clone()],
             #[cfg(feature = "hub")]
             Owner::Sparse(map) => &map[self.range.clone()],

@@ -2,7 +2,7 @@
 
 /// One thread for each physical core that this process may use, within its affinity mask and its container's quota.
 pub(crate) fn default_threads() -> usize {
-    usable_cpus().min(num_cpus::get_physical())
+    usable_cpus().min(super::os::performance_cores().unwrap_or_else(num_cpus::get_physical))
 }
 
 pub(crate) fn usable_cpus() -> usize {

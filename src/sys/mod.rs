@@ -1,7 +1,19 @@
-//! All that differs between operating systems.
+//! All that differs between operating systems. `unix` and `windows` have the same functions.
 
 pub(crate) mod affinity;
 pub(crate) mod atomic;
 pub(crate) mod bytes;
 pub(crate) mod cpu;
+pub(crate) mod mapped;
 pub(crate) mod memory;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+pub(crate) mod os;
+
+/// A request from outside that the program end.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stop {
+    /// Ctrl-C
+    Interrupt,
+    Terminate,
+}

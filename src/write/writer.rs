@@ -1,6 +1,5 @@
 //! The one writer. Offsets are known from the plan, so threads encode runs of rows and write them in place.
 
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
@@ -14,6 +13,7 @@ use crate::common::progress::{Progress, Unit};
 use crate::source::{Source, shards};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
+use crate::sys::{mapped, os};
 
 /// Written between one sync and the next, at least.
 const SYNC_BYTES: usize = 8 << 20;
@@ -57,8 +57,7 @@ impl<'a> Staged<'a> {
             let pending = PendingFile::create(&shard.path)?;
             let file = pending.open()?;
             file.set_len(shard.layout.file_len).doing("write", &shard.path)?;
-            file.write_all_at(&std::mem::take(&mut shard.layout.header), 0)
-                .doing("write", &shard.path)?;
+            os::write_at(&file, &std::mem::take(&mut shard.layout.header), 0).doing("write", &shard.path)?;
             Ok(pending)
         };
         let pending = shards.iter_mut().map(begin).collect::<Result<_>>()?;
@@ -80,10 +79,7 @@ impl<'a> Staged<'a> {
         let index = self.shard_of(tensor);
         let shard = &self.shards[index];
         let start = shard.layout.offsets[tensor - shard.tensors.start];
-        self.files.pending[index]
-            .open()?
-            .write_all_at(bytes, start + offset)
-            .doing("write", &shard.path)
+        os::write_at(&self.files.pending[index].open()?, bytes, start + offset).doing("write", &shard.path)
     }
 
     /// Fills the tensors from their origins, on the current rayon pool. The disk works meanwhile, so that the last sync
@@ -97,6 +93,7 @@ impl<'a> Staged<'a> {
                     .try_for_each(|shard: usize| self.files.pending[shard].sync())
             });
             let filled = self.encode_all(stage, progress, nudge);
+            mapped::check_unchanged(&self.plan.inputs)?;
             // The system reports a failed write only once.
             filled.and(syncing.join().expect("syncing does not panic"))
         })
@@ -117,7 +114,7 @@ impl<'a> Staged<'a> {
                     self.plan.checks_copies,
                     buffers,
                     |offset, bytes| {
-                        progress.advance(bytes.len() as u64);
+                        progress.step(bytes.len() as u64)?;
                         let before = total.fetch_add(bytes.len(), Ordering::Relaxed);
                         if before % SYNC_BYTES + bytes.len() >= SYNC_BYTES {
                             let _one_is_waiting_already = nudge.try_send(self.shard_of(index));
@@ -143,10 +140,6 @@ impl Unnamed {
                 .zip(maps.collect::<Result<Vec<_>>>()?)
                 .collect(),
         )
-    }
-
-    pub fn temporary_paths(&self) -> impl Iterator<Item = &Path> {
-        self.pending.iter().map(PendingFile::temporary_path)
     }
 
     /// Whether giving the files their names would replace others.

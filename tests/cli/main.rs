@@ -16,12 +16,16 @@ mod generate;
 mod hub;
 mod inspect;
 mod ladder;
+mod library;
+mod mishaps;
 #[cfg(feature = "hub")]
 mod mock_hub;
+#[cfg(unix)]
 mod outputs;
 mod quantize;
 mod real_model;
 mod repack;
+#[cfg(unix)]
 mod resume;
 mod scripting;
 #[cfg(feature = "server")]
@@ -34,4 +38,5 @@ mod support;
 mod toolbox;
 #[path = "../../tools/toy/mod.rs"]
 mod toy;
+#[cfg(unix)]
 mod writing;

@@ -157,6 +157,7 @@ fn waiting_is_bounded_and_a_hang_up_frees_the_slot() {
 }
 
 #[test]
+#[cfg(unix)]
 fn sigterm_lets_a_reply_finish() {
     let mut server = Server::start(&Sandbox::llama(), "-m toy.gguf -c 3000");
     let mut stream = occupy(&server);

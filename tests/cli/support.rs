@@ -150,6 +150,11 @@ impl Sandbox {
         files
     }
 
+    pub fn partial_files(&self) -> usize {
+        let is_partial = |(path, _): &&(PathBuf, u64)| path.extension().is_some_and(|ending| ending == "partial");
+        self.listing().iter().filter(is_partial).count()
+    }
+
     pub fn checkpoint(&self, folder: &str, config: &str, settings: Json) {
         let mut config = toy::config(config);
         config

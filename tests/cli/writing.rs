@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -62,20 +62,6 @@ fn a_missing_folder_or_a_damaged_input_gets_one_clear_message() {
     }
     sandbox.write("cut.gguf", &sandbox.read("toy.gguf")[..100_000]);
     sandbox.refuses(1, "quantize cut.gguf Q4_0", &["cut.gguf", "cut short"]);
-}
-
-#[test]
-fn an_older_output_survives_a_full_disk() {
-    let sandbox = Sandbox::llama();
-    sandbox.write("out.gguf", "older");
-    let before = sandbox.listing();
-    let mut limited = Command::new("sh");
-    limited
-        .args(["-c", "ulimit -f 40; exec \"$@\"", "sh"])
-        .args(Sandbox::words("quantize toy.gguf out.gguf Q8_0"));
-    let output = Output::of(limited.current_dir(sandbox.path("")));
-    assert_eq!((output.status, sandbox.listing()), (1, before));
-    assert_mentions(&output.err, &["out.gguf", "File too large"]);
 }
 
 #[test]

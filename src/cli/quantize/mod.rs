@@ -170,7 +170,6 @@ impl Args {
             Sharding::OneFile
         };
         Ok(Options {
-            file_type,
             pure: self.pure,
             allow_requantize: self.allow_requantize,
             strict: self.strict,
@@ -192,6 +191,7 @@ impl Args {
                 .chain(&self.calibration.calibration_text)
                 .cloned()
                 .collect(),
+            ..Options::new(file_type)
         })
     }
 

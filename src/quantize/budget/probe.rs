@@ -109,7 +109,7 @@ pub(super) fn divergences(
         for (planned, pass) in probed.iter().zip(&mut passes) {
             if layer_index(planned) == Some(index) {
                 branch(paged, index, planned, &mut original, pass)?;
-                progress.advance(1);
+                progress.step(1)?;
             } else if first_layer(planned) <= index {
                 under_way.push(pass);
             }
@@ -121,7 +121,7 @@ pub(super) fn divergences(
             pass.release_states(index);
         });
         source.release(Some(index));
-        progress.advance(count as u64);
+        progress.step(count as u64)?;
         progress.milestone(&format!("measured the tensors of layer {} of {layers}", index + 1));
     }
     progress.end();

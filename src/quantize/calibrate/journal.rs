@@ -5,7 +5,6 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
@@ -13,13 +12,11 @@ use sha2::{Digest, Sha256};
 
 use crate::common::error::{Doing, Error, Result};
 use crate::common::progress::Progress;
-use crate::sys::atomic;
 use crate::sys::bytes::Bytes;
 use crate::tokenizer::Token;
 
 const SAMPLES: &str = "samples";
-/// The paths of the unfinished outputs, which a killed run cannot remove.
-const LEFTOVERS: &str = "leftovers";
+const LOCK: &str = "lock";
 const TENSORS: &str = "tensors-";
 const STATE: &str = "state-";
 
@@ -71,10 +68,6 @@ impl Journal {
             return Ok(journal);
         }
         journal.claim()?;
-        let leftovers = fs::read(journal.folder.join(LEFTOVERS)).unwrap_or_default();
-        leftovers
-            .split(|&byte| byte == 0)
-            .for_each(|path| atomic::remove_abandoned(std::ffi::OsStr::from_bytes(path).as_ref()));
 
         let folder = journal.folder.display().to_string();
         if journal.samples().is_some() {
@@ -99,7 +92,7 @@ impl Journal {
     fn claim(&mut self) -> Result<()> {
         if self.lock.is_none() {
             fs::create_dir_all(&self.folder).doing("create the folder", &self.folder)?;
-            let lock = File::open(&self.folder).doing("open", &self.folder)?;
+            let lock = File::create(self.folder.join(LOCK)).doing("write", &self.folder)?;
             if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
                 return Err(Error::file(
                     &self.folder,
@@ -139,13 +132,6 @@ impl Journal {
             return Err(Error::file(&path, "it has changed; run the command again"));
         }
         Ok(Record { path, bytes })
-    }
-
-    pub(super) fn note_unfinished<'a>(&mut self, paths: impl Iterator<Item = &'a Path>) -> Result<()> {
-        self.claim()?;
-        let list = Vec::from_iter(paths.map(|path| path.as_os_str().as_bytes())).join(&0);
-        let path = self.folder.join(LEFTOVERS);
-        fs::write(&path, list).doing("write", &path)
     }
 
     /// One after another.
@@ -204,6 +190,27 @@ impl Journal {
         }
     }
 
+    /// Opens a journal in `folder` whose records all have `contents`, with the right digests or without. Returns whether
+    /// any was used.
+    #[cfg(any(test, fuzzing))]
+    pub fn try_records(folder: &Path, contents: &[u8], has_digests: bool) -> Result<bool> {
+        let open = || Self::open(&folder.join("output"), Fingerprint::default(), &());
+        let mut journal = open()?;
+        journal.claim()?;
+        for name in [SAMPLES.into(), format!("{TENSORS}0"), format!("{STATE}0")] {
+            let path = journal.folder.join(&name);
+            match has_digests {
+                true => drop(journal.write(&name, &[contents])?),
+                false => fs::write(&path, contents).doing("write", &path)?,
+            }
+        }
+        drop(journal);
+        let journal = open()?;
+        let mut record = journal.state(0)?;
+        contents.iter().try_for_each(|&len| record.take(len.into()).map(drop))?;
+        Ok(journal.samples().is_some())
+    }
+
     /// For when the outputs have their names.
     pub fn discard(mut self) {
         self.clear();
@@ -213,8 +220,8 @@ impl Journal {
 impl Drop for Journal {
     fn drop(&mut self) {
         let _each_record_is_checked_when_read = self.wait();
-        if self.lock.is_some() {
-            let _may_not_be_there = fs::remove_file(self.folder.join(LEFTOVERS));
+        if self.lock.take().is_some() {
+            let _may_not_be_there = fs::remove_file(self.folder.join(LOCK));
             let _stays_unless_empty = fs::remove_dir(&self.folder);
         }
     }

@@ -12,6 +12,7 @@ mod fingerprint;
 mod fit;
 mod journal;
 mod judge;
+pub(super) mod options;
 mod rescale;
 mod rewriter;
 mod search;

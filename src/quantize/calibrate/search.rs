@@ -18,6 +18,7 @@ use crate::evaluate::Estimate;
 use crate::ops::Pool;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::Source;
+use crate::sys::mapped;
 use crate::write::{Plan, Planned, Staged, Unnamed};
 
 const HELD_OUT_SAMPLES: usize = 8;
@@ -158,7 +159,6 @@ fn run(
             samples
         }
     };
-    journal.note_unfinished(staged.iter().flat_map(|staged| staged.files.temporary_paths()))?;
     let (held_out, samples) = samples.split_at(HELD_OUT_SAMPLES);
     let judge = Judge::new(&pool, original, held_out)?;
     let plain = judge.divergences(&models)?;
@@ -189,6 +189,7 @@ fn run(
         progress,
     )?;
 
+    mapped::check_unchanged(&original.source.files)?;
     // The norms have changed, so the models are loaded again. One that is not even finite is worse than any other.
     let broken = Estimate {
         value: f64::INFINITY,

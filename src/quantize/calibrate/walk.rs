@@ -81,7 +81,7 @@ pub(super) fn run(
         walk.layer(index)?;
         walk.save(index, journal)?;
         walk.release(Some(index));
-        progress.advance(1);
+        progress.step(1)?;
         let left = start
             .elapsed()
             .mul_f64((layers - index - 1) as f64 / (index + 1 - first) as f64);

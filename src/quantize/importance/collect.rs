@@ -80,7 +80,7 @@ fn sum_squares(
         for index in 0..layers {
             pass.layer(&paged.layer(index), &mut sums);
             paged.release(&mut pass, index);
-            progress.advance(1);
+            progress.step(1)?;
         }
         if with_output {
             pass.end(&mut sums);

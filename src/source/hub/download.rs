@@ -165,11 +165,14 @@ impl Download {
                 (position == range.end && given.is_some() || position == self.len).then(|| body.read(&mut buffer));
             Ok(())
         };
-        retrying(progress, |_| true, &mut attempt).map_err(|reason| Error::file(&self.label, reason))
+        retrying(progress, |_| true, &mut attempt).map_err(|reason| match progress.is_cancelled() {
+            true => Error::Cancelled,
+            false => Error::file(&self.label, reason),
+        })
     }
 
     /// The part that has arrived, made at least `len` long.
-    fn extend_to(&self, len: u64, progress: &dyn Progress, report: impl Fn(u64)) -> Result<File> {
+    fn extend_to(&self, len: u64, progress: &dyn Progress, report: impl Fn(u64) -> Result<()>) -> Result<File> {
         let path = self.partial();
         let mut file = File::options()
             .read(true)
@@ -180,7 +183,7 @@ impl Download {
         let kept = file.metadata().doing("open", &path)?.len();
         if kept < len {
             self.stream(kept..len, progress, |bytes| {
-                report(bytes.len() as u64);
+                report(bytes.len() as u64)?;
                 file.write_all(bytes).doing("write", &path)
             })?;
         }
@@ -194,7 +197,7 @@ impl Download {
         let mut file = if self.blob.exists() {
             File::open(&self.blob).doing("open", &self.blob)?
         } else if start <= self.len - self.remaining() {
-            self.extend_to(end, progress, |_| ())?
+            self.extend_to(end, progress, |_| Ok(()))?
         } else {
             let mut rest = bytes;
             return self.stream(start..end, progress, |part| {
@@ -232,7 +235,7 @@ impl Download {
             self.remaining(),
             Unit::Bytes,
         );
-        let file = self.extend_to(self.len, progress, |len| progress.advance(len));
+        let file = self.extend_to(self.len, progress, |len| progress.step(len));
         progress.end();
         let mut file = file?;
         if !self.is_intact(&mut file).doing("read", &partial)? {

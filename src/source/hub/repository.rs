@@ -117,8 +117,8 @@ impl Repository {
         create_parent(&link)?;
         if !link.exists() {
             let _may_dangle = fs::remove_file(&link);
-            let made = std::os::unix::fs::symlink(
-                Path::new(&blobs).join(download.blob.file_name().unwrap_or_default()),
+            let made = crate::sys::os::link(
+                &Path::new(&blobs).join(download.blob.file_name().unwrap_or_default()),
                 &link,
             );
             // Another program may have been quicker.

@@ -1,0 +1,34 @@
+//! Makes the best calibrated file of at most so many bytes, and gives up after so many seconds.
+//!
+//! ```text
+//! cargo run --release --example calibrate -- HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf 95000000 3600
+//! ```
+
+use std::time::{Duration, Instant};
+
+use ggmill::quantize::{Calibration, Effort, Options, quantize};
+use ggmill::{Progress, Source};
+
+struct Deadline(Instant);
+
+impl Progress for Deadline {
+    fn milestone(&self, message: &str) {
+        eprintln!("{message}");
+    }
+
+    fn is_cancelled(&self) -> bool {
+        Instant::now() >= self.0
+    }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [source, output, bytes, seconds] = &Vec::from_iter(std::env::args().skip(1))[..] else {
+        return Err("usage: calibrate SOURCE OUTPUT BYTES SECONDS".into());
+    };
+    let mut calibration = Calibration::default();
+    calibration.effort = Effort::Fast;
+    let mut options = Options::for_size(bytes.parse()?);
+    options.calibration = Some(calibration);
+    let deadline = Deadline(Instant::now() + Duration::from_secs(seconds.parse()?));
+    Ok(quantize(&Source::open(source, &())?, output, &options, &deadline)?)
+}

@@ -1,0 +1,15 @@
+//! Converts a checkpoint folder or a Hub model to GGUF.
+//!
+//! ```text
+//! cargo run --release --example convert -- HuggingFaceTB/SmolLM2-135M-Instruct smol-bf16.gguf
+//! ```
+
+use ggmill::Source;
+use ggmill::quantize::convert;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [source, output] = &Vec::from_iter(std::env::args().skip(1))[..] else {
+        return Err("usage: convert SOURCE OUTPUT".into());
+    };
+    Ok(convert(&Source::open(source, &())?, output, None, &())?)
+}

@@ -1,0 +1,92 @@
+//! What others do to a job's files while it runs, and what a killed one leaves.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use crate::support::*;
+
+/// A job that takes minutes, once it has its temporary file.
+fn slow_job(sandbox: &Sandbox, output: &str) -> Child {
+    let before = sandbox.partial_files();
+    let command = format!("quantize --calibrate --calibration-tokens 200000 toy.gguf {output} Q4_0");
+    let mut child = sandbox.command(&command).stderr(Stdio::null()).spawn().unwrap();
+    while sandbox.partial_files() == before {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    child
+}
+
+#[test]
+fn the_next_run_removes_what_a_killed_one_left_but_not_what_a_live_one_has() {
+    let sandbox = Sandbox::llama();
+    sandbox.write(".ggmill-notes.partial", "a person's own");
+    let mut child = slow_job(&sandbox, "slow.gguf");
+    sandbox.ok("quantize toy.gguf out.gguf Q4_0");
+    let while_alive = sandbox.partial_files();
+    child.kill().and_then(|()| child.wait()).unwrap();
+    sandbox.ok("quantize toy.gguf out.gguf Q4_0");
+    assert_eq!([while_alive, sandbox.partial_files()], [2, 1]);
+}
+
+/// Windows does not let these things be done to a mapped file.
+#[test]
+#[cfg(unix)]
+fn a_model_that_changes_while_it_runs_ends_in_an_error_that_names_it() {
+    let sandbox = Sandbox::llama();
+    let original = sandbox.read("toy.gguf");
+    let path = sandbox.path("toy.gguf");
+    let cut = || File::create(&path).map(drop);
+    let overwrite = || std::fs::write(&path, [&original[..], b"more"].concat());
+    let rename_over = || std::fs::write(sandbox.path("new"), "").and(std::fs::rename(sandbox.path("new"), &path));
+    for (change, status) in [(&cut as &dyn Fn() -> _, 1), (&overwrite, 1), (&rename_over, 0)] {
+        sandbox.write("toy.gguf", &original);
+        let mut command = sandbox.command("chat toy.gguf -p one -n 2 --json");
+        let piped = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap();
+        let mut replies = BufReader::new(child.stdout.take().unwrap());
+        replies.read_line(&mut String::new()).unwrap();
+        change().unwrap();
+        child.stdin.take().unwrap().write_all(b"two\n").unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.code(), Some(status));
+        let is_named = String::from_utf8_lossy(&output.stderr).contains("toy.gguf: it was cut short or overwritten");
+        assert_eq!(is_named, status == 1);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn no_command_loses_a_file_when_a_write_fails() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy.gguf q.gguf Q4_0");
+    sandbox.ok("split toy.gguf s --split-max-tensors 9999");
+    for name in ["out.gguf", "out.dat", "out.svg", "out-00001-of-00001.gguf"] {
+        sandbox.write(name, "older");
+    }
+    let before = sandbox.listing();
+    for command in [
+        "convert toy out.gguf",
+        "quantize toy out.gguf Q8_0",
+        "quantize toy out.gguf Q4_0 --calibrate",
+        "repack q.gguf out.gguf",
+        "edit q.gguf --set general.name=Other",
+        "split q.gguf out --split-max-tensors 9999",
+        "merge s-00001-of-00001.gguf out.gguf",
+        "imatrix toy out.gguf --chunks 1 -c 32",
+        "imatrix toy out.dat --chunks 1 -c 32",
+        "validate q.gguf --base toy --chunks 1 --plot out.svg",
+    ] {
+        let mut limited = Command::new("sh");
+        limited
+            .args(["-c", "ulimit -f 1; exec \"$@\"", "sh"])
+            .args(Sandbox::words(command));
+        let output = Output::of(limited.current_dir(sandbox.path("")));
+        assert_eq!((output.status, &sandbox.listing()), (1, &before), "{command}");
+        assert_mentions(&output.err, &["cannot write", "File too large"]);
+    }
+}

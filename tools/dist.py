@@ -1,0 +1,73 @@
+"""Build the wheel and the archive for this system, with their checksums, into target/dist: `make dist`."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from common import ROOT, run
+
+DIST = ROOT / "target/dist"
+COMPLETIONS = {"bash": "ggmill.bash", "fish": "ggmill.fish", "powershell": "_ggmill.ps1", "zsh": "_ggmill"}
+
+
+def build_wheel() -> Path:
+    # Zig links against glibc 2.17, so the program runs on Linux systems far older than this one.
+    portable = ["--zig", "--compatibility", "manylinux2014"] if sys.platform == "linux" else []
+    command = ["maturin", "build", "--release", "--locked", "--target-dir", "target/wheel", "--out", str(DIST)]
+    subprocess.run([*command, *portable], cwd=ROOT, check=True, env={**os.environ, "CARGO_INCREMENTAL": "0"})
+    [wheel] = DIST.glob("*.whl")
+    return wheel
+
+
+def verbatim(text: str) -> str:
+    """In roff, a line that starts with a dot is a command, and a bare hyphen may become another character."""
+    lines = text.replace("\\", r"\e").replace("-", r"\-").splitlines()
+    return "\n".join([".nf", *[rf"\&{line}" for line in lines], ".fi"])
+
+
+def man_page(program: Path, version: str) -> str:
+    overview = run(program, "--help")
+    parts = [f'.TH GGMILL 1 "" "ggmill {version}"', ".SH NAME", rf"ggmill \- {overview.splitlines()[0]}"]
+    parts += [".SH DESCRIPTION", verbatim(overview), ".SH COMMANDS"]
+    for command in re.findall(r"^  ([a-z]+)  ", overview, re.MULTILINE):
+        if command != "help":
+            parts += [f".SS ggmill {command}", verbatim(run(program, command, "--help"))]
+    return "\n".join(parts) + "\n"
+
+
+def build_archive(wheel: Path) -> None:
+    """It holds the wheel's own program."""
+    _, version, _, _, platforms = wheel.stem.split("-")
+    name = f"ggmill-{version}-{platforms.split('.')[0]}"
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(wheel) as contents:
+        folder = Path(scratch) / name
+        shutil.copytree(ROOT / "docs", folder / "docs")
+        for file in ["README.md", "LICENSE-APACHE", "LICENSE-MIT"]:
+            shutil.copy(ROOT / file, folder)
+        [member] = [member for member in contents.namelist() if ".data/scripts/" in member]
+        program = folder / Path(member).name
+        program.write_bytes(contents.read(member))
+        program.chmod(0o755)
+        (folder / "ggmill.1").write_text(man_page(program, version), encoding="utf-8")
+        (folder / "completions").mkdir()
+        for shell, file in COMPLETIONS.items():
+            (folder / "completions" / file).write_text(run(program, "completions", shell), encoding="utf-8")
+        shutil.make_archive(str(DIST / name), "zip" if sys.platform == "win32" else "gztar", scratch, name)
+
+
+def main() -> None:
+    shutil.rmtree(DIST, ignore_errors=True)
+    build_archive(build_wheel())
+    sums = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in sorted(DIST.iterdir())]
+    (DIST / "SHA256SUMS").write_text("".join(sums), newline="\n")
+    print("".join(sums), end="")
+
+
+if __name__ == "__main__":
+    main()
