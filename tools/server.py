@@ -16,6 +16,7 @@ from typing import Any
 
 import openai
 import pydantic
+
 from bench import THREADS, medians, our_speed
 from common import BUILT_IN_TEXT, GGMILL, WORK, print_header, print_row, quantized, run, smol
 from serving import Json, Server, asking, serving
@@ -30,10 +31,7 @@ QUESTIONS = [
 ]
 
 
-class Town(pydantic.BaseModel):
-    name: str
-    inhabitants: int
-    is_capital: bool
+Town = pydantic.create_model("Town", name=str, inhabitants=int, is_capital=bool)
 
 
 def tool_round_trip(client: Any) -> None:  # noqa: ANN401
@@ -42,7 +40,9 @@ def tool_round_trip(client: Any) -> None:  # noqa: ANN401
     tools = [{"type": "function", "function": function}]
     request = asking("What is the weather in Oslo?", model="", temperature=0, tools=tools)
     message = client.chat.completions.create(**request).choices[0].message
-    with client.chat.completions.stream(**{**request, "tools": [{**tools[0], "function": {**function, "strict": True}}]}) as stream:
+    with client.chat.completions.stream(
+        **{**request, "tools": [{**tools[0], "function": {**function, "strict": True}}]}
+    ) as stream:
         streamed = stream.get_final_completion().choices[0].message
     for call in [message.tool_calls[0], streamed.tool_calls[0]]:
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
@@ -121,7 +121,7 @@ def harness() -> None:
 
 
 def long_context() -> None:
-    """The usual comparison of small models. SmolLM2 was not trained to think, so its template is made to open a thought."""
+    """The usual comparison of small models. SmolLM2 cannot think, so its template is made to open a thought."""
     template = WORK / "thinking.jinja"
     model = quantized(smol("135M"), "Q4_0")
     source = run(GGMILL, "inspect", model, "--key", "tokenizer.chat_template").rstrip()

@@ -55,7 +55,7 @@ impl Session {
         };
         let widest = hyperparameters.layers.iter().map(inner_width).max().unwrap_or(0);
         let for_layers = 2 * hyperparameters.layer_input_width * hyperparameters.layers.len();
-        (tokens as u64).saturating_mul((size_of::<f32>() * (6 * width + 3 * widest + for_layers)) as u64)
+        (tokens as u64).saturating_mul((size_of::<f32>() * (6 * width + 2 * widest + for_layers)) as u64)
     }
 
     /// All that running a model takes beside its file: a full session and its bookmark, the buffers of a pass, and the program itself.

@@ -1,6 +1,7 @@
 //! One reply under way: takes each row of logits, and decides the token, its text, and whether the reply ends.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use ggmill_kernels::Isa;
 
@@ -35,7 +36,7 @@ pub(crate) struct Rules {
     /// None is empty.
     pub stops: Vec<String>,
     /// Added to these tokens' logits.
-    pub biases: Vec<(Token, f32)>,
+    pub biases: Arc<[(Token, f32)]>,
     /// After so many tokens of thought, the thought is closed for the model.
     pub thought_budget: Option<usize>,
     /// If given, each token comes with its odds, and with this many of the likeliest.
@@ -127,7 +128,7 @@ impl Writer {
     }
 
     fn pick(&mut self, sampler: &mut Sampler, logits: &mut [f32], history: &[Token]) -> Result<Token> {
-        for &(token, bias) in &self.rules.biases {
+        for &(token, bias) in &*self.rules.biases {
             logits[token as usize] += bias;
         }
         if let Some(guide) = &mut self.rules.guide {

@@ -107,7 +107,7 @@ pub fn archive(bytes: &[u8]) -> bool {
     tensors.is_ok_and(|tensors| tensors.iter().all(|tensor| Findings::in_weights(tensor).is_none()))
 }
 
-/// Applies an adapter to the model in the file `base`, and reads what it changes. It is a GGUF, or else PEFT's
+/// Applies an adapter to the model at `base`, and reads what it changes. It is a GGUF, or else PEFT's
 /// configuration, a zero byte, and its safetensors.
 pub fn adapter(base: &Path, bytes: &[u8]) -> bool {
     let folder = tempfile::tempdir().expect("there is room");

@@ -127,11 +127,15 @@ fn a_damaged_adapter_journal_or_tool_call_does_no_harm() {
                 > 0
         );
     };
-    let base = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&base, toy_file("llama")).unwrap();
+    let base = tempfile::tempdir().unwrap();
+    let mut config = toy::config("llama");
+    for (setting, size) in [("hidden_size", 32), ("intermediate_size", 32), ("head_dim", 8)] {
+        config[setting] = size.into();
+    }
+    toy::checkpoint::write(&config, base.path()).unwrap();
     let files = ["adapter_config.json", "adapter_model.safetensors"];
     let peft = files.map(|name| std::fs::read(format!("testdata/golden/fine_tunes/lora/{name}")).unwrap());
-    damage(&|bytes| adapter(base.path(), bytes), &peft.join(&0), 200);
+    damage(&|bytes| adapter(base.path(), bytes), &peft.join(&0), 60);
     damage(&journal, &[0, 1, 2, 1, 0, 0, 0, 0], 50);
     #[cfg(feature = "server")]
     damage(

@@ -191,6 +191,8 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let thoughts = Splitter::after_text(&text);
     let prompt = service.encoded_prompt("messages", &(text + &tokenizer.shield(&begun)))?;
 
+    settings.check_odds(service, std::slice::from_ref(&prompt))?;
+
     let calls = syntax.and_then(|syntax| tools.demand(syntax, schema.is_some()));
     let is_guided = schema.is_some() || calls.is_some();
     if !begun.is_empty() && (is_guided || thoughts.open_thought().is_some()) {

@@ -14,6 +14,8 @@ use super::{Service, tools};
 use crate::chat::grammar::Demand;
 use crate::tokenizer::Token;
 
+type Prompts = Vec<Arc<[Token]>>;
+
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Prompt {
@@ -22,7 +24,7 @@ enum Prompt {
     Tokens(Vec<Token>),
 }
 
-fn read_prompts(service: &Service, fields: &mut Fields, settings: &Settings) -> Result<Vec<Arc<[Token]>>, Refusal> {
+fn read_prompts(service: &Service, fields: &mut Fields, settings: &Settings) -> Result<Prompts, Refusal> {
     let given: Json = fields.required("prompt")?;
     let prompts = Prompt::deserialize(&given)
         .map(|only| vec![only])
@@ -36,7 +38,7 @@ fn read_prompts(service: &Service, fields: &mut Fields, settings: &Settings) -> 
     prompts.into_iter().map(tokens).collect()
 }
 
-fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Vec<Arc<[Token]>>), Refusal> {
+fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Prompts), Refusal> {
     let mut settings = Settings::read(service, fields)?;
     let prompts = read_prompts(service, fields, &settings)?;
     let native_count = fields
@@ -58,6 +60,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let echoes = fields.flag("echo", false)?;
     fields.finish()?;
     settings.scores_prompt = echoes;
+    settings.check_odds(service, &prompts)?;
     let envelope = Envelope::new(service, &settings);
     Ok(
         settings.order(&prompts, Box::new(forms::Text { envelope, echoes }), |prompt| {
@@ -72,6 +75,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
 
 pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
     let (settings, prompts) = read(service, &mut fields)?;
+    settings.check_odds(service, &prompts)?;
     let form = forms::Native {
         envelope: Envelope::new(service, &settings),
         settings: forms::settings(settings.sampling, settings.seed, settings.limit),

@@ -27,6 +27,8 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 /// For each token.
 pub(super) const MAX_ALTERNATIVES: usize = 100;
+/// In all of a request's `logprobs`. As JSON in memory, each takes several hundred bytes.
+const MAX_ODDS: usize = 1 << 20;
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
@@ -43,7 +45,7 @@ pub(super) struct Settings {
     pub seed: Option<u64>,
     pub limit: Option<usize>,
     stops: Vec<String>,
-    biases: Vec<(Token, f32)>,
+    biases: Arc<[(Token, f32)]>,
     /// Of replies to each prompt.
     count: usize,
     may_use_cache: bool,
@@ -182,7 +184,7 @@ impl Settings {
             seed: seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64)),
             limit,
             stops: read_stops(fields)?,
-            biases: read_biases(service, fields)?,
+            biases: read_biases(service, fields)?.into(),
             count: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
             may_use_cache: fields.flag("cache_prompt", true)?,
             streams: fields.flag("stream", false)?,
@@ -200,6 +202,22 @@ impl Settings {
             _ => Err(Refusal::field(
                 "prompt",
                 format!("a request has at most {MAX_CHOICES} choices"),
+            )),
+        }
+    }
+
+    /// Once it is known whether the prompts are scored.
+    pub fn check_odds(&self, service: &Service, prompts: &[Arc<[Token]>]) -> Result<(), Refusal> {
+        let tokens = |prompt: &Arc<[Token]>| {
+            let room = service.options.context + 1 - prompt.len();
+            room.min(self.limit.unwrap_or(room)) + if self.scores_prompt { prompt.len() } else { 0 }
+        };
+        let for_a_token = self.alternatives.map_or(0, |alternatives| alternatives + 1);
+        match prompts.iter().map(tokens).sum::<usize>() * self.count * for_a_token {
+            ..=MAX_ODDS => Ok(()),
+            most => Err(Refusal::field(
+                "logprobs",
+                format!("the reply could have {most} of them, and the limit is {MAX_ODDS}; lower them, or max_tokens"),
             )),
         }
     }

@@ -19,6 +19,8 @@ use crate::common::text;
 use crate::tokenizer::{Controls, Token};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
+/// Bytes to tokenize, or tokens to spell. The reply can be hundreds of times as large.
+const MAX_TOKENIZED: usize = 1 << 20;
 
 pub(super) type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
@@ -192,6 +194,9 @@ fn props(service: &Service) -> Json {
 fn tokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
     let tokenizer = &service.engine.tokenizer;
     let content: String = fields.required("content")?;
+    if content.len() > MAX_TOKENIZED {
+        return Err(fields.refuse("content", format!("it has over {MAX_TOKENIZED} bytes")));
+    }
     let adds_special = fields.flag("add_special", false)?;
     let controls = match fields.flag("parse_special", true)? {
         true => Controls::AsTokens,
@@ -216,6 +221,9 @@ fn tokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
 
 fn detokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
     let tokens: Vec<Token> = fields.required("tokens")?;
+    if tokens.len() > MAX_TOKENIZED {
+        return Err(fields.refuse("tokens", format!("there are over {MAX_TOKENIZED}")));
+    }
     service.check_tokens("tokens", &tokens)?;
     fields.finish()?;
     Ok(json!({"content": service.engine.tokenizer.spell(&tokens)}))

@@ -43,7 +43,8 @@ fn each_example_gives_what_its_command_gives() {
         example(&sandbox, "generate", "out.gguf hi").out,
         sandbox.ok("run out.gguf -p hi -n 200 --temp 0").out
     );
-    let divergence = sandbox.ok("validate out.gguf --base toy --json").json()["models"][0]["kld_mean"].take();
+    let divergence =
+        sandbox.ok("validate out.gguf --base toy --chunks 2 --json").json()["models"][0]["kld_mean"].take();
     assert_mentions(
         &example(&sandbox, "validate", "out.gguf toy").out,
         &[&format!("{:.4}", divergence.as_f64().unwrap())],

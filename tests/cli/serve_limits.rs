@@ -79,6 +79,17 @@ fn a_bad_request_gets_a_4xx_that_names_the_field() {
         let answer = server.post("/v1/completions", &json!({"prompt": prompt}));
         assert_eq!(answer.json()["error"]["param"], "prompt");
     }
+    for (path, request, field) in [
+        (
+            "/v1/completions",
+            json!({"prompt": "a", "n": 256, "logprobs": 100}),
+            "logprobs",
+        ),
+        ("/tokenize", json!({"content": "a".repeat(2 << 20)}), "content"),
+        ("/detokenize", json!({"tokens": [99999]}), "tokens"),
+    ] {
+        assert_eq!(server.post(path, &request).json()["error"]["param"], field);
+    }
     for body in [&b""[..], b"{", b"[]", b"{\"prompt\": \"\xff\"}", &[b'['; 9999]] {
         assert_eq!(Answer::read(server.send("POST /completion", "", body)).status, 400);
     }

@@ -43,7 +43,9 @@ fn check_lists_every_fault() {
         ],
     );
 
-    sandbox.ok(r#"edit toy.gguf few.gguf --set tokenizer.ggml.tokens=["a","b","c"] --remove llama.context_length"#);
+    sandbox.ok(
+        r#"edit --force toy.gguf few.gguf --set tokenizer.ggml.tokens=["a","b","c"] --remove llama.context_length"#,
+    );
     assert_faults(
         &sandbox,
         "few.gguf",

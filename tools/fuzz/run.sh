@@ -23,7 +23,7 @@ seed gemma4 F16 8 "hidden_size_per_layer_input=4 global_head_dim=16"
 for type in Q4_0_4_4 Q4_0_8_8 Q5_1 Q8_0; do seed llama $type 32; done
 
 rm -rf $work/toy
-target/release/examples/toy testdata/configs/llama.json $work/toy
+target/release/examples/toy testdata/configs/llama.json $work/toy hidden_size=32 intermediate_size=32 head_dim=8 vocab_size=288
 target/release/ggmill convert -q $work/toy $work/base.gguf >/dev/null
 for config in testdata/golden/fine_tunes/*/adapter_config.json; do
     folder=${config%/*}
