@@ -50,7 +50,7 @@ test-install: programs
 	$(MAKE) programs # The install left its own program in target/release.
 
 test-windows:
-	tools/cross.sh windows test $(EMULATED_BUILD) --no-fail-fast
+	tools/cross.sh windows test $(EMULATED_BUILD) --no-fail-fast -- $(PARTS)
 
 lint-macos:
 	tools/cross.sh macos clippy --release --locked --all-targets -- --deny warnings

@@ -26,6 +26,14 @@ if ! command -v wine >/dev/null || ! command -v x86_64-w64-mingw32-gcc >/dev/nul
 fi
 export CARGO_BUILD_TARGET=x86_64-pc-windows-gnu CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
 export WINEDEBUG=-all WINEPREFIX="$toolchain/wine"
+# Rust's standard library takes random bytes from a DLL that Wine has only since 8.16.
+if [ ! -e "$toolchain/bcryptprimitives.dll" ]; then
+    x86_64-w64-mingw32-gcc -shared -o "$toolchain/bcryptprimitives.dll" -x c - <<'EOF'
+unsigned char SystemFunction036(void *bytes, unsigned long len);
+int ProcessPrng(void *bytes, unsigned long long len) { return SystemFunction036(bytes, len); }
+EOF
+fi
+export WINEPATH="Z:$toolchain"
 # conda-forge has no standard library for this target, so it is built from its source.
 export RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=std,panic_unwind
 exec cargo "$@"

@@ -125,13 +125,24 @@ impl Args {
         let before = plan.metadata.clone();
         self.change(&mut plan)?;
         self.check(&before, &plan.metadata)?;
+        let account = self.account(&before, &plan)?;
         match &self.output {
             Some(output) => self.consent.write(&plan, output, "Writing")?,
-            None => drop(plan.write(&self.input, "Writing", &Bars::default())?),
+            None => {
+                let files = plan.stage(&self.input, "Writing", &Bars::default())?;
+                // Windows does not replace a file that is mapped.
+                drop((plan, before));
+                files.commit()?;
+            }
         }
-        let mut account = Account::of_files("Wrote", &plan, self.output.as_ref().unwrap_or(&self.input))?;
+        account.show(self.form)?;
+        Ok(Outcome::Done)
+    }
+
+    fn account(&self, before: &Metadata, plan: &Plan) -> Result<Account> {
+        let mut account = Account::of_files("Wrote", plan, self.output.as_ref().unwrap_or(&self.input))?;
         account.json["changes"] = json!({});
-        for (key, values) in inspect::differing_keys([&before, &plan.metadata]) {
+        for (key, values) in inspect::differing_keys([before, &plan.metadata]) {
             account.add(match values {
                 [Some(old), Some(new)] => format!(
                     "Changed {key} from {} to {}",
@@ -144,7 +155,6 @@ impl Args {
             let [old, new] = values.map(|value| value.map(inspect::value_to_json));
             account.json["changes"][key] = json!({"old": old, "new": new});
         }
-        account.show(self.form)?;
-        Ok(Outcome::Done)
+        Ok(account)
     }
 }

@@ -68,19 +68,11 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
 
 /// Keeps others who ask for the same from replacing the file at `path`, for as long as the result lives.
 pub(crate) fn lock(path: &Path) -> Result<File> {
-    loop {
-        // Asked before opening, which would wait forever on a pipe that has no writer.
-        if !path.metadata().doing("open", path)?.is_file() {
-            return Err(Error::file(path, "not a regular file"));
-        }
-        let identity = get_file_id(path).doing("open", path)?;
-        let file = File::open(path).doing("open", path)?;
-        let _some_file_systems_have_no_locks = file.lock();
-        // Whoever held the lock may have put a new file in its place.
-        if get_file_id(path).doing("open", path)? == identity {
-            return Ok(file);
-        }
+    // Asked before opening, which would wait forever on a pipe that has no writer.
+    if !path.metadata().doing("open", path)?.is_file() {
+        return Err(Error::file(path, "not a regular file"));
     }
+    os::take_turn(&follow_links(path)?).doing("open", path)
 }
 
 /// Refuses an output that would replace one of `inputs`, under whatever name, or something that is not a file.

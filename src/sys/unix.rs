@@ -68,6 +68,19 @@ pub(super) fn drop_pages(map: &memmap2::Mmap, range: Range<usize>) {
     let _only_advice = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
 }
 
+/// Waits until no other run has its turn with the file. This one's lasts as long as the result.
+pub(super) fn take_turn(path: &Path) -> io::Result<File> {
+    loop {
+        let identity = file_id::get_file_id(path)?;
+        let file = File::open(path)?;
+        let _some_file_systems_have_no_locks = file.lock();
+        // Whoever held the lock may have put a new file in its place.
+        if file_id::get_file_id(path)? == identity {
+            return Ok(file);
+        }
+    }
+}
+
 /// Tells other runs that a temporary file is in use: by a shared lock on its folder, which ends with the process.
 pub(super) struct Claim {
     _folder: Option<Arc<File>>,

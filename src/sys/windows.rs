@@ -10,8 +10,10 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use windows_sys::Win32::Foundation::STATUS_CONTROL_C_EXIT;
-use windows_sys::Win32::Storage::FileSystem::{FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW};
+use windows_sys::Win32::Foundation::{ERROR_SHARING_VIOLATION, STATUS_CONTROL_C_EXIT};
+use windows_sys::Win32::Storage::FileSystem::{
+    FILE_FLAG_DELETE_ON_CLOSE, FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW,
+};
 use windows_sys::Win32::System::Console::{CTRL_C_EVENT, SetConsoleCtrlHandler};
 use windows_sys::Win32::System::Memory::VirtualUnlock;
 use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
@@ -65,6 +67,25 @@ pub(super) fn drop_pages(map: &memmap2::Mmap, range: Range<usize>) {
     let pages = &map[range];
     // SAFETY: for pages that were never locked, this only takes them out of the working set.
     unsafe { VirtualUnlock(pages.as_ptr().cast(), pages.len()) };
+}
+
+/// Waits until no other run has its turn with the file. This one's lasts as long as the result.
+pub(super) fn take_turn(path: &Path) -> io::Result<File> {
+    // An open file could not be replaced, so another stands in for it, which goes when it is closed.
+    let mut options = File::options();
+    options
+        .write(true)
+        .create(true)
+        .share_mode(0)
+        .custom_flags(FILE_FLAG_DELETE_ON_CLOSE);
+    loop {
+        match options.open(path.with_added_extension("ggmill-lock")) {
+            Err(error) if error.raw_os_error() == Some(ERROR_SHARING_VIOLATION as i32) => {
+                std::thread::sleep(std::time::Duration::from_millis(50))
+            }
+            opened => return opened,
+        }
+    }
 }
 
 /// Tells other runs that a temporary file is in use: by holding it open, so that it cannot be removed.

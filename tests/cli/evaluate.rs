@@ -118,7 +118,12 @@ fn unusable_texts_and_pairs_are_explained() {
 }
 
 /// A file name that is markup in both Markdown and SVG.
-const AWKWARD: &str = "_a|<b>&amp;*c*`d`[e](f)\\~g~_.gguf";
+/// As awkward as the system lets a name be.
+const AWKWARD: &str = if cfg!(windows) {
+    "_a&amp;`d`[e](f)~g~_.gguf"
+} else {
+    "_a|<b>&amp;*c*`d`[e](f)\\~g~_.gguf"
+};
 
 fn compared() -> Sandbox {
     let sandbox = Sandbox::llama();

@@ -43,11 +43,13 @@ impl Scene {
     /// With none of this machine's own tokens and proxies.
     fn command(&self, arguments: &str) -> Command {
         let mut command = self.sandbox.command(arguments);
+        command.env_clear().envs(std::env::vars().filter(|(name, _)| {
+            ["PATH", "SYSTEMROOT", "QEMU", "WINE"]
+                .iter()
+                .any(|kept| name.to_uppercase().starts_with(kept))
+        }));
         command
-            .env_clear()
-            .envs(std::env::vars().filter(|(name, _)| name == "PATH" || name.starts_with("QEMU")));
-        command
-            .env("HOME", self.sandbox.path(""))
+            .envs(["HOME", "USERPROFILE"].map(|name| (name, self.sandbox.path(""))))
             .env("HF_ENDPOINT", &self.hub.address);
         command
     }

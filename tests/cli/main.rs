@@ -16,8 +16,10 @@ mod generate;
 mod hub;
 mod inspect;
 mod ladder;
+mod leftovers;
 mod library;
-mod mishaps;
+#[cfg(unix)]
+mod meddling;
 #[cfg(feature = "hub")]
 mod mock_hub;
 #[cfg(unix)]

@@ -143,6 +143,7 @@ fn a_piped_chat_has_a_line_for_each_reply_and_fails_if_it_drops_a_turn() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "no file can have such a name")]
 fn a_files_name_stays_text_in_a_table_of_speeds() {
     let sandbox = Sandbox::llama();
     sandbox.write("=1+\x1b|.gguf", sandbox.read("toy.gguf"));

@@ -57,9 +57,13 @@ pub fn wide() -> Json {
 
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
-    parts
-        .iter()
-        .for_each(|part| assert!(text.contains(part), "expected {part:?} in:\n{text}"));
+    let with_slashes = text.replace(std::path::MAIN_SEPARATOR, "/");
+    parts.iter().for_each(|part| {
+        assert!(
+            text.contains(part) || with_slashes.contains(part),
+            "expected {part:?} in:\n{text}"
+        )
+    });
 }
 
 impl Sandbox {

@@ -1,38 +1,12 @@
-//! What others do to a job's files while it runs, and what a killed one leaves.
+//! What a Unix system can do to a job's files while it runs.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use crate::support::*;
 
-/// A job that takes minutes, once it has its temporary file.
-fn slow_job(sandbox: &Sandbox, output: &str) -> Child {
-    let before = sandbox.partial_files();
-    let command = format!("quantize --calibrate --calibration-tokens 200000 toy.gguf {output} Q4_0");
-    let mut child = sandbox.command(&command).stderr(Stdio::null()).spawn().unwrap();
-    while sandbox.partial_files() == before {
-        assert!(child.try_wait().unwrap().is_none());
-        std::thread::sleep(std::time::Duration::from_millis(5));
-    }
-    child
-}
-
 #[test]
-fn the_next_run_removes_what_a_killed_one_left_but_not_what_a_live_one_has() {
-    let sandbox = Sandbox::llama();
-    sandbox.write(".ggmill-notes.partial", "a person's own");
-    let mut child = slow_job(&sandbox, "slow.gguf");
-    sandbox.ok("quantize toy.gguf out.gguf Q4_0");
-    let while_alive = sandbox.partial_files();
-    child.kill().and_then(|()| child.wait()).unwrap();
-    sandbox.ok("quantize toy.gguf out.gguf Q4_0");
-    assert_eq!([while_alive, sandbox.partial_files()], [2, 1]);
-}
-
-/// Windows does not let these things be done to a mapped file.
-#[test]
-#[cfg(unix)]
 fn a_model_that_changes_while_it_runs_ends_in_an_error_that_names_it() {
     let sandbox = Sandbox::llama();
     let original = sandbox.read("toy.gguf");
@@ -60,7 +34,6 @@ fn a_model_that_changes_while_it_runs_ends_in_an_error_that_names_it() {
 }
 
 #[test]
-#[cfg(unix)]
 fn no_command_loses_a_file_when_a_write_fails() {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize toy.gguf q.gguf Q4_0");
