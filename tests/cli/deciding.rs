@@ -76,7 +76,12 @@ fn a_file_is_marked_when_a_smaller_one_beats_it_or_ties() {
         [0, 1, 2, 3].map(|index| json!([both["models"][index]["beaten_by"], both["models"][index]["tied_with"]]));
     assert_eq!(
         json!(marks),
-        json!([[null, null], [null, null], ["good.gguf", null], [null, "good.gguf"]])
+        json!([
+            [null, "twin.gguf"],
+            [null, null],
+            ["good.gguf", null],
+            [null, "good.gguf"]
+        ])
     );
     assert_mentions(
         &String::from_utf8(sandbox.read("p.svg")).unwrap(),

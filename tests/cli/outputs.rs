@@ -1,11 +1,8 @@
 //! No slip of the hand costs a model.
 
-use std::fs::File;
-use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, symlink};
 use std::process::{Command, Stdio};
 
-use rustix::pty::{self, OpenptFlags};
 use serde_json::json;
 
 use crate::support::*;
@@ -19,7 +16,11 @@ fn with_quantized() -> Sandbox {
 }
 
 /// Runs on a terminal where `typed` is typed, and returns the exit status.
+#[cfg(target_os = "linux")]
 fn on_terminal(sandbox: &Sandbox, arguments: &str, typed: &str) -> i32 {
+    use rustix::pty::{self, OpenptFlags};
+    use std::{fs::File, io::Write};
+
     let keyboard = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
     pty::grantpt(&keyboard).and_then(|()| pty::unlockpt(&keyboard)).unwrap();
     let name = pty::ptsname(&keyboard, []).unwrap().into_string().unwrap();
@@ -85,6 +86,7 @@ fn swapped_arguments_never_replace_the_original() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
 fn a_person_is_asked_and_a_script_told_before_another_model_goes() {
     let sandbox = with_quantized();
     let q8 = sandbox.read("q8.gguf");

@@ -5,7 +5,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::json;
 
 use crate::support::*;
 
@@ -135,7 +134,7 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
         sandbox.checkpoint(
             "toy",
             "llama",
-            json!({"num_hidden_layers": layers, "hidden_size": 512, "intermediate_size": 512}),
+            serde_json::json!({"num_hidden_layers": layers, "hidden_size": 512, "intermediate_size": 512}),
         )
     };
     write_model(2);

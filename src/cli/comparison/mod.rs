@@ -105,7 +105,8 @@ impl<'a> Judged<'a> {
 
     fn standing(&self, index: usize) -> Standing {
         let entry = |(index, model): (usize, &Source)| Entry {
-            bytes: model.file_bytes(),
+            // A few more keys, as calibration adds, do not make a file larger.
+            bytes: model.tensor_bytes(),
             divergences: self
                 .texts
                 .iter()
