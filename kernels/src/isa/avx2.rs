@@ -3,15 +3,18 @@
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{PairSums, sums_in_16_bits};
+use super::x86::{PairSums, QuadSums, fused_dot, sums_in_16_bits};
 
+/// `VNNI` adds AVX-VNNI: Alder Lake and later, which have no AVX-512.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(super) fn detect() -> Option<Self> {
-        let present =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 }
@@ -28,7 +31,15 @@ fn settled(mut a: I) -> I {
     a
 }
 
-impl PairSums for Avx2 {
+impl<const VNNI: bool> QuadSums for Avx2<VNNI> {
+    #[inline(always)]
+    unsafe fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
+        // SAFETY: the caller vouches for the instruction.
+        unsafe { _mm256_dpbusd_avx_epi32(sums, unsigned, signed) }
+    }
+}
+
+impl PairSums for Avx2<false> {
     intrinsics! {
         fn add_pairs(sums: I, codes: I, word: u32) -> I {
             settled(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(word as i32))))
@@ -37,7 +48,7 @@ impl PairSums for Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const UNROLLS_RUNS: bool = true;
@@ -52,8 +63,12 @@ impl Simd for Avx2 {
         fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { with_avx2(kernel) }
+        unsafe { if VNNI { with_vnni(kernel) } else { with_avx2(kernel) } }
     }
 
     intrinsics! {
@@ -80,7 +95,9 @@ impl Simd for Avx2 {
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn mul_ints(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
         fn any(mask: F) -> bool { _mm256_movemask_ps(mask) != 0 }
-        fn multiply_add_words(a: I, b: I, sum: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        fn multiply_add_words(a: I, b: I, sum: I) -> I {
+            if VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
@@ -98,6 +115,9 @@ impl Simd for Avx2 {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+            if VNNI {
+                return fused_dot(Self(()), top, codes, activations);
+            }
             let mut total = _mm256_setzero_si256();
             let mut pairs = _mm256_setzero_si256();
             for i in 0..codes.len() {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{opaque, sums_in_16_bits};
+use super::x86::{QuadSums, fused_dot, opaque, sums_in_16_bits};
 
 /// `VNNI` adds `vpdpbusd`, which multiplies bytes and sums them in one step: Cascade Lake, Zen 4 and later.
 #[derive(Clone, Copy, Debug)]
@@ -33,35 +33,11 @@ fn whole(mut vector: I) -> I {
     vector
 }
 
-/// [`Simd::dot`] with VNNI.
-///
-/// # Safety
-/// The CPU has it.
-#[inline(always)]
-unsafe fn fused_dot(top: u8, codes: &[I], activations: &[u32]) -> I {
-    // SAFETY: the caller vouches for the instructions, and they touch no memory.
-    unsafe {
-        let mut total = _mm512_setzero_si512();
-        let raise = _mm512_set1_epi8(i8::MIN);
-        // One side must be unsigned, so signed codes meet activations that are raised by 128. What that adds is the
-        // same for every token, and the sum starts as far below zero.
-        if top == SIGNED {
-            for &w in codes {
-                total = _mm512_dpbusd_epi32(total, raise, w);
-            }
-            total = _mm512_sub_epi32(_mm512_setzero_si512(), total);
-        }
-        for i in 0..codes.len() {
-            let w = codes[i];
-            let a = _mm512_set1_epi32(activations[i] as i32);
-            let (unsigned, signed) = if top == SIGNED {
-                (_mm512_xor_si512(a, raise), w)
-            } else {
-                (w, a)
-            };
-            total = _mm512_dpbusd_epi32(total, unsigned, signed);
-        }
-        total
+impl<const VNNI: bool> QuadSums for Avx512<VNNI> {
+    #[inline(always)]
+    unsafe fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
+        // SAFETY: the caller vouches for the instruction.
+        unsafe { _mm512_dpbusd_epi32(sums, unsigned, signed) }
     }
 }
 
@@ -129,7 +105,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
             if VNNI {
-                return fused_dot(top, codes, activations);
+                return fused_dot(Self(()), top, codes, activations);
             }
             let zero = _mm512_setzero_si512();
             let mut total = zero;

@@ -18,7 +18,7 @@ macro_rules! with_simd {
         match $isa {
             Isa::Portable(_) => unreachable!("the caller has scalar code for this"),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($simd) => with_simd!(@run $simd, $body),
+            Isa::Avx2($simd) | Isa::AvxVnni($simd, _) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512($simd) | Isa::Vnni($simd, _) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "aarch64")]
@@ -59,7 +59,9 @@ pub(crate) use x86::{PairSums, sums_in_16_bits};
 pub enum Isa {
     Portable(portable::Portable),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<false>, avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
@@ -87,6 +89,9 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         sets.extend([
             avx2::Avx2::detect().map(Self::Avx2),
+            avx2::Avx2::detect()
+                .zip(avx2::Avx2::detect())
+                .map(|(plain, s)| Self::AvxVnni(plain, s)),
             avx512::Avx512::detect().map(Self::Avx512),
             avx512::Avx512::detect()
                 .zip(avx512::Avx512::detect())
@@ -134,7 +139,7 @@ impl Isa {
     pub fn interleaved_layout(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) | Self::Avx512(_) | Self::Vnni(..) => "Q4_0_8_8",
+            Self::Avx2(_) | Self::AvxVnni(..) | Self::Avx512(_) | Self::Vnni(..) => "Q4_0_8_8",
             #[cfg(target_arch = "aarch64")]
             Self::I8mm(..) | Self::Sve(..) => "Q4_0_4_8",
             _ => "Q4_0_4_4",
@@ -146,6 +151,8 @@ impl Isa {
             Self::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(..) => "avxvnni",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]

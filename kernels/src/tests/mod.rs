@@ -45,6 +45,7 @@ fn the_best_instruction_set_is_the_one_chosen() {
     let expected = match (is_x86_feature_detected!("avx512bw"), is_x86_feature_detected!("avx2")) {
         (true, _) if is_x86_feature_detected!("avx512vnni") => "vnni",
         (true, _) => "avx512",
+        (_, true) if is_x86_feature_detected!("avxvnni") => "avxvnni",
         (_, true) => "avx2",
         _ => "portable",
     };
