@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use crate::chat::{self, ChatTemplate};
 use crate::common::error::{Error, InFile, Result};
 use crate::engine::writer::Rules;
-use crate::engine::{Engine, Sampler, Sampling, Session};
+use crate::engine::{Conversation, Engine, Sampler, Sampling};
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token};
 
@@ -37,9 +37,7 @@ pub enum Message<'a> {
 
 /// A loaded model with one context. It reads only the part of each prompt that the last one did not have.
 pub struct Generator {
-    engine: Engine,
-    session: Session,
-    sampler: Sampler,
+    conversation: Conversation,
     /// Or why there is none.
     template: Result<ChatTemplate, String>,
     max_tokens: Option<usize>,
@@ -50,38 +48,36 @@ impl Generator {
     pub fn new(source: &Source, options: &Options) -> Result<Self> {
         let mut sampling = Sampling::recommended(&source.metadata);
         sampling.temperature = options.temperature.unwrap_or(sampling.temperature);
-        if !(0.0..f32::INFINITY).contains(&sampling.temperature) {
+        if !Sampling::TEMPERATURES.contains(&sampling.temperature) {
             return Err(Error::Request("the temperature must be a number, 0 or more".into()));
         }
-        let engine = Engine::new(source)?;
+        let sampler = Sampler::new(sampling, options.seed);
         let template = ChatTemplate::of(&source.metadata);
         Ok(Self {
-            session: engine.session(options.context)?,
-            sampler: Sampler::new(sampling, options.seed.unwrap_or_else(|| fastrand::u64(..))),
+            conversation: Conversation::new(Engine::new(source)?, options.context, sampler)?,
             template: template.and_then(|template| template.ok_or_else(|| "it has no chat template".into())),
             max_tokens: options.max_tokens,
-            engine,
         })
     }
 
     /// The reply to `messages`. `on_text` gets each piece as it is written, and can end the reply there.
     pub fn chat(&mut self, messages: &[Message], mut on_text: impl FnMut(&str) -> ControlFlow<()>) -> Result<String> {
+        let Engine { model, tokenizer, .. } = &self.conversation.engine;
         let messages = Vec::from_iter(messages.iter().map(|message| match *message {
             Message::System(text) => chat::Message::new("system", text),
             Message::User(text) => chat::Message::new("user", text),
-            Message::Assistant(text) => chat::Message::reply(&self.engine.tokenizer, &[], text),
+            Message::Assistant(text) => chat::Message::reply(tokenizer, &[], text),
         }));
         let template = self.template.as_ref().map_err(String::clone);
-        let prompt = template.and_then(|template| template.prompt(&self.engine.tokenizer, &messages));
-        self.write(&prompt.in_file(&self.engine.model.path)?, &mut on_text)
+        let prompt = template.and_then(|template| template.prompt(tokenizer, &messages));
+        let prompt = prompt.in_file(&model.path)?;
+        self.write(&prompt, &mut on_text)
     }
 
     /// The same for a text that is continued as it is, with no chat template.
     pub fn complete(&mut self, text: &str, mut on_text: impl FnMut(&str) -> ControlFlow<()>) -> Result<String> {
-        self.write(
-            &self.engine.tokenizer.encode_from_start(text, Controls::AsTokens),
-            &mut on_text,
-        )
+        let tokenizer = &self.conversation.engine.tokenizer;
+        self.write(&tokenizer.encode_from_start(text, Controls::AsTokens), &mut on_text)
     }
 
     fn write(&mut self, prompt: &[Token], on_text: &mut dyn FnMut(&str) -> ControlFlow<()>) -> Result<String> {
@@ -90,9 +86,6 @@ impl Generator {
             ..Rules::default()
         };
         let emit = |piece: &str| Ok(on_text(piece).is_continue());
-        let reply = self
-            .engine
-            .reply(&mut self.session, &mut self.sampler, prompt, rules, emit)?;
-        Ok(reply.text)
+        Ok(self.conversation.reply(prompt, rules, emit)?.text)
     }
 }

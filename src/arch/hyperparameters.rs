@@ -45,7 +45,7 @@ impl Hyperparameters {
             ));
         }
         Family::named(&metadata.architecture()?)?;
-        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+        let Some(tokens) = metadata.tokens() else {
             return Err("key tokenizer.ggml.tokens is missing, or is not an array".into());
         };
         Self::with_vocabulary(metadata, tokens.len())

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::ChatTemplate;
 use super::calls::{Syntax, Tool};
-use super::thought::{self, MARKERS};
+use super::thought::{self, MARKERS, Splitter};
 use crate::common::text;
 use crate::tokenizer::{Token, Tokenizer};
 
@@ -80,8 +80,7 @@ impl Grammar {
 
     /// What may come before the answer. `prompt_end` says whether the template has opened a thought, or closed one.
     fn thought(&mut self, template: &ChatTemplate, prompt_end: &str) -> String {
-        let opened = MARKERS.iter().find(|markers| prompt_end.ends_with(markers.opening));
-        if let Some(markers) = opened {
+        if let Some(markers) = Splitter::after_text(prompt_end).open_thought() {
             return format!("{} {LINE_ENDS}", self.up_to(markers.closing));
         }
         let known = MARKERS.iter().find(|markers| template.source.contains(markers.opening));

@@ -6,27 +6,6 @@ use serde_json::{Map, Value as Json};
 use super::thought::Splitter;
 use crate::tokenizer::{Token, Tokenizer};
 
-/// They give a reply its structure, so they are part of its text even where a vocabulary calls them control tokens.
-const MARKER_TOKENS: [&str; 9] = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|channel>",
-    "<channel|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    "<|\"|>",
-];
-
-/// The bytes that `token` adds to a reply.
-pub(crate) fn piece_of_reply(tokenizer: &Tokenizer, token: Token) -> Vec<u8> {
-    match tokenizer.vocabulary.text(token) {
-        marker if MARKER_TOKENS.contains(&marker) => marker.into(),
-        _ => tokenizer.piece(token),
-    }
-}
-
 #[derive(Clone, Serialize)]
 pub(crate) struct Message {
     pub role: &'static str,

@@ -6,6 +6,7 @@ pub(crate) mod formats;
 #[cfg(feature = "server")]
 pub(crate) mod grammar;
 mod json;
+mod markers;
 mod message;
 mod python;
 mod sandbox;
@@ -14,5 +15,6 @@ mod template;
 mod tests;
 pub(crate) mod thought;
 
-pub(crate) use message::{Message, piece_of_reply};
+pub(crate) use markers::piece_of_reply;
+pub(crate) use message::Message;
 pub(crate) use template::ChatTemplate;

@@ -53,7 +53,7 @@ impl ChatTemplate {
     pub fn for_variables(metadata: &Metadata, variables: Map<String, Json>) -> Result<Option<Self>, String> {
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
         let for_tools = metadata
-            .optional::<String>(&format!("{}.tool_use", Self::KEY))?
+            .optional::<String>(&Self::key_for_tools())?
             .filter(|_| has_tools);
         let source = for_tools.or(metadata.optional(Self::KEY)?);
         source
@@ -86,9 +86,13 @@ impl ChatTemplate {
         source.as_str().map(String::from)
     }
 
+    pub fn key_for_tools() -> String {
+        format!("{}.tool_use", Self::KEY)
+    }
+
     /// Makes `source` serve conversations with tools too.
     pub fn replace_all(metadata: &mut Metadata, source: String) {
-        metadata.remove(&format!("{}.tool_use", Self::KEY));
+        metadata.remove(&Self::key_for_tools());
         metadata.replace(Self::KEY, source);
     }
 

@@ -1,5 +1,6 @@
 //! Tells a reasoning model's thought from its answer, as the reply arrives.
 
+use super::markers::{GEMMA_CHANNEL, THOUGHT};
 use crate::common::text;
 use crate::tokenizer::{Token, Tokenizer};
 
@@ -18,14 +19,14 @@ const HARMONY_CLOSING: &str = "<|end|><|start|>assistant<|channel|>final<|messag
 /// Those of Qwen and many others, of Gemma 4, and of gpt-oss.
 pub(super) static MARKERS: [Markers; 3] = [
     Markers {
-        opening: "<think>",
-        closing: "</think>",
+        opening: THOUGHT[0],
+        closing: THOUGHT[1],
         full_closing: "\n</think>\n\n",
         bare_answer: None,
     },
     Markers {
         opening: "<|channel>thought",
-        closing: "<channel|>",
+        closing: GEMMA_CHANNEL[1],
         full_closing: "\n<channel|>",
         bare_answer: None,
     },

@@ -45,15 +45,19 @@ impl Line<'_> {
         let (flag, joined) = text
             .split_once('=')
             .map_or((&*text, None), |(flag, value)| (flag, Some(value)));
-        let mut value = || joined.map(OsString::from).or_else(|| rest.next());
+        let mut value = |command: &mut clap::Command| {
+            let missing = format!("a value is required for '{flag}'");
+            let given = joined.map(OsString::from).or_else(|| rest.next());
+            given.unwrap_or_else(|| command.error(ErrorKind::InvalidValue, missing).exit())
+        };
         let own = own_flag(self.command, flag);
         let is_foreign = own.is_none();
         let takes_value = own.is_some_and(|own| own.get_action().takes_values());
         match meaning(flag).filter(|_| is_foreign) {
             Some(meaning) => self.take_foreign(flag, meaning, joined, rest),
-            None if is_foreign && ["-m", "--model"].contains(&flag) => self.models.extend(value()),
+            None if is_foreign && ["-m", "--model"].contains(&flag) => self.models.push(value(self.command)),
             None if is_foreign && ["-o", "--output", "--outfile"].contains(&flag) && self.has_output() => {
-                self.outputs.extend(value())
+                self.outputs.push(value(self.command))
             }
             None => {
                 self.flags.push(word);
@@ -95,6 +99,10 @@ impl Line<'_> {
     /// Moves the model and the output to where this command has them.
     fn settle(&mut self) {
         self.positionals.splice(..0, self.models.drain(..));
+        if self.positionals.is_empty() && !self.outputs.is_empty() {
+            let message = "there is an output, but no model to read";
+            self.command.error(ErrorKind::MissingRequiredArgument, message).exit();
+        }
         let after_model = self.positionals.len().min(1);
         self.positionals
             .splice(after_model..after_model, self.outputs.drain(..));

@@ -13,7 +13,6 @@ use super::written::Account;
 use crate::chat::ChatTemplate;
 use crate::common::error::{Error, InFile, Result};
 use crate::gguf::Metadata;
-use crate::inspect::chatting::DROPS_MESSAGES;
 use crate::inspect::{self, Findings};
 use crate::source::{self, Needs, Source, shards};
 use crate::sys::atomic;
@@ -68,7 +67,7 @@ impl Args {
         }
         let first = shards::assemble(vec![(self.input.clone(), Bytes::map(&self.input)?)])?;
         Ok(Plan {
-            inputs: Vec::new(),
+            is_in_place: true,
             ..Plan::same_files_as(&first)
         })
     }
@@ -95,6 +94,12 @@ impl Args {
             .in_file(&self.input)?;
         if let Some(template) = self.template.read()? {
             plan.metadata.replace(ChatTemplate::KEY, template);
+            let for_tools = ChatTemplate::key_for_tools();
+            if plan.metadata.get(&for_tools).is_some() {
+                terminal::note(&format!(
+                    "a conversation with tools keeps its own template; to change that, give --remove {for_tools}"
+                ));
+            }
             plan.inputs.extend(self.template.chat_template_file.clone());
         }
         Ok(())
@@ -105,16 +110,16 @@ impl Args {
         let [old, new] = [before, after].map(|metadata| {
             let mut findings = Findings::default();
             findings.check_tokenizer(metadata);
-            let problems = findings.warnings.into_iter().map(|warning| warning.problem);
-            let (useless, warnings): (Vec<_>, _) = problems.partition(|problem| problem == DROPS_MESSAGES);
-            ([findings.faults, useless].concat(), warnings)
+            findings
         });
         // One fault can hide another, so a file that has one may be mended step by step.
-        if let Some(fault) = new.0.first().filter(|_| old.0.is_empty() && !self.force) {
+        let was_sound = old.worst().is_none();
+        if let Some(fault) = new.worst().filter(|_| was_sound && !self.force) {
             let problem = format!("after this change, {fault}; nothing was written, but --force would");
             return Err(Error::file(&self.input, problem));
         }
-        new.0.iter().chain(&new.1).for_each(|problem| terminal::note(problem));
+        let warnings = new.warnings.iter().map(|warning| &warning.problem);
+        new.faults.iter().chain(warnings).for_each(|problem| terminal::note(problem));
         Ok(())
     }
 

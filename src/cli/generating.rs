@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde_json::{Map, Value as Json};
 
 use super::loading::Loading;
-use super::options::{Cache, Compute, Template, between};
+use super::options::{Cache, Compute, Template, within};
 use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::engine::{Engine, Sampling};
@@ -59,25 +59,25 @@ pub(super) struct Generating {
 #[derive(clap::Args)]
 struct SamplingFlags {
     /// Higher is more varied; 0 always takes the likeliest token [default: the model's, or 0.8]
-    #[arg(long, alias = "temperature", value_name = "X", allow_negative_numbers = true, value_parser = between(0.0, f32::MAX))]
+    #[arg(long, alias = "temperature", value_name = "X", allow_negative_numbers = true, value_parser = within(Sampling::TEMPERATURES))]
     temp: Option<f32>,
     /// Keep the N likeliest tokens; 0 keeps all [default: the model's, or 40]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
     top_k: Option<i64>,
     /// Keep the likeliest tokens that together have this probability [default: the model's, or 0.95]
-    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(0.0, 1.0))]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = within(Sampling::SHARES))]
     top_p: Option<f32>,
     /// Drop tokens less likely than this share of the likeliest [default: the model's, or 0.05]
-    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(0.0, 1.0))]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = within(Sampling::SHARES))]
     min_p: Option<f32>,
     /// Above 1, makes recent tokens less likely [default: the model's, or 1]
-    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(0.01, 100.0))]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = within(Sampling::REPEAT_PENALTIES))]
     repeat_penalty: Option<f32>,
     /// Taken from the logit of each recent token
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true, value_parser = between(-100.0, 100.0))]
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true, value_parser = within(Sampling::PENALTIES))]
     presence_penalty: f32,
     /// Taken from it for each time that it came
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true, value_parser = between(-100.0, 100.0))]
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true, value_parser = within(Sampling::PENALTIES))]
     frequency_penalty: f32,
     /// How many tokens count as recent; -1 is all [default: the model's, or 64]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]

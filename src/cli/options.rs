@@ -134,7 +134,8 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
 }
 
 /// Makes a parser of numbers from `least` to `most`.
-pub(super) fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+pub(super) fn within(range: std::ops::RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    let (least, most) = range.into_inner();
     move |text| {
         let number = text.parse().ok().filter(|number| (least..=most).contains(number));
         number.ok_or_else(|| match most {

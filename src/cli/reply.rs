@@ -9,16 +9,9 @@ use crate::chat::{ChatTemplate, Message};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::engine::writer::{Ending, Rules};
-use crate::engine::{Engine, Reply, Sampler, Session, Timing};
+use crate::engine::{Conversation, Reply, Sampler, Session, Timing};
 use crate::source::Source;
 use crate::tokenizer::{Token, Tokenizer};
-
-/// A model, and one conversation with it.
-pub(super) struct Conversation {
-    pub engine: Engine,
-    pub session: Session,
-    sampler: Sampler,
-}
 
 #[derive(clap::Args)]
 pub(super) struct Settings {
@@ -37,12 +30,8 @@ pub(super) struct Settings {
 impl Settings {
     pub fn open(&self) -> Result<(Source, Conversation)> {
         let (source, engine) = self.generating.open()?;
-        let seed = self.generating.seed().unwrap_or_else(|| fastrand::u64(..));
-        let conversation = Conversation {
-            session: engine.session(self.generating.context)?,
-            sampler: Sampler::new(self.generating.sampling(&source), seed),
-            engine,
-        };
+        let sampler = Sampler::new(self.generating.sampling(&source), self.generating.seed());
+        let conversation = Conversation::new(engine, self.generating.context, sampler)?;
         Ok((source, conversation))
     }
 
@@ -56,27 +45,23 @@ impl Settings {
 
     /// Prints a reply as it is written, and then its speeds. Ctrl-C ends it.
     pub fn stream(&self, conversation: &mut Conversation, prompt: &[Token]) -> Result<Reply> {
-        let Conversation {
-            engine,
-            session,
-            sampler,
-        } = conversation;
         let rules = Rules {
             limit: self.generating.limit(),
             thought_budget: self.generating.thought_budget(),
             ..Rules::default()
         };
         if self.verbose_prompt {
-            let tokens = tokenize::listing(&engine.tokenizer, prompt);
+            let tokens = tokenize::listing(&conversation.engine.tokenizer, prompt);
             terminal::tell(&format!(
                 "The model is given {}:\n{tokens}",
                 text::count(prompt.len(), "token")
             ));
         }
         let interruptible = Interruptible::begin();
-        let reply = engine.reply(session, sampler, prompt, rules, |piece| {
+        let reply = conversation.reply(prompt, rules, |piece| {
             Ok((self.form.json || terminal::emit(harmless(piece))?) && interruptible.may_go_on())
         })?;
+        let Conversation { engine, session, .. } = conversation;
         let last_line = match self.form.json {
             true => json_of(&engine.tokenizer, prompt, &reply).to_string(),
             false => String::new(),

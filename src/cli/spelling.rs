@@ -17,7 +17,10 @@ pub(super) fn flag(setting: Setting) -> &'static str {
         Setting::KeepChannels => "--keep-channels",
         Setting::LeaveOutput => "--leave-output-tensor",
         Setting::Lora => "--lora",
+        Setting::MaxQueue => "--max-queue",
+        Setting::MaxWait => "--max-wait",
         Setting::MergeAnyway => "`ggmill merge --force`",
+        Setting::Origins => "--cors-origins",
         Setting::OutputType => "--output-tensor-type",
         Setting::PlainLayout => "`ggmill repack --layout plain`",
         Setting::PreTokenizer => "--pre-tokenizer",
@@ -25,6 +28,7 @@ pub(super) fn flag(setting: Setting) -> &'static str {
         Setting::RemoveKey => "--remove",
         Setting::Requantize => "`ggmill quantize --allow-requantize`",
         Setting::Strict => "--strict",
+        Setting::TemplateFile => "--chat-template-file",
         Setting::TensorType => "--tensor-type",
     }
 }

@@ -142,8 +142,8 @@ impl Account {
                 .iter()
                 .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
         );
-        let (weights, bytes) = TypeShare::totals(&shares);
-        let bits = 8.0 * bytes as f64 / weights.max(1) as f64;
+        let weights = recipe.plan.weight_count();
+        let bits = recipe.plan.bits_per_weight();
         account.json["parameters"] = json!(weights);
         account.json["bits_per_weight"] = json!(bits);
         account.json["types"] = json!(shares);

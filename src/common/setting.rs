@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{PoisonError, RwLock};
 
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) enum Setting {
     AllowRequantize,
     BaseModel,
@@ -18,7 +19,10 @@ pub(crate) enum Setting {
     KeepChannels,
     LeaveOutput,
     Lora,
+    MaxQueue,
+    MaxWait,
     MergeAnyway,
+    Origins,
     OutputType,
     PlainLayout,
     PreTokenizer,
@@ -26,6 +30,7 @@ pub(crate) enum Setting {
     RemoveKey,
     Requantize,
     Strict,
+    TemplateFile,
     TensorType,
 }
 
@@ -52,7 +57,10 @@ impl Setting {
             Self::KeepChannels => "its channels kept",
             Self::LeaveOutput => "leaving the output matrix",
             Self::Lora => "the program's option for adapters",
+            Self::MaxQueue => "the length of the queue",
+            Self::MaxWait => "the longest wait",
             Self::MergeAnyway => "the program's `merge` command",
+            Self::Origins => "the origins that are allowed",
             Self::OutputType => "the output matrix's type",
             Self::PlainLayout => "repacking it to the plain layout",
             Self::PreTokenizer => "the program's `convert` command",
@@ -60,6 +68,7 @@ impl Setting {
             Self::RemoveKey => "a removal of",
             Self::Requantize => "`quantize` with the option `allow_requantize`",
             Self::Strict => "the option `strict`",
+            Self::TemplateFile => "a template",
             Self::TensorType => "the rule",
         }
     }

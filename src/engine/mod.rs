@@ -18,6 +18,7 @@ mod sampler;
 #[cfg(feature = "server")]
 pub(crate) mod scheduler;
 mod session;
+mod shared;
 mod stops;
 #[cfg(test)]
 mod tests;
@@ -31,9 +32,10 @@ pub(crate) use norm::Norm;
 pub(crate) use observer::{Observer, Producer, Role, Site};
 pub(crate) use odds::Odds;
 pub(crate) use paged::Paged;
-pub(crate) use reply::{Engine, Reply, Timing};
+pub(crate) use reply::{Conversation, Reply, Timing};
 pub(crate) use sampler::{BANNED, Sampler, Sampling};
 pub(crate) use session::Session;
+pub(crate) use shared::Engine;
 
 /// The most tokens of a lasting session in one pass. More would not be faster, and would need larger buffers.
 pub(crate) const BATCH: usize = 256;

@@ -1,7 +1,6 @@
 //! How likely a token was, and which were likeliest.
 
-use ggmill_kernels::Isa;
-
+use crate::ops::Softmax;
 use crate::tokenizer::Token;
 
 /// Natural logarithms of the model's own probabilities, before any sampling.
@@ -13,7 +12,7 @@ pub(crate) struct Odds {
 
 impl Odds {
     pub(super) fn of(logits: &[f32], chosen: Token, alternatives: usize) -> Self {
-        let log_total = log_sum_exp(logits);
+        let log_total = Softmax::of(logits).offset;
         let normalized = |(logit, token): (f32, Token)| (logit - log_total, token);
         let likeliest = likeliest(logits, alternatives, f32::NEG_INFINITY);
         Self {
@@ -21,18 +20,6 @@ impl Odds {
             likeliest: likeliest.into_iter().map(normalized).collect(),
         }
     }
-}
-
-pub(super) fn log_sum_exp(logits: &[f32]) -> f32 {
-    let isa = Isa::best();
-    let top = isa.max(logits, f32::MIN);
-    let mut buffer = [0.0; 1024];
-    let totals = logits.chunks(buffer.len()).map(|run| {
-        let copy = &mut buffer[..run.len()];
-        copy.copy_from_slice(run);
-        f64::from(isa.exponentiate(copy, top))
-    });
-    top + totals.sum::<f64>().ln() as f32
 }
 
 /// The `most` greatest logits that reach `floor`, with their tokens, greatest first.

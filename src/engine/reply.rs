@@ -1,22 +1,14 @@
 //! Continues a text, token by token.
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use ggmill_kernels::Isa;
-
+use super::session::UNSETTLED_TOKENS;
 use super::writer::{Ending, Rules, Writer};
-use super::{Model, Sampler, Session};
-use crate::common::error::{Error, InFile, Result};
+use super::{Engine, Sampler, Session};
+use crate::common::error::{Error, Result};
 use crate::common::setting::Setting;
-use crate::ops::{Pool, Rows};
-use crate::source::Source;
-use crate::sys::mapped;
-use crate::tokenizer::{Token, Tokenizer};
-
-/// A template may write the opening of the last turn otherwise once it is past, as when it drops a thought. So recurrent
-/// states are bookmarked this many tokens before the end of a prompt.
-pub(super) const UNSETTLED_TOKENS: usize = 16;
+use crate::ops::Rows;
+use crate::tokenizer::Token;
 
 /// Tokens, and the time that they took.
 #[derive(Clone, Copy, Default)]
@@ -43,56 +35,36 @@ pub(crate) struct Reply {
     pub tokens: usize,
 }
 
-/// All that conversations with one model share.
-pub(crate) struct Engine {
-    pub model: Model,
-    pub tokenizer: Tokenizer,
-    pub pool: Pool,
-    files: Vec<PathBuf>,
+/// A model, and one conversation with it.
+pub(crate) struct Conversation {
+    pub engine: Engine,
+    pub session: Session,
+    sampler: Sampler,
 }
 
-impl Engine {
-    pub fn new(source: &Source) -> Result<Self> {
-        let model = Model::load(source)?;
-        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+impl Conversation {
+    pub fn new(engine: Engine, context: Option<usize>, sampler: Sampler) -> Result<Self> {
         Ok(Self {
-            model,
-            tokenizer,
-            pool: Pool::like_rayon(),
-            files: source.files.clone(),
+            session: engine.session(context)?,
+            engine,
+            sampler,
         })
     }
 
-    /// A new conversation. As in llama.cpp, a context of 0 is the model's own.
-    pub fn session(&self, context: Option<usize>) -> Result<Session> {
-        let hyperparameters = &self.model.hyperparameters;
-        Session::new(hyperparameters, hyperparameters.context_for(context))
-    }
-
-    /// A reply counts only if no other program has written into the model's files.
-    pub(super) fn check_files(&self) -> Result<()> {
-        mapped::check_unchanged(&self.files)
-    }
-
-    pub(super) fn check_finite(&self, logits: &[f32]) -> Result<()> {
-        match Isa::best().largest_magnitude(logits).is_finite() {
-            true => Ok(()),
-            false => Err(Error::not_finite(&self.model.path)),
-        }
-    }
-
     /// Returns the logits of the last `wanted` of `tokens`.
-    fn feed(&self, session: &mut Session, tokens: &[Token], wanted: usize, timing: &mut Timing) -> Rows {
+    fn feed(&mut self, tokens: &[Token], wanted: usize, timing: &mut Timing) -> Rows {
+        let Engine { model, pool, .. } = &self.engine;
         let start = Instant::now();
-        let state = self.model.read(&self.pool, session, tokens, wanted);
-        let logits = self.model.logits(&self.pool, &state);
+        let state = model.read(pool, &mut self.session, tokens, wanted);
+        let logits = model.logits(pool, &state);
         timing.tokens += tokens.len();
         timing.time += start.elapsed();
         logits
     }
 
-    /// Makes `session` hold `prompt`, reading only what it does not hold yet. Returns the logits of the last token.
-    fn catch_up(&self, session: &mut Session, prompt: &[Token], timing: &mut Timing) -> Result<Rows> {
+    /// Makes the session hold `prompt`, reading only what it does not hold yet. Returns the logits of the last token.
+    fn catch_up(&mut self, prompt: &[Token], timing: &mut Timing) -> Result<Rows> {
+        let session = &mut self.session;
         if prompt.is_empty() {
             return Err(Error::Request("the prompt is empty".into()));
         }
@@ -107,41 +79,39 @@ impl Engine {
         session.truncate(session.shared_with(prompt));
         if session.is_recurrent() {
             let settled = prompt.len().saturating_sub(UNSETTLED_TOKENS).max(session.len());
-            self.feed(session, &prompt[session.len()..settled], 0, timing);
-            session.set_bookmark();
+            let unread = &prompt[session.len()..settled];
+            self.feed(unread, 0, timing);
+            self.session.set_bookmark();
         }
-        Ok(self.feed(session, &prompt[session.len()..], 1, timing))
+        Ok(self.feed(&prompt[self.session.len()..], 1, timing))
     }
 
     /// Continues `prompt`. `emit` gets valid UTF-8, and ends the reply by returning false.
     pub fn reply(
-        &self,
-        session: &mut Session,
-        sampler: &mut Sampler,
+        &mut self,
         prompt: &[Token],
         rules: Rules,
         mut emit: impl FnMut(&str) -> Result<bool>,
     ) -> Result<Reply> {
         let mut reading = Timing::default();
-        let mut logits = self.catch_up(session, prompt, &mut reading)?;
+        let mut logits = self.catch_up(prompt, &mut reading)?;
         let mut writing = Timing::default();
-        let mut writer = Writer::new(&self.tokenizer, prompt, rules);
+        let mut writer = Writer::new(&self.engine.tokenizer, prompt, rules);
         let mut text = String::new();
         let mut last_token = None;
         let ending = loop {
-            if writer.rules.limit == Some(0) {
+            let Some(written) = writer.write(&self.engine, &self.session, &mut self.sampler, &mut logits)? else {
                 break Ending::Limit;
-            }
-            let written = writer.write(self, session, sampler, &mut logits)?;
+            };
             last_token = Some(written.token);
             text.push_str(&written.text);
             let is_wanted = emit(&written.text)?;
             if let Some(ending) = written.ending.or((!is_wanted).then_some(Ending::Interrupted)) {
                 break ending;
             }
-            logits = self.feed(session, &[written.token], 1, &mut writing);
+            logits = self.feed(&[written.token], 1, &mut writing);
         };
-        self.check_files()?;
+        self.engine.check_files()?;
         Ok(Reply {
             text,
             tokens: writer.tokens - usize::from(ending == Ending::EndToken),

@@ -1,9 +1,11 @@
 //! Picks the next token. The steps have llama.cpp's meanings and order: penalties, top-k, top-p, min-p, temperature.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use super::odds;
 use crate::gguf::Metadata;
+use crate::ops::Softmax;
 use crate::tokenizer::Token;
 use ggmill_kernels::Isa;
 
@@ -28,6 +30,13 @@ pub(crate) struct Sampling {
 }
 
 impl Sampling {
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=f32::MAX;
+    /// For `top_p` and `min_p`.
+    pub const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+    pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+    /// For presence and for frequency.
+    pub const PENALTIES: RangeInclusive<f32> = -100.0..=100.0;
+
     /// Draws from the model's own distribution.
     pub const UNFILTERED: Self = Self {
         temperature: 1.0,
@@ -43,7 +52,7 @@ impl Sampling {
     /// What the model's makers recommend, or else llama.cpp's defaults. A value that makes no sense counts as none.
     pub fn recommended(metadata: &Metadata) -> Self {
         let key = |name: &str| format!("general.sampling.{name}");
-        let number = |name, range: std::ops::RangeInclusive<f32>| {
+        let number = |name, range: RangeInclusive<f32>| {
             metadata
                 .optional(&key(name))
                 .ok()
@@ -52,11 +61,11 @@ impl Sampling {
         };
         let count = |name| metadata.optional(&key(name)).ok().flatten();
         Self {
-            temperature: number("temp", 0.0..=f32::MAX).unwrap_or(0.8),
+            temperature: number("temp", Self::TEMPERATURES).unwrap_or(0.8),
             top_k: count("top_k").unwrap_or(40),
-            top_p: number("top_p", 0.0..=1.0).unwrap_or(0.95),
-            min_p: number("min_p", 0.0..=1.0).unwrap_or(0.05),
-            repeat_penalty: number("penalty_repeat", 0.01..=100.0).unwrap_or(1.0),
+            top_p: number("top_p", Self::SHARES).unwrap_or(0.95),
+            min_p: number("min_p", Self::SHARES).unwrap_or(0.05),
+            repeat_penalty: number("penalty_repeat", Self::REPEAT_PENALTIES).unwrap_or(1.0),
             repeat_last_n: count("penalty_last_n").unwrap_or(64),
             ..Self::UNFILTERED
         }
@@ -69,10 +78,11 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(settings: Sampling, seed: u64) -> Self {
+    /// Without a seed, it takes a random one.
+    pub fn new(settings: Sampling, seed: Option<u64>) -> Self {
         Self {
             settings,
-            random: fastrand::Rng::with_seed(seed),
+            random: seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
         }
     }
 
@@ -132,7 +142,7 @@ impl Sampling {
             0 => {
                 // All tokens below this share together could not make up what top-p leaves out, so they need no sorting.
                 let least_share = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
-                let log_total = odds::log_sum_exp(logits);
+                let log_total = Softmax::of(logits).offset;
                 let top = Isa::best().max(logits, f32::MIN);
                 let floor = (log_total + least_share.ln()).max(top + self.min_p.ln() - 1.0).min(top);
                 (odds::likeliest(logits, usize::MAX, floor), Some(log_total))
@@ -164,7 +174,7 @@ mod tests {
     const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
 
     fn assert_shares(settings: Sampling, history: &[Token], weights: [f32; 4]) {
-        let mut sampler = Sampler::new(settings, 7);
+        let mut sampler = Sampler::new(settings, Some(7));
         let mut counts = [0.0; 4];
         for _ in 0..20_000 {
             counts[sampler.pick(&mut PROBABILITIES.map(f32::ln), history).unwrap() as usize] += 1.0 / 20_000.0;
@@ -246,7 +256,7 @@ mod tests {
     #[test]
     fn logits_that_are_not_numbers_give_no_token() {
         assert_eq!(
-            Sampler::new(Sampling::UNFILTERED, 0).pick(&mut [0.0, f32::NAN], &[]),
+            Sampler::new(Sampling::UNFILTERED, None).pick(&mut [0.0, f32::NAN], &[]),
             None
         );
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::reply::UNSETTLED_TOKENS;
+use super::session::UNSETTLED_TOKENS;
 use super::writer::{Ending, Rules, Writer, Written};
 use super::{BATCH, Engine, Odds, Sampler, Sequence, Session};
 use crate::common::error::{Error, Result};
@@ -169,8 +169,7 @@ impl Slot {
         let Some(task) = &mut self.task else { return Ok(()) };
         let reading = *task.reading.get_or_insert_with(|| task.started.elapsed());
         let mut ending = Some(Ending::Limit);
-        if task.writer.rules.limit != Some(0) {
-            let written = task.writer.write(engine, &self.session, &mut task.sampler, logits)?;
+        if let Some(written) = task.writer.write(engine, &self.session, &mut task.sampler, logits)? {
             task.last = Some(written.token);
             ending.clone_from(&written.ending);
             task.listener.tell(Event::Wrote(written));
@@ -211,7 +210,7 @@ impl<'a> Scheduler<'a> {
             "a context of {context} tokens in each of {slots} slots (set a smaller one with {})",
             Setting::Context
         );
-        let bytes = Session::bytes(&engine.model.hyperparameters, context);
+        let bytes = Session::bytes_with_bookmark(&engine.model.hyperparameters, context);
         memory::check_free(&what, bytes.saturating_mul(slots as u64))?;
         let slot = |id| {
             Ok(Slot {

@@ -10,6 +10,10 @@ use crate::common::setting::Setting;
 use crate::sys::memory;
 use crate::tokenizer::Token;
 
+/// A template may write the opening of the last turn otherwise once it is past, as when it drops a thought. So recurrent
+/// states are bookmarked this many tokens before the end of a prompt.
+pub(super) const UNSETTLED_TOKENS: usize = 16;
+
 pub(crate) struct Session {
     /// One for each layer.
     pub(super) states: Vec<State>,
@@ -44,6 +48,12 @@ impl Session {
             .fold(0, u64::saturating_add)
     }
 
+    /// The same for one that holds a conversation.
+    pub(super) fn bytes_with_bookmark(hyperparameters: &Hyperparameters, context: usize) -> u64 {
+        let bookmark = (0..hyperparameters.layers.len()).map(|index| State::recurrent_bytes(hyperparameters, index));
+        bookmark.fold(Self::bytes(hyperparameters, context), u64::saturating_add)
+    }
+
     /// The buffers of a pass over that many tokens.
     pub fn bytes_of_pass(hyperparameters: &Hyperparameters, tokens: usize) -> u64 {
         let width = hyperparameters.width;
@@ -65,10 +75,7 @@ impl Session {
         const BYTES_FOR_A_TOKEN: u64 = 256;
         let of_pass = Self::bytes_of_pass(hyperparameters, BATCH.min(context));
         let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + of_pass;
-        let bookmark = (0..hyperparameters.layers.len()).map(|index| State::recurrent_bytes(hyperparameters, index));
-        bookmark
-            .chain([beside])
-            .fold(Self::bytes(hyperparameters, context), u64::saturating_add)
+        Self::bytes_with_bookmark(hyperparameters, context).saturating_add(beside)
     }
 
     /// Refuses a context that would not fit in memory.

@@ -101,28 +101,30 @@ fn a_prompt_gives_the_same_logits_whole_in_pieces_and_token_by_token() {
 #[test]
 fn a_recurrent_conversation_reads_only_what_is_new() {
     for name in ["qwen35", "lfm2"] {
-        let engine = with_toy(name, |source| Engine::new(source).unwrap());
-        let reply = |session: &mut Session, prompt: &[u32]| {
+        let fresh = || {
             let greedy = Sampling {
                 temperature: 0.0,
                 ..Sampling::recommended(&Default::default())
             };
+            let engine = with_toy(name, |source| Engine::new(source).unwrap());
+            Conversation::new(engine, Some(400), Sampler::new(greedy, None)).unwrap()
+        };
+        let reply = |conversation: &mut Conversation, prompt: &[u32]| {
             let rules = writer::Rules {
                 limit: Some(12),
                 ..Default::default()
             };
-            engine
-                .reply(session, &mut Sampler::new(greedy, 0), prompt, rules, |_| Ok(true))
-                .unwrap()
+            conversation.reply(prompt, rules, |_| Ok(true)).unwrap()
         };
-        let mut session = engine.session(Some(400)).unwrap();
-        reply(&mut session, &some_tokens(100, 0));
+        let mut conversation = fresh();
+        reply(&mut conversation, &some_tokens(100, 0));
+        let held = conversation.session.len();
         // First the whole past stays. Then the end of the last prompt is written otherwise, and then its start.
-        for (kept, most_read) in [(session.len(), 30), (session.len() + 25, 46), (10, 40)] {
-            let prompt = [&session.tokens()[..kept], &some_tokens(30, kept as u32)].concat();
-            let found = reply(&mut session, &prompt);
+        for (kept, most_read) in [(held, 30), (held + 25, 46), (10, 40)] {
+            let prompt = [&conversation.session.tokens()[..kept], &some_tokens(30, kept as u32)].concat();
+            let found = reply(&mut conversation, &prompt);
             assert!(found.reading.tokens <= most_read, "{name}: {}", found.reading.tokens);
-            assert_eq!(found.text, reply(&mut engine.session(Some(400)).unwrap(), &prompt).text);
+            assert_eq!(found.text, reply(&mut fresh(), &prompt).text);
         }
     }
 }

@@ -39,6 +39,8 @@ pub(crate) struct Rules {
     pub biases: Arc<[(Token, f32)]>,
     /// After so many tokens of thought, the thought is closed for the model.
     pub thought_budget: Option<usize>,
+    /// For a reply that the prompt has begun: whether it is in a thought by then.
+    pub thoughts: Option<Splitter>,
     /// If given, each token comes with its odds, and with this many of the likeliest.
     pub alternatives: Option<usize>,
     pub guide: Option<Box<dyn Guide>>,
@@ -54,7 +56,7 @@ pub(crate) struct Written {
 }
 
 pub(super) struct Writer {
-    pub rules: Rules,
+    rules: Rules,
     stops: Stops,
     thoughts: Splitter,
     /// With any end token.
@@ -68,22 +70,25 @@ impl Writer {
     pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut rules: Rules) -> Self {
         Self {
             stops: Stops::new(std::mem::take(&mut rules.stops)),
+            thoughts: (rules.thoughts.take()).unwrap_or_else(|| Splitter::after(tokenizer, prompt)),
             rules,
-            thoughts: Splitter::after(tokenizer, prompt),
             tokens: 0,
             thought_tokens: 0,
             forced: VecDeque::new(),
         }
     }
 
-    /// Uses up `logits`, which follow the tokens of `session`.
+    /// Uses up `logits`, which follow the tokens of `session`. `None` if the limit allows no token at all.
     pub fn write(
         &mut self,
         engine: &Engine,
         session: &Session,
         sampler: &mut Sampler,
         logits: &mut [f32],
-    ) -> Result<Written> {
+    ) -> Result<Option<Written>> {
+        if self.rules.limit == Some(0) {
+            return Ok(None);
+        }
         let tokenizer = &engine.tokenizer;
         engine.check_finite(logits)?;
         let original = self.rules.alternatives.map(|count| (logits.to_vec(), count));
@@ -104,12 +109,12 @@ impl Writer {
                 .or(is_full.then_some(Ending::ContextFull))
         };
         let (text, stop) = self.stops.release(ending.is_some());
-        Ok(Written {
+        Ok(Some(Written {
             token,
             text,
             odds: original.map(|(logits, count)| Odds::of(&logits, token, count)),
             ending: stop.map(Ending::StopString).or(ending),
-        })
+        }))
     }
 
     fn watch_budget(&mut self, tokenizer: &Tokenizer) {

@@ -1,5 +1,6 @@
 //! Scores one model's prediction of one token.
 
+use crate::ops::Softmax;
 use crate::tokenizer::Token;
 use ggmill_kernels::Isa;
 
@@ -23,32 +24,15 @@ impl Score {
 
 pub(crate) struct Prediction<'a> {
     logits: &'a [f32],
-    /// Probabilities, times `mass`.
-    odds: Vec<f32>,
-    mass: f64,
-    /// What turns a logit into a log-probability.
-    offset: f32,
+    softmax: Softmax,
     top: Option<usize>,
 }
 
 impl<'a> Prediction<'a> {
     pub fn new(logits: &'a [f32]) -> Self {
-        let isa = Isa::best();
-        let mut odds = logits.to_vec();
-        let max = isa.max(logits, f32::MIN);
-        // Sums of f32 are kept short, so that they lose nothing that shows.
-        let mass: f64 = odds
-            .chunks_mut(1024)
-            .map(|part| f64::from(isa.exponentiate(part, max)))
-            .sum();
-        let top = logits.iter().position(|&logit| logit == max);
-        Self {
-            logits,
-            odds,
-            mass,
-            offset: max + mass.ln() as f32,
-            top,
-        }
+        let softmax = Softmax::of(logits);
+        let top = logits.iter().position(|&logit| logit == softmax.top);
+        Self { logits, softmax, top }
     }
 
     pub fn score(&self, target: Token, base: &Self) -> Score {
@@ -57,12 +41,12 @@ impl<'a> Prediction<'a> {
             .logits
             .chunks(gaps.len())
             .zip(self.logits.chunks(gaps.len()))
-            .zip(base.odds.chunks(gaps.len()));
+            .zip(base.softmax.odds.chunks(gaps.len()));
         let weighted_gaps = parts.map(|((base_logits, logits), odds)| {
             for ((gap, base_logit), logit) in gaps.iter_mut().zip(base_logits).zip(logits) {
-                let expected = base_logit - base.offset;
+                let expected = base_logit - base.softmax.offset;
                 *gap = if expected > LOG_PROBABILITY_FLOOR {
-                    expected - (logit - self.offset)
+                    expected - (logit - self.softmax.offset)
                 } else {
                     0.0
                 };
@@ -70,8 +54,8 @@ impl<'a> Prediction<'a> {
             f64::from(Isa::best().dot(odds, &gaps[..odds.len()]))
         });
         Score {
-            surprise: f64::from(self.offset - self.logits[target as usize]),
-            divergence: weighted_gaps.fold(0.0, |sum, part| sum + part) / base.mass,
+            surprise: f64::from(self.softmax.offset - self.logits[target as usize]),
+            divergence: weighted_gaps.fold(0.0, |sum, part| sum + part) / base.softmax.mass,
             same_top: self.top == base.top,
         }
     }

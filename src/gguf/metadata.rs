@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::value::{FromValue, Value};
+use super::value::{Array, FromValue, Value};
 
 /// Keys and their values, in the order of the file.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -50,6 +50,14 @@ impl Metadata {
 
     pub(crate) fn required<T: FromValue>(&self, key: &str) -> Result<T, String> {
         self.optional(key)?.ok_or_else(|| format!("key {key} is missing"))
+    }
+
+    /// The vocabulary as it is stored.
+    pub(crate) fn tokens(&self) -> Option<&Array> {
+        match self.get("tokenizer.ggml.tokens")? {
+            Value::Array(tokens) => Some(tokens),
+            _ => None,
+        }
     }
 
     pub(crate) fn architecture(&self) -> Result<String, String> {

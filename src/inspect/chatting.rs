@@ -6,7 +6,7 @@ use crate::chat::formats::Format;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::text;
 use crate::gguf::Metadata;
-use crate::tokenizer::{END_TEXTS, Kind, Token, Tokenizer};
+use crate::tokenizer::{END_TEXTS, Kind, Token, Tokenizer, token_key};
 
 const GREETING: &str = "Good morning";
 /// Such as `<|im_end|>`, `<|turn>`, `<turn|>`, `<｜User｜>` and `<end_of_turn>`.
@@ -21,6 +21,8 @@ const ONLY_AFTER_PAST_TURNS: &str = "<|end_of_sentence|>";
 pub(crate) struct Warning {
     pub problem: String,
     pub repair: Repair,
+    /// No reply can depend on what it is a reply to.
+    pub makes_chat_useless: bool,
 }
 
 #[derive(PartialEq)]
@@ -35,27 +37,27 @@ pub(crate) enum Repair {
     FromOriginal,
 }
 
-pub(crate) const DROPS_MESSAGES: &str = "the chat template leaves out what the messages say";
-
-fn token_key(role: &str) -> String {
-    format!("tokenizer.ggml.{role}_token_id")
-}
-
-fn in_template(tokenizer: &Tokenizer, template: &ChatTemplate) -> Result<Option<String>, String> {
+fn in_template(tokenizer: &Tokenizer, template: &ChatTemplate, repair: Repair) -> Result<Option<Warning>, String> {
     let turns = ["user", "assistant", "user"].map(|role| Message::new(role, GREETING));
     let text = template.render(tokenizer, &turns, true)?;
     if !text.contains(GREETING) {
-        return Ok(Some(DROPS_MESSAGES.into()));
+        return Ok(Some(Warning {
+            problem: "the chat template leaves out what the messages say".into(),
+            repair,
+            makes_chat_useless: true,
+        }));
     }
     let pattern = regex::Regex::new(MARKER).expect("the pattern is valid");
     let markers = pattern.find_iter(&text).map(|found| found.as_str());
     let is_strange = |marker: &&str| tokenizer.special(marker).is_none() && !PLAIN_MARKERS.contains(marker);
     let strange = Vec::from_iter(markers.filter(is_strange).collect::<IndexSet<_>>());
-    Ok((!strange.is_empty()).then(|| {
-        format!(
+    Ok((!strange.is_empty()).then(|| Warning {
+        problem: format!(
             "the chat template has markers that are not tokens of this vocabulary, so it is for another model: {}",
             text::some_of(&strange)
-        )
+        ),
+        repair,
+        makes_chat_useless: false,
     }))
 }
 
@@ -67,11 +69,10 @@ pub(super) fn warnings(metadata: &Metadata) -> Result<Vec<Warning>, String> {
     let (format, formats_end) = Format::fitting(&tokenizer).unzip();
     let mut warnings = Vec::new();
 
-    let problem = template.as_ref().map(|template| in_template(&tokenizer, template));
-    warnings.extend(problem.transpose()?.flatten().map(|problem| Warning {
-        problem,
-        repair: format.map_or(Repair::FromOriginal, |format| Repair::Template(format.name)),
-    }));
+    if let Some(template) = &template {
+        let repair = format.map_or(Repair::FromOriginal, |format| Repair::Template(format.name));
+        warnings.extend(in_template(&tokenizer, template, repair)?);
+    }
     let sound_template = template.filter(|_| warnings.is_empty());
     let end_of_turn = sound_template.and_then(|template| template.end_of_turn(&tokenizer));
 
@@ -89,6 +90,7 @@ pub(super) fn warnings(metadata: &Metadata) -> Result<Vec<Warning>, String> {
                     named(id)
                 ),
                 repair: right_end.map_or(Repair::FromOriginal, |id| Repair::SetToken { key, id }),
+                makes_chat_useless: false,
             });
         }
     }
@@ -102,6 +104,7 @@ pub(super) fn warnings(metadata: &Metadata) -> Result<Vec<Warning>, String> {
                 named(id)
             ),
             repair: Repair::SetToken { key, id },
+            makes_chat_useless: false,
         });
     }
     Ok(warnings)

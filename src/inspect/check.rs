@@ -87,6 +87,12 @@ impl Findings {
         findings
     }
 
+    /// A fault, or else a warning that is as bad as one.
+    pub fn worst(&self) -> Option<&str> {
+        let useless = self.warnings.iter().find(|warning| warning.makes_chat_useless);
+        (self.faults.first().or(useless.map(|warning| &warning.problem))).map(String::as_str)
+    }
+
     /// The first value or scale that is not finite.
     pub fn in_weights(tensor: &Tensor) -> Option<String> {
         // A tensor of an unknown type has no rows to look at.
@@ -141,7 +147,7 @@ impl Findings {
 
     fn check_vocabulary(&mut self, contents: &Contents) {
         let metadata = &contents.first().metadata;
-        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+        let Some(tokens) = metadata.tokens() else {
             return;
         };
         let rows = contents
@@ -159,7 +165,7 @@ impl Findings {
 
     /// The special tokens and the chat template.
     pub fn check_tokenizer(&mut self, metadata: &Metadata) {
-        let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+        let Some(tokens) = metadata.tokens() else {
             return;
         };
         let mut in_range = metadata.clone();

@@ -86,7 +86,7 @@ pub(crate) struct Summary {
 }
 
 fn special_tokens(metadata: &Metadata) -> BTreeMap<String, String> {
-    let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") else {
+    let Some(tokens) = metadata.tokens() else {
         return BTreeMap::new();
     };
     let with_text = |(key, id): (&str, &Value)| {
@@ -145,11 +145,7 @@ impl Summary {
             context_length: number("context_length"),
             tokenizer: text("tokenizer.ggml.model"),
             pre_tokenizer: text("tokenizer.ggml.pre"),
-            vocabulary_size: if let Some(Value::Array(tokens)) = metadata.get("tokenizer.ggml.tokens") {
-                Some(tokens.len())
-            } else {
-                None
-            },
+            vocabulary_size: metadata.tokens().map(|tokens| tokens.len()),
             special_tokens: special_tokens(metadata),
             has_chat_template: metadata.get(ChatTemplate::KEY).is_some(),
             memory,

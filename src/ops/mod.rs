@@ -12,6 +12,7 @@ mod packed;
 mod pool;
 mod rope;
 mod rows;
+mod softmax;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ pub(crate) use packed::Packed;
 pub(crate) use pool::Pool;
 pub(crate) use rope::Angles;
 pub(crate) use rows::Rows;
+pub(crate) use softmax::Softmax;
 
 pub(crate) fn sigmoid(z: f32) -> f32 {
     1.0 / (1.0 + (-z).exp())

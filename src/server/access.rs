@@ -7,6 +7,7 @@ use hyper::http::uri::Authority;
 use sha2::{Digest, Sha256};
 
 use super::refusal::Refusal;
+use crate::common::setting::Setting;
 
 pub(crate) struct Access {
     /// With none, no key is asked for.
@@ -34,7 +35,8 @@ impl Access {
         let origin = headers.get(header::ORIGIN);
         let is_named = |origin: &HeaderValue| self.origins.iter().any(|named| named == "*" || origin == named);
         if !origin.is_none_or(is_named) {
-            return Err(Refusal::forbidden("the Origin header is not among --cors-origins"));
+            let problem = format!("the Origin header is not among {}", Setting::Origins);
+            return Err(Refusal::forbidden(&problem));
         }
         Ok(origin.cloned())
     }

@@ -8,13 +8,15 @@ use super::Service;
 use super::choices::Choice;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
-use super::generation::{MAX_ALTERNATIVES, Order, Settings};
+use super::generation::Order;
 use super::refusal::Refusal;
+use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::tools::{self, Tools};
 use crate::chat::calls::{Finder, Syntax};
 use crate::chat::grammar::Demand;
 use crate::chat::thought::Splitter;
 use crate::chat::{ChatTemplate, Message};
+use crate::common::setting::Setting;
 
 fn read_content(message: &mut Fields) -> Result<Option<String>, Refusal> {
     let parts = match message.any("content") {
@@ -93,13 +95,18 @@ impl Conversation {
         if messages.is_empty() {
             return Err(fields.refuse("messages", "expected a list with a message to reply to"));
         }
+        let thought = begun.as_ref().and_then(|last| last.reasoning_content.as_ref());
+        if thought.is_some_and(|thought| !thought.is_empty()) {
+            let problem = "a last turn by the assistant is continued from its content, and cannot have reasoning_content";
+            return Err(fields.refuse("messages", problem));
+        }
         let tools = Tools::read(fields)?;
         let template = match tools.as_given.is_empty() {
             true => &service.options.template,
             false => &service.options.tool_template,
         };
         let mut template = template.clone().ok_or_else(|| {
-            let problem = "the model has no chat template; use /v1/completions, or start with --chat-template-file";
+            let problem = format!("the model has no chat template; use /v1/completions, or start with {}", Setting::TemplateFile);
             fields.refuse("messages", problem)
         })?;
         template.variables.extend(read_variables(fields)?);
@@ -190,8 +197,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let text = text.map_err(|problem| Refusal::field("messages", problem))?;
     let thoughts = Splitter::after_text(&text);
     let prompt = service.encoded_prompt("messages", &(text + &tokenizer.shield(&begun)))?;
-
-    settings.check_odds(service, std::slice::from_ref(&prompt))?;
+    settings.thoughts.insert(thoughts.clone()).push(&begun);
 
     let calls = syntax.and_then(|syntax| tools.demand(syntax, schema.is_some()));
     let is_guided = schema.is_some() || calls.is_some();
@@ -210,11 +216,11 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
         .filter(|_| !callable.is_empty())
         .map(|syntax| Finder::new(syntax, callable));
     let form = forms::Chat(Envelope::new(service, &settings));
-    Ok(settings.order(std::slice::from_ref(&prompt), Box::new(form), |_| {
+    settings.order(service, std::slice::from_ref(&prompt), Box::new(form), |_| {
         let mut choice = Choice::new(&prompt);
         choice.thoughts = splits_thoughts.then(|| thoughts.clone());
         choice.calls = finder.clone();
         choice.add_text(&begun, false);
         choice
-    }))
+    })
 }

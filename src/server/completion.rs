@@ -8,8 +8,9 @@ use serde_json::Value as Json;
 use super::choices::Choice;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
-use super::generation::{MAX_ALTERNATIVES, Order, Settings};
+use super::generation::Order;
 use super::refusal::Refusal;
+use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::{Service, tools};
 use crate::chat::grammar::Demand;
 use crate::tokenizer::Token;
@@ -60,27 +61,23 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let echoes = fields.flag("echo", false)?;
     fields.finish()?;
     settings.scores_prompt = echoes;
-    settings.check_odds(service, &prompts)?;
     let envelope = Envelope::new(service, &settings);
-    Ok(
-        settings.order(&prompts, Box::new(forms::Text { envelope, echoes }), |prompt| {
-            let mut choice = Choice::new(&prompts[prompt]);
-            if echoes {
-                choice.add_text(&service.engine.tokenizer.spell(&prompts[prompt]), false);
-            }
-            choice
-        }),
-    )
+    settings.order(service, &prompts, Box::new(forms::Text { envelope, echoes }), |prompt| {
+        let mut choice = Choice::new(&prompts[prompt]);
+        if echoes {
+            choice.add_text(&service.engine.tokenizer.spell(&prompts[prompt]), false);
+        }
+        choice
+    })
 }
 
 pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
     let (settings, prompts) = read(service, &mut fields)?;
-    settings.check_odds(service, &prompts)?;
     let form = forms::Native {
         envelope: Envelope::new(service, &settings),
         settings: forms::settings(settings.sampling, settings.seed, settings.limit),
         returns_tokens: fields.flag("return_tokens", false)?,
     };
     fields.finish()?;
-    Ok(settings.order(&prompts, Box::new(form), |prompt| Choice::new(&prompts[prompt])))
+    settings.order(service, &prompts, Box::new(form), |prompt| Choice::new(&prompts[prompt]))
 }

@@ -6,6 +6,8 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use super::Service;
+use super::refusal::Refusal;
 use crate::chat;
 use crate::engine::BANNED;
 use crate::engine::writer::Guide;
@@ -188,3 +190,13 @@ mod tests {
         );
     }
 }
+
+impl Service {
+    /// `field` is the one to blame.
+    pub(super) fn guide(&self, field: &str, grammar: Result<String, String>) -> Result<Follower, Refusal> {
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.engine.tokenizer));
+        let follower = grammar.and_then(|lark| grammars.as_ref().map_err(String::clone)?.compile(lark));
+        follower.map_err(|problem| Refusal::field(field, problem))
+    }
+}
+

@@ -9,9 +9,12 @@ mod fields;
 mod forms;
 mod generation;
 mod guide;
+mod prompts;
 mod queue;
 mod refusal;
+mod response;
 mod routes;
+mod settings;
 mod tools;
 
 use std::net::{SocketAddr, TcpListener};

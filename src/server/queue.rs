@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Options;
 use super::refusal::Refusal;
+use crate::common::setting::Setting;
 use crate::engine::scheduler::{Event, Job, Listener, Submission};
 
 pub(super) struct Queue {
@@ -47,7 +48,10 @@ impl Queue {
     /// Returns once the first of `jobs` has a slot.
     pub async fn submit(&self, jobs: Vec<Job>) -> Result<Events, Refusal> {
         let place = Arc::clone(&self.places).try_acquire_owned();
-        let place = place.map_err(|_| Refusal::new(429, "rate_limit_error", "the queue is full; see --max-queue"))?;
+        let place = place.map_err(|_| {
+            let problem = format!("the queue is full; see {}", Setting::MaxQueue);
+            Refusal::new(429, "rate_limit_error", problem)
+        })?;
         let (sender, mut receiver) = unbounded_channel();
         for (index, job) in jobs.into_iter().enumerate() {
             let listener = Sender(index, sender.clone());
@@ -56,7 +60,8 @@ impl Queue {
         drop(sender);
         let started = tokio::time::timeout(self.max_wait, receiver.recv()).await;
         started.map_err(|_| {
-            let problem = format!("no slot came free within {} s; see --max-wait", self.max_wait.as_secs());
+            let seconds = self.max_wait.as_secs();
+            let problem = format!("no slot came free within {seconds} s; see {}", Setting::MaxWait);
             Refusal::new(503, "unavailable_error", problem)
         })?;
         Ok(Events {

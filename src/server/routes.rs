@@ -1,19 +1,18 @@
 //! Which path does what, and the routes that generate nothing.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request};
 use serde_json::{Value as Json, json};
 
 use super::connections::READ_TIME;
 use super::fields::Fields;
 use super::generation::{self, Order};
 use super::refusal::Refusal;
+use super::response::{Response, refused, with_json};
 use super::{Service, chat, completion, forms};
 use crate::common::text;
 use crate::tokenizer::{Controls, Token};
@@ -21,8 +20,6 @@ use crate::tokenizer::{Controls, Token};
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// Bytes to tokenize, or tokens to spell. The reply can be hundreds of times as large.
 const MAX_TOKENIZED: usize = 1 << 20;
-
-pub(super) type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 enum Route {
     Get(fn(&Service) -> Json),
@@ -54,28 +51,6 @@ impl Route {
             Self::Post(_) | Self::Generate(_) => Method::POST,
         }
     }
-}
-
-pub(super) fn with_body(content_type: &'static str, body: UnsyncBoxBody<Bytes, Infallible>) -> Response {
-    let mut response = Response::new(body);
-    let headers = response.headers_mut();
-    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
-}
-
-pub(super) fn with_json(json: &Json) -> Response {
-    with_body(
-        "application/json; charset=utf-8",
-        Full::from(json.to_string()).boxed_unsync(),
-    )
-}
-
-fn refused(refusal: Refusal) -> Response {
-    let mut response = with_json(&refusal.json());
-    *response.status_mut() = StatusCode::from_u16(refusal.status).expect("a refusal has a real status");
-    response
 }
 
 pub(super) async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Response {

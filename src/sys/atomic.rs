@@ -1,5 +1,6 @@
 //! Files that appear whole or not at all: written under a temporary name, synced, then renamed.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -8,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use file_id::get_file_id;
 use tempfile::TempPath;
 
+use super::bytes;
 use super::os::{self, Claim};
 use crate::common::error::{Doing, Error, Result};
 use crate::common::text;
@@ -18,16 +20,17 @@ const RANDOM_LETTERS: usize = 6;
 const SUFFIX: &str = ".partial";
 
 /// The temporary files that exist now. A process that is told to stop runs no destructors, so it needs this list.
-static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+static UNFINISHED: Mutex<BTreeMap<PathBuf, Claim>> = Mutex::new(BTreeMap::new());
 
-fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+fn unfinished() -> MutexGuard<'static, BTreeMap<PathBuf, Claim>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Removes all temporary files, then calls `exit`. Meanwhile no other thread can create or rename one.
 pub(crate) fn abandon_all(exit: impl FnOnce()) {
-    let files = unfinished();
-    for file in files.iter() {
+    let mut files = unfinished();
+    for (file, claim) in files.iter_mut() {
+        claim.let_go();
         let _already_gone = std::fs::remove_file(file);
     }
     exit();
@@ -68,10 +71,7 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
 
 /// Keeps others who ask for the same from replacing the file at `path`, for as long as the result lives.
 pub(crate) fn lock(path: &Path) -> Result<File> {
-    // Asked before opening, which would wait forever on a pipe that has no writer.
-    if !path.metadata().doing("open", path)?.is_file() {
-        return Err(Error::file(path, "not a regular file"));
-    }
+    bytes::check_regular(path)?;
     os::take_turn(&follow_links(path)?).doing("open", path)
 }
 
@@ -126,18 +126,18 @@ pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
 /// A file under a temporary name. Dropping it removes it. It is not held open, since a model may have more shards
 /// than a process may have open files.
 pub(crate) struct PendingFile {
-    claim: Claim,
+    /// First, since its claim must end before the file can be removed.
+    listed: Listed,
     temporary: TempPath,
     /// With any links followed, so that they stay links.
     target: PathBuf,
-    _listed: Listed,
 }
 
 struct Listed(PathBuf);
 
 impl Drop for Listed {
     fn drop(&mut self) {
-        unfinished().retain(|file| *file != self.0);
+        unfinished().remove(&self.0);
     }
 }
 
@@ -156,10 +156,9 @@ impl PendingFile {
         let create = || Ok(builder.make_in(folder, |path| options.open(path))?.into_temp_path());
         let mut files = unfinished();
         let (temporary, claim) = Claim::new(folder, || sweep(folder), create).doing("create", &target)?;
-        files.push(temporary.to_path_buf());
+        files.insert(temporary.to_path_buf(), claim);
         Ok(Self {
-            _listed: Listed(temporary.to_path_buf()),
-            claim,
+            listed: Listed(temporary.to_path_buf()),
             temporary,
             target,
         })
@@ -202,14 +201,15 @@ impl PendingFile {
             }
             file.sync_all().doing("write", &pending.target)?;
         }
-        let (renames, _claims): (Vec<_>, Vec<_>) = files
+        let (renames, listed): (Vec<_>, Vec<_>) = files
             .into_iter()
-            .map(|mut file| {
-                file.claim.let_go();
-                ((file.temporary, file.target), (file._listed, file.claim))
-            })
+            .map(|file| ((file.temporary, file.target), file.listed))
             .unzip();
-        let _no_signal_between_shards = unfinished();
+        // While this is held, no signal comes between two shards.
+        let mut claims = unfinished();
+        for Listed(file) in &listed {
+            claims.get_mut(file).map(Claim::let_go);
+        }
         // Shards open only through their first. With the older first gone and the new one last to come, a kill can
         // never leave a mixture of the two that opens.
         if let [(_, first), _, ..] = &renames[..]

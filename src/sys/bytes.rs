@@ -25,13 +25,18 @@ pub(crate) struct Bytes {
     range: Range<usize>,
 }
 
+/// To be asked before opening, which would wait forever on a pipe that has no writer.
+pub(super) fn check_regular(path: &Path) -> Result<()> {
+    match path.metadata().doing("open", path)?.is_file() {
+        true => Ok(()),
+        false => Err(Error::file(path, "not a regular file")),
+    }
+}
+
 impl Bytes {
     /// Maps a whole file.
     pub fn map(path: &Path) -> Result<Self> {
-        // Asked before opening, which would wait forever on a pipe that has no writer.
-        if !path.metadata().doing("open", path)?.is_file() {
-            return Err(Error::file(path, "not a regular file"));
-        }
+        check_regular(path)?;
         let file = File::open(path).doing("open", path)?;
         let map = Mapping::new(&file, path).doing("map", path)?;
         Ok(Self {

@@ -15,7 +15,7 @@ use crate::gguf::Metadata;
 use merge::Merger;
 use pre_tokenizer::PreTokenizer;
 
-pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary};
+pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary, token_key};
 
 pub(crate) type Token = u32;
 

@@ -92,6 +92,11 @@ pub(crate) struct Vocabulary {
     pub(super) adds_bos: Option<bool>,
 }
 
+/// The key of the token with this role, such as `eos`.
+pub(crate) fn token_key(role: &str) -> String {
+    format!("tokenizer.ggml.{role}_token_id")
+}
+
 impl Vocabulary {
     pub(super) fn read(metadata: &Metadata) -> Result<Self, String> {
         let texts: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
@@ -108,9 +113,10 @@ impl Vocabulary {
             None => vec![Kind::Normal; texts.len()],
         };
         let ids: FxHashMap<_, _> = texts.iter().cloned().zip(0..).collect();
-        let role = |role: &str| match metadata.optional::<Token>(&format!("tokenizer.ggml.{role}_token_id"))? {
+        let role = |role: &str| match metadata.optional::<Token>(&token_key(role))? {
             Some(id) if id as usize >= texts.len() => Err(format!(
-                "tokenizer.ggml.{role}_token_id is {id}, but there are only {} tokens",
+                "{} is {id}, but there are only {} tokens",
+                token_key(role),
                 texts.len()
             )),
             id => Ok(id),

@@ -78,8 +78,10 @@ pub(crate) struct Plan {
     pub metadata: Metadata,
     pub tensors: Vec<Planned>,
     pub sharding: Sharding,
-    /// The files that the output must not replace.
+    /// The files that are read. They must not change meanwhile, nor be replaced by the output.
     pub inputs: Vec<PathBuf>,
+    /// Whether the output may replace the first of them after all.
+    pub is_in_place: bool,
     /// Whether NaN and infinity stop the job even in tensors that are only copied.
     pub checks_copies: bool,
 }
@@ -131,8 +133,17 @@ impl Plan {
             tensors,
             sharding,
             inputs: source.files.clone(),
+            is_in_place: false,
             checks_copies: false,
         }
+    }
+
+    pub fn weight_count(&self) -> usize {
+        self.tensors.iter().map(|tensor| tensor.origin.weight_count()).sum()
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        8.0 * self.tensor_bytes() as f64 / self.weight_count().max(1) as f64
     }
 
     pub fn tensor_bytes(&self) -> u64 {

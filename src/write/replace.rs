@@ -50,9 +50,10 @@ fn describe(model: &Source) -> String {
 impl Plan {
     /// Refuses outputs that must not be replaced. Returns the model that they hold, if they hold one.
     pub(super) fn check_targets(&self, shards: &[Shard]) -> Result<Option<Source>> {
+        let kept = &self.inputs[usize::from(self.is_in_place)..];
         shards
             .iter()
-            .try_for_each(|shard| atomic::check_target(&shard.path, &self.inputs))?;
+            .try_for_each(|shard| atomic::check_target(&shard.path, kept))?;
         let path = &shards[0].path;
         let older = shards::open(path).ok();
         let is_checkpoint =

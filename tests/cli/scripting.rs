@@ -170,3 +170,12 @@ fn repack_says_which_cpus_its_result_suits() {
     assert_mentions(&sandbox.ok("repack q.gguf r.gguf --layout 4x4").out, &["Raspberry Pi"]);
     assert_mentions(&sandbox.ok("repack q.gguf r.gguf").err, &["picked for this CPU"]);
 }
+
+#[test]
+fn a_forgotten_output_or_model_never_makes_an_edit_in_place() {
+    let sandbox = Sandbox::llama();
+    let original = sandbox.read("toy.gguf");
+    sandbox.refuses(2, "edit toy.gguf --set general.name=A -o", &["value is required", "-o"]);
+    sandbox.refuses(2, "edit -o toy.gguf --set general.name=A", &["no model"]);
+    assert!(sandbox.read("toy.gguf") == original);
+}

@@ -172,6 +172,14 @@ fn a_budget_closes_a_thought_that_the_template_opened() {
         parts(json!({"thinking_budget_tokens": 0, "reasoning_format": "none"})),
         ["", "\n</think>\n\naaaaaaaaaa"]
     );
+    let begun = |turn: Json| json!({"enable_thinking": false, "messages": [request["messages"][0], turn]});
+    let in_thought = begun(json!({"role": "assistant", "content": "<think>b"}));
+    assert_eq!(
+        parts(with(&in_thought, json!({"thinking_budget_tokens": 3}))),
+        ["baaa\n", "aaaaaaa"]
+    );
+    let with_thought = begun(json!({"role": "assistant", "content": "b", "reasoning_content": "c"}));
+    assert_eq!(server.post(CHAT, &with_thought).json()["error"]["param"], "messages");
     let flags = "--chat-template-file t.jinja --reasoning on --reasoning-budget 0";
     assert_eq!(
         sandbox.ok(&format!("run -m toy.gguf -p hi -n 10 {flags}")).out,

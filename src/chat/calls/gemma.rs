@@ -4,8 +4,9 @@ use serde_json::{Map, Value as Json};
 
 use super::{Call, Tool, listed_values, members};
 use crate::chat::grammar::{Grammar, literal};
+use crate::chat::markers::GEMMA_STRING;
 
-const QUOTE: &str = "<|\"|>";
+const QUOTE: &str = GEMMA_STRING[0];
 /// Of the values in a call.
 const MAX_DEPTH: usize = 64;
 /// Below this depth a grammar takes any value, since a schema may refer to itself.

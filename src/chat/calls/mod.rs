@@ -11,6 +11,7 @@ use serde_json::{Map, Value as Json};
 
 use super::ChatTemplate;
 use super::grammar::{Grammar, literal};
+use super::markers::{CALL, GEMMA_CALL};
 use crate::common::text;
 
 #[derive(Clone)]
@@ -111,9 +112,9 @@ impl Call {
 impl Syntax {
     pub fn of(template: &ChatTemplate) -> Option<Self> {
         let signs = [
-            ("<|tool_call>", Self::Gemma4),
+            (GEMMA_CALL[0], Self::Gemma4),
             ("<function=", Self::Tagged),
-            ("<tool_call>", Self::Json),
+            (CALL[0], Self::Json),
             ("ipython", Self::Llama3),
         ];
         let found = signs.into_iter().find(|(sign, _)| template.source.contains(sign));
@@ -123,8 +124,8 @@ impl Syntax {
     /// What opens and what closes a call.
     pub(super) fn markers(self) -> Option<[&'static str; 2]> {
         match self {
-            Self::Json | Self::Tagged => Some(["<tool_call>", "</tool_call>"]),
-            Self::Gemma4 => Some(["<|tool_call>", "<tool_call|>"]),
+            Self::Json | Self::Tagged => Some(CALL),
+            Self::Gemma4 => Some(GEMMA_CALL),
             Self::Llama3 => None,
         }
     }
@@ -193,19 +194,28 @@ impl Finder {
         };
         let mut text = String::new();
         let mut calls = Vec::new();
+        self.take_marked([opening, closing], &mut text, &mut calls);
+        if is_last {
+            // Only now is it certain that a call is broken. It must not take later ones with it.
+            for part in std::mem::take(&mut self.held).split_inclusive(closing) {
+                (self.held, self.searched) = (part.into(), 0);
+                self.take_marked([opening, closing], &mut text, &mut calls);
+                text += &self.release(self.held.len());
+            }
+        }
+        (text, calls)
+    }
+
+    fn take_marked(&mut self, [opening, closing]: [&str; 2], text: &mut String, calls: &mut Vec<Call>) {
         loop {
             let start = self.held.find(opening);
             let before = start.unwrap_or_else(|| text::possible_start(&self.held, opening));
-            text += &self.release(self.held[..before].trim_end().len());
+            *text += &self.release(self.held[..before].trim_end().len());
             match start.and_then(|_| self.take_call(opening, closing)) {
                 Some(call) => calls.push(call),
                 None => break,
             }
         }
-        if is_last {
-            text += &self.release(self.held.len());
-        }
-        (text, calls)
     }
 
     /// A closing marker may also stand inside an argument, so each is tried.

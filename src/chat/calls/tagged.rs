@@ -17,7 +17,7 @@ pub(super) fn parse(text: &str, tools: &[Tool]) -> Option<Call> {
     while !rest.trim().is_empty() {
         let (key, after) = rest.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
         let value;
-        (value, rest) = after.split_once("</parameter>")?;
+        (value, rest) = split_value(after)?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         let value = value.strip_suffix('\n').unwrap_or(value);
         let variants = tool.map(|tool| tool.variants(&tool.parameters["properties"][key]));
@@ -25,6 +25,13 @@ pub(super) fn parse(text: &str, tools: &[Tool]) -> Option<Call> {
     }
     let name = name.into();
     Some(Call { name, arguments })
+}
+
+/// The closing tag may also stand inside a value. The true one has only more arguments after it.
+fn split_value(text: &str) -> Option<(&str, &str)> {
+    let closings = text.match_indices(VALUE_END.trim());
+    let mut splits = closings.map(|(at, tag)| (&text[..at], text[at + tag.len()..].trim_start()));
+    splits.find(|(_, rest)| rest.is_empty() || rest.starts_with("<parameter="))
 }
 
 fn is_text(schema: &Json) -> bool {

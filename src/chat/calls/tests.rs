@@ -69,6 +69,15 @@ fn text_and_several_calls_come_apart() {
 }
 
 #[test]
+fn a_broken_call_leaves_the_next_one_whole() {
+    let broken = "<tool_call>{\"name\":</tool_call>";
+    assert_eq!(
+        found(Syntax::Json, &format!("{broken}\n<tool_call>{{\"name\": \"f\"}}</tool_call>")),
+        json!([broken, [["f", {}]]])
+    );
+}
+
+#[test]
 fn what_only_looks_like_a_call_stays_text() {
     let too_deep = format!(
         "<|tool_call>call:f{{a:{}{}}}<tool_call|>",
@@ -96,6 +105,7 @@ fn values_keep_their_types() {
     };
     assert_eq!(tagged("city", "7"), json!("7"));
     assert_eq!(tagged("city", " two\nlines\n"), json!(" two\nlines\n"));
+    assert_eq!(tagged("city", "a</parameter> tag"), json!("a</parameter> tag"));
     assert_eq!(tagged("zip", "7"), json!("7"));
     assert_eq!(tagged("zip", "None"), json!(null));
     assert_eq!(tagged("other", "[true]"), json!([true]));

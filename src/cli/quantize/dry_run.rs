@@ -100,8 +100,7 @@ pub(super) fn show_types(mut recipes: Vec<(FileType, Recipe)>, context: Option<u
     for (file_type, recipe) in &recipes {
         let plan = &recipe.plan;
         let bytes = plan.file_bytes("model.gguf".as_ref())?;
-        let weights: usize = plan.tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
-        let bits = 8.0 * plan.tensor_bytes() as f64 / weights.max(1) as f64;
+        let bits = plan.bits_per_weight();
         let memory = Memory::to_run(plan, context);
         let remarks = [
             (

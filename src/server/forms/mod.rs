@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 
 use super::Service;
 use super::choices::Choice;
-use super::generation::Settings;
+use super::settings::Settings;
 use crate::engine::writer::Ending;
 use crate::engine::{Engine, Odds, Sampling};
 use crate::tokenizer::Token;

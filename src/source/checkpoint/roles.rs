@@ -10,7 +10,7 @@ use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value, ValueType};
-use crate::tokenizer::{END_TEXTS, Token, Tokenizer, phi3};
+use crate::tokenizer::{END_TEXTS, Token, Tokenizer, phi3, token_key};
 
 const GENERATION: &str = "generation_config.json";
 /// Each role's name in a checkpoint, and in GGUF (which has the misspelling).
@@ -64,7 +64,7 @@ pub(super) fn write(
             );
         }
         if let Some(&id) = ids.first() {
-            metadata.set(format!("tokenizer.ggml.{key}_token_id"), id);
+            metadata.set(token_key(key), id);
             vocabulary.roles.push((key, id));
         }
         match role {
@@ -191,7 +191,7 @@ fn write_ends(
     };
     for (key, id) in [("eos", eos), ("eot", eot), ("eom", eom)] {
         id.into_iter()
-            .for_each(|id| metadata.set(format!("tokenizer.ggml.{key}_token_id"), id));
+            .for_each(|id| metadata.set(token_key(key), id));
     }
 
     let kept = Vec::from_iter(ends.iter().filter(|id| !in_need.contains(id)).map(describe));

@@ -1,0 +1,46 @@
+//! Holds a request's prompts to the vocabulary and to a slot's context.
+
+use std::sync::Arc;
+
+use super::Service;
+use super::refusal::Refusal;
+use crate::tokenizer::{Controls, Token};
+
+impl Service {
+    pub(super) fn check_tokens(&self, field: &str, tokens: &[Token]) -> Result<(), Refusal> {
+        let count = self.engine.tokenizer.vocabulary.len();
+        match tokens.iter().find(|&&token| token as usize >= count) {
+            Some(token) => Err(Refusal::field(
+                field,
+                format!("there is no token {token} among {count}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn too_long(&self, field: &str, amount: &str, tokens: usize) -> Refusal {
+        let context = self.options.context;
+        let problem = format!("the prompt has {amount}{tokens} tokens, and a slot's context holds {context}");
+        Refusal::field(field, problem)
+            .with("type", "exceed_context_size_error")
+            .with("n_prompt_tokens", tokens)
+            .with("n_ctx", context)
+    }
+
+    pub(super) fn checked_prompt(&self, field: &str, tokens: Vec<Token>) -> Result<Arc<[Token]>, Refusal> {
+        self.check_tokens(field, &tokens)?;
+        match tokens.len() {
+            0 => Err(Refusal::field(field, "the prompt is empty")),
+            len if len > self.options.context => Err(self.too_long(field, "", len)),
+            _ => Ok(tokens.into()),
+        }
+    }
+
+    pub(super) fn encoded_prompt(&self, field: &str, text: &str) -> Result<Arc<[Token]>, Refusal> {
+        let least = text.len() / self.longest_token;
+        if least > self.options.context {
+            return Err(self.too_long(field, "at least ", least));
+        }
+        self.checked_prompt(field, self.engine.tokenizer.encode_from_start(text, Controls::AsTokens))
+    }
+}
