@@ -2,7 +2,7 @@
 
 use super::{Attention, Experts, Family, Keys, Layer, Mixer, Rope};
 use crate::common::setting::Setting;
-use crate::gguf::{Metadata, Value};
+use crate::gguf::Metadata;
 
 /// Unless more is asked for, the context is at most this: a model's own may need far more memory than its weights.
 const DEFAULT_CONTEXT: usize = 8192;

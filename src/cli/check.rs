@@ -91,7 +91,7 @@ impl Args {
         }
         let mut lines = Vec::from_iter(faults.iter().map(|fault| format!("fault: {fault}")));
         let mut in_json = Vec::new();
-        for Warning { problem, repair } in &warnings {
+        for Warning { problem, repair, .. } in &warnings {
             let command = self.repairing(repair);
             lines.push(format!("warning: {problem}"));
             lines.extend(command.iter().map(|command| format!("  {command}")));

@@ -119,7 +119,10 @@ impl Args {
             return Err(Error::file(&self.input, problem));
         }
         let warnings = new.warnings.iter().map(|warning| &warning.problem);
-        new.faults.iter().chain(warnings).for_each(|problem| terminal::note(problem));
+        new.faults
+            .iter()
+            .chain(warnings)
+            .for_each(|problem| terminal::note(problem));
         Ok(())
     }
 

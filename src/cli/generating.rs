@@ -14,7 +14,7 @@ use crate::source::Source;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Reasoning {
-    #[value(alias = "auto")]
+    Auto,
     On,
     Off,
 }
@@ -42,9 +42,9 @@ pub(super) struct Generating {
     /// Variables for the chat template, such as '{"enable_thinking":false}'
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Json>>(text), help_heading = "Template")]
     chat_template_kwargs: Option<Map<String, Json>>,
-    /// Sets enable_thinking [default: on in serve, and elsewhere as the template has it]
-    #[arg(long, value_name = "SWITCH", help_heading = "Template")]
-    pub reasoning: Option<Reasoning>,
+    /// Sets enable_thinking; auto is on in serve, and elsewhere as the template has it
+    #[arg(long, value_name = "SWITCH", default_value = "auto", help_heading = "Template")]
+    pub reasoning: Reasoning,
     /// Close a thought for the model after this many tokens; -1 is never
     #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..), help_heading = "Template")]
     reasoning_budget: i64,
@@ -102,7 +102,7 @@ impl Generating {
 
     /// `has_tools` is for tools that are not among the variables yet.
     pub fn template(&self, source: &Source, has_tools: bool) -> Result<Option<ChatTemplate>> {
-        let thinks = self.reasoning.map(|switch| switch == Reasoning::On);
+        let thinks = (self.reasoning != Reasoning::Auto).then_some(self.reasoning == Reasoning::On);
         let mut variables = Map::from_iter(thinks.map(|thinks| ("enable_thinking".into(), thinks.into())));
         variables.extend(self.chat_template_kwargs.clone().unwrap_or_default());
         if has_tools {

@@ -145,6 +145,19 @@ fn report(error: &crate::Error) {
     terminal::tell(&format!("error: {}", format::printable(&error.to_string())));
 }
 
+/// A benchmark must not pass for one of other kernels.
+fn note_unknown_isa() {
+    let chosen = ggmill_kernels::Isa::best().name();
+    if let Some(wanted) = std::env::var("GGMILL_ISA")
+        .ok()
+        .filter(|wanted| !["", chosen].contains(&wanted.as_str()))
+    {
+        terminal::note(&format!(
+            "GGMILL_ISA is {wanted}, which this CPU does not have; using {chosen}"
+        ));
+    }
+}
+
 pub fn main() -> ExitCode {
     let (arguments, notes) = arguments::respell(Program::command(), std::env::args_os().collect());
     let Program { quiet, command } = Program::parse_from(arguments);
@@ -152,6 +165,7 @@ pub fn main() -> ExitCode {
         terminal::be_quiet();
     }
     notes.iter().for_each(|note| terminal::note(note));
+    note_unknown_isa();
     signals::watch();
     Setting::spell_as(spelling::flag);
     match command.run() {

@@ -30,7 +30,7 @@ pub(super) struct Args {
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
     alias: Vec<String>,
     /// Ask for one of these keys, with commas between them
-    #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", env = "LLAMA_API_KEY", hide_env_values = true, value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Vec<String>,
     /// The same, from a file with a key on each line
     #[arg(long, value_name = "FILE")]
@@ -92,7 +92,9 @@ impl Args {
             terminal::note("anyone who can reach this machine can use the server; --api-key prevents that");
         }
 
-        self.generating.reasoning.get_or_insert(Reasoning::On);
+        if self.generating.reasoning == Reasoning::Auto {
+            self.generating.reasoning = Reasoning::On;
+        }
         let flags = &self.generating;
         let (source, engine) = flags.open()?;
         let slots = self.parallel.map_or(DEFAULT_SLOTS, usize::from);

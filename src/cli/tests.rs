@@ -7,6 +7,7 @@ fn parse_examples(text: &str) -> usize {
     let commands = Vec::from_iter(text.lines().map(str::trim).filter(|line| line.starts_with("ggmill ")));
     for line in &commands {
         let words = shlex::split(line).unwrap().into_iter().take_while(|word| word != ">");
+        let (words, _) = arguments::respell(Program::command(), words.map(Into::into).collect());
         if let Err(error) = Program::try_parse_from(words) {
             panic!("{line}: {error}");
         }

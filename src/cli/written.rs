@@ -149,7 +149,7 @@ impl Account {
         account.json["types"] = json!(shares);
         lines.push(format!(
             "  {} weights at {bits:.2} bits per weight, from {:.2} in {}",
-            quantity(weights),
+            quantity(weights as u64),
             source.bits_per_weight(),
             text::size(source.file_bytes())
         ));

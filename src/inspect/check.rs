@@ -11,7 +11,7 @@ use crate::arch::{Family, Hyperparameters};
 
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
-use crate::gguf::{Metadata, Value};
+use crate::gguf::Metadata;
 use crate::quantize::Imatrix;
 use crate::source::{Options, Source, Tensor};
 use crate::tokenizer::Tokenizer;

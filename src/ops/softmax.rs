@@ -22,6 +22,11 @@ impl Softmax {
         let parts = odds.chunks_mut(1024);
         let mass: f64 = parts.map(|part| f64::from(isa.exponentiate(part, top))).sum();
         let offset = top + mass.ln() as f32;
-        Self { odds, mass, top, offset }
+        Self {
+            odds,
+            mass,
+            top,
+            offset,
+        }
     }
 }

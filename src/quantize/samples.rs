@@ -119,7 +119,11 @@ pub(super) fn write(
             .iter()
             .map(|_| Session::for_text(hyperparameters, SAMPLE_LEN))
             .collect::<Result<Vec<_>>>()?;
-        let mut samplers = Vec::from_iter(batch.iter().map(|_| Sampler::new(Sampling::UNFILTERED, Some(random.u64(..)))));
+        let mut samplers = Vec::from_iter(
+            batch
+                .iter()
+                .map(|_| Sampler::new(Sampling::UNFILTERED, Some(random.u64(..)))),
+        );
         for position in 0..SAMPLE_LEN - 1 {
             let sequences = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| Sequence {
                 session,

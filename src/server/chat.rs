@@ -97,7 +97,8 @@ impl Conversation {
         }
         let thought = begun.as_ref().and_then(|last| last.reasoning_content.as_ref());
         if thought.is_some_and(|thought| !thought.is_empty()) {
-            let problem = "a last turn by the assistant is continued from its content, and cannot have reasoning_content";
+            let problem =
+                "a last turn by the assistant is continued from its content, and cannot have reasoning_content";
             return Err(fields.refuse("messages", problem));
         }
         let tools = Tools::read(fields)?;
@@ -106,7 +107,10 @@ impl Conversation {
             false => &service.options.tool_template,
         };
         let mut template = template.clone().ok_or_else(|| {
-            let problem = format!("the model has no chat template; use /v1/completions, or start with {}", Setting::TemplateFile);
+            let problem = format!(
+                "the model has no chat template; use /v1/completions, or start with {}",
+                Setting::TemplateFile
+            );
             fields.refuse("messages", problem)
         })?;
         template.variables.extend(read_variables(fields)?);

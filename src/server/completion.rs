@@ -62,13 +62,18 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     fields.finish()?;
     settings.scores_prompt = echoes;
     let envelope = Envelope::new(service, &settings);
-    settings.order(service, &prompts, Box::new(forms::Text { envelope, echoes }), |prompt| {
-        let mut choice = Choice::new(&prompts[prompt]);
-        if echoes {
-            choice.add_text(&service.engine.tokenizer.spell(&prompts[prompt]), false);
-        }
-        choice
-    })
+    settings.order(
+        service,
+        &prompts,
+        Box::new(forms::Text { envelope, echoes }),
+        |prompt| {
+            let mut choice = Choice::new(&prompts[prompt]);
+            if echoes {
+                choice.add_text(&service.engine.tokenizer.spell(&prompts[prompt]), false);
+            }
+            choice
+        },
+    )
 }
 
 pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
@@ -79,5 +84,7 @@ pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Orde
         returns_tokens: fields.flag("return_tokens", false)?,
     };
     fields.finish()?;
-    settings.order(service, &prompts, Box::new(form), |prompt| Choice::new(&prompts[prompt]))
+    settings.order(service, &prompts, Box::new(form), |prompt| {
+        Choice::new(&prompts[prompt])
+    })
 }

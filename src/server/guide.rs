@@ -85,6 +85,15 @@ impl Guide for Follower {
     }
 }
 
+impl Service {
+    /// `field` is the one to blame.
+    pub(super) fn guide(&self, field: &str, grammar: Result<String, String>) -> Result<Follower, Refusal> {
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.engine.tokenizer));
+        let follower = grammar.and_then(|lark| grammars.as_ref().map_err(String::clone)?.compile(lark));
+        follower.map_err(|problem| Refusal::field(field, problem))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -190,13 +199,3 @@ mod tests {
         );
     }
 }
-
-impl Service {
-    /// `field` is the one to blame.
-    pub(super) fn guide(&self, field: &str, grammar: Result<String, String>) -> Result<Follower, Refusal> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.engine.tokenizer));
-        let follower = grammar.and_then(|lark| grammars.as_ref().map_err(String::clone)?.compile(lark));
-        follower.map_err(|problem| Refusal::field(field, problem))
-    }
-}
-

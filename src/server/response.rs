@@ -34,4 +34,3 @@ pub(super) fn refused(refusal: Refusal) -> Response {
     *response.status_mut() = StatusCode::from_u16(refusal.status).expect("a refusal has a real status");
     response
 }
-

@@ -51,9 +51,13 @@ fn read_sampling(fields: &mut Fields, defaults: Sampling) -> Result<Sampling, Re
     let repeat_last_n = fields.limit("repeat_last_n")?.map(|count| count.unwrap_or(usize::MAX));
     let mut number = |name, range, default| Ok::<_, Refusal>(fields.within(name, range)?.unwrap_or(default));
     // vLLM's name for it.
-    let repeat_penalty = number("repetition_penalty", Sampling::REPEAT_PENALTIES, defaults.repeat_penalty)?;
+    let repeat_penalty = number(
+        "repetition_penalty",
+        Sampling::REPEAT_PENALTIES,
+        defaults.repeat_penalty,
+    )?;
     Ok(Sampling {
-        temperature: number("temperature", Sampling::SHARES.0, defaults.temperature)?,
+        temperature: number("temperature", 0.0..=100.0, defaults.temperature)?,
         top_k: top_k.unwrap_or(defaults.top_k),
         top_p: number("top_p", Sampling::SHARES, defaults.top_p)?,
         min_p: number("min_p", Sampling::SHARES, defaults.min_p)?,
@@ -184,7 +188,13 @@ impl Settings {
     }
 
     /// `choice` makes one that is still empty, for the prompt with that index.
-    pub fn order(self, service: &Service, prompts: &[Arc<[Token]>], form: Box<dyn Form>, choice: impl Fn(usize) -> Choice) -> Result<Order, Refusal> {
+    pub fn order(
+        self,
+        service: &Service,
+        prompts: &[Arc<[Token]>],
+        form: Box<dyn Form>,
+        choice: impl Fn(usize) -> Choice,
+    ) -> Result<Order, Refusal> {
         self.check_odds(service, prompts)?;
         let all = (0..prompts.len()).flat_map(|prompt| (0..self.count).map(move |which| (prompt, which)));
         let (jobs, choices) = all
@@ -197,4 +207,3 @@ impl Settings {
         })
     }
 }
-

@@ -72,7 +72,10 @@ fn text_and_several_calls_come_apart() {
 fn a_broken_call_leaves_the_next_one_whole() {
     let broken = "<tool_call>{\"name\":</tool_call>";
     assert_eq!(
-        found(Syntax::Json, &format!("{broken}\n<tool_call>{{\"name\": \"f\"}}</tool_call>")),
+        found(
+            Syntax::Json,
+            &format!("{broken}\n<tool_call>{{\"name\": \"f\"}}</tool_call>")
+        ),
         json!([broken, [["f", {}]]])
     );
 }

@@ -70,7 +70,8 @@ fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
 
 /// The points that are better than all smaller ones, smallest first.
 fn frontier(points: &[Point]) -> Vec<(f64, f64)> {
-    let mut places = Vec::from_iter(points.iter().map(|point| (point.size, point.heights()[1])));
+    let unbeaten = points.iter().filter(|point| !point.is_beaten);
+    let mut places = Vec::from_iter(unbeaten.map(|point| (point.size, point.heights()[1])));
     places.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
     places.dedup_by(|later, kept| later.1 >= kept.1);
     places

@@ -37,7 +37,7 @@ use positional::Positional;
         makes each of them better. With no TYPE, --dry-run lists each type's size and memory.\n\n\
         Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
     mut_arg("file", several_files),
-    mut_arg("context", |arg| arg.help("With --dry-run or --target-memory, the context to run with. Else the tokens in a chunk [default: 512]")),
+    mut_arg("context", |arg| arg.value_parser(clap::value_parser!(u32)).help("With --dry-run or --target-memory, the context to run with; 0 is the model's own. Else the tokens in a chunk [default: 512]")),
     group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
@@ -253,6 +253,9 @@ impl Args {
         let context = context.map(|context| context as usize);
         if self.scoring.context.is_some() && !self.validate {
             wrong_usage("quantize", "--ctx-size needs --validate, --dry-run or --target-memory");
+        }
+        if self.scoring.context.is_some_and(|tokens| tokens < 4) {
+            wrong_usage("quantize", "--ctx-size must be 4 or more for --validate");
         }
         let budgets = self.budget.budgets(context);
         if self.dry_run && self.rest.is_empty() && budgets.is_empty() {

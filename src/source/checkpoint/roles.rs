@@ -190,8 +190,7 @@ fn write_ends(
         Some(in_need.remove(0))
     };
     for (key, id) in [("eos", eos), ("eot", eot), ("eom", eom)] {
-        id.into_iter()
-            .for_each(|id| metadata.set(token_key(key), id));
+        id.into_iter().for_each(|id| metadata.set(token_key(key), id));
     }
 
     let kept = Vec::from_iter(ends.iter().filter(|id| !in_need.contains(id)).map(describe));
