@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{PairSums, QuadSums, fused_dot, sums_in_16_bits};
+use super::x86::{PairSums, QuadSums, sums_in_16_bits};
 
 /// `VNNI` adds AVX-VNNI: Alder Lake and later, which have no AVX-512.
 #[derive(Clone, Copy, Debug)]
@@ -31,11 +31,9 @@ fn settled(mut a: I) -> I {
     a
 }
 
-impl<const VNNI: bool> QuadSums for Avx2<VNNI> {
-    #[inline(always)]
-    unsafe fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
-        // SAFETY: the caller vouches for the instruction.
-        unsafe { _mm256_dpbusd_avx_epi32(sums, unsigned, signed) }
+impl QuadSums for Avx2<true> {
+    intrinsics! {
+        fn add_quads(sums: I, unsigned: I, signed: I) -> I { settled(_mm256_dpbusd_avx_epi32(sums, unsigned, signed)) }
     }
 }
 
@@ -95,9 +93,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn mul_ints(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
         fn any(mask: F) -> bool { _mm256_movemask_ps(mask) != 0 }
-        fn multiply_add_words(a: I, b: I, sum: I) -> I {
-            if VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
-        }
+        fn multiply_add_words(a: I, b: I, sum: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
         fn shift_left(a: I, bits: u32) -> I { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shift_right(a: I, bits: u32) -> I { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytes) }
@@ -115,9 +111,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
-            if VNNI {
-                return fused_dot(Self(()), top, codes, activations);
-            }
             let mut total = _mm256_setzero_si256();
             let mut pairs = _mm256_setzero_si256();
             for i in 0..codes.len() {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{QuadSums, fused_dot, opaque, sums_in_16_bits};
+use super::x86::{QuadSums, opaque, sums_in_16_bits};
 
 /// `VNNI` adds `vpdpbusd`, which multiplies bytes and sums them in one step: Cascade Lake, Zen 4 and later.
 #[derive(Clone, Copy, Debug)]
@@ -33,11 +33,9 @@ fn whole(mut vector: I) -> I {
     vector
 }
 
-impl<const VNNI: bool> QuadSums for Avx512<VNNI> {
-    #[inline(always)]
-    unsafe fn add_quads(self, sums: I, unsigned: I, signed: I) -> I {
-        // SAFETY: the caller vouches for the instruction.
-        unsafe { _mm512_dpbusd_epi32(sums, unsigned, signed) }
+impl QuadSums for Avx512<true> {
+    intrinsics! {
+        fn add_quads(sums: I, unsigned: I, signed: I) -> I { _mm512_dpbusd_epi32(sums, unsigned, signed) }
     }
 }
 
@@ -105,7 +103,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
         fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
             if VNNI {
-                return fused_dot(Self(()), top, codes, activations);
+                return Avx512::<true>(()).dots(top, codes, [activations])[0];
             }
             let zero = _mm512_setzero_si512();
             let mut total = zero;

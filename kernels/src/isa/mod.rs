@@ -50,7 +50,7 @@ pub(crate) use pair::Pair;
 pub(crate) use portable::Portable;
 pub(crate) use simd::{MAX_LANES, SIGNED, Simd};
 #[cfg(target_arch = "x86_64")]
-pub(crate) use x86::{PairSums, sums_in_16_bits};
+pub(crate) use x86::{PairSums, QuadSums, sums_in_16_bits};
 
 /// An instruction set. Holding one proves that this CPU runs it.
 ///
@@ -130,7 +130,7 @@ impl Isa {
     /// Whether products sum a whole block in integers, where its groups have a common unit.
     pub(crate) fn sums_blocks(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return matches!(self, Self::Avx2(_));
+        return matches!(self, Self::Avx2(_) | Self::AvxVnni(..));
         #[cfg(not(target_arch = "x86_64"))]
         false
     }

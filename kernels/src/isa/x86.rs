@@ -27,38 +27,43 @@ impl<S: PairSums> PairSums for Pair<S> {
 }
 
 /// For an instruction set with VNNI, which multiplies bytes and sums them in one step.
-pub(super) trait QuadSums: Simd {
+pub(crate) trait QuadSums: Simd {
     /// `sums` plus the products of each lane's four bytes.
-    ///
-    /// # Safety
-    /// The CPU has VNNI at this width.
-    unsafe fn add_quads(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+    fn add_quads(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+
+    /// [`Simd::dot`] for `T` tokens, whose steps take turns, since each waits for the last.
+    #[inline(always)]
+    fn dots<const T: usize>(self, top: u8, codes: &[Self::I], tokens: [&[u32]; T]) -> [Self::I; T] {
+        let mut start = self.splat_bits(0);
+        let raise = self.splat_bits(0x8080_8080);
+        // One side must be unsigned, so signed codes meet activations that are raised by 128. What that adds is the
+        // same for every token, and the sum starts as far below zero.
+        if top == SIGNED {
+            for &w in codes {
+                start = self.add_quads(start, raise, w);
+            }
+            start = self.mul_ints(start, self.splat_bits(u32::MAX));
+        }
+        let mut totals = [start; T];
+        for (i, &w) in codes.iter().enumerate() {
+            for (total, token) in totals.iter_mut().zip(tokens) {
+                let a = self.splat_bits(token[i]);
+                let (unsigned, signed) = if top == SIGNED { (self.xor(a, raise), w) } else { (w, a) };
+                *total = self.add_quads(*total, unsigned, signed);
+            }
+        }
+        totals
+    }
 }
 
-/// [`Simd::dot`] with VNNI.
-///
-/// # Safety
-/// The CPU has it at this width.
-#[inline(always)]
-pub(super) unsafe fn fused_dot<S: QuadSums>(s: S, top: u8, codes: &[S::I], activations: &[u32]) -> S::I {
-    let mut total = s.splat_bits(0);
-    let raise = s.splat_bits(0x8080_8080);
-    // One side must be unsigned, so signed codes meet activations that are raised by 128. What that adds is the
-    // same for every token, and the sum starts as far below zero.
-    if top == SIGNED {
-        for &w in codes {
-            // SAFETY: the caller vouches for the instruction.
-            total = unsafe { s.add_quads(total, raise, w) };
-        }
-        total = s.mul_ints(total, s.splat_bits(u32::MAX));
+impl<S: QuadSums> QuadSums for Pair<S> {
+    #[inline(always)]
+    fn add_quads(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I {
+        [
+            self.0.add_quads(sums[0], unsigned[0], signed[0]),
+            self.0.add_quads(sums[1], unsigned[1], signed[1]),
+        ]
     }
-    for i in 0..codes.len() {
-        let (w, a) = (codes[i], s.splat_bits(activations[i]));
-        let (unsigned, signed) = if top == SIGNED { (s.xor(a, raise), w) } else { (w, a) };
-        // SAFETY: the caller vouches for the instruction.
-        total = unsafe { s.add_quads(total, unsigned, signed) };
-    }
-    total
 }
 
 /// How many `maddubs` results, of codes up to `top`, add up without passing 16 bits.

@@ -6,6 +6,8 @@ mod activations;
 mod blockwise;
 mod elementwise;
 mod float;
+#[cfg(target_arch = "x86_64")]
+mod fused;
 mod panel;
 mod quantized;
 #[cfg(target_arch = "aarch64")]

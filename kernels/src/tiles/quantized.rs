@@ -38,15 +38,15 @@ pub(crate) fn multiply_quantized<F: Format>(
         #[cfg(target_arch = "aarch64")]
         Isa::Sve(plain, _, sve) => super::scalable::multiply::<F>(plain, sve, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(s) => {
-            if const { matches!(F::CODES.scaling, crate::block::strip::Scaling::Apart) } {
-                by_tokens::<F>(s, s, weights, activations, out)
-            } else {
+        Isa::Avx2(s) | Isa::AvxVnni(s, _) => {
+            if const { !matches!(F::CODES.scaling, crate::block::strip::Scaling::Apart) } {
                 super::blockwise::multiply::<F>(s, weights, activations, out)
+            } else if let (Isa::AvxVnni(_, s), 2..) = (isa, out.rows()) {
+                super::fused::multiply::<F>(s, weights, activations, out)
+            } else {
+                by_tokens::<F>(s, s, weights, activations, out)
             }
         }
-        #[cfg(target_arch = "x86_64")]
-        Isa::AvxVnni(_, s) => by_tokens::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(s) => by_tokens::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
@@ -162,7 +162,7 @@ fn kernel<F: Format, S: Simd, const LONE: bool>(
 
 /// Adds each group's products to the tokens' sums.
 pub(super) struct Products<'a, F, S: Simd> {
-    s: S,
+    pub s: S,
     format: PhantomData<F>,
     pub sums: &'a mut [S::F],
     /// The activations of the groups still to come: one for each token, and for each call of `take` that will follow.
@@ -233,7 +233,7 @@ impl<F: Format, S: Simd> Sink<S> for Products<'_, F, S> {
 
 /// `sum` plus what the `dot` of codes stands for.
 #[inline(always)]
-fn add_dot<S: Simd>(
+pub(super) fn add_dot<S: Simd>(
     s: S,
     range: &CodeRange,
     group: &Group<S>,
