@@ -33,6 +33,32 @@ fn whole(mut vector: I) -> I {
     vector
 }
 
+/// The longest table that is searched by shuffles. Beyond it, the gather instruction is as fast.
+const MAX_SHUFFLED: usize = 256;
+
+/// [`Simd::gather`]: the low five bits of an index pick from each 32 entries, and each further bit halves the choice.
+///
+/// # Safety
+/// The CPU has AVX-512.
+#[inline(always)]
+unsafe fn shuffled_entries(table: &[u32], indices: I) -> I {
+    // SAFETY: the caller vouches for the instructions, and they touch no memory.
+    unsafe {
+        let mut picks = [indices; MAX_SHUFFLED / 32];
+        for (pick, &entries) in picks.iter_mut().zip(table.as_chunks::<32>().0) {
+            let [low, high] = bytemuck::cast(entries);
+            *pick = _mm512_permutex2var_epi32(low, indices, high);
+        }
+        for bit in [128, 64, 32] {
+            let is_set = _mm512_test_epi32_mask(indices, _mm512_set1_epi32(bit as i32));
+            for i in 0..if bit < table.len() { bit / 32 } else { 0 } {
+                picks[i] = _mm512_mask_blend_epi32(is_set, picks[i], picks[i + bit / 32]);
+            }
+        }
+        picks[0]
+    }
+}
+
 impl QuadSums for Avx512<true> {
     intrinsics! {
         fn add_quads(sums: I, unsigned: I, signed: I) -> I { _mm512_dpbusd_epi32(sums, unsigned, signed) }
@@ -133,6 +159,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn gather(self, table: &[u32], indices: I) -> I {
         assert!(table.len().is_power_of_two() && table.len() < 1 << 31);
+        if (32..=MAX_SHUFFLED).contains(&table.len()) {
+            // SAFETY: `self` vouches for the instructions.
+            return unsafe { shuffled_entries(table, indices) };
+        }
         // SAFETY: the mask keeps each index within the table, and `self` vouches for the instructions.
         unsafe { _mm512_i32gather_epi32::<4>(self.field(indices, 0, table.len() as u32 - 1), table.as_ptr().cast()) }
     }
