@@ -20,7 +20,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2($simd) | Isa::AvxVnni($simd, _) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) | Isa::Vnni($simd, _) => with_simd!(@run $simd, $body),
+            Isa::Avx512($simd) | Isa::Vnni($simd, _) | Isa::Bf16($simd, ..) => with_simd!(@run $simd, $body),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) | Isa::Sve($simd, ..) => with_simd!(@run $simd, $body),
         }
@@ -36,6 +36,8 @@ pub(crate) use with_simd;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod bf16;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod pair;
@@ -54,7 +56,7 @@ pub(crate) use x86::{PairSums, QuadSums, sums_in_16_bits};
 
 /// An instruction set. Holding one proves that this CPU runs it.
 ///
-/// Later members are extensions. Only products of bytes gain from those, so all other kernels use the first member.
+/// Later members are extensions. Only products gain from those, so all other kernels use the first member.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
     Portable(portable::Portable),
@@ -66,6 +68,8 @@ pub enum Isa {
     Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Vnni(avx512::Avx512<false>, avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Bf16(avx512::Avx512<false>, avx512::Avx512<true>, bf16::Bf16),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<{ neon::PLAIN }>),
     #[cfg(target_arch = "aarch64")]
@@ -87,16 +91,18 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let mut sets = vec![Some(Self::PORTABLE)];
         #[cfg(target_arch = "x86_64")]
-        sets.extend([
-            avx2::Avx2::detect().map(Self::Avx2),
-            avx2::Avx2::detect()
-                .zip(avx2::Avx2::detect())
-                .map(|(plain, s)| Self::AvxVnni(plain, s)),
-            avx512::Avx512::detect().map(Self::Avx512),
-            avx512::Avx512::detect()
-                .zip(avx512::Avx512::detect())
-                .map(|(plain, s)| Self::Vnni(plain, s)),
-        ]);
+        {
+            let avx2 = avx2::Avx2::detect();
+            let avx512 = avx512::Avx512::detect();
+            let vnni = avx512.zip(avx512::Avx512::detect());
+            sets.extend([
+                avx2.map(Self::Avx2),
+                avx2.zip(avx2::Avx2::detect()).map(|(plain, s)| Self::AvxVnni(plain, s)),
+                avx512.map(Self::Avx512),
+                vnni.map(|(plain, s)| Self::Vnni(plain, s)),
+                (vnni.zip(bf16::Bf16::detect())).map(|((plain, vnni), s)| Self::Bf16(plain, vnni, s)),
+            ]);
+        }
         #[cfg(target_arch = "aarch64")]
         if let Some(plain) = neon::Neon::detect() {
             let dotprod = neon::Neon::detect();
@@ -139,7 +145,7 @@ impl Isa {
     pub fn interleaved_layout(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) | Self::AvxVnni(..) | Self::Avx512(_) | Self::Vnni(..) => "Q4_0_8_8",
+            Self::Avx2(_) | Self::AvxVnni(..) | Self::Avx512(_) | Self::Vnni(..) | Self::Bf16(..) => "Q4_0_8_8",
             #[cfg(target_arch = "aarch64")]
             Self::I8mm(..) | Self::Sve(..) => "Q4_0_4_8",
             _ => "Q4_0_4_4",
@@ -157,6 +163,8 @@ impl Isa {
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Vnni(..) => "vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Bf16(..) => "bf16",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(..) => "neon",
             #[cfg(target_arch = "aarch64")]

@@ -133,7 +133,14 @@ fn quantized_products_match() {
 fn float_products_match() {
     for_seeds(12, |random| {
         let [rows, columns, tokens] = [140, 210, 14].map(|end| random.usize(1..end));
+        // Every other case has whole runs of BF16 pairs.
+        let columns = if random.bool() {
+            columns.next_multiple_of(32)
+        } else {
+            columns
+        };
         let x = noise(random, tokens * columns);
+        let narrowed = Vec::from_iter(x.iter().map(|&x| half::bf16::from_f32(x).to_f32()));
         for (codec, float) in codecs().filter_map(|codec| Some((codec, codec.as_float()?))) {
             let weights = encoded(codec, &noise(random, rows * columns), None);
             for isa in Isa::available() {
@@ -143,7 +150,11 @@ fn float_products_match() {
                     &format!("{} on {}", codec.name, isa.name()),
                     &out,
                     &decoded(codec, &weights),
-                    &x,
+                    if tokens >= 5 && isa.multiplies_pairs(float, columns) {
+                        &narrowed
+                    } else {
+                        &x
+                    },
                     columns,
                 );
             }

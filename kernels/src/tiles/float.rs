@@ -12,14 +12,14 @@ use crate::view::{View, ViewMut};
 /// The right-hand side of [`Isa::multiply_add`] is a whole number of strips wide, on every instruction set.
 pub const STRIP: usize = 64;
 /// Six rows of sums, times `TILE_VECTORS`, leave just enough registers for the operands.
-const TILE_ROWS: usize = 6;
+pub(super) const TILE_ROWS: usize = 6;
 /// Columns of the weights that are laid out for the tile at a time. The panel then fits the first-level cache.
-const PANEL_DEPTH: usize = 96;
+pub(super) const PANEL_DEPTH: usize = 96;
 /// With fewer tokens, laying out a panel costs more than it saves.
 const MIN_PANEL_TOKENS: usize = 5;
 
 /// A number that the right-hand side can be stored as.
-trait Element: Copy {
+pub(super) trait Element: Copy {
     const TYPE: Float;
 }
 
@@ -55,7 +55,14 @@ impl Isa {
     fn multiply_add_any<B: Element>(self, a: View, b: View<B>, mut c: ViewMut) {
         assert!(a.columns() == b.rows() && a.rows() == c.rows() && b.columns() == c.columns());
         assert!(c.columns().is_multiple_of(STRIP));
-        with_simd!(self, |s| tiles(s, a, b, &mut c))
+        with_simd!(self, |s| tiles(
+            s,
+            #[inline(always)]
+            |a, b, sum| s.mul_add(a, b, sum),
+            a,
+            b,
+            &mut c
+        ))
     }
 
     /// `out[token][row] = weights[row] · x[token]`, for weights of a float type.
@@ -80,21 +87,28 @@ impl Isa {
     fn multiply_by_panels(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut, scratch: &mut Vec<PanelRow>) {
         let tokens = x.rows();
         let row_bytes = ty.bytes_for(x.columns());
+        let in_pairs = self.multiplies_pairs(ty, x.columns());
+        // A pair goes into the panel as it is, like one F32.
+        let (word, per_word) = if in_pairs { (Float::F32, 2) } else { (ty, 1) };
         scratch.resize(scratch.len().max(PANEL_DEPTH + tokens), PanelRow::zeroed());
         let (panel, sums) =
             bytemuck::cast_slice_mut(&mut scratch[..PANEL_DEPTH + tokens]).split_at_mut(PANEL_DEPTH * STRIP);
         for (index, strip) in weights.chunks(STRIP * row_bytes).enumerate() {
             sums.fill(0.0);
-            for start in (0..x.columns()).step_by(PANEL_DEPTH) {
-                let depth = PANEL_DEPTH.min(x.columns() - start);
-                let panel = &mut panel[..depth * STRIP];
-                let columns = View::new(strip, row_bytes).part(
-                    0..strip.len() / row_bytes,
-                    ty.bytes_for(start)..ty.bytes_for(start + depth),
-                );
-                with_simd!(self, |s| transpose(s, ty, columns, panel));
-                self.multiply_add(
-                    x.part(0..tokens, start..start + depth),
+            for start in (0..x.columns()).step_by(PANEL_DEPTH * per_word) {
+                let end = x.columns().min(start + PANEL_DEPTH * per_word);
+                let panel = &mut panel[..(end - start) / per_word * STRIP];
+                let columns = View::new(strip, row_bytes)
+                    .part(0..strip.len() / row_bytes, ty.bytes_for(start)..ty.bytes_for(end));
+                with_simd!(self, |s| transpose(s, word, columns, panel));
+                let multiply_add = if in_pairs {
+                    Self::multiply_add_pairs
+                } else {
+                    Self::multiply_add
+                };
+                multiply_add(
+                    self,
+                    x.part(0..tokens, start..end),
                     View::new(panel, STRIP),
                     ViewMut::new(sums, STRIP),
                 );
@@ -152,8 +166,13 @@ fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
     }
 }
 
+/// Adds the product of its first two arguments to the third.
+pub(super) trait MulAdd<S: Simd>: Copy + Fn(S::F, S::F, S::F) -> S::F {}
+
+impl<S: Simd, T: Copy + Fn(S::F, S::F, S::F) -> S::F> MulAdd<S> for T {}
+
 #[inline(always)]
-fn tiles<S: Simd, B: Element>(s: S, a: View, b: View<B>, c: &mut ViewMut) {
+pub(super) fn tiles<S: Simd, B: Element>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, c: &mut ViewMut) {
     let width = S::TILE_VECTORS * S::LANES;
     for column in (0..c.columns()).step_by(width) {
         let b = b.part(0..b.rows(), column..column + width);
@@ -162,12 +181,12 @@ fn tiles<S: Simd, B: Element>(s: S, a: View, b: View<B>, c: &mut ViewMut) {
             let a = a.part(rows.clone(), 0..a.columns());
             let c = c.part(rows.clone(), column..column + width);
             match rows.len() {
-                1 => tile::<S, B, 1>(s, a, b, c),
-                2 => tile::<S, B, 2>(s, a, b, c),
-                3 => tile::<S, B, 3>(s, a, b, c),
-                4 => tile::<S, B, 4>(s, a, b, c),
-                5 => tile::<S, B, 5>(s, a, b, c),
-                _ => tile::<S, B, 6>(s, a, b, c),
+                1 => tile::<S, B, 1>(s, mul_add, a, b, c),
+                2 => tile::<S, B, 2>(s, mul_add, a, b, c),
+                3 => tile::<S, B, 3>(s, mul_add, a, b, c),
+                4 => tile::<S, B, 4>(s, mul_add, a, b, c),
+                5 => tile::<S, B, 5>(s, mul_add, a, b, c),
+                _ => tile::<S, B, 6>(s, mul_add, a, b, c),
             }
         }
     }
@@ -175,7 +194,7 @@ fn tiles<S: Simd, B: Element>(s: S, a: View, b: View<B>, c: &mut ViewMut) {
 
 /// `c += a·b` for `M` rows and `TILE_VECTORS` vectors.
 #[inline(always)]
-fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: ViewMut) {
+fn tile<S: Simd, B: Element, const M: usize>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, mut c: ViewMut) {
     let width = S::TILE_VECTORS * S::LANES;
     assert!(a.rows() == M && c.rows() == M && b.rows() == a.columns() && b.columns() == width && c.columns() == width);
     let mut sums = [[s.splat(0.0); 4]; M];
@@ -185,11 +204,11 @@ fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: V
         let whole = if S::UNROLLS_TILE { a.columns() / 4 * 4 } else { 0 };
         for k in (0..whole).step_by(4) {
             for k in [k, k + 1, k + 2, k + 3] {
-                tile_step(s, a, b, k, &mut sums);
+                tile_step(s, mul_add, a, b, k, &mut sums);
             }
         }
         for k in whole..a.columns() {
-            tile_step(s, a, b, k, &mut sums);
+            tile_step(s, mul_add, a, b, k, &mut sums);
         }
         for (m, sums) in sums.iter().enumerate() {
             for (v, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
@@ -207,6 +226,7 @@ fn tile<S: Simd, B: Element, const M: usize>(s: S, a: View, b: View<B>, mut c: V
 #[inline(always)]
 unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
     s: S,
+    mul_add: impl MulAdd<S>,
     a: View,
     b: View<B>,
     k: usize,
@@ -227,7 +247,7 @@ unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
         // SAFETY: the caller vouches for this column of `a`.
         let left = s.splat(unsafe { *a.as_ptr().add(m * a.stride + k) });
         for v in 0..S::TILE_VECTORS {
-            sums[v] = s.mul_add(left, right[v], sums[v]);
+            sums[v] = mul_add(left, right[v], sums[v]);
         }
     }
 }

@@ -8,6 +8,7 @@ mod elementwise;
 mod float;
 #[cfg(target_arch = "x86_64")]
 mod fused;
+mod pairs;
 mod panel;
 mod quantized;
 #[cfg(target_arch = "aarch64")]

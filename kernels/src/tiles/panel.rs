@@ -171,7 +171,7 @@ impl Isa {
         for (a, b) in a.blocks.iter().zip(&b.blocks) {
             match self {
                 #[cfg(target_arch = "x86_64")]
-                Isa::Vnni(_, s) => with_simd!(@run s, multiply_blocks(s, a, b, sums)),
+                Isa::Vnni(_, s) | Isa::Bf16(_, s, _) => with_simd!(@run s, multiply_blocks(s, a, b, sums)),
                 _ => with_simd!(self, |s| multiply_blocks(s, a, b, sums)),
             }
         }

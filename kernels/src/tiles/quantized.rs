@@ -50,7 +50,7 @@ pub(crate) fn multiply_quantized<F: Format>(
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(s) => by_tokens::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
-        Isa::Vnni(_, s) => by_tokens::<F>(s, s, weights, activations, out),
+        Isa::Vnni(_, s) | Isa::Bf16(_, s, _) => by_tokens::<F>(s, s, weights, activations, out),
     }
 }
 
