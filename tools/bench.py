@@ -178,7 +178,7 @@ def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0, is_dens
 def runner(rounds: int) -> None:
     print_header("Model", "Prompt, tokens/s", "Generation, tokens/s", "Share of a plain read")
     for name, model, kinds in [
-        ("SmolLM2-360M", smol("360M"), [*KINDS[:4], "F16"]),
+        ("SmolLM2-360M", smol("360M"), [*KINDS[:4], "F16", "BF16"]),
         ("SmolLM2-1.7B", smol("1.7B"), KINDS[:4]),
         ("Generated", ternary_model(), ["TQ2_0"]),
     ]:
