@@ -40,6 +40,7 @@ MIB = 1 << 20
 THREADS = int(os.environ.get("THREADS", 2))
 PROMPT, GENERATED = 256, 64
 KINDS = ["Q4_0", "Q8_0", "Q4_K_M", "Q6_K", "TQ2_0"]
+INSTRUCTION_SETS = ["avx2", "avxvnni", "avx512", "vnni", "bf16", "neon", "dotprod", "i8mm", "sve"]
 PLACES = [("tmpfs", Path("/dev/shm")), ("disk", WORK)]
 
 
@@ -186,6 +187,24 @@ def runner(rounds: int) -> None:
             compare_speeds(rounds, f"{name} {kind}", quantized(model, kind), is_dense=True)
 
 
+def instruction_sets(rounds: int) -> None:
+    """Prompts with the kernels of each one that this CPU has."""
+
+    def bench(name: str, model: Path, tokens: int) -> str:
+        flags = ["-p", tokens, "-n", 0, "-r", 1, "-o", "json", "-t", THREADS]
+        return run("env", f"GGMILL_ISA={name}", GGMILL, "bench", "-m", model, *flags)
+
+    def speed(name: str, model: Path) -> list[float]:
+        return [json.loads(bench(name, model, PROMPT))[0]["avg_ts"]]
+
+    models = {kind: quantized(smol("360M"), kind) for kind in [*KINDS[:3], "BF16"]}
+    names = [name for name in INSTRUCTION_SETS if "GGMILL_ISA" not in bench(name, models["Q4_0"], 1)]
+    print_header("Type", *[f"`{name}`" for name in names])
+    for kind, model in models.items():
+        speeds = medians(rounds, *[partial(speed, name, model) for name in names])
+        print_row(kind, *[f"{tokens:.0f}" for [tokens] in speeds])
+
+
 def cache(rounds: int) -> None:
     model = quantized(smol("360M"), "Q4_0")
     flags = {kind: ["-ctk", kind, "-ctv", kind] for kind in ["f16", "q8_0"]}
@@ -299,7 +318,7 @@ def bulk(_rounds: int) -> None:
 
 def main() -> None:
     jobs = [quantize, validating, low_bit_writing, repack, memory, bulk]
-    jobs += [runner, depth, cache, experts, recurrent, crowding, prediction]
+    jobs += [runner, instruction_sets, depth, cache, experts, recurrent, crowding, prediction]
     parts = {part.__name__: part for part in jobs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
