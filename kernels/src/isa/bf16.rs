@@ -1,4 +1,4 @@
-//! AVX-512's products of BF16 pairs, which have twice the rate of floats: Zen 4 and later.
+//! AVX-512's products of BF16 pairs, which on Zen 4 and later have twice the rate of floats.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -9,9 +9,7 @@ pub struct Bf16(());
 
 impl Bf16 {
     pub(super) fn detect() -> Option<Self> {
-        // Only AMD has SSE4a. On Intel's CPUs these products have not been measured, and they cost precision.
-        let present = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
-        present.then_some(Self(()))
+        is_x86_feature_detected!("avx512bf16").then_some(Self(()))
     }
 
     /// Calls `kernel` from a function that is compiled for these instructions.

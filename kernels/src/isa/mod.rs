@@ -87,7 +87,7 @@ pub enum Isa {
 impl Isa {
     /// Block formats take their scalar code here, which defines what is correct.
     pub const PORTABLE: Self = Self::Portable(portable::Portable);
-    /// All that this CPU runs, slowest first.
+    /// All that this CPU runs, with the best last.
     pub fn available() -> Vec<Self> {
         let mut sets = vec![Some(Self::PORTABLE)];
         #[cfg(target_arch = "x86_64")]
@@ -99,8 +99,9 @@ impl Isa {
                 avx2.map(Self::Avx2),
                 avx2.zip(avx2::Avx2::detect()).map(|(plain, s)| Self::AvxVnni(plain, s)),
                 avx512.map(Self::Avx512),
-                vnni.map(|(plain, s)| Self::Vnni(plain, s)),
+                // It costs precision, and most often in the model that others are judged against. So it must be asked for.
                 (vnni.zip(bf16::Bf16::detect())).map(|((plain, vnni), s)| Self::Bf16(plain, vnni, s)),
+                vnni.map(|(plain, s)| Self::Vnni(plain, s)),
             ]);
         }
         #[cfg(target_arch = "aarch64")]
@@ -120,7 +121,7 @@ impl Isa {
         sets.into_iter().flatten().collect()
     }
 
-    /// The fastest, unless `GGMILL_ISA` names another that this CPU runs.
+    /// The last of those, unless `GGMILL_ISA` names another that this CPU runs.
     pub fn best() -> Self {
         static BEST: std::sync::LazyLock<Isa> = std::sync::LazyLock::new(|| {
             let sets = Isa::available();

@@ -43,7 +43,6 @@ fn decoded(codec: &Codec, bytes: &[u8]) -> Vec<f32> {
 fn the_best_instruction_set_is_the_one_chosen() {
     #[cfg(target_arch = "x86_64")]
     let expected = match (is_x86_feature_detected!("avx512bw"), is_x86_feature_detected!("avx2")) {
-        (true, _) if is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a") => "bf16",
         (true, _) if is_x86_feature_detected!("avx512vnni") => "vnni",
         (true, _) => "avx512",
         (_, true) if is_x86_feature_detected!("avxvnni") => "avxvnni",
