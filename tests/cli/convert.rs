@@ -39,7 +39,7 @@ fn shards_follow_the_index_and_a_bad_one_is_named() {
         sandbox.refuses(1, "convert toy", &[second, cause]);
     }
     sandbox.remove(second);
-    sandbox.refuses(1, "convert toy", &[second, "No such file"]);
+    sandbox.refuses(1, "convert toy", &[second, "(os error 2)"]);
     sandbox.edit_json("toy/model.safetensors.index.json", |index| {
         index["weight_map"]["lm_head.weight"] = json!("../toy.gguf")
     });

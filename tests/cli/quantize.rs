@@ -349,7 +349,7 @@ fn split_keys_are_written_anew_on_every_output() {
     sandbox.refuses(
         1,
         "quantize part-00001-of-00004.gguf Q4_0",
-        &["part-00003-of-00004.gguf", "No such file"],
+        &["part-00003-of-00004.gguf", "(os error 2)"],
     );
 }
 

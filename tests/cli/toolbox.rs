@@ -58,7 +58,7 @@ fn check_lists_every_fault() {
         sandbox.write("cut.gguf", &bytes[..len]);
         assert_faults(&sandbox, "cut.gguf", &[fault]);
     }
-    sandbox.refuses(1, "check absent.gguf", &["No such file"]);
+    sandbox.refuses(1, "check absent.gguf", &["(os error 2)"]);
 }
 
 #[test]

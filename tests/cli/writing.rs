@@ -57,7 +57,7 @@ fn a_missing_folder_or_a_damaged_input_gets_one_clear_message() {
     sandbox.refuses(1, "quantize toy.gguf toy Q4_0", &["not a regular file"]);
     sandbox.refuses(1, "quantize toy/config.json Q4_0", &["config.json", "not a GGUF file"]);
     for mistyped in ["tyo.gguf", "models/toy.gguf", "toy/other", "./a/b"] {
-        sandbox.refuses(1, &format!("quantize {mistyped} Q4_0"), &[mistyped, "No such file"]);
+        sandbox.refuses(1, &format!("quantize {mistyped} Q4_0"), &[mistyped, "(os error 2)"]);
     }
     sandbox.write("cut.gguf", &sandbox.read("toy.gguf")[..100_000]);
     sandbox.refuses(1, "quantize cut.gguf Q4_0", &["cut.gguf", "cut short"]);
