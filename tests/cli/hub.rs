@@ -108,11 +108,14 @@ fn a_model_lands_in_huggingface_hubs_cache_and_then_works_offline() {
 
     let cache = ".cache/huggingface/hub/models--mill--toy";
     assert_eq!(scene.sandbox.read(&format!("{cache}/refs/main")), COMMIT.as_bytes());
-    let link = std::fs::read_link(scene.sandbox.path(&format!("{cache}/snapshots/{COMMIT}/{WEIGHTS}"))).unwrap();
-    assert_eq!(
-        link.to_str().unwrap(),
-        format!("../../blobs/{}", sha256(&scene.sandbox.read(&format!("toy/{WEIGHTS}"))))
-    );
+    let weights = scene.sandbox.read(&format!("toy/{WEIGHTS}"));
+    let link = format!("{cache}/snapshots/{COMMIT}/{WEIGHTS}");
+    assert!(scene.sandbox.read(&link) == weights);
+    // On Windows, it is a hard link.
+    if cfg!(unix) {
+        let target = std::fs::read_link(scene.sandbox.path(&link)).unwrap();
+        assert_eq!(target.to_str().unwrap(), format!("../../blobs/{}", sha256(&weights)));
+    }
     scene.hub.state().requests.clear();
     scene.converts("mill/toy", &offline);
     scene.converts(&format!("mill/toy@{COMMIT}"), &offline);

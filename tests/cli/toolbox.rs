@@ -102,6 +102,7 @@ fn hash_covers_the_tensors_only() {
         sha256(gguf.tensor_data("output.weight").unwrap())
     )));
     assert!(manifest.ends_with(&format!("sha256    {}  toy.gguf\n", sha256(&all))));
+    drop(gguf); // Windows does not replace a file that is mapped.
 
     sandbox.write("manifest", manifest.replace('\n', "\r\n"));
     sandbox.ok("edit toy.gguf --set general.name=other");
@@ -210,6 +211,7 @@ fn split_and_merge_give_the_file_back() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "needs bash")]
 fn bash_completes_commands_and_flags() {
     let sandbox = Sandbox::new();
     sandbox.write("script", sandbox.ok("completions bash").out);
