@@ -133,7 +133,7 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
         .ok_or("expected a number, 0 or more")
 }
 
-/// Makes a parser of numbers from `least` to `most`.
+/// Makes a parser of numbers in `range`.
 pub(super) fn within(range: std::ops::RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
     let (least, most) = range.into_inner();
     move |text| {

@@ -142,8 +142,9 @@ impl Sampling {
             0 => {
                 // All tokens below this share together could not make up what top-p leaves out, so they need no sorting.
                 let least_share = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
-                let log_total = Softmax::of(logits).offset;
-                let top = Isa::best().max(logits, f32::MIN);
+                let Softmax {
+                    offset: log_total, top, ..
+                } = Softmax::of(logits);
                 let floor = (log_total + least_share.ln()).max(top + self.min_p.ln() - 1.0).min(top);
                 (odds::likeliest(logits, usize::MAX, floor), Some(log_total))
             }

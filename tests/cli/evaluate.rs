@@ -117,8 +117,7 @@ fn unusable_texts_and_pairs_are_explained() {
     );
 }
 
-/// A file name that is markup in both Markdown and SVG.
-/// As awkward as the system lets a name be.
+/// A file name that is markup in both Markdown and SVG, as far as the system lets a name be.
 const AWKWARD: &str = if cfg!(windows) {
     "_a&amp;`d`[e](f)~g~_.gguf"
 } else {

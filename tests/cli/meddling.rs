@@ -60,6 +60,10 @@ fn no_command_loses_a_file_when_a_write_fails() {
             .args(Sandbox::words(command));
         let output = Output::of(limited.current_dir(sandbox.path("")));
         assert_eq!((output.status, &sandbox.listing()), (1, &before), "{command}");
-        assert_mentions(&output.err, &["cannot write", "File too large"]);
+        let target = command.split(' ').find(|word| word.starts_with("out"));
+        assert_mentions(
+            &output.err,
+            &[target.unwrap_or("q.gguf"), "cannot write", "File too large"],
+        );
     }
 }
