@@ -146,7 +146,8 @@ impl TensorType {
         self.encoder().is_some_and(|encoder| encoder.uses_importance)
     }
 
-    pub(crate) fn is_calibrated(self) -> bool {
+    /// Whether its weights can be chosen one by one.
+    pub(crate) fn has_grids(self) -> bool {
         self.encoder().is_some_and(|encoder| encoder.grid.is_some())
     }
 

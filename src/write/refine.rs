@@ -28,7 +28,7 @@ fn no_type_gets_worse_and_the_coarse_ones_get_better() {
     let importance = Vec::from_iter((0..512).map(|_| (5.0 * random.f32()).exp()));
     for &ty in TensorType::KNOWN
         .iter()
-        .filter(|ty| ty.is_calibrated() && !ty.is_interleaved())
+        .filter(|ty| ty.has_grids() && !ty.is_interleaved())
     {
         let error = |bytes: &[u8]| {
             let mut rounded = vec![0.0; values.len()];

@@ -39,6 +39,26 @@ fn every_type_comes_closer_than_plain_rounding() {
 }
 
 #[test]
+fn codebook_types_come_closer_too_and_their_channels_are_rescaled() {
+    let sandbox = Sandbox::with(
+        "llama",
+        json!({"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}),
+    );
+    for ty in ["iq2_s", "iq3_s"] {
+        let flags = format!("Q8_0 --force --token-embedding-type f16 --tensor-type ffn={ty}");
+        let ratio = damage_ratio(&sandbox, &flags);
+        assert!(ratio < 0.8, "{ty}: {ratio}");
+        let norm = |file| {
+            sandbox
+                .tensors(file)
+                .into_iter()
+                .find(|(name, _)| name.contains("ffn_norm"))
+        };
+        assert!(norm("calibrated.gguf") != norm("plain.gguf"));
+    }
+}
+
+#[test]
 fn every_family_comes_closer_than_plain_rounding() {
     let golden = golden("logits.json");
     let families = Vec::from_iter(

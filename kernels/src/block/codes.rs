@@ -28,12 +28,6 @@ impl Default for Codes {
 }
 
 impl Codes {
-    /// Multiplies all values by `factor`, to within the rounding of an f16.
-    pub fn rescale(&mut self, factor: f32) {
-        self.d = f16::from_f32(self.d.to_f32() * factor);
-        self.dmin = f16::from_f32(self.dmin.to_f32() * factor);
-    }
-
     /// The distance between a group's levels, and the value of its level 0.
     #[inline]
     pub(crate) fn scale_and_minimum(&self, group: usize) -> (f32, f32) {

@@ -1,5 +1,9 @@
 //! How a type's weights lie in a file.
 
+use half::f16;
+
+use super::bits::{read_f16, write_f16};
+
 /// The sizes of a type's blocks, and where their scales are.
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -68,6 +72,15 @@ impl Layout {
         match self.record {
             Some(record) => (record.deinterleave)(row_len, records, plain),
             None => plain.copy_from_slice(records),
+        }
+    }
+
+    /// Multiplies the values of plain `blocks` by `factor`, to within the rounding of an f16. All their scales must be f16.
+    pub fn rescale(&self, blocks: &mut [u8], factor: f32) {
+        for block in blocks.chunks_exact_mut(self.block_bytes) {
+            for &at in self.f16_scales {
+                write_f16(block, at, f16::from_f32(read_f16(block, at).to_f32() * factor));
+            }
         }
     }
 

@@ -99,7 +99,13 @@ impl Grid {
 
     fn propose_symmetric(&self, reach: [f32; 2], block: &Codes, targets: &[f32], trials: &mut Trials) {
         let peak = peak(targets);
-        trials.scales = from_fn(|trial| -peak / spread(trial, TRIALS, reach));
+        // So few multiples are within reach that half the trials cover them. Uneven levels give new grids when mirrored.
+        let on_a_side = match (self.levels, self.storage) {
+            (Levels::Iq4, ScaleStorage::Multiples(_)) => TRIALS / 2,
+            _ => TRIALS,
+        };
+        let side = |trial: usize| if trial < on_a_side { -peak } else { peak };
+        trials.scales = from_fn(|trial| side(trial) / spread(trial & (on_a_side - 1), on_a_side, reach));
         if let ScaleStorage::Multiples(range) = self.storage {
             trials.scales = trials.scales.map(|scale| nearest_multiple(scale, block.d, range));
         }

@@ -2,6 +2,7 @@
 
 use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;
+use crate::quantize::calibrate;
 use crate::write::refine::refine;
 use crate::write::{Planned, compatibility};
 
@@ -32,13 +33,12 @@ const TYPES: [T; 20] = [
 const SAMPLED_WEIGHTS: usize = 1 << 16;
 const MIN_SAMPLED_ROWS: usize = 16;
 
-/// Never empty. A calibrated grid beats a codebook that is only searched, by more than these errors show.
-pub(super) fn types(tensor: &Planned, is_calibrated: bool, for_arclight: bool) -> impl Iterator<Item = T> {
+/// Never empty.
+pub(super) fn types(tensor: &Planned, for_arclight: bool) -> impl Iterator<Item = T> {
     let row_len = tensor.origin.row_len();
     TYPES.into_iter().filter(move |&ty| {
-        let suits_rounding = !is_calibrated || ty.is_float() || ty.is_calibrated();
         let suits_runtime = !for_arclight || compatibility::arclight_type(&tensor.name, ty, row_len) == ty;
-        ty.fits(row_len) && suits_rounding && suits_runtime
+        ty.fits(row_len) && suits_runtime
     })
 }
 
@@ -79,6 +79,20 @@ impl Sample {
         let sample = Self(sample.collect());
         origin.release(0..origin.row_count()); // A transposed tensor does not go row by row.
         sample
+    }
+
+    /// Rescales the columns as calibration will. A few very important ones then no longer set the types apart.
+    pub fn rescale(&mut self) {
+        let columns = self.0.first().map_or(0, |(values, _)| values.len());
+        let powers = calibrate::powers(self.0.iter().map(|(values, _)| &values[..]), columns);
+        for (values, importance) in &mut self.0 {
+            let Some(importance) = importance else { continue };
+            let scales = calibrate::balance(importance, &powers);
+            for ((value, importance), scale) in values.iter_mut().zip(importance).zip(scales) {
+                *value *= scale;
+                *importance /= scale * scale;
+            }
+        }
     }
 
     /// The sum of the squared errors that `ty` makes, each times its importance.

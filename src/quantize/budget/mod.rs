@@ -86,6 +86,7 @@ struct Open {
 struct Draft {
     recipe: Recipe,
     open: Vec<Open>,
+    is_calibrated: bool,
     /// Kept free for what is added later.
     reserve: u64,
 }
@@ -114,14 +115,13 @@ impl Draft {
             };
             is_open[index].then(|| Open {
                 index,
-                offers: menu::types(tensor, is_calibrated, options.for_arclight)
-                    .map(offer)
-                    .collect(),
+                offers: menu::types(tensor, options.for_arclight).map(offer).collect(),
             })
         };
         Ok(Self {
             open: recipe.plan.tensors.iter().enumerate().filter_map(open).collect(),
             recipe,
+            is_calibrated,
             reserve: if is_calibrated {
                 CALIBRATION_KEYS_BYTES.next_multiple_of(alignment)
             } else {
@@ -177,8 +177,11 @@ impl Draft {
             .zip(probed)
             .zip(divergences)
             .for_each(|((open, tensor), divergence)| {
-                let sample = menu::Sample::of(tensor);
+                let mut sample = menu::Sample::of(tensor);
                 let sensitivity = divergence / sample.error(tensor.ty, false).max(f64::MIN_POSITIVE);
+                if self.is_calibrated && !mix::is_embedding(&tensor.name) {
+                    sample.rescale();
+                }
                 for offer in &mut open.offers {
                     offer.divergence = sample.error(offer.ty, true).min(f64::MAX) * sensitivity;
                 }

@@ -51,6 +51,17 @@ fn branch(paged: &Paged, index: usize, planned: &Planned, original: &mut Pass, p
     Ok(())
 }
 
+/// All but the first quarter of each text. Some tensors move the first few predictions a thousand times as much as any
+/// later one, and in real use those few count for nothing.
+fn scored_tokens(texts: &[Vec<Token>]) -> Vec<usize> {
+    let mut start = 0;
+    let of_text = |text: &Vec<Token>| {
+        start += text.len();
+        start - text.len() + text.len() / 4..start
+    };
+    texts.iter().flat_map(of_text).collect()
+}
+
 /// For each of `probed`, the mean KL divergence that its type alone causes, on the starts of some of `texts`.
 pub(super) fn divergences(
     pool: &Pool,
@@ -126,13 +137,15 @@ pub(super) fn divergences(
     }
     progress.end();
 
-    let expected = original.end(&mut ());
+    let scored = scored_tokens(&texts);
+    let scored_states = |pass: Pass| pass.end(&mut ()).select(scored.iter().copied());
+    let expected = scored_states(original);
     // Only the divergence is wanted, so any targets will do.
-    let targets = texts.concat();
+    let targets = vec![0; scored.len()];
     let mut results = models
         .iter()
         .zip(passes)
-        .map(|(paged, pass)| (&paged.model, pass.end(&mut ())));
+        .map(|(paged, pass)| (&paged.model, scored_states(pass)));
     let mut divergences = Vec::new();
     while divergences.len() < probed.len() {
         let mut states: Vec<(_, Rows)> = vec![(&paged.model, expected.clone())];

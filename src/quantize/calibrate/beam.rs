@@ -8,7 +8,7 @@ use std::array::from_fn;
 
 use ggmill_kernels::{Codec, Codes, Grid, Isa, Rounding, STRIP, TRIALS, Trials};
 
-use super::feedback::{ErrorFeedback, Span};
+use super::feedback::{ErrorFeedback, SPAN, Span};
 use crate::ops::Rows;
 
 /// How one group was rounded, in one beam.
@@ -27,6 +27,11 @@ struct Continuation {
     loss: f32,
     parent: usize,
     trial: usize,
+}
+
+/// Beams gain only from the errors that stay within a span, and the longer a row, the fewer do.
+pub(super) fn beams_for(columns: usize, most: usize) -> usize {
+    (most * SPAN).div_ceil(columns).min(most)
 }
 
 pub(super) struct BeamSearch<'a> {
@@ -61,15 +66,11 @@ impl BeamSearch<'_> {
     fn settle_units(&self, weights: &Rows, scratch: &mut [u8]) -> Vec<Codes> {
         let importance = self.feedback.costs_by_column();
         self.codec.encode(Isa::best(), weights, Some(&importance), scratch);
-        let with_room = |block| {
-            let mut codes = self.codec.unpack(block);
-            // Groups grow as they take up errors.
-            codes.rescale(1.1);
-            codes
-        };
+        // Groups grow as they take up errors.
+        self.codec.layout.rescale(scratch, 1.1);
         scratch
             .chunks_exact(self.codec.layout.block_bytes)
-            .map(with_room)
+            .map(|block| self.codec.unpack(block))
             .collect()
     }
 

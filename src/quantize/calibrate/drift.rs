@@ -7,9 +7,8 @@ use crate::ops::{Packed, Pool, Rows};
 use ggmill_kernels::Isa;
 
 /// Drift is estimated from the same few tokens as everything else, and a full correction would fit their noise.
-const DAMPING: f32 = 1.0;
-const INPUT_SHARE: f32 = 0.85;
-const OUTPUT_SHARE: f32 = 0.7;
+const DAMPING: f32 = 1.25;
+const OUTPUT_SHARE: f32 = 0.8;
 
 /// How far the model has come from the original at this point.
 #[derive(Clone, Copy)]
@@ -51,10 +50,7 @@ impl<'a> Drift<'a> {
             })
         };
         match self {
-            Self::Inputs(_) => {
-                factor.divide(pool, &mut cross);
-                cross.scale(INPUT_SHARE);
-            }
+            Self::Inputs(_) => factor.divide(pool, &mut cross),
             // With C the cross products and D the damping, (C − W·H)/(H + D) = (C + W·D)/(H + D) − W.
             Self::Residual(_) => {
                 with_weights(&mut cross, &|cross, weight, damping| cross + weight * damping);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ggmill_kernels::{STRIP, TOKEN_TILE};
 
-use super::beam::BeamSearch;
+use super::beam::{BeamSearch, beams_for};
 use super::cholesky::Factor;
 use super::feedback::Sequence;
 use super::fit::grid_for;
@@ -212,7 +212,7 @@ impl Work<'_> {
         first_layer: usize,
     ) -> Duration {
         let costs = self.costs(pool, original, quantized, plan);
-        let [tokens, rungs, beams] = [self.tokens, self.rungs, self.beams].map(|count| count as f64);
+        let [tokens, rungs] = [self.tokens, self.rungs].map(|count| count as f64);
         let calibrating = |Site {
                                columns,
                                rows,
@@ -221,6 +221,7 @@ impl Work<'_> {
                                count,
                            }: &Site| {
             let weights = rows * columns;
+            let beams = beams_for(*columns as usize, self.beams) as f64;
             let statistics = tokens * met * columns * (columns / 2.0 + drift);
             let feedback = count * weights * (columns / 2.0 + drift.min(*columns));
             let algebra = count * columns * columns * (columns / 3.0 + drift);

@@ -14,7 +14,7 @@ use crate::common::ranges::cut;
 use crate::ops::{Packed, Pool, Rows};
 
 /// Columns whose errors reach the later ones together, in one product.
-const SPAN: usize = 512;
+pub(super) const SPAN: usize = 512;
 
 /// The order of rounding, and what each column's error costs then.
 pub(super) struct Sequence {

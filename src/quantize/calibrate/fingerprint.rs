@@ -11,7 +11,7 @@ use crate::gguf::Layout;
 use crate::source::{Source, Tensor};
 
 /// Goes up with every change to the method or to the journal's records.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 fn of_weights(tensor: &Tensor) -> Fingerprint {
     let mut digest = Sha256::new_with_prefix(format!("{} {:?} {}", tensor.name, tensor.shape, tensor.ty));

@@ -4,17 +4,19 @@ use std::ops::Range;
 
 use ggmill_kernels::{Grid, STRIP};
 
-use super::beam::BeamSearch;
+use super::beam::{BeamSearch, beams_for};
 use super::drift::{Correction, Drift};
 use super::feedback::{ErrorFeedback, Sequence};
-use super::{rescale, statistics};
+use super::{rescale, statistics, whole_blocks};
 use crate::common::error::Result;
 use crate::common::ranges;
 use crate::ops::{Pool, Rows};
 use crate::write::{Planned, Staged};
 
-/// Chosen on SmolLM2-135M, with the built-in text as the judge. Nearby values do about as well.
 const DAMPING: f32 = 0.04;
+/// More for each column that there is to a token. Chosen on layers of SmolLM2-1.7B, by their error on other texts;
+/// from 2 to 4 does about as well.
+const SCARCITY_DAMPING: f32 = 2.5;
 /// An output matrix that is also the embedding must stay close to each single weight too.
 const TIED_DAMPING: f32 = 1.0;
 
@@ -27,7 +29,7 @@ pub(super) struct Matrix<'a> {
     pub rows: Range<usize>,
 }
 
-/// `None` if calibration has no say in how the tensor is rounded.
+/// `None` unless calibration chooses each of the tensor's weights.
 pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
     tensor
         .ty
@@ -36,14 +38,24 @@ pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
         .filter(|_| tensor.is_rounded() && !tensor.keeps_grid)
 }
 
-/// Whether the tensor is rounded by a search that has no grids to try, but heeds importance.
-pub(super) fn has_codebook(tensor: &Planned) -> bool {
-    tensor.is_rounded() && tensor.ty.uses_importance() && !tensor.ty.is_calibrated()
+/// Whether calibration has a say in how the tensor is rounded. A type with no grids has one if it has a codebook, whose
+/// search heeds importance.
+pub(super) fn is_improved(tensor: &Planned) -> bool {
+    let has_codebook = tensor.ty.uses_importance() && !tensor.ty.has_grids();
+    grid_for(tensor).is_some() || (has_codebook && tensor.is_rounded())
 }
 
 impl Matrix<'_> {
     pub fn is_calibrated(&self) -> bool {
-        grid_for(self.tensor).is_some()
+        is_improved(self.tensor)
+    }
+
+    /// How many neighbouring columns are rounded together.
+    fn group_len(&self) -> usize {
+        match grid_for(self.tensor) {
+            Some(_) => self.tensor.ty.layout().group_len,
+            None => self.tensor.ty.block_len(),
+        }
     }
 
     pub fn tiles(&self, rows: usize) -> impl Iterator<Item = Range<usize>> {
@@ -112,7 +124,6 @@ impl Fitter<'_> {
         channel: Option<&dyn Fn(usize) -> usize>,
     ) -> Result<Fitted> {
         let channel = channel.filter(|_| matrices.iter().all(Matrix::is_calibrated));
-        self.round_to_codebooks(matrices, inputs)?;
         let matrices = Vec::from_iter(matrices.iter().filter(|matrix| matrix.is_calibrated()).cloned());
         let mut fitted = Fitted::default();
         let Some(first) = matrices.first() else {
@@ -129,18 +140,14 @@ impl Fitter<'_> {
 
         // The fewer tokens there are for each column, the more of what they show is chance.
         let least = if inputs.is_tied { TIED_DAMPING } else { DAMPING };
-        let mut diagonal = hessian.damping(least + 0.5 * columns as f32 / tokens.max(1) as f32);
+        let mut diagonal = hessian.damping(least + SCARCITY_DAMPING * columns as f32 / tokens.max(1) as f32);
         diagonal
             .iter_mut()
             .zip(hessian.diagonal())
             .for_each(|(damping, own)| *damping += own);
 
-        for group_len in [32, 16] {
-            let alike = Vec::from_iter(
-                matrices
-                    .iter()
-                    .filter(|matrix| matrix.tensor.ty.layout().group_len == group_len),
-            );
+        for group_len in [32, 16, 256] {
+            let alike = Vec::from_iter(matrices.iter().filter(|matrix| matrix.group_len() == group_len));
             if alike.is_empty() {
                 continue;
             }
@@ -151,7 +158,7 @@ impl Fitter<'_> {
             fitted.fallback = fitted.fallback.or(sequence.as_ref().err().copied());
             // Beams differ only in the errors that they pass on.
             let beams = if sequence.is_ok() && !inputs.is_tied {
-                self.beams
+                beams_for(columns, self.beams)
             } else {
                 1
             };
@@ -174,40 +181,6 @@ impl Fitter<'_> {
         Ok(fitted)
     }
 
-    /// A codebook's weights cannot be chosen one by one, so those types only learn how much each column matters.
-    fn round_to_codebooks(&self, matrices: &[Matrix], inputs: &Inputs) -> Result<()> {
-        let matrices = Vec::from_iter(matrices.iter().filter(|matrix| has_codebook(matrix.tensor)));
-        if matrices.is_empty() || inputs.is_tied {
-            return Ok(());
-        }
-        let mut importance = vec![0.0; inputs.values.width()];
-        for row in inputs.values.rows() {
-            importance.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
-        }
-        self.rewrite(&matrices, |matrix, _, weights| {
-            let mut bytes = vec![0; matrix.tensor.ty.bytes_for(weights.len())];
-            matrix.tensor.ty.encode(&weights, Some(&importance), &mut bytes);
-            bytes
-        })
-    }
-
-    /// Replaces each strip by what `encode` makes of its matrix, its first row there, and its original weights.
-    fn rewrite(&self, matrices: &[&Matrix], encode: impl Fn(&Matrix, usize, Rows) -> Vec<u8> + Sync) -> Result<()> {
-        let tiles = matrices
-            .iter()
-            .flat_map(|&matrix| matrix.tiles(STRIP).map(move |rows| (matrix, rows)));
-        let written = self.pool.map(tiles, |(matrix, rows)| {
-            let weights = matrix.original(rows.clone());
-            matrix.tensor.origin.release(rows.clone());
-            matrix.put(
-                self.staged,
-                rows.start,
-                &encode(matrix, rows.start - matrix.rows.start, weights),
-            )
-        });
-        written.into_iter().collect()
-    }
-
     /// For a table whose rows are looked up: each block gets the grid that is nearest to its weights.
     pub fn fit_table(&self, table: &Matrix) -> Result<()> {
         let feedback = Sequence::independent(vec![1.0; table.tensor.origin.row_len()]).into_feedback(self.pool, None);
@@ -223,23 +196,39 @@ impl Fitter<'_> {
     }
 
     fn round(&self, matrices: &[&Matrix], method: &Method) -> Result<()> {
-        self.rewrite(matrices, |matrix, first_row, mut weights| {
-            method
-                .correction
-                .inspect(|correction| correction.apply(first_row, &mut weights));
-            if let Some(scales) = method.scales {
-                weights
-                    .rows_mut()
-                    .for_each(|row| row.iter_mut().zip(scales).for_each(|(w, scale)| *w *= scale));
-            }
-            let grid = grid_for(matrix.tensor).expect("only calibrated matrices are rounded here");
-            let search = BeamSearch {
-                codec: matrix.tensor.ty.codec(),
-                grid,
-                feedback: &method.feedback,
-                beams: method.beams,
-            };
-            search.round(&weights)
-        })
+        let tiles = matrices
+            .iter()
+            .flat_map(|&matrix| matrix.tiles(STRIP).map(move |rows| (matrix, rows)));
+        let written = self.pool.map(tiles, |(matrix, rows)| {
+            matrix.put(self.staged, rows.start, &method.round(matrix, rows))
+        });
+        written.into_iter().collect()
+    }
+}
+
+impl Method<'_> {
+    /// These rows of the matrix, as blocks.
+    fn round(&self, matrix: &Matrix, rows: Range<usize>) -> Vec<u8> {
+        let mut weights = matrix.original(rows.clone());
+        matrix.tensor.origin.release(rows.clone());
+        if let Some(correction) = self.correction {
+            correction.apply(rows.start - matrix.rows.start, &mut weights);
+        }
+        if let Some(scales) = self.scales {
+            weights
+                .rows_mut()
+                .for_each(|row| row.iter_mut().zip(scales).for_each(|(w, scale)| *w *= scale));
+        }
+        let codec = matrix.tensor.ty.codec();
+        let Some(grid) = grid_for(matrix.tensor) else {
+            return whole_blocks::round(codec, &self.feedback, &weights);
+        };
+        let search = BeamSearch {
+            codec,
+            grid,
+            feedback: &self.feedback,
+            beams: self.beams,
+        };
+        search.round(&weights)
     }
 }

@@ -19,6 +19,7 @@ mod search;
 mod statistics;
 mod text;
 mod walk;
+mod whole_blocks;
 
 use std::path::Path;
 
@@ -28,8 +29,10 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::Estimate;
 use crate::source::Source;
-use crate::write::{OnGrid, Plan, Planned, Unnamed};
+use crate::write::{OnGrid, Plan, Unnamed};
+use fit::is_improved;
 pub(crate) use journal::Journal;
+pub(super) use rescale::{balance, powers};
 pub(crate) use rewriter::Counts;
 pub(crate) use search::cost;
 
@@ -39,7 +42,7 @@ const EXACT_METHOD: &str = "ggmill exact grid";
 pub(crate) struct Settings {
     /// The least and the most, beside the user's own. Wider matrices need more.
     pub tokens: [usize; 2],
-    /// How many ways to round each row are kept.
+    /// How many ways to round a short row are kept.
     pub beams: usize,
     /// The user's own text.
     pub text: Option<String>,
@@ -104,10 +107,6 @@ fn keep_grids(plan: &mut Plan) -> bool {
         plan.metadata.set("quantize.calibration.method", EXACT_METHOD);
     }
     is_hidden
-}
-
-fn is_improved(tensor: &Planned) -> bool {
-    fit::grid_for(tensor).is_some() || fit::has_codebook(tensor)
 }
 
 fn needs_search(plan: &Plan) -> bool {

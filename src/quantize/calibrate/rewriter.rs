@@ -232,13 +232,7 @@ impl<'a> Rewriter<'a> {
         let mut bytes = matrix.bytes.to_vec();
         self.fitter.pool.for_each(
             bytes.chunks_exact_mut(matrix.row_bytes()).enumerate(),
-            |(row, blocks)| {
-                for block in blocks.chunks_exact_mut(matrix.codec.layout.block_bytes) {
-                    let mut codes = matrix.codec.unpack(block);
-                    codes.rescale(1.0 / scale_of(row));
-                    matrix.codec.pack(&codes, block);
-                }
-            },
+            |(row, blocks)| matrix.codec.layout.rescale(blocks, 1.0 / scale_of(row)),
         );
         self.matrix(matrix).put(self.fitter.staged, matrix.first_row, &bytes)
     }

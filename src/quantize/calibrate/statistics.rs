@@ -65,7 +65,7 @@ impl Hessian {
             .iter()
             .map(|x| {
                 if typical.is_normal() {
-                    strength * (x / 4.0 + typical)
+                    strength * (x + typical) / 2.0
                 } else {
                     1.0
                 }
