@@ -67,6 +67,8 @@ pub(crate) struct Family {
     pub long_rope: bool,
     /// llama.cpp reads YaRN's betas and its weight on the magnitude.
     pub tunes_yarn: bool,
+    /// The released models ask for a ramp that GGUF cannot express, so a refusal would leave them with no GGUF at all.
+    pub truncates_yarn_anyway: bool,
     /// The checkpoint pairs halves, so conversion reorders the rows of Q and K.
     pub reorders_qk: bool,
     /// Each head of Q and K is normalised.
@@ -113,6 +115,7 @@ impl Family {
         centres_norms: false,
         long_rope: false,
         tunes_yarn: false,
+        truncates_yarn_anyway: false,
         rope_pairs: RopePairs::Halves,
         partial_rope: false,
         rope_divisors: false,

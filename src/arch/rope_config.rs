@@ -122,8 +122,7 @@ impl Config {
             .min(self.head_dim()?) as usize;
         let base = rope.optional("rope_theta")?.unwrap_or(1e4);
         let mut ramp = yarn.ramp(dims, base, rope.optional("truncate")?.unwrap_or(true));
-        // The released gpt-oss asks for this, so a refusal would leave it with no GGUF at all.
-        if family.name == "gpt-oss" && ramp != yarn.ramp(dims, base, true) {
+        if family.truncates_yarn_anyway && ramp != yarn.ramp(dims, base, true) {
             ramp = yarn.ramp(dims, base, true);
             keys.notes.push(
                 "GGUF cannot express truncate = false for YaRN, so the model differs a little from the original, as every \

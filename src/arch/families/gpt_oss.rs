@@ -35,6 +35,7 @@ pub(super) const GPT_OSS: Family = Family {
     ],
     requires_biases: true,
     feed_forward_norm: "post_attention_norm",
+    truncates_yarn_anyway: true,
     sinks: true,
     windows: Windows::Periodic(2),
     transposes_experts: true,

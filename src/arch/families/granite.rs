@@ -1,6 +1,6 @@
 //! Granite 3, and those of Granite 4 that have neither experts nor Mamba layers: Llama with four multipliers.
 
-use super::llama::LLAMA;
+use super::llama::{LLAMA, convert_without_window};
 use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys};
 
 const GRANITE_4: &str = "granitemoehybrid";
@@ -45,7 +45,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     if config.optional::<String>("model_type")?.as_deref() == Some(GRANITE_4) {
         convert_granite_4(config, keys)?;
     }
-    (LLAMA.convert)(config, keys)
+    convert_without_window(config, keys)
 }
 
 fn convert_granite_4(config: &Config, keys: &mut NewKeys) -> Result<(), String> {

@@ -61,16 +61,18 @@ pub(super) const LLAMA: Family = Family {
 };
 
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    // Llama itself has no window, and ignores the setting.
+    let model_type = config.optional::<String>("model_type")?;
+    if model_type.is_some_and(|model_type| model_type != "llama") {
+        config.limit_context_to_window(keys)?;
+    }
+    convert_without_window(config, keys)
+}
+
+pub(super) fn convert_without_window(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     let head_dim = NewKeys::bounded("head_dim", config.head_dim()?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set("rope.dimension_count", head_dim);
-    // These have no window, and ignore the setting.
-    if config
-        .optional::<String>("model_type")?
-        .is_some_and(|model_type| model_type != "llama" && !model_type.starts_with("granite"))
-    {
-        config.limit_context_to_window(keys)?;
-    }
     let rope = config.rope("full_attention")?;
     if rope.rope_type()? == "llama3" {
         let divisors = llama3_divisors(&rope, head_dim, config.required("max_position_embeddings")?)?;
