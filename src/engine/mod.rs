@@ -4,6 +4,7 @@ mod adapted;
 mod bench;
 mod feed_forward;
 mod finder;
+mod footprint;
 mod forward;
 mod layer;
 mod mixer;
@@ -25,6 +26,7 @@ mod tests;
 pub(crate) mod writer;
 
 pub(crate) use bench::BenchTest;
+pub(crate) use footprint::{Footprint, Usage};
 pub(crate) use forward::{Pass, Sequence, Step};
 pub(crate) use layer::Layer;
 pub(crate) use model::Model;

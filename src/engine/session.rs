@@ -68,16 +68,6 @@ impl Session {
         (tokens as u64).saturating_mul((size_of::<f32>() * (6 * width + 2 * widest + for_layers)) as u64)
     }
 
-    /// All that running a model takes beside its file: a full session and its bookmark, the buffers of a pass, and the program itself.
-    pub fn bytes_to_run(hyperparameters: &Hyperparameters, context: usize) -> u64 {
-        const PROGRAM_BYTES: u64 = 16 << 20;
-        /// In the tokenizer, the logits and the sampler.
-        const BYTES_FOR_A_TOKEN: u64 = 256;
-        let of_pass = Self::bytes_of_pass(hyperparameters, BATCH.min(context));
-        let beside = PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + of_pass;
-        Self::bytes_with_bookmark(hyperparameters, context).saturating_add(beside)
-    }
-
     /// Refuses a context that would not fit in memory.
     pub fn new(hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
         let what = format!(

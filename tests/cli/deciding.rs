@@ -36,6 +36,29 @@ fn a_dry_run_without_a_type_lists_the_size_and_memory_of_each() {
 }
 
 #[test]
+fn a_cache_in_q8_0_counts_for_less_memory() {
+    let sandbox = Sandbox::with("llama", wide());
+    let memory = |flags: &str| {
+        let planned = sandbox.ok(&format!("quantize toy.gguf --dry-run --json -c 512 {flags}"));
+        planned.json()["outputs"][0]["memory"].clone()
+    };
+    let bytes = |memory: &serde_json::Value, part: &str| memory[part].as_u64().unwrap();
+    let plain = memory("Q4_0");
+    let small = memory("Q4_0 -ctk q8_0 -ctv q8_0");
+    // 32 numbers take 34 bytes, and not 64.
+    assert_eq!(
+        64 * bytes(&small, "kv_cache_bytes"),
+        34 * bytes(&plain, "kv_cache_bytes")
+    );
+
+    let limit = bytes(&small, "total_bytes");
+    let fitted = memory(&format!("--target-memory {limit} -ctk q8_0 -ctv q8_0"));
+    assert!(bytes(&fitted, "total_bytes") <= limit);
+    assert!(bytes(&fitted, "weights_bytes") > bytes(&small, "weights_bytes") * 95 / 100);
+    sandbox.refuses(2, "quantize toy.gguf Q4_0 -ctk q8_0", &["--dry-run"]);
+}
+
+#[test]
 fn a_dry_run_gives_the_estimate_that_calibration_would() {
     let sandbox = Sandbox::llama();
     let command = "quantize toy.gguf out.gguf Q4_0 --calibrate --calibration-tokens 256";

@@ -1,5 +1,6 @@
 //! The flags that take the place of a TYPE: how large the file may be.
 
+use crate::engine::Usage;
 use crate::quantize::budget::Budget;
 
 /// A number, and how it was spelled, which names its file.
@@ -40,7 +41,7 @@ impl Flags {
     }
 
     /// Each with the ending of its file's name.
-    pub fn budgets(&self, context: Option<usize>) -> Vec<(Budget, String)> {
+    pub fn budgets(&self, usage: Usage) -> Vec<(Budget, String)> {
         let sizes = self
             .target_size
             .iter()
@@ -49,7 +50,7 @@ impl Flags {
             .target_bpw
             .iter()
             .map(|(bits, name)| (Budget::BitsPerWeight(*bits), name.clone()));
-        let memory = |&(bytes, ref name): &Spelled<u64>| (Budget::Memory { bytes, context }, format!("in-{name}"));
+        let memory = |&(bytes, ref name): &Spelled<u64>| (Budget::Memory { bytes, usage }, format!("in-{name}"));
         sizes
             .chain(rates)
             .chain(self.target_memory.iter().map(memory))

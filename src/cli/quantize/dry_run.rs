@@ -3,13 +3,12 @@
 use serde_json::{Value as Json, json};
 
 use super::job::Target;
-use crate::arch::Hyperparameters;
 use crate::cli::format::{row, table};
 use crate::cli::terminal::Form;
 use crate::cli::written::Account;
 use crate::common::error::Result;
 use crate::common::text::{self, size};
-use crate::engine::Session;
+use crate::engine::{Footprint, Usage};
 use crate::quantize::calibrate::{self, Settings};
 use crate::quantize::{FileType, Recipe};
 use crate::source::Source;
@@ -17,50 +16,49 @@ use crate::write::Plan;
 
 /// What `ggmill run` takes with a full context.
 struct Memory {
-    context: usize,
     weights: u64,
-    cache: u64,
-    buffers: u64,
+    beside: Footprint,
 }
 
 impl Memory {
     /// `None` for a family that ggmill does not run.
-    fn to_run(plan: &Plan, context: Option<usize>) -> Option<Self> {
-        let hyperparameters = Hyperparameters::read(&plan.metadata).ok()?;
-        let context = hyperparameters.context_for(context);
-        let cache = Session::bytes(&hyperparameters, context);
+    fn to_run(plan: &Plan, usage: Usage) -> Option<Self> {
         Some(Self {
-            context,
             weights: plan.tensor_bytes(),
-            cache,
-            buffers: Session::bytes_to_run(&hyperparameters, context) - cache,
+            beside: usage.footprint(&plan.metadata).ok()?,
         })
     }
 
     fn total(&self) -> u64 {
-        (self.weights + self.buffers).saturating_add(self.cache)
+        self.weights.saturating_add(self.beside.total())
     }
 
     fn json(&self) -> Json {
         json!({
-            "context": self.context,
+            "context": self.beside.context,
             "weights_bytes": self.weights,
-            "kv_cache_bytes": self.cache,
-            "buffer_bytes": self.buffers,
+            "kv_cache_bytes": self.beside.cache,
+            "buffer_bytes": self.beside.buffers,
             "total_bytes": self.total(),
         })
     }
 }
 
-fn account(source: &Source, Target { recipe, path }: &Target, context: Option<usize>) -> Result<Account> {
+fn account(source: &Source, Target { recipe, path }: &Target, usage: Usage) -> Result<Account> {
     let mut account = Account::of_recipe("Would write", source, recipe, path)?.with_plan(recipe);
-    let memory = Memory::to_run(&recipe.plan, context);
+    let memory = Memory::to_run(&recipe.plan, usage);
     account.json["memory"] = json!(memory.as_ref().map(Memory::json));
     if let Some(memory) = memory {
-        let [total, weights, cache, buffers] = [memory.total(), memory.weights, memory.cache, memory.buffers].map(size);
+        let [total, weights, cache, buffers] = [
+            memory.total(),
+            memory.weights,
+            memory.beside.cache,
+            memory.beside.buffers,
+        ]
+        .map(size);
         account.add(format!(
             "Runs in {total} at a context of {}: {weights} of weights, {cache} of cache, {buffers} of buffers",
-            memory.context
+            memory.beside.context
         ));
     }
     Ok(account)
@@ -69,11 +67,11 @@ fn account(source: &Source, Target { recipe, path }: &Target, context: Option<us
 pub(super) fn show(
     source: &Source,
     targets: &[Target],
-    context: Option<usize>,
+    usage: Usage,
     calibration: Option<&Settings>,
     form: Form,
 ) -> Result<()> {
-    let accounts = targets.iter().map(|target| account(source, target, context));
+    let accounts = targets.iter().map(|target| account(source, target, usage));
     let accounts = accounts.collect::<Result<Vec<_>>>()?;
     accounts.iter().try_for_each(|account| form.show_text(account.text()))?;
     let mut json = json!({"outputs": Vec::from_iter(accounts.into_iter().map(|account| account.json))});
@@ -93,7 +91,7 @@ pub(super) fn show(
 }
 
 /// A line for each type, smallest first.
-pub(super) fn show_types(mut recipes: Vec<(FileType, Recipe)>, context: Option<usize>, form: Form) -> Result<()> {
+pub(super) fn show_types(mut recipes: Vec<(FileType, Recipe)>, usage: Usage, form: Form) -> Result<()> {
     recipes.sort_by_key(|(_, recipe)| recipe.plan.tensor_bytes());
     let mut rows = vec![row!["Type", "Size", "Bits", "Memory to run", ""]];
     let mut types = Vec::new();
@@ -101,7 +99,7 @@ pub(super) fn show_types(mut recipes: Vec<(FileType, Recipe)>, context: Option<u
         let plan = &recipe.plan;
         let bytes = plan.file_bytes("model.gguf".as_ref())?;
         let bits = plan.bits_per_weight();
-        let memory = Memory::to_run(plan, context);
+        let memory = Memory::to_run(plan, usage);
         let remarks = [
             (
                 recipe.lacking_importance(*file_type).is_some(),
@@ -130,11 +128,11 @@ pub(super) fn show_types(mut recipes: Vec<(FileType, Recipe)>, context: Option<u
     }
     let memory = recipes
         .first()
-        .and_then(|(_, recipe)| Memory::to_run(&recipe.plan, context));
+        .and_then(|(_, recipe)| Memory::to_run(&recipe.plan, usage));
     let method = memory.map(|memory| {
         format!(
             "\n\nMemory is for a full context of {} tokens; -c sets another.",
-            memory.context
+            memory.beside.context
         )
     });
     form.show(

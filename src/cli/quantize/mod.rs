@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 
 use super::comparison::Gates;
 use super::loading::Loading;
-use super::options::{Compute, Named, Scoring, decimal_size, several_files};
+use super::options::{Cache, Compute, Named, Scoring, decimal_size, several_files};
 use super::replacing::Consent;
 use super::terminal::{Bars, Form};
 use super::{Outcome, calibration, written, wrong_usage};
+use crate::arch::CacheType;
 use crate::common::error::{Doing, InFile, Result};
 use crate::common::text;
-use crate::engine::Model;
+use crate::engine::{Model, Usage};
 use crate::evaluate;
 use crate::gguf::TensorType;
 use crate::quantize::budget::{Budget, recipes};
@@ -50,6 +51,8 @@ pub(super) struct Args {
     /// Show each tensor's type, the rule behind it, the exact size and the memory to run it, and write nothing
     #[arg(long, conflicts_with = "validate")]
     dry_run: bool,
+    #[command(flatten)]
+    cache: Cache,
     /// Write shards of at most this much tensor data, such as 500M or 2G
     #[arg(long, value_name = "SIZE", value_parser = decimal_size, conflicts_with = "keep_split")]
     split_max_size: Option<u64>,
@@ -207,7 +210,7 @@ impl Args {
     }
 
     /// Leaves out the types that cannot be made from the source, unless that is all of them.
-    fn list_types(&self, context: Option<usize>) -> Result<()> {
+    fn list_types(&self, usage: Usage) -> Result<()> {
         self.compute.apply()?;
         let source = self.loading.open_for(Needs::Headers, &self.source)?;
         let options = self.options(FileType::Q8_0, &source)?;
@@ -231,7 +234,7 @@ impl Args {
         if recipes.is_empty() {
             recipe(FileType::Q8_0)?;
         }
-        dry_run::show_types(recipes, context, self.form)
+        dry_run::show_types(recipes, usage, self.form)
     }
 
     fn recipes(&self, source: &Source, types: &[FileType], budgets: &[Budget]) -> Result<Vec<Recipe>> {
@@ -246,20 +249,24 @@ impl Args {
 
     pub fn run(mut self) -> Result<Outcome> {
         // Here the context is that of the runs to come, and not of validation's chunks.
-        let context = self
-            .scoring
-            .context
-            .take_if(|_| self.budget.counts_memory() || self.dry_run);
-        let context = context.map(|context| context as usize);
+        let counts_memory = self.budget.counts_memory() || self.dry_run;
+        let context = self.scoring.context.take_if(|_| counts_memory);
+        let usage = Usage {
+            context: context.map(|context| context as usize),
+            cache_types: self.cache.types(),
+        };
+        if usage.cache_types != [CacheType::F16; 2] && !counts_memory {
+            wrong_usage("quantize", "the cache's type needs --dry-run or --target-memory");
+        }
         if self.scoring.context.is_some() && !self.validate {
             wrong_usage("quantize", "--ctx-size needs --validate, --dry-run or --target-memory");
         }
         if self.scoring.context.is_some_and(|tokens| tokens < 4) {
             wrong_usage("quantize", "--ctx-size must be 4 or more for --validate");
         }
-        let budgets = self.budget.budgets(context);
+        let budgets = self.budget.budgets(usage);
         if self.dry_run && self.rest.is_empty() && budgets.is_empty() {
-            return self.list_types(context).map(|()| Outcome::Done);
+            return self.list_types(usage).map(|()| Outcome::Done);
         }
         let (budgets, endings): (Vec<_>, _) = budgets.into_iter().unzip();
         let Positional {
@@ -299,7 +306,7 @@ impl Args {
         let targets = self.recipes(&source, &types, &budgets)?.into_iter().zip(paths);
         let targets = Vec::from_iter(targets.map(|(recipe, path)| Target { recipe, path }));
         if self.dry_run {
-            dry_run::show(&source, &targets, context, calibration.as_ref(), self.form)?;
+            dry_run::show(&source, &targets, usage, calibration.as_ref(), self.form)?;
             return Ok(Outcome::Done);
         }
 

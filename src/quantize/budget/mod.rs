@@ -13,11 +13,10 @@ use rayon::prelude::*;
 
 use super::chooser::Choice;
 use super::{FileType, Options, Recipe, corpus, importance, mix};
-use crate::arch::Hyperparameters;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
-use crate::engine::{Paged, Session};
+use crate::engine::{Paged, Usage};
 use crate::gguf::{TensorType, alignment};
 use crate::ops::Pool;
 use crate::source::Source;
@@ -36,16 +35,16 @@ pub(crate) enum Budget {
     Bytes(u64),
     /// Counting the whole file, metadata too.
     BitsPerWeight(f64),
-    /// To run it with this context, or the default one.
+    /// To run it.
     Memory {
         bytes: u64,
-        context: Option<usize>,
+        usage: Usage,
     },
 }
 
 impl Budget {
     /// The most bytes that the file may have. Refuses a budget that leaves fewer than `least`.
-    fn file_bytes(self, source: &Source, hyperparameters: &Hyperparameters, least: u64) -> Result<u64> {
+    fn file_bytes(self, source: &Source, least: u64) -> Result<u64> {
         let in_words = |bytes: u64| format!("{} ({bytes} bytes)", text::size(bytes));
         let (bytes, smallest) = match self {
             Self::Bytes(bytes) => (bytes, in_words(least)),
@@ -55,9 +54,9 @@ impl Budget {
                 let smallest = format!("{:.2} bits for each weight", hundredths / 100.0);
                 ((bits * bytes_for_a_bit) as u64, smallest)
             }
-            Self::Memory { bytes, context } => {
-                let context = hyperparameters.context_for(context);
-                let beside = Session::bytes_to_run(hyperparameters, context);
+            Self::Memory { bytes, usage } => {
+                let footprint = usage.footprint(&source.metadata).in_file(&source.path)?;
+                let (beside, context) = (footprint.total(), footprint.context);
                 let smallest = format!(
                     "{} of memory, of which {} are the buffers and the cache for {context} tokens",
                     in_words(least.saturating_add(beside)),
@@ -229,9 +228,7 @@ pub(crate) fn recipes(
     let smallest = draft.with_picks(&vec![0; draft.open.len()]);
     smallest.check(source, options)?;
     let least = draft.file_bytes(&smallest.plan, &source.path)?;
-    let limits = budgets
-        .iter()
-        .map(|budget| budget.file_bytes(source, &paged.model.hyperparameters, least));
+    let limits = budgets.iter().map(|budget| budget.file_bytes(source, least));
     let limits = limits.collect::<Result<Vec<_>>>()?;
 
     draft.measure(&paged, options, progress)?;
