@@ -123,6 +123,26 @@ fn a_model_lands_in_huggingface_hubs_cache_and_then_works_offline() {
 }
 
 #[test]
+fn programs_that_fetch_a_model_together_all_get_it() {
+    let scene = Scene::new();
+    let expected = scene.sandbox.tensors("toy.gguf");
+    // A race shows only at times, so each round starts from an empty cache.
+    for round in 0..12 {
+        let cache = scene.sandbox.path(&format!("cache-{round}"));
+        let convert = |output: &str| {
+            let variables = [("HF_HUB_CACHE", cache.to_str().unwrap())];
+            scene.ok(&format!("convert mill/toy -o {output}"), &variables);
+            assert!(scene.sandbox.tensors(output) == expected);
+        };
+        std::thread::scope(|scope| {
+            for program in 0..4 {
+                scope.spawn(move || convert(&format!("{round}-{program}.gguf")));
+            }
+        });
+    }
+}
+
+#[test]
 fn a_cut_a_stall_and_a_429_cost_no_byte_twice() {
     let scene = Scene::new();
     scene.hub.state().faults = [Fault::Cut, Fault::TooMany(1), Fault::Stall].into();

@@ -223,11 +223,11 @@ impl Download {
             })
     }
 
-    /// Makes the blob exist, whole and checked.
-    pub fn complete(&self, progress: &dyn Progress) -> Result<()> {
-        let _turn = self.take_turn(progress)?;
+    /// Makes the blob exist, whole and checked. It is still this program's turn for as long as the result lives.
+    pub fn complete(&self, progress: &dyn Progress) -> Result<File> {
+        let turn = self.take_turn(progress)?;
         if self.blob.exists() {
-            return Ok(());
+            return Ok(turn);
         }
         let partial = self.partial();
         progress.begin(
@@ -248,6 +248,7 @@ impl Download {
         }
         file.sync_all()
             .and_then(|()| fs::rename(&partial, &self.blob))
-            .doing("write", &self.blob)
+            .doing("write", &self.blob)?;
+        Ok(turn)
     }
 }

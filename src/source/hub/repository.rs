@@ -111,7 +111,8 @@ impl Repository {
 
     /// Fetches the rest of a file, and links it into the snapshot.
     fn finish(&self, name: &str, download: &Download, progress: &dyn Progress) -> Result<PathBuf> {
-        download.complete(progress)?;
+        // Held while the link is made, or this could remove one that another program has just made and is reading.
+        let _turn = download.complete(progress)?;
         let link = self.snapshot().join(name);
         let blobs = format!("{}blobs", "../".repeat(2 + name.matches('/').count()));
         create_parent(&link)?;
@@ -121,7 +122,7 @@ impl Repository {
                 &Path::new(&blobs).join(download.blob.file_name().unwrap_or_default()),
                 &link,
             );
-            // Another program may have been quicker.
+            // A program that takes no turns may have been quicker.
             made.or_else(|error| if link.exists() { Ok(()) } else { Err(error) })
                 .doing("create the link", &link)?;
         }
