@@ -20,6 +20,9 @@ use crate::write::Plan;
 /// What is not counted, such as attention, norms and copies, makes the whole job this much slower. Fitted to SmolLM2.
 const SLOWDOWN: f64 = 1.2;
 
+/// What is not counted, such as the tokenizer and each thread's buffers. Fitted to SmolLM2.
+const OTHER_BYTES: u64 = 192 << 20;
+
 /// The size of a job.
 pub(super) struct Work<'a> {
     pub hyperparameters: &'a Hyperparameters,
@@ -145,8 +148,8 @@ impl Work<'_> {
 
     /// The peak.
     pub fn memory(&self, writer: &Plan) -> u64 {
-        self.walking_bytes()
-            .max(self.cache_bytes() + writer.tensor_bytes().min(self.resident_bytes()))
+        let sampling_bytes = self.cache_bytes() + writer.tensor_bytes().min(self.resident_bytes());
+        OTHER_BYTES + self.walking_bytes().max(sampling_bytes)
     }
 
     /// Refuses a job that cannot fit.
