@@ -77,6 +77,8 @@ fn each_stage_can_be_cancelled_and_leaves_the_older_file() {
     for stage in [
         "Collecting",
         "Measuring tensors",
+        "Scoring tensors",
+        "Comparing types",
         "Rounding plainly",
         "Sampling text",
         "Calibrating layers",

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::chooser::Choice;
 use super::{FileType, Options, Recipe, corpus, importance, mix};
 use crate::common::error::{Error, InFile, Result};
-use crate::common::progress::Progress;
+use crate::common::progress::{Progress, Unit};
 use crate::common::text;
 use crate::engine::{Paged, Usage};
 use crate::gguf::{TensorType, alignment};
@@ -171,11 +171,12 @@ impl Draft {
 
         let probed = Vec::from_iter(self.open.iter().map(|open| &tensors[open.index]));
         let divergences = probe::divergences(&pool, paged, &probed, &texts, progress)?;
+        progress.begin("Comparing types", probed.len() as u64, Unit::Steps);
         self.open
             .par_iter_mut()
             .zip(probed)
             .zip(divergences)
-            .for_each(|((open, tensor), divergence)| {
+            .try_for_each(|((open, tensor), divergence)| {
                 let mut sample = menu::Sample::of(tensor);
                 let sensitivity = divergence / sample.error(tensor.ty, false).max(f64::MIN_POSITIVE);
                 if self.is_calibrated && !mix::is_embedding(&tensor.name) {
@@ -184,7 +185,9 @@ impl Draft {
                 for offer in &mut open.offers {
                     offer.divergence = sample.error(offer.ty, true).min(f64::MAX) * sensitivity;
                 }
-            });
+                progress.step(1)
+            })?;
+        progress.end();
         Ok(())
     }
 

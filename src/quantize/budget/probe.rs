@@ -147,6 +147,7 @@ pub(super) fn divergences(
         .zip(passes)
         .map(|(paged, pass)| (&paged.model, scored_states(pass)));
     let mut divergences = Vec::new();
+    progress.begin("Scoring tensors", probed.len() as u64, Unit::Steps);
     while divergences.len() < probed.len() {
         let mut states: Vec<(_, Rows)> = vec![(&paged.model, expected.clone())];
         states.extend(results.by_ref().take(SCORED_TOGETHER));
@@ -155,8 +156,10 @@ pub(super) fn divergences(
         for scores in &scores[1..] {
             let total: f64 = scores.iter().map(|score| score.divergence).sum();
             divergences.push((total / scores.len() as f64).abs());
+            progress.step(1)?;
         }
     }
+    progress.end();
     source.release(None);
     Ok(divergences)
 }
