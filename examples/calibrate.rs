@@ -30,5 +30,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut options = Options::for_size(bytes.parse()?);
     options.calibration = Some(calibration);
     let deadline = Deadline(Instant::now() + Duration::from_secs(seconds.parse()?));
-    Ok(quantize(&Source::open(source, &())?, output, &options, &deadline)?)
+    quantize(&Source::open(source, &())?, output, &options, &deadline)?;
+    Ok(())
 }

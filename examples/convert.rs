@@ -11,5 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [source, output] = &Vec::from_iter(std::env::args().skip(1))[..] else {
         return Err("usage: convert SOURCE OUTPUT".into());
     };
-    Ok(convert(&Source::open(source, &())?, output, None, &())?)
+    let report = convert(&Source::open(source, &())?, output, None, &())?;
+    println!("wrote {} bytes", report.written.bytes);
+    Ok(())
 }

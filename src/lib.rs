@@ -32,7 +32,9 @@ pub mod robustness;
 #[cfg(feature = "server")]
 mod server;
 
-mod inspect;
+pub mod rewrite;
+
+pub mod inspect;
 
 pub mod quantize;
 
@@ -60,7 +62,16 @@ mod common;
 #[path = "../tools/toy/mod.rs"]
 mod toy;
 
-pub use common::error::{Error, Result};
+pub use arch::CacheType;
+pub use chat::TemplateSource;
+pub use common::diagnostic::Diagnostic;
+pub use common::error::{Error, Refusal, Result};
+pub use common::escape::{markdown_text, printable};
 pub use common::progress::{Progress, Unit};
+pub use common::setting::Setting;
+pub use evaluate::texts::{read_prompt, read_text};
 pub use gguf::tensor_type::TensorType;
 pub use source::Source;
+pub use source::shards::without_later_shards;
+pub use write::compatibility::Runtime;
+pub use write::report::{Written, WrittenFile};

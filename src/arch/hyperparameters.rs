@@ -193,8 +193,11 @@ impl Hyperparameters {
 
 /// How a key-value cache holds its numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum CacheType {
+#[non_exhaustive]
+pub enum CacheType {
+    /// 16-bit floats.
     #[default]
     F16,
+    /// Blocks of 8-bit integers, which take 53% of the memory.
     Q8_0,
 }

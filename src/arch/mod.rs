@@ -11,7 +11,8 @@ mod tensors;
 mod windows;
 
 pub(crate) use config::Config;
-pub(crate) use hyperparameters::{CacheType, Hyperparameters};
+pub use hyperparameters::CacheType;
+pub(crate) use hyperparameters::Hyperparameters;
 pub(crate) use keys::{Keys, NewKeys};
 pub(crate) use layer::{Attention, AttentionGate, DeltaNet, Experts, Layer, Mixer};
 pub(crate) use rope::{Rope, RopePairs, Yarn};

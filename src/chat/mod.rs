@@ -10,6 +10,7 @@ mod markers;
 mod message;
 mod python;
 mod sandbox;
+mod source;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -17,4 +18,5 @@ pub(crate) mod thought;
 
 pub(crate) use markers::piece_of_reply;
 pub(crate) use message::Message;
+pub use source::TemplateSource;
 pub(crate) use template::ChatTemplate;

@@ -103,6 +103,12 @@ impl Line<'_> {
             let message = "there is an output, but no model to read";
             self.command.error(ErrorKind::MissingRequiredArgument, message).exit();
         }
+        // Among the files to edit in place, an output would be taken for one more of them.
+        if !self.outputs.is_empty() && self.flags.iter().any(|flag| flag == "--in-place") {
+            self.command
+                .error(ErrorKind::ArgumentConflict, "--in-place takes no output")
+                .exit();
+        }
         let after_model = self.positionals.len().min(1);
         self.positionals
             .splice(after_model..after_model, self.outputs.drain(..));

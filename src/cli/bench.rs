@@ -221,7 +221,7 @@ impl Args {
             }
         }
         if self.output == Format::Json {
-            terminal::show_json(&records.into())?;
+            terminal::show_json(&records)?;
         }
         Ok(Outcome::Done)
     }

@@ -4,15 +4,12 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::loading::Loading;
-use super::options::Threads;
-use super::replacing::Consent;
-use super::terminal::Form;
-use super::written::{self, Account};
-use crate::common::error::Result;
-use crate::common::text;
-use crate::quantize::{FileType, adapter, conversion, natural_type};
+use super::options::{Consent, Threads};
+use super::terminal::{Bars, Form};
+use super::written::Summary;
+use crate::Result;
+use crate::quantize::{ConvertOptions, convert_with};
 use crate::source::Needs;
-use crate::sys::atomic;
 
 /// Convert a Hugging Face checkpoint to GGUF
 #[derive(clap::Args)]
@@ -48,67 +45,26 @@ pub(super) struct Args {
 }
 
 impl Args {
-    /// `None` for auto.
-    fn file_type(&self) -> Result<Option<FileType>> {
-        (!self.outtype.eq_ignore_ascii_case("auto"))
-            .then(|| self.outtype.parse())
-            .transpose()
-    }
-
-    fn verb(&self) -> &'static str {
-        if self.dry_run { "Would write" } else { "Wrote" }
-    }
-
-    fn convert_adapter(&self) -> Result<()> {
-        let mut source = self.loading.open_for(Needs::Adapter, &self.source)?;
-        if !source.has_weights && adapter::needs_base_weights(&source) {
-            source = self.loading.open(&self.source)?;
-        }
-        let file_type = self.file_type()?.unwrap_or(FileType::F32);
-        let plan = adapter::plan(&source, file_type)?;
-        let output = self
-            .outfile
-            .clone()
-            .unwrap_or_else(|| written::named_after(&source, &format!("{file_type}-LoRA")));
-        if !self.dry_run {
-            self.consent.write(&plan, &output, "Converting")?;
-        }
-        let matrices = text::count(plan.tensors.len() / 2, "tensor");
-        let mut account = Account::of_files(self.verb(), &plan, &output)?;
-        account.add(format!("An adapter for {matrices}"));
-        account.show(self.form)
-    }
-
-    fn convert_model(&self) -> Result<()> {
-        let source = self
-            .loading
-            .open_for(if self.dry_run { Needs::Headers } else { Needs::Weights }, &self.source)?;
-        let file_type = self.file_type()?.unwrap_or_else(|| natural_type(&source));
-        let output = self
-            .outfile
-            .clone()
-            .unwrap_or_else(|| written::default_name(&source, &file_type.to_string()));
-        let recipe = conversion(&source, file_type, self.force)?;
-        let account = || Account::of_recipe(self.verb(), &source, &recipe, &output);
-        if self.dry_run {
-            return account()?.with_plan(&recipe).show(self.form);
-        }
-        self.consent.write(&recipe.plan, &output, "Converting")?;
-        account()?.show(self.form)
-    }
-
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        // Before anything is fetched.
-        self.outfile
-            .iter()
-            .filter(|_| !self.dry_run)
-            .try_for_each(|output| atomic::check_target(output, &[]))?;
-        if self.adapter_only {
-            self.convert_adapter()
+        let mut options = ConvertOptions::default();
+        if !self.outtype.eq_ignore_ascii_case("auto") {
+            options.file_type = Some(self.outtype.parse()?);
+        }
+        options.adapter_only = self.adapter_only;
+        options.force = self.force;
+        options.dry_run = self.dry_run;
+        options.overwrite = self.consent.yes;
+
+        let needs = if self.adapter_only {
+            Needs::Adapter
         } else {
-            self.convert_model()
-        }?;
+            Needs::Headers
+        };
+        let source = self.loading.open_for(needs, &self.source)?;
+        let output = self.outfile.unwrap_or_else(|| options.default_output(&source));
+        let report = convert_with(&source, &output, &options, &Bars::default())?;
+        self.form.show(Summary::of_output(&report, self.dry_run), &report)?;
         Ok(Outcome::Done)
     }
 }

@@ -12,7 +12,7 @@ use super::terminal::{self, Form};
 use crate::common::error::Result;
 use crate::common::text;
 use crate::gguf::Value;
-use crate::inspect::{Differences, value_to_json};
+use crate::inspect::Differences;
 use crate::source::Tensor;
 
 /// Show how two models differ: their keys, and each tensor's type and error
@@ -84,9 +84,7 @@ fn text(differences: &Differences) -> String {
 }
 
 fn json(differences: &Differences) -> serde_json::Value {
-    let value = |value: Option<&Value>| {
-        value.map(|value| json!({"type": value.value_type().name(), "value": value_to_json(value)}))
-    };
+    let value = |value: Option<&Value>| value.map(|value| json!({"type": value.value_type().name(), "value": value}));
     let keys = differences
         .keys
         .iter()

@@ -3,43 +3,11 @@
 use comfy_table::{CellAlignment, Table};
 
 use crate::common::text;
-use crate::gguf::Value;
-use crate::inspect::TypeShare;
+use crate::gguf::{TypeShare, Value};
+pub(super) use crate::{markdown_text, printable};
 
 const SHOWN_ELEMENTS: usize = 5;
 const SHOWN_CHARACTERS: usize = 72;
-
-/// Text from a file, with whatever could steer a terminal, or is not allowed in XML, escaped.
-pub(super) fn printable(text: &str) -> String {
-    let steers = |c: char| {
-        c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
-    };
-    text.chars()
-        .map(|c| {
-            if steers(c) {
-                c.escape_debug().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
-}
-
-/// `text` with nothing left that Markdown would read as markup, or as the end of a cell.
-pub(super) fn markdown_text(text: &str) -> String {
-    let characters = Vec::from_iter(printable(text).chars());
-    let is_letter = |at: usize| characters.get(at).is_some_and(|c| c.is_alphanumeric());
-    let escape = |(at, &c): (usize, &char)| match c {
-        // Within a word, as in Q4_K_M, an underscore is never markup.
-        '_' if is_letter(at.wrapping_sub(1)) && is_letter(at + 1) => c.into(),
-        '\\' | '|' | '`' | '*' | '_' | '~' | '[' | ']' | '$' => format!("\\{c}"),
-        '<' => "&lt;".into(),
-        '>' => "&gt;".into(),
-        '&' => "&amp;".into(),
-        _ => c.into(),
-    };
-    characters.iter().enumerate().map(escape).collect()
-}
 
 /// Columns with no borders. `alignment` has `l` or `r` for each.
 pub(super) fn table<Row: IntoIterator<Item = String>>(alignment: &str, rows: impl IntoIterator<Item = Row>) -> String {

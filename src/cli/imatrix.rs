@@ -3,14 +3,12 @@
 use std::path::PathBuf;
 
 use super::Outcome;
-use super::format::printable;
 use super::loading::Loading;
-use super::options::{Compute, Named, Scoring};
-use super::replacing::{self, Consent};
+use super::options::{Compute, Consent, Scoring};
 use super::terminal::{Bars, Form};
-use crate::common::error::{InFile, Result};
-use crate::quantize::importance;
-use crate::sys::atomic::{self, PendingFile};
+use crate::quantize::{ImatrixFormat, ImatrixOptions, imatrix};
+use crate::source::Needs;
+use crate::{Result, printable};
 
 /// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
 #[derive(clap::Args)]
@@ -49,38 +47,27 @@ pub(super) struct Args {
 }
 
 impl Args {
-    fn is_dat(&self) -> bool {
-        let ending = self.output.extension().and_then(|ending| ending.to_str());
-        self.output_format
-            .as_deref()
-            .or(ending)
-            .is_some_and(|format| format.eq_ignore_ascii_case("dat"))
-    }
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let progress = Bars::default();
-        let Named { name, options } = self.scoring.one_text()?;
-        let text = &self.scoring.text;
-        atomic::check_target(&self.output, &[])?;
-        let source = self.loading.open(&self.model)?;
-        atomic::check_target(
-            &self.output,
-            &Vec::from_iter(source.files.iter().chain(&text.file).cloned()),
-        )?;
-        let dataset = name.unwrap_or_else(|| format!("sampled from the model, seed {}", self.seed));
-        let plan = importance::collect(&source, &options, self.seed, &dataset, self.process_output, &progress)?;
-        if self.is_dat() {
-            let replaced = self.consent.ask(&plan, &self.output)?;
-            PendingFile::write_whole(&self.output, &importance::dat::encode(&plan).in_file(&self.output)?)?;
-            replacing::report(replaced);
-        } else {
-            self.consent.write(&plan, &self.output, "Writing")?;
-        }
-        let (path, tensors) = (self.output.to_string_lossy(), plan.tensors.len() / 2);
-        self.form.show(
-            format_args!("Wrote {}: {tensors} tensors", printable(&path)),
-            &serde_json::json!({"path": path, "tensors": tensors}),
-        )?;
+        let mut scoring = self.scoring.options()?;
+        let mut options = ImatrixOptions::default();
+        options.text = scoring.text;
+        options.file = scoring.files.pop();
+        options.context = scoring.context;
+        options.chunks = scoring.chunks;
+        options.seed = self.seed;
+        options.process_output = self.process_output;
+        options.format = match self.output_format.as_deref() {
+            Some("dat") => Some(ImatrixFormat::Dat),
+            Some(_) => Some(ImatrixFormat::Gguf),
+            None => None,
+        };
+        options.overwrite = self.consent.yes;
+
+        let source = self.loading.open_for(Needs::Headers, &self.model)?;
+        let report = imatrix(&source, &self.output, &options, &Bars::default())?;
+        let text = format!("Wrote {}: {} tensors", report.path.display(), report.tensors);
+        self.form.show(printable(&text), &report)?;
         Ok(Outcome::Done)
     }
 }

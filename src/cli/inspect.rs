@@ -237,7 +237,7 @@ impl Args {
             .get(key)
             .ok_or_else(|| Error::file(&self.source, format!("it has no key {key}")))?
         {
-            value if self.json || matches!(value, Value::Array(_)) => terminal::show(inspect::value_to_json(value)),
+            value if self.json || matches!(value, Value::Array(_)) => terminal::show_json_line(value),
             Value::String(bytes) if !std::io::stdout().is_terminal() => terminal::emit(bytes).map(drop),
             value => terminal::show(Vec::from_iter(value.to_string().lines().map(printable)).join("\n")),
         }

@@ -30,6 +30,9 @@ pub(super) struct Loading {
     /// Leave out a checkpoint's added tokens that have no row in its embedding
     #[arg(long, help_heading = "Source")]
     drop_extra_tokens: bool,
+    /// Go on even if plain English gets other token ids than from the original's tokenizer
+    #[arg(long, help_heading = "Source")]
+    pub allow_tokenizer_mismatch: bool,
 }
 
 fn unscaled(text: &str) -> Result<Adapters, &'static str> {

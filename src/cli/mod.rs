@@ -2,10 +2,8 @@
 
 mod arguments;
 mod bench;
-mod calibration;
 mod chat;
 mod check;
-mod comparison;
 mod completions;
 mod convert;
 mod diff;
@@ -21,14 +19,13 @@ mod options;
 mod perplexity;
 mod quantize;
 mod repack;
-mod replacing;
 mod reply;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
 mod shards;
 mod signals;
-mod spelling;
+pub(crate) mod spelling;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -36,6 +33,7 @@ mod tokenize;
 mod validate;
 mod written;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -43,12 +41,14 @@ use clap::{CommandFactory, Parser};
 use crate::common::error::Result;
 use crate::common::setting::Setting;
 
-/// How a command ended that did not fail.
-#[derive(Clone, Copy, PartialEq)]
+/// How a command ended. Of several outcomes, the later in this list decides the exit status.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Outcome {
     Done,
     /// A check or a quality gate said no.
     Rejected,
+    /// One of several files gave an error, which has been reported.
+    Failed,
 }
 
 impl Outcome {
@@ -142,7 +142,22 @@ fn wrong_usage(command: &str, message: impl std::fmt::Display) -> ! {
 }
 
 fn report(error: &crate::Error) {
-    terminal::tell(&format!("error: {}", format::printable(&error.to_string())));
+    terminal::tell(&format!(
+        "error: {}",
+        format::printable(&terminal::with_flags(&error.message()))
+    ));
+}
+
+/// Does `job` for each model among `paths`. An error in one does not keep the others from being done.
+fn for_each_model(paths: &[PathBuf], mut job: impl FnMut(&Path) -> Result<Outcome>) -> Outcome {
+    let mut worst = Outcome::Done;
+    for path in crate::without_later_shards(paths) {
+        worst = worst.max(job(&path).unwrap_or_else(|error| {
+            report(&error);
+            Outcome::Failed
+        }));
+    }
+    worst
 }
 
 /// A benchmark must not pass for one of other kernels.
@@ -171,6 +186,7 @@ pub fn main() -> ExitCode {
     match command.run() {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Rejected) => ExitCode::from(3),
+        Ok(Outcome::Failed) => ExitCode::FAILURE,
         Err(error) => {
             report(&error);
             ExitCode::FAILURE

@@ -1,13 +1,11 @@
 //! Flags that several commands share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::terminal::tell;
+use crate::TemplateSource;
 use crate::arch::CacheType;
-use crate::chat::ChatTemplate;
-use crate::chat::formats::{FORMATS, Format};
 use crate::common::error::{Error, Result};
-use crate::common::text;
 use crate::evaluate;
 use crate::ops::numa;
 use crate::sys::cpu;
@@ -49,30 +47,28 @@ pub(super) fn several_files(file: clap::Arg) -> clap::Arg {
         .help("Read the text from a UTF-8 file; - is standard input. Several texts get a column each")
 }
 
-pub(super) fn read_input(path: &Path) -> Result<String> {
-    match path == "-" {
-        true => text::read_from(std::io::stdin(), Path::new("standard input")),
-        false => text::read(path),
-    }
-}
-
-/// As in llama.cpp, a file's last line end is not part of its text.
-fn read_prompt(path: &Path) -> Result<String> {
-    read_input(path).map(|text| text.strip_suffix('\n').unwrap_or(&text).to_owned())
-}
-
 impl Text {
     pub fn read(&self) -> Result<Option<String>> {
-        let file = self.file.first().map(|path| read_prompt(path)).transpose()?;
+        let file = self.file.first().map(|path| crate::read_prompt(path)).transpose()?;
         Ok(file.or_else(|| self.prompt.clone()))
     }
 }
 
-/// A text to score on.
-pub(super) struct Named {
-    /// What a report calls it. The built-in text has none.
-    pub name: Option<String>,
-    pub options: evaluate::Options,
+#[derive(clap::Args)]
+pub(super) struct Consent {
+    /// Replace an output even if it holds something other than an earlier result of the same job
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Gates {
+    /// Exit with 3 if the mean KL divergence is above this
+    #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
+    pub max_kld: Option<f64>,
+    /// Exit with 3 if the perplexity, over the base's, is above this
+    #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
+    pub max_ppl_ratio: Option<f64>,
 }
 
 #[derive(clap::Args)]
@@ -88,40 +84,16 @@ pub(super) struct Scoring {
 }
 
 impl Scoring {
-    /// At least one.
-    pub fn texts(&self) -> Result<Vec<Named>> {
+    pub fn options(&self) -> Result<evaluate::Options> {
         if self.chunks == Some(0) {
             return Err(Error::Request("--chunks must be 1 or more, or -1 for all".into()));
         }
-        let named = |name, text, text_file| Named {
-            name,
-            options: evaluate::Options {
-                text,
-                context: (self.context).map_or(evaluate::Options::default().context, |context| context as usize),
-                chunks: self.chunks.and_then(|chunks| usize::try_from(chunks).ok()),
-                text_file,
-                ..Default::default()
-            },
-        };
-        let Text { file: files, prompt } = &self.text;
-        if files.is_empty() {
-            let name = prompt.as_ref().map(|_| "the given text".into());
-            return Ok(vec![named(name, prompt.clone(), None)]);
-        }
-        let from_file = |path: &PathBuf| {
-            let is_namesake = |other: &PathBuf| other != path && other.file_name() == path.file_name();
-            let name = match path.file_name().filter(|_| !files.iter().any(is_namesake)) {
-                _ if path == "-" => "standard input".into(),
-                name => name.unwrap_or(path.as_os_str()).display().to_string(),
-            };
-            Ok(named(Some(name), Some(read_prompt(path)?), Some(path.clone())))
-        };
-        files.iter().map(from_file).collect()
-    }
-
-    /// For a command that takes only one.
-    pub fn one_text(&self) -> Result<Named> {
-        Ok(self.texts()?.remove(0))
+        let mut options = evaluate::Options::default();
+        options.text = self.text.prompt.clone();
+        options.files = self.text.file.clone();
+        options.context = self.context.map_or(options.context, |context| context as usize);
+        options.chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
+        Ok(options)
     }
 }
 
@@ -182,17 +154,18 @@ pub(super) struct Template {
     #[arg(long, value_name = "FILE")]
     pub chat_template_file: Option<PathBuf>,
     /// Replace it by a built-in one
-    #[arg(long, value_name = "NAME", value_parser = FORMATS.each_ref().map(|format| format.name))]
+    #[arg(long, value_name = "NAME", value_parser = TemplateSource::built_in_names())]
     chat_template: Option<String>,
 }
 
 impl Template {
+    pub fn source(&self) -> Option<TemplateSource> {
+        let file = self.chat_template_file.clone().map(TemplateSource::File);
+        file.or(self.chat_template.clone().map(TemplateSource::BuiltIn))
+    }
+
     pub fn read(&self) -> Result<Option<String>> {
-        let named = FORMATS
-            .iter()
-            .find(|format| Some(format.name) == self.chat_template.as_deref());
-        let from_file = self.chat_template_file.as_deref().map(ChatTemplate::read).transpose()?;
-        Ok(from_file.or(named.map(Format::source)))
+        self.source().map(|source| source.read()).transpose()
     }
 }
 

@@ -2,15 +2,14 @@
 
 use std::path::PathBuf;
 
-use serde_json::json;
-
 use super::Outcome;
 use super::loading::Loading;
 use super::options::{Cache, Compute, Scoring};
 use super::terminal::{Bars, Form};
 use crate::common::error::Result;
 use crate::common::text;
-use crate::evaluate::{self, Estimate};
+use crate::evaluate;
+use crate::source::Needs;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
 #[derive(clap::Args)]
@@ -34,20 +33,18 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let progress = Bars::default();
-        let mut options = self.scoring.one_text()?.options;
+        let mut options = self.scoring.options()?;
         options.cache_types = self.cache.types();
-        let report = evaluate::validate(&self.loading.open(&self.model)?, &[], &options, &progress)?;
-        let Estimate { value, standard_error } = report.perplexity;
-        let tokens = report.tokens;
-        let chunks = report.chunks;
-        self.form.show(
-            format_args!(
-                "Scored {tokens} tokens in {}\nFinal estimate: PPL = {value:.4} +/- {standard_error:.5}",
-                text::count(chunks, "chunk")
-            ),
-            &json!({"perplexity": value, "standard_error": standard_error, "tokens": tokens, "chunks": chunks, "context": options.context}),
-        )?;
+        let model = self.loading.open_for(Needs::Headers, &self.model)?;
+        let report = evaluate::perplexity(&model, &options, &Bars::default())?;
+        let text = format!(
+            "Scored {} tokens in {}\nFinal estimate: PPL = {:.4} +/- {:.5}",
+            report.tokens,
+            text::count(report.chunks, "chunk"),
+            report.perplexity,
+            report.standard_error
+        );
+        self.form.show(text, &report)?;
         Ok(Outcome::Done)
     }
 }

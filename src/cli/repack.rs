@@ -3,16 +3,12 @@
 use std::path::PathBuf;
 
 use super::Outcome;
-use super::options::Threads;
-use super::replacing::Consent;
+use super::options::{Consent, Threads};
 use super::terminal::{self, Bars, Form};
-use super::written::Account;
-use crate::common::error::Result;
-use crate::gguf::TensorType;
-use crate::source::Source;
-use crate::sys::atomic;
-use crate::write::repack;
-use ggmill_kernels::Isa;
+use super::written::Summary;
+use crate::rewrite::{self, RepackOptions};
+use crate::source::{self, Needs};
+use crate::{Result, Source, TensorType};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Layout {
@@ -62,25 +58,30 @@ fn suited_cpus(layout: TensorType) -> Option<&'static str> {
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.threads.apply()?;
-        atomic::check_target(&self.output, &[])?;
-        let layout = match self.layout {
-            Layout::Auto => Isa::best().interleaved_layout().parse()?,
-            Layout::FourByFour => TensorType::Q4_0_4_4,
-            Layout::FourByEight => TensorType::Q4_0_4_8,
-            Layout::EightByEight => TensorType::Q4_0_8_8,
-            Layout::Plain => TensorType::Q4_0,
+        let mut options = RepackOptions::default();
+        options.layout = match self.layout {
+            Layout::Auto => None,
+            Layout::FourByFour => Some(TensorType::Q4_0_4_4),
+            Layout::FourByEight => Some(TensorType::Q4_0_4_8),
+            Layout::EightByEight => Some(TensorType::Q4_0_8_8),
+            Layout::Plain => Some(TensorType::Q4_0),
         };
-        let (plan, tally) = repack::plan(&Source::open(&self.input, &Bars::default())?, layout)?;
-        self.consent.write(&plan, &self.output, "Repacking")?;
-        let mut account = Account::of_files("Wrote", &plan, &self.output)?;
-        account.add_layout(layout, &tally);
-        if let Some(cpus) = suited_cpus(layout) {
-            account.add(format!("It suits {cpus}"));
-            if matches!(self.layout, Layout::Auto) {
+        options.overwrite = self.consent.yes;
+        let progress = Bars::default();
+        let mut headers_first = source::Options::default();
+        headers_first.needs = Needs::Headers;
+        let source = Source::open_with(&self.input, &headers_first, &progress)?;
+        let report = rewrite::repack(&source, &self.output, &options, &progress)?;
+
+        let mut summary = Summary::of_files(&report.written, false);
+        summary.add_layout(&report.layout);
+        if let Some(cpus) = suited_cpus(report.layout.layout) {
+            summary.add(format!("It suits {cpus}"));
+            if options.layout.is_none() {
                 terminal::note("the layout was picked for this CPU; for another, give --layout 4x4 or 4x8");
             }
         }
-        account.show(self.form)?;
+        self.form.show(summary, &report)?;
         Ok(Outcome::Done)
     }
 }

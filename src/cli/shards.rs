@@ -1,16 +1,13 @@
 //! `ggmill split` and `ggmill merge`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::Outcome;
-use super::options::decimal_size;
-use super::replacing::Consent;
-use super::terminal::Form;
-use super::written::Account;
-use crate::common::error::Result;
-use crate::source::{Source, shards};
-use crate::sys::bytes::Bytes;
-use crate::write::{Plan, Sharding};
+use super::options::{Consent, decimal_size};
+use super::terminal::{Bars, Form};
+use super::written::Summary;
+use crate::Result;
+use crate::rewrite::{self, MergeOptions, ShardLimit, SplitOptions};
 
 /// Split a GGUF into shards, as llama-gguf-split does
 #[derive(clap::Args)]
@@ -49,38 +46,27 @@ pub(super) struct Merge {
     consent: Consent,
 }
 
-fn rewrite(source: &Source, output: &Path, sharding: Sharding, consent: &Consent, form: Form) -> Result<Outcome> {
-    let plan = Plan {
-        sharding,
-        ..Plan::copy_of(source)
-    };
-    consent.write(&plan, output, "Writing")?;
-    Account::of_files("Wrote", &plan, output)?.show(form)?;
-    Ok(Outcome::Done)
-}
-
 impl Split {
     pub fn run(self) -> Result<Outcome> {
-        let by_count = Sharding::MaxTensors(self.split_max_tensors as usize);
-        let sharding = self.split_max_size.map_or(by_count, Sharding::MaxBytes);
-        rewrite(
-            &shards::open(&self.input)?,
-            &self.prefix,
-            sharding,
-            &self.consent,
-            self.form,
-        )
+        let mut options = SplitOptions::default();
+        options.limit = match self.split_max_size {
+            Some(bytes) => ShardLimit::Bytes(bytes),
+            None => ShardLimit::Tensors(self.split_max_tensors as usize),
+        };
+        options.overwrite = self.consent.yes;
+        let written = rewrite::split(&self.input, &self.prefix, &options, &Bars::default())?;
+        self.form.show(Summary::of_files(&written, false), &written)?;
+        Ok(Outcome::Done)
     }
 }
 
 impl Merge {
     pub fn run(self) -> Result<Outcome> {
-        let first = &self.first_shard;
-        let source = if self.force {
-            shards::open_trusting(first, &Bytes::map)
-        } else {
-            shards::open(first)
-        }?;
-        rewrite(&source, &self.output, Sharding::OneFile, &self.consent, self.form)
+        let mut options = MergeOptions::default();
+        options.force = self.force;
+        options.overwrite = self.consent.yes;
+        let written = rewrite::merge(&self.first_shard, &self.output, &options, &Bars::default())?;
+        self.form.show(Summary::of_files(&written, false), &written)?;
+        Ok(Outcome::Done)
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::common::setting::Setting;
 
-pub(super) fn flag(setting: Setting) -> &'static str {
+pub(crate) fn flag(setting: Setting) -> &'static str {
     match setting {
         Setting::AllowRequantize => "--allow-requantize",
+        Setting::AllowTokenizerMismatch => "--allow-tokenizer-mismatch",
         Setting::BaseModel => "--base-model",
         Setting::Calibrate => "--calibrate",
         Setting::CalibrationTokens => "--calibration-tokens",
@@ -17,11 +18,14 @@ pub(super) fn flag(setting: Setting) -> &'static str {
         Setting::KeepChannels => "--keep-channels",
         Setting::LeaveOutput => "--leave-output-tensor",
         Setting::Lora => "--lora",
+        Setting::MaxKld => "--max-kld",
+        Setting::MaxPplRatio => "--max-ppl-ratio",
         Setting::MaxQueue => "--max-queue",
         Setting::MaxWait => "--max-wait",
         Setting::MergeAnyway => "`ggmill merge --force`",
         Setting::Origins => "--cors-origins",
         Setting::OutputType => "--output-tensor-type",
+        Setting::Overwrite => "--yes",
         Setting::PlainLayout => "`ggmill repack --layout plain`",
         Setting::PreTokenizer => "--pre-tokenizer",
         Setting::Pure => "--pure",
@@ -30,5 +34,12 @@ pub(super) fn flag(setting: Setting) -> &'static str {
         Setting::Strict => "--strict",
         Setting::TemplateFile => "--chat-template-file",
         Setting::TensorType => "--tensor-type",
+        Setting::Chunks => "--chunks",
+        Setting::DryRun => "--dry-run",
+        Setting::KeepSplit => "--keep-split",
+        Setting::PruneLayers => "--prune-layers",
+        Setting::SplitMaxSize => "--split-max-size",
+        Setting::TargetSize => "--target-size",
+        Setting::Validate => "--validate",
     }
 }

@@ -1,15 +1,16 @@
-//! Results to standard output; progress and notes to standard error.
+//! Results go to standard output; progress, notes and questions go to standard error.
 
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::fmt::Display;
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
 
-use super::format::printable;
-use crate::common::error::{Doing, Result};
-use crate::common::progress::{Progress, Unit};
+use crate::common::error::Doing;
+use crate::{Diagnostic, Progress, Result, Unit, printable};
 
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
@@ -22,30 +23,49 @@ fn is_quiet() -> bool {
     IS_QUIET.load(Ordering::Relaxed)
 }
 
-/// Writes `text` as it is. Returns false if nobody reads the output any more, which is no error.
-pub(super) fn emit(text: impl AsRef<[u8]>) -> Result<bool> {
-    let mut out = std::io::stdout().lock();
-    match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
+/// Lets `write` write to standard output. Returns false if nobody reads that any more, which is no error.
+pub(super) fn stream(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true).doing("write", Path::new("standard output")),
     }
 }
 
+/// Writes `text` as it is. Returns false if nobody reads the output any more.
+pub(super) fn emit(text: impl AsRef<[u8]>) -> Result<bool> {
+    stream(|out| out.write_all(text.as_ref()))
+}
+
 /// Writes a result and a line end.
-pub(super) fn show(text: impl std::fmt::Display) -> Result<()> {
+pub(super) fn show(text: impl Display) -> Result<()> {
     emit(format!("{text}\n")).map(drop)
 }
 
-pub(super) fn show_json(json: &serde_json::Value) -> Result<()> {
-    show(format_args!("{json:#}"))
+/// Writes a report as indented JSON.
+pub(super) fn show_json(report: &impl Serialize) -> Result<()> {
+    stream(|out| {
+        serde_json::to_writer_pretty(&mut *out, report)?;
+        writeln!(out)
+    })
+    .map(drop)
+}
+
+/// Writes a report as one line of JSON, for a command that prints several.
+pub(super) fn show_json_line(report: &impl Serialize) -> Result<()> {
+    stream(|out| {
+        serde_json::to_writer(&mut *out, report)?;
+        writeln!(out)
+    })
+    .map(drop)
 }
 
 /// Writes a line to standard error.
 pub(super) fn tell(line: &str) {
-    let _nowhere_to_report = writeln!(std::io::stderr(), "{line}");
+    let _nowhere_to_report = writeln!(io::stderr(), "{line}");
 }
 
-/// The same for a line that nobody needs.
+/// Writes a line to standard error, unless the program is to be quiet.
 pub(super) fn remark(line: &str) {
     if !is_quiet() {
         tell(&printable(line));
@@ -54,6 +74,11 @@ pub(super) fn remark(line: &str) {
 
 pub(super) fn note(message: &str) {
     remark(&format!("note: {message}"));
+}
+
+/// A message of the library's, with each option under the name of its flag.
+pub(super) fn with_flags(message: &Diagnostic) -> String {
+    message.spelled(|setting| setting.flag().into())
 }
 
 /// The form of a command's result.
@@ -65,21 +90,22 @@ pub(super) struct Form {
 }
 
 impl Form {
-    pub fn show(self, text: impl std::fmt::Display, json: &serde_json::Value) -> Result<()> {
-        if self.json { show_json(json) } else { show(text) }
+    /// Shows either the text or the report as JSON.
+    pub fn show(self, text: impl Display, report: &impl Serialize) -> Result<()> {
+        if self.json { show_json(report) } else { show(text) }
     }
 
-    /// For part of a result that is shown as it comes, and as JSON only once it is whole.
-    pub fn show_text(self, text: impl std::fmt::Display) -> Result<()> {
-        if self.json { Ok(()) } else { show(text) }
-    }
-
-    pub fn show_json(self, json: &serde_json::Value) -> Result<()> {
-        if self.json { show_json(json) } else { Ok(()) }
+    /// Shows the result for one file. If the command has `several` files, each one's JSON is a single line.
+    pub fn show_one_of(self, several: bool, text: impl Display, report: &impl Serialize) -> Result<()> {
+        if self.json && several {
+            show_json_line(report)
+        } else {
+            self.show(text, report)
+        }
     }
 }
 
-/// Shows a job's progress as a bar, if standard error is a terminal, and else as a few lines.
+/// Shows a job's progress as a bar if standard error is a terminal, and as a few lines if it is not.
 #[derive(Default)]
 pub(super) struct Bars(RwLock<Option<ProgressBar>>);
 
@@ -117,7 +143,9 @@ impl Progress for Bars {
     }
 
     fn advance(&self, amount: u64) {
-        self.current().inspect(|bar| bar.inc(amount));
+        if let Some(bar) = self.current() {
+            bar.inc(amount);
+        }
     }
 
     fn end(&self) {
@@ -125,7 +153,7 @@ impl Progress for Bars {
     }
 
     fn milestone(&self, message: &str) {
-        if !std::io::stderr().is_terminal() {
+        if !io::stderr().is_terminal() {
             remark(message);
         }
     }
@@ -133,5 +161,22 @@ impl Progress for Bars {
     fn note(&self, message: &str) {
         let bar = self.current().unwrap_or_else(ProgressBar::hidden);
         bar.suspend(|| note(message));
+    }
+
+    fn advise(&self, message: &Diagnostic) {
+        self.note(&with_flags(message));
+    }
+
+    /// Asks, if there is a person to ask.
+    fn may_replace(&self, path: &Path, holds: &str) -> bool {
+        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            return false;
+        }
+        tell(&printable(&format!(
+            "{} holds {holds}. Replace it? [y/N]",
+            path.display()
+        )));
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&&*answer.trim().to_lowercase())
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::format::printable;
 use super::loading::Loading;
-use super::options::{Text, read_input};
+use super::options::Text;
 use super::terminal::{self, Form};
 use crate::common::error::{InFile, Result};
 
@@ -36,10 +36,24 @@ pub(super) struct Args {
     loading: Loading,
 }
 
+#[derive(serde::Serialize)]
+struct Listing<'a> {
+    tokens: &'a [Token],
+    pieces: Pieces<'a>,
+}
+
+struct Pieces<'a>(&'a Tokenizer, &'a [Token]);
+
+impl serde::Serialize for Pieces<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.1.iter().map(|&id| self.0.spell(&[id])))
+    }
+}
+
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         // Unlike the other commands, and like llama-tokenize, this keeps a file's last line end.
-        let file = self.text.file.first().map(|path| read_input(path)).transpose()?;
+        let file = self.text.file.first().map(|path| crate::read_text(path)).transpose()?;
         let text = file.or(self.text.prompt).unwrap_or_default();
         let source = self.loading.open_for(Needs::Headers, &self.model)?;
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&self.model)?;
@@ -53,13 +67,21 @@ impl Args {
             },
         ));
 
+        // A long text has millions of tokens, so the output is written as it is made.
         if self.form.json {
-            let pieces = Vec::from_iter(tokens.iter().map(|&id| tokenizer.spell(&[id])));
-            terminal::show_json(&serde_json::json!({"tokens": tokens, "pieces": pieces}))?;
+            terminal::show_json(&Listing {
+                tokens: &tokens,
+                pieces: Pieces(&tokenizer, &tokens),
+            })?;
         } else if self.ids {
-            terminal::show(format_args!("{tokens:?}"))?;
+            terminal::stream(|out| writeln!(out, "{tokens:?}"))?;
         } else {
-            terminal::emit(listing(&tokenizer, &tokens))?;
+            terminal::stream(|out| {
+                for part in tokens.chunks(4096) {
+                    out.write_all(listing(&tokenizer, part).as_bytes())?;
+                }
+                Ok(())
+            })?;
         }
         Ok(Outcome::Done)
     }

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 
 use super::Outcome;
-use super::comparison::{Gates, Judged};
+use super::format::table;
 use super::loading::Loading;
-use super::options::{Compute, Scoring, several_files};
-use super::terminal::{self, Bars};
-use crate::common::error::Result;
-
-use crate::sys::atomic::{self, PendingFile};
+use super::options::{Compute, Consent, Gates, Scoring, several_files};
+use super::terminal::{self, Bars, with_flags};
+use crate::evaluate::{self, Report};
+use crate::source::Needs;
+use crate::{Result, Source, printable};
 
 /// Compare quantized models with their original: perplexity, KL divergence and agreement
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without -f or -p, a built-in text of a few thousand tokens is used.\n\n\
+    after_help = "Without -f or -p, a built-in text of a few thousand tokens is used. Exits with 3 if a gate fails, or if a model gets other token ids than the base.\n\n\
     Examples:\n  ggmill validate smol.gguf --base HuggingFaceTB/SmolLM2-135M-Instruct --max-kld 0.3\n  \
     ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg",
     mut_arg("file", several_files)
@@ -40,6 +40,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
     plot: Option<PathBuf>,
     #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
     loading: Loading,
@@ -53,38 +55,62 @@ fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
         .ok_or("the plot is an SVG, so its name must end in .svg")
 }
 
+/// A line for each reason why a model did not pass.
+fn failures(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    for comparison in &report.models {
+        for failure in &comparison.failures {
+            let path = comparison.model.path.display();
+            lines.push(printable(&format!(
+                "FAILED: {path}: {}",
+                with_flags(&failure.message())
+            )));
+        }
+    }
+    lines
+}
+
+/// The report for a terminal: the table, then a sentence on each model.
+pub(super) fn text(report: &Report) -> String {
+    let cells = report.table();
+    let mut lines = vec![
+        table(&cells.alignment, cells.rows),
+        String::new(),
+        printable(&cells.caption),
+    ];
+    lines.extend(report.models.iter().map(|comparison| printable(&comparison.conclusion)));
+    lines.extend(failures(report));
+    lines.join("\n")
+}
+
 impl Args {
     pub fn run(self) -> Result<Outcome> {
         self.compute.apply()?;
-        let progress = Bars::default();
-        let texts = self.scoring.texts()?;
-        let models = self
-            .models
-            .iter()
-            .map(|path| self.loading.open_without_adapters(path))
-            .collect::<Result<Vec<_>>>()?;
-        let base = self.loading.open(&self.base)?;
-        if let Some(plot) = &self.plot {
-            let inputs = models
-                .iter()
-                .chain([&base])
-                .flat_map(|source| &source.files)
-                .chain(&self.scoring.text.file);
-            atomic::check_target(plot, &Vec::from_iter(inputs.cloned()))?;
-        }
+        let mut options = self.scoring.options()?;
+        options.max_kld = self.gates.max_kld;
+        options.max_ppl_ratio = self.gates.max_ppl_ratio;
+        options.allow_tokenizer_mismatch = self.loading.allow_tokenizer_mismatch;
+        options.plot = self.plot;
+        options.overwrite = self.consent.yes;
 
-        let judged = Judged::new(&base, &models, &texts, &self.gates, &progress)?;
-        match (self.json, self.markdown) {
-            (true, _) => terminal::show_json(&judged.json()),
-            // Only what belongs on a card goes to standard output.
-            (_, true) => {
-                terminal::show(judged.markdown()).map(|()| judged.failures().for_each(|line| terminal::tell(&line)))
-            }
-            _ => terminal::show(judged.text()),
-        }?;
-        if let Some(plot) = &self.plot {
-            PendingFile::write_whole(plot, judged.plot()?.as_bytes())?;
+        let mut models = Vec::new();
+        for path in &self.models {
+            models.push(self.loading.open_without_adapters(path)?);
         }
-        Ok(judged.outcome())
+        let models: Vec<&Source> = models.iter().collect();
+        let base = self.loading.open_for(Needs::Headers, &self.base)?;
+        let report = evaluate::validate(&base, &models, &options, &Bars::default())?;
+        if self.json {
+            terminal::show_json(&report)?;
+        } else if self.markdown {
+            // Only what belongs on a card goes to standard output.
+            terminal::show(report.markdown())?;
+            for line in failures(&report) {
+                terminal::tell(&line);
+            }
+        } else {
+            terminal::show(text(&report))?;
+        }
+        Ok(Outcome::passed_if(report.passed()))
     }
 }

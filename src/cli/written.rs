@@ -1,193 +1,195 @@
-//! What commands say about the files that they write, or would write.
+//! The summaries of the files that a command wrote, or would write.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use serde_json::{Value as Json, json};
-
-use super::format::{printable, quantity, row, shape, table, type_table};
-use super::terminal::{self, Form};
-use crate::common::error::Result;
-use crate::common::text;
-use crate::gguf::TensorType;
-use crate::inspect::TypeShare;
-use crate::quantize::Recipe;
-use crate::source::Source;
-use crate::write::repack::Tally;
-use crate::write::{Plan, Shard};
+use super::format::{quantity, row, shape, table, type_table};
+use super::terminal::{self, with_flags};
+use crate::common::text::{count, duration, size};
+use crate::quantize::{CalibrationCost, CalibrationReport, DryRun, OutputReport, Substitution};
+use crate::rewrite::LayoutReport;
+use crate::{TensorType, Written, printable};
 
 /// What every message about a repacked file says.
 pub(super) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
     2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
-/// Beside a GGUF file. For any other source, in the current folder: its own may be a cache.
-pub(super) fn default_name(source: &Source, ending: &str) -> PathBuf {
-    if source.path.is_file() {
-        return source.path.with_file_name(format!("ggml-model-{ending}.gguf"));
+/// A line for each file, followed by indented details. It displays as that text.
+pub(super) struct Summary(Vec<String>);
+
+impl std::fmt::Display for Summary {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.join("\n"))
     }
-    named_after(source, ending)
 }
 
-pub(super) fn named_after(source: &Source, ending: &str) -> PathBuf {
-    let name: String = source
-        .metadata
-        .required("general.name")
-        .unwrap_or_else(|_| "model".into());
-    format!(
-        "{}-{ending}.gguf",
-        name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-")
-    )
-    .into()
-}
+impl Summary {
+    pub fn of_files(written: &Written, is_dry_run: bool) -> Self {
+        let verb = if is_dry_run { "Would write" } else { "Wrote" };
+        let mut lines = Vec::new();
+        for file in &written.files {
+            let path = printable(&file.path.to_string_lossy());
+            lines.push(format!("{verb} {path}: {} ({} bytes)", size(file.bytes), file.bytes));
+        }
+        Self(lines)
+    }
 
-/// Each tensor's type, with the rule that chose it.
-fn plan_table(recipe: &Recipe) -> String {
-    let lines = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
-        let substituted = choice.instead_of.map_or(String::new(), |wanted| {
-            format!("; rows do not divide into {wanted} blocks")
-        });
-        let importance = if tensor.importance.is_some() {
-            "; with imatrix"
-        } else {
-            ""
+    pub fn add(&mut self, detail: impl AsRef<str>) {
+        self.0.push(format!("  {}", printable(detail.as_ref())));
+    }
+
+    pub fn of_output(output: &OutputReport, is_dry_run: bool) -> Self {
+        let mut summary = Self::of_files(&output.written, is_dry_run);
+        if let Some(tensors) = output.adapted_tensors {
+            summary.add(format!("An adapter for {}", count(tensors, "tensor")));
+            return summary;
+        }
+        summary.add(format!(
+            "{} weights at {:.2} bits per weight, from {:.2} in {}",
+            quantity(output.parameters),
+            output.bits_per_weight,
+            output.source_bits_per_weight,
+            size(output.source_bytes)
+        ));
+        summary.0.push(type_table(&output.types));
+        for substitution in &output.substitutions {
+            summary.add_substitution(substitution, output.parameters);
+        }
+        if !output.left_out.is_empty() {
+            let parts = output
+                .left_out
+                .iter()
+                .map(|left| format!("{} ({})", left.part, size(left.bytes)));
+            summary.add(format!(
+                "Only the text model; left out: {}",
+                parts.collect::<Vec<_>>().join(", ")
+            ));
+        }
+        for text in &output.tokenizer_differences {
+            summary.add(format!("Other token ids than the original's for {text}"));
+        }
+        if let Some(layout) = &output.layout {
+            summary.add_layout(layout);
+        }
+        if let Some(calibration) = &output.calibration {
+            summary.add_calibration(calibration);
+        }
+        if let Some(dry_run) = &output.dry_run {
+            summary.add_dry_run(dry_run);
+        }
+        summary
+    }
+
+    fn add_substitution(&mut self, substitution: &Substitution, all_weights: u64) {
+        let Substitution {
+            wanted,
+            used,
+            block_size,
+            ..
+        } = substitution;
+        let tensors = match &substitution.tensors[..] {
+            [only] => only.clone(),
+            several => count(several.len(), "tensor"),
         };
-        row![
-            tensor.name,
-            shape(&tensor.shape),
-            tensor.origin.ty,
-            tensor.ty,
-            tensor.byte_len(),
-            format!("{}{substituted}{importance}", choice.rule)
-        ]
-    });
-    let header = row!["Tensor", "Shape", "From", "To", "Bytes", "Rule"];
-    table("lrllrl", [header].into_iter().chain(lines))
-}
-
-/// What is said of one model that is written, in words and as JSON.
-pub(super) struct Account {
-    lines: Vec<String>,
-    pub json: Json,
-}
-
-impl Account {
-    /// With a line for each file. `verb` says what happens to it, such as "Wrote".
-    pub fn of_files(verb: &str, plan: &Plan, output: &Path) -> Result<Self> {
-        let describe = |shard: &Shard| {
-            let name = shard.path.to_string_lossy();
-            let bytes = shard.layout.file_len;
-            let line = format!("{verb} {}: {} ({bytes} bytes)", printable(&name), text::size(bytes));
-            (line, json!({"path": name, "bytes": bytes}))
-        };
-        let (lines, files): (_, Vec<_>) = plan.shards(output)?.iter().map(describe).unzip();
-        let json = json!({"files": files, "bytes": plan.file_bytes(output)?});
-        Ok(Self { lines, json })
+        let percent = 100.0 * substitution.weights as f64 / all_weights.max(1) as f64;
+        self.add(format!(
+            "Substituted {used} for {wanted} in {tensors} ({percent:.1}% of weights): {block_size} does not divide the rows"
+        ));
     }
 
-    pub fn add(&mut self, line: impl AsRef<str>) {
-        self.lines.push(format!("  {}", printable(line.as_ref())));
-    }
-
-    pub fn text(&self) -> String {
-        self.lines.join("\n")
-    }
-
-    pub fn show(&self, form: Form) -> Result<()> {
-        form.show(self.text(), &self.json)
-    }
-
-    /// For a dry run.
-    pub fn with_plan(mut self, recipe: &Recipe) -> Self {
-        self.lines.insert(0, plan_table(recipe) + "\n");
-        let tensors = recipe.plan.tensors.iter().zip(&recipe.choices).map(|(tensor, choice)| {
-            let ty = tensor.ty.to_string();
-            json!({"name": tensor.name, "shape": tensor.shape, "type": ty, "bytes": tensor.byte_len(), "rule": choice.rule})
-        });
-        self.json["tensors"] = tensors.collect();
-        self
-    }
-
-    pub fn add_layout(
-        &mut self,
-        layout: TensorType,
-        Tally {
-            in_layout,
-            embeddings,
-            ragged,
-        }: &Tally,
-    ) {
-        self.json["layout"] = json!({"type": layout.to_string(), "tensors": in_layout});
-        let tensors = text::count(*in_layout, "tensor");
-        if !layout.is_interleaved() {
+    pub fn add_layout(&mut self, report: &LayoutReport) {
+        let tensors = count(report.tensors, "tensor");
+        if report.layout == TensorType::Q4_0 {
             return self.add(format!("Plain Q4_0: {tensors}"));
         }
-        let mut left = Vec::from_iter((*embeddings > 0).then(|| text::count(*embeddings, "embedding")));
-        left.extend((*ragged > 0).then(|| format!("{ragged} whose rows do not divide")));
-        let left = if left.is_empty() {
-            String::new()
-        } else {
-            format!("; left plain: {}", left.join(", "))
-        };
-        self.add(format!("{layout}: {tensors}{left}"));
+        let mut left_plain = Vec::new();
+        if report.plain_embeddings > 0 {
+            left_plain.push(count(report.plain_embeddings, "embedding"));
+        }
+        if report.plain_matrices > 0 {
+            left_plain.push(format!("{} whose rows do not divide", report.plain_matrices));
+        }
+        let mut line = format!("{}: {tensors}", report.layout);
+        if !left_plain.is_empty() {
+            line += &format!("; left plain: {}", left_plain.join(", "));
+        }
+        self.add(line);
         terminal::note(WHO_OPENS);
     }
 
-    pub fn of_recipe(verb: &str, source: &Source, recipe: &Recipe, output: &Path) -> Result<Self> {
-        let mut account = Self::of_files(verb, &recipe.plan, output)?;
-        let lines = &mut account.lines;
-        let shares = TypeShare::tally(
-            recipe
-                .plan
-                .tensors
-                .iter()
-                .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())),
-        );
-        let weights = recipe.plan.weight_count();
-        let bits = recipe.plan.bits_per_weight();
-        account.json["parameters"] = json!(weights);
-        account.json["bits_per_weight"] = json!(bits);
-        account.json["types"] = json!(shares);
-        lines.push(format!(
-            "  {} weights at {bits:.2} bits per weight, from {:.2} in {}",
-            quantity(weights as u64),
-            source.bits_per_weight(),
-            text::size(source.file_bytes())
-        ));
-        lines.push(type_table(&shares));
-
-        let mut substituted = BTreeMap::<_, Vec<_>>::new();
-        for (tensor, wanted) in recipe.substitutions() {
-            substituted.entry((wanted, tensor.ty)).or_default().push(tensor);
-        }
-        for ((wanted, used), tensors) in substituted {
-            let which = if let [only] = tensors[..] {
-                printable(&only.name)
-            } else {
-                text::count(tensors.len(), "tensor")
-            };
-            let share: usize = tensors.iter().map(|tensor| tensor.origin.weight_count()).sum();
-            let percent = 100.0 * share as f64 / weights.max(1) as f64;
-            let block = wanted.block_len();
-            lines.push(format!(
-            "  Substituted {used} for {wanted} in {which} ({percent:.1}% of weights): {block} does not divide the rows"
-        ));
-        }
-        let left_out = source
-            .left_out
-            .iter()
-            .map(|(part, &bytes)| format!("{part} ({})", text::size(bytes)));
-        if !source.left_out.is_empty() {
-            lines.push(format!(
-                "  Only the text model; left out: {}",
-                Vec::from_iter(left_out).join(", ")
+    fn add_calibration(&mut self, report: &CalibrationReport) {
+        if report.kept_on_grid > 0 {
+            let tensors = count(report.kept_on_grid, "tensor");
+            self.add(format!(
+                "Kept {tensors} exactly, on the grid that the weights already had"
             ));
         }
-        if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
-            terminal::note("only the headers were fetched, so whether the weights are ternary was not checked");
+        let (Some(tokens), Some(plain), Some(calibrated)) = (report.tokens, report.kld_plain, report.kld_calibrated)
+        else {
+            if !report.helped {
+                self.add("Calibration did not help, since plain rounding loses nothing that it could save");
+            }
+            return;
+        };
+        self.add(format!("Calibrated {} matrices on {tokens} tokens", report.matrices));
+        for (matrices, reason) in [
+            (report.matrices_with_few_tokens, "too few tokens reached them"),
+            (report.matrices_without_factor, "their statistics would not factor"),
+        ] {
+            if matrices > 0 {
+                self.add(format!(
+                    "{matrices} of them got only weighted rounding, because {reason}"
+                ));
+            }
         }
-        if let Some((layout, tally)) = &recipe.repacked {
-            account.add_layout(*layout, tally);
+        self.add(format!(
+            "Mean KL divergence on {} other sampled tokens: {calibrated:.5} calibrated, {plain:.5} with plain rounding",
+            report.held_out_tokens
+        ));
+        if !report.helped {
+            self.add("Calibration did not help, so the file has plain rounding; more --calibration-tokens may");
         }
-        Ok(account)
     }
+
+    /// Puts each tensor's type before the summary, with the rule that chose it, and the memory to run the file after it.
+    fn add_dry_run(&mut self, dry_run: &DryRun) {
+        let mut rows = vec![row!["Tensor", "Shape", "From", "To", "Bytes", "Rule"]];
+        for tensor in &dry_run.tensors {
+            let mut rule = with_flags(&tensor.rule);
+            if let Some(wanted) = tensor.instead_of {
+                rule += &format!("; rows do not divide into {wanted} blocks");
+            }
+            if tensor.has_importance {
+                rule += "; with imatrix";
+            }
+            let shape = shape(&tensor.shape);
+            rows.push(row![
+                tensor.name,
+                shape,
+                tensor.source_type,
+                tensor.tensor_type,
+                tensor.bytes,
+                rule
+            ]);
+        }
+        self.0.insert(0, table("lrllrl", rows) + "\n");
+        if let Some(memory) = &dry_run.memory {
+            self.add(format!(
+                "Runs in {} at a context of {}: {} of weights, {} of cache, {} of buffers",
+                size(memory.total_bytes),
+                memory.context,
+                size(memory.weights_bytes),
+                size(memory.kv_cache_bytes),
+                size(memory.buffer_bytes)
+            ));
+        }
+    }
+}
+
+pub(super) fn calibration_cost(cost: &CalibrationCost) -> String {
+    format!(
+        "Calibrating on {} tokens would take roughly {} and {} of memory here",
+        cost.tokens,
+        duration(Duration::from_secs(cost.seconds)),
+        size(cost.memory_bytes)
+    )
 }

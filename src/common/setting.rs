@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::{PoisonError, RwLock};
 
-#[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub(crate) enum Setting {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Setting {
     AllowRequantize,
+    AllowTokenizerMismatch,
     BaseModel,
     Calibrate,
     CalibrationTokens,
@@ -19,11 +20,14 @@ pub(crate) enum Setting {
     KeepChannels,
     LeaveOutput,
     Lora,
+    MaxKld,
+    MaxPplRatio,
     MaxQueue,
     MaxWait,
     MergeAnyway,
     Origins,
     OutputType,
+    Overwrite,
     PlainLayout,
     PreTokenizer,
     Pure,
@@ -32,6 +36,13 @@ pub(crate) enum Setting {
     Strict,
     TemplateFile,
     TensorType,
+    Chunks,
+    DryRun,
+    KeepSplit,
+    PruneLayers,
+    SplitMaxSize,
+    TargetSize,
+    Validate,
 }
 
 static SPELLING: RwLock<fn(Setting) -> &'static str> = RwLock::new(Setting::in_words);
@@ -42,9 +53,15 @@ impl Setting {
         *SPELLING.write().unwrap_or_else(PoisonError::into_inner) = spelling;
     }
 
+    /// The flag of the program that sets this.
+    pub fn flag(self) -> &'static str {
+        crate::cli::spelling::flag(self)
+    }
+
     fn in_words(self) -> &'static str {
         match self {
             Self::AllowRequantize => "the option `allow_requantize`",
+            Self::AllowTokenizerMismatch => "the option `allow_tokenizer_mismatch`",
             Self::BaseModel => "`base_model_name_or_path`",
             Self::Calibrate => "calibration",
             Self::CalibrationTokens => "the number of tokens",
@@ -57,11 +74,14 @@ impl Setting {
             Self::KeepChannels => "its channels kept",
             Self::LeaveOutput => "leaving the output matrix",
             Self::Lora => "the program's option for adapters",
+            Self::MaxKld => "the option `max_kld`",
+            Self::MaxPplRatio => "the option `max_ppl_ratio`",
             Self::MaxQueue => "the length of the queue",
             Self::MaxWait => "the longest wait",
             Self::MergeAnyway => "the program's `merge` command",
             Self::Origins => "the origins that are allowed",
             Self::OutputType => "the output matrix's type",
+            Self::Overwrite => "the option `overwrite`",
             Self::PlainLayout => "repacking it to the plain layout",
             Self::PreTokenizer => "the program's `convert` command",
             Self::Pure => "the option `pure`",
@@ -70,6 +90,13 @@ impl Setting {
             Self::Strict => "the option `strict`",
             Self::TemplateFile => "a template",
             Self::TensorType => "the rule",
+            Self::Chunks => "the option `chunks`",
+            Self::DryRun => "the option `dry_run`",
+            Self::KeepSplit => "the option `keep_split`",
+            Self::PruneLayers => "the option `prune_layers`",
+            Self::SplitMaxSize => "the option `split_max_size`",
+            Self::TargetSize => "a target size",
+            Self::Validate => "the option `validation`",
         }
     }
 }

@@ -10,7 +10,7 @@ const PROGRAM_BYTES: u64 = 16 << 20;
 const BYTES_FOR_A_TOKEN: u64 = 256;
 
 /// How a model will be run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
     /// `None` for the default one.
     pub context: Option<usize>,

@@ -26,7 +26,7 @@ mod tests;
 pub(crate) mod writer;
 
 pub(crate) use bench::BenchTest;
-pub(crate) use footprint::{Footprint, Usage};
+pub(crate) use footprint::Usage;
 pub(crate) use forward::{Pass, Sequence, Step};
 pub(crate) use layer::Layer;
 pub(crate) use model::Model;

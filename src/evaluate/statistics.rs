@@ -1,5 +1,8 @@
 //! From the scores of single tokens to figures with error bars.
 
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+
 use super::Score;
 
 /// A measured figure.
@@ -31,37 +34,48 @@ impl Estimate {
     }
 }
 
-/// How one model compares with the base.
-#[derive(Clone, Debug)]
+/// In JSON, an estimate is two members: `NAME` and `NAME_error`.
+fn as_members<S: Serializer>(name: &str, estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    let mut members = serializer.serialize_map(Some(2))?;
+    members.serialize_entry(name, &estimate.value)?;
+    members.serialize_entry(&format!("{name}_error"), &estimate.standard_error)?;
+    members.end()
+}
+
+pub(super) fn as_perplexity<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    as_members("perplexity", estimate, serializer)
+}
+
+fn as_ratio<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    as_members("perplexity_ratio", estimate, serializer)
+}
+
+fn as_kld<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    as_members("kld_mean", estimate, serializer)
+}
+
+fn as_agreement<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    as_members("top1_agreement", estimate, serializer)
+}
+
+/// How far a model's predictions are from the base's.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Comparison {
-    /// The model's own perplexity.
-    pub perplexity: Estimate,
-    /// That over the base's.
+pub struct Figures {
+    /// The model's perplexity over the base's.
+    #[serde(flatten, serialize_with = "as_ratio")]
     pub perplexity_ratio: Estimate,
     /// The mean KL divergence of its predictions from the base's, in nats.
+    #[serde(flatten, serialize_with = "as_kld")]
     pub kld_mean: Estimate,
+    /// The share of tokens, from 0 to 1, where both find the same token likeliest.
+    #[serde(flatten, serialize_with = "as_agreement")]
+    pub top1_agreement: Estimate,
     /// The divergence that 99% of tokens stay below.
     pub kld_p99: f64,
-    /// The share of tokens, from 0 to 1, where both find the same token likeliest.
-    pub top1_agreement: Estimate,
 }
 
-/// The result of [`validate`](super::validate).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Report {
-    /// The perplexity of the base.
-    pub perplexity: Estimate,
-    /// One for each model, in order.
-    pub models: Vec<Comparison>,
-    /// How many tokens were scored.
-    pub tokens: usize,
-    /// In how many chunks.
-    pub chunks: usize,
-}
-
-fn perplexity(scores: &[Score]) -> Estimate {
+pub(super) fn perplexity(scores: &[Score]) -> Estimate {
     Estimate::mean_of(scores.iter().map(|score| score.surprise)).exp()
 }
 
@@ -72,26 +86,16 @@ fn percentile(mut samples: Vec<f64>, fraction: f64) -> f64 {
     samples[at.floor() as usize] * (1.0 - at.fract()) + samples[at.ceil() as usize] * at.fract()
 }
 
-impl Report {
-    /// `scores` has a list for the base, then one for each model.
-    pub(crate) fn new(scores: &[Vec<Score>], chunks: usize) -> Self {
-        let base = &scores[0];
-        let compare = |scores: &Vec<Score>| Comparison {
-            perplexity: perplexity(scores),
-            // Pairing the tokens cancels what both models find hard.
-            perplexity_ratio: Estimate::mean_of(
-                scores.iter().zip(base).map(|(own, base)| own.surprise - base.surprise),
-            )
-            .exp(),
-            kld_mean: Estimate::mean_of(scores.iter().map(|score| score.divergence)),
-            kld_p99: percentile(scores.iter().map(|score| score.divergence).collect(), 0.99),
-            top1_agreement: Estimate::mean_of(scores.iter().map(|score| f64::from(u8::from(score.same_top)))),
-        };
+impl Figures {
+    /// `own` and `base` are the two models' scores for the same tokens.
+    pub(super) fn new(own: &[Score], base: &[Score]) -> Self {
+        // Pairing the tokens cancels what both models find hard.
+        let log_ratios = own.iter().zip(base).map(|(own, base)| own.surprise - base.surprise);
         Self {
-            perplexity: perplexity(base),
-            models: scores[1..].iter().map(compare).collect(),
-            tokens: base.len(),
-            chunks,
+            perplexity_ratio: Estimate::mean_of(log_ratios).exp(),
+            kld_mean: Estimate::mean_of(own.iter().map(|score| score.divergence)),
+            top1_agreement: Estimate::mean_of(own.iter().map(|score| f64::from(u8::from(score.same_top)))),
+            kld_p99: percentile(own.iter().map(|score| score.divergence).collect(), 0.99),
         }
     }
 }

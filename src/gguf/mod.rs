@@ -8,6 +8,7 @@ mod reader;
 pub(crate) mod tensor_type;
 #[cfg(test)]
 mod tests;
+mod type_share;
 mod value;
 
 pub(crate) use file_type::FileType;
@@ -15,6 +16,7 @@ pub(crate) use header::{DEFAULT_ALIGNMENT, Layout, alignment};
 pub use metadata::Metadata;
 pub use reader::{Gguf, TensorInfo};
 pub(crate) use tensor_type::TensorType;
+pub use type_share::TypeShare;
 pub use value::{Array, Value};
 pub(crate) use value::{FromValue, ValueType};
 

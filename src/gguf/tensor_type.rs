@@ -199,6 +199,12 @@ impl fmt::Debug for TensorType {
     }
 }
 
+impl serde::Serialize for TensorType {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl FromStr for TensorType {
     type Err = crate::Error;
 

@@ -224,6 +224,20 @@ impl From<String> for Value {
     }
 }
 
+/// In JSON, a value is a number, a boolean, a string or a list, as `gguf-dump --json` gives it.
+impl serde::Serialize for Value {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Array(array) => serializer.collect_seq(array.iter()),
+            Self::String(_) => self.as_text().serialize(serializer),
+            Self::Bool(flag) => flag.serialize(serializer),
+            Self::F32(number) => f64::from(*number).serialize(serializer),
+            Self::F64(number) => number.serialize(serializer),
+            integer => integer.as_integer().serialize(serializer),
+        }
+    }
+}
+
 /// Values of one type. They stay encoded, so a vocabulary costs one allocation and no more memory than in the file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {

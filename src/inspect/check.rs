@@ -5,8 +5,8 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::Contents;
 use super::chatting::{self, Warning};
+use super::{Contents, merges};
 use crate::arch::{Family, Hyperparameters};
 
 use crate::common::error::{Error, Result};
@@ -182,6 +182,7 @@ impl Findings {
                 in_range.remove(key);
             }
         }
+        self.faults.extend(merges::fault(metadata));
         match Tokenizer::unsupported(metadata) {
             Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
             None => match chatting::warnings(&in_range) {

@@ -5,17 +5,6 @@ use serde_json::{Map, Value as Json, json};
 use super::{Contents, Summary};
 use crate::gguf::Value;
 
-pub(crate) fn value_to_json(value: &Value) -> Json {
-    match value {
-        Value::Array(array) => array.iter().map(|item| value_to_json(&item)).collect(),
-        Value::String(_) => json!(value.as_text()),
-        Value::Bool(flag) => json!(flag),
-        Value::F32(number) => json!(f64::from(*number)),
-        Value::F64(number) => json!(number),
-        integer => json!(integer.as_integer()),
-    }
-}
-
 /// Arrays have their values only `with_arrays`. Of keys and tensors, only the `wanted` ones appear.
 pub(crate) fn to_json(
     contents: &Contents,
@@ -49,7 +38,7 @@ pub(crate) fn to_json(
         }
         if wanted(key) {
             if with_arrays || !matches!(value, Value::Array(_)) {
-                entry["value"] = value_to_json(value);
+                entry["value"] = json!(value);
             }
             metadata.insert(key.into(), entry);
         }

@@ -5,6 +5,7 @@ mod check;
 mod diff;
 mod hash;
 mod json;
+mod merges;
 mod statistics;
 mod summary;
 
@@ -19,10 +20,10 @@ use crate::sys::bytes::Bytes;
 use crate::write::Plan;
 pub(crate) use check::Findings;
 pub(crate) use diff::{Differences, differing_keys};
-pub(crate) use hash::{Digests, read_manifest};
-pub(crate) use json::{to_json, value_to_json};
+pub use hash::{FileDigests, HashOptions, HashReport, ManifestCheck, hash};
+pub(crate) use json::to_json;
 pub(crate) use statistics::Statistics;
-pub(crate) use summary::{Summary, TypeShare};
+pub(crate) use summary::Summary;
 
 /// The headers of a model's files.
 pub(crate) struct Contents {
@@ -61,6 +62,7 @@ impl Contents {
     }
 
     pub fn open(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
+        shards::complete_if_interrupted(path);
         if !path.is_file() || !options.adapters.is_empty() || options.base_model.is_some() {
             return Self::of(&Source::open_with(path, options, progress)?);
         }

@@ -8,45 +8,7 @@ use super::Contents;
 use crate::arch::{Hyperparameters, Keys};
 use crate::chat::ChatTemplate;
 use crate::engine::Session;
-use crate::gguf::{FileType, Metadata, TensorType, Value};
-
-/// The tensors of one type.
-#[derive(Serialize)]
-pub(crate) struct TypeShare {
-    #[serde(rename = "type")]
-    pub name: String,
-    pub tensors: usize,
-    pub weights: u64,
-    pub bytes: u64,
-}
-
-impl TypeShare {
-    /// From each tensor's type, weights and bytes. The largest share comes first.
-    pub fn tally(tensors: impl Iterator<Item = (TensorType, usize, u64)>) -> Vec<Self> {
-        let mut shares = BTreeMap::new();
-        for (ty, weights, bytes) in tensors {
-            let share = shares.entry(ty).or_insert_with(|| Self {
-                name: ty.to_string(),
-                tensors: 0,
-                weights: 0,
-                bytes: 0,
-            });
-            share.tensors += 1;
-            share.weights = share.weights.saturating_add(weights as u64);
-            share.bytes = share.bytes.saturating_add(bytes);
-        }
-        let mut shares: Vec<_> = shares.into_values().collect();
-        shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-        shares
-    }
-
-    /// The weights and the bytes of all shares.
-    pub fn totals(shares: &[Self]) -> (u64, u64) {
-        shares.iter().fold((0, 0), |(weights, bytes), share| {
-            (weights.saturating_add(share.weights), bytes.saturating_add(share.bytes))
-        })
-    }
-}
+use crate::gguf::{FileType, Metadata, TypeShare, Value};
 
 #[derive(Serialize)]
 pub(crate) struct Memory {

@@ -1,9 +1,12 @@
 //! Gives each tensor its type: by the user's rules first, then by the mix.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use super::Options;
+use super::RecipeOptions;
 use super::mix::{self, Mix, is_embedding};
+use crate::common::diagnostic::{Diagnostic, diagnostic};
+use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::gguf::TensorType;
@@ -12,7 +15,7 @@ use crate::write::{Plan, Planned};
 /// Why a tensor has its type.
 #[derive(Clone)]
 pub(crate) struct Choice {
-    pub rule: String,
+    pub rule: Diagnostic,
     /// Whether the user named this tensor's type.
     pub is_explicit: bool,
     /// The type that the rule asked for, if the tensor's rows do not divide into its blocks.
@@ -20,15 +23,15 @@ pub(crate) struct Choice {
 }
 
 pub(super) struct Chooser<'a> {
-    options: &'a Options,
+    options: &'a RecipeOptions,
     base: Option<TensorType>,
     mix: Mix,
     /// For each explicit rule that matched a tensor, whether it also decided one.
-    matched: BTreeMap<String, bool>,
+    matched: BTreeMap<Diagnostic, bool>,
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(options: &'a Options, plan: &Plan) -> Result<Self, String> {
+    pub fn new(options: &'a RecipeOptions, plan: &Plan) -> Result<Self, String> {
         let base = options.file_type.id_and_base().map(|(_, base)| base);
         let names = Vec::from_iter(plan.tensors.iter().map(|tensor| tensor.name.as_str()));
         let has_imatrix = options.imatrix.is_some();
@@ -48,12 +51,15 @@ impl<'a> Chooser<'a> {
     }
 
     /// The explicit rules that apply to a tensor, strongest first.
-    fn explicit_rules(&self, name: &str) -> Vec<(TensorType, String)> {
-        let output = self.options.output_type.map(|ty| (ty, Setting::OutputType.to_string()));
+    fn explicit_rules(&self, name: &str) -> Vec<(TensorType, Diagnostic)> {
+        let output = self
+            .options
+            .output_type
+            .map(|ty| (ty, Diagnostic::from(Setting::OutputType)));
         let embedding = self
             .options
             .embedding_type
-            .map(|ty| (ty, Setting::EmbeddingType.to_string()));
+            .map(|ty| (ty, Diagnostic::from(Setting::EmbeddingType)));
         let patterns = self
             .options
             .type_rules
@@ -62,7 +68,7 @@ impl<'a> Chooser<'a> {
         let mut rules = Vec::new();
         rules.extend(embedding.clone().filter(|_| name == "token_embd.weight"));
         rules.extend(output.clone().filter(|_| name == "output.weight"));
-        rules.extend(patterns.map(|rule| (rule.ty, rule.to_string())));
+        rules.extend(patterns.map(|rule| (rule.ty, rule.name())));
         rules.extend(embedding.filter(|_| is_embedding(name)));
         rules.extend(output.filter(|_| self.mix.serves_as_output(name)));
         rules
@@ -83,10 +89,10 @@ impl<'a> Chooser<'a> {
         let is_explicit = is_left || !explicit.is_empty();
         let (wanted, rule) = explicit.into_iter().next().unwrap_or_else(|| match self.base {
             _ if !mix::is_quantizable(origin) => (origin.ty, "never quantized".into()),
-            _ if is_left => (origin.ty, Setting::LeaveOutput.to_string()),
+            _ if is_left => (origin.ty, Diagnostic::from(Setting::LeaveOutput)),
             None => (origin.ty, "copied".into()),
             Some(base) if base.is_float() => (base, "base type".into()),
-            Some(base) if self.options.pure => (base, Setting::Pure.to_string()),
+            Some(base) if self.options.pure => (base, Diagnostic::from(Setting::Pure)),
             Some(_) => {
                 let (ty, rule) = self.mix.choose(name, origin);
                 (ty, rule.into())
@@ -105,26 +111,34 @@ impl<'a> Chooser<'a> {
     }
 
     /// No explicit rule may go unheeded in silence.
-    pub fn account_for_rules(&self, progress: &dyn Progress) -> Result<(), String> {
+    pub fn account_for_rules(&self, model: &Path, progress: &dyn Progress) -> Result<()> {
         let options = self.options;
-        let mut rules = Vec::from_iter(options.type_rules.iter().map(ToString::to_string));
-        rules.extend(options.output_type.map(|_| Setting::OutputType.to_string()));
-        rules.extend(options.embedding_type.map(|_| Setting::EmbeddingType.to_string()));
+        let mut rules: Vec<Diagnostic> = options.type_rules.iter().map(|rule| rule.name()).collect();
+        if options.output_type.is_some() {
+            rules.push(Setting::OutputType.into());
+        }
+        if options.embedding_type.is_some() {
+            rules.push(Setting::EmbeddingType.into());
+        }
         for rule in rules {
             match self.matched.get(&rule) {
-                None => return Err(format!("{rule} matches no tensor that can be quantized")),
-                Some(false) => progress.note(&format!(
-                    "{rule} has no effect: a stronger or earlier rule takes all its tensors"
-                )),
+                None => {
+                    let message = diagnostic![rule, " matches no tensor that can be quantized"];
+                    return Err(Error::refused(Refusal::InvalidOptions, model, message));
+                }
+                Some(false) => progress.advise(&diagnostic![
+                    rule,
+                    " has no effect: a stronger or earlier rule takes all its tensors"
+                ]),
                 Some(true) => {}
             }
         }
         if options.leave_output && self.mix.tied {
-            progress.note(&format!(
-                "{} has no effect: the embedding is the output matrix, so use {}",
+            progress.advise(&diagnostic![
                 Setting::LeaveOutput,
+                " has no effect: the embedding is the output matrix, so use ",
                 Setting::EmbeddingType
-            ));
+            ]);
         }
         Ok(())
     }

@@ -1,16 +1,49 @@
 //! Decides each tensor's type and the output's metadata, before anything is written.
 
 use super::chooser::{Choice, Chooser};
-use super::{FileType, Options, mix, prune, ternary};
+use super::overrides::{KeyOverride, TypeRule};
+use super::{FileType, Imatrix, mix, prune, ternary};
 use crate::arch::file_order;
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::{Diagnostic, diagnostic};
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::TensorType;
 use crate::source::Source;
-use crate::write::{Plan, Planned, Sharding};
+use crate::write::{Plan, Planned, Sharding, TARGET_KEY_PREFIX};
 use crate::write::{compatibility, repack};
+
+/// All that decides one output's types and keys. These are the public [`Options`](super::Options), with their files read.
+#[derive(Clone)]
+pub(crate) struct RecipeOptions {
+    pub file_type: FileType,
+    pub pure: bool,
+    pub allow_requantize: bool,
+    pub strict: bool,
+    pub force: bool,
+    /// Whether nothing will be rounded from this plan alone, because calibration follows or nothing is written. No
+    /// type then needs an importance matrix.
+    pub is_provisional: bool,
+    pub for_arclight: bool,
+    pub leave_output: bool,
+    pub output_type: Option<TensorType>,
+    pub embedding_type: Option<TensorType>,
+    pub type_rules: Vec<TypeRule>,
+    pub key_overrides: Vec<KeyOverride>,
+    pub imatrix: Option<Imatrix>,
+    pub pruned_layers: Vec<usize>,
+    pub sharding: Sharding,
+}
+
+impl RecipeOptions {
+    pub fn with_type(&self, file_type: FileType) -> Self {
+        Self {
+            file_type,
+            ..self.clone()
+        }
+    }
+}
 
 /// A plan, with a choice for each of its tensors.
 #[derive(Clone)]
@@ -18,25 +51,17 @@ pub(crate) struct Recipe {
     pub plan: Plan,
     pub choices: Vec<Choice>,
     /// The layout that Q4_0 matrices were given, if not the plain one.
-    pub repacked: Option<(TensorType, repack::Tally)>,
+    pub repacked: Option<repack::LayoutReport>,
 }
 
 impl Recipe {
-    pub fn new(source: &Source, options: &Options, progress: &dyn Progress) -> Result<Self> {
-        if let Some((_, layout)) = options
-            .file_type
-            .id_and_base()
-            .filter(|(_, base)| base.is_interleaved() && !options.for_arclight)
+    pub fn new(source: &Source, options: &RecipeOptions, progress: &dyn Progress) -> Result<Self> {
+        if let Some((_, layout)) = options.file_type.id_and_base()
+            && layout.is_interleaved()
+            && !options.for_arclight
         {
-            let mut recipe = Self::new(
-                source,
-                &Options {
-                    file_type: FileType::Q4_0,
-                    ..options.clone()
-                },
-                progress,
-            )?;
-            recipe.repacked = Some((layout, repack::arrange(&mut recipe.plan, layout)));
+            let mut recipe = Self::new(source, &options.with_type(FileType::Q4_0), progress)?;
+            recipe.repacked = Some(repack::arrange(&mut recipe.plan, layout));
             return Ok(recipe);
         }
         let mut recipe = Self::draft(source, options, progress)?;
@@ -53,7 +78,7 @@ impl Recipe {
     }
 
     /// With its types chosen, but not yet checked, and with no importance.
-    pub(super) fn draft(source: &Source, options: &Options, progress: &dyn Progress) -> Result<Self> {
+    pub(super) fn draft(source: &Source, options: &RecipeOptions, progress: &dyn Progress) -> Result<Self> {
         let mut plan = Plan {
             checks_copies: true,
             sharding: options.sharding,
@@ -62,13 +87,8 @@ impl Recipe {
         if plan.tensors.is_empty() {
             return Err(Error::file(&source.path, "it has no tensors to quantize"));
         }
-        plan.inputs.extend(
-            options
-                .other_inputs
-                .iter()
-                .chain(options.imatrix.as_ref().map(|imatrix| &imatrix.path))
-                .cloned(),
-        );
+        plan.inputs
+            .extend(options.imatrix.as_ref().map(|imatrix| imatrix.path.clone()));
         if !matches!(options.sharding, Sharding::LikeInput(_)) {
             plan.tensors.sort_by_cached_key(|tensor| file_order(&tensor.name));
         }
@@ -83,7 +103,7 @@ impl Recipe {
             tensor.shape = tensor.origin.trimmed_shape();
             choices.push(choice);
         }
-        chooser.account_for_rules(progress).in_file(&source.path)?;
+        chooser.account_for_rules(&source.path, progress)?;
         pruned_keys
             .into_iter()
             .for_each(|(key, value)| plan.metadata.set(key, value));
@@ -94,7 +114,9 @@ impl Recipe {
             repacked: None,
         };
         if options.for_arclight {
-            recipe.suit_arclight(options, progress).in_file(&source.path)?;
+            recipe
+                .suit_arclight(options, progress)
+                .map_err(|problem| Error::refused(Refusal::InvalidOptions, &source.path, problem))?;
         }
         Ok(recipe)
     }
@@ -109,7 +131,7 @@ impl Recipe {
     }
 
     /// Keeps to what ArcLight loads where that is the mix's choice, and refuses where the user asked for something else.
-    fn suit_arclight(&mut self, options: &Options, progress: &dyn Progress) -> Result<(), String> {
+    fn suit_arclight(&mut self, options: &RecipeOptions, progress: &dyn Progress) -> Result<(), Diagnostic> {
         use FileType as F;
         const TYPES: &str = "ArcLight loads only F32, F16, Q4_0, Q8_0 and Q6_K matrices, and no Q8_0 embedding";
         if !matches!(
@@ -119,24 +141,25 @@ impl Recipe {
             return Err(format!(
                 "{TYPES}, so it cannot run {}; choose Q4_0, Q6_K or Q8_0",
                 options.file_type
-            ));
+            )
+            .into());
         }
         if self.plan.sharding != Sharding::OneFile {
             return Err("ArcLight does not load split files".into());
         }
-        compatibility::arclight_family(&self.plan.metadata)?.inspect(|note| progress.note(note));
+        if let Some(note) = compatibility::arclight_family(&self.plan.metadata)? {
+            progress.note(note);
+        }
         self.plan.metadata = compatibility::arclight_metadata(&self.plan.metadata)?;
         for (tensor, choice) in self.plan.tensors.iter_mut().zip(&mut self.choices) {
             let ty = compatibility::arclight_type(&tensor.name, tensor.ty, tensor.origin.row_len());
             if ty != tensor.ty && choice.is_explicit {
-                return Err(format!(
-                    "{TYPES}, but {} makes {} {}",
-                    choice.rule, tensor.name, tensor.ty
-                ));
+                let outcome = format!(" makes {} {}", tensor.name, tensor.ty);
+                return Err(diagnostic![format!("{TYPES}, but "), choice.rule.clone(), outcome]);
             } else if ty != tensor.ty {
                 tensor.ty = ty;
                 *choice = Choice {
-                    rule: Setting::ForArcLight.to_string(),
+                    rule: Setting::ForArcLight.into(),
                     is_explicit: false,
                     instead_of: None,
                 };
@@ -160,15 +183,19 @@ impl Recipe {
         let Some(Planned { origin, ty, .. }) = self.lacking_importance(file_type) else {
             return Ok(());
         };
-        Err(origin.fault(format!(
-            "{ty} has too few bits to round it without knowing which weights matter; give {}, {} or {}",
+        let problem = format!("{ty} has too few bits to round it without knowing which weights matter; give ");
+        let message = diagnostic![
+            problem,
             Setting::Imatrix,
+            ", ",
             Setting::Calibrate,
+            " or ",
             Setting::Force
-        )))
+        ];
+        Err(origin.refusal(Refusal::NeedsImportance, message))
     }
 
-    pub(super) fn check(&self, source: &Source, options: &Options) -> Result<()> {
+    pub(super) fn check(&self, source: &Source, options: &RecipeOptions) -> Result<()> {
         let requantized = self
             .plan
             .tensors
@@ -179,24 +206,27 @@ impl Recipe {
                 TensorType::MXFP4 => "choose MXFP4_MOE, which keeps it",
                 _ => "start from the original",
             };
-            return Err(origin.fault(format!(
-                "it is already {}, and rounding twice loses quality; {advice}, or give {}",
-                origin.ty,
-                Setting::AllowRequantize
-            )));
+            let problem = format!(
+                "it is already {}, and rounding twice loses quality; {advice}, or give ",
+                origin.ty
+            );
+            return Err(origin.refusal(
+                Refusal::AlreadyQuantized,
+                diagnostic![problem, Setting::AllowRequantize],
+            ));
         }
         if let Some((first, wanted)) = self.substitutions().next().filter(|_| options.strict) {
             let count = text::count(self.substitutions().count(), "tensor");
             let row_len = first.origin.row_len();
             let problem = format!(
-                "{} refuses to substitute the type of {count}; the first, {}, has rows of {row_len}, which {wanted}'s \
+                " refuses to substitute the type of {count}; the first, {}, has rows of {row_len}, which {wanted}'s \
                  blocks of {} do not divide, and would become {}",
-                Setting::Strict,
                 first.name,
                 wanted.block_len(),
                 first.ty
             );
-            return Err(Error::file(&source.path, problem));
+            let message = diagnostic![Setting::Strict, problem];
+            return Err(Error::refused(Refusal::TypeSubstituted, &source.path, message));
         }
         if options.force {
             Ok(())
@@ -207,12 +237,22 @@ impl Recipe {
 }
 
 /// Sets the keys that llama-quantize sets, in its order.
-fn label(plan: &mut Plan, source: &Source, options: &Options) {
+fn label(plan: &mut Plan, source: &Source, options: &RecipeOptions) {
     let id = options.file_type.id_and_base().map(|(id, _)| id).or(source
         .metadata
         .optional(FileType::KEY)
         .ok()
         .flatten());
+    // A source that was made for a size no longer has that size once it is rounded again.
+    if options.file_type != FileType::COPY {
+        for (key, _) in source
+            .metadata
+            .iter()
+            .filter(|(key, _)| key.starts_with(TARGET_KEY_PREFIX))
+        {
+            plan.metadata.remove(key);
+        }
+    }
     plan.metadata.set("general.quantization_version", 2u32);
     plan.metadata
         .set(FileType::KEY, id.unwrap_or_else(|| guess_file_type(source)));

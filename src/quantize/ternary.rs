@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use crate::common::error::Result;
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Refusal, Result};
 use crate::common::setting::Setting;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
@@ -42,10 +43,12 @@ pub(crate) fn check(tensors: &[Planned]) -> Result<()> {
     let refusal = becoming_ternary.find_map_first(|Planned { origin, ty, .. }| {
         origin.check_readable().err().or_else(|| {
             let loss = Some(loss(origin, *ty)).filter(|&loss| loss > MAX_LOSS)?;
-            Some(origin.fault(format!(
-                "its weights are not ternary, so {ty} would change them by {:.0}% and the model would write nonsense; choose \
-                 Q4_0 or larger, or give {}", 100.0 * loss, Setting::Force
-            )))
+            let problem = format!(
+                "its weights are not ternary, so {ty} would change them by {:.0}% and the model would write nonsense; \
+                 choose Q4_0 or larger, or give ",
+                100.0 * loss
+            );
+            Some(origin.refusal(Refusal::NotTernary, diagnostic![problem, Setting::Force]))
         })
     });
     refusal.map_or(Ok(()), Err)

@@ -10,7 +10,7 @@ use std::path::Path;
 use crate::engine::{Model, Session};
 use crate::gguf::Gguf;
 use crate::gguf::TensorType;
-use crate::inspect::{self, Contents, Digests, Findings, Statistics, Summary};
+use crate::inspect::{self, Contents, FileDigests, Findings, Statistics, Summary};
 use crate::ops::Pool;
 use crate::quantize::calibrate::Journal;
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
@@ -39,11 +39,14 @@ pub fn plan(bytes: &[u8]) -> bool {
     let Some(source) = into_source(contents) else {
         return false;
     };
-    let options = Options {
-        allow_requantize: true,
-        ..Options::new(FileType::Q4_K_M)
-    };
-    let quantized = Recipe::new(&source, &options, &()).map(|recipe| recipe.plan);
+    let mut options = Options::new(FileType::Q4_K_M);
+    options.allow_requantize = true;
+    let options = options
+        .for_recipes(&source)
+        .map(|options| options.with_type(FileType::Q4_K_M));
+    let quantized = options
+        .and_then(|options| Recipe::new(&source, &options, &()))
+        .map(|recipe| recipe.plan);
     let repacked = repack::plan(&source, TensorType::Q4_0_8_8).map(|(plan, _)| plan);
     [quantized, repacked]
         .iter()
@@ -59,7 +62,7 @@ pub fn examine(bytes: &[u8]) -> bool {
     inspect::to_json(&contents, &Summary::new(&contents, Some(0)), true, true, |_| true);
     let findings = Findings::in_headers(&contents, Some(Runtime::ArcLight));
     if contents.first().check_whole().is_ok() {
-        Digests::of(contents.first(), true);
+        FileDigests::new(&contents.path, contents.first(), true);
     }
     let Some(source) = into_source(contents) else {
         return false;

@@ -3,6 +3,7 @@
 
 mod adapter;
 pub(crate) mod checkpoint;
+mod fetch;
 mod folder;
 mod hub;
 mod open;
@@ -23,6 +24,7 @@ pub(crate) use patch::{Change, LowRank, Patch};
 pub(crate) use tensor::Tensor;
 
 /// A model that jobs can read. Opening one reads its headers, but none of its weights.
+#[derive(Clone)]
 pub struct Source {
     /// As the caller gave it.
     pub(crate) path: PathBuf,
@@ -39,8 +41,12 @@ pub struct Source {
     pub(crate) was_untied: bool,
     /// What the checkpoint has beside the text model, and the bytes of each.
     pub(crate) left_out: BTreeMap<&'static str, u64>,
+    /// The kinds of text that get other token ids than from the checkpoint's own tokenizer, each as a short phrase.
+    pub(crate) tokenizer_differences: Vec<String>,
     file_bytes: u64,
     positions: HashMap<String, usize>,
+    /// How it was opened, so that it can be opened again once its weights are fetched.
+    options: Options,
 }
 
 impl std::fmt::Debug for Source {
@@ -60,7 +66,10 @@ impl Source {
     }
 
     pub(crate) fn open_with(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
-        open::open(path, options, progress)
+        Ok(Self {
+            options: options.clone(),
+            ..open::open(path, options, progress)?
+        })
     }
 
     /// The keys and values, as a GGUF file of this model has them.
@@ -88,8 +97,10 @@ impl Source {
             has_weights: true,
             was_untied: false,
             left_out: BTreeMap::new(),
+            tokenizer_differences: Vec::new(),
             file_bytes: 0,
             positions,
+            options: Options::default(),
         })
     }
 

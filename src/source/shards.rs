@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use super::{Source, Tensor};
 use crate::arch::layer_of;
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::setting::Setting;
 use crate::gguf::{Gguf, Metadata, TensorType, split_keys};
+use crate::sys::atomic;
 use crate::sys::bytes::Bytes;
 
 /// The name of shard `index`, which counts from 0.
@@ -16,6 +18,70 @@ pub(crate) fn shard_path(prefix: &Path, index: usize, count: usize) -> PathBuf {
     let mut name = prefix.as_os_str().to_owned();
     name.push(format!("-{:05}-of-{count:05}.gguf", index + 1));
     name.into()
+}
+
+/// The names of all shards of a set.
+pub(crate) fn set_paths(prefix: &Path, count: usize) -> Vec<PathBuf> {
+    (0..count).map(|index| shard_path(prefix, index, count)).collect()
+}
+
+/// The prefix that shards get from an output's name: that name, less any `.gguf`.
+pub(crate) fn prefix_of(output: &Path) -> PathBuf {
+    if output
+        .extension()
+        .is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
+    {
+        output.with_extension("")
+    } else {
+        output.into()
+    }
+}
+
+/// The prefix, the index and the count in a shard's name. The index counts from 0.
+pub(crate) fn parse_name(path: &Path) -> Option<(PathBuf, usize, usize)> {
+    let (rest, count) = path.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (prefix, number) = rest.rsplit_once('-')?;
+    let index = number.parse::<usize>().ok()?.checked_sub(1)?;
+    let count = count.parse().ok()?;
+    (shard_path(Path::new(prefix), index, count) == path).then(|| (prefix.into(), index, count))
+}
+
+/// The paths of each set of shards that has a file with this prefix now.
+pub(crate) fn existing_sets(prefix: &Path) -> Vec<Vec<PathBuf>> {
+    let mut counts = BTreeSet::new();
+    for entry in std::fs::read_dir(atomic::folder_of(prefix))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        if let Some((own, _, count)) = parse_name(entry.file_name().as_ref())
+            && Some(own.as_os_str()) == prefix.file_name()
+            && (1..=u16::MAX.into()).contains(&count)
+        {
+            counts.insert(count);
+        }
+    }
+    counts.into_iter().map(|count| set_paths(prefix, count)).collect()
+}
+
+/// A first shard is missing after a run was killed while it replaced the set. This completes the new set.
+pub(crate) fn complete_if_interrupted(path: &Path) {
+    if parse_name(path).is_some() && !path.exists() {
+        atomic::finish_interrupted(path);
+    }
+}
+
+/// Leaves out each shard whose first shard is among `paths`, so that a shell's `*` names every model once.
+pub fn without_later_shards(paths: &[PathBuf]) -> Vec<PathBuf> {
+    let mut models = Vec::new();
+    for path in paths {
+        let is_covered = parse_name(path)
+            .is_some_and(|(prefix, index, count)| index > 0 && paths.contains(&shard_path(&prefix, 0, count)));
+        if !is_covered {
+            models.push(path.clone());
+        }
+    }
+    models
 }
 
 /// All files of the model whose first file is `path`.
@@ -40,9 +106,7 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
             suffix.display()
         ));
     };
-    let paths: Vec<_> = (0..count)
-        .map(|index| shard_path(Path::new(prefix), index, count))
-        .collect();
+    let paths = set_paths(Path::new(prefix), count);
     if index != 0 {
         return Err(format!(
             "this is shard {} of {count}; give the first, {}",
@@ -68,17 +132,20 @@ pub(super) fn open_by(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Resu
     let Some((shard, before, after)) = is_suspect.then(|| seam(placed)).flatten() else {
         return Ok(source);
     };
-    let problem = format!(
-        "its shards seem to come from two different files: every kind of matrix changes its type where shard {} begins, \
-         such as from {before} to {after}. Split the model again; or if they do belong together, join them with {}",
-        shard + 1,
+    let message = diagnostic![
+        format!(
+            "its shards seem to come from two different files: every kind of matrix changes its type where shard {} \
+             begins, such as from {before} to {after}. Split the model again; or if they do belong together, join them with ",
+            shard + 1
+        ),
         Setting::MergeAnyway
-    );
-    Err(Error::file(path, problem))
+    ];
+    Err(Error::refused(Refusal::MixedShards, path, message))
 }
 
 /// The same, without asking whether the shards belong together.
 pub(crate) fn open_trusting(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+    complete_if_interrupted(path);
     let first = Gguf::whole(map(path)?).in_file(path)?;
     let files = paths(path, &first.metadata).in_file(path)?;
     let rest = files[1..]

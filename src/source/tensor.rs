@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::part::{Encoding, Part};
 use super::patch::Patch;
 use crate::arch::without_trailing_ones;
-use crate::common::error::{Error, Result};
+use crate::common::diagnostic::{Diagnostic, diagnostic};
+use crate::common::error::{Error, Refusal, Result};
 use crate::common::ranges;
 use crate::gguf::TensorType;
 use crate::sys::bytes::Bytes;
@@ -97,6 +98,15 @@ impl Tensor {
 
     pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(&self.file, format!("tensor {}: {problem}", self.name))
+    }
+
+    /// An error about this tensor that an option would get past.
+    pub fn refusal(&self, reason: Refusal, message: Diagnostic) -> Error {
+        Error::refused(
+            reason,
+            &self.file,
+            diagnostic![format!("tensor {}: ", self.name), message],
+        )
     }
 
     /// Where the weight with this index is, in words.

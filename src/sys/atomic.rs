@@ -1,23 +1,24 @@
 //! Files that appear whole or not at all: written under a temporary name, synced, then renamed.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use file_id::get_file_id;
 use tempfile::TempPath;
 
-use super::bytes;
 use super::os::{self, Claim};
+use super::rename_log::{self, RenameLog};
+use super::{bytes, sync};
 use crate::common::error::{Doing, Error, Result};
-use crate::common::text;
 
-/// Of a temporary file's name.
+// A temporary file has a name such as `.ggmill-a1B2c3.partial`.
 const PREFIX: &str = ".ggmill-";
 const RANDOM_LETTERS: usize = 6;
-const SUFFIX: &str = ".partial";
+pub(super) const SUFFIX: &str = ".partial";
 
 /// The temporary files that exist now. A process that is told to stop runs no destructors, so it needs this list.
 static UNFINISHED: Mutex<BTreeMap<PathBuf, Claim>> = Mutex::new(BTreeMap::new());
@@ -36,28 +37,48 @@ pub(crate) fn abandon_all(exit: impl FnOnce()) {
     exit();
 }
 
+pub(super) fn temporary_names(suffix: &str) -> tempfile::Builder<'_, '_> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(PREFIX).rand_bytes(RANDOM_LETTERS).suffix(suffix);
+    builder
+}
+
+pub(super) fn is_temporary_name(name: &OsStr, suffix: &str) -> bool {
+    let letters = name
+        .to_str()
+        .and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(suffix));
+    letters.is_some_and(|letters| letters.len() == RANDOM_LETTERS && letters.chars().all(char::is_alphanumeric))
+}
+
 /// Removes the temporary files that killed runs left, and no other kind of file.
 fn sweep(folder: &Path) {
+    // Some of them may be finished shards that only lack their names.
+    if !rename_log::finish_interrupted(folder) {
+        return;
+    }
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let middle = name
-            .to_str()
-            .and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
-        if middle.is_some_and(|middle| middle.len() == RANDOM_LETTERS) {
+        if is_temporary_name(&entry.file_name(), SUFFIX) {
             let _in_use_or_anothers = fs::remove_file(entry.path());
         }
     }
 }
 
-fn folder_of(path: &Path) -> &Path {
+/// If a run was killed while it gave names to a set of shards in the folder of `path`, completes that set.
+pub(crate) fn finish_interrupted(path: &Path) {
+    if let Ok(target) = follow_links(path) {
+        rename_log::finish_interrupted(folder_of(&target));
+    }
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent()
         .filter(|folder| !folder.as_os_str().is_empty())
         .unwrap_or(Path::new("."))
 }
 
 /// The file that `path` leads to through symbolic links, which need not exist yet.
-fn follow_links(path: &Path) -> Result<PathBuf> {
-    /// As in Linux.
+pub(crate) fn follow_links(path: &Path) -> Result<PathBuf> {
+    /// Linux gives up after the same number.
     const MAX_LINKS: usize = 40;
     let mut target = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -85,7 +106,10 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
             format!("the folder {} does not exist", folder.display()),
         ));
     }
-    let Ok(existing) = output.metadata() else { return Ok(()) };
+    let existing = match output.metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        found => found.doing("create", output)?,
+    };
     if !existing.is_file() {
         return Err(Error::file(output, "the output exists and is not a regular file"));
     }
@@ -111,14 +135,11 @@ pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
         drop(PendingFile::create(output));
     }
     if let Some(free) = free()?.filter(|&free| free < needed) {
-        return Err(Error::file(
-            output,
-            format!(
-                "it needs {}, but the disk has {} free",
-                text::size(needed),
-                text::size(free)
-            ),
-        ));
+        return Err(Error::DiskFull {
+            path: output.into(),
+            needed,
+            free,
+        });
     }
     Ok(())
 }
@@ -126,13 +147,14 @@ pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
 /// A file under a temporary name. Dropping it removes it. It is not held open, since a model may have more shards
 /// than a process may have open files.
 pub(crate) struct PendingFile {
-    /// First, since its claim must end before the file can be removed.
+    /// This field is dropped first, since Windows removes no file that is still claimed.
     listed: Listed,
     temporary: TempPath,
-    /// With any links followed, so that they stay links.
+    /// The name that the file will get, with any symbolic links followed, so that they stay links.
     target: PathBuf,
 }
 
+/// An entry in [`UNFINISHED`], which is removed when this is dropped.
 struct Listed(PathBuf);
 
 impl Drop for Listed {
@@ -144,8 +166,7 @@ impl Drop for Listed {
 impl PendingFile {
     pub fn create(target: &Path) -> Result<Self> {
         let target = follow_links(target)?;
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(PREFIX).rand_bytes(RANDOM_LETTERS).suffix(SUFFIX);
+        let builder = temporary_names(SUFFIX);
         let mut options = File::options();
         options.write(true).create_new(true);
         // Until it takes an older file's permissions, only its owner may read it.
@@ -164,10 +185,16 @@ impl PendingFile {
         })
     }
 
-    pub fn write_whole(target: &Path, contents: &[u8]) -> Result<()> {
+    pub fn with_contents(target: &Path, contents: &[u8]) -> Result<Self> {
         let pending = Self::create(target)?;
         pending.open()?.write_all(contents).doing("write", target)?;
-        Self::commit(vec![pending])
+        Ok(pending)
+    }
+
+    /// For a file of the Hub's cache, which is no job's output.
+    #[cfg(feature = "hub")]
+    pub fn write_whole(target: &Path, contents: &[u8]) -> Result<()> {
+        Self::commit(vec![Self::with_contents(target, contents)?])
     }
 
     pub fn open(&self) -> Result<File> {
@@ -179,17 +206,17 @@ impl PendingFile {
 
     /// Waits until what has been written is on the disk.
     pub fn sync(&self) -> Result<()> {
-        self.open()?.sync_data().doing("write", &self.target)
+        sync::to_disk(&self.open()?).doing("write", &self.target)
     }
 
     pub fn temporary_path(&self) -> &Path {
         &self.temporary
     }
 
-    /// Makes it take another name in the same folder, and returns its path.
-    pub fn rename_target(&mut self, name: &std::ffi::OsStr) -> &Path {
-        self.target.set_file_name(name);
-        &self.target
+    /// Makes the file take another name than it was created for, in the same folder.
+    pub fn retarget(&mut self, target: &Path) -> Result<()> {
+        self.target = follow_links(target)?;
+        Ok(())
     }
 
     /// Gives the files their names, once all of them are on the disk.
@@ -199,9 +226,9 @@ impl PendingFile {
             if let Ok(older) = pending.target.metadata() {
                 let _some_file_systems_have_no_modes = file.set_permissions(older.permissions());
             }
-            file.sync_all().doing("write", &pending.target)?;
+            sync::to_disk(&file).doing("write", &pending.target)?;
         }
-        let (renames, listed): (Vec<_>, Vec<_>) = files
+        let (mut renames, listed): (Vec<_>, Vec<_>) = files
             .into_iter()
             .map(|file| ((file.temporary, file.target), file.listed))
             .unzip();
@@ -210,17 +237,24 @@ impl PendingFile {
         for Listed(file) in &listed {
             claims.get_mut(file).map(Claim::let_go);
         }
-        // Shards open only through their first. With the older first gone and the new one last to come, a kill can
-        // never leave a mixture of the two that opens.
-        if let [(_, first), _, ..] = &renames[..]
-            && first.exists()
-        {
-            fs::remove_file(first).doing("replace", first)?;
+        let paths: Vec<(&Path, &Path)> = renames.iter().map(|(from, to)| (&**from, &**to)).collect();
+        let first = paths[0].1.to_owned();
+        // Only symbolic links can spread a set over several folders, which one log cannot cover.
+        if paths.len() > 1 && paths.iter().all(|(_, target)| folder_of(target) == folder_of(&first)) {
+            let log = RenameLog::begin(&paths).doing("replace", &first)?;
+            // From here on the files belong to the log, and must outlive even a failure.
+            for (temporary, _) in &mut renames {
+                temporary.disable_cleanup(true);
+            }
+            return log.finish().doing("replace", &first);
         }
-        renames.into_iter().rev().try_for_each(|(mut temporary, target)| {
+        if renames.len() > 1 && first.exists() {
+            fs::remove_file(&first).doing("replace", &first)?;
+        }
+        for (mut temporary, target) in renames.into_iter().rev() {
             fs::rename(&temporary, &target).doing("create", &target)?;
             temporary.disable_cleanup(true);
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
+use crate::common::diagnostic::Diagnostic;
 use crate::common::error::{Error, Result};
-use crate::common::text;
 
 /// The least limit of the process's own cgroup and those above it. `memberships` is as in `/proc/self/cgroup`.
 fn cgroup_limit(root: &Path, memberships: &str) -> Option<u64> {
@@ -29,29 +29,43 @@ fn cgroup_limit(root: &Path, memberships: &str) -> Option<u64> {
     limits.min()
 }
 
-/// What Linux could hand out without swapping.
-fn available() -> Option<u64> {
-    let facts = read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = facts
-        .lines()
-        .find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"))?;
-    Some(kibibytes.trim().parse::<u64>().ok()? * 1024)
+/// The number that follows `label` at the start of a line of `table`.
+fn number_after(label: &str, table: &str) -> Option<u64> {
+    let rest = table.lines().find_map(|line| line.strip_prefix(label))?;
+    rest.split_whitespace().next()?.parse().ok()
 }
 
-/// Refuses `bytes` if the machine, or the container, does not have them free.
-pub(crate) fn check_free(what: &str, bytes: u64) -> Result<()> {
-    let memberships = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limit = cgroup_limit(Path::new("/sys/fs/cgroup"), &memberships);
-    match limit
-        .into_iter()
-        .chain(available().or_else(super::os::installed_memory))
-        .min()
-    {
-        Some(free) if bytes > free => Err(Error::Request(format!(
-            "{what} needs {} of memory, but {} is available",
-            text::size(bytes),
-            text::size(free)
-        ))),
+/// What Linux could hand out without swapping.
+fn available() -> Option<u64> {
+    Some(1024 * number_after("MemAvailable:", &read_to_string("/proc/meminfo").ok()?)?)
+}
+
+/// What is left under the caps that `ulimit -v` and `ulimit -d` set. The texts are as in `/proc/self/limits` and
+/// `/proc/self/status`.
+fn left_under_rlimits(limits: &str, status: &str) -> Option<u64> {
+    let left = |(limit, used): (&str, &str)| {
+        let used = 1024 * number_after(used, status).unwrap_or(0);
+        Some(number_after(limit, limits)?.saturating_sub(used))
+    };
+    let caps = [("Max address space", "VmSize:"), ("Max data size", "VmData:")];
+    caps.into_iter().filter_map(left).min()
+}
+
+/// Refuses `bytes` if the machine, the container or the process's own limits do not leave them free. `what` is the
+/// subject of the error's sentence.
+pub(crate) fn check_free(what: impl Into<Diagnostic>, bytes: u64) -> Result<()> {
+    let about_self = |name: &str| read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
+    let limits = [
+        cgroup_limit(Path::new("/sys/fs/cgroup"), &about_self("cgroup")),
+        left_under_rlimits(&about_self("limits"), &about_self("status")),
+        available().or_else(super::os::installed_memory),
+    ];
+    match limits.into_iter().flatten().min() {
+        Some(available) if bytes > available => Err(Error::OutOfMemory {
+            what: what.into(),
+            needed: bytes,
+            available,
+        }),
         _ => Ok(()),
     }
 }
@@ -93,4 +107,18 @@ fn the_least_limit_of_the_own_cgroup_and_those_above_it_counts() {
     ] {
         assert_eq!(cgroup_limit(root.path(), memberships), expected);
     }
+}
+
+#[cfg(test)]
+#[test]
+fn the_tighter_of_the_two_resource_limits_counts_less_what_is_in_use() {
+    let status = "VmSize:\t     100 kB\nVmData:\t      10 kB\n";
+    let limits =
+        |space: &str, data: &str| format!("Max data size  {data}  unlimited\nMax address space  {space}  unlimited");
+    assert_eq!(left_under_rlimits(&limits("unlimited", "unlimited"), status), None);
+    assert_eq!(
+        left_under_rlimits(&limits("204800", "unlimited"), status),
+        Some(102_400)
+    );
+    assert_eq!(left_under_rlimits(&limits("204800", "20480"), status), Some(10_240));
 }

@@ -9,6 +9,8 @@ pub(crate) mod memory;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 pub(crate) mod os;
+pub(crate) mod rename_log;
+pub(crate) mod sync;
 
 /// A request from outside that the program end.
 #[derive(Clone, Copy, PartialEq)]

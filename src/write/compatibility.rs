@@ -5,9 +5,13 @@ use crate::common::text;
 use crate::gguf::TensorType as T;
 use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, alignment};
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Runtime {
+/// A program that runs GGUF files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// Today's llama.cpp.
     LlamaCpp,
+    /// ArcLight 1.0, which loads only a few types and families.
     ArcLight,
 }
 
@@ -29,7 +33,7 @@ pub(crate) enum Remedy {
 
 impl Runtime {
     /// Why a file will not load, and perhaps a note. Its `tensors` are given as name, type and row length.
-    pub fn objections(
+    pub(crate) fn objections(
         self,
         metadata: &Metadata,
         tensors: &[(&str, T, usize)],

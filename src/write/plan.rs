@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::common::error::{InFile, Result};
+use crate::common::error::{Error, InFile, Result};
 use crate::gguf::TensorType;
 use crate::gguf::{Layout, Metadata, Value, split_keys};
 use crate::source::{Source, Tensor, shards};
@@ -80,8 +80,6 @@ pub(crate) struct Plan {
     pub sharding: Sharding,
     /// The files that are read. They must not change meanwhile, nor be replaced by the output.
     pub inputs: Vec<PathBuf>,
-    /// Whether the output may replace the first of them after all.
-    pub is_in_place: bool,
     /// Whether NaN and infinity stop the job even in tensors that are only copied.
     pub checks_copies: bool,
 }
@@ -94,7 +92,19 @@ pub(crate) struct Shard {
 }
 
 impl Plan {
-    /// Of all shards.
+    /// The paths of the files that the plan makes, if its output is named `path`.
+    pub fn paths(&self, path: &Path) -> Result<Vec<PathBuf>> {
+        let count = self.shard_starts().len();
+        if count > u16::MAX.into() {
+            return Err(Error::file(path, format!("{count} shards are too many")));
+        }
+        if self.sharding == Sharding::OneFile {
+            return Ok(vec![path.into()]);
+        }
+        Ok(shards::set_paths(&shards::prefix_of(path), count))
+    }
+
+    /// The size of all the plan's files together.
     pub fn file_bytes(&self, path: &Path) -> Result<u64> {
         Ok(self.shards(path)?.iter().map(|shard| shard.layout.file_len).sum())
     }
@@ -133,7 +143,6 @@ impl Plan {
             tensors,
             sharding,
             inputs: source.files.clone(),
-            is_in_place: false,
             checks_copies: false,
         }
     }
@@ -191,14 +200,8 @@ impl Plan {
     /// The files that the plan makes. Shards take `path`, less any `.gguf`, as their prefix.
     pub fn shards(&self, path: &Path) -> Result<Vec<Shard>> {
         let starts = self.shard_starts();
-        let count = u16::try_from(starts.len())
-            .map_err(|_| format!("{} shards are too many", starts.len()))
-            .in_file(path)?;
-        let prefix = if path.extension().is_some_and(|extension| extension == "gguf") {
-            path.with_extension("")
-        } else {
-            path.into()
-        };
+        let paths = self.paths(path)?;
+        let count = paths.len() as u16;
         let placed = self.tensors.iter().enumerate().map(|(index, tensor)| {
             (
                 &*tensor.name,
@@ -226,11 +229,7 @@ impl Plan {
                 .iter()
                 .map(|tensor| (&*tensor.name, &*tensor.shape, tensor.ty, tensor.byte_len()));
             let layout = Layout::new(&metadata, records).in_file(path)?;
-            let path = if self.sharding == Sharding::OneFile {
-                path.into()
-            } else {
-                shards::shard_path(&prefix, index, starts.len())
-            };
+            let path = paths[index].clone();
             Ok(Shard { path, tensors, layout })
         };
         starts.iter().enumerate().map(shard).collect()

@@ -51,22 +51,6 @@ pub(super) fn check(tensor: &Planned) -> Result<()> {
     tensor.origin.check_readable()
 }
 
-/// The first bytes that the tensor will have.
-pub(super) fn start_of(tensor: &Planned) -> Result<Vec<u8>> {
-    check(tensor)?;
-    let piece = if is_copy(tensor) || tensor.origin.weight_count() == 0 {
-        Piece::Copy(0..tensor.byte_len().min(4096) as usize)
-    } else {
-        Piece::Encode(0..tensor.ty.interleaved_rows())
-    };
-    let mut start = Vec::new();
-    piece.produce(tensor, false, &mut Buffers::default(), |_, bytes| {
-        start.extend(bytes);
-        Ok(())
-    })?;
-    Ok(start)
-}
-
 impl Planned {
     /// The tensor as it will be written.
     pub fn in_memory(&self) -> Result<Tensor> {

@@ -22,27 +22,22 @@ const SYNC_BYTES: usize = 8 << 20;
 pub(crate) struct Staged<'a> {
     plan: &'a Plan,
     shards: Vec<Shard>,
-    pub files: Unnamed,
+    pub files: StagedFiles,
 }
 
 /// Files that are still under temporary names. Dropping this removes them.
-pub(crate) struct Unnamed {
+pub(crate) struct StagedFiles {
     /// The names that they are to have.
-    paths: Vec<PathBuf>,
-    pending: Vec<PendingFile>,
+    pub paths: Vec<PathBuf>,
+    pub pending: Vec<PendingFile>,
 }
 
 impl Plan {
     /// Writes everything, but leaves any older files in place.
-    pub(crate) fn stage(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Unnamed> {
+    pub(crate) fn stage(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<StagedFiles> {
         let staged = Staged::create(self, path)?;
         staged.fill(stage, progress)?;
         Ok(staged.files)
-    }
-
-    /// Writes everything, and returns the files' names.
-    pub(crate) fn write(&self, path: &Path, stage: &str, progress: &dyn Progress) -> Result<Vec<PathBuf>> {
-        self.stage(path, stage, progress)?.commit()
     }
 }
 
@@ -51,7 +46,6 @@ impl<'a> Staged<'a> {
     pub fn create(plan: &'a Plan, path: &Path) -> Result<Self> {
         plan.tensors.iter().try_for_each(transfer::check)?;
         let mut shards = plan.shards(path)?;
-        plan.check_targets(&shards)?;
         atomic::check_free_space(&shards[0].path, shards.iter().map(|shard| shard.layout.file_len).sum())?;
         let begin = |shard: &mut Shard| {
             let pending = PendingFile::create(&shard.path)?;
@@ -65,7 +59,7 @@ impl<'a> Staged<'a> {
         Ok(Self {
             plan,
             shards,
-            files: Unnamed { paths, pending },
+            files: StagedFiles { paths, pending },
         })
     }
 
@@ -128,7 +122,15 @@ impl<'a> Staged<'a> {
     }
 }
 
-impl Unnamed {
+impl StagedFiles {
+    /// A single file that is no GGUF.
+    pub fn with_contents(path: &Path, contents: &[u8]) -> Result<Self> {
+        Ok(Self {
+            paths: vec![path.into()],
+            pending: vec![PendingFile::with_contents(path, contents)?],
+        })
+    }
+
     /// The model as the files hold it now, and as they will after any later write. The caller must not read bytes of a
     /// tensor while they are written.
     pub fn as_source(&self) -> Result<Source> {
@@ -142,23 +144,12 @@ impl Unnamed {
         )
     }
 
-    /// Whether giving the files their names would replace others.
-    pub fn would_replace(&self) -> bool {
-        self.paths.iter().any(|path| path.exists())
-    }
-
-    /// Makes them take the names of `shards` instead, in the folders that they are in.
-    pub fn rename(&mut self, shards: &[Shard], inputs: &[PathBuf]) -> Result<()> {
-        for ((pending, path), shard) in self.pending.iter_mut().zip(&mut self.paths).zip(shards) {
-            *path = pending.rename_target(shard.path.file_name().unwrap_or_default()).into();
-            atomic::check_target(path, inputs)?;
+    /// Makes the files take other names, in the same folder.
+    pub fn retarget(&mut self, paths: Vec<PathBuf>) -> Result<()> {
+        for (pending, path) in self.pending.iter_mut().zip(&paths) {
+            pending.retarget(path)?;
         }
+        self.paths = paths;
         Ok(())
-    }
-
-    /// Gives the files their names, and returns those.
-    pub fn commit(self) -> Result<Vec<PathBuf>> {
-        PendingFile::commit(self.pending)?;
-        Ok(self.paths)
     }
 }

@@ -99,7 +99,7 @@ fn the_same_seed_gives_the_same_bytes_and_is_recorded() {
 }
 
 #[test]
-fn keep_channels_leaves_the_norms_alone() {
+fn channels_are_rescaled_only_on_request() {
     let sandbox = Sandbox::llama();
     let norms = |file| {
         Vec::from_iter(
@@ -109,8 +109,10 @@ fn keep_channels_leaves_the_norms_alone() {
                 .filter(|(name, _)| name.contains("norm")),
         )
     };
-    sandbox.ok(&format!("{QUICK} toy.gguf rescaled.gguf Q4_0"));
+    sandbox.ok(&format!("{QUICK} --rescale-channels toy.gguf rescaled.gguf Q4_0"));
     sandbox.ok(&format!("{QUICK} --keep-channels toy.gguf kept.gguf Q4_0"));
+    sandbox.ok(&format!("{QUICK} toy.gguf default.gguf Q4_0"));
+    assert!(sandbox.read("default.gguf") == sandbox.read("kept.gguf"));
     assert!(norms("kept.gguf") == norms("toy.gguf") && norms("rescaled.gguf") != norms("toy.gguf"));
     assert_eq!(
         sandbox.key("kept.gguf", "quantize.calibration.rescaled").unwrap(),

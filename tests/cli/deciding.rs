@@ -61,7 +61,7 @@ fn a_cache_in_q8_0_counts_for_less_memory() {
 #[test]
 fn a_dry_run_gives_the_estimate_that_calibration_would() {
     let sandbox = Sandbox::llama();
-    let command = "quantize toy.gguf out.gguf Q4_0 --calibrate --calibration-tokens 256";
+    let command = "quantize toy.gguf out.gguf Q4_0 --calibrate --calibration-tokens 256 --rescale-channels";
     let planned = sandbox.ok(&format!("{command} --dry-run")).out;
     assert!(!sandbox.path("out.gguf").exists());
     assert_mentions(&planned, &["Runs in", "Calibrating on 256 tokens would take roughly"]);

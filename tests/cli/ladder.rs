@@ -52,7 +52,7 @@ fn a_gate_judges_each_rung_by_itself() {
     }
     assert_eq!(
         sandbox
-            .run("quantize toy files Q4_0,Q8_0 --validate -c 64 --chunks 2 --max-kld 0.02")
+            .run("quantize toy files Q4_0,Q8_0 --yes --validate -c 64 --chunks 2 --max-kld 0.02")
             .status,
         3
     );

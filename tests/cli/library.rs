@@ -38,18 +38,20 @@ fn each_example_gives_what_its_command_gives() {
         sandbox.ok(command);
         assert_eq!(example(&sandbox, name, &format!("toy out.gguf {arguments}")).status, 0);
         assert!(sandbox.read("out.gguf") == sandbox.read("expected.gguf"), "{name}");
+        sandbox.remove("expected.gguf");
+        std::fs::rename(sandbox.path("out.gguf"), sandbox.path("last.gguf")).unwrap();
     }
     assert_eq!(
-        example(&sandbox, "generate", "out.gguf hi").out,
-        sandbox.ok("run out.gguf -p hi -n 200 --temp 0").out
+        example(&sandbox, "generate", "last.gguf hi").out,
+        sandbox.ok("run last.gguf -p hi -n 200 --temp 0").out
     );
     let divergence =
-        sandbox.ok("validate out.gguf --base toy --chunks 2 --json").json()["models"][0]["kld_mean"].take();
+        sandbox.ok("validate last.gguf --base toy --chunks 2 --json").json()["models"][0]["kld_mean"].take();
     assert_mentions(
-        &example(&sandbox, "validate", "out.gguf toy").out,
+        &example(&sandbox, "validate", "last.gguf toy").out,
         &[&format!("{:.4}", divergence.as_f64().unwrap())],
     );
-    assert_mentions(&example(&sandbox, "read", "out.gguf").out, &["token_embd.weight"]);
+    assert_mentions(&example(&sandbox, "read", "last.gguf").out, &["token_embd.weight"]);
 }
 
 /// Cancels the job in the stage with this name.
@@ -73,6 +75,7 @@ fn each_stage_can_be_cancelled_and_leaves_the_older_file() {
     calibration.effort = Effort::Fast;
     let mut options = Options::for_size(99_000);
     options.calibration = Some(calibration);
+    options.overwrite = true;
     sandbox.write("out.gguf", "older");
     for stage in [
         "Collecting",

@@ -1,6 +1,7 @@
 //! Drives the program as a user would, on generated models, with no network and no peer.
 
 mod adapters;
+mod as_used;
 mod budget;
 mod calibrate;
 mod chat;
@@ -24,6 +25,7 @@ mod meddling;
 mod mock_hub;
 #[cfg(unix)]
 mod outputs;
+mod overwriting;
 mod quantize;
 mod real_model;
 mod repack;

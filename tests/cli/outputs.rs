@@ -37,7 +37,7 @@ fn a_link_is_followed_and_a_pipe_refused() {
     let sandbox = with_quantized();
     symlink("target.gguf", sandbox.path("link.gguf")).unwrap();
     for ty in ["4", "8"] {
-        sandbox.ok(&format!("quantize toy.gguf link.gguf Q{ty}_0"));
+        sandbox.ok(&format!("quantize toy.gguf link.gguf Q{ty}_0 --yes"));
         assert!(sandbox.path("link.gguf").is_symlink());
         assert!(sandbox.read("target.gguf") == sandbox.read(&format!("q{ty}.gguf")));
     }
@@ -50,9 +50,8 @@ fn a_link_is_followed_and_a_pipe_refused() {
             .success()
     );
     symlink("pipe", sandbox.path("to-pipe")).unwrap();
-    // The source is not even looked for.
     for command in [
-        "quantize no/source pipe Q4_0",
+        "quantize toy pipe Q4_0",
         "convert toy -o to-pipe",
         "imatrix -m toy -o pipe",
         "merge q4.gguf pipe",
@@ -87,7 +86,7 @@ fn swapped_arguments_never_replace_the_original() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_person_is_asked_and_a_script_told_before_another_model_goes() {
+fn a_person_is_asked_and_a_script_refused_before_another_model_goes() {
     let sandbox = with_quantized();
     let q8 = sandbox.read("q8.gguf");
     let glob = "edit q4.gguf q8.gguf --set general.license=mit";
@@ -101,10 +100,7 @@ fn a_person_is_asked_and_a_script_told_before_another_model_goes() {
         assert!(sandbox.tensors("q8.gguf") == sandbox.tensors("q4.gguf"));
     }
     sandbox.write("q8.gguf", &q8);
-    assert_mentions(
-        &sandbox.ok(glob).err,
-        &["replaced q8.gguf", "a different model (toy, Q8_0"],
-    );
+    sandbox.refuses(1, glob, &["q8.gguf", "a different model (toy, Q8_0", "--yes"]);
 
     // The same weights again are no loss.
     assert_eq!(on_terminal(&sandbox, "quantize toy q4.gguf Q4_0", "n\n"), 0);
@@ -169,7 +165,7 @@ fn a_file_that_fails_its_gate_leaves_the_older_one() {
     let q8 = sandbox.read("q8.gguf");
     let gated = |limit| {
         sandbox.run(&format!(
-            "quantize toy q8.gguf Q4_0 --validate -c 64 --chunks 1 --max-kld {limit}"
+            "quantize toy q8.gguf Q4_0 --yes --validate -c 64 --chunks 1 --max-kld {limit}"
         ))
     };
     let output = gated(0.0001);

@@ -69,7 +69,7 @@ fn a_stopped_run_leaves_the_older_output_and_ctrl_c_cleans_up() {
     sandbox.write("out.gguf", "older");
     let before = sandbox.listing();
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
-        let slow = "quantize --calibrate --calibration-tokens 200000 toy.gguf out.gguf Q4_0";
+        let slow = "quantize --yes --calibrate --calibration-tokens 200000 toy.gguf out.gguf Q4_0";
         let mut child = sandbox.command(slow).stderr(Stdio::null()).spawn().unwrap();
         while sandbox.listing() == before {
             assert!(child.try_wait().unwrap().is_none());
@@ -164,6 +164,40 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
     // This model has 110 MiB more.
     write_model(64);
     assert!(peak_kib(&sandbox, "") < limit);
+}
+
+/// Runs under a cap on the address space.
+#[cfg(target_os = "linux")]
+fn capped(sandbox: &Sandbox, mebibytes: u32, arguments: &str) -> Output {
+    let mut limited = std::process::Command::new("sh");
+    limited
+        .args(["-c", &format!("ulimit -v {}; exec \"$@\"", mebibytes * 1024), "sh"])
+        .args(Sandbox::words(arguments));
+    Output::of(limited.current_dir(sandbox.path("")))
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_job_too_large_for_a_memory_cap_is_refused_and_a_long_text_fits() {
+    let sandbox = Sandbox::llama();
+    for (command, cause) in [
+        ("imatrix -m toy -o i.gguf --chunks 100000000 -t 2", "--chunks"),
+        (
+            "quantize toy out.gguf Q4_0 2 --calibrate --calibration-tokens 2000000",
+            "of memory",
+        ),
+        ("run toy -p hi -c 8000000 -t 2", "of memory"),
+    ] {
+        let output = capped(&sandbox, 1024, command);
+        assert_eq!(output.status, 1, "{command}: {}", output.err);
+        assert_mentions(&output.err, &[cause]);
+    }
+    // Each of these bytes is a token. As a tree of JSON values, they would take over 400 MiB.
+    let tokens = 3_000_000;
+    sandbox.write("long.txt", "1.".repeat(tokens / 2));
+    let output = capped(&sandbox, 400, "tokenize -m toy.gguf -f long.txt --json");
+    assert_eq!(output.status, 0, "{}", output.err);
+    assert_eq!(output.out.lines().count(), 2 * tokens + 6);
 }
 
 #[test]

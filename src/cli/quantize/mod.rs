@@ -1,32 +1,19 @@
 //! `ggmill quantize`, with llama-quantize's command line.
 
-mod budget;
-mod dry_run;
-mod job;
+mod calibration;
 mod positional;
+mod show;
+mod targets;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::comparison::Gates;
 use super::loading::Loading;
-use super::options::{Cache, Compute, Named, Scoring, decimal_size, several_files};
-use super::replacing::Consent;
-use super::terminal::{Bars, Form};
-use super::{Outcome, calibration, written, wrong_usage};
-use crate::arch::CacheType;
-use crate::common::error::{Doing, InFile, Result};
-use crate::common::text;
-use crate::engine::{Model, Usage};
-use crate::evaluate;
-use crate::gguf::TensorType;
-use crate::quantize::budget::{Budget, recipes};
-use crate::quantize::overrides::{KeyOverride, TypeRule, writable_type};
-use crate::quantize::{FileType, Imatrix, Options, Recipe};
-use crate::source::{Needs, Source};
-use crate::sys::atomic;
-use crate::tokenizer::Tokenizer;
-use crate::write::Sharding;
-use job::{Job, Target, Validation};
+use super::options::{Cache, Compute, Consent, Gates, Scoring, decimal_size, several_files};
+use super::terminal::{self, Bars, Form};
+use super::{Outcome, wrong_usage};
+use crate::quantize::{self, FileType, KeyOverride, Options, TypeRule, writable_type};
+use crate::source::Needs;
+use crate::{CacheType, Result, Runtime, TensorType};
 use positional::Positional;
 
 /// Quantize a GGUF or a checkpoint
@@ -76,7 +63,7 @@ pub(super) struct Args {
     loading: Loading,
 
     #[command(flatten, next_help_heading = "Types")]
-    budget: budget::Flags,
+    sizes: targets::SizeFlags,
     /// Give every matrix the base type, with no mix
     #[arg(long, help_heading = "Types")]
     pure: bool,
@@ -145,117 +132,17 @@ fn type_help() -> String {
 }
 
 impl Args {
-    fn imatrix(&self) -> Result<Option<Imatrix>> {
-        let Some(path) = &self.imatrix else { return Ok(None) };
-        let mut imatrix = Imatrix::read(path)?;
-        imatrix
-            .select(&self.include_weights, true)
-            .and_then(|()| imatrix.select(&self.exclude_weights, false))
-            .in_file(path)?;
-        Ok(Some(imatrix))
+    /// Whether -c is the context of the runs to come, and not the length of validation's chunks.
+    fn counts_memory(&self) -> bool {
+        self.dry_run || !self.sizes.target_memory.is_empty()
     }
 
-    fn options(&self, file_type: FileType, source: &Source) -> Result<Options> {
-        let mut type_rules = self.tensor_type.clone();
-        for path in &self.tensor_type_file {
-            for rule in text::read(path)?.split_whitespace() {
-                type_rules.push(
-                    rule.parse()
-                        .map_err(|problem| format!("in the rule {rule:?}: {problem}"))
-                        .in_file(path)?,
-                );
-            }
+    /// Ends the program for the mistakes that clap cannot see.
+    fn check_usage(&self) {
+        if self.counts_memory() {
+            return;
         }
-        let input_shards = source.shard_count();
-        let like_input = if self.keep_split && input_shards > 1 {
-            Sharding::LikeInput(input_shards)
-        } else {
-            Sharding::OneFile
-        };
-        Ok(Options {
-            pure: self.pure,
-            allow_requantize: self.allow_requantize,
-            strict: self.strict,
-            force: self.force,
-            is_provisional: self.calibration.calibrate || self.dry_run,
-            for_arclight: self.runtime.is_some(),
-            leave_output: self.leave_output_tensor,
-            output_type: self.output_tensor_type,
-            embedding_type: self.token_embedding_type,
-            type_rules,
-            key_overrides: self.override_kv.clone(),
-            imatrix: self.imatrix()?,
-            pruned_layers: self.prune_layers.clone(),
-            sharding: self.split_max_size.map_or(like_input, Sharding::MaxBytes),
-            other_inputs: self
-                .tensor_type_file
-                .iter()
-                .chain(&self.scoring.text.file)
-                .chain(&self.calibration.calibration_text)
-                .cloned()
-                .collect(),
-            ..Options::new(file_type)
-        })
-    }
-
-    /// What validation will use, checked now so that it cannot fail after a long job.
-    fn texts(&self, source: &Source) -> Result<Vec<Named>> {
-        let texts = self.scoring.texts()?;
-        Model::without_layers(source)?;
-        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
-        for text in &texts {
-            evaluate::chunks(&tokenizer, &text.options)?;
-        }
-        Ok(texts)
-    }
-
-    /// Leaves out the types that cannot be made from the source, unless that is all of them.
-    fn list_types(&self, usage: Usage) -> Result<()> {
-        self.compute.apply()?;
-        let source = self.loading.open_for(Needs::Headers, &self.source)?;
-        let options = self.options(FileType::Q8_0, &source)?;
-        let has_experts = source.tensors.iter().any(|tensor| tensor.name.contains("_exps."));
-        let is_listed = |file_type: &FileType| {
-            let is_plain = file_type.id_and_base().is_some_and(|(_, base)| !base.is_interleaved());
-            is_plain && (has_experts || *file_type != FileType::MXFP4_MOE)
-        };
-        let recipe = |file_type| {
-            Recipe::new(
-                &source,
-                &Options {
-                    file_type,
-                    ..options.clone()
-                },
-                &(),
-            )
-        };
-        let types = FileType::ALL.iter().copied().filter(is_listed);
-        let recipes = Vec::from_iter(types.filter_map(|file_type| Some((file_type, recipe(file_type).ok()?))));
-        if recipes.is_empty() {
-            recipe(FileType::Q8_0)?;
-        }
-        dry_run::show_types(recipes, usage, self.form)
-    }
-
-    fn recipes(&self, source: &Source, types: &[FileType], budgets: &[Budget]) -> Result<Vec<Recipe>> {
-        let progress = Bars::default();
-        if budgets.is_empty() {
-            let recipe = |&file_type| Recipe::new(source, &self.options(file_type, source)?, &progress);
-            return types.iter().map(recipe).collect();
-        }
-        let options = self.options(FileType::Q8_0, source)?;
-        recipes(source, &options, budgets, self.calibration.calibrate, &progress)
-    }
-
-    pub fn run(mut self) -> Result<Outcome> {
-        // Here the context is that of the runs to come, and not of validation's chunks.
-        let counts_memory = self.budget.counts_memory() || self.dry_run;
-        let context = self.scoring.context.take_if(|_| counts_memory);
-        let usage = Usage {
-            context: context.map(|context| context as usize),
-            cache_types: self.cache.types(),
-        };
-        if usage.cache_types != [CacheType::F16; 2] && !counts_memory {
+        if self.cache.types() != [CacheType::F16; 2] {
             wrong_usage("quantize", "the cache's type needs --dry-run or --target-memory");
         }
         if self.scoring.context.is_some() && !self.validate {
@@ -264,73 +151,76 @@ impl Args {
         if self.scoring.context.is_some_and(|tokens| tokens < 4) {
             wrong_usage("quantize", "--ctx-size must be 4 or more for --validate");
         }
-        let budgets = self.budget.budgets(usage);
-        if self.dry_run && self.rest.is_empty() && budgets.is_empty() {
-            return self.list_types(usage).map(|()| Outcome::Done);
-        }
-        let (budgets, endings): (Vec<_>, _) = budgets.into_iter().unzip();
-        let Positional {
-            output,
-            types,
-            threads,
-            endings,
-        } = Positional::new(&self.rest, endings).unwrap_or_else(|message| wrong_usage("quantize", message));
-        self.compute.threads.threads = threads.or(self.compute.threads.threads);
-        self.compute.apply()?;
-        // Before anything is fetched. The name of shards is only their prefix.
-        let is_one_file = endings.len() == 1 && !self.dry_run && !self.keep_split && self.split_max_size.is_none();
-        output
-            .iter()
-            .filter(|_| is_one_file)
-            .try_for_each(|output| atomic::check_target(output, &[]))?;
+    }
 
-        let is_measured = !budgets.is_empty();
-        let needs = if self.dry_run && !is_measured {
-            Needs::Headers
-        } else {
-            Needs::Weights
-        };
-        let source = self.loading.open_for(needs, &self.source)?;
-        let path = |ending: &String| match &output {
-            Some(folder) if endings.len() > 1 => folder.join(written::named_after(&source, ending)),
-            Some(file) => file.clone(),
-            None => written::default_name(&source, ending),
-        };
-        let paths = Vec::from_iter(endings.iter().map(path));
-        // Measuring takes long, so all that can be refused comes first.
-        if is_measured && is_one_file {
-            atomic::check_target(&paths[0], &source.files)?;
+    /// The library's options for these flags, with no targets yet.
+    fn options(&mut self) -> Result<Options> {
+        let mut options = Options::for_targets(Vec::new());
+        if self.counts_memory() {
+            options.context = self.scoring.context.take().map(|tokens| tokens as usize);
         }
-        let texts = self.validate.then(|| self.texts(&source)).transpose()?;
-        let calibration = self.calibration.settings()?;
-        let targets = self.recipes(&source, &types, &budgets)?.into_iter().zip(paths);
-        let targets = Vec::from_iter(targets.map(|(recipe, path)| Target { recipe, path }));
-        if self.dry_run {
-            dry_run::show(&source, &targets, usage, calibration.as_ref(), self.form)?;
+        if self.validate {
+            let mut validation = self.scoring.options()?;
+            validation.max_kld = self.gates.max_kld;
+            validation.max_ppl_ratio = self.gates.max_ppl_ratio;
+            validation.allow_tokenizer_mismatch = self.loading.allow_tokenizer_mismatch;
+            options.validation = Some(validation);
+        }
+        if self.runtime.is_some() {
+            options.runtime = Runtime::ArcLight;
+        }
+        options.dry_run = self.dry_run;
+        options.overwrite = self.consent.yes;
+        options.calibration = self.calibration.options();
+        options.pure = self.pure;
+        options.leave_output_tensor = self.leave_output_tensor;
+        options.output_tensor_type = self.output_tensor_type;
+        options.token_embedding_type = self.token_embedding_type;
+        options.tensor_types = self.tensor_type.clone();
+        options.tensor_type_files = self.tensor_type_file.clone();
+        options.strict = self.strict;
+        options.allow_requantize = self.allow_requantize;
+        options.force = self.force;
+        options.imatrix = self.imatrix.clone();
+        options.include_weights = self.include_weights.clone();
+        options.exclude_weights = self.exclude_weights.clone();
+        options.prune_layers = self.prune_layers.clone();
+        options.key_overrides = self.override_kv.clone();
+        options.split_max_size = self.split_max_size;
+        options.keep_split = self.keep_split;
+        options.cache_types = self.cache.types();
+        Ok(options)
+    }
+
+    pub fn run(mut self) -> Result<Outcome> {
+        self.check_usage();
+        let mut options = self.options()?;
+        let sizes = self.sizes.targets();
+        if self.dry_run && self.rest.is_empty() && sizes.is_empty() {
+            self.compute.apply()?;
+            let list = quantize::list_types(&self.loading.open_for(Needs::Headers, &self.source)?, &options)?;
+            self.form.show(show::types(&list), &list)?;
             return Ok(Outcome::Done);
         }
+        let words = Positional::new(&self.rest, sizes).unwrap_or_else(|message| wrong_usage("quantize", message));
+        options.targets = words.targets;
+        self.compute.threads.threads = words.threads.or(self.compute.threads.threads);
+        self.compute.apply()?;
 
-        let folder = targets[0]
-            .path
-            .parent()
-            .filter(|_| targets.len() > 1)
-            .map(Path::to_owned);
-        let validation = texts.map(|texts| Validation {
-            texts,
-            gates: &self.gates,
-            card_folder: folder.as_deref(),
-        });
-        folder
-            .iter()
-            .try_for_each(|folder| std::fs::create_dir_all(folder).doing("create the folder", folder))?;
-        Job {
-            source: &source,
-            targets,
-            calibration,
-            validation,
-            consent: &self.consent,
-            form: self.form,
+        // The job fetches the weights itself, once it has checked everything else.
+        let source = self.loading.open_for(Needs::Headers, &self.source)?;
+        let output = words.output.unwrap_or_else(|| options.default_output(&source));
+        let report = quantize::quantize(&source, output, &options, &Bars::default())?;
+        self.form.show(show::report(&report, self.dry_run), &report)?;
+        for output in &report.outputs {
+            if let Some(older) = &output.kept_older {
+                let rejected = output.written.files[0].path.display();
+                terminal::note(&format!(
+                    "{} stays as it was; the rejected file is {rejected}",
+                    older.display()
+                ));
+            }
         }
-        .run()
+        Ok(Outcome::passed_if(report.passed()))
     }
 }

@@ -12,16 +12,16 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::chooser::Choice;
-use super::{FileType, Options, Recipe, corpus, importance, mix};
+use super::{Calibration, FileType, Options, Recipe, RecipeOptions, Target, corpus, importance, mix};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
 use crate::engine::{Paged, Usage};
-use crate::gguf::{TensorType, alignment};
+use crate::gguf::{TensorType, Value, alignment};
 use crate::ops::Pool;
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
-use crate::write::{Plan, Planned};
+use crate::write::{Plan, Planned, TARGET_KEY_PREFIX};
 use knapsack::Offer;
 
 /// Calibration records its settings in the file, after the types are chosen.
@@ -29,48 +29,48 @@ const CALIBRATION_KEYS_BYTES: u64 = 512;
 /// Of each document of the corpus, for the importance of columns.
 const IMPORTANCE_TOKENS: usize = 192;
 
-/// What a file may take.
-#[derive(Clone, Copy)]
-pub(crate) enum Budget {
-    Bytes(u64),
-    /// Counting the whole file, metadata too.
-    BitsPerWeight(f64),
-    /// To run it.
-    Memory {
-        bytes: u64,
-        usage: Usage,
-    },
+/// The key that records `target` in a file, so that the same job knows its earlier output whatever mix that has.
+fn target_key(target: &Target) -> (String, Value) {
+    let (name, value) = match target {
+        Target::Size(size) => ("size", Value::U64(size.bytes())),
+        Target::BitsPerWeight(bits) => ("bits_per_weight", Value::F64(*bits)),
+        Target::Memory(size) => ("memory", Value::U64(size.bytes())),
+        Target::Type(_) => unreachable!("a ladder of sizes has no file type"),
+    };
+    (format!("{TARGET_KEY_PREFIX}{name}"), value)
 }
 
-impl Budget {
-    /// The most bytes that the file may have. Refuses a budget that leaves fewer than `least`.
-    fn file_bytes(self, source: &Source, least: u64) -> Result<u64> {
-        let in_words = |bytes: u64| format!("{} ({bytes} bytes)", text::size(bytes));
-        let (bytes, smallest) = match self {
-            Self::Bytes(bytes) => (bytes, in_words(least)),
-            Self::BitsPerWeight(bits) => {
-                let bytes_for_a_bit = source.weight_count() as f64 / 8.0;
-                let hundredths = (100.0 * (least + 1) as f64 / bytes_for_a_bit).ceil();
-                let smallest = format!("{:.2} bits for each weight", hundredths / 100.0);
-                ((bits * bytes_for_a_bit) as u64, smallest)
-            }
-            Self::Memory { bytes, usage } => {
-                let footprint = usage.footprint(&source.metadata).in_file(&source.path)?;
-                let (beside, context) = (footprint.total(), footprint.context);
-                let smallest = format!(
-                    "{} of memory, of which {} are the buffers and the cache for {context} tokens",
-                    in_words(least.saturating_add(beside)),
-                    text::size(beside)
-                );
-                (bytes.saturating_sub(beside), smallest)
-            }
-        };
-        if bytes < least {
-            let problem = format!("no mix of types meets the target; the smallest possible takes {smallest}");
-            return Err(Error::file(&source.path, problem));
+/// The most bytes that a file for `target` may have. Refuses a target that leaves fewer than `least`.
+fn file_limit(target: &Target, usage: Usage, source: &Source, least: u64) -> Result<u64> {
+    let in_words = |bytes: u64| format!("{} ({bytes} bytes)", text::size(bytes));
+    let (bytes, smallest) = match target {
+        Target::Size(size) => (size.bytes(), in_words(least)),
+        Target::BitsPerWeight(bits) => {
+            let bytes_for_a_bit = source.weight_count() as f64 / 8.0;
+            let hundredths = (100.0 * (least + 1) as f64 / bytes_for_a_bit).ceil();
+            let smallest = format!("{:.2} bits for each weight", hundredths / 100.0);
+            ((bits * bytes_for_a_bit) as u64, smallest)
         }
-        Ok(bytes)
+        Target::Memory(size) => {
+            let footprint = usage.footprint(&source.metadata).in_file(&source.path)?;
+            let (beside, context) = (footprint.total(), footprint.context);
+            let smallest = format!(
+                "{} of memory, of which {} are the buffers and the cache for {context} tokens",
+                in_words(least.saturating_add(beside)),
+                text::size(beside)
+            );
+            (size.bytes().saturating_sub(beside), smallest)
+        }
+        Target::Type(_) => unreachable!("a ladder of sizes has no file type"),
+    };
+    if bytes < least {
+        return Err(Error::TargetTooSmall {
+            path: source.path.clone(),
+            smallest_bytes: least,
+            smallest,
+        });
     }
+    Ok(bytes)
 }
 
 /// A tensor whose type is left to be chosen.
@@ -86,12 +86,20 @@ struct Draft {
     recipe: Recipe,
     open: Vec<Open>,
     is_calibrated: bool,
+    /// Whether calibration will rescale the columns, which changes what each type costs.
+    is_rescaled: bool,
     /// Kept free for what is added later.
     reserve: u64,
 }
 
 impl Draft {
-    fn new(paged: &Paged, options: &Options, is_calibrated: bool, progress: &dyn Progress) -> Result<Self> {
+    fn new(
+        paged: &Paged,
+        options: &RecipeOptions,
+        calibration: Option<&Calibration>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let is_calibrated = calibration.is_some();
         let source = paged.source;
         let mut recipe = Recipe::draft(source, options, progress)?;
         let mut is_open = Vec::new();
@@ -121,6 +129,7 @@ impl Draft {
             open: recipe.plan.tensors.iter().enumerate().filter_map(open).collect(),
             recipe,
             is_calibrated,
+            is_rescaled: calibration.is_some_and(|calibration| !calibration.keep_channels),
             reserve: if is_calibrated {
                 CALIBRATION_KEYS_BYTES.next_multiple_of(alignment)
             } else {
@@ -129,13 +138,15 @@ impl Draft {
         })
     }
 
-    /// With that offer for each open tensor.
-    fn with_picks(&self, picks: &[usize]) -> Recipe {
+    /// The recipe for `target` in which each open tensor has the offer that `picks` gives the index of.
+    fn with_picks(&self, target: &Target, picks: &[usize]) -> Recipe {
         let mut recipe = self.recipe.clone();
+        let (key, value) = target_key(target);
+        recipe.plan.metadata.set(key, value);
         for (Open { index, offers }, &pick) in self.open.iter().zip(picks) {
             recipe.plan.tensors[*index].ty = offers[pick].ty;
             recipe.choices[*index] = Choice {
-                rule: knapsack::reason(offers, pick),
+                rule: knapsack::reason(offers, pick).into(),
                 is_explicit: false,
                 instead_of: None,
             };
@@ -149,7 +160,7 @@ impl Draft {
     }
 
     /// Gives each offer its divergence, and each tensor its importance.
-    fn measure(&mut self, paged: &Paged, options: &Options, progress: &dyn Progress) -> Result<()> {
+    fn measure(&mut self, paged: &Paged, options: &RecipeOptions, progress: &dyn Progress) -> Result<()> {
         let source = paged.source;
         let pool = Pool::like_rayon();
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
@@ -179,7 +190,7 @@ impl Draft {
             .try_for_each(|((open, tensor), divergence)| {
                 let mut sample = menu::Sample::of(tensor);
                 let sensitivity = divergence / sample.error(tensor.ty, false).max(f64::MIN_POSITIVE);
-                if self.is_calibrated && !mix::is_embedding(&tensor.name) {
+                if self.is_rescaled && !mix::is_embedding(&tensor.name) {
                     sample.rescale();
                 }
                 for offer in &mut open.offers {
@@ -192,11 +203,11 @@ impl Draft {
     }
 
     /// The best recipe of at most `limit` bytes, which is at least `least`, the size with the smallest offers.
-    fn fit(&self, limit: u64, least: u64, path: &Path) -> Result<Recipe> {
+    fn fit(&self, target: &Target, limit: u64, least: u64, path: &Path) -> Result<Recipe> {
         let offers = Vec::from_iter(self.open.iter().map(|open| &open.offers[..]));
         let mut spare = limit - least;
         loop {
-            let recipe = self.with_picks(&knapsack::pick(&offers, spare));
+            let recipe = self.with_picks(target, &knapsack::pick(&offers, spare));
             match self.file_bytes(&recipe.plan, path)?.saturating_sub(limit) {
                 0 => return Ok(recipe),
                 // Larger tensors can take more shards, each with a header.
@@ -217,36 +228,90 @@ fn label(plan: &mut Plan) {
         .replace(FileType::KEY, commonest.and_then(FileType::id_for).unwrap_or(0));
 }
 
-/// A recipe for each of `budgets`, from one measurement. The file type of `options` is not used.
-pub(crate) fn recipes(
-    source: &Source,
-    options: &Options,
-    budgets: &[Budget],
-    is_calibrated: bool,
-    progress: &dyn Progress,
-) -> Result<Vec<Recipe>> {
-    let paged = Paged::new(source)?;
-    let mut draft = Draft::new(&paged, options, is_calibrated, progress)?;
-    // All that can be refused is, before the long part.
-    let smallest = draft.with_picks(&vec![0; draft.open.len()]);
-    smallest.check(source, options)?;
-    let least = draft.file_bytes(&smallest.plan, &source.path)?;
-    let limits = budgets.iter().map(|budget| budget.file_bytes(source, least));
-    let limits = limits.collect::<Result<Vec<_>>>()?;
+/// One file that is to be fitted.
+struct Goal<'a> {
+    target: &'a Target,
+    /// The recipe with the smallest type for each tensor.
+    smallest: Recipe,
+    /// The size of that recipe's files.
+    least: u64,
+    /// The most bytes that the files may have.
+    limit: u64,
+}
 
-    draft.measure(&paged, options, progress)?;
-    let is_labelled = options.key_overrides.iter().any(|change| change.key == FileType::KEY);
-    let recipe = |limit| {
-        let mut recipe = draft.fit(limit, least, &source.path)?;
-        recipe.check(source, options)?;
-        // Calibration rounds everything again.
-        for Open { index, .. } in &draft.open {
-            recipe.plan.tensors[*index].is_refined = !is_calibrated;
+/// The search for the best mix for each of a job's sizes, from one measurement. Making it refuses all that can be
+/// refused, before the long part.
+pub(super) struct MixSearch<'a> {
+    paged: Paged<'a>,
+    recipe_options: &'a RecipeOptions,
+    draft: Draft,
+    goals: Vec<Goal<'a>>,
+}
+
+impl<'a> MixSearch<'a> {
+    /// The file type of `recipe_options` is not used.
+    pub fn new(
+        source: &'a Source,
+        recipe_options: &'a RecipeOptions,
+        options: &'a Options,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let paged = Paged::new(source)?;
+        let draft = Draft::new(&paged, recipe_options, options.calibration.as_ref(), progress)?;
+        let mut goals = Vec::new();
+        for target in &options.targets {
+            let smallest = draft.with_picks(target, &vec![0; draft.open.len()]);
+            smallest.check(source, recipe_options)?;
+            let least = draft.file_bytes(&smallest.plan, &source.path)?;
+            goals.push(Goal {
+                target,
+                smallest,
+                least,
+                limit: file_limit(target, options.usage(), source, least)?,
+            });
         }
-        if !is_labelled {
-            label(&mut recipe.plan);
+        Ok(Self {
+            paged,
+            recipe_options,
+            draft,
+            goals,
+        })
+    }
+
+    /// For each target, a plan with the keys and shapes that its file will have, but not yet its types.
+    pub fn outlines(&self) -> Vec<&Plan> {
+        self.goals.iter().map(|goal| &goal.smallest.plan).collect()
+    }
+
+    /// The most disk that all the files can take together.
+    pub fn most_bytes(&self) -> Result<u64> {
+        let largest_picks: Vec<usize> = self.draft.open.iter().map(|open| open.offers.len() - 1).collect();
+        let mut total = 0;
+        for goal in &self.goals {
+            let largest = self.draft.with_picks(goal.target, &largest_picks);
+            total += goal.limit.min(largest.plan.file_bytes(&self.paged.source.path)?);
         }
-        Ok(recipe)
-    };
-    limits.into_iter().map(recipe).collect()
+        Ok(total)
+    }
+
+    /// Measures every tensor, and returns the best recipe for each target.
+    pub fn run(mut self, progress: &dyn Progress) -> Result<Vec<Recipe>> {
+        let (source, options) = (self.paged.source, self.recipe_options);
+        self.draft.measure(&self.paged, options, progress)?;
+        let is_labelled = options.key_overrides.iter().any(|change| change.key == FileType::KEY);
+        let mut recipes = Vec::new();
+        for goal in &self.goals {
+            let mut recipe = self.draft.fit(goal.target, goal.limit, goal.least, &source.path)?;
+            recipe.check(source, options)?;
+            // Calibration rounds everything again, so the slower rounding would be wasted there.
+            for Open { index, .. } in &self.draft.open {
+                recipe.plan.tensors[*index].is_refined = !self.draft.is_calibrated;
+            }
+            if !is_labelled {
+                label(&mut recipe.plan);
+            }
+            recipes.push(recipe);
+        }
+        Ok(recipes)
+    }
 }

@@ -9,6 +9,7 @@ use super::cholesky::Factor;
 use super::feedback::Sequence;
 use super::fit::grid_for;
 use crate::arch::{self, Hyperparameters};
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::Result;
 use crate::common::setting::Setting;
 use crate::engine::{Layer, Paged, Session};
@@ -157,7 +158,7 @@ impl Work<'_> {
         // Pages of a file can be given up when memory is short.
         let needed = self.walking_bytes().max(self.cache_bytes());
         memory::check_free(
-            &format!("calibration ({} sets its size)", Setting::CalibrationTokens),
+            diagnostic!["calibration (", Setting::CalibrationTokens, " sets its size)"],
             needed,
         )
     }

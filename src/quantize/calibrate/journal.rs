@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 use crate::common::error::{Doing, Error, Result};
 use crate::common::progress::Progress;
 use crate::sys::bytes::Bytes;
+use crate::sys::sync;
 use crate::tokenizer::Token;
 
 const SAMPLES: &str = "samples";
@@ -142,7 +143,7 @@ impl Journal {
     pub(super) fn save_samples(&mut self, tokens: &[Token]) -> Result<()> {
         self.claim()?;
         let (file, path) = self.write(SAMPLES, &[bytemuck::cast_slice(tokens)])?;
-        file.sync_all().doing("write", &path)
+        sync::to_disk(&file).doing("write", &path)
     }
 
     pub(super) fn tensors(&self, layer: usize) -> Result<Record> {
@@ -164,8 +165,8 @@ impl Journal {
         self.syncing = Some(std::thread::spawn(move || {
             written
                 .iter()
-                .try_for_each(|(file, path)| file.sync_all().doing("write", path))?;
-            let _some_file_systems_cannot = File::open(&folder).and_then(|folder| folder.sync_all());
+                .try_for_each(|(file, path)| sync::to_disk(file).doing("write", path))?;
+            sync::names_to_disk(&folder);
             let _the_first_has_none = layer
                 .checked_sub(1)
                 .map(|older| fs::remove_file(folder.join(format!("{STATE}{older}"))));

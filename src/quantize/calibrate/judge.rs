@@ -3,7 +3,7 @@
 use crate::common::error::Result;
 use crate::engine::Paged;
 use crate::engine::Sequence;
-use crate::evaluate::{self, Estimate, Report};
+use crate::evaluate::{self, Estimate, Score};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::SAMPLE_LEN;
 
@@ -53,10 +53,7 @@ impl<'a> Judge<'a> {
             .iter()
             .chain([self.original])
             .for_each(|paged| paged.source.release(None));
-        Ok(Report::new(&scores, self.samples.len())
-            .models
-            .iter()
-            .map(|model| model.kld_mean)
-            .collect())
+        let mean_divergence = |scores: &Vec<Score>| Estimate::mean_of(scores.iter().map(|score| score.divergence));
+        Ok(scores[1..].iter().map(mean_divergence).collect())
     }
 }

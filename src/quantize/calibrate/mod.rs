@@ -24,12 +24,13 @@ mod whole_blocks;
 use std::path::Path;
 
 use crate::arch::layer_of;
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::Estimate;
 use crate::source::Source;
-use crate::write::{OnGrid, Plan, Unnamed};
+use crate::write::{OnGrid, Plan, StagedFiles};
 use fit::is_improved;
 pub(crate) use journal::Journal;
 pub(super) use rescale::{balance, powers};
@@ -59,7 +60,7 @@ pub(crate) struct Output<'a> {
 
 /// A whole file, which has not replaced any older one yet.
 pub(crate) struct Finished {
-    pub files: Unnamed,
+    pub files: StagedFiles,
     /// Tensors that were kept on the grid that they lay on.
     pub on_grid: usize,
     /// Whether plain rounding would have changed any of those.
@@ -126,10 +127,10 @@ pub(crate) fn stage(
     let mut tensors = outputs.iter().flat_map(|output| &output.plan.tensors);
     if tensors.clone().any(|tensor| tensor.ty.is_interleaved()) {
         let problem = "writes plain layouts; calibrate to Q4_0, then use `ggmill repack`";
-        return Err(Error::Request(format!("{} {problem}", Setting::Calibrate)));
+        return Err(Error::invalid_options(diagnostic![Setting::Calibrate, " ", problem]));
     } else if !tensors.any(is_improved) {
         let problem = "has nothing to do: no tensor is rounded to a type that it improves";
-        return Err(Error::Request(format!("{} {problem}", Setting::Calibrate)));
+        return Err(Error::invalid_options(diagnostic![Setting::Calibrate, " ", problem]));
     }
     let mut outputs = Vec::from_iter(outputs.into_iter().map(|output| (keep_grids(output.plan), output)));
 

@@ -19,13 +19,13 @@ use crate::ops::Pool;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::Source;
 use crate::sys::mapped;
-use crate::write::{Plan, Planned, Staged, Unnamed};
+use crate::write::{Plan, Planned, Staged, StagedFiles};
 
 const HELD_OUT_SAMPLES: usize = 8;
 const METHOD: &str = "ggmill error-compensating search";
 
 /// For each output: its files, if they are better than plain rounding, and how it went.
-pub(super) type Results = Vec<(Option<Unnamed>, Search)>;
+pub(super) type Results = Vec<(Option<StagedFiles>, Search)>;
 
 pub(crate) struct Cost {
     pub tokens: usize,

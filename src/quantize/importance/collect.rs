@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use super::entry::Entry;
 use super::file::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
+use super::job::ImatrixOptions;
+use crate::arch::Hyperparameters;
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
 use crate::engine::{Observer, Paged, Session, Site};
-use crate::evaluate;
+use crate::evaluate::texts::Text;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, SAMPLE_LEN};
@@ -23,6 +26,8 @@ use crate::write::Plan;
 const ROUND_TOKENS: usize = 8192;
 /// Without a text or a number of chunks, the model writes this many.
 const SAMPLED_CHUNKS: usize = 32;
+/// The most tokens that the model is asked to write. Even a small model would take days for this many.
+const MAX_SAMPLED_TOKENS: usize = 1 << 24;
 
 /// For each tensor: a row of sums for each of its matrices, and each one's count of tokens.
 struct Sums<'a> {
@@ -120,41 +125,67 @@ pub(crate) fn collect_in_memory(
     Ok(Imatrix::of_entries(path, entries))
 }
 
-/// The plan of an importance matrix for `source`. Without a text in `options`, the model writes one from `seed`.
-/// `dataset` is what the file says the text was.
-pub(crate) fn collect(
+/// What an importance matrix is collected on.
+pub(super) enum Collection {
+    /// The name of a text, and its chunks.
+    Text(String, Vec<Vec<Token>>),
+    /// This many samples, which the model is to write.
+    Samples(usize),
+}
+
+impl Collection {
+    /// Refuses all that can be refused without the weights.
+    pub fn new(source: &Source, text: Option<Text>, options: &ImatrixOptions) -> Result<Self> {
+        let hyperparameters = Hyperparameters::read(&source.metadata).in_file(&source.path)?;
+        // A chunk goes through a layer in one pass.
+        let chunk = format!("a chunk of {} tokens (set a smaller one with ", options.context);
+        let bytes = Session::bytes_of_pass(&hyperparameters, options.context);
+        memory::check_free(diagnostic![chunk, Setting::Context, ")"], bytes)?;
+        if let Some(mut text) = text {
+            let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+            let chunks = text.cut_into_chunks(&tokenizer, options.context, options.chunks)?;
+            return Ok(Self::Text(text.name, chunks));
+        }
+        let chunks = options.chunks.unwrap_or(SAMPLED_CHUNKS);
+        let samples = chunks.saturating_mul(options.context.div_ceil(SAMPLE_LEN));
+        if !(1..=MAX_SAMPLED_TOKENS / SAMPLE_LEN).contains(&samples) {
+            let problem = format!(
+                "with no text, the model writes from 1 to {MAX_SAMPLED_TOKENS} tokens, and {chunks} chunks of {} are \
+                 beyond that; ask for fewer with ",
+                options.context
+            );
+            return Err(Error::invalid_options(diagnostic![problem, Setting::Chunks]));
+        }
+        Ok(Self::Samples(samples))
+    }
+}
+
+/// Runs the model, and returns the plan of its importance matrix as a GGUF.
+pub(super) fn run(
     source: &Source,
-    options: &evaluate::Options,
-    seed: u64,
-    dataset: &str,
-    with_output: bool,
+    collection: Collection,
+    options: &ImatrixOptions,
     progress: &dyn Progress,
 ) -> Result<Plan> {
     let pool = Pool::like_rayon();
     let paged = Paged::new(source)?;
     // As in llama-imatrix, an embedding gets no entry.
-    let with_output = with_output && !paged.model.is_tied();
-    // A chunk goes through a layer in one pass.
-    let bytes = Session::bytes_of_pass(&paged.model.hyperparameters, options.context);
-    let what = format!(
-        "a chunk of {} tokens (set a smaller one with {})",
-        options.context,
-        Setting::Context
-    );
-    memory::check_free(&what, bytes)?;
-    let chunks = if options.text.is_some() {
-        evaluate::chunks(&Tokenizer::new(&source.metadata).in_file(&source.path)?, options)?
-    } else {
-        let count = options.chunks.unwrap_or(SAMPLED_CHUNKS).max(1) * options.context.div_ceil(SAMPLE_LEN);
-        samples::join(
-            &samples::write(&pool, &paged, count, seed, samples::RESIDENT_BYTES / 2, progress)?,
-            options.context,
-        )
+    let with_output = options.process_output && !paged.model.is_tied();
+    let (dataset, chunks) = match collection {
+        Collection::Text(name, chunks) => (name, chunks),
+        Collection::Samples(count) => {
+            let seed = options.seed;
+            let samples = samples::write(&pool, &paged, count, seed, samples::RESIDENT_BYTES / 2, progress)?;
+            (
+                format!("sampled from the model, seed {seed}"),
+                samples::join(&samples, options.context),
+            )
+        }
     };
 
     let mut metadata = Metadata::default();
     metadata.set("general.type", "imatrix");
-    metadata.set("imatrix.datasets", Value::array(ValueType::String, [dataset]));
+    metadata.set("imatrix.datasets", Value::array(ValueType::String, [dataset.as_str()]));
     metadata.set("imatrix.chunk_count", chunks.len() as u32);
     metadata.set("imatrix.chunk_size", chunks[0].len() as u32);
     let file = Arc::<Path>::from(&*source.path);

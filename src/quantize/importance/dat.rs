@@ -3,7 +3,7 @@
 use super::file::SUMS_SUFFIX;
 use crate::write::Plan;
 
-/// `plan` is what [`super::collect`] made: sums and counts in turn.
+/// `plan` is what [`super::collect::run`] made: sums and counts in turn.
 pub(crate) fn encode(plan: &Plan) -> Result<Vec<u8>, String> {
     let number = |number: usize| (number as u32).to_le_bytes().to_vec();
     let text = |text: &str| [number(text.len()), text.into()].concat();

@@ -1,11 +1,12 @@
 //! Reads an importance matrix, in llama.cpp's GGUF form or its older `.dat` form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use std::sync::Arc;
 
 use super::entry::Entry;
+use crate::arch::{Hyperparameters, layer_of};
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
@@ -13,6 +14,7 @@ use crate::gguf::TensorType;
 use crate::gguf::cursor::Cursor;
 use crate::gguf::{Gguf, Metadata};
 use crate::quantize::mix::is_embedding;
+use crate::source::Source;
 use crate::sys::bytes::Bytes;
 use crate::write::{Importance, Planned};
 
@@ -119,6 +121,18 @@ impl Imatrix {
         Ok(imatrix)
     }
 
+    /// Whether this could have been collected from `source`: each entry fits one of its tensors, and each layer has some.
+    pub(super) fn is_for(&self, source: &Source) -> bool {
+        let fits = |(name, entry): (&String, &Entry)| {
+            let tensor = source.tensor(name);
+            tensor.is_some_and(|tensor| entry.len() == tensor.weight_count() / tensor.matrix_rows().max(1))
+        };
+        let layers: BTreeSet<usize> = self.entries.keys().filter_map(|name| Some(layer_of(name)?.0)).collect();
+        let has_all_layers =
+            Hyperparameters::read(&source.metadata).is_ok_and(|model| model.layers.len() == layers.len());
+        has_all_layers && self.entries.iter().all(fits)
+    }
+
     /// Keeps the entries whose names contain one of `parts`, or with `keep` false, the others.
     pub fn select(&mut self, parts: &[String], keep: bool) -> Result<(), String> {
         if let Some(part) = parts
@@ -169,6 +183,12 @@ impl Imatrix {
         match (covered, &missing[..]) {
             (0, []) => progress.note("the importance matrix has no effect on these types"),
             (_, []) => {}
+            (0, _) => {
+                let missing = text::some_of(&missing);
+                return Err(format!(
+                    "it has no entry for any tensor that it could help to round, such as {missing}"
+                ));
+            }
             _ => progress.note(&format!(
                 "the importance matrix covers {covered} of {} tensors; rounded without it: {}",
                 covered + missing.len(),

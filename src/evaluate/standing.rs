@@ -1,14 +1,17 @@
 //! Which files are worth publishing: one is not if another is no larger, and better.
 
-use crate::evaluate::Estimate;
+use super::Estimate;
 
-pub(super) struct Entry {
+/// A file, as far as ranking goes.
+pub(super) struct Candidate {
     pub bytes: u64,
-    /// Mean KL divergence, on each text.
+    /// Its mean KL divergence on each text.
     pub divergences: Vec<Estimate>,
+    /// A file that gets the wrong token ids beats no other, however good its weights are.
+    pub is_usable: bool,
 }
 
-/// Each names the other file by its index.
+/// How a file fares against the others, which are named by their indices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Standing {
     Unbeaten,
@@ -18,20 +21,20 @@ pub(super) enum Standing {
     TiedWith(usize),
 }
 
-/// Beyond both error bars.
-fn is_better_somewhere(a: &Entry, b: &Entry) -> bool {
+/// Whether `a` is better than `b` on some text, by more than both error bars.
+fn is_better_somewhere(a: &Candidate, b: &Candidate) -> bool {
     let mut pairs = a.divergences.iter().zip(&b.divergences);
     pairs.any(|(a, b)| a.value + a.standard_error < b.value - b.standard_error)
 }
 
 /// Of several files that beat it or tie with it, this names the smallest.
-pub(super) fn standing(entries: &[Entry], index: usize) -> Standing {
+pub(super) fn standing(entries: &[Candidate], index: usize) -> Standing {
     let own = &entries[index];
     let is_rival = |&other: &usize| {
         let rival = &entries[other];
-        other != index && rival.bytes <= own.bytes && !is_better_somewhere(own, rival)
+        other != index && rival.is_usable && rival.bytes <= own.bytes && !is_better_somewhere(own, rival)
     };
-    let mut rivals = Vec::from_iter((0..entries.len()).filter(is_rival));
+    let mut rivals: Vec<usize> = (0..entries.len()).filter(is_rival).collect();
     rivals.sort_by_key(|&other| entries[other].bytes);
     let better = rivals.iter().find(|&&other| is_better_somewhere(&entries[other], own));
     match (better, rivals.first()) {
@@ -52,8 +55,9 @@ fn a_file_is_beaten_only_beyond_the_error_bars_and_on_no_text_the_other_way() {
         (4, [1.0, 9.0]),
         (5, [1.0, 1.0]),
     ];
-    let entries = files.map(|(bytes, values)| Entry {
+    let entries = files.map(|(bytes, values)| Candidate {
         bytes,
+        is_usable: true,
         divergences: Vec::from(values.map(|value| Estimate {
             value,
             standard_error: 0.1,

@@ -1,15 +1,13 @@
-//! The comparison as an SVG picture: file size against KL divergence.
+//! A validation's report as an SVG picture: file size against KL divergence.
 
 use std::ops::Range;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::standing::Standing;
-use super::{Judged, kind, verdict};
-use crate::cli::format::printable;
+use super::{Estimate, Failure, Report};
 use crate::common::error::{Error, Result};
-use crate::evaluate::Estimate;
+use crate::common::escape::printable;
 
 const WIDTH: i32 = 760;
 const HEIGHT: i32 = 460;
@@ -196,37 +194,37 @@ fn draw(points: &[Point], unit: &str, [title, method]: [&str; 2]) -> Drawn<Strin
     Ok(svg)
 }
 
-impl Judged<'_> {
+impl Report {
+    /// An SVG picture of each file's size against its mean KL divergence.
     pub fn plot(&self) -> Result<String> {
-        let is_large = self.models.iter().any(|model| model.file_bytes() >= 1 << 30);
+        if self.models.is_empty() {
+            return Err(Error::Request("there is no model to plot".into()));
+        }
+        let is_large = self.models.iter().any(|comparison| comparison.model.bytes >= 1 << 30);
         let (unit, unit_bytes) = if is_large { ("GiB", 1 << 30) } else { ("MiB", 1 << 20) };
-        let mut names = self.short_names();
-        let title = format!("Distance from {}", printable(&names.remove(0)));
-        let points = self
-            .results()
-            .zip(names)
-            .enumerate()
-            .map(|(index, ((model, result), name))| {
-                let standing = self.standing(index);
-                let mark = match standing {
-                    Standing::Unbeaten => "",
-                    Standing::BeatenBy(_) => "; beaten",
-                    Standing::TiedWith(_) => "; tied",
-                };
-                Point {
-                    name,
-                    remark: format!("{}: {}{mark}", kind(model), verdict(result).0),
-                    is_beaten: matches!(standing, Standing::BeatenBy(_)),
-                    size: model.file_bytes() as f64 / f64::from(unit_bytes),
-                    divergence: result.kld_mean,
-                }
+        let mut points = Vec::new();
+        for comparison in &self.models {
+            let model = &comparison.model;
+            let mark = match (&comparison.beaten_by, &comparison.tied_with) {
+                (Some(_), _) => "; beaten",
+                (None, Some(_)) => "; tied",
+                (None, None) => "",
+            };
+            let is_mismatched = comparison
+                .failures
+                .iter()
+                .any(|failure| matches!(failure, Failure::TokenIds { .. }));
+            points.push(Point {
+                name: self.public_name(&model.path),
+                remark: format!("{}: {}{mark}", model.type_label(), comparison.verdict),
+                is_beaten: comparison.beaten_by.is_some() || is_mismatched,
+                size: model.bytes as f64 / f64::from(unit_bytes),
+                divergence: comparison.kld_mean,
             });
-        draw(
-            &Vec::from_iter(points),
-            unit,
-            [&title, &printable(&self.method("bars are"))],
-        )
-        .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
+        }
+        let title = format!("Distance from {}", printable(&self.public_name(&self.base.path)));
+        draw(&points, unit, [&title, &printable(&self.caption("bars are"))])
+            .map_err(|error| Error::Request(format!("cannot draw the plot: {error}")))
     }
 }
 

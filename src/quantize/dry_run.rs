@@ -1,0 +1,121 @@
+//! Says how large files would be, and what memory and time they would take to run and to make. Nothing is written.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::calibrate::{self, Settings};
+use super::report::{CalibrationCost, DryRun, MemoryToRun, OutputReport, Report};
+use super::{FileType, Options, Recipe};
+use crate::common::error::Result;
+use crate::common::json;
+use crate::common::progress::Progress;
+use crate::engine::Usage;
+use crate::source::Source;
+
+/// Reports a file as it would be written to `output`.
+pub(super) fn describe(
+    source: &Source,
+    recipe: &Recipe,
+    output: &Path,
+    usage: Usage,
+    progress: &dyn Progress,
+) -> Result<OutputReport> {
+    if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
+        progress.note("only the headers were fetched, so whether the weights are ternary was not checked");
+    }
+    Ok(OutputReport {
+        dry_run: Some(DryRun::new(recipe, usage)),
+        ..OutputReport::new(source, recipe, output)?
+    })
+}
+
+pub(super) fn report(
+    source: &Source,
+    outputs: &[(Recipe, PathBuf)],
+    usage: Usage,
+    calibration: Option<&Settings>,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let mut report = Report {
+        outputs: Vec::new(),
+        validation: None,
+        calibration: None,
+        side_files: Vec::new(),
+    };
+    for (recipe, path) in outputs {
+        report.outputs.push(describe(source, recipe, path, usage, progress)?);
+    }
+    if let Some(settings) = calibration {
+        let plans: Vec<_> = outputs.iter().map(|(recipe, _)| &recipe.plan).collect();
+        let cost = calibrate::cost(source, &plans, settings)?;
+        report.calibration = Some(CalibrationCost {
+            tokens: cost.tokens,
+            seconds: cost.time.as_secs(),
+            memory_bytes: cost.memory,
+        });
+    }
+    Ok(report)
+}
+
+/// The size that a model would have in one file type.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TypeSize {
+    /// The file type.
+    #[serde(rename = "type", serialize_with = "json::displayed")]
+    pub file_type: FileType,
+    /// The size of the file.
+    pub bytes: u64,
+    /// The size of its tensors in bits, over the number of weights.
+    pub bits_per_weight: f64,
+    /// The memory to run it, if ggmill runs its family.
+    pub memory: Option<MemoryToRun>,
+    /// Whether it can be written only with an importance matrix or with calibration.
+    pub needs_importance: bool,
+    /// Whether larger types stand in where rows do not divide into this type's blocks.
+    pub has_substitutions: bool,
+}
+
+/// The result of [`list_types`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TypeList {
+    /// The types, from the smallest file to the largest.
+    pub types: Vec<TypeSize>,
+}
+
+/// Lists the size and the memory of each file type that can be made from `source`. The options' targets are not used.
+pub fn list_types(source: &Source, options: &Options) -> Result<TypeList> {
+    let mut recipe_options = options.for_recipes(source)?;
+    recipe_options.is_provisional = true;
+    let has_experts = source.tensors.iter().any(|tensor| tensor.name.contains("_exps."));
+    let mut recipes = Vec::new();
+    for &file_type in FileType::ALL {
+        let is_plain = file_type.id_and_base().is_some_and(|(_, base)| !base.is_interleaved());
+        if is_plain
+            && (has_experts || file_type != FileType::MXFP4_MOE)
+            && let Ok(recipe) = Recipe::new(source, &recipe_options.with_type(file_type), &())
+        {
+            recipes.push((file_type, recipe));
+        }
+    }
+    // If no type can be made, the reason that the plainest one gives is the most useful.
+    if recipes.is_empty() {
+        Recipe::new(source, &recipe_options.with_type(FileType::Q8_0), &())?;
+    }
+
+    recipes.sort_by_key(|(_, recipe)| recipe.plan.tensor_bytes());
+    let mut types = Vec::new();
+    for (file_type, recipe) in recipes {
+        types.push(TypeSize {
+            file_type,
+            bytes: recipe.plan.file_bytes("model.gguf".as_ref())?,
+            bits_per_weight: recipe.plan.bits_per_weight(),
+            memory: MemoryToRun::new(&recipe.plan, options.usage()),
+            needs_importance: recipe.lacking_importance(file_type).is_some(),
+            has_substitutions: recipe.substitutions().next().is_some(),
+        });
+    }
+    Ok(TypeList { types })
+}
