@@ -2,10 +2,10 @@
 
 #[cfg(feature = "server")]
 pub(crate) mod calls;
+mod detour;
 pub(crate) mod formats;
 #[cfg(feature = "server")]
 pub(crate) mod grammar;
-mod json;
 mod markers;
 mod message;
 mod python;

@@ -11,6 +11,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
+use super::detour;
 use super::python::{self, failure};
 use crate::common::text;
 
@@ -60,16 +61,17 @@ fn compile_and_run(source: &str, context: Option<Value>) -> Result<String, Error
     const NAME: &str = "chat";
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     check_tags(source, syntax.clone())?;
+    let source = &python::without_block_colons(source, syntax.clone());
     let mut generator = CodeGenerator::new(NAME, source);
     generator.compile_stmt(&machinery::parse(source, NAME, syntax)?);
     let (mut instructions, mut blocks) = generator.finish();
     let Some(context) = context else {
         return Ok(String::new());
     };
-    [&mut instructions]
-        .into_iter()
-        .chain(blocks.values_mut())
-        .for_each(add_measuring);
+    for instructions in [&mut instructions].into_iter().chain(blocks.values_mut()) {
+        python::replace_operators(instructions);
+        add_measuring(instructions);
+    }
 
     let deadline = Instant::now() + MAX_TIME;
     let mut environment = Environment::new();
@@ -119,34 +121,22 @@ fn check_tags(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
     Ok(())
 }
 
-/// Each instruction that needs it becomes a jump to a detour at the end, so that no other jump has to change.
 fn add_measuring(instructions: &mut Instructions) {
     use Instruction as I;
     let measure = |filter| I::ApplyFilter(filter, Some(1), !0);
-    let len = instructions.add(I::Jump(u32::MAX));
-    for at in 0..len {
-        let Some(original) = instructions.get(at).cloned() else {
-            break;
-        };
-        let detour = match original {
-            I::LoadConst(ref value) if value.as_object().is_none() => continue,
-            I::LoadConst(_) | I::BuildList(_) | I::BuildTuple(_) | I::BuildMap(_) | I::Add | I::Mul | I::Slice => {
-                vec![original, measure(MEASURE)]
-            }
-            I::ApplyFilter(..) | I::CallFunction(..) | I::CallMethod(..) | I::CallObject(_) => {
-                vec![original, measure(MEASURE)]
-            }
-            // The value lies under the namespace that it goes into.
-            I::SetAttr(_) => vec![I::Swap, measure(MEASURE_MEMBER), I::Swap, original],
-            _ => continue,
-        };
-        let line = instructions.get_line(at).unwrap_or(0) as u16;
-        let steps = detour.into_iter().chain([I::Jump(at + 1)]);
-        let places = Vec::from_iter(steps.map(|step| instructions.add_with_line(step, line)));
-        if let Some(instruction) = instructions.get_mut(at) {
-            *instruction = I::Jump(places[0]);
+    detour::replace(instructions, |original, _| match original {
+        I::LoadConst(value) if value.as_object().is_none() => None,
+        I::CallFunction(name, _) if python::is_operator(name) => None,
+        I::LoadConst(_) | I::BuildList(_) | I::BuildTuple(_) | I::BuildMap(_) | I::Add | I::Mul | I::Slice => {
+            Some(vec![original.clone(), measure(MEASURE)])
         }
-    }
+        I::ApplyFilter(..) | I::CallFunction(..) | I::CallMethod(..) | I::CallObject(_) => {
+            Some(vec![original.clone(), measure(MEASURE)])
+        }
+        // The value lies under the namespace that it goes into.
+        I::SetAttr(_) => Some(vec![I::Swap, measure(MEASURE_MEMBER), I::Swap, original.clone()]),
+        _ => None,
+    });
 }
 
 struct Measure {
@@ -182,11 +172,7 @@ impl Measure {
             return Err(failure(format!("it needs more than {} seconds", MAX_TIME.as_secs())));
         }
         // These change, so a container that held one could grow after it was measured, or come to hold itself.
-        if depth > 0
-            && ["::Namespace", "::Loop"]
-                .iter()
-                .any(|name| object.type_name().ends_with(name))
-        {
+        if depth > 0 && (python::is_engine_object(value, "Namespace") || python::is_engine_object(value, "Loop")) {
             return Err(failure("it puts a namespace or a loop inside another value"));
         }
         if value.kind() == ValueKind::Map {

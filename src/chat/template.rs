@@ -12,6 +12,9 @@ use crate::common::text;
 use crate::gguf::Metadata;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 
+/// A `tokenizer_config.json` with tens of thousands of added tokens has about a third of this.
+const MAX_FILE_BYTES: u64 = 32 << 20;
+
 #[derive(Clone)]
 pub(crate) struct ChatTemplate {
     pub source: String,
@@ -41,6 +44,25 @@ fn shielded(tokenizer: &Tokenizer, value: Json) -> Json {
     }
 }
 
+/// The JSON in `contents`, or `None` if they are Jinja. Any JSON is also a valid template, which would only print itself.
+fn as_json(path: &Path, contents: &str) -> error::Result<Option<Json>> {
+    let is_named_json = path
+        .extension()
+        .is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    let starts_as_object = contents
+        .trim_start()
+        .strip_prefix('{')
+        .is_some_and(|rest| rest.trim_start().starts_with('"'));
+    let is_meant_as_json = is_named_json || (starts_as_object && contents.contains("\"chat_template\""));
+    match serde_json::from_str(contents) {
+        Ok(json) => Ok(Some(json)),
+        Err(_) if !is_meant_as_json => Ok(None),
+        // This also takes Python's `Infinity` and `NaN`. A pipe cannot be read a second time.
+        Err(_) if path.is_file() => text::read_json(path).map(Some),
+        Err(error) => Err(Error::file(path, format!("invalid JSON: {error}"))),
+    }
+}
+
 impl ChatTemplate {
     pub const KEY: &str = "tokenizer.chat_template";
 
@@ -66,12 +88,16 @@ impl ChatTemplate {
             .transpose()
     }
 
-    /// The text of a template in a Jinja file, or in a JSON file such as `tokenizer_config.json`.
+    /// The text of a template in a Jinja file, or in JSON such as `tokenizer_config.json`, whatever the file's name.
     pub fn read(path: &Path) -> error::Result<String> {
-        let source = match path.extension().is_some_and(|extension| extension == "json") {
-            true => Self::among(&text::read_json(path)?).ok_or_else(|| Error::file(path, "it has no chat_template"))?,
-            false => text::read(path)?,
-        };
+        if path.metadata().is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
+            let most = text::size(MAX_FILE_BYTES);
+            return Err(Error::file(path, format!("larger than the limit of {most}")));
+        }
+        let mut source = text::read(path)?;
+        if let Some(json) = as_json(path, &source)? {
+            source = Self::among(&json).ok_or_else(|| Error::file(path, "it is JSON with no chat_template"))?;
+        }
         if source.trim().is_empty() {
             let way_out = format!("to have no template, give {} {}", Setting::RemoveKey, Self::KEY);
             return Err(Error::file(path, format!("it is empty; {way_out}")));
@@ -79,10 +105,14 @@ impl ChatTemplate {
         Self::new(&source).in_file(path).map(|_| source)
     }
 
-    fn among(settings: &Json) -> Option<String> {
-        let mut named = settings["chat_template"].as_array().into_iter().flatten();
-        let default = named.find(|entry| entry["name"] == "default");
-        let source = default.map_or(&settings["chat_template"], |entry| &entry["template"]);
+    /// `json` is a tokenizer's settings, or only their `chat_template`: a string, or a list of named templates.
+    fn among(json: &Json) -> Option<String> {
+        let templates = json.get("chat_template").unwrap_or(json);
+        let source = match templates {
+            Json::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
+            Json::Object(named) => named.get("default")?,
+            only => only,
+        };
         source.as_str().map(String::from)
     }
 
@@ -99,8 +129,10 @@ impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self, String> {
         // `generation` blocks only mark the assistant's words for training.
         let marker = regex::Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("the pattern is valid");
+        // Jinja reads every kind of line end as a line feed.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let template = Self {
-            source: marker.replace_all(source, "${1}${2}with${3}").into(),
+            source: marker.replace_all(&source, "${1}${2}with${3}").into(),
             variables: Map::new(),
         };
         sandbox::run(&template.source, None).map(|_| template)

@@ -30,6 +30,12 @@ pub(crate) fn link(target: &Path, link: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(target, link)
 }
 
+/// `len` zeros, of which only the pages that are written take memory.
+#[cfg(feature = "hub")]
+pub(crate) fn sparse_zeros(len: usize) -> io::Result<memmap2::MmapMut> {
+    memmap2::MmapOptions::new().len(len).no_reserve_swap().map_anon()
+}
+
 /// `None` where the file system does not say, as some on a network do not.
 pub(super) fn free_space(folder: &Path) -> io::Result<Option<u64>> {
     let disk = rustix::fs::statvfs(folder)?;

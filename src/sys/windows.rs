@@ -41,6 +41,44 @@ pub(crate) fn link(target: &Path, link: &Path) -> io::Result<()> {
     std::fs::hard_link(link.with_file_name("").join(target), link)
 }
 
+/// `len` zeros, of which only the pages that are written take memory.
+///
+/// Windows counts the whole of an anonymous mapping against its commit limit, so this maps a sparse temporary file.
+#[cfg(feature = "hub")]
+pub(crate) fn sparse_zeros(len: usize) -> io::Result<memmap2::MmapMut> {
+    use std::os::windows::io::AsRawHandle;
+    use std::ptr::null;
+
+    use windows_sys::Win32::System::IO::DeviceIoControl;
+    use windows_sys::Win32::System::Ioctl::FSCTL_SET_SPARSE;
+
+    let file = tempfile::tempfile()?;
+    let handle = file.as_raw_handle();
+    let mut returned = 0;
+    // SAFETY: the handle is open and synchronous, and with no buffers this code only marks its file as sparse.
+    let status = unsafe {
+        DeviceIoControl(
+            handle,
+            FSCTL_SET_SPARSE,
+            null(),
+            0,
+            null_mut(),
+            0,
+            &raw mut returned,
+            null_mut(),
+        )
+    };
+    if status == 0 {
+        let cause = io::Error::last_os_error();
+        return Err(io::Error::other(format!(
+            "the folder in TMP cannot hold a sparse file; set TMP to one on NTFS: {cause}"
+        )));
+    }
+    file.set_len(len as u64)?;
+    // SAFETY: the file is opened with no sharing, so nothing else can change it. It lasts until the mapping is dropped.
+    unsafe { memmap2::MmapMut::map_mut(&file) }
+}
+
 pub(super) fn free_space(folder: &Path) -> io::Result<Option<u64>> {
     let name = Vec::from_iter(folder.as_os_str().encode_wide().chain([0]));
     let mut free = 0;

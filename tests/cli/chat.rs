@@ -161,3 +161,41 @@ fn arclight_is_not_given_what_it_aborts_on() {
     let output = Sandbox::llama().ok("quantize --runtime arclight toy.gguf out.gguf Q4_0");
     assert_mentions(&output.err, &["aborts on the llama architecture"]);
 }
+
+#[test]
+fn a_template_is_taken_out_of_json_under_any_name() {
+    let sandbox = Sandbox::llama();
+    let template = "{{ messages[0].content }}";
+    let named = json!([{"name": "rag", "template": "other"}, {"name": "default", "template": template}]);
+    let settings = json!({"chat_template": template}).to_string();
+    let writes_json = r#"{"prompt": {{ messages | tojson }}}"#;
+    for (name, contents, expected) in [
+        ("tc.JSON", settings.clone(), template),
+        ("tc.json.bak", json!({"chat_template": named}).to_string(), template),
+        (
+            "tc",
+            settings.replacen('{', "\u{feff}{\"length\": Infinity, ", 1),
+            template,
+        ),
+        ("string.jinja", json!(template).to_string(), template),
+        ("list.txt", named.to_string(), template),
+        ("writes-json.jinja", writes_json.into(), writes_json),
+    ] {
+        sandbox.write(name, contents);
+        sandbox.ok(&format!("edit toy.gguf {name}.gguf --chat-template-file {name}"));
+        let stored = sandbox.key(&format!("{name}.gguf"), "tokenizer.chat_template");
+        assert_eq!(stored.as_deref(), Some(expected), "{name}");
+    }
+    for (name, contents, cause) in [
+        ("config.txt", r#"{"model_type": "llama"}"#, "no chat_template"),
+        ("cut.txt", &settings[..settings.len() - 1], "invalid JSON"),
+        ("jinja.Json", template, "invalid JSON"),
+    ] {
+        sandbox.write(name, contents);
+        sandbox.refuses(
+            1,
+            &format!("edit toy.gguf out.gguf --chat-template-file {name}"),
+            &[name, cause],
+        );
+    }
+}

@@ -156,6 +156,12 @@ fn a_later_run_goes_on_where_one_failed() {
     for (faults, cause) in [
         (vec![Fault::Forbidden], "gated"),
         (vec![Fault::TooMany(86_400)], "86400 seconds"),
+        // huggingface_hub waits for one second more than `t`, and only for a quota that is used up.
+        (vec![Fault::OverQuota(r#""resolvers";r=0;t=900"#)], "901 seconds"),
+        (
+            vec![Fault::OverQuota(r#""api";r=5;t=999, "pages"; t=400; r=0"#)],
+            "401 seconds",
+        ),
         (vec![Fault::TooMany(0); 4], "5 times in a row"),
     ] {
         let scene = Scene::new();
@@ -330,4 +336,108 @@ fn a_torch_archive_is_also_read_by_its_headers() {
             .exists()
     );
     scene.converts("mill/toy", &[]);
+}
+
+#[test]
+fn a_quota_that_is_used_up_is_waited_for() {
+    let scene = Scene::new();
+    scene.hub.state().faults = [Fault::OverQuota(r#""resolvers";r=0;t=1"#)].into();
+    assert_mentions(
+        &scene.converts("mill/toy", &[]),
+        &["(status 429); trying again in 2.0 s"],
+    );
+}
+
+#[test]
+fn an_address_that_has_expired_is_asked_for_again() {
+    let scene = Scene::new();
+    let store = MockHub::start(files_in(&scene.sandbox, "toy"));
+    store.state().faults = [Fault::Cut, Fault::ExpiredAddress].into();
+    scene.hub.state().store = Some(store.address.clone());
+    assert_mentions(&scene.converts("mill/toy", &[]), &["has expired"]);
+    assert_eq!(store.sent(WEIGHTS), scene.sandbox.read(&format!("toy/{WEIGHTS}")).len());
+}
+
+#[test]
+fn a_token_that_expires_is_read_again_or_named() {
+    for is_renewed in [true, false] {
+        let scene = Scene::new();
+        let variables = [("HF_TOKEN_PATH", "~/token")];
+        scene.sandbox.write("token", "first");
+        scene.hub.state().token = Some("first");
+        scene.hub.state().faults = [Fault::Cut, Fault::ExpiredToken("second")].into();
+        if is_renewed {
+            scene.hub.state().token_file = Some(scene.sandbox.path("token"));
+        } else {
+            scene.fails("mill/toy", &variables, &[WEIGHTS, "token has expired"]);
+            scene.sandbox.write("token", "second");
+        }
+        scene.converts("mill/toy", &variables);
+        scene.assert_fetched_once();
+    }
+}
+
+#[test]
+fn a_file_that_comes_in_many_ranges_is_whole() {
+    let scene = Scene::new();
+    scene.hub.state().max_range = Some(20_000);
+    assert!(!scene.converts("mill/toy", &[]).contains("trying again"));
+    scene.assert_fetched_once();
+}
+
+#[test]
+fn the_header_of_a_file_of_400_gb_is_read_without_room_for_the_rest() {
+    let sandbox = Sandbox::llama();
+    let hub = MockHub::start([("toy-BF16.gguf".into(), sandbox.read("toy.gguf"))].into());
+    hub.state().claimed_len = Some(400_000_000_000);
+    let scene = Scene { sandbox, hub };
+    assert_mentions(&scene.ok("inspect mill/toy", &[]).out, &["ffn_down"]);
+}
+
+/// The layout is what huggingface_hub makes with this variable, or on a file system that refuses links.
+#[test]
+fn a_cache_without_links_holds_the_files_themselves() {
+    let scene = Scene::new();
+    let no_links = [("HF_HUB_DISABLE_SYMLINKS", "1")];
+    let cache = scene.sandbox.path(".cache/huggingface/hub/models--mill--toy");
+    let weights = cache.join("snapshots").join(COMMIT).join(WEIGHTS);
+    let blob = cache
+        .join("blobs")
+        .join(sha256(&scene.sandbox.read(&format!("toy/{WEIGHTS}"))));
+    std::thread::scope(|scope| {
+        for program in 0..3 {
+            let (scene, no_links) = (&scene, &no_links);
+            scope.spawn(move || scene.ok(&format!("convert mill/toy -o {program}.gguf"), no_links));
+        }
+    });
+    assert!(weights.symlink_metadata().unwrap().is_file() && !blob.exists());
+    scene.converts("mill/toy", &[("HF_HUB_OFFLINE", "1")]);
+
+    // A blob that was there before may serve other snapshots, so it stays.
+    std::fs::rename(&weights, &blob).unwrap();
+    scene.converts("mill/toy", &no_links);
+    assert!(weights.symlink_metadata().unwrap().is_file() && blob.exists());
+    scene.assert_fetched_once();
+}
+
+#[test]
+fn only_a_main_model_is_picked_without_its_files_name() {
+    let sandbox = Sandbox::llama();
+    let names = [
+        "toy.BF16.GGUF",
+        "toy.mmproj-f16.gguf",
+        "MTP/toy-Q8_0-MTP.gguf",
+        "toy-LoRA-F32.gguf",
+        "toy-draft-BF16.gguf",
+        "toy-BF16-imatrix.gguf",
+    ];
+    let hub = MockHub::start(names.map(|name| (name.into(), sandbox.read("toy.gguf"))).into());
+    let scene = Scene { sandbox, hub };
+    scene.converts("mill/toy", &[]);
+    scene.converts("mill/toy:BF16", &[]);
+    for (tag, file) in [("F16", names[1]), ("Q8_0", names[2]), ("F32", names[3])] {
+        scene.fails(&format!("mill/toy:{tag}"), &[], &["no main model", file]);
+    }
+    assert_eq!(scene.hub.sent(".gguf"), 0);
+    scene.converts("mill/toy/MTP/toy-Q8_0-MTP.gguf", &[]);
 }

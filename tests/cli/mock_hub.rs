@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
@@ -21,7 +22,13 @@ pub enum Fault {
     Stall,
     /// With this `Retry-After`.
     TooMany(u32),
+    /// With this `RateLimit`.
+    OverQuota(&'static str),
     Forbidden,
+    /// The host that stores the file no longer takes the signature in its address.
+    ExpiredAddress,
+    /// The token runs out, and from then on only this one opens the repository.
+    ExpiredToken(&'static str),
     Corrupt,
 }
 
@@ -43,6 +50,12 @@ pub struct State {
     pub ignores_ranges: bool,
     /// In place of each file's digest.
     pub tag: Option<&'static str>,
+    /// No response to a request for a range has more bytes than this.
+    pub max_range: Option<usize>,
+    /// The size that a HEAD gives for every file.
+    pub claimed_len: Option<u64>,
+    /// A login renews the token in this file when it runs out.
+    pub token_file: Option<PathBuf>,
     pub requests: Vec<Request>,
 }
 
@@ -107,10 +120,14 @@ impl State {
         }
 
         let mut response = bare(200, "ETag", digest);
+        if let Some(len) = self.claimed_len {
+            response.headers.push(("X-Linked-Size", len.to_string()));
+        }
         let mut part = 0..file.len();
         if let Some(range) = headers.get("range").filter(|_| !self.ignores_ranges) {
             let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
             part = first.parse().unwrap()..last.parse().map_or(file.len(), |last: usize| last + 1);
+            part.end = part.end.min(part.start + self.max_range.unwrap_or(file.len()));
             response.status = 206;
             response.headers.push((
                 "Content-Range",
@@ -125,6 +142,15 @@ impl State {
         match response.fault {
             Some(Fault::TooMany(seconds)) => return bare(429, "Retry-After", seconds),
             Some(Fault::Forbidden) => return bare(403, "X-Error-Code", "GatedRepo"),
+            Some(Fault::OverQuota(quotas)) => return bare(429, "RateLimit", quotas),
+            Some(Fault::ExpiredAddress) => return bare(403, "Server", "storage"),
+            Some(Fault::ExpiredToken(next)) => {
+                self.token = Some(next);
+                if let Some(file) = &self.token_file {
+                    std::fs::write(file, next).unwrap();
+                }
+                return bare(401, "X-Error-Message", "Invalid credentials in Authorization header");
+            }
             Some(Fault::Corrupt) => response.body[MIDWAY] ^= 1,
             _ => {}
         }

@@ -1,5 +1,6 @@
 //! Requests to the Hub: redirects, the token, proxies, and trying again.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use ureq::http::{HeaderName, Method, Request, Response, Uri};
@@ -19,7 +20,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(310);
 pub(super) struct Client {
     agent: Agent,
     pub endpoint: String,
-    token: Option<String>,
+    /// Whether a file has been given out, so that a later refusal means that the token has run out.
+    had_access: Cell<bool>,
 }
 
 /// Why a request failed.
@@ -115,8 +117,28 @@ pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a
     response.headers().get(name)?.to_str().ok()
 }
 
+/// How long it is until every quota that is used up starts anew. `RateLimit` lists quotas such as `"api";r=0;t=55`,
+/// where `r` counts the requests that remain and `t` the seconds until the reset.
+fn quota_reset(response: &Response<Body>) -> Option<Duration> {
+    let mut longest = None;
+    for line in response.headers().get_all("ratelimit") {
+        for quota in line.to_str().unwrap_or_default().split(',') {
+            let parameter = |name: &str| {
+                let mut parameters = quota.split(';').filter_map(|parameter| parameter.split_once('='));
+                let (_, value) = parameters.find(|(key, _)| key.trim() == name)?;
+                value.trim().parse::<u64>().ok()
+            };
+            if parameter("r") == Some(0) {
+                longest = longest.max(parameter("t"));
+            }
+        }
+    }
+    // The seconds are rounded, so one more is sure to be past the reset.
+    longest.map(|seconds| Duration::from_secs(seconds.saturating_add(1)))
+}
+
 /// `Retry-After` is a number of seconds, or a date.
-fn asked_pause(response: &Response<Body>) -> Option<Duration> {
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
     let text = header(response, "retry-after")?.trim();
     let until_date = || {
         let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
@@ -218,16 +240,28 @@ impl Client {
         Ok(Self {
             agent: config.build().into(),
             endpoint: endpoint.trim_end_matches('/').into(),
-            token: environment::token(),
+            had_access: Cell::new(false),
         })
     }
 
-    fn send(&self, method: &Method, url: &str, range: Option<&str>) -> Result<Response<Body>, Failure> {
+    fn is_hub(&self, url: &str) -> bool {
+        origin(url) == origin(&self.endpoint)
+    }
+
+    fn send(
+        &self,
+        method: &Method,
+        url: &str,
+        range: Option<&str>,
+        token: Option<&str>,
+    ) -> Result<Response<Body>, Failure> {
         let mut request = Request::builder()
             .method(method)
             .uri(url)
             .header("Accept-Encoding", "identity");
-        if let Some(token) = self.token.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
+        if let Some(token) = token
+            && self.is_hub(url)
+        {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
         if let Some(range) = range {
@@ -251,8 +285,10 @@ impl Client {
     pub fn request(&self, method: Method, path: &str, range: Option<&str>) -> Result<Response<Body>, Failure> {
         let mut url = format!("{}/{path}", self.endpoint);
         let mut digest = None;
+        // The token is read for each request, since a login may renew it during a long download.
+        let token = environment::token();
         for _ in 0..MAX_REDIRECTS {
-            let mut response = self.send(&method, &url, range)?;
+            let mut response = self.send(&method, &url, range, token.as_deref())?;
             // Only the Hub's own word counts. The tag of the host that stores the file is something else.
             digest = digest.or(response.headers().get("x-linked-etag").cloned());
             response.headers_mut().extend(
@@ -264,11 +300,16 @@ impl Client {
                 && ["x-linked-etag", "x-linked-size"]
                     .iter()
                     .all(|name| header(&response, name).is_some());
-            match header(&response, "location").filter(|_| response.status().is_redirection()) {
-                Some(_) if describes_file => return Ok(response),
-                Some(location) => url = follow(&url, location).unwrap_or_default(),
-                None if response.status().is_success() => return Ok(response),
-                None => return Err(self.explain(&response)),
+            let status = response.status();
+            if status.is_success() || (status.is_redirection() && describes_file) {
+                if !path.starts_with("api/") {
+                    self.had_access.set(true);
+                }
+                return Ok(response);
+            }
+            match header(&response, "location") {
+                Some(location) if status.is_redirection() => url = follow(&url, location).unwrap_or_default(),
+                _ => return Err(self.explain(&url, &response, token)),
             }
         }
         Err(Failure::new(
@@ -277,31 +318,46 @@ impl Client {
         ))
     }
 
-    fn explain(&self, response: &Response<Body>) -> Failure {
+    /// `token` is the one that the request was made with.
+    fn explain(&self, url: &str, response: &Response<Body>, token: Option<String>) -> Failure {
         let status = response.status().as_u16();
-        let token = if self.token.is_some() {
+        let code = header(response, "x-error-code");
+        // The Hub hands a download on to an address whose query is a signature, and that holds only for a while.
+        let is_signed_address = code.is_none() && (url.contains('?') || !self.is_hub(url));
+        let access = if token.is_some() {
             "the token in HF_TOKEN or its file gives no access"
         } else {
             "it needs HF_TOKEN"
         };
-        let reason = match (status, header(response, "x-error-code")) {
-            (408 | 429 | 500 | 502..=504, _) => {
-                let state = if status == 429 {
-                    "has had too many requests"
-                } else {
-                    "is not working"
-                };
-                return Failure::new(
-                    Outlook::Passing(asked_pause(response)),
-                    format!("the Hub {state} (status {status})"),
-                );
+        let (outlook, reason) = match (status, code) {
+            (429, _) => (
+                Outlook::Passing(quota_reset(response).or(retry_after(response))),
+                "the Hub has had too many requests".into(),
+            ),
+            (408 | 500 | 502..=504, _) => (Outlook::Passing(retry_after(response)), "the Hub is not working".into()),
+            (400 | 401 | 403 | 410, _) if is_signed_address => (
+                Outlook::Passing(None),
+                "the address that the Hub gave for the file has expired or is refused".into(),
+            ),
+            (401 | 403, _) if token != environment::token() => {
+                (Outlook::Passing(None), "the token has been replaced".into())
             }
-            (_, Some("GatedRepo")) => format!("the model is gated, and {token}; accept its terms on its page"),
-            (_, Some("RevisionNotFound")) => "the model has no such revision".into(),
-            (_, Some("EntryNotFound")) => "the model has no such file".into(),
-            (401 | 403 | 404, _) => format!("the Hub has no such model, or it is private or gated and {token}"),
-            _ => "the Hub refuses the request".into(),
+            (401, _) if token.is_some() && self.had_access.get() => (
+                Outlook::Final,
+                "the token has expired or was revoked; renew it, and run the command again to go on from there".into(),
+            ),
+            (_, Some("GatedRepo")) => (
+                Outlook::Final,
+                format!("the model is gated, and {access}; accept its terms on its page"),
+            ),
+            (_, Some("RevisionNotFound")) => (Outlook::Final, "the model has no such revision".into()),
+            (_, Some("EntryNotFound")) => (Outlook::Final, "the model has no such file".into()),
+            (401 | 403 | 404, _) => (
+                Outlook::Final,
+                format!("the Hub has no such model, or it is private or gated and {access}"),
+            ),
+            _ => (Outlook::Final, "the Hub refuses the request".into()),
         };
-        Failure::new(Outlook::Final, format!("{reason} (status {status})"))
+        Failure::new(outlook, format!("{reason} (status {status})"))
     }
 }

@@ -59,3 +59,9 @@ pub(super) fn timeout(name: &str) -> std::time::Duration {
     let seconds = variable(&[name]).and_then(|seconds| seconds.trim().parse::<u32>().ok());
     std::time::Duration::from_secs(seconds.unwrap_or(10).max(1).into())
 }
+
+/// Whether the cache is to hold plain files even where it could hold links.
+#[cfg(feature = "hub")]
+pub(super) fn forbids_links() -> bool {
+    is_on("HF_HUB_DISABLE_SYMLINKS")
+}

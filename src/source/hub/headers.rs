@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 
 use super::download::Download;
 use crate::common::error::{Doing, Result};
@@ -12,6 +12,7 @@ use crate::gguf::cursor::CUT_SHORT;
 use crate::source::checkpoint::{torch, zip};
 use crate::source::folder::MAX_TEXT_FILE;
 use crate::sys::bytes::Bytes;
+use crate::sys::os;
 
 /// A file with holes.
 struct Sparse<'a> {
@@ -69,11 +70,8 @@ impl Sparse<'_> {
 
 /// The whole file's length, with zeros for its weights. `None` if it has no header that stands apart.
 pub(super) fn preview(download: &Download, name: &str, progress: &dyn Progress) -> Result<Option<Bytes>> {
-    let bytes = MmapOptions::new()
-        .len(download.len as usize)
-        .no_reserve_swap()
-        .map_anon()
-        .doing("map", &download.label)?;
+    let bytes = os::sparse_zeros(download.len as usize).doing("make room for its header", &download.label)?;
+    let name = name.to_lowercase();
     let mut file = Sparse {
         download,
         progress,

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "hub")]
 mod client;
+mod companions;
 #[cfg(feature = "hub")]
 mod download;
 mod environment;

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::companions;
 use crate::common::error::{Error, Result};
 use crate::common::text;
 use crate::source::folder::Folder;
@@ -35,6 +36,11 @@ fn has_word(name: &str, word: &str) -> bool {
     name.match_indices(&word).any(|(at, _)| {
         !name[..at].ends_with(char::is_alphanumeric) && name[at + word.len()..].starts_with(['.', '-', '/'])
     })
+}
+
+fn has_checkpoint(folder: &Folder) -> bool {
+    let mut names = folder.names_in("").into_iter().map(|name| name.to_lowercase());
+    names.any(|name| name.ends_with(".safetensors") || name.ends_with(".bin"))
 }
 
 impl<'a> Name<'a> {
@@ -78,47 +84,38 @@ impl<'a> Name<'a> {
 
     /// The GGUF that is meant, or its first shard. `None` if it is the whole folder.
     pub fn file_in(&self, folder: &Folder) -> Result<Option<String>> {
-        let later_shard = Regex::new(r"-0*([2-9]|[1-9][0-9]+)-of-[0-9]+\.gguf$").expect("the pattern is valid");
+        let later_shard = Regex::new(r"(?i)-0*([2-9]|[1-9][0-9]+)-of-[0-9]+\.gguf$").expect("the pattern is valid");
         let mut files = folder.names_below("");
         files.retain(|name| name.to_lowercase().ends_with(".gguf") && !later_shard.is_match(name));
-        // These go with a model, but are none.
-        let is_companion = |name: &str| {
-            ["mmproj", "imatrix"]
-                .iter()
-                .any(|word| name.rsplit('/').next().is_some_and(|own| own.starts_with(word)))
-        };
-        let models = Vec::from_iter(
-            files
-                .iter()
-                .filter(|name| !is_companion(name) && !name.ends_with(".imatrix.gguf")),
-        );
-        let matching = match self.selection {
+        let models = companions::main_models(&files, self.model());
+        let matching: Vec<&String> = match self.selection {
             Selection::File(name) if folder.has(name) => return Ok(Some(name.into())),
             // A model that is split is often named without its shard's number.
             Selection::File(name) => {
                 let first_shard = format!("{}-00001-of-", &name[..name.len() - ".gguf".len()]);
-                Vec::from_iter(files.iter().filter(|own| own.starts_with(&first_shard)))
+                files.iter().filter(|own| own.starts_with(&first_shard)).collect()
             }
-            Selection::Quantization(ty) => Vec::from_iter(models.iter().copied().filter(|name| has_word(name, ty))),
-            Selection::All
-                if models.is_empty()
-                    || folder
-                        .names_in("")
-                        .iter()
-                        .any(|name| name.ends_with(".safetensors") || name.ends_with(".bin")) =>
-            {
-                return Ok(None);
-            }
+            Selection::Quantization(ty) => models.iter().copied().filter(|name| has_word(name, ty)).collect(),
+            Selection::All if files.is_empty() || has_checkpoint(folder) => return Ok(None),
             Selection::All => models.clone(),
         };
-        let problem = match (&matching[..], &models[..]) {
-            ([only], _) => return Ok(Some(only.to_string())),
-            ([], []) => "there is no GGUF file here".into(),
-            ([], _) => format!("there is no such file; there are {}", text::some_of(&models)),
+        let passed_over: Vec<&String> = match self.selection {
+            Selection::File(_) => Vec::new(),
+            Selection::Quantization(ty) => files.iter().filter(|name| has_word(name, ty)).collect(),
+            Selection::All => files.iter().collect(),
+        };
+        let repository = self.repository;
+        let problem = match matching[..] {
+            [only] => return Ok(Some(only.clone())),
+            [] if files.is_empty() => "there is no GGUF file here".into(),
+            [] if !passed_over.is_empty() => format!(
+                "no main model matches, only what goes with one: {}; to use such a file, name it as {repository}/FILE",
+                text::some_of(&passed_over)
+            ),
+            [] => format!("there is no such file; there are {}", text::some_of(&files)),
             _ => format!(
-                "it could be any of {}; name one as {}/FILE",
-                text::some_of(&matching),
-                self.repository
+                "it could be any of {}; name one as {repository}/FILE",
+                text::some_of(&matching)
             ),
         };
         let place = if folder.is_local() {

@@ -10,10 +10,10 @@ use serde::Deserialize;
 use ureq::http::Method;
 
 use super::client::{Client, Outlook, retrying};
-use super::download::{Download, is_hash};
+use super::download::{Download, create_parent, is_hash};
 use super::headers;
 use super::name::{Name, stays_inside};
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::source::folder::{MAX_TEXT_FILE, Remote};
@@ -45,12 +45,6 @@ fn escaped(text: &str, keeps_slashes: bool) -> String {
             }
         })
         .collect()
-}
-
-fn create_parent(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |folder| {
-        fs::create_dir_all(folder).doing("create the folder", folder)
-    })
 }
 
 impl Repository {
@@ -106,27 +100,8 @@ impl Repository {
             return Err(Error::file(&label, "the model has no such file on the Hub"));
         }
         let url = format!("{}/resolve/{}/{}", self.name, self.commit, escaped(name, true));
-        Download::new(self.client.clone(), url, label, &self.cache, progress)
-    }
-
-    /// Fetches the rest of a file, and links it into the snapshot.
-    fn finish(&self, name: &str, download: &Download, progress: &dyn Progress) -> Result<PathBuf> {
-        // Held while the link is made, or this could remove one that another program has just made and is reading.
-        let _turn = download.complete(progress)?;
-        let link = self.snapshot().join(name);
-        let blobs = format!("{}blobs", "../".repeat(2 + name.matches('/').count()));
-        create_parent(&link)?;
-        if !link.exists() {
-            let _may_dangle = fs::remove_file(&link);
-            let made = crate::sys::os::link(
-                &Path::new(&blobs).join(download.blob.file_name().unwrap_or_default()),
-                &link,
-            );
-            // A program that takes no turns may have been quicker.
-            made.or_else(|error| if link.exists() { Ok(()) } else { Err(error) })
-                .doing("create the link", &link)?;
-        }
-        Ok(link)
+        let pointer = self.snapshot().join(name);
+        Download::new(self.client.clone(), url, label, &self.cache, pointer, progress)
     }
 }
 
@@ -143,20 +118,21 @@ impl Remote for Repository {
                 format!("larger than the limit of {}", text::size(MAX_TEXT_FILE)),
             ));
         }
-        self.finish(name, &download, progress).map(drop)
+        download.complete(progress)
     }
 
     fn preview(&self, name: &str, progress: &dyn Progress) -> Result<Bytes> {
         let download = self.download(name, progress)?;
         // An earlier commit may have had the same file.
-        let preview = if download.blob.exists() {
+        let preview = if download.cached().is_some() {
             None
         } else {
             headers::preview(&download, name, progress)?
         };
         let Some(preview) = preview else {
-            atomic::check_free_space(&download.blob, download.remaining())?;
-            return Bytes::map(&self.finish(name, &download, progress)?);
+            atomic::check_free_space(&self.cache, download.remaining())?;
+            download.complete(progress)?;
+            return Bytes::map(&download.pointer);
         };
         self.previews.borrow_mut().insert(name.into(), download);
         Ok(preview)
@@ -172,9 +148,9 @@ impl Remote for Repository {
             let needed = previews.values().map(Download::remaining).fold(0, u64::saturating_add);
             atomic::check_free_space(&self.cache, needed)?;
         }
-        previews
-            .iter()
-            .try_for_each(|(name, download)| self.finish(name, download, progress).map(drop))?;
+        for download in previews.values() {
+            download.complete(progress)?;
+        }
         // Written last, so that a cache with this reference has all that the model needs.
         let reference = self.cache.join("refs").join(&self.revision);
         if self.revision != self.commit && fs::read_to_string(&reference).ok().as_ref() != Some(&self.commit) {

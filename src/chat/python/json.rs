@@ -2,11 +2,13 @@
 
 use std::fmt::Write;
 
-use minijinja::value::Kwargs;
-use minijinja::{Error, Value};
+use minijinja::value::ValueKind;
+use minijinja::{Error, State, Value};
 use serde_json::Value as Json;
 
-use super::python::failure;
+use super::call::{bind, flag, given};
+use super::failure;
+use super::print::float;
 
 /// Of an indentation or a separator, which the sandbox's measure of a value allows for.
 const MAX_FILLER: usize = 16;
@@ -19,28 +21,25 @@ struct Style {
     ensure_ascii: bool,
 }
 
-pub(super) fn dumps(value: Value, options: Kwargs) -> Result<String, Error> {
-    let given = |name| {
-        options
-            .get::<Option<Value>>(name)
-            .map(|value| value.filter(|value| !value.is_none()))
-    };
-    let indent = given("indent")?.map(|indent| match indent.as_str() {
+pub(super) fn dumps(_: &mut State, value: &Value, arguments: &[Value]) -> Result<Value, Error> {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(arguments, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = given(&indent).map(|indent| match indent.as_str() {
         Some(unit) => unit.into(),
-        None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_FILLER)),
+        None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_FILLER + 1)),
     });
-    let separators = match given("separators")? {
-        Some(pair) => Vec::from_iter(pair.try_iter()?.take(3).map(|separator| separator.to_string()))
-            .try_into()
-            .map_err(|_| failure("tojson needs two separators"))?,
+    let separators = match given(&separators) {
+        Some(pair) => {
+            let pair: Vec<String> = pair.try_iter()?.take(3).map(|part| part.to_string()).collect();
+            pair.try_into().map_err(|_| failure("tojson needs two separators"))?
+        }
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
-    let is_set = |name| given(name).map(|flag| flag.is_some_and(|flag| flag.is_true()));
     let style = Style {
         indent,
         separators,
-        sort_keys: is_set("sort_keys")?,
-        ensure_ascii: is_set("ensure_ascii")?,
+        sort_keys: flag(&sort_keys),
+        ensure_ascii: flag(&ensure_ascii),
     };
     if style
         .indent
@@ -52,19 +51,12 @@ pub(super) fn dumps(value: Value, options: Kwargs) -> Result<String, Error> {
             "tojson takes at most {MAX_FILLER} bytes as an indentation or a separator"
         )));
     }
-    let mut text = String::new();
-    style.write(&serde_json::to_value(&value).map_err(failure)?, 0, &mut text);
-    Ok(text)
-}
-
-/// Python writes an exponent with a sign and two digits, and only outside this range.
-fn float(x: f64) -> String {
-    if x == 0.0 || (1e-4..1e16).contains(&x.abs()) {
-        return format!("{x:?}");
+    if value.kind() == ValueKind::Plain {
+        return Err(failure("tojson cannot write a function or a method"));
     }
-    let scientific = format!("{x:e}");
-    let (digits, exponent) = scientific.split_once('e').unwrap_or_default();
-    format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or(0))
+    let mut text = String::new();
+    style.write(&serde_json::to_value(value).map_err(failure)?, 0, &mut text);
+    Ok(text.into())
 }
 
 impl Style {
