@@ -53,8 +53,10 @@ impl Generator {
         }
         let sampler = Sampler::new(sampling, options.seed);
         let template = ChatTemplate::of(&source.metadata);
+        let engine = Engine::new(source)?;
+        engine.remember_files();
         Ok(Self {
-            conversation: Conversation::new(Engine::new(source)?, options.context, sampler)?,
+            conversation: Conversation::new(engine, options.context, sampler)?,
             template: template.and_then(|template| template.ok_or_else(|| "it has no chat template".into())),
             max_tokens: options.max_tokens,
         })

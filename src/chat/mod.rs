@@ -10,6 +10,8 @@ mod markers;
 mod message;
 mod python;
 mod sandbox;
+#[cfg(feature = "server")]
+pub(crate) mod schema_limits;
 mod source;
 mod template;
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::{Outcome, signals, terminal};
 use crate::common::error::{Error, Result};
 use crate::common::text;
 use crate::server::{self, Access, Defaults, Options, Stopper};
+use crate::sys::threads;
 
 const DEFAULT_SLOTS: usize = 4;
 
@@ -32,7 +33,7 @@ pub(super) struct Args {
     /// Ask for one of these keys, with commas between them
     #[arg(long, value_name = "KEY", env = "LLAMA_API_KEY", hide_env_values = true, value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Vec<String>,
-    /// The same, from a file with a key on each line
+    /// The same, from a file with a key on each line; a line that starts with # is a comment
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
     /// Web pages that may call the server, such as http://localhost:3000; * is any
@@ -44,6 +45,9 @@ pub(super) struct Args {
     /// How long they may wait
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     max_wait: u32,
+    /// How long a client may take to send a request, or leave a response unread
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
     /// With none, a thought stays in the content, and does not go to reasoning_content
     #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "deepseek", "none"])]
     reasoning_format: String,
@@ -57,16 +61,13 @@ impl Args {
             return Ok(self.api_key.clone());
         };
         let text = text::read(path)?;
-        let keys = Vec::from_iter(
-            text.lines()
-                .map(str::trim)
-                .filter(|key| !key.is_empty())
-                .map(String::from),
-        );
-        match keys.is_empty() {
-            true => Err(Error::file(path, "it has no key")),
-            false => Ok([keys, self.api_key.clone()].concat()),
+        let lines = text.split(['\r', '\n']).map(str::trim);
+        let keys = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let keys: Vec<String> = keys.map(String::from).collect();
+        if keys.is_empty() {
+            return Err(Error::file(path, "it has no key"));
         }
+        Ok([keys, self.api_key.clone()].concat())
     }
 
     /// In the order in which llama-server takes the first.
@@ -81,6 +82,7 @@ impl Args {
     }
 
     pub fn run(mut self) -> Result<Outcome> {
+        threads::share_malloc_arenas();
         let keys = self.keys()?;
         let cannot_listen = |error| {
             let Self { host, port, .. } = &self;
@@ -115,6 +117,8 @@ impl Args {
             },
             max_queue: self.max_queue.into(),
             max_wait: Duration::from_secs(self.max_wait.into()),
+            timeout: Duration::from_secs(self.timeout.into()),
+            log: |line| terminal::tell(&printable(line)),
             template: flags.template(&source, false)?,
             tool_template: flags.template(&source, true)?,
             defaults: Defaults {

@@ -1,5 +1,6 @@
 //! A model's weights, which any number of sessions share.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::finder::Finder;
@@ -9,6 +10,7 @@ use crate::arch::Hyperparameters;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::setting::Setting;
 use crate::common::text;
+use crate::gguf::{Metadata, Value};
 use crate::ops::{Linear, Pool, Rows, numa};
 use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
@@ -16,6 +18,8 @@ use crate::tokenizer::Token;
 pub(crate) struct Model {
     pub path: PathBuf,
     pub hyperparameters: Hyperparameters,
+    /// Tokens that are never sampled, such as the placeholders for images.
+    pub suppressed: Vec<Token>,
     embedding: Tensor,
     layer_embeddings: Option<LayerEmbeddings>,
     /// For a context within the original one, and for a longer one.
@@ -74,6 +78,29 @@ fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     Ok(())
 }
 
+/// As in llama.cpp, an id that is not in the vocabulary is passed over.
+fn read_suppressed(metadata: &Metadata, vocabulary_len: usize) -> Result<Vec<Token>, String> {
+    const KEY: &str = "tokenizer.ggml.suppress_tokens";
+    let Some(value) = metadata.get(KEY) else {
+        return Ok(Vec::new());
+    };
+    let malformed = || format!("key {KEY} must be an array of integers, but is {value:.40}");
+    let Value::Array(ids) = value else {
+        return Err(malformed());
+    };
+    let mut tokens = BTreeSet::new();
+    for id in ids.iter() {
+        let id = id.as_integer().ok_or_else(malformed)?;
+        if (0..vocabulary_len as i128).contains(&id) {
+            tokens.insert(id as Token);
+        }
+    }
+    if tokens.len() == vocabulary_len {
+        return Err(format!("key {KEY} lists every token, which leaves none to sample"));
+    }
+    Ok(tokens.into_iter().collect())
+}
+
 impl Model {
     pub fn load(source: &Source) -> Result<Self> {
         let mut model = Self::without_layers(source)?;
@@ -99,9 +126,11 @@ impl Model {
             projection: find.matrix("per_layer_model_proj", 0),
             norm: find.norm("per_layer_proj_norm"),
         });
+        let embedding = find.required("token_embd").clone();
         Ok(Self {
             path: source.path.clone(),
-            embedding: find.required("token_embd").clone(),
+            suppressed: read_suppressed(&source.metadata, embedding.row_count()).in_file(&source.path)?,
+            embedding,
             layer_embeddings,
             rope_divisors: ["rope_factors_short.weight", "rope_factors_long.weight"].map(|name| {
                 find.optional_vector(name)

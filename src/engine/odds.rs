@@ -17,7 +17,8 @@ impl Odds {
         let likeliest = likeliest(logits, alternatives, f32::NEG_INFINITY);
         Self {
             chosen: normalized((logits[chosen as usize], chosen)),
-            likeliest: likeliest.into_iter().map(normalized).collect(),
+            // Collecting in place would keep the list's spare room for as long as the response.
+            likeliest: likeliest.iter().copied().map(normalized).collect(),
         }
     }
 }

@@ -12,6 +12,14 @@ use ggmill_kernels::Isa;
 /// The logit of a token that must not be picked. It is finite, since only a broken model gives one that is not.
 pub(crate) const BANNED: f32 = -1e30;
 
+/// Any hotter, and a banned token would have a chance. All others are equally likely long before this.
+const MAX_TEMPERATURE: f32 = 1e20;
+
+/// Whether any token is not banned.
+pub(super) fn is_any_left(logits: &[f32]) -> bool {
+    Isa::best().max(logits, BANNED) > BANNED / 2.0
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sampling {
     /// 0 or less always takes the likeliest token.
@@ -86,10 +94,16 @@ impl Sampler {
         }
     }
 
-    /// Uses up `logits`. `None` if they are not numbers.
-    pub fn pick(&mut self, logits: &mut [f32], history: &[Token]) -> Option<Token> {
+    /// Uses up `logits`, and never picks one of `suppressed`. `None` if they are not numbers, or no token is left.
+    pub fn pick(&mut self, logits: &mut [f32], history: &[Token], suppressed: &[Token]) -> Option<Token> {
         let settings = self.settings;
         if !Isa::best().largest_magnitude(logits).is_finite() {
+            return None;
+        }
+        for &token in suppressed {
+            logits[token as usize] = BANNED;
+        }
+        if !suppressed.is_empty() && !is_any_left(logits) {
             return None;
         }
         let mut recent = BTreeMap::new();
@@ -115,7 +129,7 @@ impl Sampler {
     fn draw(&mut self, logits: &mut [f32]) -> usize {
         const RUN: usize = 256;
         let isa = Isa::best();
-        let coolness = 1.0 / self.settings.temperature.max(f32::MIN_POSITIVE);
+        let coolness = 1.0 / self.settings.temperature.clamp(f32::MIN_POSITIVE, MAX_TEMPERATURE);
         let top = isa.max(logits, f32::MIN);
         logits.iter_mut().for_each(|logit| *logit = (*logit - top) * coolness);
         // First a run of tokens by its total, then a token within it, so that no long sum is done one by one.
@@ -178,7 +192,7 @@ mod tests {
         let mut sampler = Sampler::new(settings, Some(7));
         let mut counts = [0.0; 4];
         for _ in 0..20_000 {
-            counts[sampler.pick(&mut PROBABILITIES.map(f32::ln), history).unwrap() as usize] += 1.0 / 20_000.0;
+            counts[sampler.pick(&mut PROBABILITIES.map(f32::ln), history, &[]).unwrap() as usize] += 1.0 / 20_000.0;
         }
         for (count, weight) in counts.into_iter().zip(weights) {
             let expected = weight / weights.iter().sum::<f32>();
@@ -255,9 +269,28 @@ mod tests {
     }
 
     #[test]
+    fn a_suppressed_token_is_never_picked() {
+        for (temperature, top_k) in [(0.0, 0), (1.0, 0), (1.0, 4), (f32::MAX, 0)] {
+            let settings = Sampling {
+                temperature,
+                top_k,
+                ..Sampling::UNFILTERED
+            };
+            let mut sampler = Sampler::new(settings, Some(7));
+            for _ in 0..1000 {
+                assert!(matches!(
+                    sampler.pick(&mut [9.0, 0.0, 9.0, 0.0], &[], &[0, 2]),
+                    Some(1 | 3)
+                ));
+            }
+            assert_eq!(sampler.pick(&mut [1.0, BANNED], &[], &[0]), None);
+        }
+    }
+
+    #[test]
     fn logits_that_are_not_numbers_give_no_token() {
         assert_eq!(
-            Sampler::new(Sampling::UNFILTERED, None).pick(&mut [0.0, f32::NAN], &[]),
+            Sampler::new(Sampling::UNFILTERED, None).pick(&mut [0.0, f32::NAN], &[], &[]),
             None
         );
     }

@@ -23,6 +23,8 @@ use crate::tokenizer::Token;
 const PIECE: usize = DELTA_CHUNK;
 /// Rows of logits that are held at once for the odds of a prompt.
 const SCORED_TOGETHER: usize = 64;
+/// A pass waits this long for the masks of grammars. A reply whose mask takes longer sits the pass out.
+const MASK_WAIT: Duration = Duration::from_millis(2);
 
 pub(crate) enum Event {
     /// It has a slot.
@@ -52,6 +54,8 @@ pub(crate) trait Listener: Send {
     fn tell(&self, event: Event);
     /// Nobody waits for the reply any more.
     fn is_gone(&self) -> bool;
+    /// So much is unread that the reply should pause.
+    fn is_behind(&self) -> bool;
 }
 
 pub(crate) struct Job {
@@ -60,6 +64,8 @@ pub(crate) struct Job {
     pub sampler: Sampler,
     pub rules: Rules,
     pub may_use_cache: bool,
+    /// A job sees nothing of what another tenant left in a slot.
+    pub tenant: usize,
     /// Whether the prompt's own tokens get odds too, where the rules ask for any.
     pub scores_prompt: bool,
 }
@@ -86,18 +92,29 @@ struct Task {
 struct Slot {
     id: usize,
     session: Session,
+    /// Whose tokens the session holds.
+    tenant: usize,
     task: Option<Task>,
     /// The pass in which it last read some of a prompt.
     last_read: u64,
 }
 
 impl Slot {
+    /// How many tokens of the job's prompt it holds. This decides the choice of a slot, the counts and the timings,
+    /// each of which would otherwise tell one tenant about another's prompt.
+    fn shared_with(&self, job: &Job) -> usize {
+        if self.tenant == job.tenant {
+            self.session.shared_with(&job.prompt)
+        } else {
+            0
+        }
+    }
+
     fn start(&mut self, engine: &Engine, (job, listener): Submission) {
         let scoring = job.rules.alternatives.filter(|_| job.scores_prompt);
-        let reusable = match job.may_use_cache && scoring.is_none() {
-            true => self.session.shared_with(&job.prompt),
-            false => 0,
-        };
+        let may_reuse = job.may_use_cache && scoring.is_none();
+        let reusable = if may_reuse { self.shared_with(&job) } else { 0 };
+        self.tenant = job.tenant;
         // Only at its bookmark does a recurrent session have the sums that a fresh one would have.
         let is_recurrent = self.session.is_recurrent();
         let short_of_all = self.session.len().saturating_sub(usize::from(is_recurrent));
@@ -117,6 +134,12 @@ impl Slot {
             reading: None,
             last: None,
         });
+    }
+
+    /// Whether it has a reply that can take part in the next pass. It waits until `deadline` for a grammar's mask.
+    fn is_ready(&mut self, deadline: Instant) -> bool {
+        let Some(task) = &mut self.task else { return false };
+        !task.listener.is_behind() && task.writer.wait_for_guide(deadline)
     }
 
     /// Its tokens for the next pass. Those of a prompt are taken from `allowance`.
@@ -216,6 +239,7 @@ impl<'a> Scheduler<'a> {
             Ok(Slot {
                 id,
                 session: engine.session(Some(context))?,
+                tenant: 0,
                 task: None,
                 last_read: 0,
             })
@@ -228,14 +252,18 @@ impl<'a> Scheduler<'a> {
         })
     }
 
-    /// Works until no more jobs can come.
-    pub fn run(mut self, jobs: &Receiver<Submission>) {
+    /// Works until no more jobs can come. `check_files` tells whether the model is still as it was loaded.
+    pub fn run(mut self, jobs: &Receiver<Submission>, check_files: &dyn Fn() -> Result<()>) {
         loop {
             if self.waiting.is_empty() && self.slots.iter().all(|slot| slot.task.is_none()) {
                 let Ok(job) = jobs.recv() else { return };
                 self.waiting.push_back(job);
             }
             self.waiting.extend(jobs.try_iter());
+            if let Err(error) = check_files() {
+                self.fail_all(&error);
+                continue;
+            }
             // A bug must cost no more than the replies under way.
             if catch_unwind(AssertUnwindSafe(|| self.step())).is_err() {
                 for slot in &mut self.slots {
@@ -243,6 +271,21 @@ impl<'a> Scheduler<'a> {
                     slot.fail(Error::file(&self.engine.model.path, "running it met a bug in ggmill"));
                 }
             }
+        }
+    }
+
+    /// Forgets the cached tokens too, since they may have been computed from the changed weights.
+    fn fail_all(&mut self, error: &Error) {
+        let copy = || match error {
+            Error::File { path, problem } => Error::file(path, problem),
+            other => Error::Request(other.to_string()),
+        };
+        for slot in &mut self.slots {
+            slot.session.truncate(0);
+            slot.fail(copy());
+        }
+        for (_, listener) in self.waiting.drain(..) {
+            listener.tell(Event::Failed(copy()));
         }
     }
 
@@ -260,7 +303,7 @@ impl<'a> Scheduler<'a> {
     fn admit(&mut self) {
         while let Some((job, listener)) = self.waiting.pop_front() {
             let fitness = |slot: &&mut Slot| {
-                let shared = slot.session.shared_with(&job.prompt);
+                let shared = slot.shared_with(&job);
                 let worth = if shared > job.prompt.len() / 10 { shared } else { 0 };
                 (worth, std::cmp::Reverse((slot.last_read, slot.id)))
             };
@@ -280,13 +323,19 @@ impl<'a> Scheduler<'a> {
         let is_any_writing = tasks.any(|task| task.last.is_some());
         let mut allowance = if is_any_writing { PIECE } else { BATCH };
         let mut members = Vec::new();
+        let deadline = Instant::now() + MASK_WAIT;
         for slot in &mut self.slots {
+            if !slot.is_ready(deadline) {
+                continue;
+            }
             let tokens = slot.next_tokens(&mut allowance);
             if !tokens.is_empty() {
                 members.push((slot.wanted(tokens.len()), tokens, slot));
             }
         }
         if members.is_empty() {
+            // Replies that are paused must not keep a core busy.
+            std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
             return;
         }
         let sequences = members.iter_mut().map(|(wanted, tokens, slot)| Sequence {

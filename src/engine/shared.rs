@@ -37,8 +37,13 @@ impl Engine {
         Session::new(hyperparameters, hyperparameters.context_for(context))
     }
 
+    /// For an engine that lives long: reads the model's files once, so that a later `touch` is not taken for a change.
+    pub fn remember_files(&self) {
+        mapped::remember_contents(&self.files);
+    }
+
     /// A reply counts only if no other program has written into the model's files.
-    pub(super) fn check_files(&self) -> Result<()> {
+    pub fn check_files(&self) -> Result<()> {
         mapped::check_unchanged(&self.files)
     }
 

@@ -1,10 +1,12 @@
 //! Turns the bytes of tokens into text that can be shown: whole characters, and no part of a stop string.
 
+use std::sync::Arc;
+
 use crate::common::text;
 
 #[derive(Default)]
 pub(super) struct Stops {
-    words: Vec<String>,
+    words: Arc<[String]>,
     /// A character that the next token may complete.
     unfinished: Vec<u8>,
     /// What may be the start of a stop string.
@@ -12,7 +14,7 @@ pub(super) struct Stops {
 }
 
 impl Stops {
-    pub fn new(words: Vec<String>) -> Self {
+    pub fn new(words: Arc<[String]>) -> Self {
         Self {
             words,
             ..Self::default()

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
-use ggmill_kernels::Isa;
-
+use super::sampler::is_any_left;
 use super::stops::Stops;
-use super::{BANNED, Engine, Odds, Sampler, Session};
+use super::{Engine, Odds, Sampler, Session};
 use crate::chat::{self, thought::Splitter};
 use crate::common::error::{Error, Result};
 use crate::tokenizer::{Controls, Token, Tokenizer};
@@ -23,7 +23,10 @@ pub(crate) enum Ending {
 
 /// Holds a reply to a grammar.
 pub(crate) trait Guide: Send {
-    /// Sets the logit of each token that cannot come next to [`BANNED`].
+    /// Waits until [`Self::restrict`] would not block, or until `deadline`. Returns whether it would not.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    fn wait(&mut self, deadline: Instant) -> bool;
+    /// Sets the logit of each token that cannot come next to [`super::BANNED`].
     fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String>;
     fn accept(&mut self, token: Token) -> Result<(), String>;
 }
@@ -33,8 +36,8 @@ pub(crate) trait Guide: Send {
 pub(crate) struct Rules {
     /// In tokens.
     pub limit: Option<usize>,
-    /// None is empty.
-    pub stops: Vec<String>,
+    /// No stop string may be empty.
+    pub stops: Arc<[String]>,
     /// Added to these tokens' logits.
     pub biases: Arc<[(Token, f32)]>,
     /// After so many tokens of thought, the thought is closed for the model.
@@ -95,7 +98,7 @@ impl Writer {
         self.watch_budget(tokenizer);
         let token = match self.forced.pop_front() {
             Some(token) => token,
-            None => self.pick(sampler, logits, session.tokens())?,
+            None => self.pick(sampler, logits, session.tokens(), &engine.model.suppressed)?,
         };
         self.tokens += 1;
 
@@ -117,6 +120,12 @@ impl Writer {
         }))
     }
 
+    /// Waits for the grammar's next mask, if there is a grammar. Returns false if `deadline` came first.
+    #[cfg(feature = "server")]
+    pub fn wait_for_guide(&mut self, deadline: Instant) -> bool {
+        self.rules.guide.as_mut().is_none_or(|guide| guide.wait(deadline))
+    }
+
     fn watch_budget(&mut self, tokenizer: &Tokenizer) {
         let Some(markers) = self.thoughts.open_thought() else {
             return;
@@ -132,7 +141,13 @@ impl Writer {
         self.thought_tokens += 1;
     }
 
-    fn pick(&mut self, sampler: &mut Sampler, logits: &mut [f32], history: &[Token]) -> Result<Token> {
+    fn pick(
+        &mut self,
+        sampler: &mut Sampler,
+        logits: &mut [f32],
+        history: &[Token],
+        suppressed: &[Token],
+    ) -> Result<Token> {
         for &(token, bias) in &*self.rules.biases {
             logits[token as usize] += bias;
         }
@@ -140,9 +155,11 @@ impl Writer {
             guide.restrict(logits).map_err(Error::Request)?;
         }
         let is_restricted = self.rules.guide.is_some() || !self.rules.biases.is_empty();
-        let is_any_left = !is_restricted || Isa::best().max(logits, BANNED) > BANNED / 2.0;
-        let picked = sampler.pick(logits, history).filter(|_| is_any_left);
-        picked.ok_or_else(|| Error::Request("every token that could come next is banned".into()))
+        let all_banned = || Error::Request("every token that could come next is banned".into());
+        if is_restricted && !is_any_left(logits) {
+            return Err(all_banned());
+        }
+        sampler.pick(logits, history, suppressed).ok_or_else(all_banned)
     }
 
     fn take(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<()> {

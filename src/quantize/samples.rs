@@ -132,7 +132,7 @@ pub(super) fn write(
             });
             let mut logits = writer.model.logits(pool, &layers.forward(pool, sequences.collect()));
             let picks = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
-                sampler.pick(logits, &[])
+                sampler.pick(logits, &[], &writer.model.suppressed)
             });
             for (tokens, pick) in batch
                 .iter_mut()

@@ -41,7 +41,11 @@ impl Access {
         Ok(origin.cloned())
     }
 
-    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    /// Returns the caller's tenant, which is the index of its key. Without keys, all callers are one tenant.
+    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<usize, Refusal> {
+        if self.keys.is_empty() {
+            return Ok(0);
+        }
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
             let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
             scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
@@ -50,10 +54,13 @@ impl Access {
             .into_iter()
             .chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
         // How long two digests take to compare says nothing about the key.
-        let is_right = |given: &[u8]| self.keys.iter().any(|key| Sha256::digest(key) == Sha256::digest(given));
-        match self.keys.is_empty() || given.any(is_right) {
-            true => Ok(()),
-            false => Err(Refusal::new(401, "authentication_error", "Invalid API Key")),
-        }
+        let index_of = |given: &[u8]| {
+            self.keys
+                .iter()
+                .position(|key| Sha256::digest(key) == Sha256::digest(given))
+        };
+        given
+            .find_map(index_of)
+            .ok_or_else(|| Refusal::new(401, "authentication_error", "Invalid API Key"))
     }
 }

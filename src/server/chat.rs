@@ -9,11 +9,15 @@ use super::choices::Choice;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
 use super::generation::Order;
+use super::guide::GrammarRequest;
+use super::json_limits::{LimitedParser, MAX_VALUES, bytes_in_memory};
+use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
 use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::tools::{self, Tools};
 use crate::chat::calls::{Finder, Syntax};
 use crate::chat::grammar::Demand;
+use crate::chat::schema_limits::SchemaLimits;
 use crate::chat::thought::Splitter;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::setting::Setting;
@@ -35,20 +39,22 @@ fn read_content(message: &mut Fields) -> Result<Option<String>, Refusal> {
 }
 
 /// Templates expect the arguments as an object.
-fn read_call(mut call: Fields) -> Result<Json, Refusal> {
+fn read_call(mut call: Fields, parser: &mut LimitedParser) -> Result<Json, Refusal> {
     let id: Option<String> = call.optional("id")?;
     let mut function = tools::function_of(call)?;
     let name: String = function.required("name")?;
     let arguments = match function.any("arguments").filter(|arguments| arguments != "") {
-        Some(Json::String(text)) => serde_json::from_str::<Map<String, Json>>(&text),
-        given => serde_json::from_value(given.unwrap_or(json!({}))),
+        None => Ok(Map::new()),
+        Some(Json::Object(arguments)) => Ok(arguments),
+        Some(Json::String(text)) => parser.parse_object(text.as_bytes()),
+        Some(_) => Err("is not a JSON object".into()),
     };
-    let arguments =
-        arguments.map_err(|error| function.refuse("arguments", format!("expected a JSON object: {error}")))?;
+    let arguments = arguments.map_err(|problem| function.refuse("arguments", format!("it {problem}")))?;
     Ok(json!({"id": id.unwrap_or_default(), "type": "function", "function": {"name": name, "arguments": arguments}}))
 }
 
-fn read_message(mut fields: Fields) -> Result<Message, Refusal> {
+/// `parser` reads the arguments of calls, which are JSON within a string.
+fn read_message(mut fields: Fields, parser: &mut LimitedParser) -> Result<Message, Refusal> {
     let role = match fields.required::<String>("role")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
@@ -59,7 +65,10 @@ fn read_message(mut fields: Fields) -> Result<Message, Refusal> {
     let content = read_content(&mut fields)?.or((role == "assistant").then(String::new));
     let mut message = Message::new(role, content.ok_or_else(|| fields.refuse("content", "it is missing"))?);
     message.reasoning_content = fields.optional("reasoning_content")?.or(fields.optional("reasoning")?);
-    let calls = fields.objects("tool_calls")?.into_iter().map(read_call);
+    let calls = fields
+        .objects("tool_calls")?
+        .into_iter()
+        .map(|call| read_call(call, parser));
     let calls = calls.collect::<Result<Vec<_>, _>>()?;
     if !calls.is_empty() {
         message.more.insert("tool_calls".into(), calls.into());
@@ -89,7 +98,11 @@ struct Conversation {
 
 impl Conversation {
     fn read(service: &Service, fields: &mut Fields) -> Result<Self, Refusal> {
-        let messages = fields.objects("messages")?.into_iter().map(read_message);
+        let mut parser = LimitedParser::new(MAX_VALUES);
+        let messages = fields
+            .objects("messages")?
+            .into_iter()
+            .map(|message| read_message(message, &mut parser));
         let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
         let begun = messages.pop_if(|last| last.role == "assistant" && !last.more.contains_key("tool_calls"));
         if messages.is_empty() {
@@ -101,8 +114,8 @@ impl Conversation {
                 "a last turn by the assistant is continued from its content, and cannot have reasoning_content";
             return Err(fields.refuse("messages", problem));
         }
-        let tools = Tools::read(fields)?;
-        let template = match tools.as_given.is_empty() {
+        let mut tools = Tools::read(fields)?;
+        let template = match tools.is_empty() {
             true => &service.options.template,
             false => &service.options.tool_template,
         };
@@ -114,8 +127,10 @@ impl Conversation {
             fields.refuse("messages", problem)
         })?;
         template.variables.extend(read_variables(fields)?);
-        if !tools.as_given.is_empty() {
-            template.variables.insert("tools".into(), json!(tools.as_given));
+        if !tools.is_empty() {
+            template
+                .variables
+                .insert("tools".into(), std::mem::take(&mut tools.as_given).into());
         }
         Ok(Self {
             template,
@@ -146,14 +161,14 @@ fn read_variables(fields: &mut Fields) -> Result<Map<String, Json>, Refusal> {
 }
 
 /// The other fields of a chat request are let pass, since they do not change the prompt.
-pub(super) fn apply_template(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
+pub(super) fn apply_template(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
     let conversation = Conversation::read(service, &mut fields)?;
     let open_reply = fields.flag("add_generation_prompt", true)?;
     let text = conversation
         .template
         .render(&service.engine.tokenizer, &conversation.messages, open_reply)
         .map_err(|problem| fields.refuse("messages", problem))?;
-    Ok(json!({"prompt": text + &conversation.begun}))
+    service.text_reply("prompt", text + &conversation.begun)
 }
 
 fn read_alternatives(fields: &mut Fields) -> Result<Option<usize>, Refusal> {
@@ -177,7 +192,7 @@ fn read_splitting(service: &Service, fields: &mut Fields) -> Result<bool, Refusa
 pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
     let tokenizer = &service.engine.tokenizer;
     let Conversation {
-        template,
+        mut template,
         messages,
         begun,
         tools,
@@ -192,10 +207,37 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     fields.finish()?;
 
     let syntax = Syntax::of(&template);
-    if syntax.is_none() && !tools.as_given.is_empty() {
+    if syntax.is_none() && !tools.is_empty() {
         let problem =
             "the chat template has no tool calls in a syntax that ggmill knows: Qwen's, Llama 3's or Gemma 4's";
         return Err(Refusal::field("tools", problem));
+    }
+    // Schemas are held to their limits before the costly work on the prompt.
+    let calls = syntax.and_then(|syntax| tools.demand(syntax, schema.is_some()));
+    let is_guided = schema.is_some() || calls.is_some();
+    let callable: Arc<[_]> = tools.callable().into();
+    let mut grammar = None;
+    if is_guided {
+        grammar = Some(GrammarRequest::new(
+            schema_field.unwrap_or("tools"),
+            Demand { schema, calls },
+        )?);
+    } else if syntax == Some(Syntax::Tagged) {
+        // Calls in this syntax are read with the help of their schemas, even where nothing is enforced.
+        for tool in &*callable {
+            let checked = SchemaLimits::default().check(&tool.parameters);
+            checked.map_err(|problem| Refusal::field("tools", problem))?;
+        }
+    }
+    settings.held_bytes = callable
+        .iter()
+        .map(|tool| tool.name.len() + bytes_in_memory(&tool.parameters))
+        .sum();
+    settings.opening_bytes = begun.len();
+
+    // A template may leave out earlier turns, but not the one to reply to.
+    if let Some(last) = messages.last() {
+        service.check_length("messages", &last.content)?;
     }
     let text = template.shielded_text(tokenizer, &messages);
     let text = text.map_err(|problem| Refusal::field("messages", problem))?;
@@ -203,19 +245,14 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let prompt = service.encoded_prompt("messages", &(text + &tokenizer.shield(&begun)))?;
     settings.thoughts.insert(thoughts.clone()).push(&begun);
 
-    let calls = syntax.and_then(|syntax| tools.demand(syntax, schema.is_some()));
-    let is_guided = schema.is_some() || calls.is_some();
     if !begun.is_empty() && (is_guided || thoughts.open_thought().is_some()) {
         let problem =
             "the assistant's last turn cannot be continued under a schema, a required call or an open thought";
         return Err(Refusal::field("messages", problem));
     }
-    if is_guided {
-        let grammar = Demand { schema, calls }.grammar(tokenizer, Some(&template), &prompt);
-        settings.guide = Some(service.guide(schema_field.unwrap_or("tools"), grammar)?);
-    }
+    template.variables.clear();
+    settings.grammar = grammar.map(|grammar| grammar.after(template, &prompt));
 
-    let callable: Arc<[_]> = tools.callable().into();
     let finder = syntax
         .filter(|_| !callable.is_empty())
         .map(|syntax| Finder::new(syntax, callable));

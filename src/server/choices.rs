@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use serde_json::Value as Json;
-
 use super::forms::{Form, Usage};
+use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
 use crate::chat::calls::{Call, Finder};
 use crate::chat::thought::{Parts, Splitter};
@@ -112,7 +111,7 @@ impl Choices {
     }
 
     /// Tells the news of one choice.
-    pub fn chunks(&mut self, index: usize) -> Vec<Json> {
+    pub fn chunks(&mut self, index: usize) -> Vec<LazyJson> {
         let usage = self.all[index].summary.as_ref().and_then(|_| self.usage());
         let choice = &mut self.all[index];
         let chunks = self.form.chunks(choice, usage.as_ref());
@@ -121,12 +120,12 @@ impl Choices {
     }
 
     /// The last chunks of a stream, and the text that ends it.
-    pub fn closing(&self) -> Result<(Vec<Json>, &'static str), Refusal> {
+    pub fn closing(&self) -> Result<(Vec<LazyJson>, &'static str), Refusal> {
         Ok(self.form.closing(&self.usage().ok_or_else(Refusal::bug)?))
     }
 
-    pub fn whole(mut self) -> Result<Json, Refusal> {
+    pub fn whole(self) -> Result<LazyJson, Refusal> {
         let usage = self.usage().ok_or_else(Refusal::bug)?;
-        Ok(self.form.whole(&mut self.all, &usage))
+        Ok(self.form.whole(self.all, &usage))
     }
 }

@@ -9,6 +9,7 @@ use super::choices::Choice;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
 use super::generation::Order;
+use super::guide::GrammarRequest;
 use super::refusal::Refusal;
 use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::{Service, tools};
@@ -17,26 +18,22 @@ use crate::tokenizer::Token;
 
 type Prompts = Vec<Arc<[Token]>>;
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Prompt {
-    Text(String),
-    /// Nothing is added to them.
-    Tokens(Vec<Token>),
-}
-
 fn read_prompts(service: &Service, fields: &mut Fields, settings: &Settings) -> Result<Prompts, Refusal> {
-    let given: Json = fields.required("prompt")?;
-    let prompts = Prompt::deserialize(&given)
-        .map(|only| vec![only])
-        .or_else(|_| Vec::deserialize(&given))
-        .map_err(|_| fields.refuse("prompt", "expected a string, a list of token ids, or a list of those"))?;
-    settings.check_prompt_count(prompts.len())?;
-    let tokens = |prompt| match prompt {
-        Prompt::Text(text) => service.encoded_prompt("prompt", &text),
-        Prompt::Tokens(tokens) => service.checked_prompt("prompt", tokens),
+    let given = fields
+        .any("prompt")
+        .ok_or_else(|| fields.refuse("prompt", "it is missing"))?;
+    let prompts = match &given {
+        Json::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
+        only => std::slice::from_ref(only),
     };
-    prompts.into_iter().map(tokens).collect()
+    settings.check_prompt_count(prompts.len())?;
+    let malformed = |_| fields.refuse("prompt", "expected a string, a list of token ids, or a list of those");
+    let tokens = |prompt: &Json| match prompt {
+        Json::String(text) => service.encoded_prompt("prompt", text),
+        // Nothing is added to token ids.
+        ids => service.checked_prompt("prompt", Vec::deserialize(ids).map_err(malformed)?),
+    };
+    prompts.iter().map(tokens).collect()
 }
 
 fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Prompts), Refusal> {
@@ -51,7 +48,7 @@ fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Prompts), R
             schema: Some(schema),
             calls: None,
         };
-        settings.guide = Some(service.guide(field, demand.grammar(&service.engine.tokenizer, None, &[]))?);
+        settings.grammar = Some(GrammarRequest::new(field, demand)?);
     }
     Ok((settings, prompts))
 }
@@ -61,6 +58,9 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     let echoes = fields.flag("echo", false)?;
     fields.finish()?;
     settings.scores_prompt = echoes;
+    if echoes {
+        settings.opening_bytes = prompts.iter().map(|prompt| service.most_bytes_of(prompt)).sum();
+    }
     let envelope = Envelope::new(service, &settings);
     settings.order(
         service,

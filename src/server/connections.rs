@@ -16,16 +16,13 @@ use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::write_timeout::WriteTimeout;
 use super::{Service, Stopper, routes};
 
 /// Further clients wait in the system's backlog.
 const MAX_CONNECTIONS: usize = 512;
-/// For a request's head, and again for its body. An idle connection is closed after this too.
-pub(super) const READ_TIME: Duration = Duration::from_secs(30);
-/// Requests whose template, tokens and grammar are made at once.
-const PREPARING_THREADS: usize = 4;
-/// Schemas are compiled by recursion. Only what is used takes memory.
-const STACK_BYTES: usize = 64 << 20;
+/// Of each connection's buffers for reading and for writing. It is also the limit on a request's head.
+const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) fn accept_in_background(
     listener: std::net::TcpListener,
@@ -34,8 +31,7 @@ pub(super) fn accept_in_background(
 ) -> io::Result<SocketAddr> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(PREPARING_THREADS)
-        .thread_stack_size(STACK_BYTES)
+        .max_blocking_threads(1)
         .build()?;
     let address = listener.local_addr()?;
     listener.set_nonblocking(true)?;
@@ -63,12 +59,14 @@ async fn accept(listener: TcpListener, service: Arc<Service>, stopper: Stopper) 
     while let Either::Right(((stream, place), _)) = select(&mut stopped, pin!(next_client(&listener, &places))).await {
         // Each token is sent as it comes.
         let _only_slower = stream.set_nodelay(true);
+        let timeout = service.options.timeout;
         let service = Arc::clone(&service);
         let answer = service_fn(move |request| routes::answer(Arc::clone(&service), request).map(Ok::<_, Infallible>));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(READ_TIME)
-            .serve_connection(TokioIo::new(stream), answer);
+            .header_read_timeout(timeout)
+            .max_buf_size(BUFFER_BYTES)
+            .serve_connection(TokioIo::new(WriteTimeout::new(stream, timeout)), answer);
         tokio::spawn(connections.watch(connection).map(|_hung_up_or_done| drop(place)));
     }
     drop(listener);

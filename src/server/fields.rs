@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json, json};
 
+use super::json_limits::LimitedParser;
 use super::refusal::Refusal;
 
 /// They change no reply.
@@ -50,9 +51,10 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        let members = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
-            .map_err(|error| Refusal::invalid(400, format!("the body is not a JSON object in UTF-8: {error}")))?;
+    pub fn parse(body: &[u8], max_values: usize) -> Result<Self, Refusal> {
+        let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let members = LimitedParser::new(max_values).parse_object(text);
+        let members = members.map_err(|problem| Refusal::invalid(400, format!("the body {problem}")))?;
         let path = String::new();
         Ok(Self { path, members })
     }

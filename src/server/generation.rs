@@ -1,18 +1,20 @@
 //! Turns a request's jobs into its response, whole or streamed.
 
-use std::convert::Infallible;
+use std::iter::once;
+use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Bytes, Frame};
-use serde_json::Value as Json;
+use futures_util::Stream;
 
 use super::Service;
 use super::choices::Choices;
+use super::guide::GrammarRequest;
+use super::lazy_json::{LazyJson, Pieces, between};
+use super::memory::Lease;
 use super::queue::Events;
 use super::refusal::Refusal;
-use super::response::{self, Response};
-use crate::engine::scheduler::Job;
+use super::response::Response;
+use crate::engine::scheduler::{Event, Job};
 
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -22,34 +24,67 @@ pub(super) struct Order {
     pub jobs: Vec<Job>,
     pub choices: Choices,
     pub streams: bool,
+    /// It is compiled later, so that compiling holds up no request without a grammar.
+    pub grammar: Option<GrammarRequest>,
+    pub lease: Lease,
 }
 
-pub(super) async fn respond(service: &Service, order: Order) -> Result<Response, Refusal> {
-    let mut choices = order.choices;
-    let mut events = service.queue.submit(order.jobs).await?;
-    if order.streams {
-        return Ok(stream(choices, events));
+pub(super) async fn respond(service: &Arc<Service>, order: Order, tenant: usize) -> Result<Response, Refusal> {
+    let Order {
+        mut jobs,
+        mut choices,
+        streams,
+        grammar,
+        mut lease,
+    } = order;
+    if let Some(grammar) = grammar {
+        let compiled = service.compile(grammar).await?;
+        lease.grow(compiled.bytes())?;
+        for job in &mut jobs {
+            job.rules.guide = Some(Box::new(service.grammars.follower(&compiled)));
+        }
+    }
+    for job in &mut jobs {
+        job.tenant = tenant;
+    }
+    let mut events = service.queue.submit(jobs).await?;
+    if streams {
+        return Ok(service.serializer.events(stream(choices, events, lease)));
     }
     while let Some((index, event)) = events.receiver.recv().await {
+        if let Event::Wrote(written) = &event {
+            // The buffers that gather a reply grow by doubling.
+            lease.grow(2 * (size_of_val(&written.token) + written.text.len()))?;
+        }
         choices.take(index, event)?;
     }
-    Ok(response::with_json(&choices.whole()?))
+    drop(events);
+    service.serializer.json(choices.whole()?.holding(lease)).await
+}
+
+/// An event for each of `chunks`, and then `end`.
+fn data(chunks: Vec<LazyJson>, end: &str) -> Pieces {
+    let events = chunks.into_iter().flat_map(|chunk| between("data: ", chunk.0, "\n\n"));
+    Box::new(events.chain(once(end.into())))
 }
 
 /// Server-sent events. When the client hangs up, the body is dropped, and `events` with it.
-fn stream(choices: Choices, events: Events) -> Response {
-    let data = |chunks: Vec<Json>| String::from_iter(chunks.iter().map(|chunk| format!("data: {chunk}\n\n")));
-    let next = move |state: Option<(Choices, Events)>| async move {
-        let (mut choices, mut events) = state?;
+fn stream(choices: Choices, events: Events, lease: Lease) -> impl Stream<Item = Pieces> {
+    let next = move |state: Option<(Choices, Events, Lease)>| async move {
+        let (mut choices, mut events, lease) = state?;
         let (text, goes_on) = match tokio::time::timeout(KEEP_ALIVE, events.receiver.recv()).await {
-            Err(_) => (Ok(":\n\n".into()), true),
-            Ok(Some((index, event))) => (choices.take(index, event).map(|()| data(choices.chunks(index))), true),
-            Ok(None) => (choices.closing().map(|(chunks, end)| data(chunks) + end), false),
+            Err(_) => (Ok(data(Vec::new(), ":\n\n")), true),
+            Ok(Some((index, event))) => (
+                choices.take(index, event).map(|()| data(choices.chunks(index), "")),
+                true,
+            ),
+            Ok(None) => (choices.closing().map(|(chunks, end)| data(chunks, end)), false),
         };
-        let state = (goes_on && text.is_ok()).then_some((choices, events));
-        let text = text.unwrap_or_else(|refusal| data(vec![refusal.json()]));
-        Some((Ok::<_, Infallible>(Frame::data(Bytes::from(text))), state))
+        let state = (goes_on && text.is_ok()).then_some((choices, events, lease));
+        Some((
+            text.unwrap_or_else(|refusal| data(vec![refusal.json().into()], "")),
+            state,
+        ))
     };
-    let body = StreamBody::new(futures_util::stream::unfold(Some((choices, events)), next));
-    response::with_body("text/event-stream", body.boxed_unsync())
+    futures_util::stream::unfold(Some((choices, events, lease)), next)
 }

@@ -1,201 +1,194 @@
-//! Holds a reply to a grammar while it is sampled, with llguidance.
+//! Holds a reply to a grammar while it is sampled. Grammars are compiled, and their masks computed, on threads of their
+//! own, so a costly one slows only its own reply.
 
-use std::sync::Arc;
-
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use std::io;
+use std::pin::pin;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use super::Service;
+use super::json_limits::bytes_in_memory;
+use super::matcher::{Compiler, MaskTimer, Matcher};
 use super::refusal::Refusal;
-use crate::chat;
-use crate::engine::BANNED;
+use super::workers::{Ticket, Workers};
+use crate::chat::ChatTemplate;
+use crate::chat::grammar::Demand;
+use crate::chat::schema_limits::SchemaLimits;
 use crate::engine::writer::Guide;
-use crate::tokenizer::{Token, Tokenizer};
+use crate::sys::cpu::usable_cpus;
+use crate::tokenizer::Token;
 
-/// Compiles grammars for one vocabulary.
+/// Schemas of up to this many values, written out, compile within milliseconds.
+const LIGHT_SCHEMA_SIZE: usize = 500;
+/// A mask counts as heavy if the one before it took more microseconds than this.
+const LIGHT_MASK_MICROSECONDS: usize = 5000;
+const MAX_MASK_THREADS: usize = 8;
+
+/// A grammar whose schemas are within the limits, and which is yet to be compiled.
+pub(super) struct GrammarRequest {
+    /// The field to blame if it cannot be.
+    field: &'static str,
+    demand: Demand,
+    size: usize,
+    /// In a chat, these two tell whether a thought may come before the answer.
+    template: Option<ChatTemplate>,
+    prompt: Arc<[Token]>,
+}
+
+impl GrammarRequest {
+    pub fn new(field: &'static str, demand: Demand) -> Result<Self, Refusal> {
+        let mut limits = SchemaLimits::default();
+        for schema in demand.schemas() {
+            limits.check(schema).map_err(|problem| Refusal::field(field, problem))?;
+        }
+        Ok(Self {
+            field,
+            demand,
+            size: limits.size,
+            template: None,
+            prompt: Arc::default(),
+        })
+    }
+
+    /// Makes it the grammar of the reply to a chat's `prompt`.
+    pub fn after(self, template: ChatTemplate, prompt: &Arc<[Token]>) -> Self {
+        Self {
+            template: Some(template),
+            prompt: Arc::clone(prompt),
+            ..self
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.demand.schemas().map(bytes_in_memory).sum()
+    }
+}
+
 pub(super) struct Grammars {
-    factory: ParserFactory,
-    /// The library knows only the first.
-    ends: Vec<Token>,
-}
-
-#[derive(Clone)]
-pub(super) struct Follower {
-    matcher: Matcher,
-    ends: Vec<Token>,
-}
-
-/// The library's messages go on to quote the grammar and its state.
-fn first_line(error: impl std::fmt::Display) -> String {
-    error.to_string().lines().next().unwrap_or_default().into()
+    /// It is made when it is first needed, since that takes a moment.
+    compiler: OnceLock<Result<Compiler, String>>,
+    compiling: Workers,
+    masking: Arc<Workers>,
 }
 
 impl Grammars {
-    pub fn new(tokenizer: &Tokenizer) -> Result<Self, String> {
-        let vocabulary = &tokenizer.vocabulary;
-        let end = *vocabulary.ends.first().ok_or("the model has no end token")?;
-        let bytes = |token: Token| {
-            let piece = chat::piece_of_reply(tokenizer, token);
-            let is_text = piece
-                .first()
-                .is_some_and(|&first| first != TokTrie::SPECIAL_TOKEN_MARKER);
-            match is_text && !vocabulary.ends_generation(token) {
-                true => piece,
-                false => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat(),
-            }
-        };
-        let count = vocabulary.len() as Token;
-        let trie = TokTrie::from(&TokRxInfo::new(count, end), &Vec::from_iter((0..count).map(bytes)));
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(first_line)?;
-        factory.quiet();
-        let ends = vocabulary.ends.clone();
-        Ok(Self { factory, ends })
+    pub fn start(slots: usize) -> io::Result<Self> {
+        let mask_threads = slots.min(usable_cpus()).min(MAX_MASK_THREADS);
+        Ok(Self {
+            compiler: OnceLock::new(),
+            compiling: Workers::start("compile", 1, LIGHT_SCHEMA_SIZE)?,
+            masking: Arc::new(Workers::start("mask", mask_threads, LIGHT_MASK_MICROSECONDS)?),
+        })
     }
 
-    pub fn compile(&self, lark: String) -> Result<Follower, String> {
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(parser);
-        // A grammar that nothing fits shows here, while the request can still be refused.
-        matcher.compute_mask_or_eos().map_err(first_line)?;
-        let ends = self.ends.clone();
-        Ok(Follower { matcher, ends })
+    pub fn follower(&self, start: &Arc<Matcher>) -> Follower {
+        Follower {
+            workers: Arc::clone(&self.masking),
+            state: Ok(Arc::clone(start)),
+            pending: None,
+            timer: CancelOnDrop::default(),
+        }
     }
 }
 
-impl Guide for Follower {
-    fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        let mask = self.matcher.compute_mask_or_eos();
-        let mut mask = mask.map_err(|error| format!("the schema cannot be followed: {}", first_line(error)))?;
-        if mask.is_allowed(self.ends[0]) {
-            self.ends.iter().for_each(|&end| mask.allow_token(end));
-        }
-        for (logit, token) in logits.iter_mut().zip(0..) {
-            if !mask.is_allowed(token) {
-                *logit = BANNED;
-            }
-        }
-        Ok(())
-    }
+/// Stops the mask that is being computed when its client leaves.
+#[derive(Default)]
+struct CancelOnDrop(Arc<MaskTimer>);
 
-    fn accept(&mut self, token: Token) -> Result<(), String> {
-        let accepted = self.matcher.consume_token(token);
-        accepted.map_err(|error| format!("the schema cannot be followed: {}", first_line(error)))
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
     }
 }
 
 impl Service {
-    /// `field` is the one to blame.
-    pub(super) fn guide(&self, field: &str, grammar: Result<String, String>) -> Result<Follower, Refusal> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.engine.tokenizer));
-        let follower = grammar.and_then(|lark| grammars.as_ref().map_err(String::clone)?.compile(lark));
-        follower.map_err(|problem| Refusal::field(field, problem))
+    pub(super) async fn compile(self: &Arc<Self>, request: GrammarRequest) -> Result<Arc<Matcher>, Refusal> {
+        let service = Arc::clone(self);
+        let (field, cost) = (request.field, request.size);
+        let timer = CancelOnDrop::default();
+        let shared_timer = Arc::clone(&timer.0);
+        let compile = move || {
+            let tokenizer = &service.engine.tokenizer;
+            let lark = request
+                .demand
+                .grammar(tokenizer, request.template.as_ref(), &request.prompt)?;
+            drop(request);
+            let compiler = service.grammars.compiler.get_or_init(|| Compiler::new(tokenizer));
+            compiler
+                .as_ref()
+                .map_err(String::clone)?
+                .compile(lark, &shared_timer)
+                .map(Arc::new)
+        };
+        let task = move || compile().map_err(|problem| Refusal::field(field, problem));
+        let mut compiling = pin!(self.grammars.compiling.run(cost, task));
+        loop {
+            match tokio::time::timeout(Duration::from_millis(500), &mut compiling).await {
+                Ok(compiled) => return compiled,
+                Err(_) => timer.0.cancel_if_overdue(),
+            }
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
+type State = Result<Arc<Matcher>, String>;
 
-    use super::*;
-    use crate::chat::ChatTemplate;
-    use crate::chat::calls::{Syntax, Tool};
-    use crate::chat::grammar::{Calls, Demand};
-    use crate::tokenizer::Controls;
-    use crate::tokenizer::tests::with_scheme;
+/// One reply's place in a grammar.
+pub(super) struct Follower {
+    workers: Arc<Workers>,
+    /// All choices of a request share this until their first token. It is not read while another is pending.
+    state: State,
+    pending: Option<(Receiver<State>, Ticket)>,
+    timer: CancelOnDrop,
+}
 
-    /// Whether each of `replies` could be written to its end, after `prompt`.
-    fn allows<const N: usize>(demand: &Demand, prompt: &str, replies: [&str; N]) -> [bool; N] {
-        let tokenizer = Tokenizer::new(&with_scheme("gpt-2")).unwrap();
-        let template = ChatTemplate::new("<think>").unwrap();
-        let prompt = tokenizer.encode(prompt, Controls::AsTokens);
-        let grammar = demand.grammar(&tokenizer, Some(&template), &prompt).unwrap();
-        let follower = Grammars::new(&tokenizer).unwrap().compile(grammar).unwrap();
-        replies.map(|reply| {
-            let mut follower = follower.clone();
-            let end = follower.ends[0];
-            let mut tokens = tokenizer.encode(reply, Controls::AsText).into_iter().chain([end]);
-            tokens.all(|token| {
-                let mut logits = vec![0.0; tokenizer.vocabulary.len()];
-                follower.restrict(&mut logits).unwrap();
-                logits[token as usize] == 0.0 && (token == end || follower.accept(token).is_ok())
-            })
-        })
+fn lost() -> State {
+    Err("following the schema met a bug in ggmill".into())
+}
+
+impl Follower {
+    fn matcher(&mut self) -> Result<&Matcher, String> {
+        if let Some((receiver, _ticket)) = self.pending.take() {
+            self.state = receiver.recv().unwrap_or_else(|_| lost());
+        }
+        self.state.as_deref().map_err(String::clone)
+    }
+}
+
+impl Guide for Follower {
+    fn wait(&mut self, deadline: Instant) -> bool {
+        let Some((receiver, _)) = &self.pending else {
+            return true;
+        };
+        self.state = match receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(state) => state,
+            Err(RecvTimeoutError::Timeout) => {
+                self.timer.0.cancel_if_overdue();
+                return false;
+            }
+            Err(RecvTimeoutError::Disconnected) => lost(),
+        };
+        self.pending = None;
+        true
     }
 
-    fn calling(syntax: Syntax, is_required: bool, may_be_several: bool) -> Demand {
-        let parameters = json!({
-            "type": "object",
-            "properties": {"city": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "unit": {"enum": ["C", "F"]}},
-            "required": ["n"],
-            "additionalProperties": false,
-            "$defs": {"n": {"type": "integer", "maximum": 9}},
+    fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String> {
+        self.matcher()?.restrict(logits);
+        Ok(())
+    }
+
+    /// A token that the grammar refuses shows as an error of the next call.
+    fn accept(&mut self, token: Token) -> Result<(), String> {
+        let cost = self.matcher()?.mask_time.as_micros() as usize;
+        let matcher = std::mem::replace(&mut self.state, lost())?;
+        let (sender, receiver) = mpsc::channel();
+        let timer = Arc::clone(&self.timer.0);
+        let ticket = self.workers.spawn(cost, move || {
+            let mut matcher = Arc::unwrap_or_clone(matcher);
+            let _the_reply_may_have_ended = sender.send(matcher.advance(token, &timer).map(|()| Arc::new(matcher)));
         });
-        let calls = Calls {
-            syntax,
-            tools: vec![Tool {
-                name: "f".into(),
-                parameters,
-            }],
-            is_required,
-            may_be_several,
-        };
-        Demand {
-            schema: None,
-            calls: Some(calls),
-        }
-    }
-
-    #[test]
-    fn a_call_must_fit_its_tool_in_each_syntax() {
-        for (syntax, call) in [
-            (
-                Syntax::Json,
-                "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"city\": \"Oslo\", \"n\": 2}}\n</tool_call>",
-            ),
-            (
-                Syntax::Tagged,
-                "<tool_call>\n<function=f>\n<parameter=city>\nOslo\n</parameter>\n<parameter=n>\n2\n</parameter>\n<parameter=unit>\nC\n</parameter>\n</function>\n</tool_call>",
-            ),
-            (
-                Syntax::Llama3,
-                r#"{"name": "f", "parameters": {"city": "Oslo", "n": 2}}"#,
-            ),
-            (
-                Syntax::Gemma4,
-                r#"<|tool_call>call:f{city:<|"|>Oslo<|"|>,n:2,unit:<|"|>C<|"|>}<tool_call|>"#,
-            ),
-        ] {
-            let [too_large, misnamed] = [call.replace('2', "12"), call.replace("city", "town")];
-            let [twice, after_thought] = [format!("{call}\n{call}"), format!("<think>hm</think>\n\n{call}")];
-            let replies = [call, &after_thought, &twice, &too_large, &misnamed, "No."];
-            let has_markers = syntax != Syntax::Llama3;
-            assert_eq!(
-                allows(&calling(syntax, true, true), "", replies),
-                [true, true, has_markers, false, false, false],
-                "{syntax:?}"
-            );
-            assert_eq!(
-                allows(&calling(syntax, false, false), "", replies),
-                [true, true, false, false, false, true],
-                "{syntax:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_schema_holds_from_the_end_of_the_thought() {
-        let demand = Demand {
-            schema: Some(json!({"type": "array"})),
-            calls: None,
-        };
-        let replies = ["[1]", "<think>a</think>\n\n[1]", "a\n</think>\n\n[\n  1\n]", "[1] and"];
-        assert_eq!(allows(&demand, "hi", replies), [true, true, false, false]);
-        assert_eq!(allows(&demand, "<think>\n", replies), [false, true, true, false]);
-        assert_eq!(
-            allows(&demand, "<think></think>\n", replies),
-            [true, false, false, false]
-        );
+        self.pending = Some((receiver, ticket));
+        Ok(())
     }
 }

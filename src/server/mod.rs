@@ -1,6 +1,7 @@
 //! llama-server's HTTP interface. This module reads requests and writes replies; the scheduler does the computing.
 
 mod access;
+mod body;
 mod chat;
 mod choices;
 mod completion;
@@ -9,6 +10,11 @@ mod fields;
 mod forms;
 mod generation;
 mod guide;
+mod health;
+mod json_limits;
+mod lazy_json;
+mod matcher;
+mod memory;
 mod prompts;
 mod queue;
 mod refusal;
@@ -16,9 +22,11 @@ mod response;
 mod routes;
 mod settings;
 mod tools;
+mod workers;
+mod write_timeout;
 
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
@@ -30,6 +38,11 @@ use crate::engine::scheduler::Scheduler;
 use crate::engine::{Engine, Sampling};
 use crate::source::Source;
 pub(crate) use access::Access;
+use health::Health;
+use workers::Workers;
+
+/// A request with a body of up to this size is parsed, templated and tokenized within milliseconds.
+const LIGHT_BODY_BYTES: usize = 16 << 10;
 
 pub(crate) struct Options {
     /// The first names the model in replies.
@@ -41,6 +54,10 @@ pub(crate) struct Options {
     /// Requests that may wait, beyond one for each slot.
     pub max_queue: usize,
     pub max_wait: Duration,
+    /// For a request's head, again for its body, and for a response that is not being read.
+    pub timeout: Duration,
+    /// Tells the operator of a fault that outlasts one request.
+    pub log: fn(&str),
     pub template: Option<ChatTemplate>,
     /// For a request that has tools.
     pub tool_template: Option<ChatTemplate>,
@@ -62,8 +79,13 @@ struct Service {
     engine: Arc<Engine>,
     options: Options,
     queue: queue::Queue,
-    /// Made when it is first needed, since that takes a moment.
-    grammars: OnceLock<Result<guide::Grammars, String>>,
+    bodies: body::BodyReader,
+    /// These parse, template and tokenize.
+    preparers: Workers,
+    grammars: guide::Grammars,
+    serializer: response::Serializer,
+    memory: memory::Budget,
+    health: Arc<Health>,
     /// The bytes of the longest token.
     longest_token: usize,
     /// The `meta` of `/v1/models`.
@@ -97,12 +119,20 @@ pub(crate) fn serve(
     engine.pool.is_batch_invariant = true;
     let engine = Arc::new(engine);
     let scheduler = Scheduler::new(&engine, options.slots, options.context)?;
+    engine.remember_files();
+    let health = Arc::new(Health::new(Arc::clone(&engine), options.log));
+    let cannot_start = |error| Error::Request(format!("cannot start the server: {error}"));
     let (jobs, incoming) = mpsc::channel();
     let hyperparameters = &engine.model.hyperparameters;
     let vocabulary = &engine.tokenizer.vocabulary;
     let service = Service {
         queue: queue::Queue::new(jobs, &options),
-        grammars: OnceLock::new(),
+        bodies: body::BodyReader::new(&options),
+        preparers: Workers::start("prepare", 1, LIGHT_BODY_BYTES).map_err(cannot_start)?,
+        grammars: guide::Grammars::start(options.slots).map_err(cannot_start)?,
+        serializer: response::Serializer::start().map_err(cannot_start)?,
+        memory: memory::Budget::default(),
+        health: Arc::clone(&health),
         longest_token: vocabulary.longest(),
         facts: json!({
             "n_vocab": vocabulary.len(),
@@ -116,10 +146,9 @@ pub(crate) fn serve(
         engine: Arc::clone(&engine),
         options,
     };
-    let address = connections::accept_in_background(listener, service, stopper)
-        .map_err(|error| Error::Request(format!("cannot start the server: {error}")))?;
+    let address = connections::accept_in_background(listener, service, stopper).map_err(cannot_start)?;
     ready(address);
     // It returns when the service is gone, with the last connection.
-    scheduler.run(&incoming);
+    scheduler.run(&incoming, &|| health.check());
     Ok(())
 }

@@ -18,6 +18,12 @@ impl Service {
         }
     }
 
+    /// An upper bound on the length of the text of `tokens`.
+    pub(super) fn most_bytes_of(&self, tokens: &[Token]) -> usize {
+        let vocabulary = &self.engine.tokenizer.vocabulary;
+        tokens.iter().map(|&token| vocabulary.text(token).len()).sum()
+    }
+
     fn too_long(&self, field: &str, amount: &str, tokens: usize) -> Refusal {
         let context = self.options.context;
         let problem = format!("the prompt has {amount}{tokens} tokens, and a slot's context holds {context}");
@@ -36,11 +42,17 @@ impl Service {
         }
     }
 
-    pub(super) fn encoded_prompt(&self, field: &str, text: &str) -> Result<Arc<[Token]>, Refusal> {
+    /// Refuses a text that could not fit even in the longest tokens, without the work of tokenizing it.
+    pub(super) fn check_length(&self, field: &str, text: &str) -> Result<(), Refusal> {
         let least = text.len() / self.longest_token;
         if least > self.options.context {
             return Err(self.too_long(field, "at least ", least));
         }
+        Ok(())
+    }
+
+    pub(super) fn encoded_prompt(&self, field: &str, text: &str) -> Result<Arc<[Token]>, Refusal> {
+        self.check_length(field, text)?;
         self.checked_prompt(field, self.engine.tokenizer.encode_from_start(text, Controls::AsTokens))
     }
 }

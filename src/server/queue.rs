@@ -3,13 +3,16 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{self as channel, Receiver};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Options;
 use super::refusal::Refusal;
 use crate::common::setting::Setting;
 use crate::engine::scheduler::{Event, Job, Listener, Submission};
+
+/// A request's replies pause while this many of their events are unread.
+const MAX_UNREAD: usize = 2048;
 
 pub(super) struct Queue {
     jobs: mpsc::Sender<Submission>,
@@ -19,20 +22,24 @@ pub(super) struct Queue {
 
 /// The events of a request's jobs, each with its job's index. Dropping this cancels them.
 pub(super) struct Events {
-    pub receiver: UnboundedReceiver<(usize, Event)>,
+    pub receiver: Receiver<(usize, Event)>,
     _place: OwnedSemaphorePermit,
 }
 
-/// The channel needs no bound, since a context bounds each reply.
-struct Sender(usize, UnboundedSender<(usize, Event)>);
+/// The channel is never full, since no event may be lost. Pausing the replies is what bounds it.
+struct Sender(usize, channel::Sender<(usize, Event)>);
 
 impl Listener for Sender {
     fn tell(&self, event: Event) {
-        let _noticed_before_the_next_pass = self.1.send((self.0, event));
+        let _noticed_before_the_next_pass = self.1.try_send((self.0, event));
     }
 
     fn is_gone(&self) -> bool {
         self.1.is_closed()
+    }
+
+    fn is_behind(&self) -> bool {
+        self.1.max_capacity() - self.1.capacity() >= MAX_UNREAD
     }
 }
 
@@ -52,18 +59,17 @@ impl Queue {
             let problem = format!("the queue is full; see {}", Setting::MaxQueue);
             Refusal::new(429, "rate_limit_error", problem)
         })?;
-        let (sender, mut receiver) = unbounded_channel();
+        let (sender, mut receiver) = channel::channel(Semaphore::MAX_PERMITS);
         for (index, job) in jobs.into_iter().enumerate() {
             let listener = Sender(index, sender.clone());
             self.jobs.send((job, Box::new(listener))).map_err(|_| Refusal::bug())?;
         }
         drop(sender);
         let started = tokio::time::timeout(self.max_wait, receiver.recv()).await;
-        started.map_err(|_| {
-            let seconds = self.max_wait.as_secs();
-            let problem = format!("no slot came free within {seconds} s; see {}", Setting::MaxWait);
-            Refusal::new(503, "unavailable_error", problem)
-        })?;
+        let first = started.map_err(|_| Refusal::waited("no slot", self.max_wait))?;
+        if let Some((_, Event::Failed(error))) = first {
+            return Err(error.into());
+        }
         Ok(Events {
             receiver,
             _place: place,

@@ -1,10 +1,12 @@
 //! An error in OpenAI's form.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use serde_json::{Value as Json, json};
 
 use crate::common::error::Error;
+use crate::common::setting::Setting;
 
 /// A message may quote the request, which may be long.
 const MAX_CHARACTERS: usize = 1000;
@@ -32,6 +34,19 @@ impl Refusal {
 
     pub fn forbidden(message: &str) -> Self {
         Self::new(403, "permission_error", message)
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(503, "unavailable_error", message)
+    }
+
+    /// `lack` is what the request waited for in vain, such as "no slot".
+    pub fn waited(lack: &str, time: Duration) -> Self {
+        Self::unavailable(format!(
+            "{lack} came free within {} s; see {}",
+            time.as_secs(),
+            Setting::MaxWait
+        ))
     }
 
     pub fn bug() -> Self {

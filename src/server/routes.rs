@@ -2,53 +2,57 @@
 
 use std::sync::Arc;
 
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body, Bytes, Incoming};
+use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request};
 use serde_json::{Value as Json, json};
 
-use super::connections::READ_TIME;
 use super::fields::Fields;
 use super::generation::{self, Order};
+use super::json_limits::{MAX_VALUES, MAX_VALUES_WITH_TOKENS};
+use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
 use super::response::{Response, refused, with_json};
 use super::{Service, chat, completion, forms};
 use crate::common::text;
 use crate::tokenizer::{Controls, Token};
 
-const MAX_BODY_BYTES: usize = 8 << 20;
 /// Bytes to tokenize, or tokens to spell. The reply can be hundreds of times as large.
 const MAX_TOKENIZED: usize = 1 << 20;
+const MAX_DETOKENIZED_BYTES: usize = 16 << 20;
 
+type Work<T> = fn(&Service, Fields) -> Result<T, Refusal>;
+
+/// A route with a body also has the most JSON values that the body may have.
 enum Route {
+    Health,
     Get(fn(&Service) -> Json),
     Model(String),
-    Post(fn(&Service, Fields) -> Result<Json, Refusal>),
-    Generate(fn(&Service, Fields) -> Result<Order, Refusal>),
+    Post(Work<LazyJson>, usize),
+    Generate(Work<Order>, usize),
 }
 
 impl Route {
     /// With whether it needs a key.
     fn at(path: &str) -> Option<(Self, bool)> {
         Some(match path {
-            "/health" | "/v1/health" => (Self::Get(|_| json!({"status": "ok"})), false),
+            "/health" | "/v1/health" => (Self::Health, false),
             "/models" | "/v1/models" => (Self::Get(models), false),
             "/props" => (Self::Get(props), true),
-            "/chat/completions" | "/v1/chat/completions" => (Self::Generate(chat::order), true),
-            "/v1/completions" => (Self::Generate(completion::order), true),
-            "/completion" | "/completions" => (Self::Generate(completion::native_order), true),
-            "/tokenize" => (Self::Post(tokenize), true),
-            "/detokenize" => (Self::Post(detokenize), true),
-            "/apply-template" => (Self::Post(chat::apply_template), true),
+            "/chat/completions" | "/v1/chat/completions" => (Self::Generate(chat::order, MAX_VALUES), true),
+            "/v1/completions" => (Self::Generate(completion::order, MAX_VALUES_WITH_TOKENS), true),
+            "/completion" | "/completions" => (Self::Generate(completion::native_order, MAX_VALUES_WITH_TOKENS), true),
+            "/tokenize" => (Self::Post(tokenize, MAX_VALUES), true),
+            "/detokenize" => (Self::Post(detokenize, MAX_VALUES_WITH_TOKENS), true),
+            "/apply-template" => (Self::Post(chat::apply_template, MAX_VALUES), true),
             _ => (Self::Model(path.strip_prefix("/v1/models/")?.into()), false),
         })
     }
 
     fn method(&self) -> Method {
         match self {
-            Self::Get(_) | Self::Model(_) => Method::GET,
-            Self::Post(_) | Self::Generate(_) => Method::POST,
+            Self::Health | Self::Get(_) | Self::Model(_) => Method::GET,
+            Self::Post(..) | Self::Generate(..) => Method::POST,
         }
     }
 }
@@ -86,43 +90,53 @@ async fn follow(service: Arc<Service>, request: Request<Incoming>) -> Result<Res
     if route.method() != request.method() {
         return Err(Refusal::invalid(405, format!("{path} takes {}", route.method())));
     }
-    if needs_key {
-        service.options.access.check_key(request.headers())?;
-    }
+    let tenant = if needs_key {
+        service.options.access.check_key(request.headers())?
+    } else {
+        0
+    };
     Ok(match route {
+        Route::Health => {
+            service.health.probe().await?;
+            with_json(&json!({"status": "ok"}))
+        }
         Route::Get(describe) => with_json(&describe(&service)),
         Route::Model(name) if service.options.names.contains(&name) => with_json(&model(&service)),
         Route::Model(_) => return Err(not_found()),
-        Route::Post(work) => with_json(&prepared(&service, request, work).await?),
-        Route::Generate(read) => generation::respond(&service, prepared(&service, request, read).await?).await?,
+        Route::Post(work, max_values) => {
+            let json = prepared(&service, request, work, max_values).await?;
+            service.serializer.json(json).await?
+        }
+        Route::Generate(read, max_values) => {
+            let order = prepared(&service, request, read, max_values).await?;
+            generation::respond(&service, order, tenant).await?
+        }
     })
 }
 
-/// Reads the body, and has `work` done where it keeps no other request waiting.
+/// Reads the body, and has `work` done where it keeps no lighter request waiting.
 async fn prepared<T: Send + 'static>(
     service: &Arc<Service>,
     request: Request<Incoming>,
-    work: fn(&Service, Fields) -> Result<T, Refusal>,
+    work: Work<T>,
+    max_values: usize,
 ) -> Result<T, Refusal> {
-    let body = read_body(request.into_body()).await?;
-    let service = Arc::clone(service);
-    let result = tokio::task::spawn_blocking(move || work(&service, Fields::parse(&body)?));
-    result.await.unwrap_or_else(|_| Err(Refusal::bug()))
+    let body = service.bodies.read(request.into_body()).await?;
+    let cost = body.bytes.len();
+    let shared = Arc::clone(service);
+    let task = move || {
+        let fields = Fields::parse(&body.bytes, max_values);
+        drop(body);
+        work(&shared, fields?)
+    };
+    service.preparers.run(cost, task).await
 }
 
-async fn read_body(body: Incoming) -> Result<Bytes, Refusal> {
-    let too_large = || Refusal::invalid(413, format!("the body is over {}", text::size(MAX_BODY_BYTES as u64)));
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
-    }
-    match tokio::time::timeout(READ_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(Refusal::invalid(400, format!("cannot read the body: {error}"))),
-        Err(_) => Err(Refusal::invalid(
-            408,
-            format!("the body took over {} s", READ_TIME.as_secs()),
-        )),
+impl Service {
+    /// An object whose only member is `text`, which counts against the memory for requests until it is sent.
+    pub(super) fn text_reply(&self, name: &'static str, text: String) -> Result<LazyJson, Refusal> {
+        let lease = self.memory.lease(text.capacity())?;
+        Ok(LazyJson::object(json!({}), vec![(name, LazyJson::string(text))]).holding(lease))
     }
 }
 
@@ -166,7 +180,7 @@ fn props(service: &Service) -> Json {
     })
 }
 
-fn tokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
+fn tokenize(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
     let tokenizer = &service.engine.tokenizer;
     let content: String = fields.required("content")?;
     if content.len() > MAX_TOKENIZED {
@@ -180,26 +194,33 @@ fn tokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
     let with_pieces = fields.flag("with_pieces", false)?;
     fields.finish()?;
 
-    let tokens = match adds_special {
+    let mut tokens = match adds_special {
         true => tokenizer.encode_from_start(&content, controls),
         false => tokenizer.encode(&content, controls),
     };
-    let with_piece = |&id: &Token| {
-        let piece = String::from_utf8(tokenizer.spelling(id)).map_or_else(|bytes| json!(bytes.as_bytes()), Json::from);
-        json!({"id": id, "piece": piece})
-    };
-    Ok(match with_pieces {
-        true => json!({"tokens": Vec::from_iter(tokens.iter().map(with_piece))}),
-        false => json!({"tokens": tokens}),
-    })
+    tokens.shrink_to_fit();
+    let lease = service.memory.lease(size_of_val(&*tokens))?;
+    let engine = Arc::clone(&service.engine);
+    let entries = tokens.into_iter().map(move |id| {
+        if !with_pieces {
+            return json!(id);
+        }
+        let piece = String::from_utf8(engine.tokenizer.spelling(id));
+        json!({"id": id, "piece": piece.map_or_else(|bytes| json!(bytes.as_bytes()), Json::from)})
+    });
+    Ok(LazyJson::object(json!({}), vec![("tokens", LazyJson::array(entries))]).holding(lease))
 }
 
-fn detokenize(service: &Service, mut fields: Fields) -> Result<Json, Refusal> {
+fn detokenize(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
     let tokens: Vec<Token> = fields.required("tokens")?;
     if tokens.len() > MAX_TOKENIZED {
         return Err(fields.refuse("tokens", format!("there are over {MAX_TOKENIZED}")));
     }
     service.check_tokens("tokens", &tokens)?;
+    if service.most_bytes_of(&tokens) > MAX_DETOKENIZED_BYTES {
+        let limit = text::size(MAX_DETOKENIZED_BYTES as u64);
+        return Err(fields.refuse("tokens", format!("their text is over the limit of {limit}")));
+    }
     fields.finish()?;
-    Ok(json!({"content": service.engine.tokenizer.spell(&tokens)}))
+    service.text_reply("content", service.engine.tokenizer.spell(&tokens))
 }

@@ -9,12 +9,12 @@ use super::choices::{Choice, Choices};
 use super::fields::Fields;
 use super::forms::Form;
 use super::generation::Order;
-use super::guide::Follower;
+use super::guide::GrammarRequest;
 use super::refusal::Refusal;
 use crate::chat::thought::Splitter;
 use crate::engine::scheduler::Job;
 use crate::engine::writer::Rules;
-use crate::engine::{BANNED, Sampler, Sampling};
+use crate::engine::{BANNED, Odds, Sampler, Sampling};
 use crate::tokenizer::Token;
 
 /// Prompts times `n`, in one request.
@@ -23,7 +23,7 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 /// For each token.
 pub(super) const MAX_ALTERNATIVES: usize = 100;
-/// In all of a request's `logprobs`. As JSON in memory, each takes several hundred bytes.
+/// In all of a request's `logprobs`.
 const MAX_ODDS: usize = 1 << 20;
 
 /// How the replies to a request are written.
@@ -31,7 +31,7 @@ pub(super) struct Settings {
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub limit: Option<usize>,
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     biases: Arc<[(Token, f32)]>,
     /// Of replies to each prompt.
     count: usize,
@@ -43,7 +43,11 @@ pub(super) struct Settings {
     pub thoughts: Option<Splitter>,
     pub alternatives: Option<usize>,
     pub scores_prompt: bool,
-    pub guide: Option<Follower>,
+    pub grammar: Option<GrammarRequest>,
+    /// The bytes that the route keeps for the request, such as its tools.
+    pub held_bytes: usize,
+    /// The bytes of text that each choice of a prompt starts with, over all prompts.
+    pub opening_bytes: usize,
 }
 
 fn read_sampling(fields: &mut Fields, defaults: Sampling) -> Result<Sampling, Refusal> {
@@ -129,7 +133,7 @@ impl Settings {
             sampling: read_sampling(fields, defaults.sampling)?,
             seed: seed.map_or(defaults.seed, |seed| (seed != -1).then_some(seed as u64)),
             limit,
-            stops: read_stops(fields)?,
+            stops: read_stops(fields)?.into(),
             biases: read_biases(service, fields)?.into(),
             count: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
             may_use_cache: fields.flag("cache_prompt", true)?,
@@ -139,7 +143,9 @@ impl Settings {
             thoughts: None,
             alternatives: None,
             scores_prompt: false,
-            guide: None,
+            grammar: None,
+            held_bytes: 0,
+            opening_bytes: 0,
         })
     }
 
@@ -153,14 +159,17 @@ impl Settings {
         }
     }
 
-    fn check_odds(&self, service: &Service, prompts: &[Arc<[Token]>]) -> Result<(), Refusal> {
+    /// Returns the most memory that the odds of all replies could take.
+    fn check_odds(&self, service: &Service, prompts: &[Arc<[Token]>]) -> Result<usize, Refusal> {
         let tokens = |prompt: &Arc<[Token]>| {
             let room = service.options.context + 1 - prompt.len();
             room.min(self.limit.unwrap_or(room)) + if self.scores_prompt { prompt.len() } else { 0 }
         };
         let for_a_token = self.alternatives.map_or(0, |alternatives| alternatives + 1);
-        match prompts.iter().map(tokens).sum::<usize>() * self.count * for_a_token {
-            ..=MAX_ODDS => Ok(()),
+        let tokens = prompts.iter().map(tokens).sum::<usize>() * self.count;
+        match tokens * for_a_token {
+            0 => Ok(0),
+            most @ ..=MAX_ODDS => Ok(most * size_of::<(f32, Token)>() + 2 * tokens * size_of::<Odds>()),
             most => Err(Refusal::field(
                 "logprobs",
                 format!("the reply could have {most} of them, and the limit is {MAX_ODDS}; lower them, or max_tokens"),
@@ -180,10 +189,11 @@ impl Settings {
                 thought_budget: self.thought_budget,
                 thoughts: self.thoughts.clone(),
                 alternatives: self.alternatives,
-                guide: self.guide.clone().map(|guide| Box::new(guide) as _),
+                guide: None,
             },
             may_use_cache: self.may_use_cache,
             scores_prompt: self.scores_prompt,
+            tenant: 0,
         }
     }
 
@@ -195,7 +205,14 @@ impl Settings {
         form: Box<dyn Form>,
         choice: impl Fn(usize) -> Choice,
     ) -> Result<Order, Refusal> {
-        self.check_odds(service, prompts)?;
+        let bytes = self.check_odds(service, prompts)?
+            + self.held_bytes
+            + self.grammar.as_ref().map_or(0, GrammarRequest::bytes)
+            + size_of_val(&*self.biases)
+            + self.stops.iter().map(String::len).sum::<usize>()
+            + prompts.iter().map(|prompt| size_of_val(&**prompt)).sum::<usize>()
+            + self.count * (self.opening_bytes + prompts.len() * (size_of::<Job>() + size_of::<Choice>()));
+        let lease = service.memory.lease(bytes)?;
         let all = (0..prompts.len()).flat_map(|prompt| (0..self.count).map(move |which| (prompt, which)));
         let (jobs, choices) = all
             .map(|(prompt, which)| (self.job(&prompts[prompt], which), choice(prompt)))
@@ -204,6 +221,8 @@ impl Settings {
             jobs,
             choices: Choices::new(choices, self.count, form),
             streams: self.streams,
+            grammar: self.grammar,
+            lease,
         })
     }
 }

@@ -8,7 +8,10 @@ use crate::chat::calls::{Syntax, Tool};
 use crate::chat::grammar::Calls;
 
 fn read_object(fields: &mut Fields, name: &str) -> Result<Option<Json>, Refusal> {
-    Ok(fields.optional(name)?.map(Json::Object))
+    match fields.any(name) {
+        Some(value) if !value.is_object() => Err(fields.refuse(name, "expected an object")),
+        object => Ok(object),
+    }
 }
 
 /// The JSON schema that the answer must fit, and the field that gave it.
@@ -95,6 +98,10 @@ impl Tools {
             choice,
             may_be_several: fields.flag("parallel_tool_calls", true)?,
         })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
     }
 
     /// Those that the model may call.

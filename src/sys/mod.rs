@@ -11,6 +11,8 @@ pub(crate) mod memory;
 pub(crate) mod os;
 pub(crate) mod rename_log;
 pub(crate) mod sync;
+#[cfg(feature = "server")]
+pub(crate) mod threads;
 
 /// A request from outside that the program end.
 #[derive(Clone, Copy, PartialEq)]

@@ -170,3 +170,44 @@ fn a_cache_in_q8_0_changes_the_perplexity_only_a_little() {
     assert!(ratio != 1.0 && (ratio - 1.0).abs() < 0.01, "{ratio}");
     sandbox.refuses(2, "run toy.gguf -p hi -ctk q4_0", &["f16, q8_0"]);
 }
+
+#[test]
+fn suppressed_tokens_are_never_sampled() {
+    let sandbox = Sandbox::llama();
+    let suppress = |output: &str, ids: &str| {
+        sandbox.ok(&format!(
+            "edit toy.gguf {output} --set tokenizer.ggml.suppress_tokens={ids}"
+        ));
+    };
+    // All but one token are listed, with ids beyond the vocabulary, which llama.cpp passes over.
+    let kept = sandbox.ok("tokenize -m toy.gguf --ids -p 7").json()[0].take();
+    let others: Vec<i32> = (-1..1000).filter(|&id| kept != id).collect();
+    suppress("one.gguf", &json!(others).to_string());
+    for command in ["run --temp 0", "run --top-k 0 --top-p 1 --min-p 0", "chat"] {
+        let reply = |model: &str| sandbox.ok(&format!("{command} -m {model} -p hi -n 5 -s 1")).out;
+        assert!(!reply("toy.gguf").contains("77777"));
+        assert_mentions(&reply("one.gguf"), &["77777"]);
+    }
+
+    let source = ggmill::Source::open(sandbox.path("one.gguf"), &()).unwrap();
+    let mut options = ggmill::generate::Options::default();
+    options.max_tokens = Some(5);
+    let mut generator = ggmill::generate::Generator::new(&source, &options).unwrap();
+    assert_eq!(
+        generator
+            .complete("hi", |_| std::ops::ControlFlow::Continue(()))
+            .unwrap(),
+        "77777"
+    );
+
+    let all = json!((0..1000).collect::<Vec<_>>()).to_string();
+    for (ids, problem) in [
+        ("str:7", "array of integers"),
+        ("[1.5]", "array of integers"),
+        (&all, "every token"),
+    ] {
+        suppress("bad.gguf", ids);
+        sandbox.refuses(1, "run -m bad.gguf -p hi", &["bad.gguf", "suppress_tokens", problem]);
+        sandbox.remove("bad.gguf");
+    }
+}

@@ -37,6 +37,8 @@ mod serve;
 #[cfg(feature = "server")]
 mod serve_limits;
 #[cfg(feature = "server")]
+mod serve_load;
+#[cfg(feature = "server")]
 mod served;
 mod support;
 mod toolbox;

@@ -11,7 +11,8 @@ use crate::support::Sandbox;
 pub struct Server {
     pub child: Child,
     pub address: String,
-    _notes: BufReader<ChildStderr>,
+    #[cfg_attr(not(unix), allow(dead_code))]
+    notes: BufReader<ChildStderr>,
 }
 
 pub struct Answer {
@@ -58,11 +59,15 @@ impl Server {
             assert!(notes.read_line(&mut said).unwrap() > 0, "{said}");
         }
         let address = said.split("http://").nth(1).unwrap().split(' ').next().unwrap().into();
-        Self {
-            child,
-            address,
-            _notes: notes,
-        }
+        Self { child, address, notes }
+    }
+
+    /// The next line that the server writes to standard error.
+    #[cfg(unix)]
+    pub fn next_note(&mut self) -> String {
+        let mut line = String::new();
+        self.notes.read_line(&mut line).unwrap();
+        line
     }
 
     /// `start` is the method and the path, and each of `headers` ends with its line end.

@@ -1,18 +1,23 @@
 //! The replies of `/v1/chat/completions`.
 
+use std::iter::once;
+use std::sync::Arc;
+
 use serde_json::{Value as Json, json};
 
-use super::{Envelope, Form, Usage, finish_reason, random_id};
+use super::{Envelope, Form, Usage, finish_reason, random_id, with_choices};
+use crate::engine::Odds;
 use crate::server::choices::Choice;
+use crate::server::lazy_json::LazyJson;
 
 const CHUNK: &str = "chat.completion.chunk";
 
 pub(in crate::server) struct Chat(pub Envelope);
 
 impl Chat {
-    /// The members of a message or a delta that are not empty, and the `logprobs`.
-    fn take_news(&self, choice: &mut Choice) -> (Json, Json) {
-        let news = std::mem::take(&mut choice.news);
+    /// The members of a message or a delta that are not empty, and the odds of its tokens.
+    fn take_news(&self, choice: &mut Choice) -> (Json, Vec<Odds>) {
+        let mut news = std::mem::take(&mut choice.news);
         let mut said = json!({});
         for (name, text) in [("reasoning_content", news.thought), ("content", news.text)] {
             if !text.is_empty() {
@@ -28,54 +33,63 @@ impl Chat {
             said["tool_calls"] = calls.collect();
         }
         let vocabulary = &self.0.engine.tokenizer.vocabulary;
-        let odds = news
-            .odds
-            .iter()
-            .filter(|odds| !vocabulary.ends_generation(odds.chosen.1));
-        let logprobs = self.0.has_odds.then(|| json!({"content": self.0.entries(odds)}));
-        (said, logprobs.into())
+        news.odds.retain(|odds| !vocabulary.ends_generation(odds.chosen.1));
+        (said, news.odds)
+    }
+
+    /// Adds the `logprobs` to the other members of a choice.
+    fn with_logprobs(&self, members: Json, odds: Option<Vec<Odds>>) -> LazyJson {
+        let logprobs = match odds {
+            Some(odds) if self.0.has_odds => {
+                LazyJson::object(json!({}), vec![("content", self.0.entries(Arc::new(odds)))])
+            }
+            _ => Json::Null.into(),
+        };
+        LazyJson::object(members, vec![("logprobs", logprobs)])
     }
 }
 
 impl Form for Chat {
-    fn whole(&self, choices: &mut [Choice], usage: &Usage) -> Json {
-        let choices = choices.iter_mut().map(|choice| {
-            let (mut message, logprobs) = self.take_news(choice);
+    fn whole(self: Box<Self>, choices: Vec<Choice>, usage: &Usage) -> LazyJson {
+        let head = self.0.head("chat.completion", Some(usage));
+        let choices = choices.into_iter().map(move |mut choice| {
+            let (mut message, odds) = self.take_news(&mut choice);
             message["role"] = json!("assistant");
             if message["content"].is_null() {
                 message["content"] = json!("");
             }
-            let reason = finish_reason(choice);
-            json!({"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": reason})
+            let members = json!({"index": choice.index, "message": message, "finish_reason": finish_reason(&choice)});
+            self.with_logprobs(members, Some(odds))
         });
-        self.0.around("chat.completion", choices.collect(), Some(usage))
+        with_choices(head, choices)
     }
 
-    fn chunks(&self, choice: &mut Choice, usage: Option<&Usage>) -> Vec<Json> {
+    fn chunks(&self, choice: &mut Choice, usage: Option<&Usage>) -> Vec<LazyJson> {
         let index = choice.index;
-        let chunk = |delta: Json, logprobs: Json, reason: Option<&str>| {
-            let choice = json!({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason});
-            self.0.around(CHUNK, vec![choice], None)
+        let head = || self.0.head(CHUNK, None);
+        let chunk = |head: Json, delta: Json, odds: Option<Vec<Odds>>, reason: Option<&str>| {
+            let members = json!({"index": index, "delta": delta, "finish_reason": reason});
+            with_choices(head, once(self.with_logprobs(members, odds)))
         };
         let mut chunks = Vec::new();
         if !choice.has_begun {
-            chunks.push(chunk(json!({"role": "assistant", "content": null}), Json::Null, None));
+            chunks.push(chunk(head(), json!({"role": "assistant", "content": null}), None, None));
         }
-        let (delta, logprobs) = self.take_news(choice);
-        if delta != json!({}) || logprobs["content"].get(0).is_some() {
-            chunks.push(chunk(delta, logprobs, None));
+        let (delta, odds) = self.take_news(choice);
+        if delta != json!({}) || !odds.is_empty() {
+            chunks.push(chunk(head(), delta, Some(odds), None));
         }
         if let Some(reason) = finish_reason(choice) {
-            let mut last = chunk(json!({}), Json::Null, Some(reason));
+            let mut head = head();
             if let Some(usage) = usage.filter(|_| !self.0.streams_usage) {
-                last["timings"] = usage.timings();
+                head["timings"] = usage.timings();
             }
-            chunks.push(last);
+            chunks.push(chunk(head, json!({}), None, Some(reason)));
         }
         chunks
     }
 
-    fn closing(&self, usage: &Usage) -> (Vec<Json>, &'static str) {
+    fn closing(&self, usage: &Usage) -> (Vec<LazyJson>, &'static str) {
         self.0.closing(CHUNK, usage)
     }
 }

@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 
 use super::Service;
 use super::choices::Choice;
+use super::lazy_json::LazyJson;
 use super::settings::Settings;
 use crate::engine::writer::Ending;
 use crate::engine::{Engine, Odds, Sampling};
@@ -22,11 +23,11 @@ pub(super) use text::Text;
 pub(super) const BUILD: &str = concat!("ggmill-", env!("CARGO_PKG_VERSION"));
 
 pub(super) trait Form: Send {
-    fn whole(&self, choices: &mut [Choice], usage: &Usage) -> Json;
+    fn whole(self: Box<Self>, choices: Vec<Choice>, usage: &Usage) -> LazyJson;
     /// Takes the news of `choice`, if they are worth a chunk. `usage` is there if this is the last to end.
-    fn chunks(&self, choice: &mut Choice, usage: Option<&Usage>) -> Vec<Json>;
+    fn chunks(&self, choice: &mut Choice, usage: Option<&Usage>) -> Vec<LazyJson>;
     /// What follows once all have ended, and the text after that.
-    fn closing(&self, usage: &Usage) -> (Vec<Json>, &'static str);
+    fn closing(&self, usage: &Usage) -> (Vec<LazyJson>, &'static str);
 }
 
 #[derive(Default)]
@@ -82,6 +83,7 @@ impl Usage {
 }
 
 /// What every chunk and every whole reply of a request has.
+#[derive(Clone)]
 pub(super) struct Envelope {
     id: String,
     created: i64,
@@ -107,7 +109,8 @@ impl Envelope {
         }
     }
 
-    fn around(&self, object: &str, choices: Vec<Json>, usage: Option<&Usage>) -> Json {
+    /// The members of a reply other than its choices.
+    fn head(&self, object: &str, usage: Option<&Usage>) -> Json {
         let mut reply = json!({
             "id": self.id,
             "object": object,
@@ -115,7 +118,6 @@ impl Envelope {
             "model": self.model,
             "system_fingerprint": BUILD,
         });
-        reply["choices"] = choices.into();
         if let Some(usage) = usage {
             reply["usage"] = usage.counts();
             reply["timings"] = usage.timings();
@@ -124,8 +126,10 @@ impl Envelope {
     }
 
     /// How OpenAI's streams end.
-    fn closing(&self, object: &str, usage: &Usage) -> (Vec<Json>, &'static str) {
-        let chunk = self.streams_usage.then(|| self.around(object, Vec::new(), Some(usage)));
+    fn closing(&self, object: &str, usage: &Usage) -> (Vec<LazyJson>, &'static str) {
+        let chunk = self
+            .streams_usage
+            .then(|| with_choices(self.head(object, Some(usage)), std::iter::empty()));
         (Vec::from_iter(chunk), "data: [DONE]\n\n")
     }
 
@@ -135,18 +139,32 @@ impl Envelope {
             .unwrap_or_else(|bytes| format!("bytes:{}", bytes.as_bytes().escape_ascii()))
     }
 
-    fn entries<'a>(&self, odds: impl IntoIterator<Item = &'a Odds>) -> Json {
-        let entry = |&(logprob, token): &(f32, Token)| {
-            let bytes = self.engine.tokenizer.spelling(token);
-            json!({"id": token, "token": self.token_text(token), "bytes": bytes, "logprob": logprob})
-        };
-        let with_likeliest = |odds: &Odds| {
-            let mut chosen = entry(&odds.chosen);
-            chosen["top_logprobs"] = odds.likeliest.iter().map(entry).collect();
-            chosen
-        };
-        odds.into_iter().map(with_likeliest).collect()
+    fn entry(&self, (logprob, token): (f32, Token)) -> Json {
+        let bytes = self.engine.tokenizer.spelling(token);
+        json!({"id": token, "token": self.token_text(token), "bytes": bytes, "logprob": logprob})
     }
+
+    /// An array with what `item` makes of each index below `len`.
+    fn array<T: Into<LazyJson>>(&self, len: usize, item: impl Fn(&Self, usize) -> T + Send + 'static) -> LazyJson {
+        let envelope = self.clone();
+        LazyJson::array((0..len).map(move |index| item(&envelope, index).into()))
+    }
+
+    fn entries(&self, odds: Arc<Vec<Odds>>) -> LazyJson {
+        self.array(odds.len(), move |envelope, index| {
+            let mut chosen = envelope.entry(odds[index].chosen);
+            chosen["top_logprobs"] = odds[index]
+                .likeliest
+                .iter()
+                .map(|&other| envelope.entry(other))
+                .collect();
+            chosen
+        })
+    }
+}
+
+fn with_choices(head: Json, choices: impl Iterator<Item = LazyJson> + Send + 'static) -> LazyJson {
+    LazyJson::object(head, vec![("choices", LazyJson::array(choices))])
 }
 
 fn finish_reason(choice: &Choice) -> Option<&'static str> {

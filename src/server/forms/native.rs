@@ -1,10 +1,13 @@
 //! The replies of `/completion`, llama-server's own route.
 
+use std::sync::Arc;
+
 use serde_json::{Value as Json, json};
 
 use super::{Envelope, Form, Usage};
 use crate::engine::writer::Ending;
 use crate::server::choices::Choice;
+use crate::server::lazy_json::LazyJson;
 
 pub(in crate::server) struct Native {
     pub envelope: Envelope,
@@ -13,13 +16,16 @@ pub(in crate::server) struct Native {
 }
 
 impl Native {
-    fn take_news(&self, choice: &mut Choice) -> Json {
+    fn take_news(&self, choice: &mut Choice) -> LazyJson {
         let news = std::mem::take(&mut choice.news);
-        let mut reply = json!({"index": choice.index, "content": news.text, "tokens": news.tokens, "stop": false});
+        let mut reply = json!({"index": choice.index, "content": news.text, "stop": false});
+        let mut long_members = vec![("tokens", LazyJson::array(news.tokens.into_iter().map(Json::from)))];
         if self.envelope.has_odds {
-            reply["completion_probabilities"] = self.envelope.entries(&news.odds);
+            long_members.push(("completion_probabilities", self.envelope.entries(Arc::new(news.odds))));
         }
-        let Some(summary) = &choice.summary else { return reply };
+        let Some(summary) = &choice.summary else {
+            return LazyJson::object(reply, long_members);
+        };
         let mut usage = Usage::default();
         usage.add(choice, true);
         let (stop_type, stopping_word) = match &summary.ending {
@@ -43,29 +49,31 @@ impl Native {
         ] {
             reply[name] = value;
         }
-        reply
+        LazyJson::object(reply, long_members)
     }
 }
 
 impl Form for Native {
-    fn whole(&self, choices: &mut [Choice], _: &Usage) -> Json {
-        let mut replies = Vec::from_iter(choices.iter_mut().map(|choice| {
-            choice.news.tokens.retain(|_| self.returns_tokens);
-            self.take_news(choice)
-        }));
-        if replies.len() == 1 {
-            replies.remove(0)
+    fn whole(self: Box<Self>, mut choices: Vec<Choice>, _: &Usage) -> LazyJson {
+        let reply = move |mut choice: Choice| {
+            if !self.returns_tokens {
+                choice.news.tokens.clear();
+            }
+            self.take_news(&mut choice)
+        };
+        if choices.len() == 1 {
+            reply(choices.remove(0))
         } else {
-            replies.into()
+            LazyJson::array(choices.into_iter().map(reply))
         }
     }
 
-    fn chunks(&self, choice: &mut Choice, _: Option<&Usage>) -> Vec<Json> {
+    fn chunks(&self, choice: &mut Choice, _: Option<&Usage>) -> Vec<LazyJson> {
         let has_news = !choice.news.tokens.is_empty() || choice.summary.is_some();
         Vec::from_iter(has_news.then(|| self.take_news(choice)))
     }
 
-    fn closing(&self, _: &Usage) -> (Vec<Json>, &'static str) {
+    fn closing(&self, _: &Usage) -> (Vec<LazyJson>, &'static str) {
         (Vec::new(), "")
     }
 }
