@@ -51,6 +51,32 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "experts": ("qwen3moe", {"moe_intermediate_size": 16, "num_experts_per_tok": 6}, {"target_modules": "all-linear"}),
 }
 
+ALL_LINEAR = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
+# One of those adapters, and what changes in its adapter_config.json after it is saved. None removes a key.
+RECONFIGURED: dict[str, tuple[str, dict[str, Any]]] = {
+    "fewer targets": ("lora", {"target_modules": ["k_proj", "mlp.down_proj", "proj"]}),
+    "no targets": ("lora", {"target_modules": None}),
+    "all linear": ("lora", {"target_modules": "all-linear"}),
+    "a pattern that looks ahead": ("lora", {"target_modules": r"(?!.*\.0\.mlp).*_proj"}),
+    "one layer": ("lora", {"target_modules": ALL_LINEAR, "layers_to_transform": 1}),
+    "named layers": ("lora", {"target_modules": ALL_LINEAR, "layers_to_transform": [0], "layers_pattern": "layers"}),
+    "layers beside whole paths": ("lora", {"layers_to_transform": [0]}),
+    "excluded names": ("lora", {"exclude_modules": ["v_proj", "model.layers.1.mlp.up_proj"]}),
+    "an excluded pattern": ("lora", {"exclude_modules": r".*\.self_attn\..*"}),
+    "one end": ("ends", {"target_modules": ["lm_head"]}),
+    "no DoRA": ("dora", {"use_dora": False}),
+    "no bias on B": ("biases", {"lora_bias": False}),
+    "a bias of a module that is no target": ("biases", {"target_modules": ["q_proj"]}),
+    "no trained tokens": ("tokens", {"trainable_token_indices": None}),
+    "no saved modules": ("tied-head", {"modules_to_save": ["lm_head"]}),
+    "no experts": ("experts", {"target_parameters": ["gate.weight"]}),
+    "no router": ("experts", {"target_parameters": ["gate_up_proj", "down_proj"]}),
+    "excluded experts": ("experts", {"exclude_modules": ["experts", "gate", "q_proj"]}),
+    "MiCA": ("lora", {"init_lora_weights": "mica"}),
+    "NoRA": ("lora", {"init_lora_weights": "nora"}),
+    "converted from CorDA": ("lora", {"corda_config": {"corda_method": "ipm"}}),
+}
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 # A toy, and what changes in its config.json. None removes a key.
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -74,6 +100,19 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
         f"{family} defaults": (family, {"rope_theta": None, "rms_norm_eps": None})
         for family in ["llama", "mixtral", "qwen2", "qwen3", "qwen3moe", "ernie4_5", "ernie4_5-moe"]
     },
+}
+
+# A toy, and settings of which one is null. They are tried as they are, and as a multimodal model's text_config.
+NULLS: dict[str, tuple[str, dict[str, Any]]] = {
+    "sliding_window": ("mistral", {"sliding_window": None, "max_position_embeddings": 8192}),
+    "num_key_value_heads": ("smollm3", {"num_key_value_heads": None}),
+    "head_dim": ("ernie4_5", {"head_dim": None}),
+    "truncate": ("llama", {"rope_scaling": {**YARN, "truncate": None}}),
+    "partial_rotary_factor": (
+        "qwen35",
+        {"partial_rotary_factor": None, "rope_parameters": {"rope_type": "default", "mrope_section": [6, 5, 5]}},
+    ),
+    "rope_parameters": ("mistral3", {"rope_parameters": None}),
 }
 
 MESSAGES = [{"role": "user", "content": "hi"}]
@@ -145,6 +184,37 @@ def adapters(scratch: Path) -> dict[str, Any]:
                 if isinstance(layer, peft.tuners.lora.LoraLayer):
                     layer.scale_layer(0.5)
             cases[name]["at_half_scale"] = perplexity(model, base)
+    return cases
+
+
+def reconfigured(scratch: Path) -> dict[str, Any]:
+    cases = {}
+    for name, (adapter, members) in RECONFIGURED.items():
+        config, settings, _ = ADAPTERS[adapter]
+        base = toy(scratch / name, config, {**NARROW, **settings})
+        folder = shutil.copytree(FOLDER / adapter, scratch / f"{name} adapter")
+        change(folder, {"adapter_config.json": members})
+        model = peft.PeftModel.from_pretrained(load(base), folder)
+        cases[name] = {"adapter": adapter, "changes": members, "perplexity": perplexity(model, base)}
+    return cases
+
+
+def nulls(scratch: Path) -> dict[str, Any]:
+    cases = {}
+    for name, (config, settings) in NULLS.items():
+        # The toy is written with the sizes that the null stands for.
+        sizes = {"num_key_value_heads": 4, "head_dim": 16}
+        folder = toy(scratch / name, config, sizes)
+        path = folder / "config.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), **settings}))
+        model = load(folder)
+        cases[name] = {
+            "config": config,
+            "sizes": sizes,
+            "settings": settings,
+            "context": getattr(model.config, "sliding_window", None) or model.config.max_position_embeddings,
+            "perplexity": perplexity(model, folder),
+        }
     return cases
 
 
@@ -279,7 +349,7 @@ def archives(scratch: Path) -> dict[str, Any]:
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
-    for part in (adapters, configs, tokenizers, templates, archives):
+    for part in (adapters, reconfigured, configs, nulls, tokenizers, templates, archives):
         with tempfile.TemporaryDirectory() as scratch:
             lines = [
                 f"{json.dumps(name)}: {json.dumps(case, ensure_ascii=False)}"

@@ -12,9 +12,29 @@ const WRAPPERS: [&str; 3] = [
     "Lfm2VlForConditionalGeneration",
 ];
 
-/// One JSON object of settings. A null counts as absent.
+/// Settings that the whole of a multimodal checkpoint has, and that its `text_config` may list as null beside them.
+const OF_THE_WHOLE: [&str; 7] = [
+    "architectures",
+    "model_type",
+    "quantization_config",
+    "suppress_tokens",
+    "tie_word_embeddings",
+    "transformers_version",
+    "transformers_weights",
+];
+
+/// Settings that cannot be turned off, so that a null can only ask for the family's default.
+const NEVER_OFF: [&str; 3] = ["rope_parameters", "rope_theta", "rms_norm_eps"];
+
+/// One JSON object of settings. A null reads as `None`, but unlike a missing key it does not get the family's default.
 #[derive(Clone, Default, serde::Deserialize)]
 pub(crate) struct Config(Map<String, Json>);
+
+impl From<Map<String, Json>> for Config {
+    fn from(settings: Map<String, Json>) -> Self {
+        Self(settings)
+    }
+}
 
 impl Config {
     /// The settings of the text model, which a multimodal checkpoint keeps under `text_config`.
@@ -24,7 +44,12 @@ impl Config {
         if self.optional("tie_word_embeddings")? == Some(true) {
             text.0.remove("tie_word_embeddings");
         }
-        self.0.extend(text.0.into_iter().filter(|(_, value)| !value.is_null()));
+        for (key, value) in text.0 {
+            let is_of_the_whole = OF_THE_WHOLE.contains(&key.as_str()) || key.ends_with("_token_id");
+            if !(value.is_null() && is_of_the_whole) {
+                self.0.insert(key, value);
+            }
+        }
         Ok(self)
     }
 
@@ -42,6 +67,14 @@ impl Config {
             }
             serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
         })
+    }
+
+    /// A setting that transformers tests for truth, so that a null turns it off.
+    pub fn switch(&self, key: &str) -> Result<Option<bool>, String> {
+        if self.0.get(key).is_some_and(Json::is_null) {
+            return Ok(Some(false));
+        }
+        self.optional(key)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&String, &Json)> {
@@ -65,7 +98,12 @@ impl Config {
     /// Refuses any value of `key` but `only`, which is also what its absence means.
     pub fn insist(&self, key: &str, only: impl Into<Json>) -> Result<(), String> {
         let only = only.into();
-        match self.optional::<Json>(key)? {
+        let found = match self.0.get(key) {
+            // A null turns a switch off.
+            Some(Json::Null) if only == true => Some(Json::Null),
+            _ => self.optional::<Json>(key)?,
+        };
+        match found {
             // 1 and 1.0 are the same number.
             Some(other) if other != only && (!only.is_number() || other.as_f64() != only.as_f64()) => Err(format!(
                 "{key} is {other}, but GGUF can express only {only} for this family"
@@ -101,7 +139,11 @@ impl Config {
             .find(|(own, _)| Some(*own) == model_type.as_deref());
         let defaults = own.or(family.defaults.first()).map_or("{}", |(_, defaults)| defaults);
         for (key, value) in serde_json::from_str::<Map<String, Json>>(defaults).expect("the defaults are valid") {
-            self.0.entry(key).or_insert(value);
+            if NEVER_OFF.contains(&key.as_str()) {
+                self.fill_gap(&key, value);
+            } else {
+                self.0.entry(key).or_insert(value);
+            }
         }
         Ok(self)
     }

@@ -54,6 +54,8 @@ pub(crate) struct Family {
     pub requires_biases: bool,
     /// Of the pre-tokenizers that cut alike, those that llama.cpp's converter names for this family.
     pub pre_tokenizers: &'static [&'static str],
+    /// Where a vocabulary fits both SentencePiece's scheme and Gemma 4's, llama.cpp's converter writes the latter.
+    pub merges_characters: bool,
     /// The stems of the norm before the feed-forward block, and of the last one.
     pub feed_forward_norm: &'static str,
     pub output_norm: &'static str,
@@ -111,6 +113,7 @@ impl Family {
         biases: &["attn_q", "attn_k", "attn_v", "attn_qkv"],
         requires_biases: false,
         pre_tokenizers: &[],
+        merges_characters: false,
         feed_forward_norm: "ffn_norm",
         output_norm: "output_norm",
         centres_norms: false,

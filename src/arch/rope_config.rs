@@ -121,7 +121,7 @@ impl Config {
             .rotated(NewKeys::bounded("head_dim", self.head_dim()?)?)?
             .min(self.head_dim()?) as usize;
         let base = rope.optional("rope_theta")?.unwrap_or(1e4);
-        let mut ramp = yarn.ramp(dims, base, rope.optional("truncate")?.unwrap_or(true));
+        let mut ramp = yarn.ramp(dims, base, rope.switch("truncate")?.unwrap_or(true));
         if family.truncates_yarn_anyway && ramp != yarn.ramp(dims, base, true) {
             ramp = yarn.ramp(dims, base, true);
             keys.notes.push(

@@ -24,6 +24,9 @@ pub(super) struct Loading {
     /// If SOURCE is an adapter, the model that it is for [default: the one that it names]
     #[arg(long, value_name = "SOURCE", help_heading = "Source")]
     base_model: Option<PathBuf>,
+    /// If a folder holds both weights and an adapter, take the weights as they are
+    #[arg(long, help_heading = "Source")]
+    already_merged: bool,
     /// Use this splitting rule, for a checkpoint whose own is not recognised
     #[arg(long, value_name = "NAME", value_parser = |name: &str| Rule::named(name).map(|rule| rule.names[0]), help_heading = "Source")]
     pre_tokenizer: Option<&'static str>,
@@ -78,7 +81,14 @@ pub(super) fn join_scales(mut arguments: Vec<OsString>) -> Vec<OsString> {
 }
 
 impl Loading {
+    /// For a command that describes a source. Its headers can be shown even if its token ids would be wrong.
     pub fn options(&self, needs: Needs) -> Options {
+        let mut options = self.as_given(needs);
+        options.allows_tokenizer_mismatch |= needs == Needs::Headers;
+        options
+    }
+
+    fn as_given(&self, needs: Needs) -> Options {
         Options {
             needs,
             adapters: self
@@ -90,11 +100,13 @@ impl Loading {
             base_model: self.base_model.clone(),
             pre_tokenizer: self.pre_tokenizer,
             drops_extra_tokens: self.drop_extra_tokens,
+            is_already_merged: self.already_merged,
+            allows_tokenizer_mismatch: self.allow_tokenizer_mismatch,
         }
     }
 
     pub fn open_for(&self, needs: Needs, path: &Path) -> Result<Source> {
-        Source::open_with(path, &self.options(needs), &Bars::default())
+        Source::open_with(path, &self.as_given(needs), &Bars::default())
     }
 
     pub fn open(&self, path: &Path) -> Result<Source> {
@@ -106,7 +118,7 @@ impl Loading {
         let options = Options {
             adapters: Vec::new(),
             base_model: None,
-            ..self.options(Needs::Weights)
+            ..self.as_given(Needs::Weights)
         };
         Source::open_with(path, &options, &Bars::default())
     }

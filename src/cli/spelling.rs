@@ -6,6 +6,7 @@ pub(crate) fn flag(setting: Setting) -> &'static str {
     match setting {
         Setting::AllowRequantize => "--allow-requantize",
         Setting::AllowTokenizerMismatch => "--allow-tokenizer-mismatch",
+        Setting::AlreadyMerged => "--already-merged",
         Setting::BaseModel => "--base-model",
         Setting::Calibrate => "--calibrate",
         Setting::CalibrationTokens => "--calibration-tokens",

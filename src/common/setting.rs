@@ -8,6 +8,7 @@ use std::sync::{PoisonError, RwLock};
 pub enum Setting {
     AllowRequantize,
     AllowTokenizerMismatch,
+    AlreadyMerged,
     BaseModel,
     Calibrate,
     CalibrationTokens,
@@ -62,6 +63,7 @@ impl Setting {
         match self {
             Self::AllowRequantize => "the option `allow_requantize`",
             Self::AllowTokenizerMismatch => "the option `allow_tokenizer_mismatch`",
+            Self::AlreadyMerged => "the program's option for merged weights",
             Self::BaseModel => "`base_model_name_or_path`",
             Self::Calibrate => "calibration",
             Self::CalibrationTokens => "the number of tokens",

@@ -4,7 +4,11 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Doing, Error, InFile, Result};
+
+/// A parsed JSON value takes up to a hundred times the memory of its text, so a limit on bytes is not enough.
+/// Gemma 3's tokenizer_config.json, which is among the largest, has about 50,000 values.
+pub(crate) const MAX_JSON_VALUES: usize = 2_000_000;
 
 /// Reads a UTF-8 file. A byte-order mark and Windows line ends are not part of the text.
 pub(crate) fn read(path: &Path) -> Result<String> {
@@ -19,8 +23,22 @@ pub(crate) fn read_from(input: impl std::io::Read, name: &Path) -> Result<String
 /// Reads JSON as Python writes it, which may have `Infinity` and `NaN`.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read(path)?;
+    check_json_values(text.as_bytes(), MAX_JSON_VALUES).in_file(path)?;
     let parsed = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&with_finite_numbers(&text)));
     parsed.map_err(|error| Error::file(path, format!("invalid JSON: {error}")))
+}
+
+/// Refuses JSON with more than `limit` values, without parsing it. Every value in a list or an object follows a comma or
+/// an opening bracket, so those are counted, even inside strings.
+pub(crate) fn check_json_values(json: &[u8], limit: usize) -> Result<(), String> {
+    if json.len() > limit && json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limit {
+        return Err(too_many_values(limit));
+    }
+    Ok(())
+}
+
+pub(crate) fn too_many_values(limit: usize) -> String {
+    format!("it has more than the limit of {limit} values")
 }
 
 /// Infinity becomes a number that is too large for any setting, and NaN a string: an error wherever either is used.

@@ -12,8 +12,8 @@ use crate::common::progress::Progress;
 use crate::common::text;
 use crate::sys::bytes::Bytes;
 
-/// Far above real files: the largest tokenizers have about 35 MB.
-pub(super) const MAX_TEXT_FILE: u64 = 256 << 20;
+/// The largest real files of this kind are tokenizers of about 40 MB.
+pub(super) const MAX_TEXT_FILE: u64 = 64 << 20;
 
 /// Where the files are that a folder does not have yet.
 pub(super) trait Remote {

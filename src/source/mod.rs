@@ -11,6 +11,8 @@ mod part;
 mod patch;
 pub(crate) mod shards;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};

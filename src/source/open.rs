@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::adapter::{self, Adapter};
-use super::checkpoint::{self, vocabulary};
+use super::checkpoint::{self, roles, vocabulary};
 use super::folder::Folder;
 use super::hub::{self, Hub};
 use super::{Source, Tensor, shards};
@@ -40,6 +40,10 @@ pub(crate) struct Options {
     pub pre_tokenizer: Option<&'static str>,
     /// Leaves out added tokens that have no row in the embedding.
     pub drops_extra_tokens: bool,
+    /// Takes the weights that lie beside an adapter as they are, and leaves that adapter out.
+    pub is_already_merged: bool,
+    /// Opens a checkpoint even if its GGUF vocabulary gives plain English other ids than its own tokenizer does.
+    pub allows_tokenizer_mismatch: bool,
 }
 
 enum Place<'a> {
@@ -169,7 +173,9 @@ impl<'a> Opener<'a> {
                 });
             }
         };
-        if folder.has(adapter::CONFIG) && (base_model.is_some() || !checkpoint::is_whole(&folder)) {
+        let is_own_base = base_model.is_some_and(|base| is_same_place(base, path));
+        let has_other_base = base_model.is_some() && !is_own_base;
+        if folder.has(adapter::CONFIG) && (has_other_base || !checkpoint::is_whole(&folder)) {
             let adapter = self.adapter(path)?;
             let base = base_model.map_or_else(|| adapter.base(), |base| Ok(base.into()))?;
             if depth == MAX_BASES {
@@ -181,12 +187,13 @@ impl<'a> Opener<'a> {
                     ),
                 ));
             }
-            let mut draft =
-                self.draft(&base, None, depth + 1)
-                    .map_err(|error| match base_model.is_none() && !base.exists() {
-                        true => Error::file(path, format!("its base, {error}; {} names another", Setting::BaseModel)),
-                        false => error,
-                    })?;
+            let mut draft = match self.draft(&base, None, depth + 1) {
+                Err(error) if base_model.is_none() && !base.exists() => {
+                    let problem = format!("its base, {error}; {} names another", Setting::BaseModel);
+                    return Err(Error::file(path, problem));
+                }
+                draft => draft?,
+            };
             draft
                 .source
                 .metadata
@@ -194,9 +201,34 @@ impl<'a> Opener<'a> {
             draft.adapters.push(adapter);
             return Ok(draft);
         }
+        self.checkpoint(path, folder, is_own_base)
+    }
+
+    /// A folder with weights of its own, and any adapter that lies among or beside them.
+    fn checkpoint(&self, path: &Path, folder: Folder<'a>, is_own_base: bool) -> Result<Draft<'a>> {
         let (source, config, unmerged) = checkpoint::read(&folder, self.progress)?;
+        let has_adapter = folder.has(adapter::CONFIG);
+        let is_applied_later = self.options.adapters.iter().any(|(own, _)| is_same_place(own, path));
+        let is_left_out = self.options.is_already_merged || is_applied_later;
+        // Merged weights look like any others, and may have been saved over the very base that the adapter names.
+        if has_adapter && unmerged.is_empty() && !is_own_base && !is_left_out {
+            let problem = format!(
+                "it holds both weights and an adapter, and nothing shows whether the adapter is in those weights; if it is, \
+                 give {}; if they are its base, give this folder as the source and as {} too",
+                Setting::AlreadyMerged,
+                Setting::BaseModel
+            );
+            return Err(Error::file(path, problem));
+        }
+        if self.options.is_already_merged && (is_own_base || !unmerged.is_empty()) {
+            let problem = format!(
+                "its weights are the base of its adapter, so {} does not apply",
+                Setting::AlreadyMerged
+            );
+            return Err(Error::file(path, problem));
+        }
         let mut adapters = Vec::new();
-        if folder.has(adapter::CONFIG) || !unmerged.is_empty() {
+        if (has_adapter && is_own_base) || !unmerged.is_empty() {
             let Place::Folder(again) = self.locate(path)? else {
                 unreachable!("it was a folder just now")
             };
@@ -242,7 +274,7 @@ impl<'a> Opener<'a> {
 
         let rows_before = embedding_rows(&source.tensors).in_file(&source.path)?;
         for adapter in &adapters {
-            adapter.apply(&mut source)?;
+            adapter.apply(&mut source, self.progress)?;
             if self.options.needs != Needs::Adapter {
                 self.progress.note(&format!(
                     "merging the adapter {} into {}",
@@ -253,18 +285,31 @@ impl<'a> Opener<'a> {
         }
         let rows = embedding_rows(&source.tensors).in_file(&source.path)?;
 
-        // A trainer saves the tokenizer that it used beside the adapter. A GGUF keeps its own, unless it has to grow.
+        // A trainer saves the tokenizer that it used beside the adapter.
         let mut folders = Vec::from_iter(adapters.iter().rev().filter_map(|adapter| adapter.folder.as_ref()));
         folders.extend(files.as_ref().map(|(folder, _)| folder));
-        if files.is_some() || rows != rows_before {
-            let config = files
-                .as_ref()
-                .map_or_else(Config::default, |(_, config)| config.clone());
-            let files = vocabulary::Files {
-                folders: &folders,
-                config: &config,
-            };
-            vocabulary::write(&files, rows, self.options, &mut source.metadata, self.progress)?;
+        let of_gguf;
+        let config = match &files {
+            Some((_, config)) => config,
+            None => {
+                of_gguf = roles::as_config(&source.metadata);
+                &of_gguf
+            }
+        };
+        let tokenizer_files = vocabulary::Files {
+            folders: &folders,
+            config,
+        };
+        if files.is_some() || rows != rows_before || tokenizer_files.has_vocabulary() {
+            source.tokenizer_differences = vocabulary::write(
+                &tokenizer_files,
+                rows,
+                self.options,
+                &mut source.metadata,
+                self.progress,
+            )?;
+        } else {
+            vocabulary::amend(&tokenizer_files, &mut source.metadata, self.progress)?;
         }
         check_tensors(&source.metadata, &source.tensors).in_file(path)?;
 
@@ -280,6 +325,11 @@ impl<'a> Opener<'a> {
             ..source
         })
     }
+}
+
+/// Whether two paths or Hub names stand for one folder.
+fn is_same_place(a: &Path, b: &Path) -> bool {
+    a == b || matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
 }
 
 fn embedding_rows(tensors: &[Tensor]) -> Result<usize, String> {

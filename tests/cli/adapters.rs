@@ -131,14 +131,95 @@ fn an_adapter_runs_beside_quantized_and_repacked_weights() {
 }
 
 #[test]
-fn an_adapter_beside_its_base_or_among_its_weights_is_merged() {
+fn tensors_are_merged_or_ignored_as_the_config_tells_peft() {
+    for (name, case) in golden("fine_tunes/reconfigured.json").as_object().unwrap() {
+        println!("{name}");
+        let (sandbox, _) = with_adapter(case["adapter"].as_str().unwrap());
+        sandbox.edit_json("adapter/adapter_config.json", |config| {
+            let changes = case["changes"].as_object().unwrap();
+            config.as_object_mut().unwrap().extend(changes.clone());
+        });
+        let notes = sandbox.ok("convert adapter --outtype f32 -o merged.gguf").err;
+        sandbox.assert_perplexity("merged.gguf", &case["perplexity"]);
+        if name == "one layer" {
+            assert_mentions(&notes, &["left out", "layers.0.mlp.down_proj.lora_A"]);
+        }
+    }
+}
+
+#[test]
+fn weights_beside_an_adapter_are_refused_until_a_flag_says_what_they_are() {
     let (sandbox, case) = with_adapter("lora");
     sandbox.copy_adapter("lora", "toy");
-    assert_mentions(
-        &sandbox.ok("convert toy --outtype f32 -o merged.gguf").err,
-        &["merging the adapter"],
+    for command in [
+        "convert toy",
+        "quantize toy out.gguf Q8_0 --validate",
+        "convert adapter",
+    ] {
+        sandbox.refuses(1, command, &["toy", "--already-merged", "--base-model"]);
+    }
+    for (model, expected) in [
+        ("toy --already-merged", "base"),
+        ("toy --base-model ./toy/", "perplexity"),
+        ("toy --base-model toy.gguf", "perplexity"),
+        ("toy --lora toy", "perplexity"),
+        ("adapter --already-merged", "perplexity"),
+    ] {
+        sandbox.assert_perplexity(model, &case[expected]);
+    }
+    sandbox.refuses(
+        1,
+        "convert toy --base-model toy --already-merged",
+        &["--already-merged"],
     );
-    sandbox.assert_perplexity("merged.gguf", &case["perplexity"]);
+}
+
+#[test]
+fn an_adapters_template_and_end_tokens_reach_a_gguf_base_as_they_do_a_checkpoint() {
+    let template = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}";
+    let (sandbox, _) = with_adapter("lora");
+    let tokenizer = String::from_utf8(sandbox.read("toy/tokenizer.json")).unwrap();
+    let old_template = sandbox.key("toy.gguf", "tokenizer.chat_template").unwrap();
+    let generation = r#"{"eos_token_id": [2, 9], "temperature": 0.5}"#;
+    for (file, contents, key, expected) in [
+        ("tokenizer.json", &*tokenizer, "tokenizer.chat_template", &*old_template),
+        ("chat_template.jinja", template, "tokenizer.chat_template", template),
+        ("generation_config.json", generation, "tokenizer.ggml.eot_token_id", "9"),
+        (
+            "tokenizer_config.json",
+            r#"{"eos_token": "<|endoftext|>"}"#,
+            "tokenizer.ggml.eos_token_id",
+            "0",
+        ),
+    ] {
+        sandbox.write(&format!("adapter/{file}"), contents);
+        sandbox.ok("convert adapter -o of-checkpoint.gguf");
+        sandbox.ok("convert toy.gguf --lora adapter -o of-gguf.gguf");
+        assert_eq!(sandbox.key("of-gguf.gguf", key).unwrap(), expected);
+        for key in ["tokenizer.chat_template", "general.sampling.temp"]
+            .map(String::from)
+            .into_iter()
+            .chain(["bos", "eos", "eot", "eom"].map(|role| format!("tokenizer.ggml.{role}_token_id")))
+        {
+            let [found, wanted] = ["of-gguf.gguf", "of-checkpoint.gguf"].map(|model| sandbox.key(model, &key));
+            assert_eq!(found, wanted, "{file}: {key}");
+        }
+        for written in [&format!("adapter/{file}"), "of-gguf.gguf", "of-checkpoint.gguf"] {
+            sandbox.remove(written);
+        }
+    }
+    sandbox.write("adapter/tokenizer_config.json", r#"{"eos_token": "<new>"}"#);
+    sandbox.refuses(
+        1,
+        "convert toy.gguf --lora adapter",
+        &["tokenizer_config.json", "<new>"],
+    );
+}
+
+#[test]
+fn an_adapter_among_its_bases_weights_is_merged() {
+    let (sandbox, case) = with_adapter("lora");
+    sandbox.copy_adapter("lora", "toy");
 
     // The names of a PeftModel's own state.
     let adapter = sandbox.stored_in("toy/adapter_model.safetensors");
@@ -208,6 +289,12 @@ fn what_cannot_be_merged_is_refused_by_name() {
     for (name, key, value, cause) in [
         ("lora", "peft_type", json!("IA3"), "IA3"),
         ("lora", "init_lora_weights", json!("pissa"), "pissa"),
+        ("lora", "init_lora_weights", json!("pissa_niter_4"), "changed the base"),
+        ("lora", "init_lora_weights", json!("astra"), "changed the base"),
+        ("lora", "init_lora_weights", json!("lora_ga"), "changed the base"),
+        ("lora", "init_lora_weights", json!("loftq"), "quantized the base"),
+        ("lora", "init_lora_weights", json!("novel"), "does not know"),
+        ("lora", "target_modules", json!("(q_proj"), "target_modules"),
         ("lora", "use_qalora", json!(true), "use_qalora"),
         ("lora", "layer_replication", json!([[0, 2]]), "layer_replication"),
         ("lora", "r", json!(4), "its rank is 2"),

@@ -100,10 +100,8 @@ fn the_pre_tokenizer_is_known_by_its_rule_and_can_be_named() {
 
     split_by("[a-m]+");
     sandbox.refuses(1, "convert toy", &["tokenizer.json", "[a-m]+", "--pre-tokenizer"]);
-    assert_mentions(
-        &sandbox.ok("convert toy --pre-tokenizer gpt-2").err,
-        &["other token ids"],
-    );
+    sandbox.refuses(1, "convert toy --pre-tokenizer gpt-2", &["other token ids"]);
+    sandbox.ok("convert toy --pre-tokenizer gpt-2 --allow-tokenizer-mismatch");
 }
 
 #[test]
@@ -114,6 +112,157 @@ fn token_ids_are_checked_against_the_checkpoints_own_tokenizer() {
         sandbox.edit_json("toy/tokenizer.json", |json| json["normalizer"] = json!({"type": "NFD"}));
         assert_mentions(&sandbox.ok("convert toy").err, &["tokenizer.json", "other token ids"]);
     }
+}
+
+#[test]
+fn other_ids_on_plain_english_are_refused_unless_allowed() {
+    let sandbox = Sandbox::llama();
+    sandbox.edit_json("toy/tokenizer.json", |json| {
+        json["normalizer"] = json!({"type": "Lowercase"})
+    });
+    for command in [
+        "convert toy -o out.gguf",
+        "quantize toy q.gguf Q8_0",
+        "quantize toy dry.gguf Q8_0 --dry-run",
+        "tokenize -m toy -p The",
+        "run -m toy -p The -n 1",
+    ] {
+        sandbox.refuses(
+            1,
+            command,
+            &["tokenizer.json", "plain English", "--allow-tokenizer-mismatch"],
+        );
+        sandbox.ok(&format!("{command} --allow-tokenizer-mismatch"));
+    }
+    assert_mentions(&sandbox.ok("inspect toy").err, &["plain English"]);
+    assert_ne!(sandbox.run("check toy").status, 0);
+}
+
+#[test]
+fn each_way_to_other_ids_on_plain_english_is_found() {
+    let frame = json!([{"SpecialToken": {"id": "first", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let processor = json!({"type": "TemplateProcessing", "single": frame, "special_tokens": {"first": {"ids": [0]}}});
+    let doubling = json!({"type": "Replace", "pattern": {"String": "e"}, "content": "ee"});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true, "use_regex": true});
+    for (key, value, cause) in [
+        (
+            "pre_tokenizer",
+            bytes,
+            "[\"T\", \"he\", \"Ġ\"] where the original has [\"Ġ\", \"T\", \"he\"]",
+        ),
+        ("post_processor", processor, "a text starts with"),
+        ("normalizer", json!({"type": "Novel"}), "cannot be run"),
+        (
+            "normalizer",
+            json!({"type": "Precompiled", "precompiled_charsmap": "?"}),
+            "cannot be run",
+        ),
+        (
+            "normalizer",
+            json!({"type": "Sequence", "normalizers": vec![doubling; 60]}),
+            "too large",
+        ),
+    ] {
+        let sandbox = Sandbox::llama();
+        sandbox.edit_json("toy/tokenizer.json", |json| json[key] = value);
+        sandbox.refuses(1, "convert toy", &["plain English", cause]);
+    }
+
+    let sandbox = Sandbox::llama();
+    sandbox.edit_json("toy/tokenizer_config.json", |settings| {
+        settings["tokenizer_class"] = json!("GPT2TokenizerFast");
+        settings["add_prefix_space"] = json!(true);
+    });
+    sandbox.refuses(1, "convert toy", &["plain English", "add_prefix_space"]);
+
+    // In SentencePiece's protocol buffer, field 2 has the type of model, and field 3 the normalizer's name.
+    for (field, cause) in [
+        (&b"\x12\x02\x18\x01"[..], "not a BPE"),
+        (b"\x1a\x09\x0a\x07nfkc_cf", "upper case"),
+    ] {
+        let sandbox = Sandbox::with("ernie4_5", json!({}));
+        sandbox.write(
+            "toy/tokenizer.model",
+            [&sandbox.read("toy/tokenizer.model"), field].concat(),
+        );
+        sandbox.refuses(1, "convert toy", &["tokenizer.model", cause]);
+    }
+}
+
+#[test]
+fn the_scheme_comes_from_the_tokenizers_files_and_not_from_the_family() {
+    for (other, file, scheme) in [
+        ("llama", "tokenizer.json", "gpt2"),
+        ("ernie4_5", "tokenizer.model", "llama"),
+    ] {
+        let sandbox = Sandbox::with(other, json!({}));
+        sandbox.checkpoint("gemma", "gemma4", json!({}));
+        sandbox.remove("gemma/tokenizer.json");
+        for name in [file, "tokenizer_config.json"] {
+            sandbox.write(&format!("gemma/{name}"), sandbox.read(&format!("toy/{name}")));
+        }
+        assert_eq!(sandbox.ok("convert gemma -o gemma.gguf").err, "");
+        assert_eq!(sandbox.key("gemma.gguf", "tokenizer.ggml.model").unwrap(), scheme);
+        assert_eq!(sandbox.ids("gemma.gguf"), sandbox.ids("toy.gguf"));
+    }
+}
+
+#[test]
+fn suppressed_tokens_are_written_as_llama_cpp_reads_them() {
+    const KEY: &str = "tokenizer.ggml.suppress_tokens";
+    let sandbox = Sandbox::with("gemma4", json!({}));
+    assert_eq!(sandbox.key("toy.gguf", KEY), None);
+    sandbox.write("toy/generation_config.json", r#"{"suppress_tokens": [300, 7, 999999]}"#);
+    sandbox.ok("convert toy -o out.gguf");
+    // The key is followed by the types of an array (9) and of I32 (5), the length in eight bytes, and the ids.
+    let entry = [KEY.as_bytes(), &[9u32, 5, 2, 0, 300, 7].map(u32::to_le_bytes).concat()].concat();
+    assert!(
+        sandbox
+            .read("out.gguf")
+            .windows(entry.len())
+            .any(|bytes| bytes == entry)
+    );
+}
+
+#[test]
+fn a_file_that_would_fill_the_memory_is_refused_before_it_is_parsed() {
+    let dense = format!(
+        r#"{{"added_tokens": [{}0], "model": {{"vocab": {{}}, "merges": []}}}}"#,
+        "0,".repeat(2_000_000)
+    );
+    let as_header = [&(dense.len() as u64).to_le_bytes(), dense.as_bytes()].concat();
+    for (file, contents) in [
+        ("config.json", dense.as_bytes()),
+        ("generation_config.json", dense.as_bytes()),
+        ("tokenizer_config.json", dense.as_bytes()),
+        ("tokenizer.json", dense.as_bytes()),
+        ("model.safetensors", &as_header),
+    ] {
+        let sandbox = Sandbox::llama();
+        sandbox.write(&format!("toy/{file}"), contents);
+        sandbox.refuses(1, "convert toy", &[file, "limit of 2000000 values"]);
+    }
+
+    let sandbox = Sandbox::llama();
+    let card = format!(
+        "---\nword: &a {}\ntags: [{}*a]\n---\n",
+        "x".repeat(100_000),
+        "*a,".repeat(1000)
+    );
+    sandbox.write("toy/README.md", card);
+    assert_mentions(&sandbox.converts_as_before(), &["README.md", "larger than the limit"]);
+    let settings = std::fs::File::create(sandbox.path("toy/tokenizer_config.json")).unwrap();
+    settings.set_len(120_000_000).unwrap();
+    sandbox.refuses(1, "convert toy", &["tokenizer_config.json", "limit of 64.00 MiB"]);
+}
+
+#[test]
+fn merges_may_go_beyond_the_limit_on_other_values() {
+    let sandbox = Sandbox::llama();
+    let text = String::from_utf8(sandbox.read("toy/tokenizer.json")).unwrap();
+    let many = format!(r#""merges":[{}"#, r#"["Ġ","t"],"#.repeat(700_000));
+    sandbox.write("toy/tokenizer.json", text.replace(r#""merges":["#, &many));
+    assert_eq!(sandbox.ids("toy"), sandbox.ids("toy.gguf"));
 }
 
 #[test]

@@ -35,6 +35,37 @@ fn rope_settings_and_a_familys_defaults_give_transformers_model() {
 }
 
 #[test]
+fn a_null_is_a_value_as_in_transformers_at_either_level() {
+    for (name, case) in golden("fine_tunes/nulls.json").as_object().unwrap() {
+        println!("{name}");
+        let sandbox = Sandbox::new();
+        sandbox.checkpoint("toy", case["config"].as_str().unwrap(), case["sizes"].clone());
+        sandbox.edit_json("toy/config.json", |config| {
+            let settings = case["settings"].as_object().unwrap();
+            config.as_object_mut().unwrap().extend(settings.clone());
+        });
+        sandbox.ok("convert toy --outtype f32 -o toy.gguf");
+        sandbox.assert_perplexity("toy.gguf", &case["perplexity"]);
+        let architecture = sandbox.key("toy.gguf", "general.architecture").unwrap();
+        let context = sandbox.key("toy.gguf", &format!("{architecture}.context_length"));
+        assert_eq!(context, Some(case["context"].to_string()));
+
+        // The outer level's own settings are often null in text_config.
+        sandbox.edit_json("toy/config.json", |config| {
+            let mut text = config.take();
+            *config =
+                json!({"architectures": text["architectures"].take(), "pad_token_id": text["pad_token_id"].take()});
+            config["text_config"] = text;
+        });
+        sandbox.ok("convert toy --outtype f32 -o nested.gguf");
+        assert!(sandbox.read("nested.gguf") == sandbox.read("toy.gguf"));
+    }
+    let sandbox = Sandbox::new();
+    sandbox.checkpoint("toy", "qwen3moe", json!({"norm_topk_prob": null}));
+    sandbox.refuses(1, "convert toy", &["norm_topk_prob is null"]);
+}
+
+#[test]
 fn a_setting_that_gguf_cannot_carry_is_refused_by_name() {
     let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "beta_fast": 8});
     for (config, members, name) in [
@@ -62,11 +93,6 @@ fn a_setting_that_matters_only_at_times_gets_a_note() {
             "sliding_window",
         ),
         ("config.json", json!({"model_type": "olmo"}), "olmo"),
-        (
-            "tokenizer_config.json",
-            json!({"add_prefix_space": true}),
-            "add_prefix_space",
-        ),
     ] {
         let sandbox = changed(&json!({"config": "llama", "changes": {file: members}}));
         assert_mentions(&sandbox.ok("convert toy").err, &["note:", name]);

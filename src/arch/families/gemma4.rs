@@ -55,6 +55,7 @@ pub(super) const GEMMA4: Family = Family {
         ("model.per_layer_projection_norm", "per_layer_proj_norm"),
     ],
     biases: &[],
+    merges_characters: true,
     partial_rope: true,
     qk_norm: true,
     value_norm: true,
@@ -96,7 +97,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     // Such a list leaves out whatever the full layers have in common with the others.
     let full = match config.optional::<Config>("per_layer_config")? {
         Some(_) => of_full_layers(config, "head_dim")?.unwrap_or(sliding),
-        None => config.required("global_head_dim")?,
+        None => config.optional("global_head_dim")?.unwrap_or(sliding),
     };
     let full = NewKeys::bounded("global_head_dim", full)?;
     for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {

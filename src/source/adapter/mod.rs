@@ -3,6 +3,7 @@
 mod gguf;
 mod peft;
 mod peft_config;
+mod targets;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +13,9 @@ use super::patch::{Change, LowRank, Patch};
 use super::{Source, Tensor};
 use crate::arch::{Hyperparameters, file_order};
 use crate::common::error::{Error, InFile, Result};
+use crate::common::progress::Progress;
 use crate::common::setting::Setting;
+use crate::common::text;
 use crate::gguf::Metadata;
 use peft::Peft;
 
@@ -114,7 +117,7 @@ impl<'a> Adapter<'a> {
             .unwrap_or_else(with_revision))
     }
 
-    pub fn apply(&self, model: &mut Source) -> Result<()> {
+    pub fn apply(&self, model: &mut Source, progress: &dyn Progress) -> Result<()> {
         if model.is_rescaled() {
             let problem = format!(
                 "calibration rescaled its channels, so adapters no longer fit it; merge the adapter first with {}, or calibrate with {}",
@@ -125,7 +128,17 @@ impl<'a> Adapter<'a> {
         }
         let hyperparameters = Hyperparameters::with_vocabulary(&model.metadata, 1).in_file(&model.path)?;
         let mut edits = match &self.contents {
-            Contents::Peft(peft) => peft.edits(&hyperparameters)?,
+            Contents::Peft(peft) => {
+                let (edits, ignored) = peft.edits(&hyperparameters)?;
+                if !ignored.is_empty() {
+                    progress.note(&format!(
+                        "{}: left out, as in PEFT, since {CONFIG} does not call for them: {}",
+                        self.path.display(),
+                        text::some_of(&ignored)
+                    ));
+                }
+                edits
+            }
             Contents::Gguf(adapter) => gguf::edits(adapter, hyperparameters.family.name)?,
         };
         if edits.is_empty() {

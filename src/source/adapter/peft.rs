@@ -66,10 +66,7 @@ impl Peft {
             Some(name) => weights::read_file(folder, name)?,
             None if !unmerged.is_empty() => unmerged,
             None => {
-                let problem = format!(
-                    "it has {CONFIG}, but no {}; if the adapter is merged already, remove {CONFIG}",
-                    WEIGHT_FILES[0]
-                );
+                let problem = format!("it has {CONFIG}, but no {}", WEIGHT_FILES[0]);
                 return Err(Error::file(&folder.given, problem));
             }
         };
@@ -85,8 +82,10 @@ impl Peft {
         Ok(Self { config, modules })
     }
 
-    pub(super) fn edits(&self, hyperparameters: &Hyperparameters) -> Result<Vec<Edit>> {
+    /// Returns the edits, and the names of the tensors that PEFT would not load.
+    pub(super) fn edits(&self, hyperparameters: &Hyperparameters) -> Result<(Vec<Edit>, Vec<String>)> {
         let mut edits = Vec::new();
+        let mut ignored = Vec::new();
         for (path, module) in &self.modules {
             let mut reader = ModuleReader {
                 path: path.trim_end_matches(".base_layer"),
@@ -95,9 +94,10 @@ impl Peft {
                 hyperparameters,
                 edits: &mut edits,
             };
+            ignored.extend(reader.take_ignored()?);
             reader.read()?;
         }
-        Ok(edits)
+        Ok((edits, ignored))
     }
 }
 
@@ -110,6 +110,45 @@ struct ModuleReader<'a> {
 }
 
 impl ModuleReader<'_> {
+    /// PEFT builds its layers from the config, and then loads only the tensors whose names those layers have.
+    /// Removes the others, and returns their names.
+    fn take_ignored(&mut self) -> Result<Vec<String>> {
+        let Some(any) = self.unread.values().next() else {
+            return Ok(Vec::new());
+        };
+        let config = self.config;
+        let is_target = match (self.unread.get("lora_A"), self.unread.get("lora_B")) {
+            (Some(right), Some(left)) if self.path.ends_with(EXPERTS) => {
+                config.targets.has_stacked_experts(&self.stacked_parameter(left, right))
+            }
+            _ => config
+                .targets
+                .has_module(self.path)
+                .map_err(|problem| any.fault(problem))?,
+        };
+        let is_wrapped = is_target && self.unread.keys().any(|suffix| suffix.starts_with("lora_"));
+        let is_ignored = |suffix: &String, tensor: &mut Tensor| match suffix.as_str() {
+            "lora_B.bias" => !is_target || !config.has_lora_bias,
+            "lora_magnitude_vector" => !is_target || !config.is_dora,
+            lora if lora.starts_with("lora_") => !is_target,
+            tokens if tokens.starts_with("trainable_tokens_") => config.trainable_tokens.is_null(),
+            _ if tensor.name.contains(".token_adapter.") => config.trainable_tokens.is_null(),
+            // A module's own weights move to `base_layer` if, and only if, PEFT wraps it.
+            _ if tensor.name.contains(".base_layer.") => !is_target,
+            _ => is_wrapped,
+        };
+        let ignored = self.unread.extract_if(.., is_ignored);
+        Ok(ignored.map(|(_, tensor)| tensor.name).collect())
+    }
+
+    /// Which of the stacked experts' two parameters these factors are for. Only their shapes tell.
+    fn stacked_parameter(&self, left: &Tensor, right: &Tensor) -> String {
+        let experts = self.hyperparameters.layers.iter().find_map(|layer| layer.experts);
+        let shape = [right.row_len(), left.row_count()];
+        let is_down = experts.is_some_and(|experts| shape == [experts.width, self.hyperparameters.width]);
+        format!("{}.{}", self.path, if is_down { "down_proj" } else { "gate_up_proj" })
+    }
+
     /// The order is PEFT's: what replaces the base comes before what is added to it.
     fn read(&mut self) -> Result<()> {
         if let Some(tensor) = self
@@ -210,7 +249,7 @@ impl ModuleReader<'_> {
         })
     }
 
-    /// PEFT's `target_parameters`, on all of a layer's experts at once. Only the shapes tell which parameter it is.
+    /// PEFT's `target_parameters`, on all of a layer's experts at once.
     fn experts(&mut self, left: Tensor, right: &Tensor) -> Result<()> {
         if self.hyperparameters.family.transposes_experts {
             return Err(
@@ -221,8 +260,7 @@ impl ModuleReader<'_> {
         let experts = experts.filter(|experts| left.shape.len() == 2 && left.row_len().is_multiple_of(experts.count));
         let experts = experts.filter(|_| right.row_count() == left.row_len());
         let experts = experts.ok_or_else(|| left.fault("it does not fit the model's experts"))?;
-        let is_down = [right.row_len(), left.row_count()] == [experts.width, self.hyperparameters.width];
-        let name = format!("{}.{}", self.path, if is_down { "down_proj" } else { "gate_up_proj" });
+        let name = self.stacked_parameter(&left, right);
         let scale = self
             .config
             .scale_of_experts(&name, left.row_len() / experts.count)

@@ -1,22 +1,48 @@
 //! PEFT's adapter_config.json. What merging cannot express is refused by name.
 
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value as Json};
 
+use super::targets::{MAX_COMPILED_PATTERN, Targets, check_length, is_named_by};
 use crate::arch::Config;
 
 /// The ways to start an adapter that leave the base as it is.
-const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+/// The ways that take the adapter's first value out of the base, so that the adapter fits only what remains. PiSSA's name may
+/// go on with a number of iterations.
+const SUBTRACTING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "astra", "lora_ga"];
+/// Most keys of `rank_pattern` and `alpha_pattern` are plain names. Each of the others takes memory to compile.
+const MAX_EXPRESSIONS: usize = 256;
 /// Beside these, every variant of LoRA is turned on by a `use_…` or a `…_config`.
 const UNMERGEABLE: [&str; 2] = ["layer_replication", "alora_invocation_tokens"];
-const UNDERSTOOD: [&str; 6] = [
+/// The settings of a start count only if `init_lora_weights` names that start.
+const UNDERSTOOD: [&str; 10] = [
     "use_cache",
     "use_rslora",
     "use_dora",
+    "astra_config",
+    "corda_config",
     "eva_config",
+    "loftq_config",
+    "lora_ga_config",
     "megatron_config",
     "runtime_config",
 ];
+
+/// A key of `rank_pattern` or `alpha_pattern`, which matches the end of a module's path.
+enum Pattern {
+    Name(String),
+    Expression(Regex),
+}
+
+impl Pattern {
+    fn is_match(&self, module: &str) -> bool {
+        match self {
+            Self::Name(name) => is_named_by(module, name),
+            Self::Expression(regex) => regex.is_match(module),
+        }
+    }
+}
 
 pub(in crate::source) struct PeftConfig {
     /// A path or a Hub name, and its revision.
@@ -25,14 +51,16 @@ pub(in crate::source) struct PeftConfig {
     version: Vec<u32>,
     rank: f32,
     alpha: f32,
-    rank_patterns: Vec<(Regex, f32)>,
-    alpha_patterns: Vec<(Regex, f32)>,
+    rank_patterns: Vec<(Pattern, f32)>,
+    alpha_patterns: Vec<(Pattern, f32)>,
     is_rank_stabilised: bool,
     pub is_dora: bool,
+    pub has_lora_bias: bool,
+    pub(super) targets: Targets,
     pub keeps_tie: bool,
     saved_modules: Vec<String>,
     /// A list of rows of the embedding, or a list for each of some modules.
-    trainable_tokens: Json,
+    pub trainable_tokens: Json,
 }
 
 fn is_set(value: &Json) -> bool {
@@ -44,15 +72,58 @@ fn is_set(value: &Json) -> bool {
     }
 }
 
-fn patterns(config: &Config, key: &str) -> Result<Vec<(Regex, f32)>, String> {
+fn patterns(config: &Config, key: &str) -> Result<Vec<(Pattern, f32)>, String> {
     let entries: Map<String, Json> = config.optional(key)?.unwrap_or_default();
-    let entry = |(pattern, value): (&String, &Json)| {
-        let regex = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$")).ok();
-        regex
-            .zip(value.as_f64().map(|value| value as f32))
-            .ok_or_else(|| format!("{key} has {pattern:?}: {value}, which ggmill cannot read"))
+    let is_name = |pattern: &str| {
+        pattern
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.')
+            && !pattern.starts_with('.')
     };
-    entries.iter().map(entry).collect()
+    if entries.keys().filter(|pattern| !is_name(pattern)).count() > MAX_EXPRESSIONS {
+        return Err(format!(
+            "{key} has more than the limit of {MAX_EXPRESSIONS} regular expressions"
+        ));
+    }
+    let mut patterns = Vec::new();
+    for (pattern, value) in entries {
+        let unreadable = || {
+            format!(
+                "{key} has {:.200}, which ggmill cannot read",
+                format!("{pattern:?}: {value}")
+            )
+        };
+        let number = value.as_f64().ok_or_else(unreadable)? as f32;
+        if is_name(&pattern) {
+            patterns.push((Pattern::Name(pattern), number));
+        } else {
+            check_length(key, &pattern)?;
+            let regex = RegexBuilder::new(&format!(r"^(?:.*\.)?(?:{pattern})$"))
+                .size_limit(MAX_COMPILED_PATTERN)
+                .build();
+            patterns.push((Pattern::Expression(regex.map_err(|_| unreadable())?), number));
+        }
+    }
+    Ok(patterns)
+}
+
+/// Refuses an adapter that was trained on other weights than its base's, because its start changed them.
+fn check_start(config: &Config) -> Result<(), String> {
+    let Some(Json::String(given)) = config.optional("init_lora_weights")? else {
+        return Ok(());
+    };
+    let start = given.to_lowercase();
+    let reason = if HARMLESS_STARTS.contains(&start.as_str()) {
+        return Ok(());
+    } else if SUBTRACTING_STARTS.iter().any(|name| start.starts_with(name)) {
+        "which changed the base before training; save the adapter with PEFT's path_initial_model_for_weight_conversion, \
+         or give the merged model"
+    } else if start == "loftq" {
+        "which quantized the base before training; merge it with PEFT, and give the result"
+    } else {
+        "which ggmill does not know, and which may have changed the base; merge it with PEFT, and give the result"
+    };
+    Err(format!("init_lora_weights is {:.80}, {reason}", format!("{given:?}")))
 }
 
 impl PeftConfig {
@@ -63,16 +134,12 @@ impl PeftConfig {
                 "peft_type is {kind:?}, but ggmill merges only LORA; merge it with PEFT, and give the result"
             ));
         }
+        check_start(config)?;
         for (key, value) in config
             .entries()
             .filter(|(key, value)| is_set(value) && !UNDERSTOOD.contains(&key.as_str()))
         {
-            let alters_base = key == "init_lora_weights"
-                && value
-                    .as_str()
-                    .is_some_and(|start| !HARMLESS_STARTS.contains(&&*start.to_lowercase()));
-            if alters_base || UNMERGEABLE.contains(&key.as_str()) || key.starts_with("use_") || key.ends_with("_config")
-            {
+            if UNMERGEABLE.contains(&key.as_str()) || key.starts_with("use_") || key.ends_with("_config") {
                 return Err(format!(
                     "{key} is {:.80}, which ggmill cannot merge; merge it with PEFT, and give the result",
                     value.to_string()
@@ -93,6 +160,8 @@ impl PeftConfig {
             alpha_patterns: patterns(config, "alpha_pattern")?,
             is_rank_stabilised: config.optional("use_rslora")?.unwrap_or(false),
             is_dora: config.optional("use_dora")?.unwrap_or(false),
+            has_lora_bias: config.optional("lora_bias")?.unwrap_or(false),
+            targets: Targets::read(config)?,
             keeps_tie: config.optional("ensure_weight_tying")?.unwrap_or(false),
             saved_modules: config.optional("modules_to_save")?.unwrap_or_default(),
             trainable_tokens: config.optional("trainable_token_indices")?.unwrap_or_default(),
@@ -103,7 +172,7 @@ impl PeftConfig {
     pub fn scale(&self, module: &str, rank: usize) -> Result<f32, String> {
         // PEFT reaches a router as a parameter, not as a module.
         let is_router = module.ends_with(".gate");
-        let own = |patterns: &[(Regex, f32)]| {
+        let own = |patterns: &[(Pattern, f32)]| {
             patterns
                 .iter()
                 .find(|(pattern, _)| {

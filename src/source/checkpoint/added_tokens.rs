@@ -40,7 +40,7 @@ pub(super) fn collect(
         let id = token["id"].as_u64().and_then(|id| Token::try_from(id).ok());
         let text = id
             .and(token["content"].as_str())
-            .ok_or_else(|| format!("the added token {token} lacks an id or a text"))?;
+            .ok_or_else(|| format!("the added token {:.200} lacks an id or a text", token.to_string()))?;
         listed.push((id, text, token["special"] == true));
     }
     let decoder = settings["added_tokens_decoder"].as_object().into_iter().flatten();

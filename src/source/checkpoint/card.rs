@@ -3,23 +3,66 @@
 use std::path::Path;
 
 use serde::Deserialize;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
-use super::OneOrMany;
-use crate::common::error::Result;
+use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::source::folder::Folder;
 
+const MAX_HEADER: usize = 256 << 10;
+
+/// A list of strings, or a single one. Aliases let YAML repeat a long string without end, so the total is bounded.
+#[derive(Default)]
+struct Strings(Vec<String>);
+
+impl<'de> Deserialize<'de> for Strings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Strings {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a string or a list of strings")
+    }
+
+    fn visit_str<E>(self, only: &str) -> Result<Self, E> {
+        Ok(Self(vec![only.into()]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        let mut bytes = 0;
+        while let Some(item) = items.next_element::<String>()? {
+            bytes += item.len();
+            if bytes > MAX_HEADER {
+                return Err(de::Error::custom(too_large()));
+            }
+            self.0.push(item);
+        }
+        Ok(self)
+    }
+}
+
+fn too_large() -> String {
+    format!(
+        "its header is larger than the limit of {}",
+        text::size(MAX_HEADER as u64)
+    )
+}
+
 #[derive(Default, Deserialize)]
 struct Card {
     model_name: Option<String>,
-    license: Option<OneOrMany<String>>,
+    license: Option<Strings>,
     license_name: Option<String>,
     license_link: Option<String>,
-    base_model: Option<OneOrMany<String>>,
-    tags: Option<OneOrMany<String>>,
-    language: Option<OneOrMany<String>>,
+    base_model: Option<Strings>,
+    tags: Option<Strings>,
+    language: Option<Strings>,
 }
 
 fn read(folder: &Folder) -> Result<Card> {
@@ -30,7 +73,10 @@ fn read(folder: &Folder) -> Result<Card> {
     let Some((header, _)) = readme.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---")) else {
         return Ok(Card::default());
     };
-    serde_yaml_ng::from_str(header).map_err(|error| crate::Error::file(&path, error.to_string()))
+    if header.len() > MAX_HEADER {
+        return Err(Error::file(&path, too_large()));
+    }
+    serde_yaml_ng::from_str(header).map_err(|error| Error::file(&path, error.to_string()))
 }
 
 /// The name of the folder, or of the repository if the folder is a snapshot in the Hub's cache.
@@ -57,7 +103,7 @@ pub(super) fn describe(folder: &Folder, metadata: &mut Metadata, progress: &dyn 
         "general.name",
         card.model_name.unwrap_or_else(|| name_from_path(&folder.given)),
     );
-    let license = Some(OneOrMany::list(card.license).join(",")).filter(|license| !license.is_empty());
+    let license = Some(card.license.unwrap_or_default().0.join(",")).filter(|license| !license.is_empty());
     for (key, text) in [
         ("license", license),
         ("license.name", card.license_name),
@@ -67,7 +113,7 @@ pub(super) fn describe(folder: &Folder, metadata: &mut Metadata, progress: &dyn 
             metadata.set(format!("general.{key}"), text);
         }
     }
-    let bases = OneOrMany::list(card.base_model);
+    let bases = card.base_model.unwrap_or_default().0;
     if !bases.is_empty() {
         metadata.set("general.base_model.count", bases.len() as u32);
     }
@@ -80,8 +126,8 @@ pub(super) fn describe(folder: &Folder, metadata: &mut Metadata, progress: &dyn 
         }
     }
     for (key, list) in [("general.tags", card.tags), ("general.languages", card.language)] {
-        if list.is_some() {
-            metadata.set(key, Value::array(ValueType::String, OneOrMany::list(list)));
+        if let Some(Strings(list)) = list {
+            metadata.set(key, Value::array(ValueType::String, list));
         }
     }
 }

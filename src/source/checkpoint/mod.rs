@@ -7,7 +7,7 @@ pub(super) mod fp8;
 pub(super) mod names;
 mod pickle;
 mod probe;
-mod roles;
+pub(super) mod roles;
 mod safetensors;
 mod sentencepiece;
 mod token_table;
@@ -33,13 +33,13 @@ const CONFIG: &str = "config.json";
 /// A checkpoint's files write a list of one as the item itself.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum OneOrMany<T> {
+pub(super) enum OneOrMany<T> {
     One(T),
     Many(Vec<T>),
 }
 
 impl<T> OneOrMany<T> {
-    fn list(items: Option<Self>) -> Vec<T> {
+    pub fn list(items: Option<Self>) -> Vec<T> {
         match items {
             None => Vec::new(),
             Some(Self::One(item)) => vec![item],
@@ -123,7 +123,7 @@ fn check_biases(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
         let bias = tensors
             .iter()
             .find(|tensor| tensor.name.contains(part) && tensor.name.ends_with(".bias"));
-        if let (Some(false), Some(bias)) = (config.optional(setting)?, bias) {
+        if let (Some(false), Some(bias)) = (config.switch(setting)?, bias) {
             return Err(format!(
                 "{setting} is false, but the weights have {}; set it to true if the biases count",
                 bias.name

@@ -1,7 +1,7 @@
 //! Which tokens begin and end a text, the chat templates, and the settings to sample with.
 
 use indexmap::IndexSet;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use super::OneOrMany;
 use super::tokenizer_files::{Files, token_text};
@@ -12,7 +12,10 @@ use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::tokenizer::{END_TEXTS, Token, Tokenizer, phi3, token_key};
 
-const GENERATION: &str = "generation_config.json";
+pub(super) const GENERATION: &str = "generation_config.json";
+const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
+/// The roles that GGUF has for end tokens beside `eos`.
+const OTHER_ENDS: [&str; 2] = ["eot", "eom"];
 /// Each role's name in a checkpoint, and in GGUF (which has the misspelling).
 const ROLES: [(&str, &str); 6] = [
     ("bos", "bos"),
@@ -23,18 +26,57 @@ const ROLES: [(&str, &str); 6] = [
     ("sep", "seperator"),
 ];
 
-/// `framing` is whether tokenizer.json's post-processor puts a token before a text, and one after it.
+/// The roles of a GGUF's tokens as a config.json would give them, for an adapter's files to build on.
+pub(in crate::source) fn as_config(metadata: &Metadata) -> Config {
+    let id = |key: &str| metadata.optional::<Token>(&token_key(key)).ok().flatten();
+    let mut config = Map::new();
+    for (role, key) in ROLES {
+        let mut ids: Vec<Token> = id(key).into_iter().collect();
+        if role == "eos" {
+            ids.extend(OTHER_ENDS.into_iter().filter_map(id));
+        }
+        config.insert(format!("{role}_token_id"), ids.into());
+    }
+    config.into()
+}
+
+fn remove_keys(metadata: &mut Metadata, prefix: &str) {
+    let keys = metadata.iter().map(|(key, _)| key.to_owned());
+    for key in keys.filter(|key| key.starts_with(prefix)).collect::<Vec<_>>() {
+        metadata.remove(&key);
+    }
+}
+
+/// `framing` is whether tokenizer.json's post-processor puts a token before a text, and one after it. Where the base is a
+/// GGUF, `metadata` has its templates and sampling settings, which stay unless the files have their own.
+/// Returns the tokenizer that `metadata` then describes.
 pub(super) fn write(
     files: &Files,
     settings: &Json,
     framing: Option<(bool, bool)>,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<()> {
-    let folder = files
-        .with_any(&[GENERATION])
-        .map_or_else(|| files.vocabulary_folder(), Ok)?;
-    let generation: Config = files.json(GENERATION)?.unwrap_or_default();
+) -> Result<Tokenizer> {
+    let folder = files.with_any(&[GENERATION]).or(files.vocabulary_folder().ok());
+    let folder = folder.unwrap_or(files.folders[0]);
+    let generation: Option<Config> = files.json(GENERATION)?;
+    if generation.is_some() {
+        remove_keys(metadata, "general.sampling.");
+        metadata.remove(SUPPRESSED);
+    }
+    // transformers looks in config.json only if there is no generation_config.json.
+    let suppressed = match &generation {
+        Some(generation) => generation.optional("suppress_tokens").in_file(&folder.path(GENERATION)),
+        None => files
+            .config
+            .optional("suppress_tokens")
+            .in_file(&folder.path("config.json")),
+    };
+    write_suppressed(suppressed?.unwrap_or_default(), metadata);
+    let generation = generation.unwrap_or_default();
+    for key in ROLES.into_iter().map(|(_, key)| key).chain(OTHER_ENDS) {
+        metadata.remove(&token_key(key));
+    }
     write_framing(files.config, settings, framing, metadata, progress);
     write_templates(files.chat_templates()?, metadata);
     write_sampling(&generation, metadata).in_file(&folder.path(GENERATION))?;
@@ -68,7 +110,7 @@ pub(super) fn write(
             vocabulary.roles.push((key, id));
         }
         match role {
-            "bos" => vocabulary.bos = ids.first().copied(),
+            "bos" => vocabulary.bos = ids.first().copied().or(vocabulary.bos),
             "eos" => ends = ids,
             _ => {}
         }
@@ -87,7 +129,7 @@ pub(super) fn write(
         metadata,
         progress,
     );
-    Ok(())
+    Ok(tokenizer)
 }
 
 /// The post-processor has the last word, except that up to transformers 4 the classes of Llama and Gemma rebuilt it from
@@ -102,8 +144,8 @@ fn write_framing(
     let version = config.optional::<String>("transformers_version").ok().flatten();
     let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
     // Without a class, transformers takes the family's.
-    let family = config.family().map_or("", |family| family.name);
-    let class = settings["tokenizer_class"].as_str().unwrap_or(family).to_lowercase();
+    let family = metadata.architecture().unwrap_or_default();
+    let class = settings["tokenizer_class"].as_str().unwrap_or(&family).to_lowercase();
     let rebuilds = major < Some(5) && ["llama", "codellama", "gemma"].iter().any(|own| class.starts_with(own));
     for (key, by_processor) in [
         ("add_bos_token", framing.map(|both| both.0)),
@@ -126,6 +168,9 @@ fn write_framing(
 }
 
 fn write_templates(templates: Vec<(String, String)>, metadata: &mut Metadata) {
+    if !templates.is_empty() {
+        remove_keys(metadata, ChatTemplate::KEY);
+    }
     let mut names = Vec::new();
     for (name, template) in templates {
         if name == "default" {
@@ -138,6 +183,15 @@ fn write_templates(templates: Vec<(String, String)>, metadata: &mut Metadata) {
     }
     if !names.is_empty() {
         metadata.set("tokenizer.chat_templates", Value::array(ValueType::String, names));
+    }
+}
+
+/// The tokens that are never sampled. llama.cpp takes them only as I32, and ids beyond the vocabulary mean nothing.
+fn write_suppressed(mut ids: Vec<i32>, metadata: &mut Metadata) {
+    let count = metadata.tokens().map_or(0, |tokens| tokens.len());
+    ids.retain(|&id| usize::try_from(id).is_ok_and(|id| id < count));
+    if !ids.is_empty() {
+        metadata.set(SUPPRESSED, Value::array(ValueType::I32, ids));
     }
 }
 

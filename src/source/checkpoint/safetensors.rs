@@ -35,6 +35,12 @@ pub(super) fn tensor(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, 
 }
 
 pub(super) fn read(bytes: &Bytes, file: &Arc<Path>) -> Result<Vec<Tensor>, String> {
+    // The file starts with the length of its header, which is JSON.
+    if let Some((len, rest)) = bytes.split_first_chunk()
+        && let Some(header) = rest.get(..u64::from_le_bytes(*len) as usize)
+    {
+        text::check_json_values(header, text::MAX_JSON_VALUES).map_err(|problem| format!("its header: {problem}"))?;
+    }
     let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|error| match error {
         SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
             "the file is cut short, or its length differs from what its header says; download it again".into()

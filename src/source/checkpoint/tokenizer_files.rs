@@ -6,10 +6,10 @@ use crate::arch::Config;
 use crate::common::error::{Error, Result};
 use crate::source::folder::Folder;
 
-const SETTINGS: &str = "tokenizer_config.json";
+pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const VOCABULARIES: [&str; 3] = ["tokenizer.json", "tokenizer.model", "vocab.json"];
 
-/// A checkpoint's folder, with those of any adapters before it.
+/// The folders of any adapters, and then that of the base if it is a checkpoint.
 pub(in crate::source) struct Files<'a> {
     pub folders: &'a [&'a Folder<'a>],
     pub config: &'a Config,
@@ -22,6 +22,10 @@ impl<'a> Files<'a> {
             .iter()
             .copied()
             .find(|folder| names.iter().any(|name| folder.has(name)))
+    }
+
+    pub fn has_vocabulary(&self) -> bool {
+        self.with_any(&VOCABULARIES).is_some()
     }
 
     pub(super) fn vocabulary_folder(&self) -> Result<&'a Folder<'a>> {

@@ -9,8 +9,12 @@ use serde_json::{Value as Json, json};
 use super::sentencepiece::SentencePiece;
 
 use crate::common::setting::Setting;
+use crate::common::text::{self, MAX_JSON_VALUES};
 use crate::tokenizer::Token;
 use crate::tokenizer::pre_tokenizer::{DIGIT, GPT2, QWEN2, Rule};
+
+/// Tokens and merges take less memory than other JSON values, so there may be more of them. Gemma's come to 1.8 million.
+const MAX_VALUES: usize = 3 * MAX_JSON_VALUES;
 
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
@@ -49,6 +53,19 @@ pub(super) struct Model<'a> {
     #[serde(default)]
     pub ignore_merges: bool,
     pub unk_token: Option<String>,
+    pub continuing_subword_prefix: Option<String>,
+    pub end_of_word_suffix: Option<String>,
+}
+
+/// A tokenizer.json of which all but the model is skipped.
+#[derive(Deserialize)]
+struct OnlyModel<M> {
+    model: M,
+}
+
+#[derive(Deserialize)]
+struct ModelType {
+    r#type: String,
 }
 
 #[derive(Deserialize)]
@@ -75,22 +92,29 @@ fn steps<'a>(stage: &'a Json, list: &str) -> Vec<&'a Json> {
 
 /// The tokenizer.json that transformers makes of the text of vocab.json and merges.txt. These say nothing of how a text
 /// is cut, which only the tokenizer's `class` knows.
-pub(super) fn assemble(vocabulary: &str, merges: &str, class: Option<&str>) -> String {
+pub(super) fn assemble(vocabulary: &str, merges: &str, class: Option<&str>) -> Result<String, String> {
+    let merges = merges
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with("#version"));
+    if merges.clone().count() > MAX_JSON_VALUES {
+        return Err(text::too_many_values(MAX_JSON_VALUES));
+    }
+    let mut normalizer = Json::Null;
     let bytes = |use_regex| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
-    let pre_tokenizer = match class.map(|class| class.trim_end_matches("Fast")) {
+    let pre_tokenizer = match class {
         Some("GPT2Tokenizer") => bytes(true),
         Some("Qwen2Tokenizer") => {
+            normalizer = json!({"type": "NFC"});
             let split = json!({"type": "Split", "pattern": {"Regex": QWEN2}, "behavior": "Isolated", "invert": false});
             json!({"type": "Sequence", "pretokenizers": [split, bytes(false)]})
         }
         _ => json!({"tokenizer_class": class}),
     };
-    let merges = json!(Vec::from_iter(
-        merges
-            .lines()
-            .filter(|line| !line.is_empty() && !line.starts_with("#version"))
-    ));
-    format!(r#"{{"model": {{"vocab": {vocabulary}, "merges": {merges}}}, "pre_tokenizer": {pre_tokenizer}}}"#)
+    let merges = json!(merges.collect::<Vec<_>>());
+    let model = format!(r#"{{"vocab": {vocabulary}, "merges": {merges}}}"#);
+    Ok(format!(
+        r#"{{"model": {model}, "normalizer": {normalizer}, "pre_tokenizer": {pre_tokenizer}}}"#
+    ))
 }
 
 impl<'a> TokenizerJson<'a> {
@@ -108,13 +132,51 @@ impl<'a> TokenizerJson<'a> {
             .iter()
             .all(|(text, &id)| is_piece(&text.0, id) || added.contains(&*text.0))
     }
+
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        serde_json::from_str(text).map_err(
-            |error| match serde_json::from_str::<Json>(text).unwrap_or_default()["model"]["type"].as_str() {
-                Some(kind) if kind != "BPE" => format!("it is a {kind:.20} tokenizer, and this family's are BPE"),
-                _ => format!("not a BPE tokenizer in valid JSON: {error}"),
-            },
-        )
+        let explain = |error| match serde_json::from_str::<OnlyModel<ModelType>>(text) {
+            Ok(OnlyModel { model }) if model.r#type != "BPE" => {
+                format!("it is a {:.20} tokenizer, and this family's are BPE", model.r#type)
+            }
+            _ => format!("not a BPE tokenizer in valid JSON: {:.300}", format!("{error}")),
+        };
+        if let Err(too_many) = text::check_json_values(text.as_bytes(), MAX_JSON_VALUES) {
+            // Only the model's tokens and merges may go beyond the usual limit.
+            text::check_json_values(text.as_bytes(), MAX_VALUES)?;
+            let OnlyModel::<Model> { model } = serde_json::from_str(text).map_err(explain)?;
+            let pairs = model.merges.iter().filter(|merge| matches!(merge, Merge::Pair(..)));
+            let in_model = model.vocab.len() + model.merges.len() + 2 * pairs.count();
+            if text::check_json_values(text.as_bytes(), MAX_JSON_VALUES + in_model).is_err() {
+                return Err(format!("{too_many} beside its tokens and merges"));
+            }
+        }
+        serde_json::from_str(text).map_err(explain)
+    }
+
+    pub fn normalizers(&self) -> Vec<&Json> {
+        steps(&self.normalizer, "normalizers")
+    }
+
+    pub fn pre_tokenizers(&self) -> Vec<&Json> {
+        steps(&self.pre_tokenizer, "pretokenizers")
+    }
+
+    /// Whether its tokens are characters with SentencePiece's byte tokens for the rest, as opposed to GPT-2's bytes.
+    pub fn has_byte_tokens(&self) -> bool {
+        self.model.byte_fallback && !self.pre_tokenizers().iter().any(|step| step["type"] == "ByteLevel")
+    }
+
+    /// The ids that the post-processor puts before a text.
+    pub fn leading_ids(&self) -> Vec<Token> {
+        let steps = steps(&self.post_processor, "processors");
+        let Some(step) = steps.iter().find(|step| step["single"].is_array()) else {
+            return Vec::new();
+        };
+        let template = step["single"].as_array().into_iter().flatten();
+        let names = template.map_while(|item| item["SpecialToken"]["id"].as_str());
+        let ids = names.flat_map(|name| step["special_tokens"][name]["ids"].as_array().into_iter().flatten());
+        // GGUF can hold one, so a few are enough to show a difference.
+        ids.take(3).filter_map(|id| id.as_u64()?.try_into().ok()).collect()
     }
 
     /// Recognises the pre-tokenizer by how it cuts, so that a new vocabulary with a known rule needs no new code.
@@ -128,16 +190,13 @@ impl<'a> TokenizerJson<'a> {
                 .map(|pattern| Some(pattern.to_owned())),
             _ => None,
         };
-        let patterns: Option<Vec<_>> = steps(&self.pre_tokenizer, "pretokenizers")
-            .into_iter()
-            .map(pattern_of)
-            .collect();
+        let patterns: Option<Vec<_>> = self.pre_tokenizers().into_iter().map(pattern_of).collect();
         let rule = patterns
             .and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>(), preferred));
         rule.ok_or_else(|| {
             format!(
-                "the pre-tokenizer is not one that ggmill knows: {}. If one of {} cuts the same way, name it with {}",
-                self.pre_tokenizer,
+                "the pre-tokenizer is not one that ggmill knows: {:.2000}. If one of {} cuts the same way, name it with {}",
+                self.pre_tokenizer.to_string(),
                 Rule::all_names(),
                 Setting::PreTokenizer
             )
@@ -162,9 +221,6 @@ impl<'a> TokenizerJson<'a> {
         let prepends = |step: &&Json| {
             step["type"] == "Prepend" || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never")
         };
-        steps(&self.normalizer, "normalizers")
-            .iter()
-            .chain(&steps(&self.pre_tokenizer, "pretokenizers"))
-            .any(prepends)
+        self.normalizers().iter().chain(&self.pre_tokenizers()).any(prepends)
     }
 }

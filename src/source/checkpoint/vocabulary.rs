@@ -1,27 +1,42 @@
 //! A checkpoint's tokens, as GGUF's `tokenizer.*` keys.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use serde_json::Value as Json;
 
 use super::added_tokens::{self, AddedToken};
+use super::probe::{self, Differences, Reference};
+use super::roles;
 use super::sentencepiece::SentencePiece;
 use super::token_table::{ADDED_SCORE, TokenTable};
 pub(in crate::source) use super::tokenizer_files::Files;
+use super::tokenizer_files::SETTINGS;
 use super::tokenizer_json::{self, TokenizerJson};
-use super::{probe, roles};
 use crate::arch::Family;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
+use crate::common::setting::Setting;
+use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
-use crate::source::Options;
 use crate::source::folder::Folder;
+use crate::source::{Needs, Options};
 use crate::tokenizer::pre_tokenizer::Rule;
-use crate::tokenizer::{Kind, Token};
+use crate::tokenizer::{Kind, Token, Tokenizer};
+
+/// The keys that make up a vocabulary, after `tokenizer.ggml.`.
+const VOCABULARY_KEYS: [&str; 7] = [
+    "model",
+    "pre",
+    "tokens",
+    "scores",
+    "token_type",
+    "merges",
+    "add_space_prefix",
+];
 
 /// tokenizer.json's path and text; or else those of the one that transformers would make of vocab.json and merges.txt.
-fn json_text(folder: &Folder, settings: &Json, architecture: &str) -> Result<Option<(PathBuf, String)>> {
+fn json_text(folder: &Folder, class: Option<&str>) -> Result<Option<(PathBuf, String)>> {
     if let Some(text) = folder.text("tokenizer.json")? {
         return Ok(Some((folder.path("tokenizer.json"), text)));
     }
@@ -31,43 +46,79 @@ fn json_text(folder: &Folder, settings: &Json, architecture: &str) -> Result<Opt
     let merges = folder
         .text("merges.txt")?
         .ok_or_else(|| Error::file(&folder.given, "it has vocab.json, but no merges.txt"))?;
-    let class = if architecture.starts_with("qwen") {
-        Some("Qwen2Tokenizer")
-    } else {
-        settings["tokenizer_class"].as_str()
-    };
-    Ok(Some((
-        folder.path("vocab.json"),
-        tokenizer_json::assemble(&vocabulary, &merges, class),
-    )))
+    let text = tokenizer_json::assemble(&vocabulary, &merges, class).in_file(&folder.path("merges.txt"))?;
+    Ok(Some((folder.path("vocab.json"), text)))
 }
 
-/// Replaces any vocabulary that `metadata` has by one of `rows` tokens.
+/// Keeps a GGUF's vocabulary, but gives it the templates, roles and sampling settings of its adapters' folders.
+pub(in crate::source) fn amend(files: &Files, metadata: &mut Metadata, progress: &dyn Progress) -> Result<()> {
+    let with_settings = files.with_any(&[SETTINGS, roles::GENERATION]);
+    if with_settings.is_none() && files.chat_templates()?.is_empty() {
+        return Ok(());
+    }
+    let settings = files.settings()?;
+    if let Some(folder) = files.with_any(&[SETTINGS]) {
+        let path = folder.path(SETTINGS);
+        let vocabulary = Tokenizer::new(metadata).in_file(&path)?.vocabulary;
+        let mut new = added_tokens::collect(&[], &settings, |text| vocabulary.id(text), 0).in_file(&path)?;
+        new.retain(|token| {
+            vocabulary.id(&token.text).is_none() && vocabulary.id(&token.text.replace('▁', " ")).is_none()
+        });
+        if !new.is_empty() {
+            let names: Vec<_> = new.iter().map(|token| probe::quoted(&token.text)).collect();
+            let problem = format!(
+                "the base lacks its tokens {}; put the adapter's tokenizer.json beside it, or use the base's checkpoint",
+                text::some_of(&names)
+            );
+            return Err(Error::file(&path, problem));
+        }
+    }
+    let adds = |key: &str| {
+        metadata
+            .optional::<bool>(&format!("tokenizer.ggml.{key}"))
+            .ok()
+            .flatten()
+    };
+    let framing = adds("add_bos_token").map(|adds_bos| (adds_bos, adds("add_eos_token") == Some(true)));
+    roles::write(files, &settings, framing, metadata, progress)?;
+    Ok(())
+}
+
+/// Replaces any vocabulary that `metadata` has by one of `rows` tokens. Returns the kinds of text that then get other ids
+/// than from the original tokenizer.
 pub(in crate::source) fn write(
     files: &Files,
     rows: usize,
     options: &Options,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<()> {
-    let old_keys = Vec::from_iter(
-        metadata
-            .iter()
-            .map(|(key, _)| key.to_owned())
-            .filter(|key| key.starts_with("tokenizer.")),
-    );
-    old_keys.iter().for_each(|key| drop(metadata.remove(key)));
+) -> Result<Vec<String>> {
+    for key in VOCABULARY_KEYS {
+        metadata.remove(&format!("tokenizer.ggml.{key}"));
+    }
     let folder = files.vocabulary_folder()?;
     let settings = files.settings()?;
     let architecture = metadata.architecture().in_file(&folder.given)?;
-    let is_gemma4 = architecture == "gemma4";
+    let family = Family::named(&architecture).in_file(&folder.given)?;
 
-    let text = json_text(folder, &settings, &architecture)?;
+    // Without a class, transformers takes the family's.
+    let usual_class = architecture.starts_with("qwen").then_some("Qwen2Tokenizer");
+    let class = settings["tokenizer_class"].as_str().or(usual_class);
+    let class = class.map(|class| class.trim_end_matches("Fast"));
+
+    let text = json_text(folder, class)?;
     let json = text
         .as_ref()
         .map(|(path, text)| TokenizerJson::parse(text).in_file(path))
         .transpose();
-    let model_path = folder.find("tokenizer.model")?.filter(|_| !is_gemma4);
+    // The files decide the scheme. The family only chooses between two that fit them.
+    let merges_characters =
+        family.merges_characters && matches!(&json, Ok(Some(json)) if json.has_byte_tokens() && !json.prefixes_space());
+    let model_path = if merges_characters {
+        None
+    } else {
+        folder.find("tokenizer.model")?
+    };
     // tokenizer.model has the scores, which tokenizer.json lacks. But transformers reads tokenizer.json, so that wins if
     // a fine-tune has changed only it.
     let pieces = match (model_path.as_deref().map(SentencePiece::read), &json) {
@@ -88,7 +139,7 @@ pub(in crate::source) fn write(
     let in_json = json.as_ref().map_or(&[][..], |json| &json.added_tokens);
     let mut added = match (&pieces, &json) {
         (Some(pieces), _) => put_pieces(pieces, in_json, &settings, &mut table),
-        (None, Some(json)) => put_json(json, is_gemma4, &settings, &mut table),
+        (None, Some(json)) => put_json(json, merges_characters, &settings, &mut table),
         (None, None) => unreachable!("there is a path"),
     }
     .in_file(&path)?;
@@ -96,7 +147,9 @@ pub(in crate::source) fn write(
         progress.note(&format!("{}: {note}", path.display()));
     }
     match (&pieces, &json) {
-        (None, Some(json)) => write_json(json, is_gemma4, options.pre_tokenizer, table, metadata).in_file(&path)?,
+        (None, Some(json)) => {
+            write_json(json, merges_characters, options.pre_tokenizer, table, metadata).in_file(&path)?
+        }
         _ => {
             let prefixes_space = settings["add_prefix_space"]
                 .as_bool()
@@ -106,22 +159,64 @@ pub(in crate::source) fn write(
         }
     }
 
-    let is_byte_level = metadata.optional("tokenizer.ggml.model") == Ok(Some("gpt2".to_owned()));
-    for (key, is_lost) in [("add_prefix_space", is_byte_level), ("split_special_tokens", true)] {
-        if is_lost && settings[key] == true {
-            progress.note(&format!(
-                "GGUF cannot express {key} for this tokenizer, so some texts get other ids than in transformers"
+    let framing = json.as_ref().and_then(TokenizerJson::frames_text);
+    let reference = json.map(|json| Reference::new(&json, &added));
+    let json_path = text.map(|(path, _)| path);
+    let tokenizer = roles::write(files, &settings, framing, metadata, progress)?;
+    let (path, mut differences) = match json_path.zip(reference) {
+        Some((json_path, reference)) => (json_path, reference.compare(&tokenizer)),
+        None => (
+            path,
+            pieces.as_ref().map(SentencePiece::differences).unwrap_or_default(),
+        ),
+    };
+    // These classes build their pre-tokenizer from the settings, whatever tokenizer.json says.
+    if settings["add_prefix_space"] == true && matches!(class, Some("GPT2Tokenizer" | "Qwen2Tokenizer")) {
+        differences.set_mismatch("the original puts a space before a text (add_prefix_space)".into());
+    }
+    if settings["split_special_tokens"] == true {
+        let kind = "text that spells a special token, which the original splits (split_special_tokens)";
+        differences.kinds.push(kind.into());
+    }
+    judge(differences, &path, options, progress)
+}
+
+/// Refuses a mismatch on plain English, and tells of any other difference.
+fn judge(differences: Differences, path: &Path, options: &Options, progress: &dyn Progress) -> Result<Vec<String>> {
+    // An adapter that is written by itself has no vocabulary.
+    if options.needs == Needs::Adapter {
+        return Ok(Vec::new());
+    }
+    let note = |message: &str| progress.note(&format!("{}: {message}", path.display()));
+    let mut kinds = differences.kinds;
+    if let Some(cause) = differences.mismatch {
+        let problem = format!("GGUF gives other token ids than this tokenizer for plain English: {cause}");
+        if !options.allows_tokenizer_mismatch {
+            let way_out = format!(
+                "to take a model that does worse, give {}",
+                Setting::AllowTokenizerMismatch
+            );
+            return Err(Error::file(path, format!("{problem}; {way_out}")));
+        }
+        note(&problem);
+        kinds.insert(0, probe::PLAIN_ENGLISH.into());
+    } else if !kinds.is_empty() {
+        note(&format!(
+            "GGUF gives other token ids than this tokenizer for {}",
+            kinds.join("; ")
+        ));
+    }
+    if let Some(example) = differences.beside_special {
+        if kinds.is_empty() {
+            note(&format!(
+                "GGUF cuts the text right beside a special token otherwise than this tokenizer: {example}. Plain text gets \
+                 the same ids. A chat differs by about one space at each turn's edge, as in every GGUF of this model; that \
+                 rarely matters, and needs no action"
             ));
         }
+        kinds.push(probe::BESIDE_SPECIAL.into());
     }
-    let framing = json.as_ref().and_then(TokenizerJson::frames_text);
-    let reference = json.map(|json| probe::reference_ids(&json, &added));
-    let json_path = text.map(|(path, _)| path);
-    roles::write(files, &settings, framing, metadata, progress)?;
-    if let Some((path, warning)) = json_path.zip(reference.and_then(|reference| probe::compare(reference, metadata))) {
-        progress.note(&format!("{}: {warning}", path.display()));
-    }
-    Ok(())
+    Ok(kinds)
 }
 
 /// Returns the tokens that are still to be added.
@@ -162,12 +257,12 @@ fn put_pieces<'a>(
 /// Returns the tokens that are still to be added.
 fn put_json<'a>(
     json: &'a TokenizerJson,
-    is_gemma4: bool,
+    merges_characters: bool,
     settings: &Json,
     table: &mut TokenTable<'a>,
 ) -> Result<Vec<AddedToken>, String> {
-    let has_byte_tokens = is_gemma4 || json.model.byte_fallback;
-    let by_score = has_byte_tokens && !is_gemma4;
+    let has_byte_tokens = json.has_byte_tokens();
+    let by_score = has_byte_tokens && !merges_characters;
     for (text, &id) in &json.model.vocab {
         let kind = if has_byte_tokens {
             Kind::of_plain(&text.0)
@@ -197,14 +292,14 @@ fn write_by_score(table: TokenTable, prefixes_space: bool, metadata: &mut Metada
 
 fn write_json(
     json: &TokenizerJson,
-    is_gemma4: bool,
+    merges_characters: bool,
     pre_tokenizer: Option<&str>,
     table: TokenTable,
     metadata: &mut Metadata,
 ) -> Result<(), String> {
-    if is_gemma4 {
+    if merges_characters {
         metadata.set("tokenizer.ggml.model", "gemma4");
-    } else if json.model.byte_fallback {
+    } else if json.has_byte_tokens() {
         write_by_score(table, json.prefixes_space(), metadata);
         return Ok(());
     } else {
@@ -217,7 +312,7 @@ fn write_json(
                 .names[0],
         );
     }
-    table.write(is_gemma4, metadata);
+    table.write(merges_characters, metadata);
     let merges = json.model.merges.iter().map(|merge| merge.parts());
     let joined = merges.map(|(left, right)| format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")));
     metadata.set("tokenizer.ggml.merges", Value::array(ValueType::String, joined));
