@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Needs, Options, Source};
+use super::{Needs, Options, Source, open};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 
@@ -15,7 +15,9 @@ impl Source {
             needs,
             ..self.options.clone()
         };
-        Self::open_with(&self.path, &options, progress).map(Cow::Owned)
+        // The notes on the model were given when it was first opened.
+        let source = open::open(&self.path, &options, progress, &())?;
+        Ok(Cow::Owned(Self { options, ..source }))
     }
 
     /// This source with all its weights, which are downloaded now if they are not there yet.

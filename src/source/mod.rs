@@ -70,7 +70,7 @@ impl Source {
     pub(crate) fn open_with(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
         Ok(Self {
             options: options.clone(),
-            ..open::open(path, options, progress)?
+            ..open::open(path, options, progress, progress)?
         })
     }
 

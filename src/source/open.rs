@@ -66,36 +66,30 @@ struct HeldNotes(Mutex<Vec<String>>);
 
 impl Progress for HeldNotes {
     fn note(&self, message: &str) {
-        self.0
-            .lock()
-            .into_iter()
-            .for_each(|mut notes| notes.push(message.into()));
+        if let Ok(mut notes) = self.0.lock() {
+            notes.push(message.into());
+        }
     }
 }
 
-/// All that can be wrong with a model's settings, vocabulary and headers is found before any weight is fetched.
-pub(super) fn open(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Source> {
-    let hub = Hub::new(progress);
+/// Opens a model, and finds all that can be wrong with its settings, vocabulary and headers before any weight is
+/// fetched. Downloads report to `downloads`, and remarks on the model go to `notes`.
+pub(super) fn open(path: &Path, options: &Options, downloads: &dyn Progress, notes: &dyn Progress) -> Result<Source> {
+    let hub = Hub::new(downloads);
     let held = HeldNotes::default();
-    let mut source = Opener {
+    let mut opener = Opener {
         options,
         hub: &hub,
         progress: &held,
-    }
-    .open(path);
+    };
+    let mut source = opener.open(path);
     if source.is_ok() && options.needs == Needs::Weights && hub.complete(None)? {
-        return Opener {
-            options,
-            hub: &hub,
-            progress,
-        }
-        .open(path);
+        opener.progress = notes;
+        return opener.open(path);
     }
-    held.0
-        .into_inner()
-        .unwrap_or_default()
-        .iter()
-        .for_each(|note| progress.note(note));
+    for note in held.0.into_inner().unwrap_or_default() {
+        notes.note(&note);
+    }
     if let Ok(source) = &mut source {
         source.has_weights = !hub.has_previews();
     }

@@ -327,7 +327,7 @@ impl Download {
                 format!("the download does not match its {digest}, and was discarded; try again"),
             ));
         }
-        file.sync_all()
+        crate::sys::sync::to_disk(&file)
             .and_then(|()| fs::rename(&partial, &self.blob))
             .doing("write", &self.blob)
     }
