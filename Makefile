@@ -8,13 +8,15 @@ demo:
 	mkdir -p target/models
 	$(CARGO) run --release --locked -- quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct target/models/demo-Q4_0.gguf Q4_0
 
-# Optimized, because the tests run whole models.
+# The tests run whole models, so they need optimizing; Cargo.toml says how much.
+CHECKED = --profile checked --locked
+
 test:
-	$(CARGO) test --release --locked
+	$(CARGO) test $(CHECKED)
 
 # Downloads SmolLM2-135M-Instruct (270 MB) once.
 test-real:
-	$(CARGO) test --release --locked --test cli -- --ignored
+	$(CARGO) test $(CHECKED) --test cli -- --ignored
 
 # Each emulated CPU, with the kernels that it must get.
 ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod $(SVE)16:i8mm
@@ -27,8 +29,8 @@ ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine
 ARM_ENCODER_TESTS = hard_to_round
 
 # Only the kernels differ by CPU, so the rest is optimized just enough for emulation.
-EMULATED_BUILD = --release --locked --config profile.release.opt-level=0 \
-	--config profile.release.package.ggmill.opt-level=1 --config profile.release.package.ggmill-kernels.opt-level=3
+EMULATED_BUILD = $(CHECKED) --config profile.checked.opt-level=0 \
+	--config profile.checked.package.ggmill.opt-level=1 --config profile.checked.package.ggmill-kernels.opt-level=3
 
 test-arm:
 	set -e; extra='$(ARM_ENCODER_TESTS)'; for pair in $(ARM_CPUS); do \
@@ -45,15 +47,15 @@ arm-loops:
 	python3 tools/arm_loops.py target/arm/aarch64-unknown-linux-gnu/release/libggmill_kernels.rlib
 
 # Installs the packaged crate, built with no network code, and does the main job with it outside the checkout.
-test-install: programs
+test-install:
+	$(CARGO) build $(CHECKED) --example toy
 	tools/install_check.sh
-	$(MAKE) programs # The install left its own program in target/release.
 
 test-windows:
 	tools/cross.sh windows test $(EMULATED_BUILD) --no-fail-fast -- $(PARTS)
 
 lint-macos:
-	tools/cross.sh macos clippy --release --locked --all-targets -- --deny warnings
+	tools/cross.sh macos clippy $(CHECKED) --all-targets -- --deny warnings
 
 dist:
 	python3 -m venv target/python
@@ -67,13 +69,13 @@ fuzz: programs
 
 # No other crate has code of its own for ARM.
 lint-arm:
-	tools/arm.sh max clippy --release --locked --package ggmill-kernels --all-targets -- --deny warnings
+	tools/arm.sh max clippy $(CHECKED) --package ggmill-kernels --all-targets -- --deny warnings
 
 lint:
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
-	$(CARGO) clippy --release --locked --package ggmill --no-default-features -- --deny warnings
-	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc --release --locked --no-deps --lib
+	$(CARGO) clippy $(CHECKED) --all-targets -- --deny warnings
+	$(CARGO) clippy $(CHECKED) --package ggmill --no-default-features -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' $(CARGO) doc $(CHECKED) --no-deps --lib
 
 lint-python:
 	cd tools && ruff check . && ruff format --check . && mypy .

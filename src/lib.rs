@@ -1,9 +1,19 @@
 //! Converts, quantizes, inspects and validates GGUF language models on the CPU, with llama.cpp's results.
 //!
-//! [`Source`] opens a model from a GGUF file, a checkpoint folder or the Hugging Face Hub. [`quantize`] converts it
-//! or writes it in another type, [`evaluate`] measures what that cost, [`generate`] runs it, and [`gguf`] reads any GGUF
-//! file. Jobs use as many threads as the current rayon pool has, and tell a [`Progress`] how far they are, which can
-//! cancel them. The `examples` folder has a program for each.
+//! [`Source`] opens a model from a GGUF file, a checkpoint folder or the Hugging Face Hub. Each command of the `ggmill`
+//! program is then one call, which takes options and returns a report that serializes to what `--json` prints.
+//!
+//! | Module | Commands |
+//! |---|---|
+//! | [`quantize`] | `convert`, `quantize`, `imatrix` |
+//! | [`evaluate`] | `validate`, `perplexity` |
+//! | [`inspect`] | `inspect`, `check`, `diff`, `hash` |
+//! | [`rewrite`] | `edit`, `split`, `merge`, `repack` |
+//! | [`generate`] | `run`, `chat` |
+//! | [`tokenize`], [`bench`](mod@bench), `server` | `tokenize`, `bench`, `serve` |
+//!
+//! [`gguf`] reads any GGUF file. Jobs use as many threads as the current rayon pool has, and tell a [`Progress`] how far
+//! they are, which can cancel them. They share no settings, so several can run in one process at once.
 //!
 //! ```no_run
 //! use ggmill::quantize::{FileType, Options, quantize};
@@ -23,14 +33,11 @@ compile_error!("ggmill needs a 64-bit, little-endian Unix or Windows");
 
 // Each group imports only from the groups below it.
 
-/// The program's entry point. Not part of the library's interface.
-#[doc(hidden)]
-pub mod cli;
 #[cfg(any(test, fuzzing))]
 pub mod robustness;
 
 #[cfg(feature = "server")]
-mod server;
+pub mod server;
 
 pub mod rewrite;
 
@@ -38,8 +45,15 @@ pub mod inspect;
 
 pub mod quantize;
 
-pub mod evaluate;
+pub mod cpu;
+pub mod signals;
+pub mod text;
+
+pub mod bench;
 pub mod generate;
+
+pub mod evaluate;
+pub mod tokenize;
 
 mod engine;
 mod write;
@@ -62,16 +76,14 @@ mod common;
 #[path = "../tools/toy/mod.rs"]
 mod toy;
 
-pub use arch::CacheType;
+pub use arch::{CacheType, layer_of};
 pub use chat::TemplateSource;
 pub use common::diagnostic::Diagnostic;
 pub use common::error::{Error, Refusal, Result};
-pub use common::escape::{markdown_text, printable};
 pub use common::progress::{Progress, Unit};
 pub use common::setting::Setting;
-pub use evaluate::texts::{read_prompt, read_text};
 pub use gguf::tensor_type::TensorType;
-pub use source::Source;
 pub use source::shards::without_later_shards;
+pub use source::{Needs, PreTokenizer, Source, SourceOptions};
 pub use write::compatibility::Runtime;
 pub use write::report::{Written, WrittenFile};

@@ -12,11 +12,11 @@ tar -xf target/package/ggmill-[0-9]*.crate -C "$scratch/ggmill" --strip-componen
 tar -xf target/package/ggmill-kernels-*.crate -C "$scratch/kernels" --strip-components 1
 # The packaged lock file looks for the kernels in the registry. This one takes them from a folder, as the patch below does.
 cp Cargo.lock "$scratch/ggmill"
-target/release/examples/toy testdata/configs/llama.json "$scratch/toy"
+target/checked/examples/toy testdata/configs/llama.json "$scratch/toy"
 cd "$scratch"
 # Sharing the build folder spares building the dependencies again, and a toy needs little optimizing.
-cargo install --locked --no-default-features --path ggmill --root . --target-dir "$root/target" \
-    --config profile.release.package.ggmill.opt-level=0 --config "patch.crates-io.ggmill-kernels.path='$scratch/kernels'"
+cargo install --profile checked --locked --no-default-features --path ggmill --root . --target-dir "$root/target" \
+    --config profile.checked.package.ggmill.opt-level=0 --config "patch.crates-io.ggmill-kernels.path='$scratch/kernels'"
 
 bin/ggmill quantize --validate --max-kld 0.5 toy toy.gguf Q4_0
 HF_HUB_OFFLINE=0 HF_HUB_CACHE=hub bin/ggmill inspect owner/model 2>&1 | grep 'built without network code'

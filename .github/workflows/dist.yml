@@ -28,7 +28,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: rustup update stable
-      - run: cargo test --release --locked
+      - run: cargo test --profile checked --locked
       - run: pip install 'maturin[zig]'
       - run: python tools/dist.py
       - run: pip install target/dist/*.whl && ggmill --version

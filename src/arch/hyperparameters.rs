@@ -1,7 +1,6 @@
 //! A model's dimensions and the options of each layer, read from its metadata.
 
 use super::{Attention, Experts, Family, Keys, Layer, Mixer, Rope};
-use crate::common::setting::Setting;
 use crate::gguf::Metadata;
 
 /// Unless more is asked for, the context is at most this: a model's own may need far more memory than its weights.
@@ -39,10 +38,7 @@ impl Hyperparameters {
             .optional::<String>("general.type")
             .is_ok_and(|kind| kind.as_deref() == Some("adapter"))
         {
-            return Err(format!(
-                "it is an adapter; name the model that it is for with {}",
-                Setting::BaseModel
-            ));
+            return Err("it is an adapter, not a model".into());
         }
         Family::named(&metadata.architecture()?)?;
         let Some(tokens) = metadata.tokens() else {

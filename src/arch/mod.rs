@@ -16,7 +16,8 @@ pub(crate) use hyperparameters::Hyperparameters;
 pub(crate) use keys::{Keys, NewKeys};
 pub(crate) use layer::{Attention, AttentionGate, DeltaNet, Experts, Layer, Mixer};
 pub(crate) use rope::{Rope, RopePairs, Yarn};
-pub(crate) use tensors::{COMMON_NAMES, file_order, layer_of, stays_f32, without_trailing_ones};
+pub use tensors::layer_of;
+pub(crate) use tensors::{COMMON_NAMES, file_order, stays_f32, without_trailing_ones};
 use windows::Windows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -33,7 +33,7 @@ pub(crate) const COMMON_NAMES: &[(&str, &str)] = &[
 ];
 
 /// The layer number in a GGUF tensor's name, and the rest of the name.
-pub(crate) fn layer_of(name: &str) -> Option<(usize, &str)> {
+pub fn layer_of(name: &str) -> Option<(usize, &str)> {
     let (number, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     Some((number.parse().ok()?, rest))
 }

@@ -6,7 +6,8 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value as Json, json};
 
 use super::{Message, sandbox};
-use crate::common::error::{self, Error, InFile};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{self, Error, InFile, Refusal};
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::Metadata;
@@ -99,8 +100,12 @@ impl ChatTemplate {
             source = Self::among(&json).ok_or_else(|| Error::file(path, "it is JSON with no chat_template"))?;
         }
         if source.trim().is_empty() {
-            let way_out = format!("to have no template, give {} {}", Setting::RemoveKey, Self::KEY);
-            return Err(Error::file(path, format!("it is empty; {way_out}")));
+            let message = diagnostic![
+                "it is empty; to have no template, give ",
+                Setting::RemoveKey,
+                format!(" {}", Self::KEY)
+            ];
+            return Err(Error::refused(Refusal::BreaksTokenizer, path, message));
         }
         Self::new(&source).in_file(path).map(|_| source)
     }

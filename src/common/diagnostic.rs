@@ -28,6 +28,11 @@ impl Diagnostic {
         text
     }
 
+    /// The text, with each option under the name of the `ggmill` program's flag.
+    pub fn with_flags(&self) -> String {
+        self.spelled(|setting| setting.flag().into())
+    }
+
     /// The options that it names, in order.
     pub fn options(&self) -> impl Iterator<Item = Setting> {
         self.0.iter().filter_map(|part| match part {
@@ -58,7 +63,7 @@ impl fmt::Display for Diagnostic {
 /// A report's JSON is the same whoever asks for it, so there an option always goes by the program's flag.
 impl serde::Serialize for Diagnostic {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.spelled(|setting| setting.flag().into()))
+        serializer.serialize_str(&self.with_flags())
     }
 }
 

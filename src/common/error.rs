@@ -84,6 +84,33 @@ pub enum Error {
         /// The smallest target that can be met, in words and in the unit of the one that was given.
         smallest: String,
     },
+    /// A prompt has more tokens than the context holds.
+    #[error("{}", self.message())]
+    #[non_exhaustive]
+    ContextFull {
+        /// The tokens in the prompt.
+        needed: usize,
+        /// The tokens that the context holds.
+        context: usize,
+    },
+    /// The job needs a chat template, and the model has none.
+    #[error("{}: it has no chat template", path.display())]
+    #[non_exhaustive]
+    NoChatTemplate {
+        /// The model.
+        path: PathBuf,
+    },
+    /// A server cannot open its port, as when another program has it.
+    #[error("cannot listen on {host}, port {port}: {source}")]
+    #[non_exhaustive]
+    CannotListen {
+        /// The address or name that was asked for.
+        host: String,
+        /// The port that was asked for.
+        port: u16,
+        /// The system's reason.
+        source: io::Error,
+    },
     /// The request cannot be met, through no fault of one file.
     #[error("{0}")]
     Request(String),
@@ -108,12 +135,24 @@ pub enum Refusal {
     InvalidOptions,
     /// The text is too short for the chunks that it is to be cut into.
     TextTooShort,
-    /// The prompt does not fit in the context.
-    ContextTooSmall,
     /// An edit would break the tokenizer or the chat template.
     BreaksTokenizer,
     /// The shards of a model seem to come from two different files.
     MixedShards,
+    /// The source is an adapter, and the model that it is for is not known or cannot be opened.
+    NeedsBaseModel,
+    /// A folder holds both weights and an adapter, which may or may not be merged into them.
+    MaybeMerged,
+    /// Calibration rescaled the model's channels, so adapters do not fit it.
+    Rescaled,
+    /// GGUF would give plain English other token ids than the checkpoint's own tokenizer does.
+    TokenizerMismatch,
+    /// The checkpoint's pre-tokenizer is not one that ggmill knows.
+    UnknownPreTokenizer,
+    /// The checkpoint has added tokens with no row in its embedding.
+    ExtraTokens,
+    /// The file is repacked in a way that this model cannot be run from.
+    Repacked,
 }
 
 /// The result of a job.
@@ -149,6 +188,11 @@ impl Error {
                     size(*needed),
                     size(*available)
                 )
+            ],
+            Self::ContextFull { needed, context } => diagnostic![
+                format!("the context is full: the prompt has {needed} tokens, and the context holds {context}; "),
+                "raise it with ",
+                Setting::Context
             ],
             other => other.to_string().into(),
         }
@@ -199,6 +243,30 @@ pub(crate) trait InFile<T> {
 impl<T> InFile<T> for Result<T, String> {
     fn in_file(self, path: &Path) -> Result<T> {
         self.map_err(|problem| Error::file(path, problem))
+    }
+}
+
+/// A problem from a layer that does not know the file, where some problems have an option that gets past them.
+#[derive(Debug)]
+pub(crate) enum Problem {
+    /// It becomes an [`Error::File`].
+    Fault(String),
+    /// It becomes an [`Error::Refused`].
+    Refused(Refusal, Diagnostic),
+}
+
+impl From<String> for Problem {
+    fn from(problem: String) -> Self {
+        Self::Fault(problem)
+    }
+}
+
+impl<T> InFile<T> for Result<T, Problem> {
+    fn in_file(self, path: &Path) -> Result<T> {
+        self.map_err(|problem| match problem {
+            Problem::Fault(problem) => Error::file(path, problem),
+            Problem::Refused(reason, message) => Error::refused(reason, path, message),
+        })
     }
 }
 

@@ -52,7 +52,7 @@ fn with_finite_numbers(json: &str) -> std::borrow::Cow<'_, str> {
 }
 
 /// A byte count in binary units, such as "87.48 MiB".
-pub(crate) fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }
 
@@ -77,8 +77,8 @@ pub(crate) fn describe_start(bytes: &[u8]) -> String {
     }
 }
 
-/// Such as "1 tensor" or "2 tensors".
-pub(crate) fn count(number: usize, singular: &str) -> String {
+/// A number with its noun, such as "1 tensor" or "2 tensors".
+pub fn count(number: usize, singular: &str) -> String {
     format!("{number} {singular}{}", if number == 1 { "" } else { "s" })
 }
 
@@ -87,8 +87,8 @@ pub(crate) fn unquoted(value: &serde_json::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-/// To two or three figures, as in "2 min 10 s".
-pub(crate) fn duration(time: std::time::Duration) -> String {
+/// A time to two or three figures, as in "2 min 10 s".
+pub fn duration(time: std::time::Duration) -> String {
     match time.as_secs() {
         seconds @ ..100 => format!("{} s", seconds.max(1)),
         seconds @ ..600 => format!("{} min {} s", seconds / 60, seconds % 60 / 10 * 10),

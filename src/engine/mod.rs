@@ -1,7 +1,6 @@
 //! Runs models: weights that are shared, sessions that each own their state, and the one forward pass of all families.
 
 mod adapted;
-mod bench;
 mod feed_forward;
 mod finder;
 mod footprint;
@@ -25,7 +24,6 @@ mod stops;
 mod tests;
 pub(crate) mod writer;
 
-pub(crate) use bench::BenchTest;
 pub(crate) use footprint::Usage;
 pub(crate) use forward::{Pass, Sequence, Step};
 pub(crate) use layer::Layer;
@@ -34,7 +32,7 @@ pub(crate) use norm::Norm;
 pub(crate) use observer::{Observer, Producer, Role, Site};
 pub(crate) use odds::Odds;
 pub(crate) use paged::Paged;
-pub(crate) use reply::{Conversation, Reply, Timing};
+pub(crate) use reply::{Conversation, Reply};
 pub(crate) use sampler::{BANNED, Sampler, Sampling};
 pub(crate) use session::Session;
 pub(crate) use shared::Engine;

@@ -7,7 +7,8 @@ use super::finder::Finder;
 use super::layer::Layer;
 use super::norm::Norm;
 use crate::arch::Hyperparameters;
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, Value};
@@ -67,11 +68,15 @@ fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
         for (stem, part_rows) in fused {
             let tensor = source.tensor(&format!("blk.{index}.{stem}.weight"));
             if let Some(tensor) = tensor.filter(|tensor| !part_rows.is_multiple_of(tensor.ty.interleaved_rows())) {
-                let problem = format!(
-                    "its records mix rows of the matrices that it joins; {} mends that",
-                    Setting::PlainLayout
-                );
-                return Err(tensor.fault(problem));
+                let message = diagnostic![
+                    format!(
+                        "tensor {}: its records mix rows of the matrices that it joins; ",
+                        tensor.name
+                    ),
+                    Setting::PlainLayout,
+                    " mends that"
+                ];
+                return Err(Error::refused(Refusal::Repacked, &tensor.file, message));
             }
         }
     }
@@ -108,17 +113,15 @@ impl Model {
         model.layers = (0..count)
             .map(|index| Layer::load(source, &model.hyperparameters, index))
             .collect();
-        model
-            .layers
-            .iter()
-            .flat_map(Layer::matrices)
-            .chain([&model.output])
-            .for_each(numa::place);
+        let nodes = numa::Nodes::installed();
+        for matrix in model.layers.iter().flat_map(Layer::matrices).chain([&model.output]) {
+            nodes.place(matrix);
+        }
         Ok(model)
     }
 
     pub fn without_layers(source: &Source) -> Result<Self> {
-        let hyperparameters = Hyperparameters::read(&source.metadata).in_file(&source.path)?;
+        let hyperparameters = source.hyperparameters()?;
         check(source, &hyperparameters)?;
         let find = Finder::new(source, &hyperparameters, None);
         let layer_embeddings = (hyperparameters.layer_input_width > 0).then(|| LayerEmbeddings {

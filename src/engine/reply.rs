@@ -6,7 +6,6 @@ use super::session::UNSETTLED_TOKENS;
 use super::writer::{Ending, Rules, Writer};
 use super::{Engine, Sampler, Session};
 use crate::common::error::{Error, Result};
-use crate::common::setting::Setting;
 use crate::ops::Rows;
 use crate::tokenizer::Token;
 
@@ -69,12 +68,10 @@ impl Conversation {
             return Err(Error::Request("the prompt is empty".into()));
         }
         if prompt.len() > session.context() {
-            return Err(Error::Request(format!(
-                "the context is full: the prompt has {} tokens, and the context holds {}; raise it with {}",
-                prompt.len(),
-                session.context(),
-                Setting::Context
-            )));
+            return Err(Error::ContextFull {
+                needed: prompt.len(),
+                context: session.context(),
+            });
         }
         session.truncate(session.shared_with(prompt));
         if session.is_recurrent() {

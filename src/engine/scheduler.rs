@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use super::session::UNSETTLED_TOKENS;
 use super::writer::{Ending, Rules, Writer, Written};
 use super::{BATCH, Engine, Odds, Sampler, Sequence, Session};
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
 use crate::common::ranges;
 use crate::common::setting::Setting;
@@ -229,12 +230,13 @@ pub(crate) struct Scheduler<'a> {
 impl<'a> Scheduler<'a> {
     /// Refuses slots that would not all fit in memory when they are full.
     pub fn new(engine: &'a Engine, slots: usize, context: usize) -> Result<Self> {
-        let what = format!(
-            "a context of {context} tokens in each of {slots} slots (set a smaller one with {})",
-            Setting::Context
-        );
+        let what = diagnostic![
+            format!("a context of {context} tokens in each of {slots} slots (set a smaller one with "),
+            Setting::Context,
+            ")"
+        ];
         let bytes = Session::bytes_with_bookmark(&engine.model.hyperparameters, context);
-        memory::check_free(&what, bytes.saturating_mul(slots as u64))?;
+        memory::check_free(what, bytes.saturating_mul(slots as u64))?;
         let slot = |id| {
             Ok(Slot {
                 id,

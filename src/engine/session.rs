@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::BATCH;
 use super::mixer::{Capacity, State};
 use crate::arch::Hyperparameters;
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
 use crate::common::setting::Setting;
 use crate::sys::memory;
@@ -70,11 +71,17 @@ impl Session {
 
     /// Refuses a context that would not fit in memory.
     pub fn new(hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
-        let what = format!(
-            "a context of {context} tokens (set a smaller one with {})",
-            Setting::Context
-        );
-        memory::check_free(&what, Self::bytes(hyperparameters, context))?;
+        Self::sized_by(Setting::Context, hyperparameters, context)
+    }
+
+    /// The same as [`Self::new`], where `setting` is the option that the refusal names.
+    pub fn sized_by(setting: Setting, hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
+        let what = diagnostic![
+            format!("a context of {context} tokens (set a smaller one with "),
+            setting,
+            ")"
+        ];
+        memory::check_free(what, Self::bytes(hyperparameters, context))?;
         Self::with_capacity(hyperparameters, Capacity { context, pass: BATCH })
     }
 

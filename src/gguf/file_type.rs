@@ -116,8 +116,10 @@ const OTHERS: &[(u32, &str)] = &[
 impl FileType {
     pub(crate) const KEY: &str = "general.file_type";
 
-    pub(crate) fn all_names() -> String {
-        Vec::from_iter(Self::ALL.iter().map(Self::to_string)).join(", ")
+    /// The names of all the types that ggmill writes, with commas between them.
+    pub fn all_names() -> String {
+        let names: Vec<String> = Self::ALL.iter().map(Self::to_string).collect();
+        names.join(", ")
     }
 
     pub(crate) fn from_id(id: u32) -> Option<Self> {
@@ -140,7 +142,7 @@ impl FileType {
     }
 
     /// Whether `word` is meant as a file type, even if one that ggmill cannot write.
-    pub(crate) fn is_named_by(word: &str) -> bool {
+    pub fn is_named_by(word: &str) -> bool {
         word.parse::<Self>().is_ok()
             || OTHERS
                 .iter()

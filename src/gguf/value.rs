@@ -161,6 +161,11 @@ impl Value {
         Self::read_as(ValueType::read(cursor)?, cursor)
     }
 
+    /// GGUF's name for the value's type, such as `UINT32`.
+    pub fn type_name(&self) -> &'static str {
+        self.value_type().name()
+    }
+
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         out.extend((self.value_type() as u32).to_le_bytes());
         self.write_untyped(out);

@@ -1,194 +1,107 @@
-//! Looks for everything that would keep a model from loading, or from working.
+//! The `check` job: a model's faults and warnings, each with the command that mends it.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rayon::prelude::*;
+use serde::Serialize;
 
-use super::chatting::{self, Warning};
-use super::{Contents, merges};
-use crate::arch::{Family, Hyperparameters};
-
-use crate::common::error::{Error, Result};
+use super::Findings;
+use super::chatting::Repair;
+use crate::common::error::Result;
+use crate::common::json;
 use crate::common::progress::Progress;
-use crate::gguf::Metadata;
-use crate::quantize::Imatrix;
-use crate::source::{Options, Source, Tensor};
-use crate::tokenizer::Tokenizer;
-use crate::write::compatibility::{Objection, Runtime};
+use crate::source::{Needs, SourceOptions};
+use crate::write::compatibility::{Objection, Remedy, Runtime};
 
-#[derive(Default)]
-pub(crate) struct Findings {
+/// The options of [`check`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// How the model is opened. Its weights are fetched, whatever this asks for.
+    pub source: SourceOptions,
+    /// Also finds what would keep this runtime from loading the model.
+    pub runtime: Option<Runtime>,
+}
+
+/// What is wrong with a model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CheckReport {
+    /// The model, as it was named.
+    #[serde(serialize_with = "json::path")]
+    pub path: PathBuf,
+    /// Whether there are no faults.
+    pub passed: bool,
+    /// What keeps the model from loading, or from working.
     pub faults: Vec<String>,
-    /// Faults for the runtime that was asked about.
-    pub objections: Vec<Objection>,
-    pub warnings: Vec<Warning>,
+    /// What lets it load, but not chat as it should.
+    pub warnings: Vec<CheckWarning>,
     /// What could not be checked, and what is odd but works.
     pub notes: Vec<String>,
 }
 
-fn is_a(kind: &str, contents: &Contents) -> bool {
-    contents.first().metadata.optional("general.type") == Ok(Some(kind.to_owned()))
+/// A flaw in a model's chat template or end tokens.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CheckWarning {
+    /// The flaw, in words.
+    pub problem: String,
+    /// The `ggmill edit` command that mends it, if the model is a GGUF file.
+    pub repair: Option<String>,
 }
 
-impl Findings {
-    /// Fails only if the file cannot be read at all.
-    pub fn of(path: &Path, options: &Options, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
-        let contents = match Contents::open(path, options, progress) {
-            Err(error @ Error::File { .. }) if path.exists() => {
-                return Ok(Self {
-                    faults: vec![error.to_string()],
-                    ..Self::default()
-                });
-            }
-            other => other?,
-        };
-        let mut findings = Self::in_headers(&contents, runtime);
-        if contents.gaps.is_empty() {
-            match Source::open_with(path, options, &()) {
-                Ok(source) => findings
-                    .faults
-                    .par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
-                Err(error) => findings.faults.push(error.to_string()),
-            }
+/// The problem, followed by the command that mends it.
+fn with_remedy(model: &Path, Objection { problem, remedy }: Objection) -> String {
+    let path = model.display();
+    let advice = match remedy {
+        None => return problem,
+        Some(Remedy::PlainLayout) => format!("mend it with `ggmill repack {path} OUTPUT --layout plain`"),
+        Some(Remedy::Remake) => {
+            "make the file again with `ggmill quantize --runtime arclight ORIGINAL OUTPUT Q4_0`".into()
         }
-        if is_a("imatrix", &contents) && findings.faults.is_empty() {
-            findings
-                .faults
-                .extend(Imatrix::read(path).err().map(|error| error.to_string()));
-        }
-        Ok(findings)
-    }
+        Some(Remedy::Copy) => format!("mend it with `ggmill quantize --runtime arclight {path} OUTPUT COPY`"),
+    };
+    format!("{problem}; {advice}")
+}
 
-    pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
-        let mut findings = Self {
-            faults: contents.gaps.clone(),
-            ..Self::default()
-        };
-        let other_kinds = [("imatrix", "an importance matrix"), ("adapter", "an adapter")];
-        if let Some((_, what)) = other_kinds.into_iter().find(|(kind, _)| is_a(kind, contents)) {
-            findings.notes.push(format!(
-                "it is {what}, not a model, so only its structure and values were checked"
-            ));
-            return findings;
-        }
-        findings.check_model(contents);
-        findings.check_vocabulary(contents);
-        if let Some(runtime) = runtime {
-            let tensors = Vec::from_iter(
-                contents
-                    .tensors()
-                    .map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
-            );
-            let (objections, note) = runtime.objections(&contents.first().metadata, &tensors, contents.shards.len());
-            findings.objections = objections;
-            findings.notes.extend(note.map(String::from));
-        }
-        findings
+/// The command that makes `repair`. There is none for a checkpoint or a Hub name, which `edit` does not take.
+fn edit_command(model: &Path, repair: &Repair) -> Option<String> {
+    if !model.is_file() {
+        return None;
     }
+    let change = match repair {
+        Repair::Template(name) => format!("--chat-template {name}"),
+        Repair::SetToken { key, id } => format!("--set {key}={id}"),
+        Repair::FromOriginal => "--copy-tokenizer-from ORIGINAL".into(),
+    };
+    let path = model.to_string_lossy();
+    Some(format!("ggmill edit {} {change}", shlex::try_quote(&path).ok()?))
+}
 
-    /// A fault, or else a warning that is as bad as one.
-    pub fn worst(&self) -> Option<&str> {
-        let useless = self.warnings.iter().find(|warning| warning.makes_chat_useless);
-        (self.faults.first().or(useless.map(|warning| &warning.problem))).map(String::as_str)
+/// Looks for faults in a model's structure, keys, tensors, vocabulary and chat template. A damaged file gives a report
+/// with faults; the call fails only if the file cannot be read at all.
+pub fn check(path: impl AsRef<Path>, options: &CheckOptions, progress: &dyn Progress) -> Result<CheckReport> {
+    let path = path.as_ref();
+    let opening = SourceOptions {
+        needs: Needs::Weights,
+        ..options.source.clone()
+    };
+    let findings = Findings::of(path, &opening, options.runtime, progress)?;
+    let mut faults = findings.faults;
+    for objection in findings.objections {
+        faults.push(with_remedy(path, objection));
     }
-
-    /// The first value or scale that is not finite.
-    pub fn in_weights(tensor: &Tensor) -> Option<String> {
-        // A tensor of an unknown type has no rows to look at.
-        let place = tensor
-            .runs_of_rows()
-            .take_while(|_| tensor.ty.is_known())
-            .find_map(|rows| {
-                let found = if tensor.is_patched() {
-                    tensor.values(rows.clone()).iter().position(|x| !x.is_finite())
-                } else {
-                    tensor.ty.first_non_finite(&tensor.encoded_rows(rows.clone()))
-                };
-                tensor.release(rows.clone());
-                found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
-            })?;
-        let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
-        Some(format!(
-            "tensor {} has {what} that is NaN or infinite, first at {place}",
-            tensor.name
-        ))
+    let mut warnings = Vec::new();
+    for warning in findings.warnings {
+        warnings.push(CheckWarning {
+            repair: edit_command(path, &warning.repair),
+            problem: warning.problem,
+        });
     }
-
-    fn check_model(&mut self, contents: &Contents) {
-        let metadata = &contents.first().metadata;
-        let unknown = BTreeSet::from_iter(
-            contents
-                .tensors()
-                .filter(|tensor| !tensor.ty.is_known())
-                .map(|tensor| tensor.ty.id()),
-        );
-        self.faults.extend(
-            unknown
-                .iter()
-                .map(|id| format!("some tensors have the unknown type {id}")),
-        );
-        match metadata
-            .architecture()
-            .map(|name| Family::named(&name).map_err(|_| name))
-        {
-            Err(problem) => self.faults.push(problem),
-            Ok(Err(name)) => self.notes.push(format!(
-                "ggmill does not know the family {name}, so its keys and tensors were not checked"
-            )),
-            Ok(Ok(_)) => match Hyperparameters::read(metadata) {
-                Ok(hyperparameters) => self.faults.extend(
-                    hyperparameters.tensor_faults(contents.tensors().map(|tensor| (tensor.name(), tensor.shape()))),
-                ),
-                Err(problem) => self.faults.push(problem),
-            },
-        }
-    }
-
-    fn check_vocabulary(&mut self, contents: &Contents) {
-        let metadata = &contents.first().metadata;
-        let Some(tokens) = metadata.tokens() else {
-            return;
-        };
-        let rows = contents
-            .tensors()
-            .find(|tensor| tensor.name == "token_embd.weight")
-            .and_then(|tensor| tensor.shape.get(1));
-        if let Some(rows) = rows.filter(|&&rows| rows != tokens.len()) {
-            self.faults.push(format!(
-                "the vocabulary has {} tokens, but the embedding has {rows} rows",
-                tokens.len()
-            ));
-        }
-        self.check_tokenizer(metadata);
-    }
-
-    /// The special tokens and the chat template.
-    pub fn check_tokenizer(&mut self, metadata: &Metadata) {
-        let Some(tokens) = metadata.tokens() else {
-            return;
-        };
-        let mut in_range = metadata.clone();
-        for (key, id) in metadata
-            .iter()
-            .filter(|(key, _)| key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id"))
-        {
-            if id
-                .as_integer()
-                .is_none_or(|id| !(0..tokens.len() as i128).contains(&id))
-            {
-                self.faults
-                    .push(format!("{key} is {id:.40}, but there are only {} tokens", tokens.len()));
-                in_range.remove(key);
-            }
-        }
-        self.faults.extend(merges::fault(metadata));
-        match Tokenizer::unsupported(metadata) {
-            Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
-            None => match chatting::warnings(&in_range) {
-                Ok(warnings) => self.warnings = warnings,
-                Err(fault) => self.faults.push(fault),
-            },
-        }
-    }
+    Ok(CheckReport {
+        path: path.into(),
+        passed: faults.is_empty(),
+        faults,
+        warnings,
+        notes: findings.notes,
+    })
 }

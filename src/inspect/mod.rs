@@ -1,11 +1,13 @@
-//! What is in a model. It reads headers only, so it answers at once, and copes with a file that is not whole.
+//! Looks into models without changing them: [`inspect`] and [`statistics`] describe one, [`check`] finds its faults,
+//! [`hash`] gives its digests, and [`diff`] compares two.
 
 pub(crate) mod chatting;
 mod check;
 mod diff;
+mod findings;
 mod hash;
-mod json;
 mod merges;
+mod report;
 mod statistics;
 mod summary;
 
@@ -15,15 +17,17 @@ use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Gguf, Layout, TensorInfo};
 use crate::quantize::{conversion, natural_type};
-use crate::source::{Options, Source, Tensor, shards};
+use crate::source::{Source, SourceOptions, Tensor, shards};
 use crate::sys::bytes::Bytes;
 use crate::write::Plan;
-pub(crate) use check::Findings;
-pub(crate) use diff::{Differences, differing_keys};
+pub use check::{CheckOptions, CheckReport, CheckWarning, check};
+pub(crate) use diff::differing_keys;
+pub use diff::{DiffReport, KeyDifference, TensorDifference, TensorForm, ValueError, diff};
+pub(crate) use findings::Findings;
 pub use hash::{FileDigests, HashOptions, HashReport, ManifestCheck, hash};
-pub(crate) use json::to_json;
-pub(crate) use statistics::Statistics;
-pub(crate) use summary::Summary;
+pub use report::{InspectOptions, InspectReport, KeyEntry, TensorEntry, inspect};
+pub use statistics::{Statistics, statistics};
+pub use summary::{Memory, Summary};
 
 /// The headers of a model's files.
 pub(crate) struct Contents {
@@ -61,7 +65,7 @@ impl Contents {
         })
     }
 
-    pub fn open(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
+    pub fn open(path: &Path, options: &SourceOptions, progress: &dyn Progress) -> Result<Self> {
         shards::complete_if_interrupted(path);
         if !path.is_file() || !options.adapters.is_empty() || options.base_model.is_some() {
             return Self::of(&Source::open_with(path, options, progress)?);

@@ -10,38 +10,57 @@ use crate::chat::ChatTemplate;
 use crate::engine::Session;
 use crate::gguf::{FileType, Metadata, TypeShare, Value};
 
-#[derive(Serialize)]
-pub(crate) struct Memory {
+/// The memory that a model takes with a full context.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The tokens that the context holds.
     pub context: usize,
+    /// The size of the key-value cache.
     pub kv_cache_bytes: u64,
-    /// Weights and cache.
+    /// The size of the weights and the cache together.
     pub total_bytes: u64,
 }
 
-/// A member is `None` where the file does not say.
-#[derive(Serialize)]
-pub(crate) struct Summary {
+/// The main facts about a model. A member is `None` where the file does not say.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The value of `general.name`.
     pub name: Option<String>,
+    /// The value of `general.architecture`.
     pub architecture: Option<String>,
+    /// The type that the file is labelled with, such as `Q4_K_M`.
     pub file_type: Option<String>,
+    /// The number of weights.
     pub parameters: u64,
-    /// Those that one token uses, in a model with experts.
+    /// The number of weights that one token uses, in a model with experts.
     pub active_parameters: Option<u64>,
+    /// The size of all tensors.
     pub tensor_bytes: u64,
+    /// The mean size of a weight.
     pub bits_per_weight: f64,
+    /// How much of the model each tensor type holds, largest first.
     pub types: Vec<TypeShare>,
+    /// The number of layers.
     pub layers: Option<usize>,
+    /// The context that the model was trained for.
     pub context_length: Option<usize>,
+    /// The kind of tokenizer, such as `gpt2`.
     pub tokenizer: Option<String>,
+    /// The name of its pre-tokenizer.
     pub pre_tokenizer: Option<String>,
+    /// The number of tokens.
     pub vocabulary_size: Option<usize>,
     /// The text of the token in each key such as `tokenizer.ggml.eos_token_id`.
     pub special_tokens: BTreeMap<String, String>,
+    /// Whether the model has a chat template.
     pub has_chat_template: bool,
-    /// Known for the families that ggmill runs.
+    /// The memory to run it, which is known for the families that ggmill runs.
     pub memory: Option<Memory>,
     /// Whether any tensor has an interleaved type.
     pub repacked: bool,
+    /// The number of files that could be read.
     pub shards: usize,
     /// Why the model is not whole, if it is not.
     pub incomplete: Vec<String>,
@@ -61,7 +80,7 @@ fn special_tokens(metadata: &Metadata) -> BTreeMap<String, String> {
 }
 
 impl Summary {
-    pub fn new(contents: &Contents, context: Option<usize>) -> Self {
+    pub(super) fn new(contents: &Contents, context: Option<usize>) -> Self {
         let metadata = &contents.first().metadata;
         let text = |key: &str| metadata.optional::<String>(key).ok().flatten();
         let number = |key: &str| Keys::new(metadata).ok()?.optional::<usize>(key).ok()?;

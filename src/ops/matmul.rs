@@ -247,7 +247,7 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
         .map(|product| Rows::scratch(product.input.count(), product.weights.rows()))
         .collect();
 
-    let mut teams = Vec::from_iter((0..numa::nodes().len().max(1)).map(|_| Vec::new()));
+    let mut teams = (0..pool.nodes).map(|_| Vec::new()).collect::<Vec<_>>();
     for (operands, result) in operands.iter().zip(&mut results) {
         // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
         let is_packed = operands.0.weights.packed.is_some();
@@ -263,7 +263,7 @@ pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
         // A tile packs its own tokens, so it takes them through all rows.
         let rows = if is_packed { all_rows } else { rows };
         for tile in result.view_mut().tiles(tokens, rows) {
-            let owner = (0..numa::nodes().len()).find(|&node| numa::share(node, all_rows).contains(&tile.1));
+            let owner = (1..pool.nodes).find(|&node| numa::share(node, pool.nodes, all_rows).contains(&tile.1));
             teams[owner.unwrap_or(0)].push((operands, tile));
         }
     }

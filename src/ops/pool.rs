@@ -94,6 +94,8 @@ fn wait_until(ready: impl Fn() -> bool) {
 pub(crate) struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
+    /// The NUMA nodes that the threads are divided among, or 1 if they are not pinned.
+    pub(super) nodes: usize,
     /// Whether a token's result must not depend on the others in its pass. That slows products with float weights.
     pub is_batch_invariant: bool,
 }
@@ -101,15 +103,14 @@ pub(crate) struct Pool {
 impl Pool {
     /// More threads than CPUs could only take turns, so no more than that are started.
     pub fn new(threads: usize) -> Self {
-        let cpus = Vec::from_iter(numa::seats(threads).iter().map(|&(_, cpu)| cpu));
-        Self::start(
-            if cpus.is_empty() {
-                threads.min(usable_cpus())
-            } else {
-                cpus.len()
-            },
-            &cpus,
-        )
+        let nodes = numa::Nodes::installed().binding(threads);
+        if nodes.is_empty() {
+            return Self::start(threads.min(usable_cpus()), &[]);
+        }
+        let cpus: Vec<usize> = nodes.iter().flat_map(|node| node.cpus.clone()).collect();
+        let mut pool = Self::start(cpus.len(), &cpus);
+        pool.nodes = nodes.len();
+        pool
     }
 
     /// As many threads as the current rayon pool has, so that a library's caller sets the number in one place.
@@ -138,6 +139,7 @@ impl Pool {
         Self {
             board,
             workers,
+            nodes: 1,
             is_batch_invariant: false,
         }
     }

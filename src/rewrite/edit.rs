@@ -60,7 +60,7 @@ pub struct EditReport {
 
 fn apply(plan: &mut Plan, input: &Path, options: &EditOptions, progress: &dyn Progress) -> Result<()> {
     if let Some(path) = &options.copy_tokenizer_from {
-        let headers_only = source::Options {
+        let headers_only = source::SourceOptions {
             needs: Needs::Headers,
             ..Default::default()
         };

@@ -2,6 +2,8 @@
 
 use serde_json::Value as Json;
 
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Problem, Refusal};
 use crate::common::setting::Setting;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::tokenizer::Kind;
@@ -78,7 +80,7 @@ fn list(text: &str) -> Option<Vec<String>> {
 }
 
 /// `text` is the value, with an optional type in front, as in `u16:7`. An array is a JSON list.
-pub(crate) fn set(metadata: &mut Metadata, key: &str, text: &str) -> Result<(), String> {
+pub(crate) fn set(metadata: &mut Metadata, key: &str, text: &str) -> Result<(), Problem> {
     check_editable(key)?;
     let named = text
         .split_once(':')
@@ -102,11 +104,12 @@ pub(crate) fn set(metadata: &mut Metadata, key: &str, text: &str) -> Result<(), 
     };
     let ty = existing.or(wanted).unwrap_or_else(guessed);
     if named.is_some_and(|named| named != ty) {
-        return Err(format!(
-            "{key} is a {}; to change its type, give {} {key} as well",
-            ty.name(),
-            Setting::RemoveKey
-        ));
+        let message = diagnostic![
+            format!("{key} is a {}; to change its type, give ", ty.name()),
+            Setting::RemoveKey,
+            format!(" {key} as well")
+        ];
+        return Err(Problem::Refused(Refusal::InvalidOptions, message));
     }
     let parse = |item: &String| {
         ty.parse(item)

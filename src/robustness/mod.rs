@@ -10,7 +10,7 @@ use std::path::Path;
 use crate::engine::{Model, Session};
 use crate::gguf::Gguf;
 use crate::gguf::TensorType;
-use crate::inspect::{self, Contents, FileDigests, Findings, Statistics, Summary};
+use crate::inspect::{Contents, FileDigests, Findings, InspectOptions, InspectReport, Statistics};
 use crate::ops::Pool;
 use crate::quantize::calibrate::Journal;
 use crate::quantize::{FileType, Imatrix, Options, Recipe};
@@ -35,7 +35,7 @@ fn into_source(mut contents: Contents) -> Option<Source> {
 /// Reads a GGUF's header, sums it up, and plans a quantized and a repacked copy.
 pub fn plan(bytes: &[u8]) -> bool {
     let Some(contents) = open(bytes) else { return false };
-    Summary::new(&contents, None);
+    InspectReport::new(&contents, None, &InspectOptions::default());
     let Some(source) = into_source(contents) else {
         return false;
     };
@@ -59,7 +59,13 @@ pub fn plan(bytes: &[u8]) -> bool {
 /// Does what `inspect`, `check` and `hash` do, which reads every key and every weight.
 pub fn examine(bytes: &[u8]) -> bool {
     let Some(contents) = open(bytes) else { return false };
-    inspect::to_json(&contents, &Summary::new(&contents, Some(0)), true, true, |_| true);
+    let everything = InspectOptions {
+        context: Some(0),
+        array_values: true,
+        ..InspectOptions::default()
+    };
+    let report = InspectReport::new(&contents, None, &everything);
+    serde_json::to_writer(std::io::sink(), &report).expect("every report has a JSON form");
     let findings = Findings::in_headers(&contents, Some(Runtime::ArcLight));
     if contents.first().check_whole().is_ok() {
         FileDigests::new(&contents.path, contents.first(), true);
@@ -124,7 +130,7 @@ pub fn adapter(base: &Path, bytes: &[u8]) -> bool {
         files.for_each(|(name, bytes)| write(name, bytes));
         folder.path().into()
     };
-    let options = source::Options {
+    let options = source::SourceOptions {
         adapters: vec![(path, 1.0)],
         ..Default::default()
     };

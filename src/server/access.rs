@@ -7,9 +7,8 @@ use hyper::http::uri::Authority;
 use sha2::{Digest, Sha256};
 
 use super::refusal::Refusal;
-use crate::common::setting::Setting;
 
-pub(crate) struct Access {
+pub(super) struct Access {
     /// With none, no key is asked for.
     pub keys: Vec<String>,
     /// Web pages that may call the server. `*` is any.
@@ -35,8 +34,8 @@ impl Access {
         let origin = headers.get(header::ORIGIN);
         let is_named = |origin: &HeaderValue| self.origins.iter().any(|named| named == "*" || origin == named);
         if !origin.is_none_or(is_named) {
-            let problem = format!("the Origin header is not among {}", Setting::Origins);
-            return Err(Refusal::forbidden(&problem));
+            let problem = "the Origin header is not among --cors-origins";
+            return Err(Refusal::forbidden(problem));
         }
         Ok(origin.cloned())
     }

@@ -8,7 +8,7 @@ use hyper::body::{Body as _, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Options;
+use super::Config;
 use super::refusal::Refusal;
 use crate::common::text;
 
@@ -35,12 +35,12 @@ fn too_large() -> Refusal {
 }
 
 impl BodyReader {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
             medium_room: Arc::new(Semaphore::new(48 * MEDIUM_BYTES)),
             large_room: Arc::new(Semaphore::new(6 * MAX_BODY_BYTES)),
-            timeout: options.timeout,
-            max_wait: options.max_wait,
+            timeout: config.timeout,
+            max_wait: config.max_wait,
         }
     }
 

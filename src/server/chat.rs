@@ -20,7 +20,6 @@ use crate::chat::grammar::Demand;
 use crate::chat::schema_limits::SchemaLimits;
 use crate::chat::thought::Splitter;
 use crate::chat::{ChatTemplate, Message};
-use crate::common::setting::Setting;
 
 fn read_content(message: &mut Fields) -> Result<Option<String>, Refusal> {
     let parts = match message.any("content") {
@@ -116,14 +115,11 @@ impl Conversation {
         }
         let mut tools = Tools::read(fields)?;
         let template = match tools.is_empty() {
-            true => &service.options.template,
-            false => &service.options.tool_template,
+            true => &service.config.template,
+            false => &service.config.tool_template,
         };
         let mut template = template.clone().ok_or_else(|| {
-            let problem = format!(
-                "the model has no chat template; use /v1/completions, or start with {}",
-                Setting::TemplateFile
-            );
+            let problem = "the model has no chat template; use /v1/completions, or start with --chat-template-file";
             fields.refuse("messages", problem)
         })?;
         template.variables.extend(read_variables(fields)?);
@@ -182,7 +178,7 @@ fn read_alternatives(fields: &mut Fields) -> Result<Option<usize>, Refusal> {
 
 fn read_splitting(service: &Service, fields: &mut Fields) -> Result<bool, Refusal> {
     match fields.optional::<String>("reasoning_format")?.as_deref() {
-        None => Ok(service.options.defaults.splits_thoughts),
+        None => Ok(service.config.defaults.splits_thoughts),
         Some("auto" | "deepseek") => Ok(true),
         Some("none") => Ok(false),
         Some(_) => Err(fields.refuse("reasoning_format", "expected auto, deepseek or none")),
@@ -201,7 +197,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     settings.alternatives = read_alternatives(&mut fields)?;
     // As in llama-server, the flag wins.
     let thought_budget = fields.limit("thinking_budget_tokens")?.flatten();
-    settings.thought_budget = service.options.defaults.thought_budget.or(thought_budget);
+    settings.thought_budget = service.config.defaults.thought_budget.or(thought_budget);
     let splits_thoughts = read_splitting(service, &mut fields)?;
     let (schema_field, schema) = tools::read_schema(&mut fields)?.unzip();
     fields.finish()?;

@@ -59,7 +59,7 @@ async fn accept(listener: TcpListener, service: Arc<Service>, stopper: Stopper) 
     while let Either::Right(((stream, place), _)) = select(&mut stopped, pin!(next_client(&listener, &places))).await {
         // Each token is sent as it comes.
         let _only_slower = stream.set_nodelay(true);
-        let timeout = service.options.timeout;
+        let timeout = service.config.timeout;
         let service = Arc::clone(&service);
         let answer = service_fn(move |request| routes::answer(Arc::clone(&service), request).map(Ok::<_, Infallible>));
         let connection = http1::Builder::new()

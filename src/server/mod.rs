@@ -1,4 +1,5 @@
-//! llama-server's HTTP interface. This module reads requests and writes replies; the scheduler does the computing.
+//! Serves a model over HTTP, with the routes of llama-server and OpenAI. This module reads requests and writes
+//! responses; the engine's scheduler does the computing.
 
 mod access;
 mod body;
@@ -15,6 +16,7 @@ mod json_limits;
 mod lazy_json;
 mod matcher;
 mod memory;
+mod options;
 mod prompts;
 mod queue;
 mod refusal;
@@ -27,57 +29,45 @@ mod write_timeout;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use serde_json::{Value as Json, json};
 use tokio::sync::Notify;
 
-use crate::chat::ChatTemplate;
+use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
+use crate::common::progress::Progress;
+use crate::common::setting::Setting;
+use crate::engine::Engine;
 use crate::engine::scheduler::Scheduler;
-use crate::engine::{Engine, Sampling};
 use crate::source::Source;
-pub(crate) use access::Access;
+pub use crate::sys::threads::share_malloc_arenas;
+use access::Access;
 use health::Health;
+use options::Config;
+pub use options::Options;
 use workers::Workers;
 
 /// A request with a body of up to this size is parsed, templated and tokenized within milliseconds.
 const LIGHT_BODY_BYTES: usize = 16 << 10;
 
-pub(crate) struct Options {
-    /// The first names the model in replies.
-    pub names: Vec<String>,
+/// What a server serves, and where.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The name of the model in replies.
+    pub model: String,
+    /// The address that it listens on.
+    pub address: SocketAddr,
+    /// How many replies it generates at once.
     pub slots: usize,
-    /// Of each slot.
+    /// The tokens that each slot holds.
     pub context: usize,
-    pub access: Access,
-    /// Requests that may wait, beyond one for each slot.
-    pub max_queue: usize,
-    pub max_wait: Duration,
-    /// For a request's head, again for its body, and for a response that is not being read.
-    pub timeout: Duration,
-    /// Tells the operator of a fault that outlasts one request.
-    pub log: fn(&str),
-    pub template: Option<ChatTemplate>,
-    /// For a request that has tools.
-    pub tool_template: Option<ChatTemplate>,
-    pub defaults: Defaults,
-}
-
-/// For what a request leaves out.
-pub(crate) struct Defaults {
-    pub sampling: Sampling,
-    pub seed: Option<u64>,
-    pub limit: Option<usize>,
-    pub thought_budget: Option<usize>,
-    /// Whether a thought goes to `reasoning_content`, or stays in `content`.
-    pub splits_thoughts: bool,
 }
 
 /// What all requests share.
 struct Service {
     engine: Arc<Engine>,
-    options: Options,
+    config: Config,
     queue: queue::Queue,
     bodies: body::BodyReader,
     /// These parse, template and tokenize.
@@ -94,10 +84,11 @@ struct Service {
 }
 
 /// Makes the server take no more requests, and end once those under way have their replies.
-#[derive(Clone, Default)]
-pub(crate) struct Stopper(Arc<Notify>);
+#[derive(Clone, Debug)]
+pub struct Stopper(Arc<Notify>);
 
 impl Stopper {
+    /// Asks for the end, from any thread, and returns at once.
     pub fn stop(&self) {
         self.0.notify_one();
     }
@@ -107,18 +98,49 @@ fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
-/// Computes on the calling thread until it is stopped. `ready` is called once nothing can fail any more.
-pub(crate) fn serve(
+/// Opens the port, and works out who may use it.
+fn listen(options: &Options, progress: &dyn Progress) -> Result<(TcpListener, Access)> {
+    let keys = options.checked_keys()?;
+    let Options { host, port, .. } = options;
+    let cannot_listen = |source| Error::CannotListen {
+        host: host.clone(),
+        port: *port,
+        source,
+    };
+    let listener = TcpListener::bind((host.as_str(), *port)).map_err(cannot_listen)?;
+    let is_on_loopback = listener.local_addr().map_err(cannot_listen)?.ip().is_loopback();
+    if !is_on_loopback && keys.is_empty() {
+        progress.advise(&diagnostic![
+            "anyone who can reach this machine can use the server; ",
+            Setting::ApiKey,
+            " prevents that"
+        ]);
+    }
+    let origins = options.cors_origins.iter();
+    let access = Access {
+        keys,
+        origins: origins.map(|origin| origin.trim_end_matches('/').into()).collect(),
+        is_on_loopback,
+    };
+    Ok((listener, access))
+}
+
+/// Serves `source`, and computes on the calling thread until it is stopped. Once requests are being taken, `ready` gets
+/// the address and the means to stop the server.
+pub fn serve(
     source: &Source,
-    mut engine: Engine,
-    listener: TcpListener,
-    options: Options,
-    stopper: Stopper,
-    ready: impl FnOnce(SocketAddr),
-) -> Result<()> {
+    options: &Options,
+    progress: &dyn Progress,
+    ready: &mut dyn FnMut(&Report, Stopper),
+) -> Result<Report> {
+    // A port that is taken must not cost a download.
+    let (listener, access) = listen(options, progress)?;
+    let (source, mut engine) = options.generation.load(source, progress)?;
+    let config = options.config(&source, &engine, access)?;
+    let (model, slots, context) = (config.names[0].clone(), config.slots, config.context);
     engine.pool.is_batch_invariant = true;
     let engine = Arc::new(engine);
-    let scheduler = Scheduler::new(&engine, options.slots, options.context)?;
+    let scheduler = Scheduler::new(&engine, slots, context)?;
     engine.remember_files();
     let health = Arc::new(Health::new(Arc::clone(&engine), options.log));
     let cannot_start = |error| Error::Request(format!("cannot start the server: {error}"));
@@ -126,17 +148,17 @@ pub(crate) fn serve(
     let hyperparameters = &engine.model.hyperparameters;
     let vocabulary = &engine.tokenizer.vocabulary;
     let service = Service {
-        queue: queue::Queue::new(jobs, &options),
-        bodies: body::BodyReader::new(&options),
+        queue: queue::Queue::new(jobs, &config),
+        bodies: body::BodyReader::new(&config),
         preparers: Workers::start("prepare", 1, LIGHT_BODY_BYTES).map_err(cannot_start)?,
-        grammars: guide::Grammars::start(options.slots).map_err(cannot_start)?,
+        grammars: guide::Grammars::start(slots).map_err(cannot_start)?,
         serializer: response::Serializer::start().map_err(cannot_start)?,
         memory: memory::Budget::default(),
         health: Arc::clone(&health),
         longest_token: vocabulary.longest(),
         facts: json!({
             "n_vocab": vocabulary.len(),
-            "n_ctx": options.context,
+            "n_ctx": context,
             "n_ctx_train": hyperparameters.context,
             "n_embd": hyperparameters.width,
             "n_params": source.weight_count(),
@@ -144,11 +166,18 @@ pub(crate) fn serve(
         }),
         started: now(),
         engine: Arc::clone(&engine),
-        options,
+        config,
     };
-    let address = connections::accept_in_background(listener, service, stopper).map_err(cannot_start)?;
-    ready(address);
+    let stopper = Stopper(Arc::default());
+    let address = connections::accept_in_background(listener, service, stopper.clone()).map_err(cannot_start)?;
+    let report = Report {
+        model,
+        address,
+        slots,
+        context,
+    };
+    ready(&report, stopper);
     // It returns when the service is gone, with the last connection.
     scheduler.run(&incoming, &|| health.check());
-    Ok(())
+    Ok(report)
 }

@@ -25,7 +25,7 @@ impl Service {
     }
 
     fn too_long(&self, field: &str, amount: &str, tokens: usize) -> Refusal {
-        let context = self.options.context;
+        let context = self.config.context;
         let problem = format!("the prompt has {amount}{tokens} tokens, and a slot's context holds {context}");
         Refusal::field(field, problem)
             .with("type", "exceed_context_size_error")
@@ -37,7 +37,7 @@ impl Service {
         self.check_tokens(field, &tokens)?;
         match tokens.len() {
             0 => Err(Refusal::field(field, "the prompt is empty")),
-            len if len > self.options.context => Err(self.too_long(field, "", len)),
+            len if len > self.config.context => Err(self.too_long(field, "", len)),
             _ => Ok(tokens.into()),
         }
     }
@@ -45,7 +45,7 @@ impl Service {
     /// Refuses a text that could not fit even in the longest tokens, without the work of tokenizing it.
     pub(super) fn check_length(&self, field: &str, text: &str) -> Result<(), Refusal> {
         let least = text.len() / self.longest_token;
-        if least > self.options.context {
+        if least > self.config.context {
             return Err(self.too_long(field, "at least ", least));
         }
         Ok(())

@@ -6,9 +6,8 @@ use std::time::Duration;
 use tokio::sync::mpsc::{self as channel, Receiver};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Options;
+use super::Config;
 use super::refusal::Refusal;
-use crate::common::setting::Setting;
 use crate::engine::scheduler::{Event, Job, Listener, Submission};
 
 /// A request's replies pause while this many of their events are unread.
@@ -44,11 +43,11 @@ impl Listener for Sender {
 }
 
 impl Queue {
-    pub fn new(jobs: mpsc::Sender<Submission>, options: &Options) -> Self {
+    pub fn new(jobs: mpsc::Sender<Submission>, config: &Config) -> Self {
         Self {
             jobs,
-            places: Arc::new(Semaphore::new(options.slots + options.max_queue)),
-            max_wait: options.max_wait,
+            places: Arc::new(Semaphore::new(config.slots + config.max_queue)),
+            max_wait: config.max_wait,
         }
     }
 
@@ -56,7 +55,7 @@ impl Queue {
     pub async fn submit(&self, jobs: Vec<Job>) -> Result<Events, Refusal> {
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| {
-            let problem = format!("the queue is full; see {}", Setting::MaxQueue);
+            let problem = "the queue is full; see --max-queue";
             Refusal::new(429, "rate_limit_error", problem)
         })?;
         let (sender, mut receiver) = channel::channel(Semaphore::MAX_PERMITS);

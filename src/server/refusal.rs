@@ -6,7 +6,6 @@ use std::time::Duration;
 use serde_json::{Value as Json, json};
 
 use crate::common::error::Error;
-use crate::common::setting::Setting;
 
 /// A message may quote the request, which may be long.
 const MAX_CHARACTERS: usize = 1000;
@@ -42,11 +41,7 @@ impl Refusal {
 
     /// `lack` is what the request waited for in vain, such as "no slot".
     pub fn waited(lack: &str, time: Duration) -> Self {
-        Self::unavailable(format!(
-            "{lack} came free within {} s; see {}",
-            time.as_secs(),
-            Setting::MaxWait
-        ))
+        Self::unavailable(format!("{lack} came free within {} s; see --max-wait", time.as_secs()))
     }
 
     pub fn bug() -> Self {

@@ -58,7 +58,7 @@ impl Route {
 }
 
 pub(super) async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Response {
-    let origin = match service.options.access.check_caller(request.headers()) {
+    let origin = match service.config.access.check_caller(request.headers()) {
         Ok(origin) => origin,
         Err(refusal) => return refused(refusal),
     };
@@ -91,7 +91,7 @@ async fn follow(service: Arc<Service>, request: Request<Incoming>) -> Result<Res
         return Err(Refusal::invalid(405, format!("{path} takes {}", route.method())));
     }
     let tenant = if needs_key {
-        service.options.access.check_key(request.headers())?
+        service.config.access.check_key(request.headers())?
     } else {
         0
     };
@@ -101,7 +101,7 @@ async fn follow(service: Arc<Service>, request: Request<Incoming>) -> Result<Res
             with_json(&json!({"status": "ok"}))
         }
         Route::Get(describe) => with_json(&describe(&service)),
-        Route::Model(name) if service.options.names.contains(&name) => with_json(&model(&service)),
+        Route::Model(name) if service.config.names.contains(&name) => with_json(&model(&service)),
         Route::Model(_) => return Err(not_found()),
         Route::Post(work, max_values) => {
             let json = prepared(&service, request, work, max_values).await?;
@@ -142,8 +142,8 @@ impl Service {
 
 fn model(service: &Service) -> Json {
     json!({
-        "id": service.options.names[0],
-        "aliases": service.options.names,
+        "id": service.config.names[0],
+        "aliases": service.config.names,
         "object": "model",
         "created": service.started,
         "owned_by": "ggmill",
@@ -152,27 +152,27 @@ fn model(service: &Service) -> Json {
 }
 
 fn models(service: &Service) -> Json {
-    let name = &service.options.names[0];
+    let name = &service.config.names[0];
     json!({"object": "list", "data": [model(service)], "models": [{"name": name, "model": name}]})
 }
 
 fn props(service: &Service) -> Json {
-    let options = &service.options;
+    let config = &service.config;
     let vocabulary = &service.engine.tokenizer.vocabulary;
     let text_of = |wanted: &str| {
         let found = vocabulary.roles.iter().find(|(role, _)| *role == wanted);
         found.map_or("", |&(_, token)| vocabulary.text(token))
     };
-    let defaults = &options.defaults;
+    let defaults = &config.defaults;
     json!({
         "default_generation_settings": {
             "params": forms::settings(defaults.sampling, defaults.seed, defaults.limit),
-            "n_ctx": options.context,
+            "n_ctx": config.context,
         },
-        "total_slots": options.slots,
-        "model_alias": options.names[0],
+        "total_slots": config.slots,
+        "model_alias": config.names[0],
         "model_path": service.engine.model.path.display().to_string(),
-        "chat_template": options.template.as_ref().map_or("", |template| &template.source),
+        "chat_template": config.template.as_ref().map_or("", |template| &template.source),
         "bos_token": text_of("bos"),
         "eos_token": text_of("eos"),
         "modalities": {"vision": false, "audio": false},

@@ -120,7 +120,7 @@ fn read_biases(service: &Service, fields: &mut Fields) -> Result<Vec<(Token, f32
 
 impl Settings {
     pub fn read(service: &Service, fields: &mut Fields) -> Result<Self, Refusal> {
-        let defaults = &service.options.defaults;
+        let defaults = &service.config.defaults;
         let mut limit = defaults.limit;
         // The last of these that is there wins.
         for name in ["max_tokens", "max_completion_tokens", "n_predict"] {
@@ -162,7 +162,7 @@ impl Settings {
     /// Returns the most memory that the odds of all replies could take.
     fn check_odds(&self, service: &Service, prompts: &[Arc<[Token]>]) -> Result<usize, Refusal> {
         let tokens = |prompt: &Arc<[Token]>| {
-            let room = service.options.context + 1 - prompt.len();
+            let room = service.config.context + 1 - prompt.len();
             room.min(self.limit.unwrap_or(room)) + if self.scores_prompt { prompt.len() } else { 0 }
         };
         let for_a_token = self.alternatives.map_or(0, |alternatives| alternatives + 1);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Needs, Options, Source, open};
+use super::{Needs, Source, SourceOptions, open};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 
@@ -11,7 +11,7 @@ impl Source {
         if self.has_weights || self.options.needs == needs {
             return Ok(Cow::Borrowed(self));
         }
-        let options = Options {
+        let options = SourceOptions {
             needs,
             ..self.options.clone()
         };

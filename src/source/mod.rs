@@ -7,6 +7,7 @@ mod fetch;
 mod folder;
 mod hub;
 mod open;
+mod options;
 mod part;
 mod patch;
 pub(crate) mod shards;
@@ -17,11 +18,14 @@ mod tests;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use crate::common::error::{Error, Result};
+use crate::arch::Hyperparameters;
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
+use crate::common::setting::Setting;
 use crate::gguf::{FileType, Metadata};
 use crate::sys::bytes::Bytes;
-pub(crate) use open::{Needs, Options};
+pub use options::{Needs, PreTokenizer, SourceOptions};
 pub(crate) use patch::{Change, LowRank, Patch};
 pub(crate) use tensor::Tensor;
 
@@ -48,7 +52,7 @@ pub struct Source {
     file_bytes: u64,
     positions: HashMap<String, usize>,
     /// How it was opened, so that it can be opened again once its weights are fetched.
-    options: Options,
+    options: SourceOptions,
 }
 
 impl std::fmt::Debug for Source {
@@ -64,19 +68,38 @@ impl Source {
     /// Face Hub name, which is fetched into the standard cache: `owner/name`, `owner/name@revision`,
     /// `owner/name-GGUF:Q4_K_M` or `owner/name/file.gguf`. An existing path always wins.
     pub fn open(path: impl AsRef<Path>, progress: &dyn Progress) -> Result<Self> {
-        Self::open_with(path.as_ref(), &Options::default(), progress)
+        Self::open_with(path, &SourceOptions::default(), progress)
     }
 
-    pub(crate) fn open_with(path: &Path, options: &Options, progress: &dyn Progress) -> Result<Self> {
+    /// Opens a model as [`Self::open`] does, with adapters or other options.
+    pub fn open_with(path: impl AsRef<Path>, options: &SourceOptions, progress: &dyn Progress) -> Result<Self> {
         Ok(Self {
             options: options.clone(),
-            ..open::open(path, options, progress, progress)?
+            ..open::open(path.as_ref(), options, progress, progress)?
         })
     }
 
     /// The keys and values, as a GGUF file of this model has them.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
+    }
+
+    /// Refuses a GGUF adapter, for a job that needs a whole model.
+    fn refuse_adapter(&self) -> Result<()> {
+        if adapter::is_adapter(&self.metadata) {
+            let message = diagnostic![
+                "it is an adapter; name the model that it is for with ",
+                Setting::BaseModel
+            ];
+            return Err(Error::refused(Refusal::NeedsBaseModel, &self.path, message));
+        }
+        Ok(())
+    }
+
+    /// The model's structure, or the reason why ggmill cannot run it.
+    pub(crate) fn hyperparameters(&self) -> Result<Hyperparameters> {
+        self.refuse_adapter()?;
+        Hyperparameters::read(&self.metadata).in_file(&self.path)
     }
 
     pub(crate) fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>, files: Vec<PathBuf>) -> Result<Self> {
@@ -102,7 +125,7 @@ impl Source {
             tokenizer_differences: Vec::new(),
             file_bytes: 0,
             positions,
-            options: Options::default(),
+            options: SourceOptions::default(),
         })
     }
 

@@ -7,9 +7,10 @@ use super::adapter::{self, Adapter};
 use super::checkpoint::{self, roles, vocabulary};
 use super::folder::Folder;
 use super::hub::{self, Hub};
-use super::{Source, Tensor, shards};
+use super::{Needs, Source, SourceOptions, Tensor, shards};
 use crate::arch::{Config, Hyperparameters};
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
@@ -18,33 +19,6 @@ use crate::sys::bytes::Bytes;
 
 /// An adapter's base may be another adapter, but not for ever.
 const MAX_BASES: usize = 8;
-
-/// What a job will read of a model that is not in the cache yet.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Needs {
-    #[default]
-    Weights,
-    /// Its adapter's weights, but only the headers of the base.
-    Adapter,
-    Headers,
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Options {
-    pub needs: Needs,
-    /// Each with the factor on its changes.
-    pub adapters: Vec<(PathBuf, f32)>,
-    /// Takes the place of the base that an adapter's folder names.
-    pub base_model: Option<PathBuf>,
-    /// For a checkpoint whose own is not recognised.
-    pub pre_tokenizer: Option<&'static str>,
-    /// Leaves out added tokens that have no row in the embedding.
-    pub drops_extra_tokens: bool,
-    /// Takes the weights that lie beside an adapter as they are, and leaves that adapter out.
-    pub is_already_merged: bool,
-    /// Opens a checkpoint even if its GGUF vocabulary gives plain English other ids than its own tokenizer does.
-    pub allows_tokenizer_mismatch: bool,
-}
 
 enum Place<'a> {
     Folder(Folder<'a>),
@@ -74,7 +48,12 @@ impl Progress for HeldNotes {
 
 /// Opens a model, and finds all that can be wrong with its settings, vocabulary and headers before any weight is
 /// fetched. Downloads report to `downloads`, and remarks on the model go to `notes`.
-pub(super) fn open(path: &Path, options: &Options, downloads: &dyn Progress, notes: &dyn Progress) -> Result<Source> {
+pub(super) fn open(
+    path: &Path,
+    options: &SourceOptions,
+    downloads: &dyn Progress,
+    notes: &dyn Progress,
+) -> Result<Source> {
     let hub = Hub::new(downloads);
     let held = HeldNotes::default();
     let mut opener = Opener {
@@ -97,7 +76,7 @@ pub(super) fn open(path: &Path, options: &Options, downloads: &dyn Progress, not
 }
 
 struct Opener<'a> {
-    options: &'a Options,
+    options: &'a SourceOptions,
     hub: &'a Hub<'a>,
     progress: &'a dyn Progress,
 }
@@ -173,18 +152,23 @@ impl<'a> Opener<'a> {
             let adapter = self.adapter(path)?;
             let base = base_model.map_or_else(|| adapter.base(), |base| Ok(base.into()))?;
             if depth == MAX_BASES {
-                return Err(Error::file(
-                    path,
-                    format!(
-                        "its chain of base models has no end; name one with {}",
-                        Setting::BaseModel
-                    ),
-                ));
+                let message = diagnostic![
+                    "its chain of base models has no end; name one with ",
+                    Setting::BaseModel
+                ];
+                return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
             }
             let mut draft = match self.draft(&base, None, depth + 1) {
+                Err(Error::Cancelled) => return Err(Error::Cancelled),
                 Err(error) if base_model.is_none() && !base.exists() => {
-                    let problem = format!("its base, {error}; {} names another", Setting::BaseModel);
-                    return Err(Error::file(path, problem));
+                    let message = diagnostic![
+                        "its base, ",
+                        error.message(),
+                        "; ",
+                        Setting::BaseModel,
+                        " names another"
+                    ];
+                    return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
                 }
                 draft => draft?,
             };
@@ -203,23 +187,26 @@ impl<'a> Opener<'a> {
         let (source, config, unmerged) = checkpoint::read(&folder, self.progress)?;
         let has_adapter = folder.has(adapter::CONFIG);
         let is_applied_later = self.options.adapters.iter().any(|(own, _)| is_same_place(own, path));
-        let is_left_out = self.options.is_already_merged || is_applied_later;
+        let is_left_out = self.options.already_merged || is_applied_later;
         // Merged weights look like any others, and may have been saved over the very base that the adapter names.
         if has_adapter && unmerged.is_empty() && !is_own_base && !is_left_out {
-            let problem = format!(
-                "it holds both weights and an adapter, and nothing shows whether the adapter is in those weights; if it is, \
-                 give {}; if they are its base, give this folder as the source and as {} too",
+            let message = diagnostic![
+                "it holds both weights and an adapter, and nothing shows whether the adapter is in those weights; ",
+                "if it is, give ",
                 Setting::AlreadyMerged,
-                Setting::BaseModel
-            );
-            return Err(Error::file(path, problem));
+                "; if they are its base, give this folder as the source and as ",
+                Setting::BaseModel,
+                " too"
+            ];
+            return Err(Error::refused(Refusal::MaybeMerged, path, message));
         }
-        if self.options.is_already_merged && (is_own_base || !unmerged.is_empty()) {
-            let problem = format!(
-                "its weights are the base of its adapter, so {} does not apply",
-                Setting::AlreadyMerged
-            );
-            return Err(Error::file(path, problem));
+        if self.options.already_merged && (is_own_base || !unmerged.is_empty()) {
+            let message = diagnostic![
+                "its weights are the base of its adapter, so ",
+                Setting::AlreadyMerged,
+                " does not apply"
+            ];
+            return Err(Error::refused(Refusal::InvalidOptions, path, message));
         }
         let mut adapters = Vec::new();
         if (has_adapter && is_own_base) || !unmerged.is_empty() {
@@ -242,10 +229,8 @@ impl<'a> Opener<'a> {
             mut adapters,
         } = self.draft(path, self.options.base_model.as_deref(), 0)?;
         if self.options.base_model.is_some() && adapters.is_empty() {
-            return Err(Error::file(
-                path,
-                format!("it is not an adapter, so {} does not apply", Setting::BaseModel),
-            ));
+            let message = diagnostic!["it is not an adapter, so ", Setting::BaseModel, " does not apply"];
+            return Err(Error::refused(Refusal::InvalidOptions, path, message));
         }
         for (path, strength) in &self.options.adapters {
             adapters.push(Adapter {
@@ -256,15 +241,7 @@ impl<'a> Opener<'a> {
         if files.is_none() && adapters.is_empty() {
             return Ok(source);
         }
-        if adapter::is_adapter(&source.metadata) {
-            return Err(Error::file(
-                path,
-                format!(
-                    "it is an adapter; name the model that it is for with {}",
-                    Setting::BaseModel
-                ),
-            ));
-        }
+        source.refuse_adapter()?;
 
         let rows_before = embedding_rows(&source.tensors).in_file(&source.path)?;
         for adapter in &adapters {

@@ -1,6 +1,6 @@
 use serde_json::{Value as Json, json};
 
-use super::{Options, Source};
+use super::{Source, SourceOptions};
 use crate::common::text;
 use crate::toy;
 
@@ -12,9 +12,9 @@ fn differences(normalizer: Json) -> Vec<String> {
     let mut tokenizer: Json = text::read_json(&path).unwrap();
     tokenizer["normalizer"] = normalizer;
     std::fs::write(path, tokenizer.to_string()).unwrap();
-    let options = Options {
-        allows_tokenizer_mismatch: true,
-        ..Options::default()
+    let options = SourceOptions {
+        allow_tokenizer_mismatch: true,
+        ..SourceOptions::default()
     };
     let source = Source::open_with(folder.path(), &options, &()).unwrap();
     source.tokenizer_differences

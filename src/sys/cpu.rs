@@ -1,7 +1,7 @@
 //! What the CPU is, and how much of it this process may use.
 
 /// One thread for each physical core that this process may use, within its affinity mask and its container's quota.
-pub(crate) fn default_threads() -> usize {
+pub fn default_threads() -> usize {
     usable_cpus().min(super::os::performance_cores().unwrap_or_else(num_cpus::get_physical))
 }
 
@@ -9,8 +9,8 @@ pub(crate) fn usable_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// More could only take turns. A few spare ones cost nothing.
-pub(crate) fn most_threads() -> usize {
+/// The most threads that are worth starting. More than the CPUs could only take turns, but a few spare ones cost nothing.
+pub fn max_threads() -> usize {
     usable_cpus().max(8)
 }
 

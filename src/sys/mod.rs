@@ -15,9 +15,11 @@ pub(crate) mod sync;
 pub(crate) mod threads;
 
 /// A request from outside that the program end.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Stop {
-    /// Ctrl-C
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The user pressed Ctrl-C.
     Interrupt,
+    /// Another program asked, as with SIGTERM, or the terminal was closed.
     Terminate,
 }

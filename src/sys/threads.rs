@@ -8,9 +8,10 @@ pub(crate) fn lower_priority() {
 }
 
 /// glibc reserves 64 MiB of address space for each thread that allocates, which counts against `ulimit -v`.
-/// This makes the threads that start later share a few such arenas.
+/// This makes the threads that start later share a few such arenas. It holds for the whole process, so it is for a
+/// program to call, before it starts a server.
 #[allow(unsafe_code)]
-pub(crate) fn share_malloc_arenas() {
+pub fn share_malloc_arenas() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` takes the allocator's own lock, and this setting changes no memory that is in use.
     unsafe {

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use ggmill::generate::{self, Generator};
-use ggmill::quantize::{Calibration, Effort, Options, quantize};
-use ggmill::{Error, Progress, Source, Unit, evaluate};
+use ggmill::quantize::{Calibration, Effort, FileType, Options, quantize};
+use ggmill::{Error, Progress, Refusal, Setting, Source, Unit, bench, evaluate, inspect, tokenize};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -52,6 +53,95 @@ fn each_example_gives_what_its_command_gives() {
         &[&format!("{:.4}", divergence.as_f64().unwrap())],
     );
     assert_mentions(&example(&sandbox, "read", "last.gguf").out, &["token_embd.weight"]);
+}
+
+#[test]
+fn the_ladder_example_prints_the_report_that_the_program_prints() {
+    let sandbox = Sandbox::llama();
+    let flags = "--calibrate --calibration-effort fast --validate --max-kld 0.1 --json";
+    let expected = sandbox.run(&format!("quantize toy ladder Q4_0,Q5_0 {flags}"));
+    std::fs::remove_dir_all(sandbox.path("ladder")).unwrap();
+    let found = example(&sandbox, "ladder", "toy ladder");
+    assert_eq!(expected.json()["outputs"].as_array().unwrap().len(), 2);
+    assert_eq!((found.status, found.out), (expected.status, expected.out));
+}
+
+#[test]
+fn each_report_serializes_to_what_its_command_prints() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy q.gguf Q4_0");
+    let path = sandbox.path("q.gguf");
+    let [toy, model] = ["toy", "q.gguf"].map(|name| Source::open(sandbox.path(name), &()).unwrap());
+    let reports = [
+        (
+            "inspect q.gguf",
+            json!(inspect::inspect(&path, &Default::default(), &()).unwrap()),
+        ),
+        (
+            "check q.gguf",
+            json!(inspect::check(&path, &Default::default(), &()).unwrap()),
+        ),
+        ("diff toy q.gguf", json!(inspect::diff(&toy, &model, &()).unwrap())),
+        (
+            "tokenize q.gguf -p mill",
+            json!(tokenize::tokenize(&model, "mill", &Default::default()).unwrap()),
+        ),
+    ];
+    for (command, report) in reports {
+        let report = report.to_string().replace(&json!(path).to_string(), "\"q.gguf\"");
+        let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+        assert_eq!(report, sandbox.ok(&format!("{command} --json")).json(), "{command}");
+    }
+}
+
+#[test]
+fn two_jobs_with_different_options_run_at_once() {
+    let sandbox = Sandbox::llama();
+    let source = Source::open(sandbox.path("toy"), &()).unwrap();
+    let mut pure = Options::new(FileType::Q5_0);
+    pure.pure = true;
+    let jobs = [("Q4_0", 1, Options::new(FileType::Q4_0)), ("Q5_0 --pure", 2, pure)];
+    std::thread::scope(|scope| {
+        for (_, threads, options) in &jobs {
+            let (source, output) = (&source, sandbox.path(&format!("{threads}.gguf")));
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(*threads).build().unwrap();
+            scope.spawn(move || pool.install(|| quantize(source, output, options, &()).unwrap()));
+        }
+    });
+    for (flags, threads, _) in jobs {
+        sandbox.ok(&format!("quantize --yes toy expected.gguf {flags}"));
+        assert!(sandbox.read(&format!("{threads}.gguf")) == sandbox.read("expected.gguf"));
+    }
+}
+
+#[test]
+fn an_error_that_can_be_acted_on_is_a_variant_and_names_its_option() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy q.gguf Q8_0");
+    let source = Source::open(sandbox.path("q.gguf"), &()).unwrap();
+    let error = quantize(&source, sandbox.path("out.gguf"), &Options::new(FileType::Q4_0), &()).unwrap_err();
+    assert!(matches!(
+        error,
+        Error::Refused {
+            reason: Refusal::AlreadyQuantized,
+            ..
+        }
+    ));
+    assert_eq!(error.options(), [Setting::AllowRequantize]);
+    assert_mentions(&error.to_string(), &["`allow_requantize`"]);
+    assert_mentions(&error.message().with_flags(), &["--allow-requantize"]);
+
+    let mut options = generate::Options::default();
+    options.context = Some(4);
+    let mut chat = generate::Chat::new(&source, None, &options, &()).unwrap();
+    let error = chat.say("one two three four", &mut |_: &str| ControlFlow::Continue(()));
+    assert!(matches!(error, Err(Error::ContextFull { context: 4, .. })));
+
+    let mut options = bench::Options::default();
+    options.depths = vec![1 << 50];
+    let error = bench::bench(&source, &options, &(), &mut |_| ControlFlow::Continue(())).unwrap_err();
+    assert!(matches!(error, Error::OutOfMemory { .. }));
+    assert_eq!(error.options(), [Setting::BenchTokens]);
 }
 
 /// Cancels the job in the stage with this name.

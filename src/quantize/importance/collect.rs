@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::entry::Entry;
 use super::file::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
 use super::job::ImatrixOptions;
-use crate::arch::Hyperparameters;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
@@ -136,7 +135,7 @@ pub(super) enum Collection {
 impl Collection {
     /// Refuses all that can be refused without the weights.
     pub fn new(source: &Source, text: Option<Text>, options: &ImatrixOptions) -> Result<Self> {
-        let hyperparameters = Hyperparameters::read(&source.metadata).in_file(&source.path)?;
+        let hyperparameters = source.hyperparameters()?;
         // A chunk goes through a layer in one pass.
         let chunk = format!("a chunk of {} tokens (set a smaller one with ", options.context);
         let bytes = Session::bytes_of_pass(&hyperparameters, options.context);

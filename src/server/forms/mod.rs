@@ -102,7 +102,7 @@ impl Envelope {
         Self {
             id: format!("chatcmpl-{}", random_id()),
             created: super::now(),
-            model: service.options.names[0].clone(),
+            model: service.config.names[0].clone(),
             engine: Arc::clone(&service.engine),
             has_odds: settings.alternatives.is_some(),
             streams_usage: settings.streams_usage,

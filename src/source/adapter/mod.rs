@@ -12,7 +12,8 @@ use super::folder::Folder;
 use super::patch::{Change, LowRank, Patch};
 use super::{Source, Tensor};
 use crate::arch::{Hyperparameters, file_order};
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
@@ -97,10 +98,8 @@ impl<'a> Adapter<'a> {
             None
         };
         let missing = || {
-            Error::file(
-                &self.path,
-                format!("it does not name its base model; give {}", Setting::BaseModel),
-            )
+            let message = diagnostic!["it does not name its base model; give ", Setting::BaseModel];
+            Error::refused(Refusal::NeedsBaseModel, &self.path, message)
         };
         let (name, revision) = named.ok_or_else(missing)?;
         // A relative path meant the folder that training ran in, which often holds the adapter's.
@@ -119,12 +118,13 @@ impl<'a> Adapter<'a> {
 
     pub fn apply(&self, model: &mut Source, progress: &dyn Progress) -> Result<()> {
         if model.is_rescaled() {
-            let problem = format!(
-                "calibration rescaled its channels, so adapters no longer fit it; merge the adapter first with {}, or calibrate with {}",
+            let message = diagnostic![
+                "calibration rescaled its channels, so adapters no longer fit it; merge the adapter first with ",
                 Setting::Lora,
+                ", or calibrate with ",
                 Setting::KeepChannels
-            );
-            return Err(Error::file(&model.path, problem));
+            ];
+            return Err(Error::refused(Refusal::Rescaled, &model.path, message));
         }
         let hyperparameters = Hyperparameters::with_vocabulary(&model.metadata, 1).in_file(&model.path)?;
         let mut edits = match &self.contents {

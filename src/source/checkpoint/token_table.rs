@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::added_tokens::AddedToken;
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Problem, Refusal};
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
@@ -64,7 +66,7 @@ impl<'a> TokenTable<'a> {
     }
 
     /// Takes those that have no row out of `added`, if it `may_drop` them. Returns what the user should know.
-    pub fn put_added(&mut self, added: &mut Vec<AddedToken>, may_drop: bool) -> Result<Vec<String>, String> {
+    pub fn put_added(&mut self, added: &mut Vec<AddedToken>, may_drop: bool) -> Result<Vec<String>, Problem> {
         let rows = self.entries.len();
         let extra = Vec::from_iter(added.extract_if(.., |token| token.id as usize >= rows));
         extra.iter().for_each(|token| drop(self.surplus.remove(&token.id)));
@@ -73,19 +75,18 @@ impl<'a> TokenTable<'a> {
         ));
         if !self.surplus.is_empty() {
             let tokens = text::some_of(&Vec::from_iter(self.surplus.values()));
-            return Err(format!(
-                "the embedding has {rows} rows, which leaves none for the tokens {tokens}"
-            ));
+            return Err(format!("the embedding has {rows} rows, which leaves none for the tokens {tokens}").into());
         } else if !may_drop
             && extra
                 .iter()
                 .any(|token| token.listed_id.is_some() && token.text != IMAGE_PLACEHOLDER)
         {
-            return Err(format!(
+            let problem = format!(
                 "the embedding has {rows} rows, which leaves none for the added tokens {names}; if the model never reads or \
-                 writes them, as with padding, leave them out with {}",
-                Setting::DropExtraTokens
-            ));
+                 writes them, as with padding, leave them out with "
+            );
+            let message = diagnostic![problem, Setting::DropExtraTokens];
+            return Err(Problem::Refused(Refusal::ExtraTokens, message));
         }
 
         let mut notes = Vec::from_iter(

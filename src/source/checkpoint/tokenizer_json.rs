@@ -8,6 +8,8 @@ use serde_json::{Value as Json, json};
 
 use super::sentencepiece::SentencePiece;
 
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Problem, Refusal};
 use crate::common::setting::Setting;
 use crate::common::text::{self, MAX_JSON_VALUES};
 use crate::tokenizer::Token;
@@ -180,7 +182,7 @@ impl<'a> TokenizerJson<'a> {
     }
 
     /// Recognises the pre-tokenizer by how it cuts, so that a new vocabulary with a known rule needs no new code.
-    pub fn pre_tokenizer(&self, preferred: &[&str]) -> Result<&'static Rule, String> {
+    pub fn pre_tokenizer(&self, preferred: &[&str]) -> Result<&'static Rule, Problem> {
         let pattern_of = |step: &Json| match step["type"].as_str() {
             Some("ByteLevel") if step["use_regex"] == false => Some(None),
             Some("ByteLevel") => Some(Some(GPT2.to_owned())),
@@ -194,12 +196,12 @@ impl<'a> TokenizerJson<'a> {
         let rule = patterns
             .and_then(|patterns| Rule::with_patterns(&patterns.into_iter().flatten().collect::<Vec<_>>(), preferred));
         rule.ok_or_else(|| {
-            format!(
-                "the pre-tokenizer is not one that ggmill knows: {:.2000}. If one of {} cuts the same way, name it with {}",
+            let problem = format!(
+                "the pre-tokenizer is not one that ggmill knows: {:.2000}. If one of {} cuts the same way, name it with ",
                 self.pre_tokenizer.to_string(),
                 Rule::all_names(),
-                Setting::PreTokenizer
-            )
+            );
+            Problem::Refused(Refusal::UnknownPreTokenizer, diagnostic![problem, Setting::PreTokenizer])
         })
     }
 

@@ -14,14 +14,14 @@ pub(in crate::source) use super::tokenizer_files::Files;
 use super::tokenizer_files::SETTINGS;
 use super::tokenizer_json::{self, TokenizerJson};
 use crate::arch::Family;
-use crate::common::error::{Error, InFile, Result};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Problem, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::source::folder::Folder;
-use crate::source::{Needs, Options};
-use crate::tokenizer::pre_tokenizer::Rule;
+use crate::source::{Needs, PreTokenizer, SourceOptions};
 use crate::tokenizer::{Kind, Token, Tokenizer};
 
 /// The keys that make up a vocabulary, after `tokenizer.ggml.`.
@@ -89,7 +89,7 @@ pub(in crate::source) fn amend(files: &Files, metadata: &mut Metadata, progress:
 pub(in crate::source) fn write(
     files: &Files,
     rows: usize,
-    options: &Options,
+    options: &SourceOptions,
     metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<Vec<String>> {
@@ -143,7 +143,7 @@ pub(in crate::source) fn write(
         (None, None) => unreachable!("there is a path"),
     }
     .in_file(&path)?;
-    for note in table.put_added(&mut added, options.drops_extra_tokens).in_file(&path)? {
+    for note in table.put_added(&mut added, options.drop_extra_tokens).in_file(&path)? {
         progress.note(&format!("{}: {note}", path.display()));
     }
     match (&pieces, &json) {
@@ -182,7 +182,12 @@ pub(in crate::source) fn write(
 }
 
 /// Refuses a mismatch on plain English, and tells of any other difference.
-fn judge(differences: Differences, path: &Path, options: &Options, progress: &dyn Progress) -> Result<Vec<String>> {
+fn judge(
+    differences: Differences,
+    path: &Path,
+    options: &SourceOptions,
+    progress: &dyn Progress,
+) -> Result<Vec<String>> {
     // An adapter that is written by itself has no vocabulary.
     if options.needs == Needs::Adapter {
         return Ok(Vec::new());
@@ -191,12 +196,13 @@ fn judge(differences: Differences, path: &Path, options: &Options, progress: &dy
     let mut kinds = differences.kinds;
     if let Some(cause) = differences.mismatch {
         let problem = format!("GGUF gives other token ids than this tokenizer for plain English: {cause}");
-        if !options.allows_tokenizer_mismatch {
-            let way_out = format!(
-                "to take a model that does worse, give {}",
+        if !options.allow_tokenizer_mismatch {
+            let message = diagnostic![
+                problem,
+                "; to take a model that does worse, give ",
                 Setting::AllowTokenizerMismatch
-            );
-            return Err(Error::file(path, format!("{problem}; {way_out}")));
+            ];
+            return Err(Error::refused(Refusal::TokenizerMismatch, path, message));
         }
         note(&problem);
         kinds.insert(0, probe::PLAIN_ENGLISH.into());
@@ -293,10 +299,10 @@ fn write_by_score(table: TokenTable, prefixes_space: bool, metadata: &mut Metada
 fn write_json(
     json: &TokenizerJson,
     merges_characters: bool,
-    pre_tokenizer: Option<&str>,
+    pre_tokenizer: Option<PreTokenizer>,
     table: TokenTable,
     metadata: &mut Metadata,
-) -> Result<(), String> {
+) -> Result<(), Problem> {
     if merges_characters {
         metadata.set("tokenizer.ggml.model", "gemma4");
     } else if json.has_byte_tokens() {
@@ -305,12 +311,11 @@ fn write_json(
     } else {
         let preferred = Family::named(&metadata.architecture()?)?.pre_tokenizers;
         metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set(
-            "tokenizer.ggml.pre",
-            pre_tokenizer
-                .map_or_else(|| json.pre_tokenizer(preferred), Rule::named)?
-                .names[0],
-        );
+        let name = match pre_tokenizer {
+            Some(PreTokenizer(name)) => name,
+            None => json.pre_tokenizer(preferred)?.names[0],
+        };
+        metadata.set("tokenizer.ggml.pre", name);
     }
     table.write(merges_characters, metadata);
     let merges = json.model.merges.iter().map(|merge| merge.parts());

@@ -1,0 +1,78 @@
+//! `ggmill check`
+
+use std::path::PathBuf;
+
+use ggmill::Runtime;
+use ggmill::inspect::{self, CheckOptions, CheckReport};
+use ggmill::text::{count, printable};
+
+use crate::failure::Result;
+use crate::loading::Loading;
+use crate::options::Threads;
+use crate::terminal::{Bars, Form};
+use crate::{Outcome, for_each_model};
+
+/// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exits with 3 if there is a fault. A warning is for a model that loads, but will not chat as it should.\n\nExample:\n  ggmill check smol.gguf --runtime llama.cpp"
+)]
+pub(super) struct Args {
+    /// GGUF files, checkpoint folders or Hub names
+    #[arg(value_name = "SOURCE", required = true)]
+    sources: Vec<PathBuf>,
+    /// Also say why this runtime would not load it, and how to mend that
+    #[arg(long, value_parser = ["llama.cpp", "arclight"])]
+    runtime: Option<String>,
+    #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
+    threads: Threads,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+/// A line for each finding, and then the verdict.
+fn text(report: &CheckReport) -> String {
+    let mut lines = Vec::new();
+    for fault in &report.faults {
+        lines.push(format!("fault: {fault}"));
+    }
+    for warning in &report.warnings {
+        lines.push(format!("warning: {}", warning.problem));
+        if let Some(command) = &warning.repair {
+            lines.push(format!("  {command}"));
+        }
+    }
+    for note in &report.notes {
+        lines.push(format!("note: {note}"));
+    }
+    let mut verdict = match report.faults.len() {
+        0 => "no faults".into(),
+        faults => count(faults, "fault"),
+    };
+    if !report.warnings.is_empty() {
+        verdict += &format!(", {}", count(report.warnings.len(), "warning"));
+    }
+    lines.push(format!("{}: {verdict}", report.path.display()));
+    let lines: Vec<String> = lines.iter().map(|line| printable(line)).collect();
+    lines.join("\n")
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        let mut options = CheckOptions::default();
+        options.source = self.loading.options();
+        options.runtime = match self.runtime.as_deref() {
+            Some("arclight") => Some(Runtime::ArcLight),
+            Some(_) => Some(Runtime::LlamaCpp),
+            None => None,
+        };
+        Ok(for_each_model(&self.sources, |path| {
+            let report = inspect::check(path, &options, &Bars::default())?;
+            self.form.show_one_of(self.sources.len() > 1, text(&report), &report)?;
+            Ok(Outcome::passed_if(report.passed))
+        }))
+    }
+}

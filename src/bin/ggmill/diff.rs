@@ -1,0 +1,87 @@
+//! `ggmill diff`
+
+use std::path::PathBuf;
+
+use ggmill::gguf::Value;
+use ggmill::inspect::{self, DiffReport, TensorForm};
+use ggmill::text::count;
+
+use crate::Outcome;
+use crate::failure::Result;
+use crate::format::{describe, row, shape, table};
+use crate::loading::Loading;
+use crate::options::Threads;
+use crate::terminal::{Bars, Form};
+
+/// Show how two models differ: their keys, and each tensor's type and error
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ggmill diff smol-f16.gguf smol.gguf")]
+pub(super) struct Args {
+    /// The model that errors are measured against. Adapters apply to it alone
+    a: PathBuf,
+    /// The other model
+    b: PathBuf,
+    #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
+    threads: Threads,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+fn value_cell(value: &Option<Value>) -> String {
+    match value {
+        Some(value) => format!("{} {}", value.type_name(), describe(value, false)),
+        None => "(absent)".into(),
+    }
+}
+
+fn tensor_cell(tensor: &Option<TensorForm>) -> String {
+    match tensor {
+        Some(tensor) => format!("{} {}", tensor.tensor_type, shape(&tensor.shape)),
+        None => "(absent)".into(),
+    }
+}
+
+fn text(report: &DiffReport) -> String {
+    let mut sections = Vec::new();
+    if !report.metadata.is_empty() {
+        let mut rows = vec![row!["Key", "A", "B"]];
+        for (key, sides) in &report.metadata {
+            rows.push(row![format!("{key:.200}"), value_cell(&sides.a), value_cell(&sides.b)]);
+        }
+        sections.push(table("lll", rows));
+    }
+    if !report.tensors.is_empty() {
+        let mut rows = vec![row!["Tensor", "A", "B", "RMS error", "Relative", "Largest"]];
+        for (name, sides) in &report.tensors {
+            let mut row = row![name, tensor_cell(&sides.a), tensor_cell(&sides.b)];
+            if let Some(error) = sides.error {
+                row.push(format!("{:.3e}", error.rms));
+                row.push(format!("{:.3}%", 100.0 * error.relative));
+                row.push(format!("{:.3e}", error.max));
+            }
+            rows.push(row);
+        }
+        sections.push(table("lllrrr", rows));
+    }
+    sections.push(format!(
+        "{} and {} differ; {} {} the same",
+        count(report.metadata.len(), "key"),
+        count(report.tensors.len(), "tensor"),
+        count(report.equal_tensors, "tensor"),
+        if report.equal_tensors == 1 { "is" } else { "are" }
+    ));
+    sections.join("\n\n")
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        self.threads.apply()?;
+        let a = self.loading.open(&self.a)?;
+        let b = self.loading.open_without_adapters(&self.b)?;
+        let report = inspect::diff(&a, &b, &Bars::default())?;
+        self.form.show(text(&report), &report)?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,227 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+
+use ggmill::cpu::{self, Nodes};
+use ggmill::{CacheType, TemplateSource, evaluate};
+
+use crate::failure::{Failure, Result};
+use crate::terminal::tell;
+
+#[derive(clap::Args)]
+pub(super) struct Threads {
+    /// Threads to use [default: one for each physical core]
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    pub threads: Option<i32>,
+}
+
+impl Threads {
+    /// Sets the number for the rest of the program. As in llama.cpp, 0 and -1 mean the default.
+    pub fn apply(&self) -> Result<()> {
+        let count = self
+            .threads
+            .filter(|&count| count > 0)
+            .map_or_else(cpu::default_threads, |count| count as usize)
+            .min(cpu::max_threads());
+        let built = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
+        built.map_err(|error| Failure(format!("cannot start {count} threads: {error}")))
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "text", multiple = false)]
+pub(super) struct Text {
+    /// Read the text from a UTF-8 file; - is standard input
+    #[arg(short, long, value_name = "FILE", action = clap::ArgAction::Set)]
+    pub file: Vec<PathBuf>,
+    /// The text itself
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+}
+
+/// For a command whose `-f` can be given again.
+pub(super) fn several_files(file: clap::Arg) -> clap::Arg {
+    file.action(clap::ArgAction::Append)
+        .help("Read the text from a UTF-8 file; - is standard input. Several texts get a column each")
+}
+
+impl Text {
+    pub fn read(&self) -> Result<Option<String>> {
+        match self.file.first() {
+            Some(path) => Ok(Some(ggmill::text::read_prompt(path)?)),
+            None => Ok(self.prompt.clone()),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Consent {
+    /// Replace an output even if it holds something other than an earlier result of the same job
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Gates {
+    /// Exit with 3 if the mean KL divergence is above this
+    #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
+    pub max_kld: Option<f64>,
+    /// Exit with 3 if the perplexity, over the base's, is above this
+    #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
+    pub max_ppl_ratio: Option<f64>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Scoring {
+    #[command(flatten)]
+    pub text: Text,
+    /// Tokens in a chunk; the second half of each is scored [default: 512]
+    #[arg(short, long = "ctx-size", value_name = "N", value_parser = clap::value_parser!(u32).range(4..))]
+    pub context: Option<u32>,
+    /// Score at most this many chunks [default: all]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
+    pub chunks: Option<i32>,
+}
+
+impl Scoring {
+    pub fn options(&self) -> Result<evaluate::Options> {
+        if self.chunks == Some(0) {
+            return Err(Failure("--chunks must be 1 or more, or -1 for all".into()));
+        }
+        let mut options = evaluate::Options::default();
+        options.text = self.text.prompt.clone();
+        options.files = self.text.file.clone();
+        options.context = self.context.map_or(options.context, |context| context as usize);
+        options.chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
+        Ok(options)
+    }
+}
+
+/// Parses a finite number that is not negative.
+pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) -> Result<T, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&number: &T| (0.0..f64::INFINITY).contains(&number.into()))
+        .ok_or("expected a number, 0 or more")
+}
+
+/// Makes a parser of numbers in `range`.
+pub(super) fn within(range: std::ops::RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    let (least, most) = range.into_inner();
+    move |text| {
+        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| match most {
+            f32::MAX => format!("expected a number, {least} or more"),
+            _ => format!("expected a number from {least} to {most}"),
+        })
+    }
+}
+
+/// Parses a size, in decimal units unless it says otherwise, as llama-gguf-split does: 500M, 2G.
+pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
+    // A bare number is more likely a forgotten unit than a count of bytes.
+    let bytes = parse_size::parse_size(text)
+        .ok()
+        .filter(|&bytes| bytes > 0 && text.contains(char::is_alphabetic));
+    bytes.ok_or("expected a size such as 500M or 2G")
+}
+
+#[derive(clap::Args)]
+#[group(id = "cache")]
+pub(super) struct Cache {
+    /// How the cache holds keys, also as -ctk; q8_0 takes about half the memory
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true, value_parser = ["f16", "q8_0"])]
+    pub cache_type_k: String,
+    /// The same for values, also as -ctv
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true, value_parser = ["f16", "q8_0"])]
+    pub cache_type_v: String,
+}
+
+impl Cache {
+    pub fn types(&self) -> [CacheType; 2] {
+        [&self.cache_type_k, &self.cache_type_v].map(|name| {
+            if name.eq_ignore_ascii_case("f16") {
+                CacheType::F16
+            } else {
+                CacheType::Q8_0
+            }
+        })
+    }
+}
+
+/// A chat template in place of the model's.
+#[derive(clap::Args)]
+#[group(id = "template", multiple = false)]
+pub(super) struct Template {
+    /// Replace the chat template by the one in this Jinja file, or in a JSON file such as tokenizer_config.json
+    #[arg(long, value_name = "FILE")]
+    pub chat_template_file: Option<PathBuf>,
+    /// Replace it by a built-in one
+    #[arg(long, value_name = "NAME", value_parser = TemplateSource::built_in_names())]
+    chat_template: Option<String>,
+}
+
+impl Template {
+    pub fn source(&self) -> Option<TemplateSource> {
+        let file = self.chat_template_file.clone().map(TemplateSource::File);
+        file.or(self.chat_template.clone().map(TemplateSource::BuiltIn))
+    }
+}
+
+/// Threads, for a command that runs a model.
+#[derive(clap::Args)]
+pub(super) struct Compute {
+    #[command(flatten)]
+    pub threads: Threads,
+    #[command(flatten)]
+    pub numa: Numa,
+}
+
+impl Compute {
+    /// Starts the threads, and returns the NUMA nodes that the job is to be run on.
+    pub fn apply(&self) -> Result<Nodes> {
+        self.threads.apply()?;
+        self.numa.nodes(rayon::current_num_threads())
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "placement")]
+pub(super) struct Numa {
+    /// With tp, each NUMA node's pinned threads own a share of every matrix, placed in that node's memory
+    #[arg(long, value_name = "MODE", default_value = "none", value_parser = ["none", "tp"])]
+    numa: String,
+    /// How many nodes `--numa tp` uses [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    nodes: Option<u16>,
+    /// Show which CPUs and rows each node has
+    #[arg(long)]
+    print_binding: bool,
+}
+
+impl Numa {
+    /// The nodes that the flags ask for. With `--print-binding`, it shows where so many `threads` would be pinned.
+    pub fn nodes(&self, threads: usize) -> Result<Nodes> {
+        let nodes = match (self.numa.as_str(), self.nodes) {
+            ("tp", count) => Nodes::first(count.map(usize::from))?,
+            (_, Some(2..)) => return Err(Failure("--nodes above 1 needs --numa tp".into())),
+            _ => Nodes::default(),
+        };
+        if self.print_binding {
+            let binding = nodes.binding(threads);
+            if binding.is_empty() {
+                tell("no thread is pinned, and the system places all memory");
+            }
+            for (index, node) in binding.iter().enumerate() {
+                tell(&format!(
+                    "node {}: a thread on each of the CPUs {:?}; part {} of {} of every matrix's rows",
+                    node.id,
+                    node.cpus,
+                    index + 1,
+                    binding.len()
+                ));
+            }
+        }
+        Ok(nodes)
+    }
+}

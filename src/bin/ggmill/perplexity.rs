@@ -1,0 +1,49 @@
+//! `ggmill perplexity`
+
+use std::path::PathBuf;
+
+use ggmill::{evaluate, text};
+
+use crate::Outcome;
+use crate::failure::Result;
+use crate::loading::Loading;
+use crate::options::{Cache, Compute, Scoring};
+use crate::terminal::{Bars, Form};
+
+/// Measure a model's perplexity on a text, as llama-perplexity does
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ggmill perplexity -m smol.gguf -f wiki.test.raw --chunks 16", mut_group("text", |group| group.required(true)))]
+pub(super) struct Args {
+    /// A GGUF file, a checkpoint folder or a Hub name
+    #[arg(short, long, value_name = "SOURCE")]
+    model: PathBuf,
+    #[command(flatten)]
+    scoring: Scoring,
+    #[command(flatten)]
+    cache: Cache,
+    #[command(flatten)]
+    form: Form,
+    #[command(flatten)]
+    compute: Compute,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Outcome> {
+        let nodes = self.compute.apply()?;
+        let mut options = self.scoring.options()?;
+        options.cache_types = self.cache.types();
+        let model = self.loading.open(&self.model)?;
+        let report = nodes.install(|| evaluate::perplexity(&model, &options, &Bars::default()))?;
+        let text = format!(
+            "Scored {} tokens in {}\nFinal estimate: PPL = {:.4} +/- {:.5}",
+            report.tokens,
+            text::count(report.chunks, "chunk"),
+            report.perplexity,
+            report.standard_error
+        );
+        self.form.show(text, &report)?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,59 @@
+//! The text that `ggmill quantize` prints from its reports.
+
+use ggmill::quantize::{Report, TypeList};
+use ggmill::text::{printable, size};
+
+use crate::format::{row, table};
+use crate::validate;
+use crate::written::{self, Summary};
+
+pub(super) fn report(report: &Report, is_dry_run: bool) -> String {
+    let mut parts = Vec::new();
+    for output in &report.outputs {
+        parts.push(Summary::of_output(output, is_dry_run).to_string());
+    }
+    if let Some(cost) = &report.calibration {
+        parts.push(written::calibration_cost(cost));
+    }
+    if let Some(validation) = &report.validation {
+        parts.push(format!("\n{}", validate::text(validation)));
+    }
+    for file in &report.side_files {
+        parts.push(printable(&format!("Wrote {}", file.path.display())));
+    }
+    parts.join("\n")
+}
+
+/// A line for each type, smallest first.
+pub(super) fn types(list: &TypeList) -> String {
+    let mut rows = vec![row!["Type", "Size", "Bits", "Memory to run", ""]];
+    for entry in &list.types {
+        let mut remarks = Vec::new();
+        if entry.needs_importance {
+            remarks.push("needs --imatrix or --calibrate");
+        }
+        if entry.has_substitutions {
+            remarks.push("larger types stand in where rows do not divide");
+        }
+        let bits = format!("{:.2}", entry.bits_per_weight);
+        let memory = entry
+            .memory
+            .as_ref()
+            .map_or(String::new(), |memory| size(memory.total_bytes));
+        rows.push(row![
+            entry.file_type,
+            size(entry.bytes),
+            bits,
+            memory,
+            remarks.join("; ")
+        ]);
+    }
+    let mut text = table("lrrrl", rows);
+    if let Some(memory) = list.types.first().and_then(|entry| entry.memory.as_ref()) {
+        text += &format!(
+            "\n\nMemory is for a full context of {} tokens; -c sets another.",
+            memory.context
+        );
+    }
+    text
+}

@@ -1,0 +1,33 @@
+//! The flags that take the place of a TYPE: how large the file may be.
+
+use ggmill::quantize::{Size, Target};
+
+#[derive(clap::Args)]
+#[group(id = "budget", multiple = false, conflicts_with_all = ["pure", "prune_layers"])]
+pub(super) struct SizeFlags {
+    /// In place of a TYPE: measure each tensor, and choose the best mix for a file of at most this size, such as 900M
+    #[arg(long, value_name = "SIZE", value_delimiter = ',')]
+    target_size: Vec<Size>,
+    /// The same, for at most this many bits for each weight
+    #[arg(long, value_name = "BITS", value_delimiter = ',', value_parser = bits)]
+    target_bpw: Vec<f64>,
+    /// The same, for a model that runs in this much memory with a context of -c tokens
+    #[arg(long, value_name = "SIZE", value_delimiter = ',')]
+    pub target_memory: Vec<Size>,
+}
+
+fn bits(text: &str) -> Result<f64, &'static str> {
+    match text.trim().parse::<f64>() {
+        Ok(bits) if bits.is_finite() && bits > 0.0 => Ok(bits),
+        _ => Err("expected a number such as 3.5"),
+    }
+}
+
+impl SizeFlags {
+    pub fn targets(&self) -> Vec<Target> {
+        let mut targets: Vec<Target> = self.target_size.iter().cloned().map(Target::Size).collect();
+        targets.extend(self.target_bpw.iter().copied().map(Target::BitsPerWeight));
+        targets.extend(self.target_memory.iter().cloned().map(Target::Memory));
+        targets
+    }
+}

@@ -1,5 +1,0 @@
-//! The `ggmill` program.
-
-fn main() -> std::process::ExitCode {
-    ggmill::cli::main()
-}
