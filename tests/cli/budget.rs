@@ -23,9 +23,9 @@ fn a_measured_mix_is_no_larger_than_a_preset_and_closer_to_the_original() {
     let sandbox = Sandbox::with("llama", wide());
     sandbox.ok("imatrix -m toy.gguf -c 128 --chunks 4 -o imatrix");
     for preset in ["Q3_K_M", "IQ4_XS"] {
-        sandbox.ok(&format!("quantize --imatrix imatrix toy.gguf preset.gguf {preset}"));
+        sandbox.ok(&format!("quantize -y --imatrix imatrix toy.gguf preset.gguf {preset}"));
         let size = sandbox.read("preset.gguf").len();
-        sandbox.ok(&format!("quantize --target-size {size} toy.gguf mixed.gguf"));
+        sandbox.ok(&format!("quantize -y --target-size {size} toy.gguf mixed.gguf"));
         assert!((size * 97 / 100..=size).contains(&sandbox.read("mixed.gguf").len()));
         let found = divergences(&sandbox, "mixed.gguf preset.gguf");
         assert!(found[0] < found[1], "{preset}: {found:?}");
@@ -54,7 +54,7 @@ fn a_tensor_that_changes_nothing_gets_the_smallest_type() {
 fn the_smallest_size_that_an_error_names_is_exact() {
     let sandbox = Sandbox::llama();
     for flags in ["", "--calibrate --calibration-tokens 256"] {
-        let command = |size: usize| format!("quantize {flags} --target-size {size} toy.gguf out.gguf");
+        let command = |size: usize| format!("quantize -y {flags} --target-size {size} toy.gguf out.gguf");
         let least = bytes_in(&sandbox.run(&command(1)).err);
         sandbox.refuses(1, &command(least - 1), &["toy.gguf", "smallest possible"]);
         sandbox.ok(&command(least));
@@ -120,7 +120,7 @@ fn experts_shared_caches_and_recurrent_layers_are_measured_too() {
         let sandbox = Sandbox::with(family, json!({}));
         sandbox.ok("quantize toy.gguf preset.gguf Q5_0");
         let size = sandbox.read("preset.gguf").len();
-        sandbox.ok(&format!("quantize --target-size {size} toy.gguf mixed.gguf"));
+        sandbox.ok(&format!("quantize -y --target-size {size} toy.gguf mixed.gguf"));
         let found = divergences(&sandbox, "mixed.gguf preset.gguf");
         assert!(found[0] < found[1], "{family}: {found:?}");
     }

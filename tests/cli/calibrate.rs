@@ -8,8 +8,8 @@ const QUICK: &str = "quantize --calibrate --calibration-tokens 1024";
 
 /// The divergence of the calibrated file over that of the plain one, on text that neither has seen.
 fn damage_ratio(sandbox: &Sandbox, flags: &str) -> f64 {
-    sandbox.ok(&format!("quantize toy.gguf plain.gguf {flags}"));
-    sandbox.ok(&format!("{QUICK} toy.gguf calibrated.gguf {flags}"));
+    sandbox.ok(&format!("quantize -y toy.gguf plain.gguf {flags}"));
+    sandbox.ok(&format!("{QUICK} -y toy.gguf calibrated.gguf {flags}"));
     let layout = |file| {
         Vec::from_iter(
             sandbox
@@ -39,7 +39,7 @@ fn every_type_comes_closer_than_plain_rounding() {
 }
 
 #[test]
-fn codebook_types_come_closer_too_and_their_channels_are_rescaled() {
+fn codebook_types_come_closer_too_and_their_channels_are_rescaled_only_on_request() {
     let sandbox = Sandbox::with(
         "llama",
         json!({"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}),
@@ -54,6 +54,8 @@ fn codebook_types_come_closer_too_and_their_channels_are_rescaled() {
                 .into_iter()
                 .find(|(name, _)| name.contains("ffn_norm"))
         };
+        assert!(norm("calibrated.gguf") == norm("plain.gguf"));
+        sandbox.ok(&format!("{QUICK} --rescale-channels toy.gguf calibrated.gguf {flags}"));
         assert!(norm("calibrated.gguf") != norm("plain.gguf"));
     }
 }
@@ -159,7 +161,7 @@ fn weights_on_a_grid_that_plain_rounding_misses_are_kept_exactly() {
         }
     });
     for ty in ["f32", "f16", "bf16"] {
-        sandbox.ok(&format!("convert toy --outtype {ty} -o stored.gguf"));
+        sandbox.ok(&format!("convert -y toy --outtype {ty} -o stored.gguf"));
         let is_unchanged = |flags: &str| {
             let output = sandbox.ok(&format!("quantize --pure stored.gguf out.gguf Q4_0 {flags}"));
             sandbox.ok(&format!("quantize --allow-requantize out.gguf back.gguf {ty}"));

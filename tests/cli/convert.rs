@@ -109,7 +109,11 @@ fn token_ids_are_checked_against_the_checkpoints_own_tokenizer() {
     for family in ["llama", "gemma4"] {
         let sandbox = Sandbox::with(family, json!({}));
         assert_eq!(sandbox.ok("convert toy").err, "");
-        sandbox.edit_json("toy/tokenizer.json", |json| json["normalizer"] = json!({"type": "NFD"}));
+        sandbox.edit_json("toy/tokenizer.json", |json| {
+let mut steps = vec![json!({"type": "NFD"}), json["normalizer"].take()];
+steps.retain(|step| !step.is_null());
+json["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
+});
         assert_mentions(&sandbox.ok("convert toy").err, &["tokenizer.json", "other token ids"]);
     }
 }
@@ -165,6 +169,10 @@ fn each_way_to_other_ids_on_plain_english_is_found() {
     ] {
         let sandbox = Sandbox::llama();
         sandbox.edit_json("toy/tokenizer.json", |json| json[key] = value);
+        // For a model saved by transformers 4, this setting would overrule the post-processor.
+        sandbox.edit_json("toy/tokenizer_config.json", |settings| {
+            settings.as_object_mut().unwrap().remove("add_bos_token");
+        });
         sandbox.refuses(1, "convert toy", &["plain English", cause]);
     }
 

@@ -220,7 +220,7 @@ fn mxfp4_experts_are_carried_over_without_loss() {
         "MXFP4_MOE --calibrate --calibration-tokens 256",
         "--target-bpw 9",
     ] {
-        sandbox.ok(&format!("quantize toy out.gguf {flags}"));
+        sandbox.ok(&format!("quantize -y toy out.gguf {flags}"));
         assert_eq!(sandbox.type_of("out.gguf", "blk.1.ffn_up_exps.weight"), "MXFP4");
         assert!(experts_of("out.gguf") == experts_of("kept.gguf"), "{flags}");
     }
@@ -241,7 +241,8 @@ fn an_adapter_on_a_delta_net_gives_the_model_that_its_product_does() {
     sandbox.checkpoint("toy", "qwen35", json!({"torch_dtype": "float32"}));
     sandbox.copy_adapter("lora", "adapter");
     sandbox.edit_json("adapter/adapter_config.json", |config| {
-        config["lora_alpha"] = config["r"].clone()
+        config["lora_alpha"] = config["r"].clone();
+        config["target_modules"] = json!(".*linear_attn.*");
     });
     let mut merged = sandbox.stored();
     let mut factors = Vec::new();

@@ -306,7 +306,7 @@ fn a_gguf_is_picked_by_type_or_name_with_its_shards() {
 fn an_adapter_fetches_only_what_it_needs_of_its_base() {
     let sandbox = Sandbox::with("llama", golden("fine_tunes/adapters.json")["lora"]["settings"].take());
     sandbox.copy_adapter("lora", "adapter");
-    sandbox.ok("convert adapter -o toy.gguf");
+    sandbox.ok("convert -y adapter -o toy.gguf");
     sandbox.edit_json("adapter/adapter_config.json", |config| {
         config["base_model_name_or_path"] = json!("mill/toy")
     });

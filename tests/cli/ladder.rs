@@ -7,7 +7,7 @@ fn a_plain_ladder_has_the_files_of_single_runs() {
     let sandbox = Sandbox::with("llama", wide());
     sandbox.ok("quantize toy.gguf new/files Q4_0,q4_k_m,Q8_0");
     for ty in ["Q4_0", "Q4_K_M", "Q8_0"] {
-        sandbox.ok(&format!("quantize toy.gguf one.gguf {ty}"));
+        sandbox.ok(&format!("quantize -y toy.gguf one.gguf {ty}"));
         assert!(sandbox.read(&format!("new/files/toy-{ty}.gguf")) == sandbox.read("one.gguf"));
     }
     assert_mentions(

@@ -57,7 +57,7 @@ fn no_command_loses_a_file_when_a_write_fails() {
         let mut limited = Command::new("sh");
         limited
             .args(["-c", "ulimit -f 1; exec \"$@\"", "sh"])
-            .args(Sandbox::words(command));
+            .args(Sandbox::words(&format!("{command} --yes")));
         let output = Output::of(limited.current_dir(sandbox.path("")));
         assert_eq!((output.status, &sandbox.listing()), (1, &before), "{command}");
         let target = command.split(' ').find(|word| word.starts_with("out"));

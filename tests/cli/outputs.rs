@@ -180,7 +180,7 @@ fn a_file_that_fails_its_gate_leaves_the_older_one() {
 fn an_imatrix_named_dat_has_llama_imatrixs_older_form() {
     let sandbox = Sandbox::with("llama", golden("quantize.json")["toys"]["wide"]["settings"].take());
     sandbox.write("built_in.txt", include_str!("../../src/evaluate/built_in.txt"));
-    sandbox.ok("convert toy --outtype f16 -o toy.gguf");
+    sandbox.ok("convert -y toy --outtype f16 -o toy.gguf");
     sandbox.ok("imatrix -m toy.gguf -f built_in.txt --chunks 2 -o ours.dat");
     sandbox.copy_golden("wide.imatrix.dat");
     let [ours, theirs] = ["ours.dat", "wide.imatrix.dat"].map(|name| sandbox.read(name));

@@ -21,7 +21,7 @@ fn train(sandbox: &Sandbox) {
 
 /// With `toy.gguf`, `q4.gguf`, `q8.gguf`, the shards `s-*`, and the adapter `lora`.
 fn with_inputs() -> Sandbox {
-    let sandbox = Sandbox::llama();
+    let sandbox = Sandbox::with("llama", golden("fine_tunes/adapters.json")["lora"]["settings"].take());
     sandbox.copy_adapter("lora", "lora");
     sandbox.ok("quantize toy.gguf q4.gguf Q4_0");
     sandbox.ok("quantize toy.gguf q8.gguf Q8_0");

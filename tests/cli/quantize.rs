@@ -36,7 +36,7 @@ fn assert_golden_files(file: &str, wanted: impl Fn(&str) -> bool) {
                 panic!("{case}")
             };
             sandbox.ok(&format!(
-                "quantize --force {} {toy}.gguf out.gguf {ty} {threads}",
+                "quantize -y --force {} {toy}.gguf out.gguf {ty} {threads}",
                 flags.join(" ")
             ));
             sha256(&sandbox.read("out.gguf")) != **digest
@@ -127,7 +127,7 @@ fn codebook_files_have_llama_quantizes_types_and_less_error() {
     for (case, peer) in golden("codebooks.json").as_object().unwrap() {
         let (name, ty) = case.split_once(' ').unwrap();
         sandbox.ok(&format!(
-            "quantize --imatrix {name}.imatrix.gguf {name}.gguf out.gguf {ty}"
+            "quantize -y --imatrix {name}.imatrix.gguf {name}.gguf out.gguf {ty}"
         ));
         let file = sandbox.gguf("out.gguf");
         let types = Vec::from_iter(file.tensors().iter().map(|info| info.tensor_type().to_string()));

@@ -47,14 +47,14 @@ fn each_layout_has_the_documented_bytes_and_converts_to_any_other() {
                     == documented(sandbox.gguf("plain").tensor_data(name).unwrap(), rows, bytes)
             );
         }
-        sandbox.ok(&format!("quantize --pure toy.gguf direct Q4_0_{rows}_{bytes}"));
+        sandbox.ok(&format!("quantize -y --pure toy.gguf direct Q4_0_{rows}_{bytes}"));
         assert!(sandbox.read("direct") == sandbox.read(layout));
     }
     for (from, to) in ["4x4", "4x8", "8x8"]
         .into_iter()
         .flat_map(|from| ["plain", "4x4", "4x8", "8x8"].map(|to| (from, to)))
     {
-        sandbox.ok(&format!("repack {from} out --layout {to}"));
+        sandbox.ok(&format!("repack -y {from} out --layout {to}"));
         assert!(sandbox.read("out") == sandbox.read(to), "{from} to {to}");
     }
     assert_mentions(
@@ -68,7 +68,7 @@ fn each_layout_has_the_documented_bytes_and_converts_to_any_other() {
 fn matrices_whose_rows_do_not_divide_stay_plain() {
     let sandbox = quantized("spark2_5", json!({"num_attention_heads": 6}));
     assert_mentions(
-        &sandbox.ok("repack plain out --layout 4x4").out,
+        &sandbox.ok("repack -y plain out --layout 4x4").out,
         &["3 whose rows do not divide"],
     );
     assert_eq!(sandbox.type_of("out", "blk.0.attn_gate.weight"), "Q4_0");
@@ -80,7 +80,7 @@ fn a_repacked_file_computes_exactly_what_the_plain_one_does() {
         let sandbox = quantized(family, json!({}));
         let text = |file: &str| sandbox.ok(&format!("run -m {file} -p hi -n 20 -s 1")).out;
         for layout in ["4x4", "4x8", "8x8", "auto"] {
-            sandbox.ok(&format!("repack plain out --layout {layout}"));
+            sandbox.ok(&format!("repack -y plain out --layout {layout}"));
             sandbox.ok("validate out --base plain -c 64 --chunks 1 --max-kld 0");
             assert_eq!(text("out"), text("plain"));
         }

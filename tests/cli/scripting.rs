@@ -29,7 +29,7 @@ fn each_command_has_json_and_can_be_quiet() {
             "quantize toy c.gguf Q4_0 --calibrate --calibration-tokens 128",
             "/outputs/0/calibration/kld_plain",
         ),
-        ("repack q.gguf r.gguf", "/layout/tensors"),
+        ("repack -y q.gguf r.gguf", "/layout/tensors"),
         ("imatrix -m toy -o i.gguf --chunks 1 -c 64", "/tensors"),
         ("run -m toy -p hi -n 2", "/ending"),
         ("chat -m toy -p hi -n 2", "/content"),
@@ -168,7 +168,7 @@ fn repack_says_which_cpus_its_result_suits() {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize toy q.gguf Q4_0");
     assert_mentions(&sandbox.ok("repack q.gguf r.gguf --layout 4x4").out, &["Raspberry Pi"]);
-    assert_mentions(&sandbox.ok("repack q.gguf r.gguf").err, &["picked for this CPU"]);
+    assert_mentions(&sandbox.ok("repack -y q.gguf r.gguf").err, &["picked for this CPU"]);
 }
 
 #[test]

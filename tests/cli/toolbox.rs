@@ -115,7 +115,7 @@ fn hash_covers_the_tensors_only() {
         assert_eq!(sandbox.run("hash toy.gguf --check part").status, status);
     }
     assert_eq!(sandbox.run("hash ./toy.gguf --check manifest").status, 3);
-    sandbox.ok("convert toy --outtype f32 -o toy.gguf");
+    sandbox.ok("convert -y toy --outtype f32 -o toy.gguf");
     let output = sandbox.run("hash toy.gguf --check manifest");
     assert_eq!(output.status, 3);
     assert_mentions(

@@ -140,7 +140,7 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
     write_model(2);
     let limit = peak_kib(&sandbox, "") + 24 * 1024;
 
-    // 64 entries of 1 MiB, each with a one-letter name, one call and zeros.
+    // 64 entries of 1 MiB, each with a one-letter name, one call and zeros; and one that the model uses.
     let entry = |name: u8| {
         [
             &1u32.to_le_bytes()[..],
@@ -151,10 +151,19 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
         ]
         .concat()
     };
+    let name = b"blk.0.ffn_up.weight";
+    let used = [
+        &(name.len() as u32).to_le_bytes()[..],
+        name,
+        &1u32.to_le_bytes(),
+        &512u32.to_le_bytes(),
+        bytemuck::cast_slice(&[1f32; 512]),
+    ];
     sandbox.write(
         "large.dat",
         [
-            64u32.to_le_bytes().into(),
+            65u32.to_le_bytes().into(),
+            used.concat(),
             Vec::from_iter((b'0'..).take(64).map(entry)).concat(),
         ]
         .concat(),
