@@ -149,11 +149,11 @@ impl Test {
         let mut run = |generated: &[Token]| {
             session.truncate(past.len());
             let missing = &past[session.len()..];
-            model.read(&pool, &mut session, missing, 0);
+            model.forward(&pool, &mut session, missing, 0);
             let start = Instant::now();
             for tokens in std::iter::once(prompt).chain(generated.chunks(1)) {
                 if !tokens.is_empty() {
-                    let hidden = model.read(&pool, &mut session, tokens, 1);
+                    let hidden = model.forward(&pool, &mut session, tokens, 1);
                     std::hint::black_box(model.logits(&pool, &hidden));
                 }
             }

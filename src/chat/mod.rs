@@ -2,10 +2,10 @@
 
 #[cfg(feature = "server")]
 pub(crate) mod calls;
-mod detour;
 pub(crate) mod formats;
 #[cfg(feature = "server")]
 pub(crate) mod grammar;
+mod instrument;
 mod markers;
 mod message;
 mod python;

@@ -11,7 +11,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use super::detour;
+use super::instrument;
 use super::python::{self, failure};
 use crate::common::text;
 
@@ -124,7 +124,7 @@ fn check_tags(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
 fn add_measuring(instructions: &mut Instructions) {
     use Instruction as I;
     let measure = |filter| I::ApplyFilter(filter, Some(1), !0);
-    detour::replace(instructions, |original, _| match original {
+    instrument::replace(instructions, |original, _| match original {
         I::LoadConst(value) if value.as_object().is_none() => None,
         I::CallFunction(name, _) if python::is_operator(name) => None,
         I::LoadConst(_) | I::BuildList(_) | I::BuildTuple(_) | I::BuildMap(_) | I::Add | I::Mul | I::Slice => {

@@ -271,12 +271,12 @@ impl<T> InFile<T> for Result<T, Problem> {
 }
 
 /// Says which operation on which file the system refused.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T>;
+pub(crate) trait IoContext<T> {
+    fn io_context(self, action: &'static str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn io_context(self, action: &'static str, path: &Path) -> Result<T> {
         self.map_err(|source| Error::Io {
             path: path.to_owned(),
             action,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::common::error::{Doing, Error, InFile, Result};
+use crate::common::error::{Error, InFile, IoContext, Result};
 
 /// A parsed JSON value takes up to a hundred times the memory of its text, so a limit on bytes is not enough.
 /// Gemma 3's tokenizer_config.json, which is among the largest, has about 50,000 values.
@@ -12,11 +12,14 @@ pub(crate) const MAX_JSON_VALUES: usize = 2_000_000;
 
 /// Reads a UTF-8 file. A byte-order mark and Windows line ends are not part of the text.
 pub(crate) fn read(path: &Path) -> Result<String> {
-    read_from(std::fs::File::open(path).doing("read it as UTF-8 text", path)?, path)
+    read_from(
+        std::fs::File::open(path).io_context("read it as UTF-8 text", path)?,
+        path,
+    )
 }
 
 pub(crate) fn read_from(input: impl std::io::Read, name: &Path) -> Result<String> {
-    let text = std::io::read_to_string(input).doing("read it as text, which must be saved as UTF-8", name)?;
+    let text = std::io::read_to_string(input).io_context("read it as text, which must be saved as UTF-8", name)?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 

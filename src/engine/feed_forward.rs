@@ -1,9 +1,9 @@
 //! The feed-forward part of a layer: a dense block, routed experts, or both.
 
-use super::finder::Finder;
 use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};
 use super::router::{Route, Router};
+use super::tensor_loader::TensorLoader;
 use crate::arch::{Activation, BesideExperts, Hyperparameters};
 use crate::ops::{self, Gate, Linear, Pool, Product, Rows};
 
@@ -32,7 +32,7 @@ struct Block {
 type Job<'a> = (&'a Block, Option<&'a Route>);
 
 impl Block {
-    fn load(find: &Finder, suffix: &str, index: usize) -> Self {
+    fn load(find: &TensorLoader, suffix: &str, index: usize) -> Self {
         let stem = |part| format!("ffn_{part}{suffix}");
         let [gate, up] = if find.has(&stem("gate")) {
             ["gate", "up"].map(|part| find.matrix(&stem(part), index))
@@ -72,7 +72,7 @@ fn waves<'a, 'b>(mut jobs: &'a [Job<'b>], all_tokens: usize) -> impl Iterator<It
 
 impl FeedForward {
     /// The branches of a layer: one, or two if its experts stand apart.
-    pub fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Vec<Self> {
+    pub fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Vec<Self> {
         let family = hyperparameters.family;
         let shape = &hyperparameters.layers[index];
         let branch = |norm| Self {

@@ -11,7 +11,7 @@ const BYTES_FOR_A_TOKEN: u64 = 256;
 
 /// How a model will be run.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
+pub(crate) struct RunSettings {
     /// `None` for the default one.
     pub context: Option<usize>,
     pub cache_types: [CacheType; 2],
@@ -25,7 +25,7 @@ pub(crate) struct Footprint {
     pub buffers: u64,
 }
 
-impl Usage {
+impl RunSettings {
     /// Fails for a model that ggmill does not run.
     pub fn footprint(self, metadata: &Metadata) -> Result<Footprint, String> {
         let mut hyperparameters = Hyperparameters::read(metadata)?;

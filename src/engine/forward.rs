@@ -13,7 +13,7 @@ use crate::ops::{Pool, Rows};
 use crate::tokenizer::Token;
 
 /// Tokens that continue a session.
-pub(crate) struct Sequence<'a> {
+pub(crate) struct SequenceInput<'a> {
     pub session: &'a mut Session,
     pub tokens: &'a [Token],
     /// For how many of the last tokens a result is wanted.
@@ -43,10 +43,10 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn begin(model: &'a Model, pool: &'a Pool, sequences: Vec<Sequence<'a>>) -> Self {
+    pub fn begin(model: &'a Model, pool: &'a Pool, sequences: Vec<SequenceInput<'a>>) -> Self {
         let tokens = Vec::from_iter(sequences.iter().flat_map(|sequence| sequence.tokens).copied());
         let spans = sequences.into_iter().map(
-            |Sequence {
+            |SequenceInput {
                  session,
                  tokens,
                  wanted,
@@ -212,7 +212,7 @@ impl<'a> Pass<'a> {
 
 impl Model {
     /// One pass for all `sequences`. Returns the wanted tokens' final states.
-    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
+    pub fn forward_batch(&self, pool: &Pool, sequences: Vec<SequenceInput>) -> Rows {
         let mut pass = Pass::begin(self, pool, sequences);
         for layer in &self.layers {
             pass.layer(layer, &mut ());
@@ -221,15 +221,15 @@ impl Model {
     }
 
     /// Continues `session` with any number of tokens. Returns the final states of the last `wanted`.
-    pub fn read(&self, pool: &Pool, session: &mut Session, tokens: &[Token], wanted: usize) -> Rows {
+    pub fn forward(&self, pool: &Pool, session: &mut Session, tokens: &[Token], wanted: usize) -> Rows {
         let mut states = Vec::new();
         let mut left = tokens.len();
         for tokens in tokens.chunks(BATCH) {
             left -= tokens.len();
             let wanted = wanted.saturating_sub(left).min(tokens.len());
-            states.extend_from_slice(&self.forward(
+            states.extend_from_slice(&self.forward_batch(
                 pool,
-                vec![Sequence {
+                vec![SequenceInput {
                     session,
                     tokens,
                     wanted,

@@ -1,9 +1,9 @@
 //! The weights of one layer.
 
 use super::feed_forward::FeedForward;
-use super::finder::Finder;
 use super::mixer::{self, Mixer};
 use super::norm::Norm;
+use super::tensor_loader::TensorLoader;
 use crate::arch::Hyperparameters;
 use crate::ops::Linear;
 use crate::source::Source;
@@ -30,7 +30,7 @@ pub(super) struct OwnEmbedding {
 impl Layer {
     pub fn load(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
         Self::find(
-            Finder::new(source, hyperparameters, Some(index)),
+            TensorLoader::new(source, hyperparameters, Some(index)),
             hyperparameters,
             index,
         )
@@ -38,12 +38,12 @@ impl Layer {
 
     /// With its matrices copied, to about 12 bits, into the form that is fastest for very many tokens.
     pub fn load_packed(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
-        let mut find = Finder::new(source, hyperparameters, Some(index));
+        let mut find = TensorLoader::new(source, hyperparameters, Some(index));
         find.packs = true;
         Self::find(find, hyperparameters, index)
     }
 
-    fn find(find: Finder, hyperparameters: &Hyperparameters, index: usize) -> Self {
+    fn find(find: TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Self {
         let own_embedding = find.optional_matrix("inp_gate").map(|gate| OwnEmbedding {
             gate,
             projection: find.matrix("proj", 0),

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::finder::Finder;
 use super::layer::Layer;
 use super::norm::Norm;
+use super::tensor_loader::TensorLoader;
 use crate::arch::Hyperparameters;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
@@ -123,7 +123,7 @@ impl Model {
     pub fn without_layers(source: &Source) -> Result<Self> {
         let hyperparameters = source.hyperparameters()?;
         check(source, &hyperparameters)?;
-        let find = Finder::new(source, &hyperparameters, None);
+        let find = TensorLoader::new(source, &hyperparameters, None);
         let layer_embeddings = (hyperparameters.layer_input_width > 0).then(|| LayerEmbeddings {
             table: find.required("per_layer_token_embd").clone(),
             projection: find.matrix("per_layer_model_proj", 0),

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::decoder::{DecodeOptions, Decoder, Ending};
 use super::session::UNSETTLED_TOKENS;
-use super::writer::{Ending, Rules, Writer};
 use super::{Engine, Sampler, Session};
 use crate::common::error::{Error, Result};
 use crate::ops::Rows;
@@ -28,9 +28,9 @@ pub(crate) struct Reply {
     /// The last that was picked.
     pub last_token: Option<Token>,
     /// Of the part of the prompt that the session did not hold yet.
-    pub reading: Timing,
+    pub prefill: Timing,
     /// Of the passes after the first token, which comes with the prompt's.
-    pub writing: Timing,
+    pub decode: Timing,
     pub tokens: usize,
 }
 
@@ -54,7 +54,7 @@ impl Conversation {
     fn feed(&mut self, tokens: &[Token], wanted: usize, timing: &mut Timing) -> Rows {
         let Engine { model, pool, .. } = &self.engine;
         let start = Instant::now();
-        let state = model.read(pool, &mut self.session, tokens, wanted);
+        let state = model.forward(pool, &mut self.session, tokens, wanted);
         let logits = model.logits(pool, &state);
         timing.tokens += tokens.len();
         timing.time += start.elapsed();
@@ -87,13 +87,13 @@ impl Conversation {
     pub fn reply(
         &mut self,
         prompt: &[Token],
-        rules: Rules,
+        rules: DecodeOptions,
         mut emit: impl FnMut(&str) -> Result<bool>,
     ) -> Result<Reply> {
-        let mut reading = Timing::default();
-        let mut logits = self.catch_up(prompt, &mut reading)?;
-        let mut writing = Timing::default();
-        let mut writer = Writer::new(&self.engine.tokenizer, prompt, rules);
+        let mut prefill = Timing::default();
+        let mut logits = self.catch_up(prompt, &mut prefill)?;
+        let mut decode = Timing::default();
+        let mut writer = Decoder::new(&self.engine.tokenizer, prompt, rules);
         let mut text = String::new();
         let mut last_token = None;
         let ending = loop {
@@ -106,7 +106,7 @@ impl Conversation {
             if let Some(ending) = written.ending.or((!is_wanted).then_some(Ending::Interrupted)) {
                 break ending;
             }
-            logits = self.feed(&[written.token], 1, &mut writing);
+            logits = self.feed(&[written.token], 1, &mut decode);
         };
         self.engine.check_files()?;
         Ok(Reply {
@@ -114,8 +114,8 @@ impl Conversation {
             tokens: writer.tokens - usize::from(ending == Ending::EndToken),
             ending,
             last_token,
-            reading,
-            writing,
+            prefill,
+            decode,
         })
     }
 }

@@ -2,8 +2,8 @@
 
 use ggmill_kernels::Isa;
 
-use super::finder::Finder;
 use super::norm::Norm;
+use super::tensor_loader::TensorLoader;
 use crate::arch::{Experts, Hyperparameters};
 use crate::ops::{self, Linear, Pool, Rows};
 
@@ -28,7 +28,7 @@ pub(super) struct Route {
 }
 
 impl Router {
-    pub fn load(find: &Finder, hyperparameters: &Hyperparameters, experts: Experts) -> Self {
+    pub fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, experts: Experts) -> Self {
         let norm = find.optional_vector("ffn_gate_inp.scale").map(|scales| Norm {
             weight: scales
                 .iter()

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::odds;
+use super::logprobs;
 use crate::gguf::Metadata;
 use crate::ops::Softmax;
 use crate::tokenizer::Token;
@@ -152,7 +152,7 @@ impl Sampling {
     /// The logits and tokens that pass the filters, likeliest first. There is always one.
     fn shortlist(self, logits: &[f32]) -> Vec<(f32, Token)> {
         let (mut list, log_total) = match self.top_k {
-            _ if self.temperature <= 0.0 => return odds::likeliest(logits, 1, f32::NEG_INFINITY),
+            _ if self.temperature <= 0.0 => return logprobs::likeliest(logits, 1, f32::NEG_INFINITY),
             0 => {
                 // All tokens below this share together could not make up what top-p leaves out, so they need no sorting.
                 let least_share = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
@@ -160,9 +160,9 @@ impl Sampling {
                     offset: log_total, top, ..
                 } = Softmax::of(logits);
                 let floor = (log_total + least_share.ln()).max(top + self.min_p.ln() - 1.0).min(top);
-                (odds::likeliest(logits, usize::MAX, floor), Some(log_total))
+                (logprobs::likeliest(logits, usize::MAX, floor), Some(log_total))
             }
-            most => (odds::likeliest(logits, most, f32::NEG_INFINITY), None),
+            most => (logprobs::likeliest(logits, most, f32::NEG_INFINITY), None),
         };
 
         let odds: Vec<f64> = list

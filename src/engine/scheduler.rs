@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use super::decoder::{DecodeOptions, DecodedToken, Decoder, Ending};
 use super::session::UNSETTLED_TOKENS;
-use super::writer::{Ending, Rules, Writer, Written};
-use super::{BATCH, Engine, Odds, Sampler, Sequence, Session};
+use super::{BATCH, Engine, Logprobs, Sampler, SequenceInput, Session};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
 use crate::common::ranges;
@@ -31,8 +31,8 @@ pub(crate) enum Event {
     /// It has a slot.
     Started,
     /// For some more of the prompt's tokens, from its second on.
-    Scored(Vec<Odds>),
-    Wrote(Written),
+    Scored(Vec<Logprobs>),
+    Decoded(DecodedToken),
     Ended(Summary),
     Failed(Error),
 }
@@ -46,9 +46,9 @@ pub(crate) struct Summary {
     /// With any end token.
     pub written: usize,
     /// Until the first token.
-    pub reading: Duration,
+    pub prefill: Duration,
     /// From then on.
-    pub writing: Duration,
+    pub decode: Duration,
 }
 
 pub(crate) trait Listener: Send {
@@ -63,7 +63,7 @@ pub(crate) struct Job {
     /// Not empty, and within a slot's context.
     pub prompt: Arc<[Token]>,
     pub sampler: Sampler,
-    pub rules: Rules,
+    pub rules: DecodeOptions,
     pub may_use_cache: bool,
     /// A job sees nothing of what another tenant left in a slot.
     pub tenant: usize,
@@ -77,7 +77,7 @@ pub(crate) type Submission = (Job, Box<dyn Listener>);
 struct Task {
     prompt: Arc<[Token]>,
     sampler: Sampler,
-    writer: Writer,
+    writer: Decoder,
     /// The number of alternatives, if the prompt is scored.
     scoring: Option<usize>,
     listener: Box<dyn Listener>,
@@ -85,7 +85,7 @@ struct Task {
     bookmark: Option<usize>,
     cached: usize,
     started: Instant,
-    reading: Option<Duration>,
+    prefill: Option<Duration>,
     /// The token to feed next, once the prompt is read.
     last: Option<Token>,
 }
@@ -124,7 +124,7 @@ impl Slot {
         let settled = job.prompt.len().saturating_sub(UNSETTLED_TOKENS) / PIECE * PIECE;
         listener.tell(Event::Started);
         self.task = Some(Task {
-            writer: Writer::new(&engine.tokenizer, &job.prompt, job.rules),
+            writer: Decoder::new(&engine.tokenizer, &job.prompt, job.rules),
             prompt: job.prompt,
             sampler: job.sampler,
             scoring,
@@ -132,7 +132,7 @@ impl Slot {
             bookmark: Some(settled).filter(|&settled| is_recurrent && settled > self.session.len()),
             cached: self.session.len(),
             started: Instant::now(),
-            reading: None,
+            prefill: None,
             last: None,
         });
     }
@@ -140,7 +140,7 @@ impl Slot {
     /// Whether it has a reply that can take part in the next pass. It waits until `deadline` for a grammar's mask.
     fn is_ready(&mut self, deadline: Instant) -> bool {
         let Some(task) = &mut self.task else { return false };
-        !task.listener.is_behind() && task.writer.wait_for_guide(deadline)
+        !task.listener.is_behind() && task.writer.wait_for_mask(deadline)
     }
 
     /// Its tokens for the next pass. Those of a prompt are taken from `allowance`.
@@ -182,7 +182,7 @@ impl Slot {
             let logits = engine.model.logits(&engine.pool, &states.select(rows.clone()));
             engine.check_finite(&logits)?;
             let odds = engine.pool.map(logits.rows().zip(&targets[rows]), |(logits, &target)| {
-                Odds::of(logits, target, alternatives)
+                Logprobs::of(logits, target, alternatives)
             });
             task.listener.tell(Event::Scored(odds));
         }
@@ -191,12 +191,12 @@ impl Slot {
 
     fn write(&mut self, engine: &Engine, logits: &mut [f32]) -> Result<()> {
         let Some(task) = &mut self.task else { return Ok(()) };
-        let reading = *task.reading.get_or_insert_with(|| task.started.elapsed());
+        let prefill = *task.prefill.get_or_insert_with(|| task.started.elapsed());
         let mut ending = Some(Ending::Limit);
         if let Some(written) = task.writer.write(engine, &self.session, &mut task.sampler, logits)? {
             task.last = Some(written.token);
             ending.clone_from(&written.ending);
-            task.listener.tell(Event::Wrote(written));
+            task.listener.tell(Event::Decoded(written));
         }
         if let Some(ending) = ending {
             engine.check_files()?;
@@ -205,8 +205,8 @@ impl Slot {
                 slot: self.id,
                 cached: task.cached,
                 written: task.writer.tokens,
-                reading,
-                writing: task.started.elapsed() - reading,
+                prefill,
+                decode: task.started.elapsed() - prefill,
             }));
             self.task = None;
         }
@@ -340,12 +340,12 @@ impl<'a> Scheduler<'a> {
             std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
             return;
         }
-        let sequences = members.iter_mut().map(|(wanted, tokens, slot)| Sequence {
+        let sequences = members.iter_mut().map(|(wanted, tokens, slot)| SequenceInput {
             session: &mut slot.session,
             tokens,
             wanted: *wanted,
         });
-        let states = model.forward(pool, sequences.collect());
+        let states = model.forward_batch(pool, sequences.collect());
 
         let mut writers = Vec::new();
         let mut end = 0;

@@ -56,10 +56,10 @@ fn each_family_gives_the_logits_of_its_peers() {
         let mut session = Session::new(&model.hyperparameters, tokens.len()).unwrap();
         // Batches first, then single tokens, which take other kernels.
         let (batched, single) = tokens.split_at(405);
-        let mut states = model.read(&pool, &mut session, batched, batched.len()).to_vec();
+        let mut states = model.forward(&pool, &mut session, batched, batched.len()).to_vec();
         single
             .chunks(1)
-            .for_each(|token| states.extend_from_slice(&model.read(&pool, &mut session, token, 1)));
+            .for_each(|token| states.extend_from_slice(&model.forward(&pool, &mut session, token, 1)));
         let logits = model.logits(&pool, &Rows::from_values(states, model.hyperparameters.width));
         assert!(!peers.as_object().unwrap().is_empty(), "{name}");
         for (peer, expected) in peers.as_object().unwrap() {
@@ -90,7 +90,7 @@ fn a_prompt_gives_the_same_logits_whole_in_pieces_and_token_by_token() {
             let mut session = Session::new(&model.hyperparameters, 150).unwrap();
             let states = tokens
                 .chunks(piece)
-                .map(|piece| model.read(&pool, &mut session, piece, piece.len()));
+                .map(|piece| model.forward(&pool, &mut session, piece, piece.len()));
             Vec::from_iter(states.flat_map(|states| model.logits(&pool, &states).to_vec()))
         });
         assert_close(&in_pieces, &whole, 0.01, name);
@@ -110,7 +110,7 @@ fn a_recurrent_conversation_reads_only_what_is_new() {
             Conversation::new(engine, Some(400), Sampler::new(greedy, None)).unwrap()
         };
         let reply = |conversation: &mut Conversation, prompt: &[u32]| {
-            let rules = writer::Rules {
+            let rules = decoder::DecodeOptions {
                 limit: Some(12),
                 ..Default::default()
             };
@@ -123,7 +123,7 @@ fn a_recurrent_conversation_reads_only_what_is_new() {
         for (kept, most_read) in [(held, 30), (held + 25, 46), (10, 40)] {
             let prompt = [&conversation.session.tokens()[..kept], &some_tokens(30, kept as u32)].concat();
             let found = reply(&mut conversation, &prompt);
-            assert!(found.reading.tokens <= most_read, "{name}: {}", found.reading.tokens);
+            assert!(found.prefill.tokens <= most_read, "{name}: {}", found.prefill.tokens);
             assert_eq!(found.text, reply(&mut fresh(), &prompt).text);
         }
     }
@@ -154,28 +154,28 @@ fn sessions_in_one_pass_give_what_each_gives_alone() {
         );
         let started = |index: usize| {
             let mut session = Session::new(&model.hyperparameters, 400).unwrap();
-            model.read(&pool, &mut session, &texts[index][..cases[index].0], 0);
+            model.forward(&pool, &mut session, &texts[index][..cases[index].0], 0);
             session
         };
         let mut together = Vec::from_iter((0..cases.len()).map(started));
         let sequences = together.iter_mut().zip(&texts).zip(cases);
-        let sequences = sequences.map(|((session, text), (past, _, wanted))| Sequence {
+        let sequences = sequences.map(|((session, text), (past, _, wanted))| SequenceInput {
             session,
             tokens: &text[past..],
             wanted,
         });
-        let mut found = model.forward(&pool, sequences.collect()).to_vec();
+        let mut found = model.forward_batch(&pool, sequences.collect()).to_vec();
 
         let mut alone = Vec::from_iter((0..cases.len()).map(started));
         let mut expected = Vec::new();
         for ((session, text), (past, _, wanted)) in alone.iter_mut().zip(&texts).zip(cases) {
-            expected.extend_from_slice(&model.read(&pool, session, &text[past..], wanted));
+            expected.extend_from_slice(&model.forward(&pool, session, &text[past..], wanted));
         }
         // One more token shows that the pass left the same states behind.
         for (sessions, states) in [(&mut together, &mut found), (&mut alone, &mut expected)] {
             sessions
                 .iter_mut()
-                .for_each(|session| states.extend_from_slice(&model.read(&pool, session, &[7], 1)));
+                .for_each(|session| states.extend_from_slice(&model.forward(&pool, session, &[7], 1)));
         }
         assert_close(&found, &expected, 5e-3, name);
     }
@@ -193,12 +193,12 @@ fn a_shortened_session_gives_what_a_fresh_one_does() {
     ] {
         let model = toy_model(name);
         let [mut reused, mut fresh] = [(); 2].map(|()| Session::new(&model.hyperparameters, 700).unwrap());
-        model.read(&pool, &mut reused, &tokens, 0);
+        model.forward(&pool, &mut reused, &tokens, 0);
         reused.truncate(kept);
         assert_eq!(reused.len(), if survives { kept } else { 0 });
         let rest = &tokens[reused.len()..kept + 5];
-        let found = model.read(&pool, &mut reused, rest, 1);
-        let expected = model.read(&pool, &mut fresh, &tokens[..kept + 5], 1);
+        let found = model.forward(&pool, &mut reused, rest, 1);
+        let expected = model.forward(&pool, &mut fresh, &tokens[..kept + 5], 1);
         assert_close(&found, &expected, 5e-3, &format!("{name} from {kept}"));
     }
 }
@@ -220,7 +220,7 @@ fn an_observer_that_zeroes_what_joins_the_residual_leaves_only_the_embedding() {
     let mut pass = Pass::begin(
         &model,
         &pool,
-        vec![Sequence {
+        vec![SequenceInput {
             session: &mut session,
             tokens: &tokens,
             wanted: 20,

@@ -40,7 +40,7 @@ impl Scorer {
             let mut states = Vec::new();
             for (model, session) in &mut self.models {
                 session.truncate(0);
-                states.push((&*model, model.read(&self.pool, session, inputs, targets.len())));
+                states.push((&*model, model.forward(&self.pool, session, inputs, targets.len())));
             }
             score_states(&self.pool, &states, targets, &mut scores)?;
             progress.step(1)?;

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use crate::chat::{self, ChatTemplate};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
-use crate::engine::writer::Rules;
+use crate::engine::decoder::DecodeOptions;
 use crate::engine::{Conversation, Sampler};
 use crate::source::Source;
 use crate::tokenize::Tokens;
@@ -119,10 +119,10 @@ impl Generator {
     fn generate(&mut self, prompt: Vec<Token>, listener: &mut dyn Listener) -> Result<Reply> {
         let prompt = Tokens::new(&self.conversation.engine.tokenizer, prompt);
         listener.prompt(&prompt);
-        let rules = Rules {
+        let rules = DecodeOptions {
             limit: self.max_tokens,
             thought_budget: self.reasoning_budget,
-            ..Rules::default()
+            ..DecodeOptions::default()
         };
         let emit = |piece: &str| Ok(listener.text(piece).is_continue());
         let reply = self.conversation.reply(prompt.ids(), rules, emit)?;

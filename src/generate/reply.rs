@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use serde::Serialize;
 
 use crate::chat::Message;
-use crate::engine::{self, writer};
+use crate::engine::{self, decoder};
 use crate::tokenize::Tokens;
 use crate::tokenizer::{Token, Tokenizer};
 
@@ -73,10 +73,10 @@ impl Reply {
     pub(super) fn new(tokenizer: &Tokenizer, prompt: &[Token], context: usize, reply: engine::Reply) -> Self {
         let message = Message::reply(tokenizer, prompt, &reply.text);
         let ending = match reply.ending {
-            writer::Ending::EndToken | writer::Ending::StopString(_) => Ending::EndToken,
-            writer::Ending::Limit => Ending::Limit,
-            writer::Ending::ContextFull => Ending::ContextFull,
-            writer::Ending::Interrupted => Ending::Interrupted,
+            decoder::Ending::EndToken | decoder::Ending::StopString(_) => Ending::EndToken,
+            decoder::Ending::Limit => Ending::Limit,
+            decoder::Ending::ContextFull => Ending::ContextFull,
+            decoder::Ending::Interrupted => Ending::Interrupted,
         };
         let end_token = match (ending, reply.last_token) {
             (Ending::EndToken, Some(id)) => Some((id, tokenizer.spell(&[id]))),
@@ -89,9 +89,9 @@ impl Reply {
             ending,
             prompt_tokens: prompt.len(),
             tokens: reply.tokens,
-            prompt_per_second: reply.reading.per_second(),
-            tokens_per_second: reply.writing.per_second(),
-            prefilled_tokens: reply.reading.tokens,
+            prompt_per_second: reply.prefill.per_second(),
+            tokens_per_second: reply.decode.per_second(),
+            prefilled_tokens: reply.prefill.tokens,
             end_token,
             context,
         }

@@ -24,7 +24,7 @@ pub(crate) struct Linear {
     pub bytes: Bytes,
     pub bias: Option<Vec<f32>>,
     /// For each adapter, two narrow matrices of floats: the input goes through both in turn, and joins the result.
-    pub detours: Vec<[Linear; 2]>,
+    pub loras: Vec<[Linear; 2]>,
     /// A copy that is faster for very many tokens, but less exact. It is used if it is there.
     pub packed: Option<Arc<Packed>>,
 }
@@ -165,7 +165,7 @@ impl<'a> Operands<'a> {
             input,
             groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)),
             narrowed: weights
-                .detours
+                .loras
                 .iter()
                 .map(|[first, _]| first.apply(pool, input))
                 .collect(),
@@ -204,7 +204,7 @@ impl<'a> Operands<'a> {
                 codec.multiply(isa, bytes, groups, tile);
             }
         }
-        for ([_, weights], input) in self.weights.detours.iter().zip(&self.narrowed) {
+        for ([_, weights], input) in self.weights.loras.iter().zip(&self.narrowed) {
             let mut changes = Rows::scratch(tokens.len(), rows);
             let second = Operands {
                 weights,

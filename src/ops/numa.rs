@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use ggmill_kernels::STRIP;
 
 use super::Linear;
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::text;
 use crate::sys::affinity;
 
@@ -45,7 +45,7 @@ fn parse_cpus(list: &str) -> Option<Vec<usize>> {
 /// The nodes that have CPUs which this process may use. `GGMILL_NODES_DIR` can stand in for the system's folder.
 fn topology() -> Result<Vec<Node>> {
     let folder = std::env::var_os("GGMILL_NODES_DIR").map_or_else(|| "/sys/devices/system/node".into(), PathBuf::from);
-    let entries = std::fs::read_dir(&folder).doing("read the NUMA nodes", &folder)?;
+    let entries = std::fs::read_dir(&folder).io_context("read the NUMA nodes", &folder)?;
     let mut nodes = Vec::new();
     for entry in entries.flatten() {
         let name = entry.file_name();

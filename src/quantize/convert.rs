@@ -12,7 +12,7 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
-use crate::engine::Usage;
+use crate::engine::RunSettings;
 use crate::gguf::TensorType as T;
 use crate::source::Source;
 use crate::write::{OutputKind, OverwriteGuard, Plan, Planned};
@@ -88,7 +88,7 @@ pub fn convert_with(
     }
     let outline = conversion(source, file_type, options.force)?;
     if options.dry_run {
-        return dry_run::describe(source, &outline, output, Usage::default(), progress);
+        return dry_run::describe(source, &outline, output, RunSettings::default(), progress);
     }
     // A download is work too, so the output is first checked against the headers alone.
     guard.check(OutputKind::Model(&outline.plan), &[output.into()])?;

@@ -10,7 +10,7 @@ use super::{FileType, Options, Recipe};
 use crate::common::error::Result;
 use crate::common::json;
 use crate::common::progress::Progress;
-use crate::engine::Usage;
+use crate::engine::RunSettings;
 use crate::source::Source;
 
 /// Reports a file as it would be written to `output`.
@@ -18,7 +18,7 @@ pub(super) fn describe(
     source: &Source,
     recipe: &Recipe,
     output: &Path,
-    usage: Usage,
+    usage: RunSettings,
     progress: &dyn Progress,
 ) -> Result<OutputReport> {
     if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
@@ -33,7 +33,7 @@ pub(super) fn describe(
 pub(super) fn report(
     source: &Source,
     outputs: &[(Recipe, PathBuf)],
-    usage: Usage,
+    usage: RunSettings,
     calibration: Option<&Settings>,
     progress: &dyn Progress,
 ) -> Result<Report> {

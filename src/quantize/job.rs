@@ -9,7 +9,7 @@ use super::report::{CalibrationReport, OutputReport, Report};
 use super::target::{self, Target};
 use super::{Options, Recipe, RecipeOptions, dry_run};
 use crate::common::diagnostic::diagnostic;
-use crate::common::error::{Doing, Result};
+use crate::common::error::{IoContext, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::{self, Validation};
@@ -158,7 +158,7 @@ impl<'a> Job<'a> {
             return Ok(());
         }
         if let Some(folder) = self.folder {
-            std::fs::create_dir_all(folder).doing("create the folder", folder)?;
+            std::fs::create_dir_all(folder).io_context("create the folder", folder)?;
         }
         // A file can fail its validation only by a gate, or by a key that changes its tokenizer.
         let can_be_rejected = self.options.validation.as_ref().is_some_and(|validation| {

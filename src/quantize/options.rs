@@ -12,7 +12,7 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::setting::Setting;
 use crate::common::text;
-use crate::engine::Usage;
+use crate::engine::RunSettings;
 use crate::evaluate;
 use crate::gguf::TensorType;
 use crate::source::Source;
@@ -133,8 +133,8 @@ impl Options {
         self.targets.iter().any(|target| !matches!(target, Target::Type(_)))
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        Usage {
+    pub(super) fn usage(&self) -> RunSettings {
+        RunSettings {
             context: self.context,
             cache_types: self.cache_types,
         }

@@ -10,7 +10,7 @@ use super::calibrate::Finished;
 use crate::common::diagnostic::Diagnostic;
 use crate::common::error::Result;
 use crate::common::json;
-use crate::engine::Usage;
+use crate::engine::RunSettings;
 use crate::evaluate;
 use crate::gguf::{TensorType, TypeShare};
 use crate::source::Source;
@@ -159,7 +159,7 @@ pub struct MemoryToRun {
 
 impl MemoryToRun {
     /// `None` for a family that ggmill does not run.
-    pub(super) fn new(plan: &Plan, usage: Usage) -> Option<Self> {
+    pub(super) fn new(plan: &Plan, usage: RunSettings) -> Option<Self> {
         let footprint = usage.footprint(&plan.metadata).ok()?;
         Some(Self {
             context: footprint.context,
@@ -242,7 +242,7 @@ fn substitutions(recipe: &Recipe) -> Vec<Substitution> {
 }
 
 impl DryRun {
-    pub(super) fn new(recipe: &Recipe, usage: Usage) -> Self {
+    pub(super) fn new(recipe: &Recipe, usage: RunSettings) -> Self {
         let mut tensors = Vec::new();
         for (tensor, choice) in recipe.plan.tensors.iter().zip(&recipe.choices) {
             tensors.push(PlannedTensor {

@@ -3,11 +3,11 @@
 use crate::arch::Hyperparameters;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::{Error, InFile, Result};
-use crate::engine::Paged;
+use crate::engine::StreamedModel;
 use crate::engine::{Sampler, Sampling};
 
 use crate::common::progress::{Progress, Unit};
-use crate::engine::{BATCH, Sequence, Session};
+use crate::engine::{BATCH, SequenceInput, Session};
 use crate::ops::Pool;
 use crate::source::Source;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
@@ -98,7 +98,7 @@ pub(super) fn batch_len(hyperparameters: &Hyperparameters) -> usize {
 /// `count` samples of [`SAMPLE_LEN`] tokens. Up to `resident_bytes` of the writer's layers stay in memory meanwhile.
 pub(super) fn write(
     pool: &Pool,
-    writer: &Paged,
+    writer: &StreamedModel,
     count: usize,
     seed: u64,
     resident_bytes: u64,
@@ -125,12 +125,14 @@ pub(super) fn write(
                 .map(|_| Sampler::new(Sampling::UNFILTERED, Some(random.u64(..)))),
         );
         for position in 0..SAMPLE_LEN - 1 {
-            let sequences = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| Sequence {
+            let sequences = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| SequenceInput {
                 session,
                 tokens: &tokens[position..=position],
                 wanted: 1,
             });
-            let mut logits = writer.model.logits(pool, &layers.forward(pool, sequences.collect()));
+            let mut logits = writer
+                .model
+                .logits(pool, &layers.forward_batch(pool, sequences.collect()));
             let picks = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
                 sampler.pick(logits, &[], &writer.model.suppressed)
             });

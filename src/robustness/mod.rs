@@ -99,7 +99,7 @@ pub fn run(bytes: &[u8]) -> bool {
     };
     let pool = Pool::new(1);
     for tokens in [&tokens[..], &[0]] {
-        model.logits(&pool, &model.read(&pool, &mut session, tokens, tokens.len().min(1)));
+        model.logits(&pool, &model.forward(&pool, &mut session, tokens, tokens.len().min(1)));
         tokens.iter().for_each(|&token| drop(tokenizer.piece(token)));
     }
     true
@@ -150,7 +150,7 @@ pub fn journal(bytes: &[u8]) -> bool {
 /// Takes the thought and the tool calls out of a reply, in each syntax. The first byte says how it is cut into pieces.
 #[cfg(feature = "server")]
 pub fn reply(bytes: &[u8]) -> bool {
-    use crate::chat::calls::{Finder, Syntax, Tool};
+    use crate::chat::calls::{CallParser, Syntax, Tool};
     let Some((&len, text)) = bytes.split_first() else {
         return false;
     };
@@ -162,7 +162,7 @@ pub fn reply(bytes: &[u8]) -> bool {
     let mut calls = 0;
     for syntax in [Syntax::Json, Syntax::Tagged, Syntax::Llama3, Syntax::Gemma4] {
         let mut thoughts = crate::chat::thought::Splitter::after_text("");
-        let mut finder = Finder::new(syntax, [tool.clone()].into());
+        let mut finder = CallParser::new(syntax, [tool.clone()].into());
         for piece in characters.chunks(usize::from(len).max(1)) {
             calls += finder
                 .push(&thoughts.push(&String::from_iter(piece)).answer, false)

@@ -6,16 +6,16 @@ use serde_json::{Map, Value as Json, json};
 
 use super::Service;
 use super::choices::Choice;
+use super::constraint::GrammarRequest;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
-use super::generation::Order;
-use super::guide::GrammarRequest;
+use super::generation::GenerationRequest;
 use super::json_limits::{LimitedParser, MAX_VALUES, bytes_in_memory};
 use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
 use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::tools::{self, Tools};
-use crate::chat::calls::{Finder, Syntax};
+use crate::chat::calls::{CallParser, Syntax};
 use crate::chat::grammar::Demand;
 use crate::chat::schema_limits::SchemaLimits;
 use crate::chat::thought::Splitter;
@@ -185,7 +185,7 @@ fn read_splitting(service: &Service, fields: &mut Fields) -> Result<bool, Refusa
     }
 }
 
-pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
+pub(super) fn order(service: &Service, mut fields: Fields) -> Result<GenerationRequest, Refusal> {
     let tokenizer = &service.engine.tokenizer;
     let Conversation {
         mut template,
@@ -251,7 +251,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
 
     let finder = syntax
         .filter(|_| !callable.is_empty())
-        .map(|syntax| Finder::new(syntax, callable));
+        .map(|syntax| CallParser::new(syntax, callable));
     let form = forms::Chat(Envelope::new(service, &settings));
     settings.order(service, std::slice::from_ref(&prompt), Box::new(form), |_| {
         let mut choice = Choice::new(&prompt);

@@ -5,21 +5,21 @@ use std::sync::Arc;
 use super::forms::{Form, Usage};
 use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
-use crate::chat::calls::{Call, Finder};
+use crate::chat::calls::{Call, CallParser};
 use crate::chat::thought::{Parts, Splitter};
-use crate::engine::Odds;
+use crate::engine::Logprobs;
 use crate::engine::scheduler::{Event, Summary};
 use crate::tokenizer::Token;
 
 /// What a reply has that the client has not been told yet. For one that is not streamed, that is all.
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct Delta {
     pub thought: String,
     pub text: String,
     pub calls: Vec<Call>,
     pub tokens: Vec<Token>,
     /// Those of a scored prompt come first.
-    pub odds: Vec<Odds>,
+    pub odds: Vec<Logprobs>,
 }
 
 #[derive(Default)]
@@ -28,8 +28,8 @@ pub(super) struct Choice {
     pub prompt: Arc<[Token]>,
     /// Without it, nothing is told apart from the answer.
     pub thoughts: Option<Splitter>,
-    pub calls: Option<Finder>,
-    pub news: News,
+    pub calls: Option<CallParser>,
+    pub news: Delta,
     /// Whether any chunk has been sent.
     pub has_begun: bool,
     pub calls_told: usize,
@@ -87,10 +87,10 @@ impl Choices {
         match event {
             Event::Started => {}
             Event::Scored(odds) => choice.news.odds.extend(odds),
-            Event::Wrote(written) => {
+            Event::Decoded(written) => {
                 choice.add_text(&written.text, false);
                 choice.news.tokens.push(written.token);
-                choice.news.odds.extend(written.odds);
+                choice.news.odds.extend(written.logprobs);
             }
             Event::Ended(summary) => {
                 choice.add_text("", true);

@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::choices::Choice;
+use super::constraint::GrammarRequest;
 use super::fields::Fields;
 use super::forms::{self, Envelope};
-use super::generation::Order;
-use super::guide::GrammarRequest;
+use super::generation::GenerationRequest;
 use super::refusal::Refusal;
 use super::settings::{MAX_ALTERNATIVES, Settings};
 use super::{Service, tools};
@@ -53,7 +53,7 @@ fn read(service: &Service, fields: &mut Fields) -> Result<(Settings, Prompts), R
     Ok((settings, prompts))
 }
 
-pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
+pub(super) fn order(service: &Service, mut fields: Fields) -> Result<GenerationRequest, Refusal> {
     let (mut settings, prompts) = read(service, &mut fields)?;
     let echoes = fields.flag("echo", false)?;
     fields.finish()?;
@@ -76,7 +76,7 @@ pub(super) fn order(service: &Service, mut fields: Fields) -> Result<Order, Refu
     )
 }
 
-pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<Order, Refusal> {
+pub(super) fn native_order(service: &Service, mut fields: Fields) -> Result<GenerationRequest, Refusal> {
     let (settings, prompts) = read(service, &mut fields)?;
     let form = forms::Native {
         envelope: Envelope::new(service, &settings),

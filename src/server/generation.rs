@@ -8,7 +8,7 @@ use futures_util::Stream;
 
 use super::Service;
 use super::choices::Choices;
-use super::guide::GrammarRequest;
+use super::constraint::GrammarRequest;
 use super::lazy_json::{LazyJson, Pieces, between};
 use super::memory::Lease;
 use super::queue::Events;
@@ -20,7 +20,7 @@ use crate::engine::scheduler::{Event, Job};
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// A request that has been read and found good.
-pub(super) struct Order {
+pub(super) struct GenerationRequest {
     pub jobs: Vec<Job>,
     pub choices: Choices,
     pub streams: bool,
@@ -29,8 +29,12 @@ pub(super) struct Order {
     pub lease: Lease,
 }
 
-pub(super) async fn respond(service: &Arc<Service>, order: Order, tenant: usize) -> Result<Response, Refusal> {
-    let Order {
+pub(super) async fn respond(
+    service: &Arc<Service>,
+    order: GenerationRequest,
+    tenant: usize,
+) -> Result<Response, Refusal> {
+    let GenerationRequest {
         mut jobs,
         mut choices,
         streams,
@@ -41,7 +45,7 @@ pub(super) async fn respond(service: &Arc<Service>, order: Order, tenant: usize)
         let compiled = service.compile(grammar).await?;
         lease.grow(compiled.bytes())?;
         for job in &mut jobs {
-            job.rules.guide = Some(Box::new(service.grammars.follower(&compiled)));
+            job.rules.constraint = Some(Box::new(service.grammars.follower(&compiled)));
         }
     }
     for job in &mut jobs {
@@ -52,7 +56,7 @@ pub(super) async fn respond(service: &Arc<Service>, order: Order, tenant: usize)
         return Ok(service.serializer.events(stream(choices, events, lease)));
     }
     while let Some((index, event)) = events.receiver.recv().await {
-        if let Event::Wrote(written) = &event {
+        if let Event::Decoded(written) = &event {
             // The buffers that gather a reply grow by doubling.
             lease.grow(2 * (size_of_val(&written.token) + written.text.len()))?;
         }

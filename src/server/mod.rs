@@ -7,10 +7,10 @@ mod chat;
 mod choices;
 mod completion;
 mod connections;
+mod constraint;
 mod fields;
 mod forms;
 mod generation;
-mod guide;
 mod health;
 mod json_limits;
 mod lazy_json;
@@ -72,7 +72,7 @@ struct Service {
     bodies: body::BodyReader,
     /// These parse, template and tokenize.
     preparers: Workers,
-    grammars: guide::Grammars,
+    grammars: constraint::Grammars,
     serializer: response::Serializer,
     memory: memory::Budget,
     health: Arc<Health>,
@@ -151,7 +151,7 @@ pub fn serve(
         queue: queue::Queue::new(jobs, &config),
         bodies: body::BodyReader::new(&config),
         preparers: Workers::start("prepare", 1, LIGHT_BODY_BYTES).map_err(cannot_start)?,
-        grammars: guide::Grammars::start(slots).map_err(cannot_start)?,
+        grammars: constraint::Grammars::start(slots).map_err(cannot_start)?,
         serializer: response::Serializer::start().map_err(cannot_start)?,
         memory: memory::Budget::default(),
         health: Arc::clone(&health),

@@ -8,7 +8,7 @@ use hyper::{Method, Request};
 use serde_json::{Value as Json, json};
 
 use super::fields::Fields;
-use super::generation::{self, Order};
+use super::generation::{self, GenerationRequest};
 use super::json_limits::{MAX_VALUES, MAX_VALUES_WITH_TOKENS};
 use super::lazy_json::LazyJson;
 use super::refusal::Refusal;
@@ -29,7 +29,7 @@ enum Route {
     Get(fn(&Service) -> Json),
     Model(String),
     Post(Work<LazyJson>, usize),
-    Generate(Work<Order>, usize),
+    Generate(Work<GenerationRequest>, usize),
 }
 
 impl Route {

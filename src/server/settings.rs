@@ -6,15 +6,15 @@ use serde_json::Value as Json;
 
 use super::Service;
 use super::choices::{Choice, Choices};
+use super::constraint::GrammarRequest;
 use super::fields::Fields;
 use super::forms::Form;
-use super::generation::Order;
-use super::guide::GrammarRequest;
+use super::generation::GenerationRequest;
 use super::refusal::Refusal;
 use crate::chat::thought::Splitter;
+use crate::engine::decoder::DecodeOptions;
 use crate::engine::scheduler::Job;
-use crate::engine::writer::Rules;
-use crate::engine::{BANNED, Odds, Sampler, Sampling};
+use crate::engine::{BANNED, Logprobs, Sampler, Sampling};
 use crate::tokenizer::Token;
 
 /// Prompts times `n`, in one request.
@@ -24,7 +24,7 @@ const MAX_STOP_BYTES: usize = 1024;
 /// For each token.
 pub(super) const MAX_ALTERNATIVES: usize = 100;
 /// In all of a request's `logprobs`.
-const MAX_ODDS: usize = 1 << 20;
+const MAX_LOGPROBS: usize = 1 << 20;
 
 /// How the replies to a request are written.
 pub(super) struct Settings {
@@ -169,10 +169,12 @@ impl Settings {
         let tokens = prompts.iter().map(tokens).sum::<usize>() * self.count;
         match tokens * for_a_token {
             0 => Ok(0),
-            most @ ..=MAX_ODDS => Ok(most * size_of::<(f32, Token)>() + 2 * tokens * size_of::<Odds>()),
+            most @ ..=MAX_LOGPROBS => Ok(most * size_of::<(f32, Token)>() + 2 * tokens * size_of::<Logprobs>()),
             most => Err(Refusal::field(
                 "logprobs",
-                format!("the reply could have {most} of them, and the limit is {MAX_ODDS}; lower them, or max_tokens"),
+                format!(
+                    "the reply could have {most} of them, and the limit is {MAX_LOGPROBS}; lower them, or max_tokens"
+                ),
             )),
         }
     }
@@ -182,14 +184,14 @@ impl Settings {
         Job {
             prompt: Arc::clone(prompt),
             sampler: Sampler::new(self.sampling, seed),
-            rules: Rules {
+            rules: DecodeOptions {
                 limit: self.limit,
                 stops: self.stops.clone(),
                 biases: self.biases.clone(),
                 thought_budget: self.thought_budget,
                 thoughts: self.thoughts.clone(),
                 alternatives: self.alternatives,
-                guide: None,
+                constraint: None,
             },
             may_use_cache: self.may_use_cache,
             scores_prompt: self.scores_prompt,
@@ -204,7 +206,7 @@ impl Settings {
         prompts: &[Arc<[Token]>],
         form: Box<dyn Form>,
         choice: impl Fn(usize) -> Choice,
-    ) -> Result<Order, Refusal> {
+    ) -> Result<GenerationRequest, Refusal> {
         let bytes = self.check_odds(service, prompts)?
             + self.held_bytes
             + self.grammar.as_ref().map_or(0, GrammarRequest::bytes)
@@ -217,7 +219,7 @@ impl Settings {
         let (jobs, choices) = all
             .map(|(prompt, which)| (self.job(&prompts[prompt], which), choice(prompt)))
             .unzip();
-        Ok(Order {
+        Ok(GenerationRequest {
             jobs,
             choices: Choices::new(choices, self.count, form),
             streams: self.streams,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use serde::de::DeserializeOwned;
 
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::sys::bytes::Bytes;
@@ -117,7 +117,7 @@ impl<'a> Folder<'a> {
         if let Some(remote) = self.remote.as_ref().filter(|_| !path.exists()) {
             remote.fetch(name, self.progress)?;
         }
-        let file = path.metadata().doing("open", &path)?;
+        let file = path.metadata().io_context("open", &path)?;
         if !file.is_file() {
             return Err(Error::file(&path, "not a regular file"));
         } else if file.len() > MAX_TEXT_FILE {

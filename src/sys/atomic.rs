@@ -13,7 +13,7 @@ use tempfile::TempPath;
 use super::os::{self, Claim};
 use super::rename_log::{self, RenameLog};
 use super::{bytes, sync};
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 
 // A temporary file has a name such as `.ggmill-a1B2c3.partial`.
 const PREFIX: &str = ".ggmill-";
@@ -93,7 +93,7 @@ pub(crate) fn follow_links(path: &Path) -> Result<PathBuf> {
 /// Keeps others who ask for the same from replacing the file at `path`, for as long as the result lives.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     bytes::check_regular(path)?;
-    os::take_turn(&follow_links(path)?).doing("open", path)
+    os::take_turn(&follow_links(path)?).io_context("open", path)
 }
 
 /// Refuses an output that would replace one of `inputs`, under whatever name, or something that is not a file.
@@ -108,12 +108,12 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     }
     let existing = match output.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        found => found.doing("create", output)?,
+        found => found.io_context("create", output)?,
     };
     if !existing.is_file() {
         return Err(Error::file(output, "the output exists and is not a regular file"));
     }
-    let identity = get_file_id(output).doing("open", output)?;
+    let identity = get_file_id(output).io_context("open", output)?;
     let same = |input: &&PathBuf| get_file_id(input).is_ok_and(|input| input == identity);
     match inputs.iter().find(same) {
         Some(input) => Err(Error::file(
@@ -129,7 +129,7 @@ pub(crate) fn check_target(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 
 pub(crate) fn check_free_space(output: &Path, needed: u64) -> Result<()> {
     let target = follow_links(output)?;
-    let free = || os::free_space(folder_of(&target)).doing("find the free space for", output);
+    let free = || os::free_space(folder_of(&target)).io_context("find the free space for", output);
     // What a killed run left may be all that is in the way.
     if free()?.is_some_and(|free| free < needed) {
         drop(PendingFile::create(output));
@@ -176,7 +176,7 @@ impl PendingFile {
         let folder = folder_of(&target);
         let create = || Ok(builder.make_in(folder, |path| options.open(path))?.into_temp_path());
         let mut files = unfinished();
-        let (temporary, claim) = Claim::new(folder, || sweep(folder), create).doing("create", &target)?;
+        let (temporary, claim) = Claim::new(folder, || sweep(folder), create).io_context("create", &target)?;
         files.insert(temporary.to_path_buf(), claim);
         Ok(Self {
             listed: Listed(temporary.to_path_buf()),
@@ -187,7 +187,7 @@ impl PendingFile {
 
     pub fn with_contents(target: &Path, contents: &[u8]) -> Result<Self> {
         let pending = Self::create(target)?;
-        pending.open()?.write_all(contents).doing("write", target)?;
+        pending.open()?.write_all(contents).io_context("write", target)?;
         Ok(pending)
     }
 
@@ -201,12 +201,12 @@ impl PendingFile {
         File::options()
             .write(true)
             .open(&self.temporary)
-            .doing("write", &self.target)
+            .io_context("write", &self.target)
     }
 
     /// Waits until what has been written is on the disk.
     pub fn sync(&self) -> Result<()> {
-        sync::to_disk(&self.open()?).doing("write", &self.target)
+        sync::to_disk(&self.open()?).io_context("write", &self.target)
     }
 
     pub fn temporary_path(&self) -> &Path {
@@ -226,7 +226,7 @@ impl PendingFile {
             if let Ok(older) = pending.target.metadata() {
                 let _some_file_systems_have_no_modes = file.set_permissions(older.permissions());
             }
-            sync::to_disk(&file).doing("write", &pending.target)?;
+            sync::to_disk(&file).io_context("write", &pending.target)?;
         }
         let (mut renames, listed): (Vec<_>, Vec<_>) = files
             .into_iter()
@@ -241,18 +241,18 @@ impl PendingFile {
         let first = paths[0].1.to_owned();
         // Only symbolic links can spread a set over several folders, which one log cannot cover.
         if paths.len() > 1 && paths.iter().all(|(_, target)| folder_of(target) == folder_of(&first)) {
-            let log = RenameLog::begin(&paths).doing("replace", &first)?;
+            let log = RenameLog::begin(&paths).io_context("replace", &first)?;
             // From here on the files belong to the log, and must outlive even a failure.
             for (temporary, _) in &mut renames {
                 temporary.disable_cleanup(true);
             }
-            return log.finish().doing("replace", &first);
+            return log.finish().io_context("replace", &first);
         }
         if renames.len() > 1 && first.exists() {
-            fs::remove_file(&first).doing("replace", &first)?;
+            fs::remove_file(&first).io_context("replace", &first)?;
         }
         for (mut temporary, target) in renames.into_iter().rev() {
-            fs::rename(&temporary, &target).doing("create", &target)?;
+            fs::rename(&temporary, &target).io_context("create", &target)?;
             temporary.disable_cleanup(true);
         }
         Ok(())

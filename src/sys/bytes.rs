@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::mapped::Mapping;
 use super::os;
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 
 #[derive(Debug)]
 enum Owner {
@@ -27,7 +27,7 @@ pub(crate) struct Bytes {
 
 /// To be asked before opening, which would wait forever on a pipe that has no writer.
 pub(super) fn check_regular(path: &Path) -> Result<()> {
-    match path.metadata().doing("open", path)?.is_file() {
+    match path.metadata().io_context("open", path)?.is_file() {
         true => Ok(()),
         false => Err(Error::file(path, "not a regular file")),
     }
@@ -37,8 +37,8 @@ impl Bytes {
     /// Maps a whole file.
     pub fn map(path: &Path) -> Result<Self> {
         check_regular(path)?;
-        let file = File::open(path).doing("open", path)?;
-        let map = Mapping::new(&file, path).doing("map", path)?;
+        let file = File::open(path).io_context("open", path)?;
+        let map = Mapping::new(&file, path).io_context("map", path)?;
         Ok(Self {
             range: 0..map.0.len(),
             owner: Arc::new(Owner::Mapped(map)),

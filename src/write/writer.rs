@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::transfer::{self, Buffers};
 use super::{Plan, Shard};
-use crate::common::error::{Doing, Result};
+use crate::common::error::{IoContext, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::source::{Source, shards};
 use crate::sys::atomic::{self, PendingFile};
@@ -50,8 +50,8 @@ impl<'a> Staged<'a> {
         let begin = |shard: &mut Shard| {
             let pending = PendingFile::create(&shard.path)?;
             let file = pending.open()?;
-            file.set_len(shard.layout.file_len).doing("write", &shard.path)?;
-            os::write_at(&file, &std::mem::take(&mut shard.layout.header), 0).doing("write", &shard.path)?;
+            file.set_len(shard.layout.file_len).io_context("write", &shard.path)?;
+            os::write_at(&file, &std::mem::take(&mut shard.layout.header), 0).io_context("write", &shard.path)?;
             Ok(pending)
         };
         let pending = shards.iter_mut().map(begin).collect::<Result<_>>()?;
@@ -73,7 +73,7 @@ impl<'a> Staged<'a> {
         let index = self.shard_of(tensor);
         let shard = &self.shards[index];
         let start = shard.layout.offsets[tensor - shard.tensors.start];
-        os::write_at(&self.files.pending[index].open()?, bytes, start + offset).doing("write", &shard.path)
+        os::write_at(&self.files.pending[index].open()?, bytes, start + offset).io_context("write", &shard.path)
     }
 
     /// Fills the tensors from their origins, on the current rayon pool. The disk works meanwhile, so that the last sync

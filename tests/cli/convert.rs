@@ -110,10 +110,10 @@ fn token_ids_are_checked_against_the_checkpoints_own_tokenizer() {
         let sandbox = Sandbox::with(family, json!({}));
         assert_eq!(sandbox.ok("convert toy").err, "");
         sandbox.edit_json("toy/tokenizer.json", |json| {
-let mut steps = vec![json!({"type": "NFD"}), json["normalizer"].take()];
-steps.retain(|step| !step.is_null());
-json["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
-});
+            let mut steps = vec![json!({"type": "NFD"}), json["normalizer"].take()];
+            steps.retain(|step| !step.is_null());
+            json["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
+        });
         assert_mentions(&sandbox.ok("convert toy").err, &["tokenizer.json", "other token ids"]);
     }
 }

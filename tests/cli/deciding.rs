@@ -13,7 +13,9 @@ fn a_dry_run_without_a_type_lists_the_size_and_memory_of_each() {
     assert!(types.iter().all(|entry| entry["type"] != "TQ2_0"));
     for name in ["Q4_K_M", "Q8_0"] {
         let entry = types.iter().find(|entry| entry["type"] == name).unwrap();
-        let written = sandbox.ok(&format!("quantize -y toy.gguf out.gguf {name} --json")).json();
+        let written = sandbox
+            .ok(&format!("quantize -y toy.gguf out.gguf {name} --json"))
+            .json();
         assert_eq!(entry["bytes"], sandbox.read("out.gguf").len());
         assert_eq!(
             written["outputs"][0]["files"],

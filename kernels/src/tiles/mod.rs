@@ -12,7 +12,7 @@ mod pairs;
 mod panel;
 mod quantized;
 #[cfg(target_arch = "aarch64")]
-mod scalable;
+mod sve;
 
 pub use activations::{ActivationFormat, QuantizedGroup};
 pub use float::STRIP;

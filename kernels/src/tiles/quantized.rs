@@ -36,7 +36,7 @@ pub(crate) fn multiply_quantized<F: Format>(
         #[cfg(target_arch = "aarch64")]
         Isa::Sve(_, lone, _) if out.rows() == 1 => kernel::<F, _, true>(lone, weights, activations, out),
         #[cfg(target_arch = "aarch64")]
-        Isa::Sve(plain, _, sve) => super::scalable::multiply::<F>(plain, sve, weights, activations, out),
+        Isa::Sve(plain, _, sve) => super::sve::multiply::<F>(plain, sve, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(s) | Isa::AvxVnni(s, _) => {
             if const { !matches!(F::CODES.scaling, crate::block::strip::Scaling::Apart) } {

@@ -163,7 +163,7 @@ impl Syntax {
 
 /// Takes the calls out of an answer. What only looks like a call stays text.
 #[derive(Clone)]
-pub(crate) struct Finder {
+pub(crate) struct CallParser {
     syntax: Syntax,
     tools: Arc<[Tool]>,
     /// A call that is not whole yet, what may be the start of one, or white space that would belong to one.
@@ -174,7 +174,7 @@ pub(crate) struct Finder {
     is_after_call: bool,
 }
 
-impl Finder {
+impl CallParser {
     pub fn new(syntax: Syntax, tools: Arc<[Tool]>) -> Self {
         Self {
             syntax,

@@ -15,7 +15,7 @@ fn tools() -> Arc<[Tool]> {
 fn found(syntax: Syntax, answer: &str) -> Json {
     let characters = Vec::from_iter(answer.chars());
     let in_pieces = |len: usize| {
-        let mut finder = Finder::new(syntax, tools());
+        let mut finder = CallParser::new(syntax, tools());
         let mut parts = Vec::from_iter(
             characters
                 .chunks(len)

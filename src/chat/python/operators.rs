@@ -9,7 +9,7 @@ use minijinja::{Environment, Error, State, Value};
 
 use super::call::check_room;
 use super::{failure, filters, is_dict, print};
-use crate::chat::detour;
+use crate::chat::instrument;
 
 /// No template can spell these functions' names.
 const ADD: &str = "-add";
@@ -51,7 +51,7 @@ pub(in crate::chat) fn replace_operators(instructions: &mut Instructions) {
     use Instruction as I;
     let call = |function| I::CallFunction(function, Some(2));
     let mut follows_method_name = false;
-    detour::replace(instructions, |original, places| {
+    instrument::replace(instructions, |original, places| {
         // With any other left operand than a string, the engine's own instruction runs.
         let for_strings = |function| {
             vec![

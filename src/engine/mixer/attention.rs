@@ -3,9 +3,9 @@
 use super::{Batch, Mixer, State};
 use crate::arch::{self, AttentionGate, Hyperparameters, RopePairs};
 
-use crate::engine::finder::Finder;
 use crate::engine::norm::Norm;
 use crate::engine::observer::Producer;
+use crate::engine::tensor_loader::TensorLoader;
 use crate::ops::{self, Linear, Pool, Product, Queries, Rows, Scoring};
 
 pub(super) struct Attention {
@@ -25,7 +25,7 @@ pub(super) struct Attention {
 }
 
 /// Q, K or V (0, 1 or 2), whether or not they are fused.
-fn projection(find: &Finder, shape: &arch::Attention, which: usize) -> Option<Linear> {
+fn projection(find: &TensorLoader, shape: &arch::Attention, which: usize) -> Option<Linear> {
     if !find.has("attn_qkv") {
         return find.optional_matrix(["attn_q", "attn_k", "attn_v"][which]);
     }
@@ -35,7 +35,7 @@ fn projection(find: &Finder, shape: &arch::Attention, which: usize) -> Option<Li
 }
 
 impl Attention {
-    pub fn load(find: &Finder, hyperparameters: &Hyperparameters, shape: arch::Attention, index: usize) -> Self {
+    pub fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, shape: arch::Attention, index: usize) -> Self {
         let family = hyperparameters.family;
         let projections = if shape.cache_layer == index { 0..3 } else { 0..1 };
         Self {

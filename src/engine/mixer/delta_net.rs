@@ -4,8 +4,8 @@ use ggmill_kernels::Isa;
 
 use super::{Batch, Mixer};
 use crate::arch;
-use crate::engine::finder::Finder;
 use crate::engine::norm::Norm;
+use crate::engine::tensor_loader::TensorLoader;
 use crate::ops::{self, DeltaInputs, Gate, Linear, Pool, Rows};
 
 pub(super) struct DeltaNet {
@@ -27,7 +27,7 @@ fn softplus(z: f32) -> f32 {
 }
 
 impl DeltaNet {
-    pub fn load(find: &Finder, shape: arch::DeltaNet, layer: usize) -> Self {
+    pub fn load(find: &TensorLoader, shape: arch::DeltaNet, layer: usize) -> Self {
         Self {
             layer,
             shape,

@@ -6,8 +6,8 @@ mod delta_net;
 mod short_convolution;
 mod state;
 
-use super::finder::Finder;
 use super::observer::Producer;
+use super::tensor_loader::TensorLoader;
 use crate::arch::{self, Hyperparameters};
 use crate::ops::{Linear, Pool, Rows};
 pub(super) use batch::{Batch, Span};
@@ -35,7 +35,7 @@ pub(super) trait Mixer: Send + Sync {
 }
 
 /// The mixer of layer `index`.
-pub(super) fn load(find: &Finder, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
+pub(super) fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
     match hyperparameters.layers[index].mixer {
         arch::Mixer::Attention(shape) => Box::new(attention::Attention::load(find, hyperparameters, shape, index)),
         arch::Mixer::DeltaNet(shape) => Box::new(delta_net::DeltaNet::load(find, shape, index)),

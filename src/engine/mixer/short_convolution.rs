@@ -1,8 +1,8 @@
 //! A convolution over a few tokens, with a gate before it and one after it.
 
 use super::{Batch, Mixer};
-use crate::engine::finder::Finder;
 use crate::engine::observer::Producer;
+use crate::engine::tensor_loader::TensorLoader;
 use crate::ops::{self, Linear, Pool, Rows};
 
 pub(super) struct ShortConvolution {
@@ -20,7 +20,7 @@ fn let_through(pool: &Pool, signal: &mut Rows, gates: &Rows) {
 }
 
 impl ShortConvolution {
-    pub fn load(find: &Finder, layer: usize) -> Self {
+    pub fn load(find: &TensorLoader, layer: usize) -> Self {
         Self {
             layer,
             readers: find.equal_parts("shortconv.in_proj", 0),

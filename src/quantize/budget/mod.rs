@@ -16,7 +16,7 @@ use super::{Calibration, FileType, Options, Recipe, RecipeOptions, Target, corpu
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
-use crate::engine::{Paged, Usage};
+use crate::engine::{RunSettings, StreamedModel};
 use crate::gguf::{TensorType, Value, alignment};
 use crate::ops::Pool;
 use crate::source::Source;
@@ -41,7 +41,7 @@ fn target_key(target: &Target) -> (String, Value) {
 }
 
 /// The most bytes that a file for `target` may have. Refuses a target that leaves fewer than `least`.
-fn file_limit(target: &Target, usage: Usage, source: &Source, least: u64) -> Result<u64> {
+fn file_limit(target: &Target, usage: RunSettings, source: &Source, least: u64) -> Result<u64> {
     let in_words = |bytes: u64| format!("{} ({bytes} bytes)", text::size(bytes));
     let (bytes, smallest) = match target {
         Target::Size(size) => (size.bytes(), in_words(least)),
@@ -94,7 +94,7 @@ struct Draft {
 
 impl Draft {
     fn new(
-        paged: &Paged,
+        paged: &StreamedModel,
         options: &RecipeOptions,
         calibration: Option<&Calibration>,
         progress: &dyn Progress,
@@ -160,7 +160,7 @@ impl Draft {
     }
 
     /// Gives each offer its divergence, and each tensor its importance.
-    fn measure(&mut self, paged: &Paged, options: &RecipeOptions, progress: &dyn Progress) -> Result<()> {
+    fn measure(&mut self, paged: &StreamedModel, options: &RecipeOptions, progress: &dyn Progress) -> Result<()> {
         let source = paged.source;
         let pool = Pool::like_rayon();
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
@@ -242,7 +242,7 @@ struct Goal<'a> {
 /// The search for the best mix for each of a job's sizes, from one measurement. Making it refuses all that can be
 /// refused, before the long part.
 pub(super) struct MixSearch<'a> {
-    paged: Paged<'a>,
+    paged: StreamedModel<'a>,
     recipe_options: &'a RecipeOptions,
     draft: Draft,
     goals: Vec<Goal<'a>>,
@@ -256,7 +256,7 @@ impl<'a> MixSearch<'a> {
         options: &'a Options,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let paged = Paged::new(source)?;
+        let paged = StreamedModel::new(source)?;
         let draft = Draft::new(&paged, recipe_options, options.calibration.as_ref(), progress)?;
         let mut goals = Vec::new();
         for target in &options.targets {

@@ -6,7 +6,7 @@
 use crate::arch::layer_of;
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
-use crate::engine::{Layer, Paged, Pass};
+use crate::engine::{Layer, Pass, StreamedModel};
 use crate::evaluate;
 use crate::gguf::Metadata;
 use crate::ops::{Pool, Rows};
@@ -36,7 +36,7 @@ fn layer_index(planned: &Planned) -> Option<usize> {
 }
 
 /// Takes `pass` from where `original` is, before layer `index`, through that layer with one tensor rounded.
-fn branch(paged: &Paged, index: usize, planned: &Planned, original: &mut Pass, pass: &mut Pass) -> Result<()> {
+fn branch(paged: &StreamedModel, index: usize, planned: &Planned, original: &mut Pass, pass: &mut Pass) -> Result<()> {
     if let Some(last) = index.checked_sub(1) {
         let parts = pass.progress_mut(last).into_iter().zip(original.progress_mut(last));
         parts.for_each(|(own, original)| own.copy_from_slice(original));
@@ -65,7 +65,7 @@ fn scored_tokens(texts: &[Vec<Token>]) -> Vec<usize> {
 /// For each of `probed`, the mean KL divergence that its type alone causes, on the starts of some of `texts`.
 pub(super) fn divergences(
     pool: &Pool,
-    paged: &Paged,
+    paged: &StreamedModel,
     probed: &[&Planned],
     texts: &[Vec<Token>],
     progress: &dyn Progress,
@@ -90,7 +90,7 @@ pub(super) fn divergences(
     let own_sources = probed.iter().map(own_source).collect::<Result<Vec<_>>>()?;
     let own_models = own_sources
         .iter()
-        .map(|source| source.as_ref().map(Paged::new).transpose());
+        .map(|source| source.as_ref().map(StreamedModel::new).transpose());
     let own_models = own_models.collect::<Result<Vec<_>>>()?;
     let models = Vec::from_iter(own_models.iter().map(|own| own.as_ref().unwrap_or(paged)));
 

@@ -12,7 +12,7 @@ use crate::arch::{self, Hyperparameters};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::Result;
 use crate::common::setting::Setting;
-use crate::engine::{Layer, Paged, Session};
+use crate::engine::{Layer, Session, StreamedModel};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, CACHE_BUDGET, RESIDENT_BYTES, SAMPLE_LEN};
 use crate::sys::memory;
@@ -164,7 +164,7 @@ impl Work<'_> {
     }
 
     /// Times each kind of work on this machine, for a moment.
-    fn costs(&self, pool: &Pool, original: &Paged, quantized: &Paged, plan: &Plan) -> Costs {
+    fn costs(&self, pool: &Pool, original: &StreamedModel, quantized: &StreamedModel, plan: &Plan) -> Costs {
         let mut random = fastrand::Rng::with_seed(0);
         let mut noise =
             |count, width| Rows::from_values((0..count * width).map(|_| random.f32() - 0.5).collect(), width);
@@ -210,7 +210,7 @@ impl Work<'_> {
     pub fn duration(
         &self,
         pool: &Pool,
-        [original, quantized]: [&Paged; 2],
+        [original, quantized]: [&StreamedModel; 2],
         plan: &Plan,
         [sampled_tokens, judged_tokens]: [usize; 2],
         first_layer: usize,

@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 
 use sha2::{Digest, Sha256};
 
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::progress::Progress;
 use crate::sys::bytes::Bytes;
 use crate::sys::sync;
@@ -92,8 +92,8 @@ impl Journal {
 
     fn claim(&mut self) -> Result<()> {
         if self.lock.is_none() {
-            fs::create_dir_all(&self.folder).doing("create the folder", &self.folder)?;
-            let lock = File::create(self.folder.join(LOCK)).doing("write", &self.folder)?;
+            fs::create_dir_all(&self.folder).io_context("create the folder", &self.folder)?;
+            let lock = File::create(self.folder.join(LOCK)).io_context("write", &self.folder)?;
             if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
                 return Err(Error::file(
                     &self.folder,
@@ -116,12 +116,14 @@ impl Journal {
     fn write(&self, name: &str, parts: &[&[u8]]) -> Result<(File, PathBuf)> {
         let path = self.folder.join(name);
         let _may_be_new = fs::remove_file(&path);
-        let mut file = File::create_new(&path).doing("create", &path)?;
+        let mut file = File::create_new(&path).io_context("create", &path)?;
         let (digest, written) = rayon::join(
             || parts.iter().fold(self.digest(name), Sha256::chain_update).finalize(),
             || parts.iter().try_for_each(|part| file.write_all(part)),
         );
-        written.and_then(|()| file.write_all(&digest)).doing("write", &path)?;
+        written
+            .and_then(|()| file.write_all(&digest))
+            .io_context("write", &path)?;
         Ok((file, path))
     }
 
@@ -143,7 +145,7 @@ impl Journal {
     pub(super) fn save_samples(&mut self, tokens: &[Token]) -> Result<()> {
         self.claim()?;
         let (file, path) = self.write(SAMPLES, &[bytemuck::cast_slice(tokens)])?;
-        sync::to_disk(&file).doing("write", &path)
+        sync::to_disk(&file).io_context("write", &path)
     }
 
     pub(super) fn tensors(&self, layer: usize) -> Result<Record> {
@@ -165,7 +167,7 @@ impl Journal {
         self.syncing = Some(std::thread::spawn(move || {
             written
                 .iter()
-                .try_for_each(|(file, path)| sync::to_disk(file).doing("write", path))?;
+                .try_for_each(|(file, path)| sync::to_disk(file).io_context("write", path))?;
             sync::names_to_disk(&folder);
             let _the_first_has_none = layer
                 .checked_sub(1)
@@ -202,7 +204,7 @@ impl Journal {
             let path = journal.folder.join(&name);
             match has_digests {
                 true => drop(journal.write(&name, &[contents])?),
-                false => fs::write(&path, contents).doing("write", &path)?,
+                false => fs::write(&path, contents).io_context("write", &path)?,
             }
         }
         drop(journal);

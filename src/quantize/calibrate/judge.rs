@@ -1,8 +1,8 @@
 //! Compares models with the original on samples that calibration does not use.
 
 use crate::common::error::Result;
-use crate::engine::Paged;
-use crate::engine::Sequence;
+use crate::engine::SequenceInput;
+use crate::engine::StreamedModel;
 use crate::evaluate::{self, Estimate, Score};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::SAMPLE_LEN;
@@ -11,23 +11,23 @@ use crate::tokenizer::Token;
 
 pub(super) struct Judge<'a> {
     pool: &'a Pool,
-    original: &'a Paged<'a>,
+    original: &'a StreamedModel<'a>,
     samples: &'a [Vec<Token>],
     expected: Rows,
 }
 
 impl<'a> Judge<'a> {
-    fn states(pool: &Pool, paged: &Paged, samples: &[Vec<Token>]) -> Result<Rows> {
+    fn states(pool: &Pool, paged: &StreamedModel, samples: &[Vec<Token>]) -> Result<Rows> {
         let mut sessions = paged.sessions(samples)?;
-        let sequences = sessions.iter_mut().zip(samples).map(|(session, tokens)| Sequence {
+        let sequences = sessions.iter_mut().zip(samples).map(|(session, tokens)| SequenceInput {
             session,
             tokens: &tokens[..SAMPLE_LEN - 1],
             wanted: SAMPLE_LEN - 1,
         });
-        Ok(paged.hold(0).forward(pool, sequences.collect()))
+        Ok(paged.hold(0).forward_batch(pool, sequences.collect()))
     }
 
-    pub fn new(pool: &'a Pool, original: &'a Paged, samples: &'a [Vec<Token>]) -> Result<Self> {
+    pub fn new(pool: &'a Pool, original: &'a StreamedModel, samples: &'a [Vec<Token>]) -> Result<Self> {
         Ok(Self {
             pool,
             original,
@@ -41,7 +41,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The mean KL divergence of each of `models` from the original.
-    pub fn divergences(&self, models: &[Paged]) -> Result<Vec<Estimate>> {
+    pub fn divergences(&self, models: &[StreamedModel]) -> Result<Vec<Estimate>> {
         let mut states = vec![(&self.original.model, self.expected.clone())];
         for paged in models {
             states.push((&paged.model, Self::states(self.pool, paged, self.samples)?));

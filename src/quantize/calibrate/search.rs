@@ -13,7 +13,7 @@ use super::{Output, Search, Settings, fingerprint};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::common::text::{duration, size};
-use crate::engine::Paged;
+use crate::engine::StreamedModel;
 use crate::evaluate::Estimate;
 use crate::ops::Pool;
 use crate::quantize::samples::{self, SAMPLE_LEN};
@@ -33,7 +33,7 @@ pub(crate) struct Cost {
     pub memory: u64,
 }
 
-fn work<'a>(original: &'a Paged, text: &Text, settings: &Settings, rungs: usize) -> Work<'a> {
+fn work<'a>(original: &'a StreamedModel, text: &Text, settings: &Settings, rungs: usize) -> Work<'a> {
     Work {
         samples: text.sample_count + HELD_OUT_SAMPLES,
         hyperparameters: &original.model.hyperparameters,
@@ -45,7 +45,7 @@ fn work<'a>(original: &'a Paged, text: &Text, settings: &Settings, rungs: usize)
 
 /// What a run for `plans` would take on this machine.
 pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings) -> Result<Cost> {
-    let original = Paged::new(source)?;
+    let original = StreamedModel::new(source)?;
     let work = work(&original, &Text::new(&original, settings)?, settings, plans.len());
     let writer = plans
         .iter()
@@ -60,7 +60,7 @@ pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings) -> Res
     let tensors = writer.tensors.iter().map(tensor).collect::<Result<_>>()?;
     let rounded = Source::new(&source.path, source.metadata.clone(), tensors, Vec::new())?;
     let other_tokens = [work.samples, HELD_OUT_SAMPLES].map(|count| count * SAMPLE_LEN);
-    let models = [&original, &Paged::new(&rounded)?];
+    let models = [&original, &StreamedModel::new(&rounded)?];
     Ok(Cost {
         tokens: work.tokens,
         time: work.duration(&Pool::like_rayon(), models, writer, other_tokens, 0),
@@ -75,7 +75,7 @@ pub(super) fn search(
     settings: &Settings,
     progress: &dyn Progress,
 ) -> Result<(Results, Journal)> {
-    let original = Paged::new(source)?;
+    let original = StreamedModel::new(source)?;
     let text = Text::new(&original, settings)?;
     let plain_metadata = Vec::from_iter(outputs.iter().map(|output| output.plan.metadata.clone()));
     for Output { plan, .. } in outputs.iter_mut() {
@@ -96,7 +96,7 @@ pub(super) fn search(
 }
 
 fn run(
-    original: &Paged,
+    original: &StreamedModel,
     outputs: &[Output],
     text: Text,
     settings: &Settings,
@@ -125,7 +125,7 @@ fn run(
         .iter()
         .map(|staged| staged.files.as_source())
         .collect::<Result<Vec<_>>>()?;
-    let models = sources.iter().map(Paged::new).collect::<Result<Vec<_>>>()?;
+    let models = sources.iter().map(StreamedModel::new).collect::<Result<Vec<_>>>()?;
 
     let saved = journal.samples();
 
@@ -197,7 +197,7 @@ fn run(
     };
     let judged = sources
         .iter()
-        .map(|source| Ok(judge.divergences(&[Paged::new(source)?])?[0]));
+        .map(|source| Ok(judge.divergences(&[StreamedModel::new(source)?])?[0]));
     let calibrated = Vec::from_iter(judged.map(|judged: Result<_>| judged.unwrap_or(broken)));
     let results = staged.into_iter().enumerate().map(|(index, staged)| {
         let search = Search {

@@ -2,7 +2,7 @@
 
 use super::Settings;
 use crate::common::error::{InFile, Result};
-use crate::engine::Paged;
+use crate::engine::StreamedModel;
 use crate::quantize::corpus;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::tokenizer::{Controls, Token, Tokenizer};
@@ -24,7 +24,7 @@ pub(super) struct Text {
 }
 
 impl Text {
-    pub fn new(original: &Paged, settings: &Settings) -> Result<Self> {
+    pub fn new(original: &StreamedModel, settings: &Settings) -> Result<Self> {
         let source = original.source;
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
         let sequence_len = SEQUENCE_LEN.min(original.model.hyperparameters.context).max(2);

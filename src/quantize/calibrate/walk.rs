@@ -8,7 +8,7 @@ use super::rewriter::{Counts, Rewriter};
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
-use crate::engine::{Observer, Paged, Pass, Role, Site, Step};
+use crate::engine::{Observer, Pass, Role, Site, Step, StreamedModel};
 use crate::ops::{Pool, Rows};
 use crate::source::Tensor;
 use crate::tokenizer::Token;
@@ -16,12 +16,12 @@ use crate::tokenizer::Token;
 /// One of the files that are being made.
 pub(super) struct Rung<'a> {
     /// The output as it stands, which always holds a whole model.
-    pub model: &'a Paged<'a>,
+    pub model: &'a StreamedModel<'a>,
     pub rewriter: Rewriter<'a>,
 }
 
 struct Walk<'a, 'b> {
-    original: &'b Paged<'b>,
+    original: &'b StreamedModel<'b>,
     rungs: &'b mut [Rung<'a>],
     original_pass: Pass<'b>,
     /// One for each rung.
@@ -43,7 +43,7 @@ impl Observer for Recorder {
 /// Returns how many matrices of each rung were calibrated.
 pub(super) fn run(
     pool: &Pool,
-    original: &Paged,
+    original: &StreamedModel,
     rungs: &mut [Rung],
     sequences: &[Vec<Token>],
     journal: &mut Journal,

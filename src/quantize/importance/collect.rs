@@ -11,7 +11,7 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
-use crate::engine::{Observer, Paged, Session, Site};
+use crate::engine::{Observer, Session, Site, StreamedModel};
 use crate::evaluate::texts::Text;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
@@ -65,7 +65,7 @@ type Totals = (String, Vec<f32>, Vec<f32>);
 
 fn sum_squares(
     pool: &Pool,
-    paged: &Paged,
+    paged: &StreamedModel,
     chunks: &[Vec<Token>],
     with_output: bool,
     progress: &dyn Progress,
@@ -105,7 +105,7 @@ fn sum_squares(
 /// An importance matrix that is used at once, and never written.
 pub(crate) fn collect_in_memory(
     pool: &Pool,
-    paged: &Paged,
+    paged: &StreamedModel,
     chunks: &[Vec<Token>],
     progress: &dyn Progress,
 ) -> Result<Imatrix> {
@@ -167,7 +167,7 @@ pub(super) fn run(
     progress: &dyn Progress,
 ) -> Result<Plan> {
     let pool = Pool::like_rayon();
-    let paged = Paged::new(source)?;
+    let paged = StreamedModel::new(source)?;
     // As in llama-imatrix, an embedding gets no entry.
     let with_output = options.process_output && !paged.model.is_tied();
     let (dataset, chunks) = match collection {

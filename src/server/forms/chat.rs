@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::{Envelope, Form, Usage, finish_reason, random_id, with_choices};
-use crate::engine::Odds;
+use crate::engine::Logprobs;
 use crate::server::choices::Choice;
 use crate::server::lazy_json::LazyJson;
 
@@ -16,7 +16,7 @@ pub(in crate::server) struct Chat(pub Envelope);
 
 impl Chat {
     /// The members of a message or a delta that are not empty, and the odds of its tokens.
-    fn take_news(&self, choice: &mut Choice) -> (Json, Vec<Odds>) {
+    fn take_news(&self, choice: &mut Choice) -> (Json, Vec<Logprobs>) {
         let mut news = std::mem::take(&mut choice.news);
         let mut said = json!({});
         for (name, text) in [("reasoning_content", news.thought), ("content", news.text)] {
@@ -38,9 +38,9 @@ impl Chat {
     }
 
     /// Adds the `logprobs` to the other members of a choice.
-    fn with_logprobs(&self, members: Json, odds: Option<Vec<Odds>>) -> LazyJson {
+    fn with_logprobs(&self, members: Json, odds: Option<Vec<Logprobs>>) -> LazyJson {
         let logprobs = match odds {
-            Some(odds) if self.0.has_odds => {
+            Some(odds) if self.0.has_logprobs => {
                 LazyJson::object(json!({}), vec![("content", self.0.entries(Arc::new(odds)))])
             }
             _ => Json::Null.into(),
@@ -67,7 +67,7 @@ impl Form for Chat {
     fn chunks(&self, choice: &mut Choice, usage: Option<&Usage>) -> Vec<LazyJson> {
         let index = choice.index;
         let head = || self.0.head(CHUNK, None);
-        let chunk = |head: Json, delta: Json, odds: Option<Vec<Odds>>, reason: Option<&str>| {
+        let chunk = |head: Json, delta: Json, odds: Option<Vec<Logprobs>>, reason: Option<&str>| {
             let members = json!({"index": index, "delta": delta, "finish_reason": reason});
             with_choices(head, once(self.with_logprobs(members, odds)))
         };

@@ -13,8 +13,8 @@ use super::Service;
 use super::choices::Choice;
 use super::lazy_json::LazyJson;
 use super::settings::Settings;
-use crate::engine::writer::Ending;
-use crate::engine::{Engine, Odds, Sampling};
+use crate::engine::decoder::Ending;
+use crate::engine::{Engine, Logprobs, Sampling};
 use crate::tokenizer::Token;
 pub(super) use chat::Chat;
 pub(super) use native::Native;
@@ -37,8 +37,8 @@ pub(super) struct Usage {
     written: usize,
     /// Without each reply's first, which comes with its prompt.
     timed: usize,
-    reading: Duration,
-    writing: Duration,
+    prefill: Duration,
+    decode: Duration,
 }
 
 impl Usage {
@@ -48,11 +48,11 @@ impl Usage {
         if with_prompt {
             self.prompt += choice.prompt.len();
             self.cached += summary.cached;
-            self.reading += summary.reading;
+            self.prefill += summary.prefill;
         }
         self.written += summary.written;
         self.timed += summary.written.saturating_sub(1);
-        self.writing += summary.writing;
+        self.decode += summary.decode;
         Some(())
     }
 
@@ -69,8 +69,8 @@ impl Usage {
         let read = self.prompt - self.cached;
         let mut timings = json!({"cache_n": self.cached});
         for (name, count, timed, time) in [
-            ("prompt", read, read, self.reading),
-            ("predicted", self.written, self.timed, self.writing),
+            ("prompt", read, read, self.prefill),
+            ("predicted", self.written, self.timed, self.decode),
         ] {
             let milliseconds = 1e3 * time.as_secs_f64();
             timings[format!("{name}_n")] = json!(count);
@@ -89,7 +89,7 @@ pub(super) struct Envelope {
     created: i64,
     model: String,
     engine: Arc<Engine>,
-    has_odds: bool,
+    has_logprobs: bool,
     streams_usage: bool,
 }
 
@@ -104,7 +104,7 @@ impl Envelope {
             created: super::now(),
             model: service.config.names[0].clone(),
             engine: Arc::clone(&service.engine),
-            has_odds: settings.alternatives.is_some(),
+            has_logprobs: settings.alternatives.is_some(),
             streams_usage: settings.streams_usage,
         }
     }
@@ -150,7 +150,7 @@ impl Envelope {
         LazyJson::array((0..len).map(move |index| item(&envelope, index).into()))
     }
 
-    fn entries(&self, odds: Arc<Vec<Odds>>) -> LazyJson {
+    fn entries(&self, odds: Arc<Vec<Logprobs>>) -> LazyJson {
         self.array(odds.len(), move |envelope, index| {
             let mut chosen = envelope.entry(odds[index].chosen);
             chosen["top_logprobs"] = odds[index]

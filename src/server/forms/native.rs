@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::{Envelope, Form, Usage};
-use crate::engine::writer::Ending;
+use crate::engine::decoder::Ending;
 use crate::server::choices::Choice;
 use crate::server::lazy_json::LazyJson;
 
@@ -20,7 +20,7 @@ impl Native {
         let news = std::mem::take(&mut choice.news);
         let mut reply = json!({"index": choice.index, "content": news.text, "stop": false});
         let mut long_members = vec![("tokens", LazyJson::array(news.tokens.into_iter().map(Json::from)))];
-        if self.envelope.has_odds {
+        if self.envelope.has_logprobs {
             long_members.push(("completion_probabilities", self.envelope.entries(Arc::new(news.odds))));
         }
         let Some(summary) = &choice.summary else {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value as Json, json};
 
 use super::{Envelope, Form, Usage, finish_reason, with_choices};
-use crate::engine::Odds;
+use crate::engine::Logprobs;
 use crate::server::choices::Choice;
 use crate::server::lazy_json::LazyJson;
 use crate::tokenizer::Token;
@@ -20,7 +20,7 @@ pub(in crate::server) struct Text {
 
 impl Text {
     /// In OpenAI's form, and under `content` in llama-server's.
-    fn logprobs(&self, choice: &mut Choice, odds: Vec<Odds>) -> LazyJson {
+    fn logprobs(&self, choice: &mut Choice, odds: Vec<Logprobs>) -> LazyJson {
         // Nothing comes before a prompt's first token, so it has no odds.
         let first = (self.echoes && !choice.has_begun).then(|| choice.prompt[0]);
         let without_odds = usize::from(first.is_some());
@@ -34,7 +34,7 @@ impl Text {
         }
         let odds = Arc::new(odds);
         let len = tokens.len();
-        let column = |cell: fn(&Envelope, &Odds) -> Json| {
+        let column = |cell: fn(&Envelope, &Logprobs) -> Json| {
             let odds = Arc::clone(&odds);
             self.envelope
                 .array(len, move |envelope, index| match index.checked_sub(without_odds) {
@@ -57,7 +57,7 @@ impl Text {
 
     fn take_news(&self, choice: &mut Choice) -> LazyJson {
         let news = std::mem::take(&mut choice.news);
-        let logprobs = if self.envelope.has_odds {
+        let logprobs = if self.envelope.has_logprobs {
             self.logprobs(choice, news.odds)
         } else {
             Json::Null.into()
@@ -68,7 +68,7 @@ impl Text {
 }
 
 /// The alternatives and the chosen token, by their texts.
-fn likeliest(envelope: &Envelope, odds: &Odds) -> Json {
+fn likeliest(envelope: &Envelope, odds: &Logprobs) -> Json {
     let mut map = Map::new();
     for &(logprob, token) in odds.likeliest.iter().chain([&odds.chosen]) {
         map.entry(envelope.token_text(token)).or_insert(json!(logprob));

@@ -5,7 +5,7 @@ use std::path::Path;
 use prost::Message;
 
 use super::probe::{Differences, quoted};
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::text;
 
 /// Gemma's, with 262,144 pieces, has under 5 MB. A decoded piece takes up to twenty times the bytes that it has in the file.
@@ -56,7 +56,7 @@ pub(super) struct SentencePiece {
 
 impl SentencePiece {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).doing("read", path)?;
+        let bytes = std::fs::read(path).io_context("read", path)?;
         if bytes.len() > MAX_FILE {
             let limit = text::size(MAX_FILE as u64);
             return Err(Error::file(path, format!("larger than the limit of {limit}")));

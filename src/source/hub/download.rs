@@ -11,7 +11,7 @@ use ureq::http::Method;
 
 use super::client::{Client, Failure, Outlook, header, retrying};
 use super::environment;
-use crate::common::error::{Doing, Error, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
@@ -51,7 +51,7 @@ fn digest_of<D: Digest>(prefix: &str, file: &mut File) -> io::Result<String> {
 
 pub(super) fn create_parent(path: &Path) -> Result<()> {
     match path.parent() {
-        Some(folder) => fs::create_dir_all(folder).doing("create the folder", folder),
+        Some(folder) => fs::create_dir_all(folder).io_context("create the folder", folder),
         None => Ok(()),
     }
 }
@@ -59,7 +59,7 @@ pub(super) fn create_parent(path: &Path) -> Result<()> {
 fn open_or_create(path: &Path) -> Result<File> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false);
-    options.open(path).doing("create", path)
+    options.open(path).io_context("create", path)
 }
 
 /// The `Range` header that asks for the start of `wanted`, in a file of `len` bytes. A small file needs none.
@@ -150,7 +150,7 @@ impl Download {
                 "waiting for another program that is fetching {}",
                 self.label.display()
             ));
-            lock.lock().doing("lock", &self.lock)?;
+            lock.lock().io_context("lock", &self.lock)?;
         }
         Ok(lock)
     }
@@ -228,11 +228,11 @@ impl Download {
     fn extend_to(&self, len: u64, progress: &dyn Progress, report: impl Fn(u64) -> Result<()>) -> Result<File> {
         let path = self.partial();
         let mut file = open_or_create(&path)?;
-        let kept = file.seek(SeekFrom::End(0)).doing("open", &path)?;
+        let kept = file.seek(SeekFrom::End(0)).io_context("open", &path)?;
         if kept < len {
             self.stream(kept..len, progress, |bytes| {
                 report(bytes.len() as u64)?;
-                file.write_all(bytes).doing("write", &path)
+                file.write_all(bytes).io_context("write", &path)
             })?;
         }
         Ok(file)
@@ -243,18 +243,18 @@ impl Download {
         let _turn = self.take_turn(progress)?;
         let end = start + bytes.len() as u64;
         let mut file = if let Some(path) = self.cached() {
-            File::open(path).doing("open", path)?
+            File::open(path).io_context("open", path)?
         } else if start <= self.len - self.remaining() {
             self.extend_to(end, progress, |_| Ok(()))?
         } else {
             let mut rest = bytes;
             return self.stream(start..end, progress, |part| {
-                rest.write_all(part).doing("fetch", &self.label)
+                rest.write_all(part).io_context("fetch", &self.label)
             });
         };
         file.seek(SeekFrom::Start(start))
             .and_then(|_| file.read_exact(bytes))
-            .doing("read", &self.blob)
+            .io_context("read", &self.blob)
     }
 
     /// Large files go by their SHA-256, and small ones by a SHA-1: Git's, of a header and the contents.
@@ -291,7 +291,7 @@ impl Download {
         }
         // With no links, huggingface_hub moves a new blob, and copies an older one, which other snapshots may lead to.
         if is_new {
-            return fs::rename(&self.blob, &self.pointer).doing("write", &self.pointer);
+            return fs::rename(&self.blob, &self.pointer).io_context("write", &self.pointer);
         }
         atomic::check_free_space(&self.pointer, self.len)?;
         PendingFile::write_whole(&self.pointer, &Bytes::map(&self.blob)?)
@@ -319,8 +319,8 @@ impl Download {
         let file = self.extend_to(self.len, progress, |len| progress.step(len));
         progress.end();
         let mut file = file?;
-        if !self.is_intact(&mut file).doing("read", &partial)? {
-            fs::remove_file(&partial).doing("remove", &partial)?;
+        if !self.is_intact(&mut file).io_context("read", &partial)? {
+            fs::remove_file(&partial).io_context("remove", &partial)?;
             let digest = if self.digest.len() == 64 { "SHA-256" } else { "digest" };
             return Err(Error::file(
                 &self.label,
@@ -329,7 +329,7 @@ impl Download {
         }
         crate::sys::sync::to_disk(&file)
             .and_then(|()| fs::rename(&partial, &self.blob))
-            .doing("write", &self.blob)
+            .io_context("write", &self.blob)
     }
 }
 

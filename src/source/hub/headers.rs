@@ -5,7 +5,7 @@ use std::ops::Range;
 use memmap2::MmapMut;
 
 use super::download::Download;
-use crate::common::error::{Doing, Result};
+use crate::common::error::{IoContext, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Gguf;
 use crate::gguf::cursor::CUT_SHORT;
@@ -70,7 +70,7 @@ impl Sparse<'_> {
 
 /// The whole file's length, with zeros for its weights. `None` if it has no header that stands apart.
 pub(super) fn preview(download: &Download, name: &str, progress: &dyn Progress) -> Result<Option<Bytes>> {
-    let bytes = os::sparse_zeros(download.len as usize).doing("make room for its header", &download.label)?;
+    let bytes = os::sparse_zeros(download.len as usize).io_context("make room for its header", &download.label)?;
     let name = name.to_lowercase();
     let mut file = Sparse {
         download,

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::adapted;
+use super::lora;
 use super::norm::Norm;
 use crate::arch::Hyperparameters;
 use crate::ops::{Linear, Rows};
 use crate::source::{Source, Tensor};
 
 /// Looks up tensors by stem. The source has been checked, so all that the hyperparameters require are there.
-pub(super) struct Finder<'a> {
+pub(super) struct TensorLoader<'a> {
     source: &'a Source,
     prefix: String,
     epsilon: f32,
@@ -17,7 +17,7 @@ pub(super) struct Finder<'a> {
     pub packs: bool,
 }
 
-impl<'a> Finder<'a> {
+impl<'a> TensorLoader<'a> {
     /// For the tensors of one layer, or for those of none.
     pub fn new(source: &'a Source, hyperparameters: &Hyperparameters, layer: Option<usize>) -> Self {
         let prefix = layer.map_or(String::new(), |layer| format!("blk.{layer}."));
@@ -89,9 +89,9 @@ impl<'a> Finder<'a> {
             first_row: rows.start,
             bias: bias.map(|bias| bias.values(matrix..matrix + 1)[first..][..rows.len()].to_vec()),
             ..if self.packs {
-                adapted::packed_rows_of(tensor, rows)
+                lora::packed_rows_of(tensor, rows)
             } else {
-                adapted::rows_of(tensor, rows)
+                lora::rows_of(tensor, rows)
             }
         }
     }

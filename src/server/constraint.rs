@@ -15,7 +15,7 @@ use super::workers::{Ticket, Workers};
 use crate::chat::ChatTemplate;
 use crate::chat::grammar::Demand;
 use crate::chat::schema_limits::SchemaLimits;
-use crate::engine::writer::Guide;
+use crate::engine::decoder::Constraint;
 use crate::sys::cpu::usable_cpus;
 use crate::tokenizer::Token;
 
@@ -82,8 +82,8 @@ impl Grammars {
         })
     }
 
-    pub fn follower(&self, start: &Arc<Matcher>) -> Follower {
-        Follower {
+    pub fn follower(&self, start: &Arc<Matcher>) -> GrammarMatcher {
+        GrammarMatcher {
             workers: Arc::clone(&self.masking),
             state: Ok(Arc::clone(start)),
             pending: None,
@@ -135,7 +135,7 @@ impl Service {
 type State = Result<Arc<Matcher>, String>;
 
 /// One reply's place in a grammar.
-pub(super) struct Follower {
+pub(super) struct GrammarMatcher {
     workers: Arc<Workers>,
     /// All choices of a request share this until their first token. It is not read while another is pending.
     state: State,
@@ -147,7 +147,7 @@ fn lost() -> State {
     Err("following the schema met a bug in ggmill".into())
 }
 
-impl Follower {
+impl GrammarMatcher {
     fn matcher(&mut self) -> Result<&Matcher, String> {
         if let Some((receiver, _ticket)) = self.pending.take() {
             self.state = receiver.recv().unwrap_or_else(|_| lost());
@@ -156,7 +156,7 @@ impl Follower {
     }
 }
 
-impl Guide for Follower {
+impl Constraint for GrammarMatcher {
     fn wait(&mut self, deadline: Instant) -> bool {
         let Some((receiver, _)) = &self.pending else {
             return true;

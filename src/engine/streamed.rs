@@ -1,6 +1,6 @@
 //! Runs a model in memory that does not grow with its number of layers.
 
-use super::forward::{Pass, Sequence};
+use super::forward::{Pass, SequenceInput};
 use super::layer::Layer;
 use super::model::Model;
 use super::session::Session;
@@ -9,12 +9,12 @@ use crate::ops::{Pool, Rows};
 use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
 
-pub(crate) struct Paged<'a> {
+pub(crate) struct StreamedModel<'a> {
     pub source: &'a Source,
     pub model: Model,
 }
 
-impl<'a> Paged<'a> {
+impl<'a> StreamedModel<'a> {
     pub fn new(source: &'a Source) -> Result<Self> {
         Ok(Self {
             source,
@@ -55,7 +55,7 @@ impl<'a> Paged<'a> {
         }
     }
 
-    /// A session for each of `texts`, for [`Paged::begin`].
+    /// A session for each of `texts`, for [`StreamedModel::begin`].
     pub fn sessions(&self, texts: &[Vec<Token>]) -> Result<Vec<Session>> {
         texts
             .iter()
@@ -66,7 +66,7 @@ impl<'a> Paged<'a> {
     /// One pass over all of `texts`, with a result for every token, which the caller takes through the layers.
     pub fn begin<'b>(&'b self, pool: &'b Pool, sessions: &'b mut [Session], texts: &'b [Vec<Token>]) -> Pass<'b> {
         let sequences = sessions.iter_mut().zip(texts);
-        let sequences = sequences.map(|(session, tokens)| Sequence {
+        let sequences = sequences.map(|(session, tokens)| SequenceInput {
             session,
             tokens,
             wanted: tokens.len(),
@@ -83,13 +83,13 @@ impl<'a> Paged<'a> {
 
 /// A model whose layers are loaded once, where that takes no memory or there is room.
 pub(crate) struct Held<'a> {
-    paged: &'a Paged<'a>,
+    paged: &'a StreamedModel<'a>,
     /// Each with whether its pages stay between passes.
     layers: Vec<(Option<Layer>, bool)>,
 }
 
 impl Held<'_> {
-    pub fn forward(&self, pool: &Pool, sequences: Vec<Sequence>) -> Rows {
+    pub fn forward_batch(&self, pool: &Pool, sequences: Vec<SequenceInput>) -> Rows {
         let mut pass = Pass::begin(&self.paged.model, pool, sequences);
         for (index, (layer, stays)) in self.layers.iter().enumerate() {
             match layer {

@@ -5,12 +5,12 @@ use crate::tokenizer::Token;
 
 /// Natural logarithms of the model's own probabilities, before any sampling.
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub(crate) struct Odds {
+pub(crate) struct Logprobs {
     pub chosen: (f32, Token),
     pub likeliest: Vec<(f32, Token)>,
 }
 
-impl Odds {
+impl Logprobs {
     pub(super) fn of(logits: &[f32], chosen: Token, alternatives: usize) -> Self {
         let log_total = Softmax::of(logits).offset;
         let normalized = |(logit, token): (f32, Token)| (logit - log_total, token);

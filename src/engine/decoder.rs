@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::sampler::is_any_left;
 use super::stops::Stops;
-use super::{Engine, Odds, Sampler, Session};
+use super::{Engine, Logprobs, Sampler, Session};
 use crate::chat::{self, thought::Splitter};
 use crate::common::error::{Error, Result};
 use crate::tokenizer::{Controls, Token, Tokenizer};
@@ -22,7 +22,7 @@ pub(crate) enum Ending {
 }
 
 /// Holds a reply to a grammar.
-pub(crate) trait Guide: Send {
+pub(crate) trait Constraint: Send {
     /// Waits until [`Self::restrict`] would not block, or until `deadline`. Returns whether it would not.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     fn wait(&mut self, deadline: Instant) -> bool;
@@ -33,7 +33,7 @@ pub(crate) trait Guide: Send {
 
 /// What a reply must keep to, beside its sampling.
 #[derive(Default)]
-pub(crate) struct Rules {
+pub(crate) struct DecodeOptions {
     /// In tokens.
     pub limit: Option<usize>,
     /// No stop string may be empty.
@@ -44,22 +44,22 @@ pub(crate) struct Rules {
     pub thought_budget: Option<usize>,
     /// For a reply that the prompt has begun: whether it is in a thought by then.
     pub thoughts: Option<Splitter>,
-    /// If given, each token comes with its odds, and with this many of the likeliest.
+    /// If given, each token comes with its logprobs, and with this many of the likeliest.
     pub alternatives: Option<usize>,
-    pub guide: Option<Box<dyn Guide>>,
+    pub constraint: Option<Box<dyn Constraint>>,
 }
 
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub(crate) struct Written {
+pub(crate) struct DecodedToken {
     pub token: Token,
     /// What has become certain with this token.
     pub text: String,
-    pub odds: Option<Odds>,
+    pub logprobs: Option<Logprobs>,
     pub ending: Option<Ending>,
 }
 
-pub(super) struct Writer {
-    rules: Rules,
+pub(super) struct Decoder {
+    rules: DecodeOptions,
     stops: Stops,
     thoughts: Splitter,
     /// With any end token.
@@ -69,8 +69,8 @@ pub(super) struct Writer {
     forced: VecDeque<Token>,
 }
 
-impl Writer {
-    pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut rules: Rules) -> Self {
+impl Decoder {
+    pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut rules: DecodeOptions) -> Self {
         Self {
             stops: Stops::new(std::mem::take(&mut rules.stops)),
             thoughts: (rules.thoughts.take()).unwrap_or_else(|| Splitter::after(tokenizer, prompt)),
@@ -88,7 +88,7 @@ impl Writer {
         session: &Session,
         sampler: &mut Sampler,
         logits: &mut [f32],
-    ) -> Result<Option<Written>> {
+    ) -> Result<Option<DecodedToken>> {
         if self.rules.limit == Some(0) {
             return Ok(None);
         }
@@ -112,18 +112,21 @@ impl Writer {
                 .or(is_full.then_some(Ending::ContextFull))
         };
         let (text, stop) = self.stops.release(ending.is_some());
-        Ok(Some(Written {
+        Ok(Some(DecodedToken {
             token,
             text,
-            odds: original.map(|(logits, count)| Odds::of(&logits, token, count)),
+            logprobs: original.map(|(logits, count)| Logprobs::of(&logits, token, count)),
             ending: stop.map(Ending::StopString).or(ending),
         }))
     }
 
     /// Waits for the grammar's next mask, if there is a grammar. Returns false if `deadline` came first.
     #[cfg(feature = "server")]
-    pub fn wait_for_guide(&mut self, deadline: Instant) -> bool {
-        self.rules.guide.as_mut().is_none_or(|guide| guide.wait(deadline))
+    pub fn wait_for_mask(&mut self, deadline: Instant) -> bool {
+        self.rules
+            .constraint
+            .as_mut()
+            .is_none_or(|constraint| constraint.wait(deadline))
     }
 
     fn watch_budget(&mut self, tokenizer: &Tokenizer) {
@@ -151,10 +154,10 @@ impl Writer {
         for &(token, bias) in &*self.rules.biases {
             logits[token as usize] += bias;
         }
-        if let Some(guide) = &mut self.rules.guide {
-            guide.restrict(logits).map_err(Error::Request)?;
+        if let Some(constraint) = &mut self.rules.constraint {
+            constraint.restrict(logits).map_err(Error::Request)?;
         }
-        let is_restricted = self.rules.guide.is_some() || !self.rules.biases.is_empty();
+        let is_restricted = self.rules.constraint.is_some() || !self.rules.biases.is_empty();
         let all_banned = || Error::Request("every token that could come next is banned".into());
         if is_restricted && !is_any_left(logits) {
             return Err(all_banned());
@@ -163,8 +166,8 @@ impl Writer {
     }
 
     fn take(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<()> {
-        if let Some(guide) = &mut self.rules.guide {
-            guide.accept(token).map_err(Error::Request)?;
+        if let Some(constraint) = &mut self.rules.constraint {
+            constraint.accept(token).map_err(Error::Request)?;
         }
         let text = self.stops.push(&chat::piece_of_reply(tokenizer, token));
         self.thoughts.push(&text);

@@ -21,7 +21,7 @@ fn matrix(ty: TensorType, columns: usize, bytes: Bytes) -> Linear {
         columns,
         bytes,
         bias: None,
-        detours: Vec::new(),
+        loras: Vec::new(),
         packed: None,
     }
 }
@@ -83,14 +83,14 @@ pub(super) fn packed_rows_of(tensor: &Tensor, rows: Range<usize>) -> Linear {
 
 /// It has neither name nor bias yet.
 pub(super) fn rows_of(tensor: &Tensor, rows: Range<usize>) -> Linear {
-    let mut detours = Vec::new();
+    let mut loras = Vec::new();
     for patch in tensor
         .patches
         .iter()
         .filter(|patch| !patch.shared_with(&rows).is_empty())
     {
         match &patch.change {
-            Change::Add(update) => detours.push(detour(patch, update, &rows)),
+            Change::Add(update) => loras.push(detour(patch, update, &rows)),
             Change::Resize => {}
             _ => return merged(tensor, rows),
         }
@@ -102,7 +102,7 @@ pub(super) fn rows_of(tensor: &Tensor, rows: Range<usize>) -> Linear {
         tensor.encoded_rows(rows)
     };
     Linear {
-        detours,
+        loras,
         ..matrix(tensor.ty, tensor.row_len(), bytes)
     }
 }
