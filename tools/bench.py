@@ -115,7 +115,7 @@ def validating(rounds: int) -> None:
             scorer = [PEERS / "native/bin/python", ROOT / "tools/peer_scoring.py"]
             return [took + sum(float(run(*scorer, model, 4, THREADS).split()[0]) for model in [original, output])]
 
-        command = [GGMILL, "quantize", "--validate", "--chunks", 4, original, output, "Q4_0", THREADS]
+        command = [GGMILL, "quantize", "-y", "--validate", "--chunks", 4, original, output, "Q4_0", THREADS]
         [peers], [own, _] = medians(rounds, peer, lambda: cost(*command))
     print_header("Job", "llama.cpp", "ggmill", "Ratio")
     print_row("SmolLM2-360M to Q4_0, judged on 4 chunks", f"{peers:.1f} s", f"{own:.1f} s", f"{peers / own:.2f}×")
@@ -140,7 +140,7 @@ def repack(rounds: int) -> None:
             output, packed = Path(scratch) / "out.gguf", quantized(smol("360M"), "Q4_0_8_8")
             copy = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', plain, output]
             jobs = [(plain, "4x4"), (plain, "8x8"), (packed, "plain")]
-            repacks = [[GGMILL, "repack", file, output, "--layout", layout, "-t", THREADS] for file, layout in jobs]
+            repacks = [[GGMILL, "repack", "-y", file, output, "--layout", layout, "-t", THREADS] for file, layout in jobs]
             costs = medians(rounds, *[partial(writing, output, *command) for command in [copy, *repacks]])
             print_row(place, *[f"{took:.2f} s" for took, _ in costs], f"{max(peak for _, peak in costs[1:]):.0f} MiB")
 

@@ -78,7 +78,7 @@ def write_checkpoint(folder: Path, name: str, settings: dict[str, Any], wrapper:
 def check(scratch: Path, case: str) -> None:
     folder, original = scratch / "checkpoint", scratch / "F32.gguf"
     write_checkpoint(folder, *CASES[case])
-    run(GGMILL, "convert", folder, "--outtype", "f32", "--outfile", original)
+    run(GGMILL, "convert", "-y", folder, "--outtype", "f32", "--outfile", original)
 
     scoring = ["-f", BUILT_IN_TEXT, "-c", CONTEXT, "--chunks", CHUNKS]
     ids = json.loads(compare.ggmill("tokenize", "-m", original, "-f", BUILT_IN_TEXT, "--ids"))
@@ -89,12 +89,12 @@ def check(scratch: Path, case: str) -> None:
 
     same = []
     for kind in ["Q4_0", "Q4_K_M"]:
-        run(GGMILL, "quantize", folder, scratch / f"{kind}.gguf", kind)
+        run(GGMILL, "quantize", "-y", folder, scratch / f"{kind}.gguf", kind)
         run(llama("quantize"), original, scratch / "peer.gguf", kind)
         same.append((scratch / f"{kind}.gguf").read_bytes() == (scratch / "peer.gguf").read_bytes())
 
     logits, calibrated = scratch / "logits", scratch / "calibrated.gguf"
-    run(GGMILL, "quantize", "--calibrate", "--calibration-effort", "fast", folder, calibrated, "Q4_0")
+    run(GGMILL, "quantize", "-y", "--calibrate", "--calibration-effort", "fast", folder, calibrated, "Q4_0")
     run(llama("perplexity"), "-m", original, *scoring, "--kl-divergence-base", logits)
     better, plain = (peer_divergence(model, logits) for model in [calibrated, scratch / "Q4_0.gguf"])
     gaps = (f"{100 * (found / expected - 1):+.3f}%" for found in [ours, peer])

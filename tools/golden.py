@@ -67,7 +67,7 @@ def save(name: str, entries: dict[str, Any]) -> None:
 
 def convert(folder: Path, outtype: str) -> Path:
     path = folder.with_suffix(".gguf")
-    run(GGMILL, "convert", folder, "--outtype", outtype, "--outfile", path)
+    run(GGMILL, "convert", "-y", folder, "--outtype", outtype, "--outfile", path)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Measure calibration, and print the tables of docs/quantization.md: `make quality`.
+"""Measure calibration, and print the tables of docs/calibration.md: `make quality`.
 
 Usage: quality.py [--prose FILE] [--chunks N] [PART]...
 

@@ -16,7 +16,7 @@ seed() {
     rm -rf $work/toy
     target/release/examples/toy "testdata/configs/$1.json" $work/toy vocab_size=8 num_attention_heads=2 num_key_value_heads=1 \
         head_dim="$3" hidden_size="$3" intermediate_size="$3" moe_intermediate_size="$3" ${4:-}
-    target/release/ggmill quantize -q --force --pure $work/toy "$file" "$2" >/dev/null
+    target/release/ggmill quantize -qy --force --pure $work/toy "$file" "$2" >/dev/null
 }
 for config in llama3 qwen2 qwen3moe ernie4_5-moe maple spark2_5; do seed $config F16 8; done
 seed gemma4 F16 8 "hidden_size_per_layer_input=4 global_head_dim=16"
@@ -24,7 +24,7 @@ for type in Q4_0_4_4 Q4_0_8_8 Q5_1 Q8_0; do seed llama $type 32; done
 
 rm -rf $work/toy
 target/release/examples/toy testdata/configs/llama.json $work/toy hidden_size=32 intermediate_size=32 head_dim=8 vocab_size=288
-target/release/ggmill convert -q $work/toy $work/base.gguf >/dev/null
+target/release/ggmill convert -qy $work/toy $work/base.gguf >/dev/null
 for weights in testdata/golden/fine_tunes/*/adapter_model.safetensors; do
     folder=${weights%/*}
     file=$work/seeds/adapter/${folder##*/}

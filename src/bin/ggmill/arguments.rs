@@ -1,4 +1,7 @@
-//! Respells a command line before it is parsed: llama.cpp's flags, and a model or an output given in another command's way.
+//! Rewrites a command line before clap parses it, so that habits from llama.cpp work here.
+//!
+//! llama.cpp's flags are translated, dropped with a note, or refused with a reason; `llama_flags.rs` has the table. A model
+//! or an output may also be given by `-m` and `-o` where the command takes it by position, and the other way round.
 
 use std::ffi::OsString;
 use std::iter::Peekable;
@@ -6,146 +9,165 @@ use std::vec::IntoIter;
 
 use clap::error::ErrorKind;
 
-use super::llama_flags::{Meaning, Takes, meaning};
-use super::loading;
+use crate::llama_flags::{Translation, ValueKind, translate};
+use crate::loading;
 
+/// The words of the command line that have not been looked at yet.
 type Words = Peekable<IntoIter<OsString>>;
 
-/// The command's own flag that is spelt `word`.
-fn own_flag<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg> {
-    command.get_arguments().find(|flag| {
-        let aliases = flag.get_all_aliases().unwrap_or_default();
-        let longs = flag
-            .get_long()
-            .into_iter()
-            .chain(aliases)
-            .map(|long| format!("--{long}"));
-        let short = flag.get_short().map(|letter| format!("-{letter}"));
-        longs.chain(short).any(|spelling| spelling == word)
+/// The flag of `command` that is spelled `word`, such as `-m` or `--model`.
+fn find_flag<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg> {
+    command.get_arguments().find(|flag| match word.strip_prefix("--") {
+        Some(long) => flag.get_long() == Some(long) || flag.get_all_aliases().unwrap_or_default().contains(&long),
+        None => flag.get_short().is_some_and(|letter| word == format!("-{letter}")),
     })
 }
 
-/// What follows a command's name.
-struct Line<'a> {
+fn is_flag(word: &OsString) -> bool {
+    // A lone `-` is a file name, which stands for standard input.
+    word.len() > 1 && word.as_encoded_bytes().starts_with(b"-")
+}
+
+/// The words after a command's name, sorted by their kind.
+struct CommandLine<'a> {
     command: &'a mut clap::Command,
-    /// With their values.
+    /// The flags that go on to clap, each followed by its value.
     flags: Vec<OsString>,
     positionals: Vec<OsString>,
-    /// Given by flags that this command lacks.
+    /// The values of `-m`, in a command that takes its model by position.
     models: Vec<OsString>,
+    /// The values of `-o`, in a command that takes its output by position.
     outputs: Vec<OsString>,
+    /// A note for each flag that was dropped.
     notes: Vec<String>,
-    /// If not, the line goes to the parser as it came.
+    /// Whether anything was rewritten. If not, clap gets the line as it was typed, so that its errors quote that.
     is_changed: bool,
 }
 
-impl Line<'_> {
+impl CommandLine<'_> {
+    /// The value of `flag`, which is `joined` to it by `=` or else is the next word.
+    fn take_value(&mut self, flag: &str, joined: Option<&str>, rest: &mut Words) -> OsString {
+        if let Some(value) = joined {
+            return value.into();
+        }
+        let missing = format!("a value is required for '{flag}'");
+        rest.next()
+            .unwrap_or_else(|| self.command.error(ErrorKind::InvalidValue, missing).exit())
+    }
+
+    /// Files the flag `word`, and takes any value of it from `rest`.
     fn take_flag(&mut self, word: OsString, rest: &mut Words) {
         let text = word.to_string_lossy().into_owned();
-        let (flag, joined) = text
-            .split_once('=')
-            .map_or((&*text, None), |(flag, value)| (flag, Some(value)));
-        let mut value = |command: &mut clap::Command| {
-            let missing = format!("a value is required for '{flag}'");
-            let given = joined.map(OsString::from).or_else(|| rest.next());
-            given.unwrap_or_else(|| command.error(ErrorKind::InvalidValue, missing).exit())
+        let (flag, joined) = match text.split_once('=') {
+            Some((flag, value)) => (flag, Some(value)),
+            None => (text.as_str(), None),
         };
-        let own = own_flag(self.command, flag);
-        let is_foreign = own.is_none();
-        let takes_value = own.is_some_and(|own| own.get_action().takes_values());
-        match meaning(flag).filter(|_| is_foreign) {
-            Some(meaning) => self.take_foreign(flag, meaning, joined, rest),
-            None if is_foreign && ["-m", "--model"].contains(&flag) => self.models.push(value(self.command)),
-            None if is_foreign && ["-o", "--output", "--outfile"].contains(&flag) && self.has_output() => {
-                self.outputs.push(value(self.command))
+        if let Some(own) = find_flag(self.command, flag) {
+            self.flags.push(word);
+            if own.get_action().takes_values() && joined.is_none() {
+                self.flags.extend(rest.next());
             }
-            None => {
-                self.flags.push(word);
-                self.flags.extend(rest.next_if(|_| takes_value && joined.is_none()));
-                return;
-            }
+            return;
+        }
+        if let Some(translation) = translate(flag) {
+            self.take_llama_flag(flag, translation, joined, rest);
+        } else if ["-m", "--model"].contains(&flag) {
+            let model = self.take_value(flag, joined, rest);
+            self.models.push(model);
+        } else if ["-o", "--output", "--outfile"].contains(&flag) && self.has_positional_output() {
+            let output = self.take_value(flag, joined, rest);
+            self.outputs.push(output);
+        } else {
+            // It may be several short flags in one word. If not, clap will refuse it.
+            self.flags.push(word);
+            return;
         }
         self.is_changed = true;
     }
 
-    fn take_foreign(&mut self, flag: &str, meaning: Meaning, joined: Option<&str>, rest: &mut Words) {
-        let reason = match meaning {
-            Meaning::Same(name) if name == "model" || own_flag(self.command, &format!("--{name}")).is_some() => {
-                let value = joined.map(|value| format!("={value}")).unwrap_or_default();
-                return self.take_flag(format!("--{name}{value}").into(), rest);
-            }
-            Meaning::Idle(takes, reason) => {
-                let is_its_value = |next: &OsString| match takes {
-                    Takes::Nothing => false,
-                    Takes::Value => true,
-                    Takes::Switch => ["on", "off", "auto", "0", "1"].iter().any(|switch| next == switch),
+    /// Translates, drops or refuses a flag that only llama.cpp has.
+    fn take_llama_flag(&mut self, flag: &str, translation: Translation, joined: Option<&str>, rest: &mut Words) {
+        let reason = match translation {
+            Translation::Alias(name) if name == "model" || find_flag(self.command, &format!("--{name}")).is_some() => {
+                let word = match joined {
+                    Some(value) => format!("--{name}={value}"),
+                    None => format!("--{name}"),
                 };
-                rest.next_if(|next| joined.is_none() && is_its_value(next));
+                return self.take_flag(word.into(), rest);
+            }
+            Translation::Ignored(value_kind, reason) => {
+                if joined.is_none() {
+                    rest.next_if(|next| match value_kind {
+                        ValueKind::Absent => false,
+                        ValueKind::Required => true,
+                        ValueKind::OptionalSwitch => ["on", "off", "auto", "0", "1"].iter().any(|word| next == word),
+                    });
+                }
                 return self.notes.push(format!("{flag} does not apply: {reason}"));
             }
-            Meaning::Same(_) => "this command has no such setting",
-            Meaning::Missing(reason) => reason,
+            Translation::Alias(_) => "this command has no such setting",
+            Translation::Refused(reason) => reason,
         };
         let message = format!("llama.cpp's {flag} does not apply: {reason}");
         self.command.error(ErrorKind::UnknownArgument, message).exit()
     }
 
-    /// Whether its second positional can be a file to write.
-    fn has_output(&self) -> bool {
+    /// Whether the command's second positional argument can be a file to write.
+    fn has_positional_output(&self) -> bool {
         let second = self.command.get_positionals().nth(1);
         second.is_some_and(|second| ["output", "prefix", "rest"].contains(&second.get_id().as_str()))
     }
 
-    /// Moves the model and the output to where this command has them.
-    fn settle(&mut self) {
+    /// Makes the values of `-m` and `-o` the first positional arguments, in a command that lacks those flags.
+    fn move_flags_to_positionals(&mut self) {
         self.positionals.splice(..0, self.models.drain(..));
-        if self.positionals.is_empty() && !self.outputs.is_empty() {
+        if self.outputs.is_empty() {
+            return;
+        }
+        if self.positionals.is_empty() {
             let message = "there is an output, but no model to read";
             self.command.error(ErrorKind::MissingRequiredArgument, message).exit();
         }
         // Among the files to edit in place, an output would be taken for one more of them.
-        if !self.outputs.is_empty() && self.flags.iter().any(|flag| flag == "--in-place") {
-            self.command
-                .error(ErrorKind::ArgumentConflict, "--in-place takes no output")
-                .exit();
+        if self.flags.iter().any(|flag| flag == "--in-place") {
+            let message = "--in-place takes no output";
+            self.command.error(ErrorKind::ArgumentConflict, message).exit();
         }
-        let after_model = self.positionals.len().min(1);
-        self.positionals
-            .splice(after_model..after_model, self.outputs.drain(..));
+        self.positionals.splice(1..1, self.outputs.drain(..));
+    }
 
-        let mut extra = self
-            .positionals
-            .split_off(self.command.get_positionals().count().min(self.positionals.len()));
-        for letter in ["-m", "-o"] {
-            let own = own_flag(self.command, letter).filter(|own| own.get_value_hint() == clap::ValueHint::AnyPath);
-            let Some(long) = own.and_then(clap::Arg::get_long).map(|long| format!("--{long}")) else {
+    /// Makes surplus positional arguments the values of `-m` and then `-o`, where those take a path and were not given.
+    fn move_positionals_to_flags(&mut self) {
+        let expected = self.command.get_positionals().count();
+        for short in ["-m", "-o"] {
+            let Some(flag) = find_flag(self.command, short) else {
                 continue;
             };
-            let gives_it = |word: &OsString| {
-                [letter, &long]
-                    .iter()
-                    .any(|flag| word.to_string_lossy().starts_with(flag))
+            let (Some(long), clap::ValueHint::AnyPath) = (flag.get_long(), flag.get_value_hint()) else {
+                continue;
             };
-            if !extra.is_empty() && !self.flags.iter().any(gives_it) {
-                self.flags.extend([long.into(), extra.remove(0)]);
+            let long = format!("--{long}");
+            let mut words = self.flags.iter().map(|word| word.to_string_lossy());
+            let is_given = words.any(|word| word.starts_with(short) || word.starts_with(&long));
+            if self.positionals.len() > expected && !is_given {
+                self.flags.extend([long.into(), self.positionals.remove(expected)]);
                 self.is_changed = true;
             }
         }
-        self.positionals.extend(extra);
     }
 }
 
-/// Returns the arguments in this program's spelling, and a note on each flag that was dropped.
-pub(super) fn respell(mut program: clap::Command, arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
+/// Returns the arguments as this program spells them, and a note on each flag that was dropped.
+pub(super) fn normalize(mut program: clap::Command, arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
     let mut arguments = loading::join_scales(arguments);
     program.build();
-    let is_flag = |word: &OsString| word.len() > 1 && word.as_encoded_bytes().starts_with(b"-");
-    let name = (1..arguments.len()).find(|&index| !is_flag(&arguments[index]));
-    let Some((name, command)) = name.and_then(|name| Some((name, program.find_subcommand_mut(&arguments[name])?)))
-    else {
+    let Some(name_index) = (1..arguments.len()).find(|&index| !is_flag(&arguments[index])) else {
         return (arguments, Vec::new());
     };
-    let mut line = Line {
+    let Some(command) = program.find_subcommand_mut(&arguments[name_index]) else {
+        return (arguments, Vec::new());
+    };
+    let mut line = CommandLine {
         command,
         flags: Vec::new(),
         positionals: Vec::new(),
@@ -154,7 +176,7 @@ pub(super) fn respell(mut program: clap::Command, arguments: Vec<OsString>) -> (
         notes: Vec::new(),
         is_changed: false,
     };
-    let mut words = Vec::from(&arguments[name + 1..]).into_iter().peekable();
+    let mut words = Vec::from(&arguments[name_index + 1..]).into_iter().peekable();
     while let Some(word) = words.next() {
         if word == "--" {
             line.positionals.extend(&mut words);
@@ -164,10 +186,13 @@ pub(super) fn respell(mut program: clap::Command, arguments: Vec<OsString>) -> (
             line.positionals.push(word);
         }
     }
-    line.settle();
+    line.move_flags_to_positionals();
+    line.move_positionals_to_flags();
     if line.is_changed {
-        arguments.truncate(name + 1);
-        arguments.extend(line.flags.into_iter().chain(["--".into()]).chain(line.positionals));
+        arguments.truncate(name_index + 1);
+        arguments.extend(line.flags);
+        arguments.push("--".into());
+        arguments.extend(line.positionals);
     }
     (arguments, line.notes)
 }

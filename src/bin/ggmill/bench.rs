@@ -11,7 +11,7 @@ use crate::failure::Result;
 use crate::format::quantity;
 use crate::loading::Loading;
 use crate::options::{Cache, Numa};
-use crate::terminal::{self, Bars};
+use crate::terminal::{self, TerminalProgress};
 use crate::{Outcome, wrong_usage};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -157,14 +157,15 @@ impl Args {
             let source = self.loading.open(path)?;
             let mut is_read = Ok(true);
             let mut print = |record: &Record| {
-                is_read = terminal::emit(self.line(record, is_first));
+                is_read = terminal::write_stdout(self.line(record, is_first));
                 is_first = false;
                 match is_read {
                     Ok(true) => ControlFlow::Continue(()),
                     _ => ControlFlow::Break(()),
                 }
             };
-            records.extend(nodes.install(|| bench::bench(&source, &options, &Bars::default(), &mut print))?);
+            records
+                .extend(nodes.install(|| bench::bench(&source, &options, &TerminalProgress::default(), &mut print))?);
             if !is_read? {
                 return Ok(Outcome::Done);
             }

@@ -1,4 +1,4 @@
-//! `ggmill chat`
+//! `ggmill chat` holds a conversation with a model, on a terminal or from a pipe.
 
 use std::io::IsTerminal;
 
@@ -11,8 +11,9 @@ use rustyline::error::ReadlineError;
 use crate::Outcome;
 use crate::failure::{Failure, Result};
 use crate::reply::{Printer, ReplyFlags};
-use crate::terminal::{self, Bars};
+use crate::terminal::{self, TerminalProgress};
 
+/// How a chat is steered. The help, the greeting and `/help` all show it.
 const KEYS: &str =
     "Ctrl-C ends a reply, /clear starts over, and /exit or Ctrl-D leaves. A line that ends in \\ goes on in the next.";
 
@@ -31,7 +32,7 @@ fn input_error(error: ReadlineError) -> Failure {
     Failure(format!("cannot read standard input: {error}"))
 }
 
-/// Returns `None` at the end of the input.
+/// Reads one line. Returns `None` at the end of the input.
 fn next_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
     match editor.readline(if std::io::stdin().is_terminal() { "> " } else { "" }) {
         Ok(line) => editor.add_history_entry(&line).map(|_| Some(line)).map_err(input_error),
@@ -40,6 +41,7 @@ fn next_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
     }
 }
 
+/// Reads one turn, which goes on in the next line while a line ends in a backslash.
 fn next_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
     let Some(mut turn) = next_line(editor)? else {
         return Ok(None);
@@ -58,11 +60,12 @@ impl Args {
         let nodes = generating.compute.apply()?;
         let source = generating.open()?;
         let system = self.flags.system.as_deref();
-        let mut chat = nodes.install(|| Chat::new(&source, system, &generating.options(), &Bars::default()))?;
+        let mut chat =
+            nodes.install(|| Chat::new(&source, system, &generating.options(), &TerminalProgress::default()))?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         let is_typed = std::io::stdin().is_terminal();
         if is_typed {
-            terminal::remark(KEYS);
+            terminal::print_status(KEYS);
         }
 
         let mut first_turn = self.prompt.clone();
@@ -76,7 +79,7 @@ impl Args {
             match turn.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
-                "/help" => terminal::tell(KEYS),
+                "/help" => terminal::print_stderr(KEYS),
                 "/clear" => chat.clear(),
                 _ => {
                     let mut printer = Printer::new(&self.flags);

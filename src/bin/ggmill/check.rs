@@ -1,4 +1,4 @@
-//! `ggmill check`
+//! `ggmill check` lists what would keep a model from loading or chatting.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use ggmill::text::{count, printable};
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::Threads;
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 use crate::{Outcome, for_each_model};
 
 /// Look for faults in a model's structure, keys, tensors, vocabulary and chat template
@@ -25,7 +25,7 @@ pub(super) struct Args {
     #[arg(long, value_parser = ["llama.cpp", "arclight"])]
     runtime: Option<String>,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -70,8 +70,9 @@ impl Args {
             None => None,
         };
         Ok(for_each_model(&self.sources, |path| {
-            let report = inspect::check(path, &options, &Bars::default())?;
-            self.form.show_one_of(self.sources.len() > 1, text(&report), &report)?;
+            let report = inspect::check(path, &options, &TerminalProgress::default())?;
+            self.json_flag
+                .show_one_of(self.sources.len() > 1, text(&report), &report)?;
             Ok(Outcome::passed_if(report.passed))
         }))
     }

@@ -1,4 +1,4 @@
-//! `ggmill completions`
+//! `ggmill completions` prints a completion script for a shell.
 
 use clap::CommandFactory;
 use clap_complete::Shell;
@@ -18,7 +18,7 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Program::command(), "ggmill", &mut script);
-        terminal::emit(script)?;
+        terminal::write_stdout(script)?;
         Ok(Outcome::Done)
     }
 }

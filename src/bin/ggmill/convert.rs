@@ -1,4 +1,4 @@
-//! `ggmill convert`
+//! `ggmill convert` writes a checkpoint or an adapter as a GGUF file.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Consent, Threads};
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 use crate::written::Summary;
 
 /// Convert a Hugging Face checkpoint to GGUF
@@ -36,7 +36,7 @@ pub(super) struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -61,10 +61,11 @@ impl Args {
         if self.adapter_only {
             opening.needs = Needs::Adapter;
         }
-        let source = Source::open_with(&self.source, &opening, &Bars::default())?;
+        let source = Source::open_with(&self.source, &opening, &TerminalProgress::default())?;
         let output = self.outfile.unwrap_or_else(|| options.default_output(&source));
-        let report = convert_with(&source, &output, &options, &Bars::default())?;
-        self.form.show(Summary::of_output(&report, self.dry_run), &report)?;
+        let report = convert_with(&source, &output, &options, &TerminalProgress::default())?;
+        self.json_flag
+            .show(Summary::of_output(&report, self.dry_run), &report)?;
         Ok(Outcome::Done)
     }
 }

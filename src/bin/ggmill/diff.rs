@@ -1,4 +1,4 @@
-//! `ggmill diff`
+//! `ggmill diff` shows the keys and tensors in which two models differ.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use crate::failure::Result;
 use crate::format::{describe, row, shape, table};
 use crate::loading::Loading;
 use crate::options::Threads;
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 
 /// Show how two models differ: their keys, and each tensor's type and error
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(super) struct Args {
     /// The other model
     b: PathBuf,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
@@ -80,8 +80,8 @@ impl Args {
         self.threads.apply()?;
         let a = self.loading.open(&self.a)?;
         let b = self.loading.open_without_adapters(&self.b)?;
-        let report = inspect::diff(&a, &b, &Bars::default())?;
-        self.form.show(text(&report), &report)?;
+        let report = inspect::diff(&a, &b, &TerminalProgress::default())?;
+        self.json_flag.show(text(&report), &report)?;
         Ok(Outcome::Done)
     }
 }

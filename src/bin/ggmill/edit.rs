@@ -1,4 +1,4 @@
-//! `ggmill edit`
+//! `ggmill edit` changes the metadata of GGUF files.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use ggmill::rewrite::{self, EditOptions, EditReport};
 use crate::failure::Result;
 use crate::format::describe;
 use crate::options::{Consent, Template};
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 use crate::written::Summary;
 use crate::{Outcome, for_each_model, wrong_usage};
 
@@ -43,18 +43,20 @@ pub(super) struct Args {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     consent: Consent,
 }
 
+/// Parses the value of `--set`.
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .filter(|(key, _)| !key.is_empty())
-        .map(|(key, value)| (key.into(), value.into()))
-        .ok_or("expected KEY=VALUE")
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err("expected KEY=VALUE"),
+    }
 }
 
+/// The files that were written, and a line for each key that changed.
 fn summary(report: &EditReport) -> Summary {
     let mut summary = Summary::of_files(&report.written, false);
     for (key, change) in &report.changes {
@@ -81,8 +83,8 @@ impl Args {
         options.force = self.force;
         options.overwrite = self.consent.yes;
         let edit = |input: &Path, output: Option<&Path>| {
-            let report = rewrite::edit(input, output, &options, &Bars::default())?;
-            self.form.show_one_of(self.in_place, summary(&report), &report)?;
+            let report = rewrite::edit(input, output, &options, &TerminalProgress::default())?;
+            self.json_flag.show_one_of(self.in_place, summary(&report), &report)?;
             Ok(Outcome::Done)
         };
         if self.in_place {

@@ -28,6 +28,6 @@ impl From<ggmill::Error> for Failure {
 
 impl Failure {
     pub fn report(&self) {
-        terminal::tell(&format!("error: {}", printable(&self.0)));
+        terminal::print_stderr(&format!("error: {}", printable(&self.0)));
     }
 }

@@ -4,17 +4,18 @@ use comfy_table::{CellAlignment, Table};
 use ggmill::gguf::{TypeShare, Value};
 use ggmill::text::{self, printable};
 
+/// How many elements of an array a shortened value shows.
 const SHOWN_ELEMENTS: usize = 5;
+/// How many characters of a string a shortened value shows.
 const SHOWN_CHARACTERS: usize = 72;
 
-/// Columns with no borders. `alignment` has `l` or `r` for each.
+/// Lays out `rows` in columns with no borders. `alignment` has an `l` or an `r` for each column.
 pub(super) fn table<Row: IntoIterator<Item = String>>(alignment: &str, rows: impl IntoIterator<Item = Row>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING);
-    table.add_rows(
-        rows.into_iter()
-            .map(|row| Vec::from_iter(row.into_iter().map(|cell| printable(&cell)))),
-    );
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| printable(&cell)).collect::<Vec<_>>());
+    }
     for (column, side) in table.column_iter_mut().zip(alignment.chars()) {
         column.set_padding((0, 2)).set_cell_alignment(if side == 'r' {
             CellAlignment::Right
@@ -31,7 +32,7 @@ macro_rules! row {
 }
 pub(super) use row;
 
-/// Such as "134.5 M".
+/// A number of weights in millions or billions, such as "134.5 M".
 pub(super) fn quantity(count: u64) -> String {
     match count as f64 {
         count @ 1e9.. => format!("{:.2} B", count / 1e9),
@@ -40,40 +41,36 @@ pub(super) fn quantity(count: u64) -> String {
     }
 }
 
-/// A value on one line, cut short unless `whole`.
+/// A metadata value on one line. A long one is cut short, unless it is to be `whole`.
 pub(super) fn describe(value: &Value, whole: bool) -> String {
-    match value {
-        Value::Array(array) => {
-            let shown = if whole {
-                array.len()
-            } else {
-                SHOWN_ELEMENTS.min(array.len())
-            };
-            let quoted = |item: Value| {
-                if item.as_text().is_some() {
-                    format!("\"{}\"", describe(&item, whole))
-                } else {
-                    item.to_string()
-                }
-            };
-            let items = array
-                .iter()
-                .take(shown)
-                .map(quoted)
-                .chain((shown < array.len()).then(|| "…".into()));
-            format!("[{}]", Vec::from_iter(items).join(", "))
+    let Value::Array(array) = value else {
+        let text = value.to_string();
+        if whole || text.chars().count() <= SHOWN_CHARACTERS {
+            return text;
         }
-        _ => match value.to_string() {
-            text if whole || text.chars().count() <= SHOWN_CHARACTERS => text,
-            text => format!("{text:.SHOWN_CHARACTERS$}… ({} bytes)", text.len()),
-        },
+        return format!("{text:.SHOWN_CHARACTERS$}… ({} bytes)", text.len());
+    };
+    let shown = if whole { array.len() } else { SHOWN_ELEMENTS };
+    let mut items = Vec::new();
+    for item in array.iter().take(shown) {
+        if item.as_text().is_some() {
+            items.push(format!("\"{}\"", describe(&item, whole)));
+        } else {
+            items.push(item.to_string());
+        }
     }
+    if shown < array.len() {
+        items.push("…".into());
+    }
+    format!("[{}]", items.join(", "))
 }
 
+/// A tensor's sizes, such as "576 × 1536".
 pub(super) fn shape(sizes: &[usize]) -> String {
     sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" × ")
 }
 
+/// An indented line for each tensor type, with its share of the model.
 pub(super) fn type_table(shares: &[TypeShare]) -> String {
     let weights: f64 = shares.iter().map(|share| share.weights as f64).sum();
     let line = |share: &TypeShare| {

@@ -11,6 +11,7 @@ use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Cache, Compute, Template, within};
 
+/// The values of `--reasoning`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Reasoning {
     Auto,
@@ -18,6 +19,7 @@ enum Reasoning {
     Off,
 }
 
+/// The flags that say which model generates, and how.
 #[derive(clap::Args)]
 pub(super) struct Generating {
     /// A GGUF file, a checkpoint folder or a Hub name

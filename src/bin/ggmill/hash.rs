@@ -6,7 +6,7 @@ use ggmill::inspect::{self, HashOptions, HashReport, ManifestCheck};
 
 use crate::failure::Result;
 use crate::options::Threads;
-use crate::terminal::{self, Form};
+use crate::terminal::{self, JsonFlag};
 use crate::{Outcome, for_each_model};
 
 /// Print the SHA-256 of each tensor and of all together, or check them
@@ -27,7 +27,7 @@ pub(super) struct Args {
     #[arg(long)]
     sha256: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     threads: Threads,
 }
@@ -47,7 +47,8 @@ fn manifest_text(report: &HashReport) -> String {
     lines.join("\n")
 }
 
-fn remark_on(check: &ManifestCheck, path: &Path) {
+/// Sums up a check on standard error, so that standard output stays a manifest.
+fn print_check_summary(check: &ManifestCheck, path: &Path) {
     let (agreeing, differing, missing) = (check.agreeing, check.differing.len(), check.missing);
     if agreeing + differing == 0 {
         let path = path.display();
@@ -55,7 +56,7 @@ fn remark_on(check: &ManifestCheck, path: &Path) {
             "the manifest has no line for {path}; names must match as they were typed"
         ));
     }
-    terminal::remark(&format!(
+    terminal::print_status(&format!(
         "Digests that agree: {agreeing}; that differ: {differing}; that the manifest lacks: {missing}"
     ));
     if !check.uncovered.is_empty() {
@@ -71,10 +72,10 @@ impl Args {
         options.whole_only = self.no_layer;
         Ok(for_each_model(&self.files, |path| {
             let report = inspect::hash(path, &options)?;
-            self.form
+            self.json_flag
                 .show_one_of(self.files.len() > 1, manifest_text(&report), &report)?;
             if let Some(check) = &report.check {
-                remark_on(check, path);
+                print_check_summary(check, path);
             }
             Ok(Outcome::passed_if(report.check.is_none_or(|check| check.passed)))
         }))

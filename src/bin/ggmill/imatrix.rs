@@ -1,4 +1,4 @@
-//! `ggmill imatrix`
+//! `ggmill imatrix` writes an importance matrix.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Compute, Consent, Scoring};
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 
 /// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub(super) struct Args {
     #[arg(long)]
     process_output: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -66,9 +66,9 @@ impl Args {
         options.overwrite = self.consent.yes;
 
         let source = self.loading.open(&self.model)?;
-        let report = nodes.install(|| imatrix(&source, &self.output, &options, &Bars::default()))?;
+        let report = nodes.install(|| imatrix(&source, &self.output, &options, &TerminalProgress::default()))?;
         let text = format!("Wrote {}: {} tensors", report.path.display(), report.tensors);
-        self.form.show(printable(&text), &report)?;
+        self.json_flag.show(printable(&text), &report)?;
         Ok(Outcome::Done)
     }
 }

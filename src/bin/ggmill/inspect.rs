@@ -1,4 +1,4 @@
-//! `ggmill inspect`
+//! `ggmill inspect` shows a model's summary, keys and tensors.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -14,8 +14,8 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::format::{describe, quantity, row, shape, table, type_table};
 use crate::loading::Loading;
-use crate::terminal::{self, Bars};
-use crate::written::WHO_OPENS;
+use crate::terminal::{self, TerminalProgress};
+use crate::written::REPACKED_NOTICE;
 
 /// Show what a model holds: summary, metadata and tensors
 #[derive(clap::Args)]
@@ -89,7 +89,7 @@ fn summary_table(summary: &Summary) -> String {
         rows.push(row!["Memory to run", memory]);
     }
     if summary.repacked {
-        rows.push(row!["Repacked", WHO_OPENS]);
+        rows.push(row!["Repacked", REPACKED_NOTICE]);
     }
     if summary.shards > 1 {
         rows.push(row!["Shards", summary.shards]);
@@ -221,7 +221,7 @@ impl Args {
     fn show_value(&self, value: &Value) -> Result<()> {
         match value {
             _ if self.json || matches!(value, Value::Array(_)) => terminal::show_json_line(value),
-            Value::String(bytes) if !std::io::stdout().is_terminal() => terminal::emit(bytes).map(drop),
+            Value::String(bytes) if !std::io::stdout().is_terminal() => terminal::write_stdout(bytes).map(drop),
             _ => {
                 let lines: Vec<String> = value.to_string().lines().map(printable).collect();
                 terminal::show(lines.join("\n"))
@@ -230,7 +230,7 @@ impl Args {
     }
 
     fn show_statistics(&self, name: &str) -> Result<()> {
-        let statistics = inspect::statistics(&self.loading.open(&self.source)?, name, &Bars::default())?;
+        let statistics = inspect::statistics(&self.loading.open(&self.source)?, name, &TerminalProgress::default())?;
         if self.json {
             terminal::show_json(&statistics)
         } else {
@@ -249,7 +249,7 @@ impl Args {
         options.filter = self.filter.as_ref().map(Regex::to_string);
         options.no_tensors = self.no_tensors;
         options.array_values = self.json_array;
-        let report = inspect::inspect(&self.source, &options, &Bars::default())?;
+        let report = inspect::inspect(&self.source, &options, &TerminalProgress::default())?;
         if let Some(key) = &self.key {
             self.show_value(report.value(key)?)?;
         } else if self.json || self.json_array {

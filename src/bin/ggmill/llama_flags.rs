@@ -1,49 +1,51 @@
-//! What becomes of llama.cpp's flags that no command here has by that spelling.
+//! The flags of llama.cpp that no command here has by that spelling, and what becomes of each.
 
-/// What follows a flag.
+/// Whether a flag is followed by a value, which has to be dropped with it.
 #[derive(Clone, Copy)]
-pub(super) enum Takes {
-    Nothing,
-    Value,
-    /// Perhaps on, off or auto, or a number for them.
-    Switch,
+pub(super) enum ValueKind {
+    Absent,
+    Required,
+    /// The flag may be followed by `on`, `off`, `auto`, `0` or `1`.
+    OptionalSwitch,
 }
 
-pub(super) enum Meaning {
-    /// The flag with this long name.
-    Same(&'static str),
-    /// It cannot change a result here, for this reason.
-    Idle(Takes, &'static str),
-    /// Leaving it out would change the result.
-    Missing(&'static str),
+/// What this program does with one of llama.cpp's flags.
+pub(super) enum Translation {
+    /// It is another spelling of the flag with this long name.
+    Alias(&'static str),
+    /// It is dropped with a note, since for this reason it cannot change a result.
+    Ignored(ValueKind, &'static str),
+    /// It is refused with this explanation, since dropping it would change the result.
+    Refused(&'static str),
 }
 
-pub(super) fn meaning(flag: &str) -> Option<Meaning> {
-    use Meaning::{Idle, Missing, Same};
-    use Takes::{Nothing, Switch, Value};
+/// Returns `None` for a flag that is not one of llama.cpp's.
+pub(super) fn translate(flag: &str) -> Option<Translation> {
+    use Translation::{Alias, Ignored, Refused};
+    use ValueKind::{Absent, OptionalSwitch, Required};
     const ON_THE_CPU: &str = "ggmill runs on the CPU";
     const MAPPED: &str = "ggmill always maps the file";
     const ALREADY_SO: &str = "ggmill already behaves so";
     Some(match flag {
-        "-np" => Same("parallel"),
-        "-sys" => Same("system"),
-        "-ctk" => Same("cache-type-k"),
-        "-ctv" => Same("cache-type-v"),
-        "-rea" => Same("reasoning"),
-        "-hf" | "-hfr" | "--hf-repo" => Same("model"),
-        "--log-disable" => Same("quiet"),
-        "-no-cnv" | "--no-conversation" => Same("raw"),
+        "-np" => Alias("parallel"),
+        "-sys" => Alias("system"),
+        "-ctk" => Alias("cache-type-k"),
+        "-ctv" => Alias("cache-type-v"),
+        "-rea" => Alias("reasoning"),
+        "-hf" | "-hfr" | "--hf-repo" => Alias("model"),
+        "--log-disable" => Alias("quiet"),
+        "-no-cnv" | "--no-conversation" => Alias("raw"),
         "-ngl" | "--n-gpu-layers" | "--gpu-layers" | "-sm" | "--split-mode" | "-ts" | "--tensor-split" | "-mg"
         | "--main-gpu" | "-dev" | "--device" | "-ot" | "--override-tensor" | "-ncmoe" | "--n-cpu-moe" => {
-            Idle(Value, ON_THE_CPU)
+            Ignored(Required, ON_THE_CPU)
         }
-        "-nkvo" | "--no-kv-offload" | "-cmoe" | "--cpu-moe" => Idle(Nothing, ON_THE_CPU),
-        "-fit" | "--fit" => Idle(Switch, ON_THE_CPU),
-        "-fa" | "--flash-attn" => Idle(Switch, "attention is always tiled"),
-        "-b" | "--batch-size" | "-ub" | "--ubatch-size" => Idle(Value, "ggmill chooses its own batches"),
-        "-tb" | "--threads-batch" | "--threads-http" => Idle(Value, "-t sets all threads"),
-        "--mlock" | "--mmap" | "--no-mmap" => Idle(Nothing, MAPPED),
-        "-co" | "--color" => Idle(Switch, "the output has no colour"),
+        "-nkvo" | "--no-kv-offload" | "-cmoe" | "--cpu-moe" => Ignored(Absent, ON_THE_CPU),
+        "-fit" | "--fit" => Ignored(OptionalSwitch, ON_THE_CPU),
+        "-fa" | "--flash-attn" => Ignored(OptionalSwitch, "attention is always tiled"),
+        "-b" | "--batch-size" | "-ub" | "--ubatch-size" => Ignored(Required, "ggmill chooses its own batches"),
+        "-tb" | "--threads-batch" | "--threads-http" => Ignored(Required, "-t sets all threads"),
+        "--mlock" | "--mmap" | "--no-mmap" => Ignored(Absent, MAPPED),
+        "-co" | "--color" => Ignored(OptionalSwitch, "the output has no colour"),
         "-cb"
         | "--cont-batching"
         | "--no-warmup"
@@ -53,28 +55,28 @@ pub(super) fn meaning(flag: &str) -> Option<Meaning> {
         | "--simple-io"
         | "--no-mmproj"
         | "-st"
-        | "--single-turn" => Idle(Nothing, ALREADY_SO),
-        "-cnv" | "--conversation" | "-i" | "--interactive" | "-if" | "--interactive-first" => Idle(
-            Nothing,
+        | "--single-turn" => Ignored(Absent, ALREADY_SO),
+        "-cnv" | "--conversation" | "-i" | "--interactive" | "-if" | "--interactive-first" => Ignored(
+            Absent,
             "`ggmill chat` holds a conversation, and `ggmill run` gives one reply",
         ),
-        "--no-jinja" => Missing("templates are always Jinja"),
-        "-cml" | "--chatml" => Missing("give --chat-template chatml"),
-        "-r" | "--reverse-prompt" | "--in-prefix" | "--in-suffix" => Missing("the chat template sets the turns"),
-        "-e" | "--escape" => Missing("a prompt is taken as it is; read one with line ends by -f"),
-        "--ignore-eos" | "-l" | "--logit-bias" => Missing("only a request to `ggmill serve` can bias tokens"),
-        "-mm" | "--mmproj" | "--image" => Missing("ggmill runs only the text model"),
-        "-md" | "--model-draft" => Missing("ggmill has no speculative decoding"),
-        "--embedding" | "--embeddings" | "--reranking" => Missing("ggmill computes no embeddings"),
-        "--context-shift" | "--keep" => Missing("a reply ends when the context is full"),
-        "--grammar" | "--grammar-file" => Missing("only `ggmill serve` constrains a reply, by a JSON schema"),
+        "--no-jinja" => Refused("templates are always Jinja"),
+        "-cml" | "--chatml" => Refused("give --chat-template chatml"),
+        "-r" | "--reverse-prompt" | "--in-prefix" | "--in-suffix" => Refused("the chat template sets the turns"),
+        "-e" | "--escape" => Refused("a prompt is taken as it is; read one with line ends by -f"),
+        "--ignore-eos" | "-l" | "--logit-bias" => Refused("only a request to `ggmill serve` can bias tokens"),
+        "-mm" | "--mmproj" | "--image" => Refused("ggmill runs only the text model"),
+        "-md" | "--model-draft" => Refused("ggmill has no speculative decoding"),
+        "--embedding" | "--embeddings" | "--reranking" => Refused("ggmill computes no embeddings"),
+        "--context-shift" | "--keep" => Refused("a reply ends when the context is full"),
+        "--grammar" | "--grammar-file" => Refused("only `ggmill serve` constrains a reply, by a JSON schema"),
         "--mirostat" | "--typical" | "--dry-multiplier" | "--xtc-probability" | "--samplers" => {
-            Missing("ggmill samples with penalties, top-k, top-p, min-p and temperature")
+            Refused("ggmill samples with penalties, top-k, top-p, min-p and temperature")
         }
         "--rope-scaling" | "--rope-scale" | "--rope-freq-base" | "--rope-freq-scale" | "--yarn-orig-ctx" => {
-            Missing("RoPE is as the file says; `ggmill edit` changes that")
+            Refused("RoPE is as the file says; `ggmill edit` changes that")
         }
-        "--kl-divergence" | "--kl-divergence-base" => Missing("`ggmill validate` compares two models in one run"),
+        "--kl-divergence" | "--kl-divergence-base" => Refused("`ggmill validate` compares two models in one run"),
         _ => return None,
     })
 }

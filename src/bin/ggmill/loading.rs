@@ -6,20 +6,21 @@ use std::path::{Path, PathBuf};
 use ggmill::{Needs, PreTokenizer, Source, SourceOptions};
 
 use crate::failure::Result;
-use crate::terminal::Bars;
+use crate::terminal::TerminalProgress;
 
 /// The adapters that one flag names, each with its scale.
 #[derive(Clone)]
 struct Adapters(Vec<(PathBuf, f32)>);
 
+/// The flags that say how a model is opened.
 #[derive(clap::Args)]
 #[group(id = "loading")]
 pub(super) struct Loading {
     /// Apply a LoRA adapter: a PEFT folder, a GGUF adapter or a Hub name. Commas separate several
-    #[arg(long, value_name = "ADAPTER", value_parser = unscaled, help_heading = "Source")]
+    #[arg(long, value_name = "ADAPTER", value_parser = parse_adapters, help_heading = "Source")]
     lora: Vec<Adapters>,
     /// The same, with its changes multiplied by SCALE
-    #[arg(long, value_name = "ADAPTER:SCALE", value_parser = scaled, help_heading = "Source")]
+    #[arg(long, value_name = "ADAPTER:SCALE", value_parser = parse_scaled_adapters, help_heading = "Source")]
     lora_scaled: Vec<Adapters>,
     /// If SOURCE is an adapter, the model that it is for [default: the one that it names]
     #[arg(long, value_name = "SOURCE", help_heading = "Source")]
@@ -38,7 +39,8 @@ pub(super) struct Loading {
     pub allow_tokenizer_mismatch: bool,
 }
 
-fn unscaled(text: &str) -> Result<Adapters, &'static str> {
+/// Parses the value of `--lora`. Commas separate several adapters, unless the whole value is an existing path.
+fn parse_adapters(text: &str) -> Result<Adapters, &'static str> {
     let names = if Path::new(text).exists() {
         vec![text]
     } else {
@@ -50,32 +52,41 @@ fn unscaled(text: &str) -> Result<Adapters, &'static str> {
     Ok(Adapters(names.into_iter().map(|name| (name.into(), 1.0)).collect()))
 }
 
-fn with_scale(text: &str) -> Option<(PathBuf, f32)> {
-    let (name, scale) = text.rsplit_once(':').filter(|(name, _)| !name.is_empty())?;
-    Some((name.into(), scale.parse().ok().filter(|scale: &f32| scale.is_finite())?))
+/// Parses `ADAPTER:SCALE`. The last colon counts, since a Hub name or a Windows path may have another.
+fn split_scale(text: &str) -> Option<(PathBuf, f32)> {
+    let (name, scale) = text.rsplit_once(':')?;
+    let scale: f32 = scale.parse().ok()?;
+    if name.is_empty() || !scale.is_finite() {
+        return None;
+    }
+    Some((name.into(), scale))
 }
 
-fn scaled(text: &str) -> Result<Adapters, &'static str> {
-    let one = with_scale(text)
-        .filter(|(path, _)| path.exists())
-        .map(|adapter| vec![adapter]);
-    let adapters = one.or_else(|| text.split(',').map(with_scale).collect());
-    adapters
-        .map(Adapters)
-        .ok_or("expected ADAPTER:SCALE, such as my-adapter:0.5")
+/// Parses the value of `--lora-scaled`. Commas separate several adapters, unless they are part of an existing path.
+fn parse_scaled_adapters(text: &str) -> Result<Adapters, &'static str> {
+    if let Some((path, scale)) = split_scale(text)
+        && path.exists()
+    {
+        return Ok(Adapters(vec![(path, scale)]));
+    }
+    match text.split(',').map(split_scale).collect() {
+        Some(adapters) => Ok(Adapters(adapters)),
+        None => Err("expected ADAPTER:SCALE, such as my-adapter:0.5"),
+    }
 }
 
-/// Joins `--lora-scaled ADAPTER SCALE`, which older releases of llama.cpp take, into today's form.
+/// Joins `--lora-scaled ADAPTER SCALE`, which older releases of llama.cpp take, into `--lora-scaled=ADAPTER:SCALE`.
 pub(super) fn join_scales(mut arguments: Vec<OsString>) -> Vec<OsString> {
-    let is_apart = |three: &[OsString]| {
-        let is_number = three[2].to_str().is_some_and(|scale| scale.parse::<f32>().is_ok());
-        three[0] == "--lora-scaled" && is_number && with_scale(&three[1].to_string_lossy()).is_none()
+    let has_separate_scale = |words: &[OsString]| {
+        let is_number = words[2].to_str().is_some_and(|scale| scale.parse::<f32>().is_ok());
+        words[0] == "--lora-scaled" && is_number && split_scale(&words[1].to_string_lossy()).is_none()
     };
-    while let Some(at) = arguments.windows(3).position(is_apart) {
-        let scale = arguments.remove(at + 2);
+    while let Some(index) = arguments.windows(3).position(has_separate_scale) {
+        let scale = arguments.remove(index + 2);
+        let adapter = arguments.remove(index + 1);
         let mut joined = OsString::from("--lora-scaled=");
-        joined.extend([arguments.remove(at + 1), ":".into(), scale]);
-        arguments[at] = joined;
+        joined.extend([adapter, ":".into(), scale]);
+        arguments[index] = joined;
     }
     arguments
 }
@@ -98,7 +109,7 @@ impl Loading {
     }
 
     pub fn open(&self, path: &Path) -> Result<Source> {
-        Ok(Source::open_with(path, &self.options(), &Bars::default())?)
+        Ok(Source::open_with(path, &self.options(), &TerminalProgress::default())?)
     }
 
     /// Opens a model that is to be compared with the one that the adapters are for.
@@ -107,6 +118,6 @@ impl Loading {
         options.needs = Needs::Weights;
         options.adapters.clear();
         options.base_model = None;
-        Ok(Source::open_with(path, &options, &Bars::default())?)
+        Ok(Source::open_with(path, &options, &TerminalProgress::default())?)
     }
 }

@@ -153,7 +153,7 @@ fn for_each_model(paths: &[PathBuf], mut job: impl FnMut(&Path) -> Result<Outcom
     worst
 }
 
-/// A benchmark must not pass for one of other kernels.
+/// Says so if `GGMILL_ISA` could not be followed, lest a benchmark be taken for one of other kernels.
 fn note_unknown_isa() {
     let chosen = ggmill::cpu::instruction_set();
     let wanted = std::env::var("GGMILL_ISA").unwrap_or_default();
@@ -165,7 +165,7 @@ fn note_unknown_isa() {
 }
 
 fn main() -> ExitCode {
-    let (arguments, notes) = arguments::respell(Program::command(), std::env::args_os().collect());
+    let (arguments, notes) = arguments::normalize(Program::command(), std::env::args_os().collect());
     let Program { quiet, command } = Program::parse_from(arguments);
     if quiet {
         terminal::be_quiet();
@@ -174,7 +174,7 @@ fn main() -> ExitCode {
         terminal::note(note);
     }
     note_unknown_isa();
-    signals::watch();
+    signals::install();
     match command.run() {
         Ok(Outcome::Done) => ExitCode::SUCCESS,
         Ok(Outcome::Rejected) => ExitCode::from(3),

@@ -6,8 +6,9 @@ use ggmill::cpu::{self, Nodes};
 use ggmill::{CacheType, TemplateSource, evaluate};
 
 use crate::failure::{Failure, Result};
-use crate::terminal::tell;
+use crate::terminal::print_stderr;
 
+/// The flag for the number of threads.
 #[derive(clap::Args)]
 pub(super) struct Threads {
     /// Threads to use [default: one for each physical core]
@@ -16,18 +17,18 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    /// Sets the number for the rest of the program. As in llama.cpp, 0 and -1 mean the default.
+    /// Starts the global rayon pool, which all jobs of the program then use. As in llama.cpp, 0 and -1 mean the default.
     pub fn apply(&self) -> Result<()> {
-        let count = self
-            .threads
-            .filter(|&count| count > 0)
-            .map_or_else(cpu::default_threads, |count| count as usize)
-            .min(cpu::max_threads());
+        let count = match self.threads {
+            Some(count @ 1..) => (count as usize).min(cpu::max_threads()),
+            _ => cpu::default_threads(),
+        };
         let built = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
         built.map_err(|error| Failure(format!("cannot start {count} threads: {error}")))
     }
 }
 
+/// A text that is given either in a file or on the command line.
 #[derive(clap::Args)]
 #[group(id = "text", multiple = false)]
 pub(super) struct Text {
@@ -39,13 +40,14 @@ pub(super) struct Text {
     pub prompt: Option<String>,
 }
 
-/// For a command whose `-f` can be given again.
+/// Changes the flag `-f` so that it can be given several times.
 pub(super) fn several_files(file: clap::Arg) -> clap::Arg {
     file.action(clap::ArgAction::Append)
         .help("Read the text from a UTF-8 file; - is standard input. Several texts get a column each")
 }
 
 impl Text {
+    /// Returns the text, or `None` if neither flag was given.
     pub fn read(&self) -> Result<Option<String>> {
         match self.file.first() {
             Some(path) => Ok(Some(ggmill::text::read_prompt(path)?)),
@@ -54,6 +56,7 @@ impl Text {
     }
 }
 
+/// The flag that lets an output replace any file.
 #[derive(clap::Args)]
 pub(super) struct Consent {
     /// Replace an output even if it holds something other than an earlier result of the same job
@@ -61,6 +64,7 @@ pub(super) struct Consent {
     pub yes: bool,
 }
 
+/// The limits that a model must meet to pass validation.
 #[derive(clap::Args)]
 pub(super) struct Gates {
     /// Exit with 3 if the mean KL divergence is above this
@@ -71,6 +75,7 @@ pub(super) struct Gates {
     pub max_ppl_ratio: Option<f64>,
 }
 
+/// The flags that say which text is scored, and how it is cut into chunks.
 #[derive(clap::Args)]
 pub(super) struct Scoring {
     #[command(flatten)]
@@ -126,6 +131,7 @@ pub(super) fn decimal_size(text: &str) -> Result<u64, &'static str> {
     bytes.ok_or("expected a size such as 500M or 2G")
 }
 
+/// The types of the key-value cache.
 #[derive(clap::Args)]
 #[group(id = "cache")]
 pub(super) struct Cache {
@@ -138,6 +144,7 @@ pub(super) struct Cache {
 }
 
 impl Cache {
+    /// The type of the keys, and that of the values.
     pub fn types(&self) -> [CacheType; 2] {
         [&self.cache_type_k, &self.cache_type_v].map(|name| {
             if name.eq_ignore_ascii_case("f16") {
@@ -149,7 +156,7 @@ impl Cache {
     }
 }
 
-/// A chat template in place of the model's.
+/// The flags that give a chat template in place of the model's.
 #[derive(clap::Args)]
 #[group(id = "template", multiple = false)]
 pub(super) struct Template {
@@ -168,7 +175,7 @@ impl Template {
     }
 }
 
-/// Threads, for a command that runs a model.
+/// The flags for threads and NUMA nodes, in a command that runs a model.
 #[derive(clap::Args)]
 pub(super) struct Compute {
     #[command(flatten)]
@@ -185,6 +192,7 @@ impl Compute {
     }
 }
 
+/// The flags that spread a model over NUMA nodes.
 #[derive(clap::Args)]
 #[group(id = "placement")]
 pub(super) struct Numa {
@@ -210,10 +218,10 @@ impl Numa {
         if self.print_binding {
             let binding = nodes.binding(threads);
             if binding.is_empty() {
-                tell("no thread is pinned, and the system places all memory");
+                print_stderr("no thread is pinned, and the system places all memory");
             }
             for (index, node) in binding.iter().enumerate() {
-                tell(&format!(
+                print_stderr(&format!(
                     "node {}: a thread on each of the CPUs {:?}; part {} of {} of every matrix's rows",
                     node.id,
                     node.cpus,

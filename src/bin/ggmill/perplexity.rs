@@ -1,4 +1,4 @@
-//! `ggmill perplexity`
+//! `ggmill perplexity` scores one model on a text.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,7 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Cache, Compute, Scoring};
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub(super) struct Args {
     #[command(flatten)]
     cache: Cache,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
@@ -35,7 +35,7 @@ impl Args {
         let mut options = self.scoring.options()?;
         options.cache_types = self.cache.types();
         let model = self.loading.open(&self.model)?;
-        let report = nodes.install(|| evaluate::perplexity(&model, &options, &Bars::default()))?;
+        let report = nodes.install(|| evaluate::perplexity(&model, &options, &TerminalProgress::default()))?;
         let text = format!(
             "Scored {} tokens in {}\nFinal estimate: PPL = {:.4} +/- {:.5}",
             report.tokens,
@@ -43,7 +43,7 @@ impl Args {
             report.perplexity,
             report.standard_error
         );
-        self.form.show(text, &report)?;
+        self.json_flag.show(text, &report)?;
         Ok(Outcome::Done)
     }
 }

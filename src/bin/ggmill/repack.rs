@@ -1,4 +1,4 @@
-//! `ggmill repack`
+//! `ggmill repack` changes the layout of a model's Q4_0 matrices.
 
 use std::path::PathBuf;
 
@@ -8,9 +8,10 @@ use ggmill::{Needs, Source, SourceOptions, TensorType};
 use crate::Outcome;
 use crate::failure::Result;
 use crate::options::{Consent, Threads};
-use crate::terminal::{self, Bars, Form};
+use crate::terminal::{self, JsonFlag, TerminalProgress};
 use crate::written::Summary;
 
+/// The values of `--layout`.
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Layout {
     Auto,
@@ -38,13 +39,14 @@ pub(super) struct Args {
     #[arg(long, default_value = "auto")]
     layout: Layout,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     threads: Threads,
     #[command(flatten)]
     consent: Consent,
 }
 
+/// The CPUs that a layout is meant for, in words.
 fn suited_cpus(layout: TensorType) -> Option<&'static str> {
     match layout {
         TensorType::Q4_0_4_4 => {
@@ -68,7 +70,7 @@ impl Args {
             Layout::Plain => Some(TensorType::Q4_0),
         };
         options.overwrite = self.consent.yes;
-        let progress = Bars::default();
+        let progress = TerminalProgress::default();
         let mut headers_first = SourceOptions::default();
         headers_first.needs = Needs::Headers;
         let source = Source::open_with(&self.input, &headers_first, &progress)?;
@@ -82,7 +84,7 @@ impl Args {
                 terminal::note("the layout was picked for this CPU; for another, give --layout 4x4 or 4x8");
             }
         }
-        self.form.show(summary, &report)?;
+        self.json_flag.show(summary, &report)?;
         Ok(Outcome::Done)
     }
 }

@@ -10,9 +10,10 @@ use ggmill::tokenize::Tokens;
 use crate::failure::Result;
 use crate::generating::Generating;
 use crate::signals::Interruptible;
-use crate::terminal::{self, Form};
+use crate::terminal::{self, JsonFlag};
 use crate::tokenize;
 
+/// The flags of `run` and `chat`.
 #[derive(clap::Args)]
 pub(super) struct ReplyFlags {
     /// The system message
@@ -22,7 +23,7 @@ pub(super) struct ReplyFlags {
     #[arg(long)]
     verbose_prompt: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     pub generating: Generating,
 }
@@ -41,14 +42,14 @@ impl Listener for Printer<'_> {
         if self.flags.verbose_prompt {
             let listing: String = tokenize::lines(tokens).collect();
             let tokens = count(tokens.ids().len(), "token");
-            terminal::tell(&format!("The model is given {tokens}:\n{listing}"));
+            terminal::print_stderr(&format!("The model is given {tokens}:\n{listing}"));
         }
         self.interruptible = Some(Interruptible::begin());
     }
 
     fn text(&mut self, piece: &str) -> ControlFlow<()> {
-        if !self.flags.form.json {
-            self.is_read = terminal::emit(harmless(piece));
+        if !self.flags.json_flag.json {
+            self.is_read = terminal::write_stdout(escape_for_terminal(piece));
         }
         if matches!(self.is_read, Ok(true)) && self.interruptible.as_ref().is_some_and(Interruptible::may_go_on) {
             ControlFlow::Continue(())
@@ -70,12 +71,12 @@ impl<'a> Printer<'a> {
     /// Ends the reply's line, or prints its JSON, and then says how fast it was and why it ended.
     pub fn finish(self, reply: &Reply) -> Result<()> {
         self.is_read?;
-        let last_line = if self.flags.form.json {
+        let last_line = if self.flags.json_flag.json {
             format!("{}\n", serde_json::json!(reply))
         } else {
             "\n".into()
         };
-        if terminal::emit(last_line)? {
+        if terminal::write_stdout(last_line)? {
             explain(reply);
         }
         Ok(())
@@ -89,6 +90,7 @@ fn speed(tokens: usize, per_second: Option<f64>) -> String {
     }
 }
 
+/// Says on standard error how fast a reply was, and why it ended.
 fn explain(reply: &Reply) {
     let cause = match (reply.ending, &reply.end_token) {
         (_, Some((id, spelling))) => format!("the end token {id}, {spelling:?}"),
@@ -106,11 +108,11 @@ fn explain(reply: &Reply) {
     }
     let prefill = speed(reply.prefilled_tokens, reply.prompt_per_second);
     let decode = speed(reply.tokens, reply.tokens_per_second);
-    terminal::remark(&format!("[prompt: {prefill}; generation: {decode}; ended by {cause}]"));
+    terminal::print_status(&format!("[prompt: {prefill}; generation: {decode}; ended by {cause}]"));
 }
 
-/// A model's words must not steer the terminal. A file or a pipe gets them as they are.
-fn harmless(piece: &str) -> String {
+/// Escapes control characters, so that a model cannot steer the terminal. A file or a pipe gets the text as it is.
+fn escape_for_terminal(piece: &str) -> String {
     if !std::io::stdout().is_terminal() {
         return piece.into();
     }

@@ -1,4 +1,4 @@
-//! `ggmill run`
+//! `ggmill run` answers one prompt.
 
 use ggmill::generate::{self, Prompt};
 
@@ -6,7 +6,7 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::options::Text;
 use crate::reply::{Printer, ReplyFlags};
-use crate::terminal::Bars;
+use crate::terminal::TerminalProgress;
 
 /// Answer one prompt
 #[derive(clap::Args)]
@@ -37,7 +37,8 @@ impl Args {
         };
         let options = generating.options();
         let mut printer = Printer::new(&self.flags);
-        let reply = nodes.install(|| generate::run(&source, prompt, &options, &Bars::default(), &mut printer))?;
+        let reply =
+            nodes.install(|| generate::run(&source, prompt, &options, &TerminalProgress::default(), &mut printer))?;
         printer.finish(&reply)?;
         Ok(Outcome::Done)
     }

@@ -1,4 +1,4 @@
-//! `ggmill serve`
+//! `ggmill serve` serves a model over HTTP until a signal stops it.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use ggmill::text::{count, printable};
 
 use crate::failure::Result;
 use crate::generating::Generating;
-use crate::terminal::{self, Bars};
+use crate::terminal::{self, TerminalProgress};
 use crate::{Outcome, signals};
 
 /// Serve a model over HTTP, with the routes of llama-server and OpenAI
@@ -54,10 +54,10 @@ pub(super) struct Args {
 
 fn announce(report: &Report, stopper: Stopper) {
     signals::on_first_stop(move || {
-        terminal::remark("stopping once the replies under way are done; a second signal stops at once");
+        terminal::print_status("stopping once the replies under way are done; a second signal stops at once");
         stopper.stop();
     });
-    terminal::tell(&format!(
+    terminal::print_stderr(&format!(
         "serving {} at http://{} with {} of {} tokens",
         printable(&report.model),
         report.address,
@@ -82,11 +82,11 @@ impl Args {
         options.timeout = Duration::from_secs(self.timeout.into());
         options.split_reasoning = self.reasoning_format != "none";
         options.generation = self.generating.options();
-        options.log = |line| terminal::tell(&printable(line));
+        options.log = |line| terminal::print_stderr(&printable(line));
 
         let nodes = self.generating.compute.apply()?;
         let source = self.generating.open()?;
-        nodes.install(|| server::serve(&source, &options, &Bars::default(), &mut announce))?;
+        nodes.install(|| server::serve(&source, &options, &TerminalProgress::default(), &mut announce))?;
         Ok(Outcome::Done)
     }
 }

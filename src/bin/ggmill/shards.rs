@@ -7,7 +7,7 @@ use ggmill::rewrite::{self, MergeOptions, ShardLimit, SplitOptions};
 use crate::Outcome;
 use crate::failure::Result;
 use crate::options::{Consent, decimal_size};
-use crate::terminal::{Bars, Form};
+use crate::terminal::{JsonFlag, TerminalProgress};
 use crate::written::Summary;
 
 /// Split a GGUF into shards, as llama-gguf-split does
@@ -25,7 +25,7 @@ pub(super) struct Split {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     split_max_tensors: u32,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     consent: Consent,
 }
@@ -42,7 +42,7 @@ pub(super) struct Merge {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     consent: Consent,
 }
@@ -55,8 +55,8 @@ impl Split {
             None => ShardLimit::Tensors(self.split_max_tensors as usize),
         };
         options.overwrite = self.consent.yes;
-        let written = rewrite::split(&self.input, &self.prefix, &options, &Bars::default())?;
-        self.form.show(Summary::of_files(&written, false), &written)?;
+        let written = rewrite::split(&self.input, &self.prefix, &options, &TerminalProgress::default())?;
+        self.json_flag.show(Summary::of_files(&written, false), &written)?;
         Ok(Outcome::Done)
     }
 }
@@ -66,8 +66,8 @@ impl Merge {
         let mut options = MergeOptions::default();
         options.force = self.force;
         options.overwrite = self.consent.yes;
-        let written = rewrite::merge(&self.first_shard, &self.output, &options, &Bars::default())?;
-        self.form.show(Summary::of_files(&written, false), &written)?;
+        let written = rewrite::merge(&self.first_shard, &self.output, &options, &TerminalProgress::default())?;
+        self.json_flag.show(Summary::of_files(&written, false), &written)?;
         Ok(Outcome::Done)
     }
 }

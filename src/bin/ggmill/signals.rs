@@ -1,5 +1,5 @@
-//! Ctrl-C and its kin: remove unfinished files and stop, or in a chat, end the reply only, or let a server finish.
-//! A mapped file that is cut short also stops the program from outside.
+//! What the program does on Ctrl-C, SIGTERM and SIGHUP. As a rule it removes its unfinished files and ends. While a reply
+//! is being generated, Ctrl-C ends only that reply, and a server first finishes the requests that it has.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,22 +8,25 @@ use ggmill::signals::{self, Stop};
 
 use crate::failure::Failure;
 
+/// Whether a reply is being generated. Ctrl-C clears it.
 static REPLYING: AtomicBool = AtomicBool::new(false);
 
-static GENTLE_STOP: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
+/// What the next signal calls, in place of ending the program.
+static GRACEFUL_SHUTDOWN: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
 
 /// The next signal calls `stop`, and only the one after it ends the program.
 #[cfg(feature = "server")]
 pub(super) fn on_first_stop(stop: impl FnOnce() + Send + 'static) {
-    if let Ok(mut gentle_stop) = GENTLE_STOP.lock() {
-        *gentle_stop = Some(Box::new(stop));
+    if let Ok(mut shutdown) = GRACEFUL_SHUTDOWN.lock() {
+        *shutdown = Some(Box::new(stop));
     }
 }
 
-pub(super) fn watch() {
+/// Installs the handlers, and one for the SIGBUS of a model file that is cut short while it is mapped.
+pub(super) fn install() {
     signals::on_stop(|stop, exit| {
-        if let Some(stop_gently) = GENTLE_STOP.lock().ok().and_then(|mut stop| stop.take()) {
-            stop_gently();
+        if let Some(shut_down) = GRACEFUL_SHUTDOWN.lock().ok().and_then(|mut stop| stop.take()) {
+            shut_down();
         } else if stop != Stop::Interrupt || !REPLYING.swap(false, Ordering::Relaxed) {
             signals::abandon_outputs(exit);
         }
@@ -34,7 +37,7 @@ pub(super) fn watch() {
     });
 }
 
-/// While this lives, the first Ctrl-C is only noted.
+/// While this lives, the first Ctrl-C does not end the program, but makes [`Self::may_go_on`] false.
 pub(super) struct Interruptible(());
 
 impl Interruptible {

@@ -35,13 +35,13 @@ pub(super) fn stream(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Re
 }
 
 /// Writes `text` as it is. Returns false if nobody reads the output any more.
-pub(super) fn emit(text: impl AsRef<[u8]>) -> Result<bool> {
+pub(super) fn write_stdout(text: impl AsRef<[u8]>) -> Result<bool> {
     stream(|out| out.write_all(text.as_ref()))
 }
 
 /// Writes a result and a line end.
 pub(super) fn show(text: impl Display) -> Result<()> {
-    emit(format!("{text}\n")).map(drop)
+    write_stdout(format!("{text}\n")).map(drop)
 }
 
 /// Writes a report as indented JSON.
@@ -63,30 +63,31 @@ pub(super) fn show_json_line(report: &impl Serialize) -> Result<()> {
 }
 
 /// Writes a line to standard error.
-pub(super) fn tell(line: &str) {
+pub(super) fn print_stderr(line: &str) {
     let _nowhere_to_report = writeln!(io::stderr(), "{line}");
 }
 
 /// Writes a line to standard error, unless the program is to be quiet.
-pub(super) fn remark(line: &str) {
+pub(super) fn print_status(line: &str) {
     if !is_quiet() {
-        tell(&printable(line));
+        print_stderr(&printable(line));
     }
 }
 
+/// Writes a `note:` line to standard error, unless the program is to be quiet.
 pub(super) fn note(message: &str) {
-    remark(&format!("note: {message}"));
+    print_status(&format!("note: {message}"));
 }
 
-/// The form of a command's result.
+/// The flag that chooses between text and JSON for a command's result.
 #[derive(Clone, Copy, clap::Args)]
-pub(super) struct Form {
+pub(super) struct JsonFlag {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
-impl Form {
+impl JsonFlag {
     /// Shows either the text or the report as JSON.
     pub fn show(self, text: impl Display, report: &impl Serialize) -> Result<()> {
         if self.json { show_json(report) } else { show(text) }
@@ -104,9 +105,9 @@ impl Form {
 
 /// Shows a job's progress as a bar if standard error is a terminal, and as a few lines if it is not.
 #[derive(Default)]
-pub(super) struct Bars(RwLock<Option<ProgressBar>>);
+pub(super) struct TerminalProgress(RwLock<Option<ProgressBar>>);
 
-impl Bars {
+impl TerminalProgress {
     fn replace(&self, bar: Option<ProgressBar>) {
         if let Ok(mut current) = self.0.write() {
             *current = bar;
@@ -118,7 +119,7 @@ impl Bars {
     }
 }
 
-impl Progress for Bars {
+impl Progress for TerminalProgress {
     fn begin(&self, stage: &str, total: u64, unit: Unit) {
         if is_quiet() {
             return;
@@ -151,7 +152,7 @@ impl Progress for Bars {
 
     fn milestone(&self, message: &str) {
         if !io::stderr().is_terminal() {
-            remark(message);
+            print_status(message);
         }
     }
 
@@ -164,12 +165,12 @@ impl Progress for Bars {
         self.note(&message.with_flags());
     }
 
-    /// Asks, if there is a person to ask.
+    /// Asks on the terminal. If there is none, the answer is no.
     fn may_replace(&self, path: &Path, holds: &str) -> bool {
         if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
             return false;
         }
-        tell(&printable(&format!(
+        print_stderr(&printable(&format!(
             "{} holds {holds}. Replace it? [y/N]",
             path.display()
         )));

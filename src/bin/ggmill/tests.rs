@@ -4,10 +4,14 @@ use super::*;
 
 /// Parses each line of `text` that is a ggmill command, up to any comment or redirection. Returns how many there were.
 fn parse_examples(text: &str) -> usize {
-    let commands = Vec::from_iter(text.lines().map(str::trim).filter(|line| line.starts_with("ggmill ")));
+    let commands: Vec<&str> = text
+        .lines()
+        .map(str::trim)
+        .filter(|line| line.starts_with("ggmill "))
+        .collect();
     for line in &commands {
         let words = shlex::split(line).unwrap().into_iter().take_while(|word| word != ">");
-        let (words, _) = arguments::respell(Program::command(), words.map(Into::into).collect());
+        let (words, _) = arguments::normalize(Program::command(), words.map(Into::into).collect());
         if let Err(error) = Program::try_parse_from(words) {
             panic!("{line}: {error}");
         }
@@ -35,6 +39,6 @@ fn the_commands_in_the_manual_parse() {
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .chain(["README.md".into()]);
-    let text = String::from_iter(pages.map(|page| std::fs::read_to_string(page).unwrap()));
+    let text: String = pages.map(|page| std::fs::read_to_string(page).unwrap()).collect();
     assert!(text.split("```").skip(1).step_by(2).map(parse_examples).sum::<usize>() >= 10);
 }

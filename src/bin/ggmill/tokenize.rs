@@ -1,4 +1,4 @@
-//! `ggmill tokenize`
+//! `ggmill tokenize` shows the tokens of a text.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::Text;
-use crate::terminal::{self, Form};
+use crate::terminal::{self, JsonFlag};
 
 /// Show the tokens of a text
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub(super) struct Args {
     #[arg(long, conflicts_with = "json")]
     ids: bool,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     /// Do not begin with BOS, even if the vocabulary asks for it
     #[arg(long)]
     no_bos: bool,
@@ -60,7 +60,7 @@ impl Args {
         let tokens = tokenize(&self.loading.open(&self.model)?, &text, &options)?;
 
         // A long text has millions of tokens, so the output is written as it is made.
-        if self.form.json {
+        if self.json_flag.json {
             terminal::show_json(&tokens)?;
         } else if self.ids {
             terminal::stream(|out| writeln!(out, "{:?}", tokens.ids()))?;

@@ -1,4 +1,4 @@
-//! `ggmill validate`
+//! `ggmill validate` compares models with their original, and prints the table.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use crate::failure::Result;
 use crate::format::table;
 use crate::loading::Loading;
 use crate::options::{Compute, Consent, Gates, Scoring, several_files};
-use crate::terminal::{self, Bars};
+use crate::terminal::{self, TerminalProgress};
 
 /// Compare quantized models with their original: perplexity, KL divergence and agreement
 #[derive(clap::Args)]
@@ -49,12 +49,12 @@ pub(super) struct Args {
     loading: Loading,
 }
 
-/// Insisting on the ending keeps a model whose name slipped in here from being replaced by a picture.
+/// Parses the value of `--plot`. Insisting on `.svg` keeps a model whose name slipped in here from being replaced.
 fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
-    let is_svg = name.to_lowercase().ends_with(".svg");
-    is_svg
-        .then(|| name.into())
-        .ok_or("the plot is an SVG, so its name must end in .svg")
+    if !name.to_lowercase().ends_with(".svg") {
+        return Err("the plot is an SVG, so its name must end in .svg");
+    }
+    Ok(name.into())
 }
 
 /// A line for each reason why a model did not pass.
@@ -101,14 +101,14 @@ impl Args {
         }
         let models: Vec<&Source> = models.iter().collect();
         let base = self.loading.open(&self.base)?;
-        let report = nodes.install(|| evaluate::validate(&base, &models, &options, &Bars::default()))?;
+        let report = nodes.install(|| evaluate::validate(&base, &models, &options, &TerminalProgress::default()))?;
         if self.json {
             terminal::show_json(&report)?;
         } else if self.markdown {
             // Only what belongs on a card goes to standard output.
             terminal::show(report.markdown())?;
             for line in failures(&report) {
-                terminal::tell(&line);
+                terminal::print_stderr(&line);
             }
         } else {
             terminal::show(text(&report))?;

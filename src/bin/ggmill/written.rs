@@ -11,7 +11,7 @@ use crate::format::{quantity, row, shape, table, type_table};
 use crate::terminal;
 
 /// What every message about a repacked file says.
-pub(super) const WHO_OPENS: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
+pub(super) const REPACKED_NOTICE: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
     2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
 /// A line for each file, followed by indented details. It displays as that text.
@@ -114,7 +114,7 @@ impl Summary {
             line += &format!("; left plain: {}", left_plain.join(", "));
         }
         self.add(line);
-        terminal::note(WHO_OPENS);
+        terminal::note(REPACKED_NOTICE);
     }
 
     fn add_calibration(&mut self, report: &CalibrationReport) {

@@ -39,8 +39,11 @@ pub(super) struct Flags {
 }
 
 impl Flags {
-    /// `None` without `--calibrate`.
+    /// The library's options for these flags, or `None` without `--calibrate`.
     pub fn options(&self) -> Option<Calibration> {
+        if !self.calibrate {
+            return None;
+        }
         let mut calibration = Calibration::default();
         calibration.effort = match self.calibration_effort {
             Effort::Fast => quantize::Effort::Fast,
@@ -51,6 +54,6 @@ impl Flags {
         calibration.seed = self.seed;
         calibration.keep_channels = !self.rescale_channels;
         calibration.tokens = self.calibration_tokens.map(|count| count as usize);
-        self.calibrate.then_some(calibration)
+        Some(calibration)
     }
 }

@@ -13,7 +13,7 @@ use ggmill::{CacheType, Runtime, TensorType};
 use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Cache, Compute, Consent, Gates, Scoring, decimal_size, several_files};
-use crate::terminal::{self, Bars, Form};
+use crate::terminal::{self, JsonFlag, TerminalProgress};
 use crate::{Outcome, wrong_usage};
 use positional::Positional;
 
@@ -57,7 +57,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "MIB")]
     max_buffer_size: Option<u64>,
     #[command(flatten)]
-    form: Form,
+    json_flag: JsonFlag,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
@@ -96,7 +96,7 @@ pub(super) struct Args {
     #[arg(long, help_heading = "Types")]
     force: bool,
 
-    /// Round with an importance matrix, in GGUF or the older .dat form
+    /// Round with an importance matrix, in GGUF or the older .dat json_flag
     #[arg(long, value_name = "FILE", help_heading = "Rounding")]
     imatrix: Option<PathBuf>,
     /// Use only its entries whose names contain this
@@ -200,7 +200,7 @@ impl Args {
         if self.dry_run && self.rest.is_empty() && sizes.is_empty() {
             self.compute.apply()?;
             let list = quantize::list_types(&self.loading.open(&self.source)?, &options)?;
-            self.form.show(show::types(&list), &list)?;
+            self.json_flag.show(show::types(&list), &list)?;
             return Ok(Outcome::Done);
         }
         let words = Positional::new(&self.rest, sizes).unwrap_or_else(|message| wrong_usage("quantize", message));
@@ -211,8 +211,8 @@ impl Args {
         // The job fetches the weights itself, once it has checked everything else.
         let source = self.loading.open(&self.source)?;
         let output = words.output.unwrap_or_else(|| options.default_output(&source));
-        let report = nodes.install(|| quantize::quantize(&source, output, &options, &Bars::default()))?;
-        self.form.show(show::report(&report, self.dry_run), &report)?;
+        let report = nodes.install(|| quantize::quantize(&source, output, &options, &TerminalProgress::default()))?;
+        self.json_flag.show(show::report(&report, self.dry_run), &report)?;
         for output in &report.outputs {
             if let Some(older) = &output.kept_older {
                 let rejected = output.written.files[0].path.display();

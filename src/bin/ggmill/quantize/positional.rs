@@ -45,7 +45,7 @@ impl Positional {
         Ok(parsed)
     }
 
-    /// Any word beyond those three, as from a shell's `*`, is refused.
+    /// Parses `[OUTPUT] TYPE [THREADS]`. Any further word, as from a shell's `*`, is refused.
     fn with_types(words: &[PathBuf]) -> Result<Self, String> {
         // As in llama-quantize, a type's name is never the output's.
         let has_output = words.len() > 1 && !names_types(&words[0]);
