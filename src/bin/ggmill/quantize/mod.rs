@@ -96,7 +96,7 @@ pub(super) struct Args {
     #[arg(long, help_heading = "Types")]
     force: bool,
 
-    /// Round with an importance matrix, in GGUF or the older .dat json_flag
+    /// Round with an importance matrix, in GGUF or the older .dat form
     #[arg(long, value_name = "FILE", help_heading = "Rounding")]
     imatrix: Option<PathBuf>,
     /// Use only its entries whose names contain this
