@@ -1,4 +1,11 @@
-//! The grammar of a reply that must be JSON or call a tool, in the Lark dialect of llguidance.
+//! Writes the grammar for constrained decoding, when a reply must match a JSON schema or call a tool.
+//!
+//! The server turns a request's response format and tools into a [`Demand`]. This file turns that into grammar text in
+//! the Lark dialect of the llguidance library, which the server compiles and uses to mask the logits. The grammar lets
+//! a reasoning model think freely before the constrained answer. The rules for each tool-call syntax are in `calls`.
+//!
+//! An "expression" here is a piece of Lark text that can stand on the right side of a rule: a rule's name, a
+//! `"literal"`, a `/regex/`, or a combination of those.
 
 use std::time::{Duration, Instant};
 
@@ -6,203 +13,275 @@ use serde_json::Value as Json;
 
 use super::ChatTemplate;
 use super::calls::{Syntax, Tool};
-use super::schema_limits::{SchemaLimits, plain_size};
-use super::thought::{self, MARKERS, Splitter};
+use super::markers::Delimiters;
+use super::schema_limits::{SchemaLimits, unexpanded_size};
+use super::thought::{self, REASONING_FORMATS, Splitter};
 use crate::common::text;
 use crate::tokenizer::{Token, Tokenizer};
 
-const MAX_BYTES: usize = 1 << 20;
-/// Gemma 4's syntax unrolls a schema that refers to itself, which the limits on schemas do not foresee.
+/// The size limit for the text of a grammar.
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// The time limit for writing a grammar. Gemma 4's syntax unrolls recursive schemas, which [`SchemaLimits`] does not
+/// account for.
 const MAX_TIME: Duration = Duration::from_secs(2);
-/// Values that may be copied when each argument of a tool gets its own copy of the tool's definitions.
-const MAX_COPIED: usize = 1 << 20;
+/// The limit on JSON values that are copied when each parameter of a tool gets its own copy of the tool's `$defs`.
+const MAX_COPIED_VALUES: usize = 1 << 20;
+/// This regular expression matches any text, newlines included.
 const ANY_TEXT: &str = r"(.|\n)*";
-/// Bounded, so that a model cannot lose itself in white space.
-const LINE_ENDS: &str = r"/\n{1,2}/?";
+/// This expression allows up to two newlines. The bound keeps a model from generating white space forever.
+const OPTIONAL_NEWLINES: &str = r"/\n{1,2}/?";
 
-/// What an answer may be.
+/// The constraints that a request puts on the model's answer. If both are given, the answer may satisfy either, unless
+/// a tool call is required.
 pub(crate) struct Demand {
+    /// The JSON schema that the answer must match.
     pub schema: Option<Json>,
+    /// The tool calls that the answer may or must consist of.
     pub calls: Option<Calls>,
 }
 
+/// The constraints on the tool calls in an answer.
 pub(crate) struct Calls {
+    /// The syntax in which this model writes a call.
     pub syntax: Syntax,
+    /// The tools that may be called.
     pub tools: Vec<Tool>,
+    /// Whether the answer must be a call, as with `tool_choice: "required"`.
     pub is_required: bool,
+    /// Whether the answer may have more than one call, as with `parallel_tool_calls`.
     pub may_be_several: bool,
 }
 
-/// The rules so far.
-pub(super) struct Grammar {
-    text: String,
-    count: usize,
-    /// An argument's schema is compiled apart from its tool's, so its references may lead elsewhere.
-    limits: SchemaLimits,
-    /// The first limit that a schema was over.
-    problem: Option<String>,
-    deadline: Instant,
-}
-
-pub(super) fn literal(text: &str) -> String {
-    Json::from(text).to_string()
-}
-
-fn in_regex(text: &str) -> String {
-    regex::escape(text).replace('/', r"\/").replace('\n', r"\n")
-}
-
-/// Refuses tools whose definitions would be copied too often, in a syntax that compiles each argument by itself.
-fn check_copies(tools: &[Tool]) -> Result<(), String> {
-    let mut copied = 0;
-    for Tool { parameters, .. } in tools {
-        let definitions = plain_size(&parameters["$defs"]) + plain_size(&parameters["definitions"]);
-        for argument in parameters["properties"]
-            .as_object()
-            .into_iter()
-            .flat_map(|all| all.values())
-        {
-            let pointer = argument["$ref"].as_str().and_then(|uri| uri.strip_prefix('#'));
-            let argument = pointer
-                .and_then(|pointer| parameters.pointer(pointer))
-                .unwrap_or(argument);
-            let options = ["anyOf", "oneOf", "type"].map(|keyword| argument[keyword].as_array().map_or(1, Vec::len));
-            copied += definitions * options.into_iter().fold(1, usize::max);
-        }
-    }
-    if copied > MAX_COPIED {
-        return Err(format!(
-            "its definitions, once for each argument, are over the limit of {MAX_COPIED} values"
-        ));
-    }
-    Ok(())
-}
-
-impl Grammar {
-    fn new() -> Self {
-        Self {
-            text: String::new(),
-            count: 0,
-            limits: SchemaLimits::default(),
-            problem: None,
-            deadline: Instant::now() + MAX_TIME,
-        }
-    }
-
-    fn define(&mut self, attributes: &str, body: impl FnOnce(&str) -> String) -> String {
-        self.count += 1;
-        let name = format!("r{}", self.count);
-        self.text += &format!("{name}{attributes}: {}\n", body(&name));
-        name
-    }
-
-    /// Returns its name.
-    pub fn rule(&mut self, body: &str) -> String {
-        self.define("", |_| body.into())
-    }
-
-    /// `body` gets the rule's own name.
-    pub fn recursive_rule(&mut self, body: impl FnOnce(&str) -> String) -> String {
-        self.define("", body)
-    }
-
-    /// Any text, up to and with the first `end`.
-    pub fn up_to(&mut self, end: &str) -> String {
-        self.define("[lazy]", |_| format!("/{ANY_TEXT}{}/", in_regex(end)))
-    }
-
-    pub fn json(&mut self, schema: &Json) -> String {
-        if self.is_too_large() {
-            return String::new();
-        }
-        if let Err(problem) = self.limits.check(schema) {
-            self.problem = Some(problem);
-            return String::new();
-        }
-        let mut schema = Json::Object(schema.as_object().cloned().unwrap_or_default());
-        // Room for indentation, but not for white space without end.
-        schema["x-guidance"] = serde_json::json!({"whitespace_pattern": r" |\n[ \t]{0,20}"});
-        self.rule(&format!("%json {schema}"))
-    }
-
-    pub fn is_too_large(&self) -> bool {
-        self.problem.is_some() || self.text.len() > MAX_BYTES || Instant::now() > self.deadline
-    }
-
-    /// What may come before the answer. `prompt_end` says whether the template has opened a thought, or closed one.
-    fn thought(&mut self, template: &ChatTemplate, prompt_end: &str) -> String {
-        if let Some(markers) = Splitter::after_text(prompt_end).open_thought() {
-            return format!("{} {LINE_ENDS}", self.up_to(markers.closing));
-        }
-        let known = MARKERS.iter().find(|markers| template.source.contains(markers.opening));
-        let Some(markers) = known.filter(|markers| !prompt_end.ends_with(markers.closing)) else {
-            return String::new();
-        };
-        let thought = format!(
-            "{} {} {LINE_ENDS}",
-            literal(markers.opening),
-            self.up_to(markers.closing)
-        );
-        match markers.bare_answer {
-            Some(marker) => format!("({thought} | {})", literal(marker)),
-            None => format!("({thought})?"),
-        }
-    }
-
-    /// `or_text` lets the model say what it likes in place of the calls, or before them.
-    fn calls(&mut self, calls: &Calls, or_text: bool) -> String {
-        let bodies = Vec::from_iter(calls.tools.iter().map(|tool| calls.syntax.body(self, tool)));
-        let body = self.rule(&bodies.join(" | "));
-        let Some([opening, closing]) = calls.syntax.markers() else {
-            return match or_text {
-                true => format!(r"{body} | /[^{{\s]{ANY_TEXT}/"),
-                false => body,
-            };
-        };
-        let rest = self.rule(&format!("{body} {}", literal(closing)));
-        let more = match calls.may_be_several {
-            true => format!("({LINE_ENDS} {} {rest})*", literal(opening)),
-            false => String::new(),
-        };
-        match or_text {
-            true => format!("{} {rest} {more} | /{ANY_TEXT}/", self.up_to(opening)),
-            false => format!("{} {rest} {more}", literal(opening)),
-        }
-    }
-}
-
 impl Demand {
+    /// Returns every JSON schema in the constraints: the answer's own, and the parameters of each tool.
     pub fn schemas(&self) -> impl Iterator<Item = &Json> {
-        let tools = self.calls.iter().flat_map(|calls| &calls.tools);
-        self.schema.iter().chain(tools.map(|tool| &tool.parameters))
+        let mut schemas = Vec::new();
+        if let Some(schema) = &self.schema {
+            schemas.push(schema);
+        }
+        if let Some(calls) = &self.calls {
+            schemas.extend(calls.tools.iter().map(|tool| &tool.parameters));
+        }
+        schemas.into_iter()
     }
 
-    /// For the reply to `prompt`. Without a template, there is no thought.
+    /// Writes the Lark grammar of the reply to `prompt`. The chat `template` shows whether reasoning may come before
+    /// the answer. Without one, as in a plain completion, the constraints apply from the first token.
     pub fn grammar(
         &self,
         tokenizer: &Tokenizer,
         template: Option<&ChatTemplate>,
         prompt: &[Token],
     ) -> Result<String, String> {
-        let mut grammar = Grammar::new();
-        let thought = template.map(|template| grammar.thought(template, &thought::end_of(tokenizer, prompt)));
+        let mut builder = GrammarBuilder::new();
+        let reasoning = match template {
+            Some(template) => builder.reasoning(template, &thought::prompt_tail(tokenizer, prompt)),
+            None => String::new(),
+        };
+
         let must_call = self.calls.as_ref().is_some_and(|calls| calls.is_required);
         let mut answers = Vec::new();
-        if let Some(schema) = self.schema.as_ref().filter(|_| !must_call) {
-            answers.push(grammar.json(schema));
+        if let Some(schema) = &self.schema
+            && !must_call
+        {
+            answers.push(builder.json(schema));
         }
         if let Some(calls) = &self.calls {
             if calls.syntax == Syntax::Tagged {
-                check_copies(&calls.tools)?;
+                check_copied_definitions(&calls.tools)?;
             }
-            answers.push(grammar.calls(calls, !must_call && self.schema.is_none()));
+            let allows_free_text = !must_call && self.schema.is_none();
+            answers.push(builder.tool_calls(calls, allows_free_text));
         }
-        if grammar.is_too_large() {
-            let (size, seconds) = (text::size(MAX_BYTES as u64), MAX_TIME.as_secs());
-            let too_large = format!("its grammar is over the limit of {size}, or of {seconds} s to write");
-            return Err(grammar.problem.unwrap_or(too_large));
+
+        if let Some(error) = builder.schema_error {
+            return Err(error);
         }
-        let thought = thought.unwrap_or_default();
-        Ok(format!("start: {thought} ({})\n{}", answers.join(" | "), grammar.text))
+        if builder.is_over_limit() {
+            let size = text::size(MAX_GRAMMAR_BYTES as u64);
+            let seconds = MAX_TIME.as_secs();
+            return Err(format!(
+                "its grammar is over the limit of {size}, or of {seconds} s to write"
+            ));
+        }
+        Ok(format!(
+            "start: {reasoning} ({})\n{}",
+            answers.join(" | "),
+            builder.rules
+        ))
+    }
+}
+
+/// Rejects tools whose `$defs` would be copied too often. [`Syntax::Tagged`] compiles each alternative of each
+/// parameter as a schema of its own, and each of those carries a copy of the definitions.
+fn check_copied_definitions(tools: &[Tool]) -> Result<(), String> {
+    let mut copied_values = 0;
+    for tool in tools {
+        let schema = &tool.parameters;
+        let definitions_size = unexpanded_size(&schema["$defs"]) + unexpanded_size(&schema["definitions"]);
+        let Some(properties) = schema["properties"].as_object() else {
+            continue;
+        };
+        for parameter in properties.values() {
+            let parameter = tool.resolve_ref(parameter);
+            let mut copies = 1;
+            for keyword in ["anyOf", "oneOf", "type"] {
+                if let Some(alternatives) = parameter[keyword].as_array() {
+                    copies = copies.max(alternatives.len());
+                }
+            }
+            copied_values += definitions_size * copies;
+        }
+    }
+    if copied_values > MAX_COPIED_VALUES {
+        return Err(format!(
+            "its definitions, once for each argument, are over the limit of {MAX_COPIED_VALUES} values"
+        ));
+    }
+    Ok(())
+}
+
+/// Returns an expression that matches exactly `text`. Lark's string literals have the syntax of JSON's.
+pub(super) fn literal(text: &str) -> String {
+    Json::from(text).to_string()
+}
+
+/// Escapes `text` so that it matches itself inside a Lark `/regex/`.
+fn escape_for_regex(text: &str) -> String {
+    regex::escape(text).replace('/', r"\/").replace('\n', r"\n")
+}
+
+/// Collects the rules of a grammar, which are named `r1`, `r2` and so on.
+///
+/// Its methods do not fail. Once a limit is exceeded they return placeholders, and [`Demand::grammar`] reports the
+/// error at the end.
+pub(super) struct GrammarBuilder {
+    /// The rules so far, one on each line.
+    rules: String,
+    rule_count: usize,
+    /// Each embedded schema is checked again here, although the caller has checked the tools. A parameter's schema is
+    /// compiled apart from its tool's, so its references may resolve to something else.
+    schema_limits: SchemaLimits,
+    /// The error of the first schema that exceeded a limit.
+    schema_error: Option<String>,
+    deadline: Instant,
+}
+
+impl GrammarBuilder {
+    fn new() -> Self {
+        Self {
+            rules: String::new(),
+            rule_count: 0,
+            schema_limits: SchemaLimits::default(),
+            schema_error: None,
+            deadline: Instant::now() + MAX_TIME,
+        }
+    }
+
+    /// Whether a schema, the grammar's size or the time has exceeded its limit, so that further work is wasted.
+    pub fn is_over_limit(&self) -> bool {
+        self.schema_error.is_some() || self.rules.len() > MAX_GRAMMAR_BYTES || Instant::now() > self.deadline
+    }
+
+    /// Reserves a name for a rule. A recursive rule needs its name before it can be passed to [`Self::define`].
+    pub fn new_rule_name(&mut self) -> String {
+        self.rule_count += 1;
+        format!("r{}", self.rule_count)
+    }
+
+    /// Adds the rule `name: expression`.
+    pub fn define(&mut self, name: &str, expression: &str) {
+        self.rules += &format!("{name}: {expression}\n");
+    }
+
+    /// Adds a rule that matches `expression`, and returns its name.
+    pub fn rule(&mut self, expression: &str) -> String {
+        let name = self.new_rule_name();
+        self.define(&name, expression);
+        name
+    }
+
+    /// Adds a rule that matches any text up to and including the first occurrence of `end`, and returns its name.
+    pub fn text_until(&mut self, end: &str) -> String {
+        let name = self.new_rule_name();
+        // The `lazy` attribute makes llguidance end the match as early as it can.
+        self.define(
+            &format!("{name}[lazy]"),
+            &format!("/{ANY_TEXT}{}/", escape_for_regex(end)),
+        );
+        name
+    }
+
+    /// Adds a rule that matches the JSON values which fit `schema`, and returns its name.
+    pub fn json(&mut self, schema: &Json) -> String {
+        if self.is_over_limit() {
+            return String::new();
+        }
+        if let Err(error) = self.schema_limits.check(schema) {
+            self.schema_error = Some(error);
+            return String::new();
+        }
+        let mut schema = Json::Object(schema.as_object().cloned().unwrap_or_default());
+        // This pattern leaves room for indentation, but not for endless white space.
+        schema["x-guidance"] = serde_json::json!({"whitespace_pattern": r" |\n[ \t]{0,20}"});
+        self.rule(&format!("%json {schema}"))
+    }
+
+    /// Returns an expression for the reasoning that may come before the answer, which is empty if there can be none.
+    /// `prompt_tail` is the end of the prompt, where the template may have opened a reasoning block or closed one.
+    fn reasoning(&mut self, template: &ChatTemplate, prompt_tail: &str) -> String {
+        if let Some(format) = Splitter::after_text(prompt_tail).open_thought() {
+            return format!("{} {OPTIONAL_NEWLINES}", self.text_until(format.closing));
+        }
+        let format_in_template = REASONING_FORMATS
+            .iter()
+            .find(|format| template.source.contains(format.opening));
+        let Some(format) = format_in_template else {
+            return String::new();
+        };
+        if prompt_tail.ends_with(format.closing) {
+            return String::new();
+        }
+        let block = format!(
+            "{} {} {OPTIONAL_NEWLINES}",
+            literal(format.opening),
+            self.text_until(format.closing)
+        );
+        match format.direct_answer_opening {
+            Some(marker) => format!("({block} | {})", literal(marker)),
+            None => format!("({block})?"),
+        }
+    }
+
+    /// Returns an expression for an answer that consists of tool calls. With `allows_free_text`, the model may also
+    /// write any text before the calls or instead of them.
+    fn tool_calls(&mut self, calls: &Calls, allows_free_text: bool) -> String {
+        let bodies: Vec<String> = calls
+            .tools
+            .iter()
+            .map(|tool| calls.syntax.call_expression(self, tool))
+            .collect();
+        let body = self.rule(&bodies.join(" | "));
+
+        let Some(Delimiters { opening, closing }) = calls.syntax.delimiters() else {
+            // With no delimiters, an answer that starts with `{` must be a call, so free text starts with anything
+            // else.
+            if allows_free_text {
+                return format!(r"{body} | /[^{{\s]{ANY_TEXT}/");
+            }
+            return body;
+        };
+        let body_and_closing = self.rule(&format!("{body} {}", literal(closing)));
+        let further_calls = if calls.may_be_several {
+            format!("({OPTIONAL_NEWLINES} {} {body_and_closing})*", literal(opening))
+        } else {
+            String::new()
+        };
+        if allows_free_text {
+            let text_and_opening = self.text_until(opening);
+            format!("{text_and_opening} {body_and_closing} {further_calls} | /{ANY_TEXT}/")
+        } else {
+            format!("{} {body_and_closing} {further_calls}", literal(opening))
+        }
     }
 }

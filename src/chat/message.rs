@@ -1,4 +1,4 @@
-//! One turn of a conversation, as a template sees it.
+//! A chat message, in the form that a chat template receives in its `messages` variable.
 
 use serde::Serialize;
 use serde_json::{Map, Value as Json};
@@ -6,19 +6,22 @@ use serde_json::{Map, Value as Json};
 use super::thought::Splitter;
 use crate::tokenizer::{Token, Tokenizer};
 
+/// One turn of a conversation. It serializes to an object like the messages of OpenAI's chat API.
 #[derive(Clone, Serialize)]
 pub(crate) struct Message {
+    /// The author of the message, such as `system`, `user` or `assistant`.
     pub role: &'static str,
     pub content: String,
-    /// What the assistant thought before it answered. The template decides whether the model sees it again.
+    /// The reasoning that the assistant wrote before its answer. The template decides whether the model sees it again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
-    /// Such as `tool_calls` and `tool_call_id`.
+    /// Any other fields, such as `tool_calls` and `tool_call_id`. The template sees them beside `role` and `content`.
     #[serde(flatten)]
     pub more: Map<String, Json>,
 }
 
 impl Message {
+    /// Creates a message with no reasoning and no other fields.
     pub fn new(role: &'static str, content: impl Into<String>) -> Self {
         Self {
             role,
@@ -28,13 +31,15 @@ impl Message {
         }
     }
 
-    /// What the assistant wrote after `prompt`.
+    /// Creates an assistant message from the `text` that the model generated after `prompt`, with any reasoning moved
+    /// into `reasoning_content`. The prompt is needed because it may already have opened the reasoning block.
     pub fn reply(tokenizer: &Tokenizer, prompt: &[Token], text: &str) -> Self {
         let parts = Splitter::after(tokenizer, prompt).finish(text);
-        let thought = parts.thought.trim_end_matches('\n');
-        Self {
-            reasoning_content: (!thought.is_empty()).then(|| thought.into()),
-            ..Self::new("assistant", parts.answer)
+        let mut message = Self::new("assistant", parts.answer);
+        let reasoning = parts.thought.trim_end_matches('\n');
+        if !reasoning.is_empty() {
+            message.reasoning_content = Some(reasoning.into());
         }
+        message
     }
 }

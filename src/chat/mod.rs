@@ -1,11 +1,17 @@
-//! Conversations, the templates that turn them into prompts, and the thoughts and tool calls in a reply.
+//! Chat formatting in both directions: from a conversation to a prompt, and from generated text to a structured reply.
+//!
+//! - Prompts: `template` renders a model's Jinja chat template over a list of [`Message`]s. The template comes from an
+//!   untrusted file, so `sandbox` limits its resources, and `python` makes minijinja behave as Python's Jinja does.
+//! - Replies: `thought` separates a model's reasoning from its answer, and `calls` extracts tool calls from the answer.
+//! - Constrained decoding: `grammar` writes the grammar of a reply that must be JSON or a tool call, and
+//!   `schema_limits` rejects JSON schemas that would be too costly to compile.
 
+pub(crate) mod built_in;
+mod bytecode;
 #[cfg(feature = "server")]
 pub(crate) mod calls;
-pub(crate) mod formats;
 #[cfg(feature = "server")]
 pub(crate) mod grammar;
-mod instrument;
 mod markers;
 mod message;
 mod python;

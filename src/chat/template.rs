@@ -1,4 +1,8 @@
-//! A model's Jinja chat template, rendered as the transformers library renders it.
+//! Loads a model's Jinja chat template, and renders conversations with it as `apply_chat_template` in transformers
+//! does.
+//!
+//! The template comes from GGUF metadata or from a file that the user names. Messages go in, and the text or the tokens
+//! of a prompt come out. This file prepares the template's variables; the template itself runs in [`sandbox`].
 
 use std::path::Path;
 
@@ -13,91 +17,74 @@ use crate::common::text;
 use crate::gguf::Metadata;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 
-/// A `tokenizer_config.json` with tens of thousands of added tokens has about a third of this.
+/// The size limit for a file that holds a template. A `tokenizer_config.json` with tens of thousands of added tokens
+/// reaches about a third of it.
 const MAX_FILE_BYTES: u64 = 32 << 20;
 
+/// A Jinja chat template whose syntax has been checked.
 #[derive(Clone)]
 pub(crate) struct ChatTemplate {
+    /// The Jinja source, as normalized by [`Self::new`].
     pub source: String,
-    /// Further variables for the template, such as `enable_thinking`.
+    /// Extra variables that the template sees, such as `tools` and `enable_thinking`.
     pub variables: Map<String, Json>,
 }
 
-/// From a role's name in GGUF's keys to its name in transformers.
-fn variable_for(role: &str) -> String {
-    let name = match role {
-        "padding" => "pad",
-        "unknown" => "unk",
-        "seperator" => "sep",
-        same => same,
-    };
-    format!("{name}_token")
-}
-
-/// With every string in it kept from being read as control tokens.
-fn shielded(tokenizer: &Tokenizer, value: Json) -> Json {
-    let member = |(name, value): (String, Json)| (tokenizer.shield(&name), shielded(tokenizer, value));
-    match value {
-        Json::String(text) => tokenizer.shield(&text).into(),
-        Json::Array(items) => items.into_iter().map(|item| shielded(tokenizer, item)).collect(),
-        Json::Object(members) => members.into_iter().map(member).collect(),
-        other => other,
-    }
-}
-
-/// The JSON in `contents`, or `None` if they are Jinja. Any JSON is also a valid template, which would only print itself.
-fn as_json(path: &Path, contents: &str) -> error::Result<Option<Json>> {
-    let is_named_json = path
-        .extension()
-        .is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    let starts_as_object = contents
-        .trim_start()
-        .strip_prefix('{')
-        .is_some_and(|rest| rest.trim_start().starts_with('"'));
-    let is_meant_as_json = is_named_json || (starts_as_object && contents.contains("\"chat_template\""));
-    match serde_json::from_str(contents) {
-        Ok(json) => Ok(Some(json)),
-        Err(_) if !is_meant_as_json => Ok(None),
-        // This also takes Python's `Infinity` and `NaN`. A pipe cannot be read a second time.
-        Err(_) if path.is_file() => text::read_json(path).map(Some),
-        Err(error) => Err(Error::file(path, format!("invalid JSON: {error}"))),
-    }
-}
-
 impl ChatTemplate {
+    /// The GGUF metadata key of the default chat template.
     pub const KEY: &str = "tokenizer.chat_template";
 
-    /// `None` if the model has no template.
+    /// Returns the GGUF metadata key of the separate template that some models have for conversations with tools.
+    pub fn tool_use_key() -> String {
+        format!("{}.tool_use", Self::KEY)
+    }
+
+    /// Normalizes Jinja `source` and checks its syntax.
+    pub fn new(source: &str) -> Result<Self, String> {
+        // Jinja reads every kind of line ending as a line feed.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        // transformers adds `{% generation %}` blocks, which only mark the assistant's text for training. minijinja
+        // does not know them, so they become `{% with %}` blocks, which render their contents unchanged.
+        let generation_tag = regex::Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("the pattern is valid");
+        let source: String = generation_tag.replace_all(&source, "${1}${2}with${3}").into();
+        sandbox::check_syntax(&source)?;
+        Ok(Self {
+            source,
+            variables: Map::new(),
+        })
+    }
+
+    /// Loads the default template from a model's metadata. Returns `None` if the model has no template.
     pub fn of(metadata: &Metadata) -> Result<Option<Self>, String> {
         Self::for_variables(metadata, Map::new())
     }
 
-    /// A model may have another template for when `variables` has tools.
+    /// Loads a template from a model's metadata, to be rendered with the extra `variables`. If those include `tools`
+    /// and the model has a tool-use template, that one is chosen. Returns `None` if the model has no template.
     pub fn for_variables(metadata: &Metadata, variables: Map<String, Json>) -> Result<Option<Self>, String> {
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let for_tools = metadata
-            .optional::<String>(&Self::key_for_tools())?
-            .filter(|_| has_tools);
-        let source = for_tools.or(metadata.optional(Self::KEY)?);
-        source
-            .map(|source| {
-                Ok(Self {
-                    variables,
-                    ..Self::new(&source)?
-                })
-            })
-            .transpose()
+        let tool_use_source = metadata.optional::<String>(&Self::tool_use_key())?;
+        let default_source = metadata.optional::<String>(Self::KEY)?;
+        let source = match (tool_use_source, default_source) {
+            (Some(source), _) if has_tools => source,
+            (_, Some(source)) => source,
+            _ => return Ok(None),
+        };
+        let mut template = Self::new(&source)?;
+        template.variables = variables;
+        Ok(Some(template))
     }
 
-    /// The text of a template in a Jinja file, or in JSON such as `tokenizer_config.json`, whatever the file's name.
-    pub fn read(path: &Path) -> error::Result<String> {
+    /// Reads a template's source from a Jinja file, or from JSON such as `tokenizer_config.json`, whatever the file's
+    /// name. The syntax is checked, but the source is returned without normalization.
+    pub fn read_source(path: &Path) -> error::Result<String> {
         if path.metadata().is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
-            let most = text::size(MAX_FILE_BYTES);
-            return Err(Error::file(path, format!("larger than the limit of {most}")));
+            let limit = text::size(MAX_FILE_BYTES);
+            return Err(Error::file(path, format!("larger than the limit of {limit}")));
         }
         let mut source = text::read(path)?;
-        if let Some(json) = as_json(path, &source)? {
-            source = Self::among(&json).ok_or_else(|| Error::file(path, "it is JSON with no chat_template"))?;
+        if let Some(json) = parse_if_json(path, &source)? {
+            source = default_template_in(&json).ok_or_else(|| Error::file(path, "it is JSON with no chat_template"))?;
         }
         if source.trim().is_empty() {
             let message = diagnostic![
@@ -107,92 +94,137 @@ impl ChatTemplate {
             ];
             return Err(Error::refused(Refusal::BreaksTokenizer, path, message));
         }
-        Self::new(&source).in_file(path).map(|_| source)
+        Self::new(&source).in_file(path)?;
+        Ok(source)
     }
 
-    /// `json` is a tokenizer's settings, or only their `chat_template`: a string, or a list of named templates.
-    fn among(json: &Json) -> Option<String> {
-        let templates = json.get("chat_template").unwrap_or(json);
-        let source = match templates {
-            Json::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-            Json::Object(named) => named.get("default")?,
-            only => only,
-        };
-        source.as_str().map(String::from)
-    }
-
-    pub fn key_for_tools() -> String {
-        format!("{}.tool_use", Self::KEY)
-    }
-
-    /// Makes `source` serve conversations with tools too.
+    /// Stores `source` as the model's default template, and removes any tool-use template, so that `source` also
+    /// applies to conversations with tools.
     pub fn replace_all(metadata: &mut Metadata, source: String) {
-        metadata.remove(&Self::key_for_tools());
+        metadata.remove(&Self::tool_use_key());
         metadata.replace(Self::KEY, source);
     }
 
-    pub fn new(source: &str) -> Result<Self, String> {
-        // `generation` blocks only mark the assistant's words for training.
-        let marker = regex::Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("the pattern is valid");
-        // Jinja reads every kind of line end as a line feed.
-        let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        let template = Self {
-            source: marker.replace_all(&source, "${1}${2}with${3}").into(),
-            variables: Map::new(),
-        };
-        sandbox::run(&template.source, None).map(|_| template)
+    /// Renders `messages` to text. With `add_generation_prompt`, the text ends with the header of the assistant's turn.
+    ///
+    /// The messages are inserted as they are. Use [`Self::shielded_text`] or [`Self::prompt`] for untrusted messages.
+    pub fn render(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        add_generation_prompt: bool,
+    ) -> Result<String, String> {
+        self.render_context(self.context(tokenizer, messages, add_generation_prompt))
     }
 
-    /// With `open_reply`, the text ends where the assistant is to speak.
-    pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message], open_reply: bool) -> Result<String, String> {
-        self.run(self.context(tokenizer, messages, open_reply))
-    }
-
-    fn context(&self, tokenizer: &Tokenizer, messages: &[Message], open_reply: bool) -> Map<String, Json> {
-        let vocabulary = &tokenizer.vocabulary;
-        let mut context = Map::from_iter(["tools", "documents"].map(|name| (name.into(), Json::Null)));
-        context.extend(["bos_token", "eos_token"].map(|name| (name.into(), json!(""))));
-        for &(role, token) in &vocabulary.roles {
-            context.insert(variable_for(role), json!(vocabulary.text(token)));
-        }
-        context.extend(self.variables.clone());
-        context.insert("messages".into(), json!(messages));
-        context.insert("add_generation_prompt".into(), json!(open_reply));
-        context
-    }
-
-    fn run(&self, context: Map<String, Json>) -> Result<String, String> {
-        sandbox::run(&self.source, Some(Serde(&context).into()))
-    }
-
-    /// A conversation up to where the assistant replies, in which only the template's own words can be control tokens.
+    /// Renders `messages` and the generation prompt, with special tokens escaped in the messages, tools and documents.
+    /// A user who types `<|im_end|>` thus gets plain text, and only the template itself can emit control tokens.
     pub fn shielded_text(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, String> {
         let mut context = self.context(tokenizer, messages, true);
         for name in ["messages", "tools", "documents"] {
-            context[name] = shielded(tokenizer, context[name].take());
+            context[name] = escape_special_tokens(tokenizer, context[name].take());
         }
-        self.run(context)
+        self.render_context(context)
     }
 
-    /// The tokens of [`Self::shielded_text`].
+    /// Renders `messages` as [`Self::shielded_text`] does, and tokenizes the result into a prompt.
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<Token>, String> {
-        Ok(tokenizer.encode_from_start(&self.shielded_text(tokenizer, messages)?, Controls::AsTokens))
+        let text = self.shielded_text(tokenizer, messages)?;
+        Ok(tokenizer.encode_from_start(&text, Controls::AsTokens))
     }
 
-    /// The control token that the template puts right after the assistant's words.
+    /// Finds the end-of-turn token, by rendering a sample conversation and looking at what follows the assistant's
+    /// text. Returns `None` if that is not a control token, or if the template fails.
     pub fn end_of_turn(&self, tokenizer: &Tokenizer) -> Option<Token> {
-        const REPLY: &str = "Zebra";
-        let text = self
-            .render(
-                tokenizer,
-                &[Message::new("user", "Hello"), Message::new("assistant", REPLY)],
-                false,
-            )
-            .ok()?;
-        let after = tokenizer.encode(text.rsplit_once(REPLY)?.1.trim_start(), Controls::AsTokens);
-        after
-            .first()
-            .copied()
-            .filter(|&id| tokenizer.vocabulary.kind(id) == Kind::Control)
+        const SAMPLE_REPLY: &str = "Zebra";
+        let messages = [Message::new("user", "Hello"), Message::new("assistant", SAMPLE_REPLY)];
+        let text = self.render(tokenizer, &messages, false).ok()?;
+        let (_, after_reply) = text.rsplit_once(SAMPLE_REPLY)?;
+        let token = *tokenizer.encode(after_reply.trim_start(), Controls::AsTokens).first()?;
+        if tokenizer.vocabulary.kind(token) != Kind::Control {
+            return None;
+        }
+        Some(token)
     }
+
+    /// Builds the variables that the template sees. Later entries override earlier ones.
+    fn context(&self, tokenizer: &Tokenizer, messages: &[Message], add_generation_prompt: bool) -> Map<String, Json> {
+        let mut context = Map::new();
+        context.insert("tools".into(), Json::Null);
+        context.insert("documents".into(), Json::Null);
+        context.insert("bos_token".into(), json!(""));
+        context.insert("eos_token".into(), json!(""));
+        let vocabulary = &tokenizer.vocabulary;
+        for &(role, token) in &vocabulary.roles {
+            context.insert(special_token_variable(role), json!(vocabulary.text(token)));
+        }
+        context.extend(self.variables.clone());
+        context.insert("messages".into(), json!(messages));
+        context.insert("add_generation_prompt".into(), json!(add_generation_prompt));
+        context
+    }
+
+    fn render_context(&self, context: Map<String, Json>) -> Result<String, String> {
+        sandbox::render(&self.source, Serde(&context).into())
+    }
+}
+
+/// Maps the role of a special token, as GGUF's keys name it, to its variable in transformers: `padding` to `pad_token`.
+fn special_token_variable(role: &str) -> String {
+    let name = match role {
+        "padding" => "pad",
+        "unknown" => "unk",
+        // GGUF's key has this misspelling.
+        "seperator" => "sep",
+        same => same,
+    };
+    format!("{name}_token")
+}
+
+/// Escapes every string and object key in `value`, so that the tokenizer reads no part of them as a control token.
+fn escape_special_tokens(tokenizer: &Tokenizer, value: Json) -> Json {
+    match value {
+        Json::String(text) => tokenizer.shield(&text).into(),
+        Json::Array(items) => items
+            .into_iter()
+            .map(|item| escape_special_tokens(tokenizer, item))
+            .collect(),
+        Json::Object(members) => members
+            .into_iter()
+            .map(|(key, value)| (tokenizer.shield(&key), escape_special_tokens(tokenizer, value)))
+            .collect(),
+        other => other,
+    }
+}
+
+/// Parses the `contents` of a template file as JSON, or returns `None` if they are Jinja. JSON has to be tried first,
+/// because any JSON is also a valid template, which would only print itself.
+fn parse_if_json(path: &Path, contents: &str) -> error::Result<Option<Json>> {
+    let has_json_extension = path
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    let starts_as_object = contents
+        .trim_start()
+        .strip_prefix('{')
+        .is_some_and(|rest| rest.trim_start().starts_with('"'));
+    let is_meant_as_json = has_json_extension || (starts_as_object && contents.contains("\"chat_template\""));
+    match serde_json::from_str(contents) {
+        Ok(json) => Ok(Some(json)),
+        Err(_) if !is_meant_as_json => Ok(None),
+        // `read_json` also accepts Python's `Infinity` and `NaN`. It reads the file again, which a pipe does not allow.
+        Err(_) if path.is_file() => text::read_json(path).map(Some),
+        Err(error) => Err(Error::file(path, format!("invalid JSON: {error}"))),
+    }
+}
+
+/// Finds the default template in `json`, which is either a whole tokenizer configuration or only its `chat_template`
+/// member. That member is a string, or a list or an object of named templates.
+fn default_template_in(json: &Json) -> Option<String> {
+    let templates = json.get("chat_template").unwrap_or(json);
+    let source = match templates {
+        Json::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
+        Json::Object(named) => named.get("default")?,
+        single => single,
+    };
+    source.as_str().map(String::from)
 }

@@ -1,14 +1,18 @@
+//! Tests that chat templates render as they do in transformers, and that the sandbox stops those that exceed its
+//! limits.
+
 use super::*;
 use crate::tokenizer::Tokenizer;
 use crate::tokenizer::tests::with_scheme;
 
+/// Renders the template `source` for a conversation of one user message.
 fn render(source: &str) -> Result<String, String> {
     let tokenizer = Tokenizer::new(&with_scheme("gpt-2")).unwrap();
     ChatTemplate::new(source)?.render(&tokenizer, &[Message::new("user", " <é>,\n ")], true)
 }
 
-/// Sets `n.x` to `start`, and then 64 times to `next`.
-fn repeated(start: &str, next: &str) -> String {
+/// Returns a template that sets `n.x` to the expression `start`, then 64 times to the expression `next`, and prints it.
+fn growing_template(start: &str, next: &str) -> String {
     let grow = format!("{{% for _ in range(64) %}}{{% set n.x = {next} %}}{{% endfor %}}");
     format!("{{% set n = namespace(x={start}) %}}{grow}{{{{ n.x ~ '' }}}}")
 }
@@ -57,13 +61,13 @@ fn an_error_names_its_line() {
 }
 
 #[test]
-fn a_template_that_passes_a_limit_is_an_ordinary_error() {
+fn a_template_that_exceeds_a_limit_is_an_ordinary_error() {
     let doubled = "{% set a = [a, a] %}".repeat(64);
     let deep_branches = format!(
         "{{% if a %}}{}{{% endif %}}{{{{ 1 / [] }}}}",
         "{%elif a%}".repeat(26_000)
     );
-    for (source, cause) in [
+    for (source, expected_message) in [
         (
             "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
             "steps",
@@ -71,10 +75,10 @@ fn a_template_that_passes_a_limit_is_an_ordinary_error() {
         ("{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "steps"),
         ("{{ ('x' * 99999).replace('x', 'x' * 99999) }}", "steps"),
         ("{{ ('x' * 99999).join(['x'] * 99999) }}", "steps"),
-        (&repeated("'x'", "n.x + n.x"), "steps"),
-        (&repeated("'x'", "n.x ~ n.x"), "steps"),
-        (&repeated("'&'", "('' | safe) + (n.x ~ n.x)"), "steps"),
-        (&repeated("'x'", "'%s%s' % (n.x, n.x)"), "the chat template"),
+        (&growing_template("'x'", "n.x + n.x"), "steps"),
+        (&growing_template("'x'", "n.x ~ n.x"), "steps"),
+        (&growing_template("'&'", "('' | safe) + (n.x ~ n.x)"), "steps"),
+        (&growing_template("'x'", "'%s%s' % (n.x, n.x)"), "the chat template"),
         ("{{ '%9999999999s' % 'x' }}", "steps"),
         ("{{ '{:9999999999}'.format('x') }}", "steps"),
         ("{{ '{:.9999999999f}'.format(1.0) }}", "steps"),
@@ -88,11 +92,11 @@ fn a_template_that_passes_a_limit_is_an_ordinary_error() {
         ("{{ range(99999) | join('x' * 99999) }}", "steps"),
         ("{{ (',' * 9999999).split(',') }}", "steps"),
         ("{{ strftime_now('%255d' * 9999999) }}", "steps"),
-        (&repeated("[1]", "[n.x, n.x] | select"), "64.00 MiB"),
-        (&repeated("[1]", "n.x + n.x"), "64.00 MiB"),
-        (&repeated("[1]", "[n.x, n.x]"), "64.00 MiB"),
-        (&repeated("[1]", "dict(a=n.x, b=n.x)"), "64.00 MiB"),
-        (&repeated("[1]", "[[[n.x]]]"), "128 deep"),
+        (&growing_template("[1]", "[n.x, n.x] | select"), "64.00 MiB"),
+        (&growing_template("[1]", "n.x + n.x"), "64.00 MiB"),
+        (&growing_template("[1]", "[n.x, n.x]"), "64.00 MiB"),
+        (&growing_template("[1]", "dict(a=n.x, b=n.x)"), "64.00 MiB"),
+        (&growing_template("[1]", "[[[n.x]]]"), "128 deep"),
         (&format!("{{% set a = 1 %}}{doubled}{{{{ a ~ '' }}}}"), "64.00 MiB"),
         ("{{ (['x' * 99999] * 99999) | tojson }}", "64.00 MiB"),
         ("{{ ([1] * 9999999999) ~ '' }}", "the chat template"),
@@ -112,8 +116,11 @@ fn a_template_that_passes_a_limit_is_an_ordinary_error() {
         (&deep_branches, "the chat template"),
     ] {
         let error = render(source).unwrap_err();
-        // On a busy machine, a large value can run into the limit of time before that of size.
-        let ran_out_of_time = cause == "64.00 MiB" && error.contains("10 seconds");
-        assert!(error.contains(cause) || ran_out_of_time, "{source:.80}: {error:.300}");
+        // On a busy machine, a large value can run into the time limit before the size limit.
+        let ran_out_of_time = expected_message == "64.00 MiB" && error.contains("10 seconds");
+        assert!(
+            error.contains(expected_message) || ran_out_of_time,
+            "{source:.80}: {error:.300}"
+        );
     }
 }

@@ -1,154 +1,181 @@
-//! Tells a reasoning model's thought from its answer, as the reply arrives.
+//! A streaming parser that separates a model's reasoning (its "thought", as in `<think>...</think>`) from its answer.
+//!
+//! Detokenized text goes in piece by piece, and comes out as reasoning and answer. The server uses this to fill
+//! `reasoning_content`, and the decoder to enforce a reasoning budget.
 
-use super::markers::{GEMMA_CHANNEL, THOUGHT};
+use super::markers::{GEMMA_CHANNEL, THINK};
 use crate::common::text;
 use crate::tokenizer::{Token, Tokenizer};
 
-/// How a family marks a thought.
-pub(crate) struct Markers {
+/// The markers with which one family of models delimits its reasoning.
+pub(crate) struct ReasoningFormat {
     pub opening: &'static str,
     pub closing: &'static str,
-    /// The closing as the model itself writes it, with the white space around it.
+    /// The closing marker with the white space that the model itself writes around it. The decoder forces this text
+    /// when it has to end the reasoning early.
     pub full_closing: &'static str,
-    /// What begins an answer that has no thought before it.
-    pub bare_answer: Option<&'static str>,
+    /// The marker that begins an answer with no reasoning before it, if the format has one.
+    pub direct_answer_opening: Option<&'static str>,
 }
 
+/// In gpt-oss's Harmony format, reasoning ends by closing the `analysis` message and opening the `final` one.
 const HARMONY_CLOSING: &str = "<|end|><|start|>assistant<|channel|>final<|message|>";
 
-/// Those of Qwen and many others, of Gemma 4, and of gpt-oss.
-pub(super) static MARKERS: [Markers; 3] = [
-    Markers {
-        opening: THOUGHT[0],
-        closing: THOUGHT[1],
+/// The formats that are recognized: that of Qwen and many others, that of Gemma 4, and that of gpt-oss.
+pub(super) static REASONING_FORMATS: [ReasoningFormat; 3] = [
+    ReasoningFormat {
+        opening: THINK.opening,
+        closing: THINK.closing,
         full_closing: "\n</think>\n\n",
-        bare_answer: None,
+        direct_answer_opening: None,
     },
-    Markers {
+    ReasoningFormat {
         opening: "<|channel>thought",
-        closing: GEMMA_CHANNEL[1],
+        closing: GEMMA_CHANNEL.closing,
         full_closing: "\n<channel|>",
-        bare_answer: None,
+        direct_answer_opening: None,
     },
-    Markers {
+    ReasoningFormat {
         opening: "<|channel|>analysis<|message|>",
         closing: HARMONY_CLOSING,
         full_closing: HARMONY_CLOSING,
-        bare_answer: Some("<|channel|>final<|message|>"),
+        direct_answer_opening: Some("<|channel|>final<|message|>"),
     },
 ];
 
+/// The part of the reply that the parser is in. A reply passes through these in order, and may skip the first two.
 #[derive(Clone, Copy)]
 enum Phase {
-    /// Only the start of a reply can open a thought.
+    /// Too little text has arrived to know whether the reply starts with reasoning. It cannot start anywhere else.
     Undecided,
-    Thinking(&'static Markers),
+    Reasoning(&'static ReasoningFormat),
     Answering,
 }
 
+/// A stretch of a reply, separated into reasoning and answer, without the markers. Either may be empty.
 #[derive(Default, Debug, PartialEq)]
 pub(crate) struct Parts {
     pub thought: String,
     pub answer: String,
 }
 
+/// The parser's state for one reply. Its output does not depend on how the reply is cut into pieces.
 #[derive(Clone)]
 pub(crate) struct Splitter {
     phase: Phase,
-    /// What may turn out to be a marker.
-    held: String,
-    /// The line ends right after a marker belong to it.
+    /// Text that is held back because it may turn out to be the start of a marker.
+    pending: String,
+    /// Whether only newlines have followed the last marker. They count as part of the marker, and are dropped.
     is_after_marker: bool,
 }
 
-/// Enough of the end of `prompt` for a marker that is spelt out byte by byte, without white space after it.
-pub(super) fn end_of(tokenizer: &Tokenizer, prompt: &[Token]) -> String {
-    const LAST_TOKENS: usize = 40;
-    let last = &prompt[prompt.len().saturating_sub(LAST_TOKENS)..];
-    tokenizer.spell(last).trim_end().into()
+/// Detokenizes the end of `prompt`, without trailing white space, so that it can be tested for a marker.
+pub(super) fn prompt_tail(tokenizer: &Tokenizer, prompt: &[Token]) -> String {
+    /// This many tokens hold an opening marker even if it is tokenized byte by byte.
+    const TAIL_TOKENS: usize = 40;
+    let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
+    tokenizer.spell(tail).trim_end().into()
 }
 
 impl Splitter {
-    /// For the reply to `prompt`, at whose end some templates open the thought themselves.
+    /// Creates a parser for the reply to `prompt`. Some templates end the prompt with the opening marker, and then the
+    /// reply starts inside the reasoning.
     pub fn after(tokenizer: &Tokenizer, prompt: &[Token]) -> Self {
-        Self::after_text(&end_of(tokenizer, prompt))
+        Self::after_text(&prompt_tail(tokenizer, prompt))
     }
 
+    /// Creates a parser as [`Self::after`] does, from the text of the prompt instead of its tokens.
     pub fn after_text(prompt: &str) -> Self {
-        let opened = MARKERS
+        let opened_by_prompt = REASONING_FORMATS
             .iter()
-            .find(|markers| prompt.trim_end().ends_with(markers.opening));
+            .find(|format| prompt.trim_end().ends_with(format.opening));
         Self {
-            phase: opened.map_or(Phase::Undecided, Phase::Thinking),
-            held: String::new(),
-            is_after_marker: opened.is_some(),
+            phase: opened_by_prompt.map_or(Phase::Undecided, Phase::Reasoning),
+            pending: String::new(),
+            is_after_marker: opened_by_prompt.is_some(),
         }
     }
 
-    /// The markers of the thought that is under way.
-    pub fn open_thought(&self) -> Option<&'static Markers> {
+    /// Returns the format of the reasoning block that the reply is inside, or `None` if it is not inside one.
+    pub fn open_thought(&self) -> Option<&'static ReasoningFormat> {
         match self.phase {
-            Phase::Thinking(markers) => Some(markers),
+            Phase::Reasoning(format) => Some(format),
             _ => None,
         }
     }
 
-    /// Returns what has become certain.
+    /// Adds the next piece of the reply, and returns all text that is now known to be reasoning or answer.
     pub fn push(&mut self, piece: &str) -> Parts {
-        self.held.push_str(piece);
+        self.pending.push_str(piece);
         let mut parts = Parts::default();
         if let Phase::Undecided = self.phase {
-            self.decide();
+            self.detect_first_phase();
         }
-        if let Phase::Thinking(markers) = self.phase {
-            let found = self.held.find(markers.closing);
-            parts.thought = self.release(found.unwrap_or_else(|| text::possible_start(&self.held, markers.closing)));
-            if found.is_some() {
-                self.enter(Phase::Answering, markers.closing.len());
+        if let Phase::Reasoning(format) = self.phase {
+            if let Some(closing_start) = self.pending.find(format.closing) {
+                parts.thought = self.take_pending(closing_start);
+                self.consume_marker(format.closing.len(), Phase::Answering);
+            } else {
+                parts.thought = self.take_pending(text::possible_start(&self.pending, format.closing));
             }
         }
         if let Phase::Answering = self.phase {
-            parts.answer = self.release(self.held.len());
+            parts.answer = self.take_pending(self.pending.len());
         }
         parts
     }
 
-    /// The same for the last piece. A thought that was cut short has no answer.
+    /// Adds the last piece of the reply, and returns all remaining text. If the reasoning was never closed, all of it
+    /// counts as reasoning and there is no answer.
     pub fn finish(&mut self, piece: &str) -> Parts {
         let mut parts = self.push(piece);
+        let rest = self.take_pending(self.pending.len());
         match self.phase {
-            Phase::Thinking(_) => parts.thought += &self.release(self.held.len()),
-            _ => parts.answer += &self.release(self.held.len()),
+            Phase::Reasoning(_) => parts.thought += &rest,
+            _ => parts.answer += &rest,
         }
         parts
     }
 
-    fn decide(&mut self) {
-        let start = self.held.trim_start();
-        let mut beginnings = MARKERS.iter().flat_map(|markers| {
-            let bare = markers.bare_answer.map(|marker| (marker, Phase::Answering));
-            [(markers.opening, Phase::Thinking(markers))].into_iter().chain(bare)
-        });
-        if let Some((marker, phase)) = beginnings.clone().find(|(marker, _)| start.starts_with(marker)) {
-            self.enter(phase, self.held.len() - start.len() + marker.len());
-        } else if !beginnings.any(|(marker, _)| marker.starts_with(start)) {
+    /// Leaves [`Phase::Undecided`] once the reply either starts with a known marker or can no longer do so.
+    fn detect_first_phase(&mut self) {
+        let start = self.pending.trim_start();
+        let leading_space = self.pending.len() - start.len();
+        let mut may_become_marker = false;
+        for format in &REASONING_FORMATS {
+            if start.starts_with(format.opening) {
+                self.consume_marker(leading_space + format.opening.len(), Phase::Reasoning(format));
+                return;
+            }
+            may_become_marker |= format.opening.starts_with(start);
+            if let Some(marker) = format.direct_answer_opening {
+                if start.starts_with(marker) {
+                    self.consume_marker(leading_space + marker.len(), Phase::Answering);
+                    return;
+                }
+                may_become_marker |= marker.starts_with(start);
+            }
+        }
+        if !may_become_marker {
             self.phase = Phase::Answering;
         }
     }
 
-    fn enter(&mut self, phase: Phase, marker_end: usize) {
-        self.held.drain(..marker_end);
-        self.phase = phase;
+    /// Discards the pending text up to byte `marker_end`, and enters the phase that the marker begins.
+    fn consume_marker(&mut self, marker_end: usize, next_phase: Phase) {
+        self.pending.drain(..marker_end);
+        self.phase = next_phase;
         self.is_after_marker = true;
     }
 
-    fn release(&mut self, len: usize) -> String {
-        let mut released = text::take_start(&mut self.held, len);
+    /// Removes the first `len` bytes of the pending text, and returns them without any newlines that follow a marker.
+    fn take_pending(&mut self, len: usize) -> String {
+        let mut taken = text::take_start(&mut self.pending, len);
         if self.is_after_marker {
-            released = released.trim_start_matches('\n').into();
-            self.is_after_marker = released.is_empty();
+            taken = taken.trim_start_matches('\n').into();
+            self.is_after_marker = taken.is_empty();
         }
-        released
+        taken
     }
 }
 
@@ -157,7 +184,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_reply_that_begins_with_a_thought_has_one_however_it_is_cut() {
+    fn reasoning_is_found_only_at_the_start_of_a_reply_for_any_piece_size() {
         let harmony = format!("<|channel|>analysis<|message|>why{HARMONY_CLOSING}so");
         for (prompt, reply, thought, answer) in [
             ("assistant", "<think>\nwhé\n</think>\n\nsö", "whé\n", "sö"),
@@ -175,14 +202,16 @@ mod tests {
                 "write <think> and </think>",
             ),
         ] {
-            let characters = Vec::from_iter(reply.chars());
-            for len in 1..=characters.len() {
+            let characters: Vec<char> = reply.chars().collect();
+            for piece_len in 1..=characters.len() {
                 let mut splitter = Splitter::after_text(prompt);
-                let mut parts =
-                    Vec::from_iter(characters.chunks(len).map(|run| splitter.push(&String::from_iter(run))));
+                let mut parts = Vec::new();
+                for piece in characters.chunks(piece_len) {
+                    parts.push(splitter.push(&piece.iter().collect::<String>()));
+                }
                 parts.push(splitter.finish(""));
-                assert_eq!(String::from_iter(parts.iter().map(|part| &*part.thought)), thought);
-                assert_eq!(String::from_iter(parts.iter().map(|part| &*part.answer)), answer);
+                assert_eq!(parts.iter().map(|part| &*part.thought).collect::<String>(), thought);
+                assert_eq!(parts.iter().map(|part| &*part.answer).collect::<String>(), answer);
             }
         }
     }

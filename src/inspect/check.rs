@@ -1,11 +1,14 @@
-//! The `check` job: a model's faults and warnings, each with the command that mends it.
+//! The public entry point of `ggmill check`, which looks for faults in a model.
+//!
+//! The checks themselves are in `findings.rs`. This file turns their results into a report, and adds to each problem
+//! the `ggmill` command that fixes it, where one is known.
 
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::Findings;
-use super::chatting::Repair;
+use super::chat_checks::Repair;
 use crate::common::error::Result;
 use crate::common::json;
 use crate::common::progress::Progress;
@@ -16,26 +19,26 @@ use crate::write::compatibility::{Objection, Remedy, Runtime};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CheckOptions {
-    /// How the model is opened. Its weights are fetched, whatever this asks for.
+    /// The options for opening the model. Its weights are always fetched, whatever these ask for.
     pub source: SourceOptions,
-    /// Also finds what would keep this runtime from loading the model.
+    /// If this is set, anything that would keep that runtime from loading the model is also a fault.
     pub runtime: Option<Runtime>,
 }
 
-/// What is wrong with a model.
+/// The problems that [`check`] found in a model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CheckReport {
-    /// The model, as it was named.
+    /// The model's path or Hub name, as the caller gave it.
     #[serde(serialize_with = "json::path")]
     pub path: PathBuf,
-    /// Whether there are no faults.
+    /// Whether there are no faults. Warnings and notes do not fail the check.
     pub passed: bool,
-    /// What keeps the model from loading, or from working.
+    /// The problems that keep the model from loading or from working.
     pub faults: Vec<String>,
-    /// What lets it load, but not chat as it should.
+    /// The flaws with which the model loads, but does not chat as it should.
     pub warnings: Vec<CheckWarning>,
-    /// What could not be checked, and what is odd but works.
+    /// Remarks on what could not be checked, and on what is unusual but works.
     pub notes: Vec<String>,
 }
 
@@ -43,14 +46,14 @@ pub struct CheckReport {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CheckWarning {
-    /// The flaw, in words.
+    /// The description of the flaw.
     pub problem: String,
-    /// The `ggmill edit` command that mends it, if the model is a GGUF file.
+    /// The `ggmill edit` command that fixes the flaw, if the model is a GGUF file.
     pub repair: Option<String>,
 }
 
-/// The problem, followed by the command that mends it.
-fn with_remedy(model: &Path, Objection { problem, remedy }: Objection) -> String {
+/// Describes why a runtime would not load `model`, followed by the command that fixes that, if there is one.
+fn describe_objection(model: &Path, Objection { problem, remedy }: Objection) -> String {
     let path = model.display();
     let advice = match remedy {
         None => return problem,
@@ -63,15 +66,16 @@ fn with_remedy(model: &Path, Objection { problem, remedy }: Objection) -> String
     format!("{problem}; {advice}")
 }
 
-/// The command that makes `repair`. There is none for a checkpoint or a Hub name, which `edit` does not take.
+/// Returns the shell command that applies `repair` to `model`. There is none for a checkpoint or a Hub name, which
+/// `ggmill edit` does not accept.
 fn edit_command(model: &Path, repair: &Repair) -> Option<String> {
     if !model.is_file() {
         return None;
     }
     let change = match repair {
-        Repair::Template(name) => format!("--chat-template {name}"),
+        Repair::UseBuiltInTemplate(name) => format!("--chat-template {name}"),
         Repair::SetToken { key, id } => format!("--set {key}={id}"),
-        Repair::FromOriginal => "--copy-tokenizer-from ORIGINAL".into(),
+        Repair::CopyFromOriginal => "--copy-tokenizer-from ORIGINAL".into(),
     };
     let path = model.to_string_lossy();
     Some(format!("ggmill edit {} {change}", shlex::try_quote(&path).ok()?))
@@ -81,14 +85,14 @@ fn edit_command(model: &Path, repair: &Repair) -> Option<String> {
 /// with faults; the call fails only if the file cannot be read at all.
 pub fn check(path: impl AsRef<Path>, options: &CheckOptions, progress: &dyn Progress) -> Result<CheckReport> {
     let path = path.as_ref();
-    let opening = SourceOptions {
+    let source_options = SourceOptions {
         needs: Needs::Weights,
         ..options.source.clone()
     };
-    let findings = Findings::of(path, &opening, options.runtime, progress)?;
+    let findings = Findings::for_model(path, &source_options, options.runtime, progress)?;
     let mut faults = findings.faults;
     for objection in findings.objections {
-        faults.push(with_remedy(path, objection));
+        faults.push(describe_objection(path, objection));
     }
     let mut warnings = Vec::new();
     for warning in findings.warnings {

@@ -1,14 +1,17 @@
-//! Looks for everything that would keep a model from loading, or from working.
+//! The checks behind `ggmill check`, which look for anything that would keep a model from loading or from working.
+//!
+//! They cover the file's structure, the hyperparameters and tensor shapes, the tokenizer, the chat template, and NaN or
+//! infinite weights. Each check adds its messages to [`Findings`], so that one run lists every problem. `check.rs`
+//! turns those into the public report, and `ggmill edit` uses the tokenizer checks to refuse a harmful change.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::chatting::{self, Warning};
-use super::{Contents, merges};
+use super::chat_checks::{self, Warning};
+use super::{ModelHeaders, merges};
 use crate::arch::{Family, Hyperparameters};
-
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
@@ -17,178 +20,230 @@ use crate::source::{Source, SourceOptions, Tensor};
 use crate::tokenizer::Tokenizer;
 use crate::write::compatibility::{Objection, Runtime};
 
+/// The problems that were found in one model, grouped by severity.
 #[derive(Default)]
 pub(crate) struct Findings {
+    /// Problems that keep the model from loading or from working.
     pub faults: Vec<String>,
-    /// Faults for the runtime that was asked about.
+    /// Reasons why the particular runtime that the caller asked about would not load the model.
     pub objections: Vec<Objection>,
+    /// Flaws in the chat template or the end tokens, with which the model loads but chats badly.
     pub warnings: Vec<Warning>,
-    /// What could not be checked, and what is odd but works.
+    /// Remarks on what could not be checked, and on what is unusual but works.
     pub notes: Vec<String>,
 }
 
-fn is_a(kind: &str, contents: &Contents) -> bool {
-    contents.first().metadata.optional("general.type") == Ok(Some(kind.to_owned()))
-}
-
 impl Findings {
-    /// Fails only if the file cannot be read at all.
-    pub fn of(path: &Path, options: &SourceOptions, runtime: Option<Runtime>, progress: &dyn Progress) -> Result<Self> {
-        let contents = match Contents::open(path, options, progress) {
+    /// Runs every check on the model at `path`, which reads all of its weights. Damage to the file is reported as a
+    /// fault; the call fails only if the file cannot be read at all.
+    pub fn for_model(
+        path: &Path,
+        options: &SourceOptions,
+        runtime: Option<Runtime>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let headers = match ModelHeaders::open(path, options, progress) {
+            Ok(headers) => headers,
             Err(error @ (Error::File { .. } | Error::Refused { .. })) if path.exists() => {
                 return Ok(Self {
                     faults: vec![error.message().with_flags()],
                     ..Self::default()
                 });
             }
-            other => other?,
+            Err(error) => return Err(error),
         };
-        let mut findings = Self::in_headers(&contents, runtime);
-        if contents.gaps.is_empty() {
-            match Source::open_with(path, options, &()) {
-                Ok(source) => findings
-                    .faults
-                    .par_extend(source.tensors.par_iter().filter_map(Self::in_weights)),
-                Err(error) => findings.faults.push(error.message().with_flags()),
-            }
+        let mut findings = Self::for_headers(&headers, runtime);
+        if headers.shard_errors.is_empty() {
+            findings.check_weights(path, options);
         }
-        if is_a("imatrix", &contents) && findings.faults.is_empty() {
-            findings
-                .faults
-                .extend(Imatrix::read(path).err().map(|error| error.message().with_flags()));
+        if has_general_type(&headers, "imatrix")
+            && findings.faults.is_empty()
+            && let Err(error) = Imatrix::read(path)
+        {
+            findings.faults.push(error.message().with_flags());
         }
         Ok(findings)
     }
 
-    pub fn in_headers(contents: &Contents, runtime: Option<Runtime>) -> Self {
+    /// Runs the checks that need only the headers, and no tensor data.
+    pub fn for_headers(headers: &ModelHeaders, runtime: Option<Runtime>) -> Self {
         let mut findings = Self {
-            faults: contents.gaps.clone(),
+            faults: headers.shard_errors.clone(),
             ..Self::default()
         };
-        let other_kinds = [("imatrix", "an importance matrix"), ("adapter", "an adapter")];
-        if let Some((_, what)) = other_kinds.into_iter().find(|(kind, _)| is_a(kind, contents)) {
-            findings.notes.push(format!(
-                "it is {what}, not a model, so only its structure and values were checked"
-            ));
-            return findings;
+        for (general_type, description) in [("imatrix", "an importance matrix"), ("adapter", "an adapter")] {
+            if has_general_type(headers, general_type) {
+                findings.notes.push(format!(
+                    "it is {description}, not a model, so only its structure and values were checked"
+                ));
+                return findings;
+            }
         }
-        findings.check_model(contents);
-        findings.check_vocabulary(contents);
+        findings.check_tensor_types(headers);
+        findings.check_architecture(headers);
+        findings.check_embedding_size(headers);
+        findings.check_tokenizer(&headers.first().metadata);
         if let Some(runtime) = runtime {
-            let tensors = Vec::from_iter(
-                contents
-                    .tensors()
-                    .map(|tensor| (tensor.name(), tensor.ty, tensor.shape.first().copied().unwrap_or(1))),
-            );
-            let (objections, note) = runtime.objections(&contents.first().metadata, &tensors, contents.shards.len());
-            findings.objections = objections;
-            findings.notes.extend(note.map(String::from));
+            findings.check_runtime(headers, runtime);
         }
         findings
     }
 
-    /// A fault, or else a warning that is as bad as one.
-    pub fn worst(&self) -> Option<&str> {
-        let useless = self.warnings.iter().find(|warning| warning.makes_chat_useless);
-        (self.faults.first().or(useless.map(|warning| &warning.problem))).map(String::as_str)
+    /// Runs only the checks of the tokenizer and the chat template.
+    pub fn for_tokenizer(metadata: &Metadata) -> Self {
+        let mut findings = Self::default();
+        findings.check_tokenizer(metadata);
+        findings
     }
 
-    /// The first value or scale that is not finite.
-    pub fn in_weights(tensor: &Tensor) -> Option<String> {
-        // A tensor of an unknown type has no rows to look at.
-        let place = tensor
-            .runs_of_rows()
-            .take_while(|_| tensor.ty.is_known())
-            .find_map(|rows| {
-                let found = if tensor.is_patched() {
-                    tensor.values(rows.clone()).iter().position(|x| !x.is_finite())
-                } else {
-                    tensor.ty.first_non_finite(&tensor.encoded_rows(rows.clone()))
-                };
-                tensor.release(rows.clone());
-                found.map(|at| tensor.position(rows.start * tensor.row_len() + at))
-            })?;
-        let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
-        Some(format!(
-            "tensor {} has {what} that is NaN or infinite, first at {place}",
-            tensor.name
-        ))
+    /// Returns the first fault or, if there is none, the first warning that makes chat useless.
+    pub fn first_serious_problem(&self) -> Option<&str> {
+        if let Some(fault) = self.faults.first() {
+            return Some(fault);
+        }
+        let warning = self.warnings.iter().find(|warning| warning.makes_chat_useless)?;
+        Some(&warning.problem)
     }
 
-    fn check_model(&mut self, contents: &Contents) {
-        let metadata = &contents.first().metadata;
-        let unknown = BTreeSet::from_iter(
-            contents
-                .tensors()
-                .filter(|tensor| !tensor.ty.is_known())
-                .map(|tensor| tensor.ty.id()),
-        );
-        self.faults.extend(
-            unknown
-                .iter()
-                .map(|id| format!("some tensors have the unknown type {id}")),
-        );
-        match metadata
-            .architecture()
-            .map(|name| Family::named(&name).map_err(|_| name))
-        {
-            Err(problem) => self.faults.push(problem),
-            Ok(Err(name)) => self.notes.push(format!(
-                "ggmill does not know the family {name}, so its keys and tensors were not checked"
-            )),
-            Ok(Ok(_)) => match Hyperparameters::read(metadata) {
-                Ok(hyperparameters) => self.faults.extend(
-                    hyperparameters.tensor_faults(contents.tensors().map(|tensor| (tensor.name(), tensor.shape()))),
-                ),
-                Err(problem) => self.faults.push(problem),
-            },
+    /// Scans a tensor, and describes the first value or block scale in it that is NaN or infinite.
+    pub fn non_finite_fault(tensor: &Tensor) -> Option<String> {
+        // The data of an unknown type cannot be divided into rows.
+        if !tensor.ty.is_known() {
+            return None;
+        }
+        for rows in tensor.runs_of_rows() {
+            let index_in_rows = if tensor.is_patched() {
+                // An adapter changes this tensor, so the stored bytes are not its final values.
+                tensor.values(rows.clone()).iter().position(|x| !x.is_finite())
+            } else {
+                tensor.ty.first_non_finite(&tensor.encoded_rows(rows.clone()))
+            };
+            tensor.release(rows.clone());
+            if let Some(index) = index_in_rows {
+                let position = tensor.position(rows.start * tensor.row_len() + index);
+                let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
+                return Some(format!(
+                    "tensor {} has {what} that is NaN or infinite, first at {position}",
+                    tensor.name
+                ));
+            }
+        }
+        None
+    }
+
+    /// Opens the whole model, and scans its tensors in parallel for NaN and infinity.
+    fn check_weights(&mut self, path: &Path, options: &SourceOptions) {
+        match Source::open_with(path, options, &()) {
+            Ok(source) => {
+                let faults = source.tensors.par_iter().filter_map(Self::non_finite_fault);
+                self.faults.par_extend(faults);
+            }
+            Err(error) => self.faults.push(error.message().with_flags()),
         }
     }
 
-    fn check_vocabulary(&mut self, contents: &Contents) {
-        let metadata = &contents.first().metadata;
-        let Some(tokens) = metadata.tokens() else {
-            return;
-        };
-        let rows = contents
+    /// Reports each unknown tensor type once.
+    fn check_tensor_types(&mut self, headers: &ModelHeaders) {
+        let unknown_ids: BTreeSet<_> = headers
             .tensors()
-            .find(|tensor| tensor.name == "token_embd.weight")
-            .and_then(|tensor| tensor.shape.get(1));
-        if let Some(rows) = rows.filter(|&&rows| rows != tokens.len()) {
+            .filter(|tensor| !tensor.ty.is_known())
+            .map(|tensor| tensor.ty.id())
+            .collect();
+        for id in unknown_ids {
+            self.faults.push(format!("some tensors have the unknown type {id}"));
+        }
+    }
+
+    /// Checks that the hyperparameters are valid, and that the tensors have the names and shapes that those call for.
+    fn check_architecture(&mut self, headers: &ModelHeaders) {
+        let metadata = &headers.first().metadata;
+        let name = match metadata.architecture() {
+            Ok(name) => name,
+            Err(fault) => {
+                self.faults.push(fault);
+                return;
+            }
+        };
+        if Family::named(&name).is_err() {
+            self.notes.push(format!(
+                "ggmill does not know the family {name}, so its keys and tensors were not checked"
+            ));
+            return;
+        }
+        match Hyperparameters::read(metadata) {
+            Ok(hyperparameters) => {
+                let shapes = headers.tensors().map(|tensor| (tensor.name(), tensor.shape()));
+                self.faults.extend(hyperparameters.tensor_faults(shapes));
+            }
+            Err(fault) => self.faults.push(fault),
+        }
+    }
+
+    /// Checks that the token embedding has one row for each token of the vocabulary.
+    fn check_embedding_size(&mut self, headers: &ModelHeaders) {
+        if let Some(tokens) = headers.first().metadata.tokens()
+            && let Some(embedding) = headers.tensors().find(|tensor| tensor.name == "token_embd.weight")
+            && let Some(&rows) = embedding.shape.get(1)
+            && rows != tokens.len()
+        {
             self.faults.push(format!(
                 "the vocabulary has {} tokens, but the embedding has {rows} rows",
                 tokens.len()
             ));
         }
-        self.check_tokenizer(metadata);
     }
 
-    /// The special tokens and the chat template.
-    pub fn check_tokenizer(&mut self, metadata: &Metadata) {
+    /// Checks the ids of the special tokens, the BPE merges and the chat template, if the model has a vocabulary.
+    fn check_tokenizer(&mut self, metadata: &Metadata) {
         let Some(tokens) = metadata.tokens() else {
             return;
         };
-        let mut in_range = metadata.clone();
-        for (key, id) in metadata
-            .iter()
-            .filter(|(key, _)| key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id"))
-        {
-            if id
+        // The chat checks get a copy without the invalid ids, so that they can still load the tokenizer.
+        let mut with_valid_ids = metadata.clone();
+        for (key, value) in metadata.iter() {
+            if !(key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id")) {
+                continue;
+            }
+            let is_valid = value
                 .as_integer()
-                .is_none_or(|id| !(0..tokens.len() as i128).contains(&id))
-            {
-                self.faults
-                    .push(format!("{key} is {id:.40}, but there are only {} tokens", tokens.len()));
-                in_range.remove(key);
+                .is_some_and(|id| (0..tokens.len() as i128).contains(&id));
+            if !is_valid {
+                self.faults.push(format!(
+                    "{key} is {value:.40}, but there are only {} tokens",
+                    tokens.len()
+                ));
+                with_valid_ids.remove(key);
             }
         }
-        self.faults.extend(merges::fault(metadata));
-        match Tokenizer::unsupported(metadata) {
-            Some(reason) => self.notes.push(format!("{reason}; so the template was not checked")),
-            None => match chatting::warnings(&in_range) {
-                Ok(warnings) => self.warnings = warnings,
-                Err(fault) => self.faults.push(fault),
-            },
+        if let Some(fault) = merges::missing_merges_fault(metadata) {
+            self.faults.push(fault);
+        }
+        if let Some(reason) = Tokenizer::unsupported(metadata) {
+            self.notes.push(format!("{reason}; so the template was not checked"));
+            return;
+        }
+        match chat_checks::find_warnings(&with_valid_ids) {
+            Ok(warnings) => self.warnings = warnings,
+            Err(fault) => self.faults.push(fault),
         }
     }
+
+    /// Checks whether `runtime` would load the model.
+    fn check_runtime(&mut self, headers: &ModelHeaders, runtime: Runtime) {
+        let mut tensors = Vec::new();
+        for tensor in headers.tensors() {
+            let row_len = tensor.shape.first().copied().unwrap_or(1);
+            tensors.push((tensor.name(), tensor.ty, row_len));
+        }
+        let (objections, note) = runtime.objections(&headers.first().metadata, &tensors, headers.shards.len());
+        self.objections = objections;
+        if let Some(note) = note {
+            self.notes.push(note.into());
+        }
+    }
+}
+
+/// Whether the file's `general.type` key has the value `general_type`.
+fn has_general_type(headers: &ModelHeaders, general_type: &str) -> bool {
+    headers.first().metadata.optional("general.type") == Ok(Some(general_type.to_owned()))
 }

@@ -1,4 +1,8 @@
-//! SHA-256 of tensor data, as llama-gguf-hash computes it: with no header and no padding.
+//! Implements `ggmill hash`, which computes SHA-256 digests of a GGUF's tensor data, and checks them against a
+//! manifest.
+//!
+//! As in llama.cpp's llama-gguf-hash, the digests cover neither the header nor the padding, so editing the metadata
+//! does not change them. A manifest is the saved output of either tool, with lines of the form `sha256  DIGEST  NAME`.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -15,13 +19,14 @@ use crate::gguf::{Gguf, TensorInfo};
 use crate::source::shards;
 use crate::sys::mapped;
 
-/// What to [`hash`].
+/// The options of [`hash`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct HashOptions {
-    /// Compares the digests with those in this manifest, which is an earlier output of `ggmill hash` or llama-gguf-hash.
+    /// Compares the digests with those in this manifest, which is an earlier output of `ggmill hash` or
+    /// llama-gguf-hash.
     pub manifest: Option<PathBuf>,
-    /// Leaves out the digests of single tensors.
+    /// Computes only the digest of each whole file, and none for the individual tensors.
     pub whole_only: bool,
 }
 
@@ -29,30 +34,32 @@ pub struct HashOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FileDigests {
-    /// The file, as it was named.
+    /// The path of the file, spelled as the caller gave it.
     #[serde(serialize_with = "json::path")]
     pub path: PathBuf,
-    /// The digest of all its tensors, joined in the order of the file.
+    /// The digest of the data of all tensors, concatenated in the order of the file.
     pub sha256: String,
     /// The digest of each tensor, by its name.
     pub tensors: IndexMap<String, String>,
 }
 
-/// How the digests compare with a manifest.
+/// The result of comparing the digests with a manifest.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ManifestCheck {
     /// Whether no digest differs, and the manifest covers every tensor of every shard.
     pub passed: bool,
-    /// How many digests agree.
+    /// The number of digests that match the manifest.
     pub agreeing: usize,
-    /// How many digests the manifest has no line for.
+    /// The number of digests for which the manifest has no line.
     pub missing: usize,
     /// The manifest's names for the digests that differ.
     pub differing: Vec<String>,
-    /// The files of which the manifest has neither the whole digest, nor that of every tensor.
+    /// The files that the manifest does not cover, because it has neither the file's digest nor those of all its
+    /// tensors.
     pub uncovered: Vec<String>,
-    /// For each of [`HashReport::lines`], whether it agrees, or `None` if the manifest lacks it.
+    /// One entry for each of [`HashReport::lines`], which says whether it matches, or is `None` if the manifest lacks
+    /// it.
     #[serde(skip)]
     pub agreements: Vec<Option<bool>>,
 }
@@ -61,10 +68,10 @@ pub struct ManifestCheck {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct HashReport {
-    /// The file that was named.
+    /// The digests of the file that was passed to [`hash`].
     #[serde(flatten)]
     pub file: FileDigests,
-    /// If that is the first shard of a set, the other shards.
+    /// The digests of the other shards, if that file is the first shard of a split model.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shards: Vec<FileDigests>,
     /// The comparison with a manifest, if one was given.
@@ -72,27 +79,43 @@ pub struct HashReport {
     pub check: Option<ManifestCheck>,
 }
 
-fn digest(gguf: &Gguf, tensors: &[TensorInfo]) -> String {
-    // Each piece is released after it is hashed, so that memory does not grow with the model.
-    const PIECE_BYTES: usize = 4 << 20;
-    let mut digest = Sha256::new();
-    for data in tensors.iter().map(|tensor| gguf.data(tensor)) {
-        for piece in ranges::cut(0..data.len(), PIECE_BYTES).map(|range| data.slice(range)) {
-            digest.update(&*piece);
-            piece.release();
+/// Returns the SHA-256 of the concatenated data of `tensors`, in hexadecimal.
+fn sha256_of_tensors(gguf: &Gguf, tensors: &[TensorInfo]) -> String {
+    /// The mapped pages are released after each chunk of this size, so that memory use does not grow with the model.
+    const CHUNK_BYTES: usize = 4 << 20;
+    let mut hasher = Sha256::new();
+    for tensor in tensors {
+        let data = gguf.data(tensor);
+        for range in ranges::cut(0..data.len(), CHUNK_BYTES) {
+            let chunk = data.slice(range);
+            hasher.update(&*chunk);
+            chunk.release();
         }
     }
-    hex::encode(digest.finalize())
+    hex::encode(hasher.finalize())
+}
+
+/// Hashes each of `tensors` separately and in parallel. Returns their names and digests, in order.
+fn sha256_of_each(gguf: &Gguf, tensors: &[TensorInfo]) -> Vec<(String, String)> {
+    tensors
+        .par_iter()
+        .map(|tensor| {
+            (
+                tensor.name.clone(),
+                sha256_of_tensors(gguf, std::slice::from_ref(tensor)),
+            )
+        })
+        .collect()
 }
 
 impl FileDigests {
-    pub(crate) fn new(path: &Path, gguf: &Gguf, with_tensors: bool) -> Self {
-        let listed = if with_tensors { &gguf.tensors[..] } else { &[] };
-        let of_each = || -> Vec<_> {
-            let named = |one: &[TensorInfo]| (one[0].name.clone(), digest(gguf, one));
-            listed.par_chunks(1).map(named).collect()
-        };
-        let (sha256, tensors) = rayon::join(|| digest(gguf, &gguf.tensors), of_each);
+    /// Hashes one file as a whole and, if `per_tensor` is set, each of its tensors at the same time.
+    pub(crate) fn new(path: &Path, gguf: &Gguf, per_tensor: bool) -> Self {
+        let hashed_separately = if per_tensor { &gguf.tensors[..] } else { &[] };
+        let (sha256, tensors) = rayon::join(
+            || sha256_of_tensors(gguf, &gguf.tensors),
+            || sha256_of_each(gguf, hashed_separately),
+        );
         Self {
             path: path.into(),
             sha256,
@@ -100,7 +123,8 @@ impl FileDigests {
         }
     }
 
-    /// Each digest under its name in a manifest: `PATH:TENSOR` for each tensor, and then `PATH`.
+    /// Returns each digest with the name that it has in a manifest: `PATH:TENSOR` for each tensor, and last `PATH` for
+    /// the whole file.
     fn lines(&self) -> Vec<(String, &str)> {
         let path = self.path.display();
         let mut lines = Vec::new();
@@ -113,15 +137,17 @@ impl FileDigests {
 }
 
 impl HashReport {
+    /// Iterates over the digests of all files, starting with the first shard.
     fn files(&self) -> impl Iterator<Item = &FileDigests> {
-        [&self.file].into_iter().chain(&self.shards)
+        std::iter::once(&self.file).chain(&self.shards)
     }
 
-    /// The name and the digest of each line of a manifest, for all shards.
+    /// Returns the name and the digest for each line of a manifest that covers all shards.
     pub fn lines(&self) -> Vec<(String, &str)> {
         self.files().flat_map(FileDigests::lines).collect()
     }
 
+    /// Compares all digests with a `manifest`, which maps names to digests.
     fn compare_with(&self, manifest: &HashMap<String, String>) -> ManifestCheck {
         let mut agreements = Vec::new();
         let mut differing = Vec::new();
@@ -135,10 +161,11 @@ impl HashReport {
                 }
                 agreements.push(agrees);
             }
-            let ((whole, _), tensors) = lines.split_last().expect("the whole file has a digest");
-            let has_every_tensor = !tensors.is_empty() && tensors.iter().all(|(name, _)| manifest.contains_key(name));
-            if !has_every_tensor && !manifest.contains_key(whole) {
-                uncovered.push(whole.clone());
+            let ((file_name, _), tensor_lines) = lines.split_last().expect("the whole file has a digest");
+            let has_every_tensor =
+                !tensor_lines.is_empty() && tensor_lines.iter().all(|(name, _)| manifest.contains_key(name));
+            if !has_every_tensor && !manifest.contains_key(file_name) {
+                uncovered.push(file_name.clone());
             }
         }
         ManifestCheck {
@@ -152,7 +179,7 @@ impl HashReport {
     }
 }
 
-/// The digest on each SHA-256 line of a manifest, by its name.
+/// Reads the SHA-256 lines of a manifest into a map from name to digest. Lines for other algorithms are ignored.
 fn read_manifest(path: &Path) -> Result<HashMap<String, String>> {
     let mut digests = HashMap::new();
     for line in text::read(path)?.lines() {
@@ -171,21 +198,31 @@ fn read_manifest(path: &Path) -> Result<HashMap<String, String>> {
     Ok(digests)
 }
 
-/// Computes the digests of the GGUF at `path`. The first shard of a set stands for the whole set, and any other for itself.
+/// Computes the digests of the GGUF at `path`. If that is the first shard of a split model, all shards are hashed. Any
+/// other shard is hashed by itself.
 pub fn hash(path: &Path, options: &HashOptions) -> Result<HashReport> {
-    let manifest = options.manifest.as_deref().map(read_manifest).transpose()?;
+    let manifest = match &options.manifest {
+        Some(manifest_path) => Some(read_manifest(manifest_path)?),
+        None => None,
+    };
     shards::complete_if_interrupted(path);
     let first = Gguf::open(path)?;
     let paths = shards::paths(path, &first.metadata).unwrap_or_else(|_not_a_first_shard| vec![path.into()]);
-    let others: Vec<Gguf> = paths[1..].iter().map(Gguf::open).collect::<Result<_>>()?;
+    // All shards are opened before any is hashed, so that a missing one fails at once.
+    let other_shards: Vec<Gguf> = paths[1..].iter().map(Gguf::open).collect::<Result<_>>()?;
 
-    let digests = |(path, gguf): (&PathBuf, &Gguf)| FileDigests::new(path, gguf, !options.whole_only);
+    let per_tensor = !options.whole_only;
     let mut report = HashReport {
-        file: digests((&paths[0], &first)),
-        shards: paths[1..].iter().zip(&others).map(digests).collect(),
+        file: FileDigests::new(&paths[0], &first, per_tensor),
+        shards: Vec::new(),
         check: None,
     };
+    for (shard_path, shard) in paths[1..].iter().zip(&other_shards) {
+        report.shards.push(FileDigests::new(shard_path, shard, per_tensor));
+    }
     mapped::check_unchanged(&paths)?;
-    report.check = manifest.map(|manifest| report.compare_with(&manifest));
+    if let Some(manifest) = manifest {
+        report.check = Some(report.compare_with(&manifest));
+    }
     Ok(report)
 }

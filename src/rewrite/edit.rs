@@ -1,4 +1,7 @@
-//! Changes a GGUF's metadata, in a copy or in place.
+//! Implements `ggmill edit`, which changes a GGUF's metadata, either in a copy or in place.
+//!
+//! The changes are applied to a write plan that copies every tensor unchanged. Before anything is written, the
+//! tokenizer and the chat template are checked as in `ggmill check`, and an edit that breaks them is refused.
 
 use std::path::{Path, PathBuf};
 
@@ -12,28 +15,29 @@ use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::gguf::{Metadata, Value};
-use crate::inspect::{self, Findings};
+use crate::inspect::{self, Findings, KeyDifference};
 use crate::source::{self, Needs, Source, shards};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
 use crate::write::report::Written;
 use crate::write::{OutputKind, OverwriteGuard, Plan};
 
-/// What to [`edit`](super::edit()). The changes are made in the order of these fields.
+/// The options of [`edit`](super::edit()). The changes are applied in the order of these fields.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct EditOptions {
-    /// Takes every `tokenizer.*` key from this source, which must have the same plain tokens.
+    /// Replaces all `tokenizer.*` keys by those of this model, whose vocabulary may differ only in its special tokens.
     pub copy_tokenizer_from: Option<PathBuf>,
     /// The keys to remove.
     pub remove: Vec<String>,
-    /// Keys and their new values. A key keeps its type; a new one may name its type, as in `u16:7`. An array is a JSON list.
+    /// The keys to set, each with its new value as text. An existing key keeps its type. The value of a new key may
+    /// start with a type, as in `u16:7`. An array is written as a JSON list.
     pub set: Vec<(String, String)>,
     /// Replaces the chat template.
     pub chat_template: Option<TemplateSource>,
     /// Writes the file even if the change breaks its tokenizer or its chat template.
     pub force: bool,
-    /// Replaces an output even if it holds other tensors than the input.
+    /// Replaces an existing output file even if its tensors differ from the input's.
     pub overwrite: bool,
 }
 
@@ -41,9 +45,9 @@ pub struct EditOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct KeyChange {
-    /// `None` if the key was added.
+    /// The value before the edit, or `None` if the key was added.
     pub old: Option<Value>,
-    /// `None` if the key was removed.
+    /// The value after the edit, or `None` if the key was removed.
     pub new: Option<Value>,
 }
 
@@ -58,7 +62,9 @@ pub struct EditReport {
     pub changes: IndexMap<String, KeyChange>,
 }
 
-fn apply(plan: &mut Plan, input: &Path, options: &EditOptions, progress: &dyn Progress) -> Result<()> {
+/// Applies `options` to the metadata of `plan`. Each file that it reads is added to the plan's inputs, which the output
+/// may not overwrite. `input` names the model in errors.
+fn apply_changes(plan: &mut Plan, input: &Path, options: &EditOptions, progress: &dyn Progress) -> Result<()> {
     if let Some(path) = &options.copy_tokenizer_from {
         let headers_only = source::SourceOptions {
             needs: Needs::Headers,
@@ -78,12 +84,12 @@ fn apply(plan: &mut Plan, input: &Path, options: &EditOptions, progress: &dyn Pr
     }
     if let Some(template) = &options.chat_template {
         plan.metadata.replace(ChatTemplate::KEY, template.read()?);
-        let for_tools = ChatTemplate::key_for_tools();
-        if plan.metadata.get(&for_tools).is_some() {
+        let tool_use_key = ChatTemplate::tool_use_key();
+        if plan.metadata.get(&tool_use_key).is_some() {
             progress.advise(&diagnostic![
                 "a conversation with tools keeps its own template; to change that, give ",
                 Setting::RemoveKey,
-                format!(" {for_tools}")
+                format!(" {tool_use_key}")
             ]);
         }
         if let TemplateSource::File(path) = template {
@@ -93,16 +99,20 @@ fn apply(plan: &mut Plan, input: &Path, options: &EditOptions, progress: &dyn Pr
     Ok(())
 }
 
-/// Refuses a change that breaks a sound tokenizer or template, and notes what is wrong with the result.
-fn check(input: &Path, before: &Metadata, after: &Metadata, force: bool, progress: &dyn Progress) -> Result<()> {
-    let [old, new] = [before, after].map(|metadata| {
-        let mut findings = Findings::default();
-        findings.check_tokenizer(metadata);
-        findings
-    });
-    // One fault can hide another, so a file that has one already may be mended step by step.
-    if let Some(fault) = new.worst()
-        && old.worst().is_none()
+/// Refuses an edit that breaks a working tokenizer or chat template, unless `force` is set. Any problems of an edit
+/// that is accepted are reported as notes.
+fn check_tokenizer_still_works(
+    input: &Path,
+    before: &Metadata,
+    after: &Metadata,
+    force: bool,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let old = Findings::for_tokenizer(before);
+    let new = Findings::for_tokenizer(after);
+    // One fault can hide another, so a file that already has one is never refused, and can be repaired step by step.
+    if let Some(fault) = new.first_serious_problem()
+        && old.first_serious_problem().is_none()
         && !force
     {
         let message = diagnostic![
@@ -121,8 +131,9 @@ fn check(input: &Path, before: &Metadata, after: &Metadata, force: bool, progres
     Ok(())
 }
 
-/// Makes the changes to `plan`, and reports them as if it were written to `output`.
-fn prepare(
+/// Applies the changes to `plan` and checks them. It writes nothing, but returns the report for writing `plan` to
+/// `output`.
+fn prepare_edit(
     plan: &mut Plan,
     input: &Path,
     output: &Path,
@@ -130,12 +141,11 @@ fn prepare(
     progress: &dyn Progress,
 ) -> Result<EditReport> {
     let before = plan.metadata.clone();
-    apply(plan, input, options, progress)?;
-    check(input, &before, &plan.metadata, options.force, progress)?;
+    apply_changes(plan, input, options, progress)?;
+    check_tokenizer_still_works(input, &before, &plan.metadata, options.force, progress)?;
     let mut changes = IndexMap::new();
-    for (key, [old, new]) in inspect::differing_keys([&before, &plan.metadata]) {
-        let (old, new) = (old.cloned(), new.cloned());
-        changes.insert(key.to_owned(), KeyChange { old, new });
+    for (key, KeyDifference { a: old, b: new }) in inspect::differing_keys(&before, &plan.metadata) {
+        changes.insert(key, KeyChange { old, new });
     }
     Ok(EditReport {
         written: Written::new(plan, output)?,
@@ -143,30 +153,32 @@ fn prepare(
     })
 }
 
+/// Writes the edited model to a temporary file, and renames that over `input`.
 fn edit_in_place(input: &Path, options: &EditOptions, progress: &dyn Progress) -> Result<EditReport> {
     shards::complete_if_interrupted(input);
-    // Edits of one file take turns, so that each starts from the result of the last.
-    let _turn = atomic::lock(input)?;
-    // The whole set must open, but only its first file is written again, since no other has keys.
+    // The lock serializes concurrent edits of one file, so that each starts from the result of the previous one.
+    let _lock = atomic::lock(input)?;
+    // All shards must be valid, but only the first is rewritten, since it alone holds the model's metadata.
     shards::open(input)?;
     let mut plan = Plan::same_files_as(&shards::assemble(vec![(input.into(), Bytes::map(input)?)])?);
-    let report = prepare(&mut plan, input, input, options, progress)?;
-    // This is the one job whose output is its input, so only its other inputs are protected.
+    let report = prepare_edit(&mut plan, input, input, options, progress)?;
+    // The first input is the file to be replaced, so only the other inputs are protected from being overwritten.
     atomic::check_target(input, &plan.inputs[1..])?;
     let files = plan.stage(input, "Writing", progress)?;
-    // Windows does not replace a file that is mapped.
+    // Dropping the plan unmaps the input, which Windows requires before the file can be replaced.
     drop(plan);
     PendingFile::commit(files.pending)?;
     Ok(report)
 }
 
-/// Writes the GGUF at `input` to `output` with other metadata. With no output, it replaces `input` once the new file is whole.
+/// Copies the GGUF at `input` to `output` with changed metadata. If `output` is `None`, the copy replaces `input` once
+/// it is completely written.
 pub fn edit(input: &Path, output: Option<&Path>, options: &EditOptions, progress: &dyn Progress) -> Result<EditReport> {
     let Some(output) = output else {
         return edit_in_place(input, options, progress);
     };
     let mut plan = Plan::same_files_as(&shards::open(input)?);
-    let report = prepare(&mut plan, input, output, options, progress)?;
+    let report = prepare_edit(&mut plan, input, output, options, progress)?;
     let mut guard = OverwriteGuard::new(&plan.inputs, options.overwrite, progress);
     guard.write(OutputKind::EditedCopy(&plan), &plan, output, "Writing")?;
     Ok(report)

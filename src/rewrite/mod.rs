@@ -1,5 +1,5 @@
-//! Jobs that copy a GGUF with every weight as it is: [`edit`] changes its metadata, [`split`] and [`merge`] its shards,
-//! and [`repack`] the layout of its Q4_0 blocks.
+//! Operations that rewrite a GGUF without changing the value of any weight: [`edit`] changes its metadata, [`split`]
+//! and [`merge`] change how it is divided into shards, and [`repack`] changes the layout of its Q4_0 blocks.
 
 mod edit;
 mod keys;

@@ -1,4 +1,8 @@
-//! Interleaves a model's Q4_0 matrices for a kind of CPU, or makes them plain again.
+//! Implements `ggmill repack`, which stores a model's Q4_0 matrices in an interleaved layout, or in the plain one
+//! again.
+//!
+//! An interleaved layout, such as `Q4_0_4_8`, mixes the blocks of several rows so that one kind of CPU can multiply
+//! them together. This file checks the options and the output path; `write::repack` plans the new tensors.
 
 use std::path::Path;
 
@@ -13,11 +17,12 @@ use crate::write::repack::{self, LayoutReport};
 use crate::write::report::Written;
 use crate::write::{OutputKind, OverwriteGuard};
 
-/// How to [`repack`](super::repack()).
+/// The options of [`repack`](super::repack()).
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RepackOptions {
-    /// `Q4_0_4_4`, `Q4_0_4_8`, `Q4_0_8_8`, or `Q4_0` for the plain layout. The default is the best for this CPU.
+    /// The layout to write: `Q4_0_4_4`, `Q4_0_4_8`, `Q4_0_8_8`, or `Q4_0` for the plain one. The default is the best
+    /// layout for this CPU.
     pub layout: Option<TensorType>,
     /// Replaces a file even if it is not an earlier output of the same job.
     pub overwrite: bool,
@@ -27,10 +32,10 @@ pub struct RepackOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RepackReport {
-    /// The new files.
+    /// The files that were written.
     #[serde(flatten)]
     pub written: Written,
-    /// The layout, and how many tensors got it.
+    /// The layout that was written, and the number of tensors that have it.
     pub layout: LayoutReport,
 }
 
@@ -47,14 +52,15 @@ pub fn repack(
         None => Isa::best().interleaved_layout().parse()?,
     };
     let mut guard = OverwriteGuard::new(&source.files, options.overwrite, progress);
-    let (outline, _) = repack::plan(source, layout)?;
-    guard.check(OutputKind::Model(&outline), &outline.paths(output)?)?;
+    // A first plan is made from the headers alone, so that any refusal comes before the weights are downloaded.
+    let (header_plan, _) = repack::plan(source, layout)?;
+    guard.check(OutputKind::Model(&header_plan), &header_plan.paths(output)?)?;
 
     let source = source.with_weights(progress)?;
-    let (plan, layout) = repack::plan(&source, layout)?;
+    let (plan, layout_report) = repack::plan(&source, layout)?;
     guard.write(OutputKind::Model(&plan), &plan, output, "Repacking")?;
     Ok(RepackReport {
         written: Written::new(&plan, output)?,
-        layout,
+        layout: layout_report,
     })
 }

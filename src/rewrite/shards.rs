@@ -1,4 +1,7 @@
-//! Splits a GGUF into shards and joins them again, with llama-gguf-split's bytes.
+//! Implements `ggmill split` and `ggmill merge`, which divide a GGUF into shards and join those again.
+//!
+//! The shards are byte for byte those that llama.cpp's llama-gguf-split writes. Both commands copy all tensors
+//! unchanged, and differ only in the [`Sharding`] that they give to the writer.
 
 use std::path::Path;
 
@@ -9,21 +12,21 @@ use crate::sys::bytes::Bytes;
 use crate::write::report::Written;
 use crate::write::{OutputKind, OverwriteGuard, Plan, Sharding};
 
-/// The most that one shard may hold.
+/// The limit on the size of one shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ShardLimit {
-    /// This many tensors.
+    /// A shard holds at most this many tensors.
     Tensors(usize),
-    /// This many bytes of tensor data, unless a single tensor is larger.
+    /// A shard holds at most this many bytes of tensor data, unless a single tensor is larger.
     Bytes(u64),
 }
 
-/// How to [`split`].
+/// The options of [`split`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SplitOptions {
-    /// The size of a shard. The default is 128 tensors, as in llama-gguf-split.
+    /// The limit on the size of each shard. The default is 128 tensors, as in llama-gguf-split.
     pub limit: ShardLimit,
     /// Replaces files even if they are not an earlier output of the same job.
     pub overwrite: bool,
@@ -38,7 +41,7 @@ impl Default for SplitOptions {
     }
 }
 
-/// How to [`merge`].
+/// The options of [`merge`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct MergeOptions {
@@ -48,7 +51,8 @@ pub struct MergeOptions {
     pub overwrite: bool,
 }
 
-fn copy(
+/// Writes all of `source` to `output`, divided into files as `sharding` says.
+fn write_copy(
     source: &Source,
     output: &Path,
     sharding: Sharding,
@@ -59,7 +63,8 @@ fn copy(
         sharding,
         ..Plan::copy_of(source)
     };
-    OverwriteGuard::new(&plan.inputs, overwrite, progress).write(OutputKind::Model(&plan), &plan, output, "Writing")?;
+    let mut guard = OverwriteGuard::new(&plan.inputs, overwrite, progress);
+    guard.write(OutputKind::Model(&plan), &plan, output, "Writing")?;
     Written::new(&plan, output)
 }
 
@@ -70,15 +75,15 @@ pub fn split(input: &Path, prefix: &Path, options: &SplitOptions, progress: &dyn
         ShardLimit::Tensors(count) => Sharding::MaxTensors(count),
         ShardLimit::Bytes(bytes) => Sharding::MaxBytes(bytes),
     };
-    copy(&shards::open(input)?, prefix, sharding, options.overwrite, progress)
+    write_copy(&shards::open(input)?, prefix, sharding, options.overwrite, progress)
 }
 
-/// Joins the shards that lie beside `first_shard` into the file that was split.
+/// Joins `first_shard` and the other shards in its folder into one file, which equals the file that was split.
 pub fn merge(first_shard: &Path, output: &Path, options: &MergeOptions, progress: &dyn Progress) -> Result<Written> {
     let source = if options.force {
         shards::open_trusting(first_shard, &Bytes::map)?
     } else {
         shards::open(first_shard)?
     };
-    copy(&source, output, Sharding::OneFile, options.overwrite, progress)
+    write_copy(&source, output, Sharding::OneFile, options.overwrite, progress)
 }

@@ -1,9 +1,14 @@
-//! Damaged files give errors, never panics, and ask for no memory out of proportion to their size.
+//! Seeded mutation tests. A damaged file may give an error, but must not cause a panic, or an allocation that is out of
+//! proportion to its size.
 
 use super::*;
 use crate::quantize::quantize;
 use crate::toy;
 
+/// The size of the fixed start of a GGUF: the magic number, the version, the tensor count and the key count.
+const FIXED_HEADER_BYTES: usize = 24;
+
+/// Returns the bytes of a tiny Q4_0 GGUF of the given model family.
 fn toy_file(family: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     toy::checkpoint::write(&toy::config(family), folder.path()).unwrap();
@@ -17,67 +22,76 @@ fn toy_file(family: &str) -> Vec<u8> {
     std::fs::read(folder.path().join("toy")).unwrap()
 }
 
-/// Changes a few bytes at `places`, mostly to the values that break sizes.
-fn mutated(bytes: &[u8], places: &[usize], random: &mut fastrand::Rng) -> Vec<u8> {
+/// Returns a copy of `bytes` with one or two bytes changed at random `offsets`, mostly to values that break size
+/// fields.
+fn mutate(bytes: &[u8], offsets: &[usize], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     for _ in 0..random.u8(1..3) {
-        let at = places[random.usize(..places.len())];
-        bytes[at] = [
-            0,
-            1,
-            0x7f,
-            0xff,
-            bytes[at].wrapping_add(1),
-            bytes[at] ^ 0x20,
-            random.u8(..),
-        ][random.usize(..7)];
+        let offset = offsets[random.usize(..offsets.len())];
+        let old = bytes[offset];
+        let replacements = [0, 1, 0x7f, 0xff, old.wrapping_add(1), old ^ 0x20, random.u8(..)];
+        bytes[offset] = replacements[random.usize(..replacements.len())];
     }
     bytes
 }
 
-/// The result of `job`, which may hold at most eight times the file, beside what any job needs, such as its regular
-/// expressions.
-fn within_memory(job: fn(&[u8]) -> bool, bytes: &[u8]) -> bool {
+/// Returns whether the fuzz `target` accepts `bytes`, and asserts that its peak heap use is at most eight times their
+/// size, plus an allowance for what any run needs, such as compiled regular expressions.
+fn run_with_memory_limit(target: fn(&[u8]) -> bool, bytes: &[u8]) -> bool {
+    const ALLOWANCE_BYTES: u64 = 4 << 20;
     let mut accepted = false;
-    let peak = allocation_counter::measure(|| accepted = job(bytes)).bytes_max;
+    let peak = allocation_counter::measure(|| accepted = target(bytes)).bytes_max;
     assert!(
-        peak <= 8 * bytes.len() as u64 + (4 << 20),
+        peak <= 8 * bytes.len() as u64 + ALLOWANCE_BYTES,
         "{peak} bytes for a file of {}",
         bytes.len()
     );
     accepted
 }
 
+/// Returns the offsets in a GGUF's header that are worth mutating: the fixed fields, and the start of each key and each
+/// tensor record. Most of the header is long lists of tokens, which are left alone.
+fn header_offsets(gguf: &Gguf, header_len: usize) -> Vec<usize> {
+    const BYTES_PER_RECORD: usize = 64;
+    let mut offsets: Vec<usize> = (0..FIXED_HEADER_BYTES).collect();
+    let tensor_records = gguf.tensors.iter().map(|tensor| tensor.record_offset);
+    for start in gguf.key_offsets.iter().copied().chain(tensor_records) {
+        offsets.extend(start..header_len.min(start + BYTES_PER_RECORD));
+    }
+    offsets
+}
+
 #[test]
-fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
+fn a_truncated_or_mutated_gguf_does_no_harm() {
     let mut random = fastrand::Rng::with_seed(1);
     for family in ["llama3", "gemma4", "ernie4_5-moe", "maple", "qwen35moe"] {
         let bytes = toy_file(family);
         let gguf = Gguf::parse(bytes.clone().into()).unwrap();
         let header_len = gguf.tensors[0].offset as usize;
-        assert!((0..header_len).all(|len| {
-            [plan, examine, run]
-                .iter()
-                .all(|&job| !within_memory(job, &bytes[..len]))
-        }));
+        for len in 0..header_len {
+            for target in [plan, examine, run] {
+                assert!(
+                    !run_with_memory_limit(target, &bytes[..len]),
+                    "{family}, cut to {len} bytes"
+                );
+            }
+        }
 
-        // The start of each record, rather than the long lists of tokens.
-        let starts = gguf
-            .key_offsets
-            .iter()
-            .copied()
-            .chain(gguf.tensors.iter().map(|tensor| tensor.record_offset));
-        let places = Vec::from_iter((0..24).chain(starts.flat_map(|start| start..header_len.min(start + 64))));
+        let offsets = header_offsets(&gguf, header_len);
         let mut planned = 0;
         let mut loaded = 0;
         let mut ran = 0;
         for case in 0..20_000 {
-            let mutant = mutated(&bytes, &places, &mut random);
-            planned += usize::from(within_memory(plan, &mutant));
-            loaded += usize::from(within_memory(|bytes| into_model(bytes).is_some(), &mutant));
-            // These read the weights too, which takes far longer.
-            ran += usize::from(case % 8 == 0 && within_memory(run, &mutant));
-            let _any_verdict = case % 32 == 1 && within_memory(examine, &mutant);
+            let mutant = mutate(&bytes, &offsets, &mut random);
+            planned += usize::from(run_with_memory_limit(plan, &mutant));
+            loaded += usize::from(run_with_memory_limit(|bytes| load_model(bytes).is_some(), &mutant));
+            // These two targets also read the weights, which takes far longer, so they see only some of the mutants.
+            if case % 8 == 0 {
+                ran += usize::from(run_with_memory_limit(run, &mutant));
+            }
+            if case % 32 == 1 {
+                run_with_memory_limit(examine, &mutant);
+            }
         }
         assert!(
             planned > 1000 && loaded > 100 && ran > 10,
@@ -89,11 +103,12 @@ fn a_hundred_thousand_mutations_and_every_cut_do_no_harm() {
 #[test]
 fn a_damaged_imatrix_does_no_harm() {
     let mut random = fastrand::Rng::with_seed(2);
-    for form in ["gguf", "dat"] {
-        let bytes = std::fs::read(format!("testdata/golden/wide.imatrix.{form}")).unwrap();
-        let places = Vec::from_iter((0..60).chain(0..1500));
+    for format in ["gguf", "dat"] {
+        let bytes = std::fs::read(format!("testdata/golden/wide.imatrix.{format}")).unwrap();
+        // The first bytes are listed twice, so that they are mutated more often.
+        let offsets: Vec<usize> = (0..60).chain(0..1500).collect();
         let refused = (0..2000)
-            .filter(|_| !within_memory(imatrix, &mutated(&bytes, &places, &mut random)))
+            .filter(|_| !run_with_memory_limit(imatrix, &mutate(&bytes, &offsets, &mut random)))
             .count();
         assert!((1..2000).contains(&refused));
     }
@@ -102,45 +117,60 @@ fn a_damaged_imatrix_does_no_harm() {
 #[test]
 fn a_damaged_torch_archive_does_no_harm() {
     let mut random = fastrand::Rng::with_seed(3);
-    for form in ["zip", "legacy"] {
-        let bytes = std::fs::read(format!("testdata/golden/fine_tunes/{form}.bin")).unwrap();
+    for format in ["zip", "legacy"] {
+        let bytes = std::fs::read(format!("testdata/golden/fine_tunes/{format}.bin")).unwrap();
         assert!(archive(&bytes));
-        // The pickle is at the start, and a zip's directory at the end.
-        let places = Vec::from_iter((0..2500).chain(bytes.len() - 1500..bytes.len()));
+        // The pickle is at the start of the file, and a zip's central directory is at the end.
+        let offsets: Vec<usize> = (0..2500).chain(bytes.len() - 1500..bytes.len()).collect();
         let refused = (0..10_000)
-            .filter(|_| !within_memory(archive, &mutated(&bytes, &places, &mut random)))
+            .filter(|_| !run_with_memory_limit(archive, &mutate(&bytes, &offsets, &mut random)))
             .count();
         assert!((1000..10_000).contains(&refused));
     }
 }
 
+/// Asserts that the fuzz `target` accepts the `valid` input, and refuses at least one of `mutant_count` mutations of
+/// its first bytes. All of the mutations are run.
+fn assert_refuses_some_mutants(
+    target: &dyn Fn(&[u8]) -> bool,
+    valid: &[u8],
+    mutant_count: usize,
+    random: &mut fastrand::Rng,
+) {
+    assert!(target(valid));
+    let offsets: Vec<usize> = (0..valid.len().min(3000)).collect();
+    let mut refused = 0;
+    for _ in 0..mutant_count {
+        if !target(&mutate(valid, &offsets, random)) {
+            refused += 1;
+        }
+    }
+    assert!(refused > 0);
+}
+
 #[test]
 fn a_damaged_adapter_journal_or_tool_call_does_no_harm() {
     let mut random = fastrand::Rng::with_seed(4);
-    let mut damage = |job: &dyn Fn(&[u8]) -> bool, bytes: &[u8], times: usize| {
-        assert!(job(bytes));
-        let places = Vec::from_iter(0..bytes.len().min(3000));
-        assert!(
-            (0..times)
-                .filter(|_| !job(&mutated(bytes, &places, &mut random)))
-                .count()
-                > 0
-        );
-    };
     let base = tempfile::tempdir().unwrap();
     let mut config = toy::config("llama");
     for (setting, size) in [("hidden_size", 32), ("intermediate_size", 32), ("head_dim", 8)] {
         config[setting] = size.into();
     }
     toy::checkpoint::write(&config, base.path()).unwrap();
-    let files = ["adapter_config.json", "adapter_model.safetensors"];
-    let peft = files.map(|name| std::fs::read(format!("testdata/golden/fine_tunes/lora/{name}")).unwrap());
-    damage(&|bytes| adapter(base.path(), bytes), &peft.join(&0), 60);
-    damage(&journal, &[0, 1, 2, 1, 0, 0, 0, 0], 50);
+    let names = ["adapter_config.json", "adapter_model.safetensors"];
+    let peft_files = names.map(|name| std::fs::read(format!("testdata/golden/fine_tunes/lora/{name}")).unwrap());
+    assert_refuses_some_mutants(
+        &|bytes| adapter(base.path(), bytes),
+        &peft_files.join(&0),
+        60,
+        &mut random,
+    );
+    assert_refuses_some_mutants(&journal, &[0, 1, 2, 1, 0, 0, 0, 0], 50, &mut random);
     #[cfg(feature = "server")]
-    damage(
+    assert_refuses_some_mutants(
         &reply,
         br#"1<|tool_call>call:f{s:<|"|>a<|"|>,n:[1,{b:2}]}<tool_call|>"#,
         2000,
+        &mut random,
     );
 }

@@ -1,7 +1,12 @@
+//! Tests that [`CallParser`] finds the same tool calls in every syntax, however the answer is cut into pieces.
+
+use std::sync::Arc;
+
 use serde_json::json;
 
 use super::*;
 
+/// Returns one tool, `f`, with a string, an integer and a nullable string as its parameters.
 fn tools() -> Arc<[Tool]> {
     let properties = json!({"city": {"type": "string"}, "n": {"type": "integer"}, "zip": {"type": ["string", "null"]}});
     [Tool {
@@ -11,26 +16,35 @@ fn tools() -> Arc<[Tool]> {
     .into()
 }
 
-/// The text, and each call as its name and arguments. They must not depend on how the answer is cut.
-fn found(syntax: Syntax, answer: &str) -> Json {
-    let characters = Vec::from_iter(answer.chars());
-    let in_pieces = |len: usize| {
-        let mut finder = CallParser::new(syntax, tools());
-        let mut parts = Vec::from_iter(
-            characters
-                .chunks(len)
-                .map(|run| finder.push(&String::from_iter(run), false)),
+/// Streams `characters` through a parser, `piece_len` at a time. Returns `[text, [[name, arguments], ...]]`.
+fn parse_in_pieces(syntax: Syntax, characters: &[char], piece_len: usize) -> Json {
+    let mut parser = CallParser::new(syntax, tools());
+    let mut outputs = Vec::new();
+    for piece in characters.chunks(piece_len) {
+        outputs.push(parser.push(&piece.iter().collect::<String>(), false));
+    }
+    outputs.push(parser.push("", true));
+
+    let mut all_text = String::new();
+    let mut all_calls = Vec::new();
+    for (text, calls) in outputs {
+        all_text += &text;
+        all_calls.extend(calls.into_iter().map(|call| json!([call.name, call.arguments])));
+    }
+    json!([all_text, all_calls])
+}
+
+/// Parses `answer` as [`parse_in_pieces`] does, and asserts that every piece length gives the same result.
+fn parse(syntax: Syntax, answer: &str) -> Json {
+    let characters: Vec<char> = answer.chars().collect();
+    let whole = parse_in_pieces(syntax, &characters, characters.len());
+    for piece_len in 1..characters.len() {
+        assert_eq!(
+            parse_in_pieces(syntax, &characters, piece_len),
+            whole,
+            "in pieces of {piece_len}"
         );
-        parts.push(finder.push("", true));
-        let (texts, calls): (String, Vec<_>) = parts.into_iter().unzip();
-        let calls = calls
-            .into_iter()
-            .flatten()
-            .map(|call| json!([call.name, call.arguments]));
-        json!([texts, Vec::from_iter(calls)])
-    };
-    let whole = in_pieces(characters.len());
-    (1..characters.len()).for_each(|len| assert_eq!(in_pieces(len), whole, "in pieces of {len}"));
+    }
     whole
 }
 
@@ -54,25 +68,25 @@ fn each_syntax_gives_the_same_call() {
             r#"<|tool_call>call:f{city:<|"|>Tromsø<|"|>,n:2}<tool_call|>"#,
         ),
     ] {
-        assert_eq!(found(syntax, answer), json!(["", [["f", {"city": "Tromsø", "n": 2}]]]));
+        assert_eq!(parse(syntax, answer), json!(["", [["f", {"city": "Tromsø", "n": 2}]]]));
     }
 }
 
 #[test]
-fn text_and_several_calls_come_apart() {
+fn text_is_separated_from_several_calls() {
     let call = r#"<tool_call>{"name": "f", "arguments": {"city": "</tool_call>"}}</tool_call>"#;
     let expected = json!(["f", {"city": "</tool_call>"}]);
     assert_eq!(
-        found(Syntax::Json, &format!("If a <b, then:\n\n{call}\n{call}")),
+        parse(Syntax::Json, &format!("If a <b, then:\n\n{call}\n{call}")),
         json!(["If a <b, then:", [expected, expected]])
     );
 }
 
 #[test]
-fn a_broken_call_leaves_the_next_one_whole() {
+fn a_malformed_call_does_not_swallow_the_next_one() {
     let broken = "<tool_call>{\"name\":</tool_call>";
     assert_eq!(
-        found(
+        parse(
             Syntax::Json,
             &format!("{broken}\n<tool_call>{{\"name\": \"f\"}}</tool_call>")
         ),
@@ -96,7 +110,7 @@ fn what_only_looks_like_a_call_stays_text() {
         (Syntax::Gemma4, "<|tool_call>call:f{n:two}<tool_call|>"),
         (Syntax::Gemma4, &too_deep),
     ] {
-        assert_eq!(found(syntax, answer), json!([answer, []]));
+        assert_eq!(parse(syntax, answer), json!([answer, []]));
     }
 }
 
@@ -104,7 +118,7 @@ fn what_only_looks_like_a_call_stays_text() {
 fn values_keep_their_types() {
     let tagged = |key: &str, value: &str| {
         let call = format!("<tool_call><function=f><parameter={key}>\n{value}\n</parameter></function></tool_call>");
-        found(Syntax::Tagged, &call)[1][0][1][key].take()
+        parse(Syntax::Tagged, &call)[1][0][1][key].take()
     };
     assert_eq!(tagged("city", "7"), json!("7"));
     assert_eq!(tagged("city", " two\nlines\n"), json!(" two\nlines\n"));
@@ -115,7 +129,7 @@ fn values_keep_their_types() {
 
     let nested = r#"<|tool_call>call:f{a:[1.5,{b:<|"|>x:"y",}<|"|>}],<|"|>c<|"|>:false,d:{}}<tool_call|>"#;
     assert_eq!(
-        found(Syntax::Gemma4, nested)[1][0][1],
+        parse(Syntax::Gemma4, nested)[1][0][1],
         json!({"a": [1.5, {"b": "x:\"y\",}"}], "c": false, "d": {}})
     );
 }

@@ -1,9 +1,14 @@
-//! Makes the template engine behave as Python's Jinja does, with what transformers adds to that.
+//! Makes minijinja, the Rust template engine, behave as Python's Jinja does under transformers.
+//!
+//! Chat templates are written for Python: they call its string and dict methods, and rely on how it prints values. Any
+//! difference changes the prompt. `chat::sandbox` calls [`install`] on each new environment, and [`replace_operators`]
+//! on each compiled template. This file has the global functions and the type tests, and its submodules have the rest.
 //!
 //! `testdata/golden/jinja.json` holds what Jinja itself gives for each test, filter, method and operator.
 
-mod call;
+mod arguments;
 mod filters;
+mod fuel;
 mod json;
 mod methods;
 mod operators;
@@ -21,9 +26,10 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 pub(super) use operators::{is_operator, replace_operators};
 
+/// Adds Python's methods, printing, filters, operators, tests and global functions to `environment`.
 pub(super) fn install(environment: &mut Environment) {
-    environment.set_unknown_method_callback(methods::call);
-    environment.set_formatter(|output, state, value| Ok(output.write_str(&print::str(state, value)?)?));
+    environment.set_unknown_method_callback(methods::call_method);
+    environment.set_formatter(|output, state, value| Ok(output.write_str(&print::python_str(state, value)?)?));
     filters::install(environment);
     operators::install(environment);
 
@@ -34,7 +40,10 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_test("mapping", is_dict);
     environment.add_test("callable", is_callable);
 
-    environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
+    // transformers adds `raise_exception` and `strftime_now`. The other functions are Jinja's own.
+    environment.add_function("raise_exception", |message: String| {
+        Err::<Value, _>(template_error(message))
+    });
     environment.add_function("dict", dict);
     environment.add_function("namespace", |state: &mut State, arguments: Rest<ValueOrKwargs>| {
         let members = dict(state, arguments)?;
@@ -44,84 +53,93 @@ pub(super) fn install(environment: &mut Environment) {
         minijinja_contrib::globals::joiner(separator.map(Value::from))
     });
     environment.add_function("strftime_now", |state: &State, format: &str| {
-        // A directive of five bytes can ask for a width of 255.
-        call::check_room(state, format.len().saturating_mul(64))?;
+        // The five bytes of a directive such as `%255d` can produce 255 bytes of output.
+        const MAX_EXPANSION: usize = 64;
+        fuel::require_fuel_for(state, format.len().saturating_mul(MAX_EXPANSION))?;
         strftime(format, jiff::ZonedDateTime::now().datetime())
     });
 }
 
-/// Jinja allows Python's colon at the end of a tag, as in `{% else: %}`. Each such colon becomes a space.
+/// Replaces each colon at the end of a block tag, as in `{% else: %}`, by a space. Jinja allows that colon, and
+/// minijinja does not.
 pub(super) fn without_block_colons(source: &str, syntax: SyntaxConfig) -> String {
     let mut result = source.to_owned();
-    let mut colon = None;
+    let mut previous_colon_offset = None;
     for (token, span) in machinery::tokenize(source, false, syntax).map_while(Result::ok) {
-        if let (Token::BlockEnd, Some(at)) = (&token, colon) {
-            result.replace_range(at..=at, " ");
+        if let (Token::BlockEnd, Some(offset)) = (&token, previous_colon_offset) {
+            result.replace_range(offset..=offset, " ");
         }
-        colon = matches!(token, Token::Colon).then_some(span.start_offset as usize);
+        previous_colon_offset = match token {
+            Token::Colon => Some(span.start_offset as usize),
+            _ => None,
+        };
     }
     result
 }
 
-pub(super) fn failure(reason: impl ToString) -> Error {
+/// Creates an error that stops the rendering of a template, as an exception does in Python.
+pub(super) fn template_error(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }
 
-/// Whether `value` is one of the engine's own objects, such as a `Namespace`, a `Loop` or a `Macro`.
-pub(super) fn is_engine_object(value: &Value, name: &str) -> bool {
+/// Whether `value` is one of minijinja's own objects and has the type `name`, such as `Namespace`, `Loop` or `Macro`.
+/// Those types are private to minijinja, so they can be recognized only by name.
+pub(super) fn is_minijinja_object(value: &Value, name: &str) -> bool {
     value
         .as_object()
         .is_some_and(|object| object.type_name().rsplit("::").next() == Some(name))
 }
 
-/// The engine takes all that has attributes for a map.
+/// Whether `value` would be a dict in Python. minijinja also reports its own objects with attributes as maps.
 fn is_dict(value: &Value) -> bool {
     value.kind() == ValueKind::Map
         && !["Namespace", "Loop", "Macro"]
             .iter()
-            .any(|name| is_engine_object(value, name))
+            .any(|name| is_minijinja_object(value, name))
 }
 
-/// To Jinja, whatever has a length and can be indexed is a sequence.
+/// Implements the `sequence` test, which in Jinja is true of anything that has a length and can be indexed.
 fn is_sequence(value: &Value) -> bool {
     matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq) || is_dict(value)
 }
 
-/// The only plain objects that a template meets are functions and methods.
+/// Implements the `callable` test. The only values of kind `Plain` that a template meets are functions and methods.
 fn is_callable(value: &Value) -> bool {
     matches!(value.kind(), ValueKind::Undefined | ValueKind::Plain)
-        || is_engine_object(value, "Macro")
-        || is_engine_object(value, "Loop")
+        || is_minijinja_object(value, "Macro")
+        || is_minijinja_object(value, "Loop")
 }
 
-/// Python's `dict` takes a dict or a list of pairs, and then keywords.
+/// Implements Python's `dict(...)`, which takes a dict or a list of pairs, followed by keyword arguments.
 fn dict(state: &State, arguments: Rest<ValueOrKwargs>) -> Result<Value, Error> {
     let mut pairs = Vec::new();
     for argument in arguments.into_values() {
         for item in argument.try_iter()? {
-            call::pay(state, 1)?;
+            fuel::charge_fuel(state, 1)?;
             if argument.kind() == ValueKind::Map {
                 pairs.push((item.clone(), argument.get_item(&item)?));
             } else if item.len() == Some(2) {
                 pairs.push((item.get_item_by_index(0)?, item.get_item_by_index(1)?));
             } else {
-                return Err(failure("a dict is made from pairs of a key and a value"));
+                return Err(template_error("a dict is made from pairs of a key and a value"));
             }
         }
     }
     Ok(Value::from_pairs(pairs))
 }
 
-/// As Python formats a time with no zone, in the C locale. A directive that it does not know stays as it is.
+/// Formats `time` as Python formats a naive `datetime` in the C locale. Unknown directives are left as they are.
 fn strftime(format: &str, time: DateTime) -> Result<String, Error> {
     let config = Config::new().custom(PosixCustom::new()).lenient(true);
     let mut parts = Vec::new();
+    // Splitting at `%%` keeps an escaped percent sign from being read as the start of a directive below.
     for part in format.split("%%") {
+        // A naive time has no zone to print, and Python's `%f` always has six digits.
         let part = part.replace("%z", "").replace("%Z", "").replace("%f", "%6f");
         parts.push(
             BrokenDownTime::from(time)
                 .to_string_with_config(&config, part)
-                .map_err(failure)?,
+                .map_err(template_error)?,
         );
     }
     Ok(parts.join("%"))

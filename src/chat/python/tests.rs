@@ -1,9 +1,12 @@
+//! Compares the rendering of templates with reference output that was recorded from Python's Jinja.
+
 use minijinja::value::Serde;
 use serde_json::Value as Json;
 
 use crate::chat::{ChatTemplate, sandbox};
 
-/// `tools/jinja.py` writes this file.
+/// Loads the reference output, which `tools/jinja.py` writes. A template that fails in Jinja has no string as its
+/// result.
 fn golden() -> Json {
     serde_json::from_str(include_str!("../../../testdata/golden/jinja.json")).unwrap()
 }
@@ -14,7 +17,7 @@ fn templates_give_what_jinja_gives_and_fail_where_it_fails() {
     let mut differences = Vec::new();
     for (source, expected) in golden["templates"].as_object().unwrap() {
         let context = Serde(&golden["context"]).into();
-        let found = ChatTemplate::new(source).and_then(|template| sandbox::run(&template.source, Some(context)));
+        let found = ChatTemplate::new(source).and_then(|template| sandbox::render(&template.source, context));
         if found.as_deref().ok() != expected.as_str() {
             differences.push(format!(
                 "{source:?}\n  Jinja {:?}\n  found {found:?}",
