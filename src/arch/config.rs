@@ -1,19 +1,25 @@
-//! A checkpoint's config.json, and the GGUF keys that every family takes from it.
+//! Reads a Hugging Face checkpoint's config.json as transformers does, and converts it to GGUF metadata keys.
+//!
+//! The converter in `source/checkpoint` calls [`Config::for_text`], [`Config::family`], [`Config::with_defaults`] and
+//! [`Config::write_keys`], in that order. A setting that GGUF cannot express is refused by name, so that no file is
+//! written that silently computes something else. The settings for RoPE and for sliding windows are converted in
+//! `rope_config.rs` and `sliding_window.rs`.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
-use super::{Activation, Family, NewKeys, Windows};
+use super::{Activation, Family, NewKeys, SlidingLayers};
 
-/// Classes that may hold a text model of any family.
-const WRAPPERS: [&str; 3] = [
+/// The transformers classes that may wrap a text model of any family, and so do not identify one.
+const WRAPPER_CLASSES: [&str; 3] = [
     "PeftModelForCausalLM",
     "Mistral3ForConditionalGeneration",
     "Lfm2VlForConditionalGeneration",
 ];
 
-/// Settings that the whole of a multimodal checkpoint has, and that its `text_config` may list as null beside them.
-const OF_THE_WHOLE: [&str; 7] = [
+/// The settings that belong to a multimodal checkpoint as a whole. Its `text_config` may repeat them as null, which
+/// must not override the top-level value.
+const TOP_LEVEL_SETTINGS: [&str; 7] = [
     "architectures",
     "model_type",
     "quantization_config",
@@ -23,10 +29,29 @@ const OF_THE_WHOLE: [&str; 7] = [
     "transformers_weights",
 ];
 
-/// Settings that cannot be turned off, so that a null can only ask for the family's default.
-const NEVER_OFF: [&str; 3] = ["rope_parameters", "rope_theta", "rms_norm_eps"];
+/// The settings that cannot be turned off, so that a null can only ask for the family's default.
+const NULL_MEANS_DEFAULT: [&str; 3] = ["rope_parameters", "rope_theta", "rms_norm_eps"];
 
-/// One JSON object of settings. A null reads as `None`, but unlike a missing key it does not get the family's default.
+/// The settings that every config must have, each with the GGUF key that it becomes.
+const REQUIRED_SIZES: [(&str, &str); 4] = [
+    ("num_hidden_layers", "block_count"),
+    ("max_position_embeddings", "context_length"),
+    ("hidden_size", "embedding_length"),
+    ("num_attention_heads", "attention.head_count"),
+];
+
+/// The settings that a config may have, under any of the names that the families use, with the GGUF key for each.
+const OPTIONAL_SIZES: [(&[&str], &str); 5] = [
+    (&["intermediate_size"], "feed_forward_length"),
+    (&["num_key_value_heads"], "attention.head_count_kv"),
+    (&["num_local_experts", "num_experts", "moe_num_experts"], "expert_count"),
+    (&["num_experts_per_tok", "top_k_experts", "moe_k"], "expert_used_count"),
+    (&["moe_intermediate_size"], "expert_feed_forward_length"),
+];
+
+/// One JSON object of settings: a whole config file, or an object within it, such as `rope_scaling`.
+///
+/// A null reads as `None`, but unlike a missing setting it does not get the family's default.
 #[derive(Clone, Default, serde::Deserialize)]
 pub(crate) struct Config(Map<String, Json>);
 
@@ -36,111 +61,176 @@ impl From<Map<String, Json>> for Config {
     }
 }
 
+// Access to single settings.
 impl Config {
-    /// The settings of the text model, which a multimodal checkpoint keeps under `text_config`.
-    pub fn for_text(mut self) -> Result<Self, String> {
-        let mut text = self.child("text_config")?;
-        // Versions of transformers differ in which of the two they heed, and fill in the other with a default.
-        if self.optional("tie_word_embeddings")? == Some(true) {
-            text.0.remove("tie_word_embeddings");
-        }
-        for (key, value) in text.0 {
-            let is_of_the_whole = OF_THE_WHOLE.contains(&key.as_str()) || key.ends_with("_token_id");
-            if !(value.is_null() && is_of_the_whole) {
-                self.0.insert(key, value);
-            }
-        }
-        Ok(self)
-    }
-
+    /// Reads a setting that may be missing or null. A value of the wrong type is an error.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
-        self.0.get(key).map_or(Ok(None), |value| {
-            // As an f32, it would silently become infinite.
-            let mut numbers = value
-                .as_array()
-                .into_iter()
-                .flatten()
-                .chain([value])
-                .filter_map(Json::as_f64);
-            if numbers.any(|number| number.abs() > f32::MAX.into()) {
-                return Err(format!("{key} is infinite or too large"));
-            }
-            serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
-        })
+        let Some(value) = self.0.get(key) else {
+            return Ok(None);
+        };
+        // Deserializing such a number as an f32 would silently make it infinite.
+        let is_too_large = match value {
+            Json::Array(items) => items.iter().any(overflows_f32),
+            single => overflows_f32(single),
+        };
+        if is_too_large {
+            return Err(format!("{key} is infinite or too large"));
+        }
+        serde_json::from_value(value.clone()).map_err(|error| format!("{key}: {error}"))
     }
 
-    /// A setting that transformers tests for truth, so that a null turns it off.
+    /// Reads a setting that must be present and not null.
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, String> {
+        self.optional(key)?.ok_or_else(|| format!("{key} is missing"))
+    }
+
+    /// Reads a boolean setting that transformers tests for truth, so that a null means false.
     pub fn switch(&self, key: &str) -> Result<Option<bool>, String> {
-        if self.0.get(key).is_some_and(Json::is_null) {
+        if self.is_null(key) {
             return Ok(Some(false));
         }
         self.optional(key)
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&String, &Json)> {
-        self.0.iter()
+    /// Whether a boolean setting is present and true.
+    pub(super) fn is_true(&self, key: &str) -> Result<bool, String> {
+        Ok(self.optional(key)?.unwrap_or(false))
     }
 
-    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, String> {
-        self.optional(key)?.ok_or_else(|| format!("{key} is missing"))
+    /// Whether a setting is present, with null as its value.
+    fn is_null(&self, key: &str) -> bool {
+        self.0.get(key).is_some_and(Json::is_null)
     }
 
-    /// The first of `keys` that is there.
-    pub fn any_of<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>, String> {
-        keys.iter().find_map(|key| self.optional(key).transpose()).transpose()
+    /// Reads the first of `keys` that has a value. This serves settings that go by several names.
+    pub fn first_present<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>, String> {
+        for key in keys {
+            if let Some(value) = self.optional(key)? {
+                return Ok(Some(value));
+            }
+        }
+        Ok(None)
     }
 
-    /// The object under `key`, or an empty one.
+    /// Returns the object under `key`, or an empty one if the setting is missing or null.
     pub fn child(&self, key: &str) -> Result<Self, String> {
         Ok(self.optional(key)?.unwrap_or_default())
     }
 
-    /// Refuses any value of `key` but `only`, which is also what its absence means.
-    pub fn insist(&self, key: &str, only: impl Into<Json>) -> Result<(), String> {
-        let only = only.into();
-        let found = match self.0.get(key) {
-            // A null turns a switch off.
-            Some(Json::Null) if only == true => Some(Json::Null),
-            _ => self.optional::<Json>(key)?,
+    /// Iterates over all settings, in the order of the file.
+    pub fn entries(&self) -> impl Iterator<Item = (&String, &Json)> {
+        self.0.iter()
+    }
+
+    /// Refuses any value of `key` other than `supported`. A missing setting is taken to have that value.
+    pub fn ensure_value(&self, key: &str, supported: impl Into<Json>) -> Result<(), String> {
+        let supported = supported.into();
+        // A null otherwise counts as missing, but it turns a boolean setting off.
+        let found = if supported == true && self.is_null(key) {
+            Some(Json::Null)
+        } else {
+            self.optional::<Json>(key)?
         };
-        match found {
-            // 1 and 1.0 are the same number.
-            Some(other) if other != only && (!only.is_number() || other.as_f64() != only.as_f64()) => Err(format!(
-                "{key} is {other}, but GGUF can express only {only} for this family"
-            )),
-            _ => Ok(()),
+        let Some(found) = found else {
+            return Ok(());
+        };
+        // As JSON values, 1 and 1.0 are not equal.
+        let is_same_number = supported.is_number() && found.as_f64() == supported.as_f64();
+        if found == supported || is_same_number {
+            return Ok(());
+        }
+        Err(format!(
+            "{key} is {found}, but GGUF can express only {supported} for this family"
+        ))
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: Json) {
+        self.0.insert(key.into(), value);
+    }
+
+    pub(super) fn set_if_missing_or_null(&mut self, key: &str, value: Json) {
+        if self.0.get(key).is_none_or(Json::is_null) {
+            self.set(key, value);
         }
     }
 
-    /// transformers goes by `model_type`, and llama.cpp by `architectures`.
+    /// Returns the width of an attention head: `head_dim`, or else the hidden size divided among the heads.
+    pub fn head_dim(&self) -> Result<u32, String> {
+        match self.optional("head_dim")? {
+            Some(head_dim) => Ok(head_dim),
+            None => self.hidden_size_per_head(),
+        }
+    }
+
+    /// Returns `hidden_size / num_attention_heads`.
+    pub(super) fn hidden_size_per_head(&self) -> Result<u32, String> {
+        let hidden_size: u32 = self.required("hidden_size")?;
+        let heads: u32 = self.required("num_attention_heads")?;
+        if heads == 0 {
+            return Err("num_attention_heads is 0".into());
+        }
+        Ok(hidden_size / heads)
+    }
+}
+
+// The steps of conversion.
+impl Config {
+    /// Returns the settings of the text model. A multimodal checkpoint keeps them under `text_config`, whose entries
+    /// are laid over the top-level ones.
+    pub fn for_text(mut self) -> Result<Self, String> {
+        let mut text_config = self.child("text_config")?;
+        // Versions of transformers differ in which of the two places they read this from, and they fill in the other
+        // with a default. So the embeddings are tied if either place says so.
+        if self.is_true("tie_word_embeddings")? {
+            text_config.0.remove("tie_word_embeddings");
+        }
+        for (key, value) in text_config.0 {
+            let is_top_level = TOP_LEVEL_SETTINGS.contains(&key.as_str()) || key.ends_with("_token_id");
+            if is_top_level && value.is_null() {
+                continue;
+            }
+            self.0.insert(key, value);
+        }
+        Ok(self)
+    }
+
+    /// Identifies the model's family. transformers goes by `model_type` and llama.cpp by `architectures`, so a config
+    /// in which the two name different families is refused.
     pub fn family(&self) -> Result<&'static Family, String> {
         let classes: Vec<String> = self.optional("architectures")?.unwrap_or_default();
-        let by_type = self
+        let by_model_type = self
             .required::<String>("model_type")
             .and_then(|model_type| Family::of_model_type(&model_type));
-        let Some(class) = classes.first().filter(|class| !WRAPPERS.contains(&class.as_str())) else {
-            return by_type;
+        let by_class = match classes.first() {
+            Some(class) if !WRAPPER_CLASSES.contains(&class.as_str()) => Family::of_class(class)?,
+            _ => return by_model_type,
         };
-        match (Family::of_class(class)?, by_type) {
-            (by_class, Ok(by_type)) if by_class.name != by_type.name => Err(format!(
+        if let Ok(by_model_type) = by_model_type
+            && by_model_type.name != by_class.name
+        {
+            return Err(format!(
                 "architectures names a {} model, but model_type a {} one; correct one of them",
-                by_class.name, by_type.name
-            )),
-            (by_class, _) => Ok(by_class),
+                by_class.name, by_model_type.name
+            ));
         }
+        Ok(by_class)
     }
 
-    /// Adds what transformers would for the settings that are left out. A null is not left out.
+    /// Fills in the settings that the config leaves out, with the defaults that transformers would use. A null does not
+    /// count as left out, except in [`NULL_MEANS_DEFAULT`]. An unknown `model_type` gets the family's first defaults.
     pub fn with_defaults(mut self, family: &Family) -> Result<Self, String> {
         let model_type: Option<String> = self.optional("model_type")?;
-        let own = family
-            .defaults
-            .iter()
-            .find(|(own, _)| Some(*own) == model_type.as_deref());
-        let defaults = own.or(family.defaults.first()).map_or("{}", |(_, defaults)| defaults);
-        for (key, value) in serde_json::from_str::<Map<String, Json>>(defaults).expect("the defaults are valid") {
-            if NEVER_OFF.contains(&key.as_str()) {
-                self.fill_gap(&key, value);
+        let Some(&(_, first_defaults)) = family.defaults.first() else {
+            return Ok(self);
+        };
+        let defaults = match model_type {
+            Some(model_type) => family.defaults_for(&model_type).unwrap_or(first_defaults),
+            None => first_defaults,
+        };
+        let defaults: Map<String, Json> = serde_json::from_str(defaults).expect("the defaults are valid");
+        for (key, value) in defaults {
+            if NULL_MEANS_DEFAULT.contains(&key.as_str()) {
+                self.set_if_missing_or_null(&key, value);
             } else {
                 self.0.entry(key).or_insert(value);
             }
@@ -148,72 +238,59 @@ impl Config {
         Ok(self)
     }
 
-    pub(super) fn set(&mut self, key: &str, value: Json) {
-        self.0.insert(key.into(), value);
-    }
-
-    pub(super) fn fill_gap(&mut self, key: &str, value: Json) {
-        if self.0.get(key).is_none_or(Json::is_null) {
-            self.0.insert(key.into(), value);
-        }
-    }
-
-    pub fn head_dim(&self) -> Result<u32, String> {
-        self.optional("head_dim")?
-            .map_or_else(|| self.width_for_each_head(), Ok)
-    }
-
-    pub(super) fn width_for_each_head(&self) -> Result<u32, String> {
-        let width: u32 = self.required("hidden_size")?;
-        width
-            .checked_div(self.required("num_attention_heads")?)
-            .ok_or_else(|| "num_attention_heads is 0".into())
-    }
-
-    /// The family's hyperparameters as GGUF keys.
+    /// Writes the model's hyperparameters as GGUF keys: the common ones, then the family's own, then RoPE scaling.
     pub fn write_keys(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
-        NewKeys::bounded("num_hidden_layers", self.required("num_hidden_layers")?)?;
-        for (setting, key) in [
-            ("num_hidden_layers", "block_count"),
-            ("max_position_embeddings", "context_length"),
-            ("hidden_size", "embedding_length"),
-            ("num_attention_heads", "attention.head_count"),
-        ] {
-            keys.set(key, self.required::<u32>(setting)?);
-        }
-        for (settings, key) in [
-            (&["intermediate_size"][..], "feed_forward_length"),
-            (&["num_key_value_heads"], "attention.head_count_kv"),
-            (&["num_local_experts", "num_experts", "moe_num_experts"], "expert_count"),
-            (&["num_experts_per_tok", "top_k_experts", "moe_k"], "expert_used_count"),
-            (&["moe_intermediate_size"], "expert_feed_forward_length"),
-        ] {
-            keys.set_if_some(key, self.any_of::<u32>(settings)?);
-        }
-        keys.set(
-            "attention.layer_norm_rms_epsilon",
-            self.optional("rms_norm_eps")?.unwrap_or(1e-6f32),
-        );
-        keys.set("attention.key_length", self.head_dim()?);
-        keys.set("attention.value_length", self.head_dim()?);
-        self.insist("is_causal", true)?;
-        let is_unknown = |model_type: &String| {
-            model_type != family.name && !family.defaults.is_empty() && Family::of_model_type(model_type).is_err()
-        };
-        keys.notes.extend(self.optional("model_type")?.filter(is_unknown).map(|model_type| {
-            format!("it is converted as {}, as architectures says; if model_type {model_type:.40} is another kind of model, the file is wrong", family.name)
-        }));
+        self.write_common_keys(keys)?;
+        self.ensure_value("is_causal", true)?;
+        self.note_unknown_model_type(family, keys)?;
+        // "swish" is another name for SiLU.
         if family.activation == Activation::Silu && self.optional::<String>("hidden_act")?.as_deref() != Some("swish") {
-            self.insist("hidden_act", "silu")?;
+            self.ensure_value("hidden_act", "silu")?;
         }
-        if family.windows == Windows::Listed {
-            self.write_windows(keys)?;
+        if family.sliding_layers == SlidingLayers::Listed {
+            self.write_listed_sliding_layers(keys)?;
         }
-        keys.set_if_some(
-            "rope.freq_base",
-            self.rope("full_attention")?.optional::<f32>("rope_theta")?,
-        );
+        let rope = self.rope_settings("full_attention")?;
+        keys.set_if_some("rope.freq_base", rope.optional::<f32>("rope_theta")?);
         (family.convert)(self, keys)?;
         self.write_rope_scaling(family, keys)
     }
+
+    /// Writes the sizes and the RMSNorm epsilon, which every family converts in the same way.
+    fn write_common_keys(&self, keys: &mut NewKeys) -> Result<(), String> {
+        NewKeys::check_len("num_hidden_layers", self.required("num_hidden_layers")?)?;
+        for (setting, key) in REQUIRED_SIZES {
+            keys.set(key, self.required::<u32>(setting)?);
+        }
+        for (setting_names, key) in OPTIONAL_SIZES {
+            keys.set_if_some(key, self.first_present::<u32>(setting_names)?);
+        }
+        let epsilon: f32 = self.optional("rms_norm_eps")?.unwrap_or(1e-6);
+        keys.set("attention.layer_norm_rms_epsilon", epsilon);
+        let head_dim = self.head_dim()?;
+        keys.set("attention.key_length", head_dim);
+        keys.set("attention.value_length", head_dim);
+        Ok(())
+    }
+
+    /// Warns the user if the family was chosen by `architectures` alone, against a `model_type` that no family has.
+    /// A family with no `defaults` lists no model types, so there is nothing to compare with.
+    fn note_unknown_model_type(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+        let Some(model_type) = self.optional::<String>("model_type")? else {
+            return Ok(());
+        };
+        if model_type != family.name && !family.defaults.is_empty() && Family::of_model_type(&model_type).is_err() {
+            keys.notes.push(format!(
+                "it is converted as {}, as architectures says; if model_type {model_type:.40} is another kind of model, \
+                 the file is wrong",
+                family.name
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Whether `value` is a number beyond the range of an `f32`.
+fn overflows_f32(value: &Json) -> bool {
+    value.as_f64().is_some_and(|number| number.abs() > f64::from(f32::MAX))
 }

@@ -1,18 +1,25 @@
-//! The metadata keys that begin with a family's name.
+//! Reads and writes the GGUF metadata keys that begin with the architecture's name, such as `llama.block_count`.
+//!
+//! Callers give a key without that prefix. [`Keys`] reads the keys of a model that is being opened, and bounds the
+//! sizes in them, since the file is untrusted. [`NewKeys`] writes the keys of a checkpoint that is being converted.
 
 use crate::gguf::{FromValue, Metadata, Value};
 
-/// Far above any real model, and low enough that nothing computed from a size can overflow.
+/// The largest width or count that a file may give. It is far above those of any real model, and low enough that
+/// nothing computed from a size can overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// The most layers that a model may have. [`NewKeys::check_len`] holds head sizes to the same limit.
 const MAX_LAYERS: usize = 4096;
 
-/// Reads `<architecture>.<key>`.
+/// A typed reader of the keys `<architecture>.<key>`. Its errors give the key's full name.
 pub(crate) struct Keys<'a> {
     metadata: &'a Metadata,
+    /// The value of `general.architecture`.
     pub architecture: String,
 }
 
 impl<'a> Keys<'a> {
+    /// Makes a reader, or fails if the metadata names no architecture.
     pub fn new(metadata: &'a Metadata) -> Result<Self, String> {
         Ok(Self {
             metadata,
@@ -20,19 +27,23 @@ impl<'a> Keys<'a> {
         })
     }
 
+    /// Returns `key` with the architecture's prefix, as it stands in the file.
     pub fn full_name(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
 
+    /// Reads a key that may be absent. A value of the wrong type is an error.
     pub fn optional<T: FromValue>(&self, key: &str) -> Result<Option<T>, String> {
         self.metadata.optional(&self.full_name(key))
     }
 
+    /// Reads a key that must be present.
     pub fn required<T: FromValue>(&self, key: &str) -> Result<T, String> {
         self.metadata.required(&self.full_name(key))
     }
 
-    fn within(&self, key: &str, size: usize, max: usize) -> Result<usize, String> {
+    /// Returns `size`, which came from `key`, if it is between 1 and `max`.
+    fn check_range(&self, key: &str, size: usize, max: usize) -> Result<usize, String> {
         if (1..=max).contains(&size) {
             Ok(size)
         } else {
@@ -40,31 +51,37 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// Checks a count or width that came from `key`.
-    pub fn plausible(&self, key: &str, size: usize) -> Result<usize, String> {
-        self.within(key, size, MAX_SIZE)
+    /// Returns `size`, a width or count that came from `key`, if it is between 1 and [`MAX_SIZE`].
+    pub fn check_size(&self, key: &str, size: usize) -> Result<usize, String> {
+        self.check_range(key, size, MAX_SIZE)
     }
 
+    /// Reads and checks a width or count that must be present.
     pub fn size(&self, key: &str) -> Result<usize, String> {
-        self.plausible(key, self.required(key)?)
+        self.check_size(key, self.required(key)?)
     }
 
+    /// Reads a width or count, or takes `default` if the key is absent. Either value is checked.
     pub fn size_or(&self, key: &str, default: usize) -> Result<usize, String> {
-        self.plausible(key, self.optional(key)?.unwrap_or(default))
+        self.check_size(key, self.optional(key)?.unwrap_or(default))
     }
 
+    /// Reads a float, or takes `default` if the key is absent. Either value must be positive and finite.
     pub fn positive_or(&self, key: &str, default: f32) -> Result<f32, String> {
-        match self.optional(key)?.unwrap_or(default) {
-            number if number > 0.0 && number.is_finite() => Ok(number),
-            other => Err(format!("{} is {other}, not a positive number", self.full_name(key))),
+        let number = self.optional(key)?.unwrap_or(default);
+        if number > 0.0 && number.is_finite() {
+            Ok(number)
+        } else {
+            Err(format!("{} is {number}, not a positive number", self.full_name(key)))
         }
     }
 
+    /// Reads and checks `block_count`, the number of layers in the file.
     pub fn layer_count(&self) -> Result<usize, String> {
-        self.within("block_count", self.required("block_count")?, MAX_LAYERS)
+        self.check_range("block_count", self.required("block_count")?, MAX_LAYERS)
     }
 
-    /// A key that holds one value for all layers, or an array with one for each.
+    /// Reads a value for each layer, from a key that holds either an array of them or one value for all layers.
     pub fn per_layer<T: FromValue + Clone>(&self, key: &str) -> Result<Option<Vec<T>>, String> {
         let layers = self.layer_count()?;
         match self.metadata.get(&self.full_name(key)) {
@@ -78,23 +95,28 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Reads a value for each layer as [`Self::per_layer`] does, from a key that must be present.
     pub fn required_per_layer<T: FromValue + Clone>(&self, key: &str) -> Result<Vec<T>, String> {
         self.per_layer(key)?
             .ok_or_else(|| format!("key {} is missing", self.full_name(key)))
     }
 }
 
-/// Writes `<architecture>.<key>`.
+/// A writer of the keys `<architecture>.<key>`, which also collects the tensors and notes that converting a
+/// config.json gives rise to.
 pub(crate) struct NewKeys<'a> {
     pub metadata: &'a mut Metadata,
+    /// The value of `general.architecture`.
     pub architecture: &'static str,
-    /// By stem: the divisors of the angles, for a type of RoPE that has no keys.
+    /// Tensors to add to the model, for a type of RoPE scaling that GGUF has no keys for. Each entry is a tensor's name
+    /// without `.weight`, and one divisor of the angle for each rotated pair of dimensions.
     pub rope_tensors: Vec<(&'static str, Vec<f32>)>,
-    /// What the user should know of how a setting was carried.
+    /// Messages for the user about settings that could not be converted exactly.
     pub notes: Vec<String>,
 }
 
 impl NewKeys<'_> {
+    /// Sets a key, and moves it to the end of the metadata.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(format!("{}.{key}", self.architecture), value);
     }
@@ -105,20 +127,27 @@ impl NewKeys<'_> {
         }
     }
 
+    /// Sets a key, which keeps its place in the metadata if it has one.
+    pub fn replace(&mut self, key: &str, value: impl Into<Value>) {
+        self.metadata.replace(format!("{}.{key}", self.architecture), value);
+    }
+
     pub fn remove(&mut self, key: &str) {
         self.metadata.remove(&format!("{}.{key}", self.architecture));
     }
 
+    /// Adds the `rope_freqs` tensor, which holds a divisor of the RoPE angle for each rotated pair of dimensions.
     pub fn set_rope_divisors(&mut self, divisors: Vec<f32>) {
         self.rope_tensors.push(("rope_freqs", divisors));
     }
 
-    /// The head size or layer count of a config.json that is not yet checked, as the length of something to allocate.
-    pub fn bounded(what: &str, len: u32) -> Result<u32, String> {
+    /// Returns `len`, a head size or layer count from config.json, if it is small enough to allocate an array by.
+    /// Conversion builds such arrays before [`Keys`] has checked any size. The error calls the value `name`.
+    pub fn check_len(name: &str, len: u32) -> Result<u32, String> {
         if len as usize <= MAX_LAYERS {
             Ok(len)
         } else {
-            Err(format!("{what} is {len}, above the limit of {MAX_LAYERS}"))
+            Err(format!("{name} is {len}, above the limit of {MAX_LAYERS}"))
         }
     }
 }

@@ -1,12 +1,21 @@
-//! The tensors that the hyperparameters call for, and their names in a checkpoint.
+//! Names a model's tensors, and lists the ones that its hyperparameters call for.
+//!
+//! The converter renames a checkpoint's tensors by [`COMMON_NAMES`]. Before a model is converted, checked or run,
+//! [`Hyperparameters::tensor_faults`] compares its tensors with the list, so the engine can rely on their shapes.
+//!
+//! Shapes are in GGUF's order, which is the reverse of PyTorch's: a matrix is `[inputs, outputs]`, and a stack of
+//! experts is `[inputs, outputs, experts]`. `width` is the width of the residual stream. A tensor's *stem* is its name
+//! without the `blk.N.` prefix and the `.weight` or `.bias` suffix.
 
 use std::collections::HashMap;
 
 use super::{Attention, AttentionGate, BesideExperts, DeltaNet, Experts, Hyperparameters, Layer, Mixer};
 
-/// A checkpoint's name and the GGUF name, without `.weight` or `.bias`. `~` stands for a layer's prefix, and `#` for
-/// an expert's number. Several GGUF names, joined by `+`, split the tensor by rows. One that ends in `.bias` or `.scale`
-/// keeps that ending.
+/// Maps the tensor names that most checkpoints use to GGUF stems. Both are given without `.weight` or `.bias`.
+///
+/// - In a checkpoint's name, `~` stands for a layer's prefix (`model.layers.N`), and `#` for an expert's number.
+/// - Several GGUF stems joined by `+` mean that the tensor is fused, and is split by rows.
+/// - A GGUF stem that ends in `.bias` or `.scale` keeps that suffix, whatever the checkpoint's suffix is.
 pub(crate) const COMMON_NAMES: &[(&str, &str)] = &[
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
@@ -32,57 +41,87 @@ pub(crate) const COMMON_NAMES: &[(&str, &str)] = &[
     ("~.mlp.experts.down_proj", "ffn_down_exps"),
 ];
 
-/// The layer number in a GGUF tensor's name, and the rest of the name.
+/// Splits a GGUF tensor name such as `blk.3.attn_q.weight` into the layer's index and the rest of the name.
+/// Returns `None` for a tensor that belongs to no layer.
 pub fn layer_of(name: &str) -> Option<(usize, &str)> {
     let (number, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     Some((number.parse().ok()?, rest))
 }
 
-/// Sorts tensors as llama-quantize does: those of no layer, then layer by layer, each lot by name.
+/// Returns a sort key that orders tensors as llama-quantize does: first those outside the layers, then layer by layer,
+/// and by name within each group.
 pub(crate) fn file_order(name: &str) -> (Option<usize>, String) {
     (layer_of(name).map(|(layer, _)| layer), name.into())
 }
 
-/// Vectors, routers and convolutions. llama.cpp aborts on some of them in any other type.
+/// Whether conversion keeps a tensor in F32, whatever the output type. That holds for vectors, norms, expert routers
+/// and convolution kernels, because llama.cpp aborts on some of them in any other type.
 pub(crate) fn stays_f32(name: &str, shape: &[usize]) -> bool {
-    let parts = ["_norm.weight", "ffn_gate_inp", "ssm_conv1d", "shortconv.conv."];
-    shape.len() < 2 || !name.ends_with(".weight") || parts.iter().any(|part| name.contains(part))
+    const NAME_PARTS: [&str; 4] = ["_norm.weight", "ffn_gate_inp", "ssm_conv1d", "shortconv.conv."];
+    shape.len() < 2 || !name.ends_with(".weight") || NAME_PARTS.iter().any(|part| name.contains(part))
 }
 
-/// A tensor that a model must, or may, have.
-pub(crate) struct Expected {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub required: bool,
+/// Removes the trailing dimensions of size 1 from a shape, so that `[n, 1]` compares equal to `[n]`, as in ggml.
+pub(crate) fn without_trailing_ones(mut shape: &[usize]) -> &[usize] {
+    while let [rest @ .., 1] = shape {
+        shape = rest;
+    }
+    shape
 }
 
-struct List<'a> {
+/// A tensor that a model must have, or may have.
+struct ExpectedTensor {
+    name: String,
+    shape: Vec<usize>,
+    required: bool,
+}
+
+/// Builds the list of a model's expected tensors, one part of the model at a time.
+struct TensorListBuilder<'a> {
     hyperparameters: &'a Hyperparameters,
-    /// Whether the model has a tensor, which decides between fused and separate matrices.
-    has: &'a dyn Fn(&str) -> bool,
+    /// Tells whether the model has the tensor with a given full name, which decides between fused and separate
+    /// matrices.
+    is_present: &'a dyn Fn(&str) -> bool,
+    /// The prefix of the names that are being added: `blk.N.` within a layer, and empty outside the layers.
     prefix: String,
-    tensors: Vec<Expected>,
+    tensors: Vec<ExpectedTensor>,
 }
 
-impl List<'_> {
-    fn has(&self, stem: &str) -> bool {
-        (self.has)(&format!("{}{stem}.weight", self.prefix))
+impl TensorListBuilder<'_> {
+    /// Whether the current layer has the tensor `<stem>.weight`.
+    fn has_weight(&self, stem: &str) -> bool {
+        (self.is_present)(&format!("{}{stem}.weight", self.prefix))
     }
 
+    /// Adds a tensor whose `name` includes its suffix.
     fn add(&mut self, name: &str, shape: &[usize], required: bool) {
-        self.tensors.push(Expected {
+        self.tensors.push(ExpectedTensor {
             name: format!("{}{name}", self.prefix),
             shape: shape.into(),
             required,
         });
     }
 
-    fn weight(&mut self, stem: &str, shape: &[usize]) {
-        self.add(&format!("{stem}.weight"), shape, true);
+    fn add_required(&mut self, name: &str, shape: &[usize]) {
+        self.add(name, shape, true);
     }
 
-    /// A matrix or a stack of them, and its bias if the family allows one.
-    fn linear(&mut self, stem: &str, shape: &[usize], required: bool) {
+    fn add_optional(&mut self, name: &str, shape: &[usize]) {
+        self.add(name, shape, false);
+    }
+
+    /// Adds the required tensor `<stem>.weight`.
+    fn add_weight(&mut self, stem: &str, shape: &[usize]) {
+        self.add_required(&format!("{stem}.weight"), shape);
+    }
+
+    /// Adds a required matrix or stack of matrices, and its bias if the family allows one.
+    fn add_linear(&mut self, stem: &str, shape: &[usize]) {
+        self.add_linear_required_if(true, stem, shape);
+    }
+
+    /// Adds a matrix and its bias as [`Self::add_linear`] does, but lets the matrix be absent unless `required`.
+    fn add_linear_required_if(&mut self, required: bool, stem: &str, shape: &[usize]) {
         let family = self.hyperparameters.family;
         self.add(&format!("{stem}.weight"), shape, required);
         if family.biases.contains(&stem) {
@@ -90,7 +129,8 @@ impl List<'_> {
         }
     }
 
-    fn outside_layers(&mut self) {
+    /// Adds the tensors that belong to no layer: the embeddings, the final norm, the output matrix and RoPE's divisors.
+    fn add_global_tensors(&mut self) {
         let &Hyperparameters {
             family,
             width,
@@ -99,29 +139,32 @@ impl List<'_> {
             ref layers,
             ..
         } = self.hyperparameters;
-        self.weight("token_embd", &[width, vocabulary]);
-        self.weight(family.output_norm, &[width]);
-        self.linear("output", &[width, vocabulary], !family.may_tie_output);
+        self.add_weight("token_embd", &[width, vocabulary]);
+        self.add_weight(family.output_norm, &[width]);
+        self.add_linear_required_if(!family.may_tie_output, "output", &[width, vocabulary]);
+
         let mut ropes = layers.iter().filter_map(|layer| layer.attention()?.rope);
         if let Some(rope) = ropes.find(|rope| rope.uses_divisors) {
-            let stems: &[_] = if family.long_rope {
-                &["rope_factors_long", "rope_factors_short"]
+            let pairs = rope.dims / 2;
+            if family.long_rope {
+                self.add_optional("rope_factors_long.weight", &[pairs]);
+                self.add_optional("rope_factors_short.weight", &[pairs]);
             } else {
-                &["rope_freqs"]
-            };
-            for stem in stems {
-                self.add(&format!("{stem}.weight"), &[rope.dims / 2], false);
+                self.add_optional("rope_freqs.weight", &[pairs]);
             }
         }
+
+        // Gemma 4's per-layer embeddings for all layers lie side by side in one table.
         if layer_input_width > 0 {
-            let all_layers = layer_input_width * layers.len();
-            self.weight("per_layer_token_embd", &[all_layers, vocabulary]);
-            self.weight("per_layer_model_proj", &[width, all_layers]);
-            self.weight("per_layer_proj_norm", &[layer_input_width]);
+            let total_width = layer_input_width * layers.len();
+            self.add_weight("per_layer_token_embd", &[total_width, vocabulary]);
+            self.add_weight("per_layer_model_proj", &[width, total_width]);
+            self.add_weight("per_layer_proj_norm", &[layer_input_width]);
         }
     }
 
-    fn layer(&mut self, index: usize, layer: &Layer) {
+    /// Adds all tensors of the layer with this index.
+    fn add_layer(&mut self, index: usize, layer: &Layer) {
         let &Hyperparameters {
             family,
             width,
@@ -129,140 +172,150 @@ impl List<'_> {
             ..
         } = self.hyperparameters;
         self.prefix = format!("blk.{index}.");
-        self.weight("attn_norm", &[width]);
+
+        self.add_weight("attn_norm", &[width]);
         match &layer.mixer {
-            Mixer::Attention(attention) => self.attention(attention, attention.cache_layer == index),
-            Mixer::DeltaNet(net) => self.delta_net(net),
+            Mixer::Attention(attention) => self.add_attention(attention, attention.cache_layer == index),
+            Mixer::DeltaNet(net) => self.add_delta_net(net),
             &Mixer::Convolution { taps } => {
-                self.weight("shortconv.in_proj", &[width, 3 * width]);
-                self.weight("shortconv.conv", &[taps, width]);
-                self.weight("shortconv.out_proj", &[width, width]);
+                self.add_weight("shortconv.in_proj", &[width, 3 * width]);
+                self.add_weight("shortconv.conv", &[taps, width]);
+                self.add_weight("shortconv.out_proj", &[width, width]);
             }
         }
-        self.weight(family.feed_forward_norm, &[width]);
+
+        self.add_weight(family.feed_forward_norm, &[width]);
         if layer.dense_width > 0 {
-            self.block(self.hyperparameters.dense_suffix(layer), layer.dense_width, &[]);
+            self.add_feed_forward(self.hyperparameters.dense_suffix(layer), layer.dense_width, None);
         }
         if let Some(experts) = layer.experts {
-            self.experts(experts);
+            self.add_experts(experts);
         }
+
         if family.post_norms {
-            self.weight("post_attention_norm", &[width]);
-            self.weight("post_ffw_norm", &[width]);
-            self.add("layer_output_scale.weight", &[1], false);
+            self.add_weight("post_attention_norm", &[width]);
+            self.add_weight("post_ffw_norm", &[width]);
+            self.add_optional("layer_output_scale.weight", &[1]);
         }
+        // These mix the layer's own token embedding into the residual stream.
         if layer_input_width > 0 {
-            self.weight("inp_gate", &[width, layer_input_width]);
-            self.weight("proj", &[layer_input_width, width]);
-            self.weight("post_norm", &[width]);
+            self.add_weight("inp_gate", &[width, layer_input_width]);
+            self.add_weight("proj", &[layer_input_width, width]);
+            self.add_weight("post_norm", &[width]);
         }
     }
 
-    fn attention(&mut self, attention: &Attention, writes_cache: bool) {
+    /// Adds the tensors of attention. A layer that reads another layer's KV cache needs none for K and V.
+    fn add_attention(&mut self, attention: &Attention, writes_cache: bool) {
         let &Hyperparameters { family, width, .. } = self.hyperparameters;
-        let [queries, keys, values] = attention.qkv_rows();
-        if self.has("attn_qkv") {
-            self.linear("attn_qkv", &[width, queries + keys + values], true);
+        let [q_rows, k_rows, v_rows] = attention.qkv_rows();
+        if self.has_weight("attn_qkv") {
+            self.add_linear("attn_qkv", &[width, q_rows + k_rows + v_rows]);
         } else {
-            let may_reuse_keys = family.keys_as_values && attention.window.is_none();
-            self.linear("attn_q", &[width, queries], true);
-            self.linear("attn_k", &[width, keys], writes_cache);
-            self.linear("attn_v", &[width, values], writes_cache && !may_reuse_keys);
+            let may_use_k_as_v = family.keys_as_values && attention.window.is_none();
+            self.add_linear("attn_q", &[width, q_rows]);
+            self.add_linear_required_if(writes_cache, "attn_k", &[width, k_rows]);
+            self.add_linear_required_if(writes_cache && !may_use_k_as_v, "attn_v", &[width, v_rows]);
         }
-        self.linear("attn_output", &[attention.query_width(), width], true);
+        self.add_linear("attn_output", &[attention.query_width(), width]);
         if family.qk_norm {
-            self.weight("attn_q_norm", &[attention.head_dim]);
+            self.add_weight("attn_q_norm", &[attention.head_dim]);
             self.add("attn_k_norm.weight", &[attention.head_dim], writes_cache);
         }
         if attention.gate == Some(AttentionGate::ForEachHead) {
-            self.weight("attn_gate", &[width, attention.heads]);
+            self.add_weight("attn_gate", &[width, attention.heads]);
         }
         if family.sinks {
-            self.weight("attn_sinks", &[attention.heads]);
+            self.add_weight("attn_sinks", &[attention.heads]);
         }
     }
 
-    fn delta_net(&mut self, net: &DeltaNet) {
+    /// Adds the tensors of a Gated DeltaNet. GGUF gives most of them the `ssm_` prefix of state-space models.
+    fn add_delta_net(&mut self, net: &DeltaNet) {
         let width = self.hyperparameters.width;
-        self.weight("attn_qkv", &[width, net.channels()]);
-        self.weight("attn_gate", &[width, net.value_width()]);
-        self.weight("ssm_alpha", &[width, net.value_heads]);
-        self.weight("ssm_beta", &[width, net.value_heads]);
-        self.weight("ssm_conv1d", &[net.taps, net.channels()]);
-        self.add("ssm_a", &[net.value_heads], true);
-        self.add("ssm_dt.bias", &[net.value_heads], true);
-        self.weight("ssm_norm", &[net.head_dim]);
-        self.weight("ssm_out", &[net.value_width(), width]);
+        self.add_weight("attn_qkv", &[width, net.channels()]);
+        self.add_weight("attn_gate", &[width, net.value_width()]);
+        self.add_weight("ssm_alpha", &[width, net.value_heads]);
+        self.add_weight("ssm_beta", &[width, net.value_heads]);
+        self.add_weight("ssm_conv1d", &[net.taps, net.channels()]);
+        self.add_required("ssm_a", &[net.value_heads]);
+        self.add_required("ssm_dt.bias", &[net.value_heads]);
+        self.add_weight("ssm_norm", &[net.head_dim]);
+        self.add_weight("ssm_out", &[net.value_width(), width]);
     }
 
-    /// A feed-forward block, or a `stack` of them.
-    fn block(&mut self, suffix: &str, hidden: usize, stack: &[usize]) {
+    /// Adds the gate, up and down matrices of a feed-forward block, with `suffix` after each stem. With an
+    /// `expert_count`, each tensor is a stack of that many matrices.
+    fn add_feed_forward(&mut self, suffix: &str, intermediate_width: usize, expert_count: Option<usize>) {
         let &Hyperparameters { family, width, .. } = self.hyperparameters;
-        let readers: &[_] = if family.gate_in_up {
-            &[("up", 2 * hidden)]
-        } else if family.fuses_experts && !stack.is_empty() && self.has("ffn_gate_up_exps") {
-            &[("gate_up", 2 * hidden)]
-        } else {
-            &[("gate", hidden), ("up", hidden)]
+        let shape = |inputs: usize, outputs: usize| match expert_count {
+            Some(experts) => vec![inputs, outputs, experts],
+            None => vec![inputs, outputs],
         };
-        for &(part, rows) in readers {
-            self.linear(&format!("ffn_{part}{suffix}"), &[&[width, rows], stack].concat(), true);
+        if family.gate_in_up {
+            self.add_linear(&format!("ffn_up{suffix}"), &shape(width, 2 * intermediate_width));
+        } else if family.fuses_experts && expert_count.is_some() && self.has_weight("ffn_gate_up_exps") {
+            self.add_linear(&format!("ffn_gate_up{suffix}"), &shape(width, 2 * intermediate_width));
+        } else {
+            self.add_linear(&format!("ffn_gate{suffix}"), &shape(width, intermediate_width));
+            self.add_linear(&format!("ffn_up{suffix}"), &shape(width, intermediate_width));
         }
-        self.linear(&format!("ffn_down{suffix}"), &[&[hidden, width], stack].concat(), true);
+        self.add_linear(&format!("ffn_down{suffix}"), &shape(intermediate_width, width));
     }
 
-    fn experts(&mut self, experts: Experts) {
+    /// Adds the router (`ffn_gate_inp`), the routed experts, and whatever combines them with a dense block.
+    fn add_experts(&mut self, experts: Experts) {
         let &Hyperparameters { family, width, .. } = self.hyperparameters;
-        self.linear("ffn_gate_inp", &[width, experts.count], true);
-        self.block("_exps", experts.width, &[experts.count]);
+        self.add_linear("ffn_gate_inp", &[width, experts.count]);
+        self.add_feed_forward("_exps", experts.width, Some(experts.count));
         if family.biases.contains(&"exp_probs_b") {
-            self.add("exp_probs_b.bias", &[experts.count], false);
+            self.add_optional("exp_probs_b.bias", &[experts.count]);
         }
         match family.beside_experts {
             BesideExperts::Shared => {}
-            BesideExperts::SharedAndGated => self.weight("ffn_gate_inp_shexp", &[width]),
+            BesideExperts::SharedAndGated => self.add_weight("ffn_gate_inp_shexp", &[width]),
             BesideExperts::Apart => {
-                self.add("ffn_gate_inp.scale", &[width], true);
-                self.add("ffn_down_exps.scale", &[experts.count], true);
+                self.add_required("ffn_gate_inp.scale", &[width]);
+                self.add_required("ffn_down_exps.scale", &[experts.count]);
                 for norm in ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"] {
-                    self.weight(norm, &[width]);
+                    self.add_weight(norm, &[width]);
                 }
             }
         }
     }
 }
 
-pub(crate) fn without_trailing_ones(shape: &[usize]) -> &[usize] {
-    &shape[..shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1)]
-}
-
 impl Hyperparameters {
-    pub fn expected_tensors(&self, has: impl Fn(&str) -> bool) -> Vec<Expected> {
-        let mut list = List {
+    /// Lists every tensor that the model must or may have. `is_present` tells whether it has one of a given name.
+    fn expected_tensors(&self, is_present: impl Fn(&str) -> bool) -> Vec<ExpectedTensor> {
+        let mut builder = TensorListBuilder {
             hyperparameters: self,
-            has: &has,
+            is_present: &is_present,
             prefix: String::new(),
             tensors: Vec::new(),
         };
-        list.outside_layers();
+        builder.add_global_tensors();
         for (index, layer) in self.layers.iter().enumerate() {
-            list.layer(index, layer);
+            builder.add_layer(index, layer);
         }
-        list.tensors
+        builder.tensors
     }
 
-    /// How the names of the block that every token passes end.
+    /// Returns what follows `ffn_gate`, `ffn_up` and `ffn_down` in the names of the layer's dense feed-forward block:
+    /// `_shexp` if the block is a shared expert, and otherwise nothing.
     pub fn dense_suffix(&self, layer: &Layer) -> &'static str {
         let is_shared_expert = layer.experts.is_some() && self.family.beside_experts != BesideExperts::Apart;
         if is_shared_expert { "_shexp" } else { "" }
     }
 
-    /// Every way in which the tensors, given as name and shape, differ from what the hyperparameters call for.
+    /// Compares a model's tensors, each given as its name and shape, with those that the hyperparameters call for.
+    /// Returns a message for each one that is missing, has the wrong shape or is unexpected. The tensors of multi-token
+    /// prediction layers are not checked.
     pub fn tensor_faults<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Vec<String> {
-        let mut present: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_draft(name)).collect();
+        let mut unmatched: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_draft(name)).collect();
         let mut faults = Vec::new();
-        for Expected { name, shape, required } in self.expected_tensors(|name| present.contains_key(name)) {
-            match present.remove(name.as_str()) {
+        for ExpectedTensor { name, shape, required } in self.expected_tensors(|name| unmatched.contains_key(name)) {
+            match unmatched.remove(name.as_str()) {
                 None if required => faults.push(format!("tensor {name} is missing")),
                 Some(found) if without_trailing_ones(found) != without_trailing_ones(&shape) => {
                     faults.push(format!(
@@ -272,13 +325,11 @@ impl Hyperparameters {
                 _ => {}
             }
         }
-        let mut surplus: Vec<_> = present.into_keys().collect();
-        surplus.sort_unstable();
-        faults.extend(
-            surplus
-                .iter()
-                .map(|name| format!("tensor {name} has no place in a {} model", self.family.name)),
-        );
+        let mut unexpected: Vec<_> = unmatched.into_keys().collect();
+        unexpected.sort_unstable();
+        for name in unexpected {
+            faults.push(format!("tensor {name} has no place in a {} model", self.family.name));
+        }
         faults
     }
 }

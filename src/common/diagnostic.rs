@@ -1,22 +1,27 @@
-//! Messages that name options. The library does not know how its caller spells an option (as a flag, a keyword or a
-//! field), so a message keeps each one apart from the text around it until it is shown.
+//! Error messages and notes that mention options, such as "raise it with `-c`".
+//!
+//! The library does not know whether its caller spells an option as a command-line flag, a Python keyword or a struct
+//! field. So a [`Diagnostic`] keeps each option as a [`Setting`], apart from the text around it, until the message is
+//! shown.
 
 use std::fmt;
 
 use super::setting::Setting;
 
+/// One piece of a [`Diagnostic`]: either literal text, or an option whose name is filled in later.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
     Text(String),
     Option(Setting),
 }
 
-/// Words for a person, in which some are the names of options. [`Display`](fmt::Display) gives the library's names.
+/// A message for the user that may mention options. [`Display`](fmt::Display) gives each option the library's name for
+/// it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Diagnostic(Vec<Part>);
 
 impl Diagnostic {
-    /// The text, with each option named as `spell` names it.
+    /// Renders the message, with `spell` supplying the name of each option.
     pub fn spelled(&self, spell: impl Fn(Setting) -> String) -> String {
         let mut text = String::new();
         for part in &self.0 {
@@ -28,12 +33,12 @@ impl Diagnostic {
         text
     }
 
-    /// The text, with each option under the name of the `ggmill` program's flag.
+    /// Renders the message, with each option named by its flag in the `ggmill` program.
     pub fn with_flags(&self) -> String {
         self.spelled(|setting| setting.flag().into())
     }
 
-    /// The options that it names, in order.
+    /// Iterates over the options that the message mentions, in order.
     pub fn options(&self) -> impl Iterator<Item = Setting> {
         self.0.iter().filter_map(|part| match part {
             Part::Text(_) => None,
@@ -41,12 +46,14 @@ impl Diagnostic {
         })
     }
 
+    /// Concatenates messages, with nothing between them. The `diagnostic!` macro expands to this.
     pub(crate) fn join(pieces: Vec<Self>) -> Self {
         Self(pieces.into_iter().flat_map(|piece| piece.0).collect())
     }
 }
 
-/// Joins strings, settings and other messages into a [`Diagnostic`].
+/// Concatenates strings, [`Setting`]s and other messages into a [`Diagnostic`], as in
+/// `diagnostic!["raise it with ", Setting::Context]`.
 macro_rules! diagnostic {
     ($($piece:expr),* $(,)?) => {
         $crate::common::diagnostic::Diagnostic::join(vec![$($crate::common::diagnostic::Diagnostic::from($piece)),*])
@@ -60,7 +67,8 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// A report's JSON is the same whoever asks for it, so there an option always goes by the program's flag.
+/// Serializes the message as a string in which options are named by the program's flags, so that a report's JSON is the
+/// same whoever asks for it.
 impl serde::Serialize for Diagnostic {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&self.with_flags())

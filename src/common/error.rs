@@ -1,4 +1,9 @@
-//! The one error type, and the helpers that attach a file's name to a problem.
+//! The [`Error`] type that every fallible call of the library returns, and the traits that build one.
+//!
+//! A *job* is one library call that does the work of a command, such as quantizing or validating a model. Low-level
+//! code, such as a parser, does not know which file it is reading, so it reports a problem as a `String` or a
+//! [`Problem`]. The caller that knows the path adds it with [`InFile::in_file`], or with [`IoContext::io_context`] for
+//! an I/O error.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,114 +12,115 @@ use super::diagnostic::{Diagnostic, diagnostic};
 use super::setting::Setting;
 use super::text::size;
 
-/// Why a job failed. The message names the file, the cause and, where there is one, the way out.
+/// The reason why a job failed. The message names the file, the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The system refused an operation on a file.
+    /// The operating system failed an operation on a file.
     #[error("{}: cannot {action}: {source}", path.display())]
     #[non_exhaustive]
     Io {
-        /// The file or folder.
+        /// The file or folder that was operated on.
         path: PathBuf,
-        /// What was tried, such as "read".
+        /// The operation that failed, such as "read".
         action: &'static str,
-        /// The system's reason.
+        /// The error that the operating system reported.
         source: io::Error,
     },
     /// A file is damaged, or cannot be used for the job.
     #[error("{}: {problem}", path.display())]
     #[non_exhaustive]
     File {
-        /// The file or folder.
+        /// The file or folder that has the problem.
         path: PathBuf,
-        /// What is wrong with it.
+        /// A description of what is wrong with the file.
         problem: String,
     },
-    /// The job will not go on as it was asked to, but would with one of the [options](Error::options) that this names.
+    /// The job was refused as it was requested, but a change to one of the [options](Error::options) that the message
+    /// names would let it run.
     #[error("{}", self.message())]
     #[non_exhaustive]
     Refused {
-        /// Why the job stopped.
+        /// The reason for the refusal, in a form that a caller can match on.
         reason: Refusal,
         /// The file or folder that the reason is about, if there is one.
         path: Option<PathBuf>,
-        /// The reason in words, with the way out.
+        /// The explanation for the user, including the remedy.
         message: Diagnostic,
     },
     /// An output would replace a file that is not an earlier output of the same job. Nothing was written.
     #[error("{}", self.message())]
     #[non_exhaustive]
     WouldReplace {
-        /// The file that is in the way.
+        /// The existing file that would be replaced.
         path: PathBuf,
-        /// What it holds, such as "another model (Smol, Q8_0, 138.10 MiB)".
+        /// A description of what that file holds, such as "another model (Smol, Q8_0, 138.10 MiB)".
         holds: String,
     },
     /// The disk has no room for an output. Nothing was written.
     #[error("{}: it needs {}, but the disk has {} free", path.display(), size(*needed), size(*free))]
     #[non_exhaustive]
     DiskFull {
-        /// The output.
+        /// The output file that does not fit.
         path: PathBuf,
-        /// Its size, in bytes.
+        /// The size of the output, in bytes.
         needed: u64,
-        /// The bytes that are free on its disk.
+        /// The free space on the output's disk, in bytes.
         free: u64,
     },
     /// The job would take more memory than is available, so it did not start.
     #[error("{}", self.message())]
     #[non_exhaustive]
     OutOfMemory {
-        /// What would take the memory, with any option that sets its size.
+        /// A description of what needs the memory, which names any option that sets its size.
         what: Diagnostic,
-        /// The bytes that it would take.
+        /// The memory that is needed, in bytes.
         needed: u64,
-        /// The bytes that are available.
+        /// The memory that is available, in bytes.
         available: u64,
     },
-    /// No mix of types makes a file as small as its target.
+    /// No mix of tensor types makes the output as small as the target size.
     #[error("{}: no mix of types meets the target; the smallest possible takes {smallest}", path.display())]
     #[non_exhaustive]
     TargetTooSmall {
-        /// The model.
+        /// The model that was to be quantized.
         path: PathBuf,
-        /// The size of the smallest file that can be made of it, in bytes.
+        /// The size of the smallest file that can be made from the model, in bytes.
         smallest_bytes: u64,
-        /// The smallest target that can be met, in words and in the unit of the one that was given.
+        /// The smallest target that can be met, as text, in the same unit as the target that was requested.
         smallest: String,
     },
     /// A prompt has more tokens than the context holds.
     #[error("{}", self.message())]
     #[non_exhaustive]
     ContextFull {
-        /// The tokens in the prompt.
+        /// The number of tokens in the prompt.
         needed: usize,
-        /// The tokens that the context holds.
+        /// The context length, in tokens.
         context: usize,
     },
     /// The job needs a chat template, and the model has none.
     #[error("{}: it has no chat template", path.display())]
     #[non_exhaustive]
     NoChatTemplate {
-        /// The model.
+        /// The model that lacks a template.
         path: PathBuf,
     },
-    /// A server cannot open its port, as when another program has it.
+    /// A server cannot open its port, for example because another program is using it.
     #[error("cannot listen on {host}, port {port}: {source}")]
     #[non_exhaustive]
     CannotListen {
-        /// The address or name that was asked for.
+        /// The address or host name that the server was to listen on.
         host: String,
-        /// The port that was asked for.
+        /// The port that the server was to listen on.
         port: u16,
-        /// The system's reason.
+        /// The error that the operating system reported.
         source: io::Error,
     },
-    /// The request cannot be met, through no fault of one file.
+    /// The request cannot be met, for a reason that is not about any one file. The string explains why.
     #[error("{0}")]
     Request(String),
-    /// The job's [`Progress`](crate::Progress) asked for its end.
+    /// The caller cancelled the job through its [`Progress`](crate::Progress).
     #[error("the job was cancelled")]
     Cancelled,
 }
@@ -123,13 +129,13 @@ pub enum Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// The source is quantized already, and rounding it again loses quality.
+    /// The source is quantized already, and quantizing it again loses quality.
     AlreadyQuantized,
     /// The type has too few bits to be used without an importance matrix or calibration.
     NeedsImportance,
     /// A ternary type was asked for, but the weights are not ternary.
     NotTernary,
-    /// A tensor's rows do not divide into the blocks of its type, and no other type may stand in.
+    /// A tensor's rows do not divide into the blocks of its type, and the options forbid a fallback type.
     TypeSubstituted,
     /// The options contradict each other, or one of them does not apply to this model.
     InvalidOptions,
@@ -139,9 +145,9 @@ pub enum Refusal {
     BreaksTokenizer,
     /// The shards of a model seem to come from two different files.
     MixedShards,
-    /// The source is an adapter, and the model that it is for is not known or cannot be opened.
+    /// The source is a LoRA adapter, and its base model is not known or cannot be opened.
     NeedsBaseModel,
-    /// A folder holds both weights and an adapter, which may or may not be merged into them.
+    /// A folder holds both weights and an adapter, and it is not known whether the adapter is merged into them.
     MaybeMerged,
     /// Calibration rescaled the model's channels, so adapters do not fit it.
     Rescaled,
@@ -151,15 +157,16 @@ pub enum Refusal {
     UnknownPreTokenizer,
     /// The checkpoint has added tokens with no row in its embedding.
     ExtraTokens,
-    /// The file is repacked in a way that this model cannot be run from.
+    /// The file is repacked with interleaved rows, in a way that this model cannot be run from.
     Repacked,
 }
 
-/// The result of a job.
+/// The result of a library call, whose error is an [`Error`] unless another type is given.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// The same words as [`Display`](std::fmt::Display) gives, in a form that lets the caller spell each option.
+    /// Returns the message that [`Display`](std::fmt::Display) gives, in a form that lets the caller name each option
+    /// in its own way.
     pub fn message(&self) -> Diagnostic {
         match self {
             Self::Refused {
@@ -198,12 +205,12 @@ impl Error {
         }
     }
 
-    /// The options that would get past this error, or that caused it.
+    /// Returns the options that would get past this error, or that caused it.
     pub fn options(&self) -> Vec<Setting> {
         self.message().options().collect()
     }
 
-    /// A refusal that is about the file at `path`.
+    /// Makes an [`Error::Refused`] that is about the file at `path`.
     pub(crate) fn refused(reason: Refusal, path: &Path, message: Diagnostic) -> Self {
         Self::Refused {
             reason,
@@ -212,6 +219,7 @@ impl Error {
         }
     }
 
+    /// Makes the error for options that contradict each other, or that do not apply to the model.
     pub(crate) fn invalid_options(message: Diagnostic) -> Self {
         Self::Refused {
             reason: Refusal::InvalidOptions,
@@ -220,6 +228,7 @@ impl Error {
         }
     }
 
+    /// Makes the error for a model whose forward pass gave NaN or infinity.
     pub(crate) fn not_finite(model: &Path) -> Self {
         Self::file(
             model,
@@ -227,6 +236,7 @@ impl Error {
         )
     }
 
+    /// Makes an [`Error::File`], which says that the file at `path` is damaged or unusable.
     pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
         Self::File {
             path: path.to_owned(),
@@ -235,7 +245,7 @@ impl Error {
     }
 }
 
-/// Lower layers describe a problem in words; the layer that knows the file adds its name.
+/// Turns a problem that low-level code described without knowing the file into an [`Error`] that names the file.
 pub(crate) trait InFile<T> {
     fn in_file(self, path: &Path) -> Result<T>;
 }
@@ -246,12 +256,13 @@ impl<T> InFile<T> for Result<T, String> {
     }
 }
 
-/// A problem from a layer that does not know the file, where some problems have an option that gets past them.
+/// The error of low-level code that does not know the file's path, and that must tell a bad file from a refusal that an
+/// option can override. [`InFile::in_file`] turns it into an [`Error`].
 #[derive(Debug)]
 pub(crate) enum Problem {
-    /// It becomes an [`Error::File`].
+    /// The file is damaged or unusable. This becomes an [`Error::File`].
     Fault(String),
-    /// It becomes an [`Error::Refused`].
+    /// An option would get past the problem. This becomes an [`Error::Refused`].
     Refused(Refusal, Diagnostic),
 }
 
@@ -270,8 +281,9 @@ impl<T> InFile<T> for Result<T, Problem> {
     }
 }
 
-/// Says which operation on which file the system refused.
+/// Turns an I/O error into an [`Error::Io`] that names the file and the operation.
 pub(crate) trait IoContext<T> {
+    /// `action` completes the message "PATH: cannot ...", so it is a verb, such as "read".
     fn io_context(self, action: &'static str, path: &Path) -> Result<T>;
 }
 

@@ -1,24 +1,26 @@
-//! How values appear in the JSON of a report.
+//! Serializers for the fields of reports, for use with `#[serde(serialize_with = "...")]`. They decide how paths and
+//! types appear in the output of `--json`.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::Serializer;
 
-/// A path as a string. Serde's own form fails for a name that is not UTF-8, which must not cost a finished job its report.
+/// Serializes a path as a string, replacing any bytes that are not UTF-8. Serde's own serializer fails on such a path,
+/// which would leave a finished job without its report.
 pub(crate) fn path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }
 
-/// A path as a string, or null.
-pub(crate) fn optional_path<S: Serializer>(found: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
-    match found {
-        Some(found) => path(found, serializer),
+/// Serializes a path as [`path()`] does, and `None` as null.
+pub(crate) fn optional_path<S: Serializer>(value: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    match value {
+        Some(value) => path(value, serializer),
         None => serializer.serialize_none(),
     }
 }
 
-/// A value as the string that it displays as, such as `Q4_0`.
+/// Serializes a value as the string that its `Display` gives, such as `Q4_0`.
 pub(crate) fn displayed<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(value)
 }

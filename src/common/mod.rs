@@ -1,4 +1,5 @@
-//! What every other module uses: errors, progress, and the wording of messages.
+//! The small things that every other module uses: the error type, progress reporting, messages that name options, and
+//! helpers for text, JSON and ranges. This is the lowest layer, and imports from no other module of ggmill.
 
 pub(crate) mod diagnostic;
 pub(crate) mod error;

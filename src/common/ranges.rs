@@ -1,16 +1,20 @@
-//! Cuts long work into pieces.
+//! Splits a range of indices, such as rows or token positions, into consecutive chunks that are processed one at a time
+//! or by different threads.
 
 use std::ops::Range;
 
-/// `whole` in runs of `step`, of which the last may be shorter.
-pub(crate) fn cut(whole: Range<usize>, step: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Send + Clone {
-    whole
-        .clone()
-        .step_by(step)
-        .map(move |start| start..whole.end.min(start + step))
+/// Splits `range` into chunks of `chunk_len`, of which the last may be shorter. For example, `3..12` in chunks of 4
+/// gives `3..7`, `7..11` and `11..12`.
+pub(crate) fn cut(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Send + Clone {
+    let end = range.end;
+    range
+        .step_by(chunk_len)
+        .map(move |start| start..end.min(start + chunk_len))
 }
 
-/// `whole`, cut wherever a multiple of `step` is.
-pub(crate) fn cut_at_multiples(whole: Range<usize>, step: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    cut(whole.start / step * step..whole.end, step).map(move |run| run.start.max(whole.start)..run.end)
+/// Splits `range` at every multiple of `chunk_len`, so both the first and the last chunk may be shorter. For example,
+/// `3..10` at multiples of 4 gives `3..4`, `4..8` and `8..10`.
+pub(crate) fn cut_at_multiples(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let aligned_start = range.start / chunk_len * chunk_len;
+    cut(aligned_start..range.end, chunk_len).map(move |chunk| chunk.start.max(range.start)..chunk.end)
 }

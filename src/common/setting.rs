@@ -1,4 +1,7 @@
-//! The options that messages name, as a cause or as a way out.
+//! Lists the options that error messages and notes can mention, as the cause of a problem or as its remedy.
+//!
+//! A message holds a [`Setting`] instead of a name, so that the `ggmill` program can show a command-line flag where a
+//! caller of the library sees the name of a field. `diagnostic.rs` builds such messages.
 
 use std::fmt;
 
@@ -13,31 +16,31 @@ pub enum Setting {
     AllowTokenizerMismatch,
     /// Says that the weights beside an adapter hold its changes already.
     AlreadyMerged,
-    /// The keys that a server asks for.
+    /// Sets the API keys that the server accepts.
     ApiKey,
-    /// Names the model that an adapter is for.
+    /// Names the base model of a LoRA adapter.
     BaseModel,
-    /// The numbers of tokens in a benchmark.
+    /// Sets the numbers of tokens that a benchmark prefills and decodes, and the context depths that it runs at.
     BenchTokens,
     /// Turns calibration on.
     Calibrate,
-    /// How many tokens calibration uses.
+    /// Sets how many tokens calibration uses.
     CalibrationTokens,
-    /// How many chunks of a text are used.
+    /// Sets how many chunks of a text are used.
     Chunks,
-    /// The tokens in a context, or in a chunk of text.
+    /// Sets the context length, or the length of a chunk of text, in tokens.
     Context,
     /// Leaves out added tokens that have no row in the embedding.
     DropExtraTokens,
     /// Plans a job, and writes nothing.
     DryRun,
-    /// The type of the token embedding.
+    /// Sets the tensor type of the token embedding.
     EmbeddingType,
-    /// Keeps a file to what ArcLight loads.
+    /// Restricts a file to what the ArcLight inference runtime can load.
     ForArcLight,
-    /// Writes a file that is known to be bad.
+    /// Writes a file even though it is known to be bad.
     Force,
-    /// The importance matrix to round with.
+    /// Names the importance matrix to quantize with.
     Imatrix,
     /// Keeps calibration from rescaling channels.
     KeepChannels,
@@ -45,15 +48,15 @@ pub enum Setting {
     KeepSplit,
     /// Copies the output matrix as it is.
     LeaveOutput,
-    /// The adapters to apply to a model.
+    /// Names the LoRA adapters to apply to a model.
     Lora,
-    /// The gate on the mean KL divergence.
+    /// Sets the highest mean KL divergence with which a model passes validation.
     MaxKld,
-    /// The gate on the ratio of perplexities.
+    /// Sets the highest ratio of a model's perplexity to the original's with which it passes validation.
     MaxPplRatio,
     /// Joins shards that seem to come from different files.
     MergeAnyway,
-    /// The type of the output matrix.
+    /// Sets the tensor type of the output matrix.
     OutputType,
     /// Replaces a file that is not an earlier output of the same job.
     Overwrite,
@@ -61,33 +64,34 @@ pub enum Setting {
     PlainLayout,
     /// Names the pre-tokenizer of a checkpoint whose own is not recognised.
     PreTokenizer,
-    /// The layers to drop.
+    /// Lists the layers to remove from a model.
     PruneLayers,
-    /// Gives every matrix the base type.
+    /// Gives every matrix the file type's base tensor type, instead of a mix of types.
     Pure,
-    /// Removes a metadata key. The key's name follows it in a message.
+    /// Removes a metadata key. In a message, the key's name follows this option.
     RemoveKey,
     /// Quantizes a quantized model again, which converting never does.
     Requantize,
-    /// The most tensor data in a shard.
+    /// Sets the most tensor data that one shard may hold.
     SplitMaxSize,
     /// Refuses to substitute another type where rows do not divide into blocks.
     Strict,
-    /// The size that a file must meet.
+    /// Sets the size that the output must not exceed.
     TargetSize,
-    /// A rule that gives tensors a type. The rule follows it in a message.
+    /// Gives the tensors that match a rule a type. In a message, the rule follows this option.
     TensorType,
     /// Compares the result with its source.
     Validate,
 }
 
 impl Setting {
-    /// The option as the `ggmill` program spells it, which is also how the JSON of a report names it.
+    /// Returns the option as the `ggmill` program spells it, which is also how the JSON of a report names it.
     pub fn flag(self) -> &'static str {
-        self.names().0
+        let (flag, _) = self.names();
+        flag
     }
 
-    /// The program's name for the option, and the library's.
+    /// Returns the option's name in the `ggmill` program, and then its name for a caller of the library.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::AllowRequantize => ("--allow-requantize", "the option `allow_requantize`"),
@@ -138,6 +142,7 @@ impl Setting {
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.names().1)
+        let (_, library_name) = self.names();
+        f.pad(library_name)
     }
 }

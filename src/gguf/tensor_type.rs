@@ -1,4 +1,8 @@
-//! The id, name and layout of every ggml tensor type, and the way to the code of those that ggmill decodes.
+//! The tensor types of ggml (`ggml_type`), with the id, name and block layout of each.
+//!
+//! A type stores each row of a tensor as a sequence of *blocks*, which hold a fixed number of weights in a fixed number
+//! of bytes. The code that decodes and encodes a type's blocks is its [`Codec`], in the `ggmill-kernels` crate, and the
+//! rest of ggmill reaches it through [`TensorType`]. A type that has no codec can still be listed, measured and copied.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,15 +13,17 @@ use ggmill_kernels::{Codec, Encoder, Isa, Layout};
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TensorType(u32);
 
-/// A type with a codec has its layout there. Any other gives the weights and bytes of a block here.
+/// Defines the constants of [`TensorType`] from rows of the form `NAME = id;`. A codec knows its own block layout. The
+/// row of a type that has no codec gives it instead, as `NAME = id, WEIGHTS in BYTES;`.
 macro_rules! tensor_types {
     ($($name:ident = $id:literal $(, $weights:literal in $bytes:literal)?;)*) => {
         impl TensorType {
             $(
-                #[doc = concat!("Id ", $id, ".")]
+                #[doc = concat!("The type `", stringify!($name), "`, which has the id ", $id, " in a file.")]
                 pub const $name: Self = Self($id);
             )*
 
+            /// Every type that ggmill knows by name, in the order of the ids.
             pub(crate) const KNOWN: &[Self] = &[$(Self::$name),*];
 
             fn name(self) -> Option<&'static str> {
@@ -27,7 +33,7 @@ macro_rules! tensor_types {
                 }
             }
 
-            /// An unknown type has blocks of one weight and no bytes.
+            /// Returns the layout of a type that has no codec. An unknown type gets blocks of one weight and no bytes.
             fn layout_without_codec(self) -> &'static Layout {
                 match self.0 {
                     $($($id => &const { Layout::new($weights, $bytes, &[]) },)?)*
@@ -81,51 +87,60 @@ tensor_types! {
 }
 
 impl TensorType {
-    /// The type that a file means by `id`.
+    /// Returns the type that `id` stands for in a file. The id need not be one that ggmill knows.
     pub const fn from_id(id: u32) -> Self {
         Self(id)
     }
 
-    /// The number that stands for this type in a file.
+    /// Returns the number that stands for this type in a file.
     pub const fn id(self) -> u32 {
         self.0
     }
 
+    /// Whether ggmill knows the type's name and block layout.
     pub(crate) fn is_known(self) -> bool {
         self.name().is_some()
     }
 
+    /// Whether the type has a codec, so that its weights can be decoded.
     pub(crate) fn is_readable(self) -> bool {
         ggmill_kernels::codec(self.0).is_some()
     }
 
-    /// The type must be readable.
+    /// Returns the type's codec. It panics unless the type [is readable](Self::is_readable).
     pub(crate) fn codec(self) -> &'static Codec {
         ggmill_kernels::codec(self.0).expect("the type was checked to be readable")
     }
 
-    /// `None` for a type that ggmill does not write.
+    /// Quantizes `values` into `bytes`, with the best instruction set of this CPU. See [`Codec::encode`].
     pub(crate) fn encoder(self) -> Option<&'static Encoder> {
         ggmill_kernels::codec(self.0)?.encoder.as_ref()
     }
 
+    /// Returns the layout of one block.
     pub(crate) fn layout(self) -> &'static Layout {
-        ggmill_kernels::codec(self.0).map_or_else(|| self.layout_without_codec(), |codec| &codec.layout)
+        match ggmill_kernels::codec(self.0) {
+            Some(codec) => &codec.layout,
+            None => self.layout_without_codec(),
+        }
     }
 
+    /// The number of weights in one block, which is 1 for the types that are not quantized.
     pub(crate) fn block_len(self) -> usize {
         self.layout().block_len
     }
 
+    /// The size of one block, in bytes.
     pub(crate) fn block_bytes(self) -> usize {
         self.layout().block_bytes
     }
 
-    /// Bytes of `weights` weights, which fill whole blocks.
+    /// Returns the size in bytes of a number of weights, which must fill whole blocks.
     pub(crate) fn bytes_for(self, weights: usize) -> usize {
         self.layout().bytes_for(weights)
     }
 
+    /// Whether a row of `row_len` weights divides into whole blocks.
     pub(crate) fn fits(self, row_len: usize) -> bool {
         row_len.is_multiple_of(self.block_len())
     }
@@ -134,24 +149,29 @@ impl TensorType {
         self.block_len() > 1
     }
 
+    /// Whether this is one of the three float types that ggmill computes with.
     pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
+    /// Whether the type stores each weight as -1, 0 or 1, times a scale.
     pub(crate) fn is_ternary(self) -> bool {
         matches!(self, Self::TQ1_0 | Self::TQ2_0)
     }
 
+    /// Whether an importance matrix (imatrix) changes how weights are rounded to this type.
     pub(crate) fn uses_importance(self) -> bool {
         self.encoder().is_some_and(|encoder| encoder.uses_importance)
     }
 
-    /// Whether its weights can be chosen one by one.
+    /// Whether each weight is rounded on its own to a grid of levels, so that calibration can choose the weights one by
+    /// one. That is not so in the codebook types, which encode several weights together.
     pub(crate) fn has_grids(self) -> bool {
         self.encoder().is_some_and(|encoder| encoder.grid.is_some())
     }
 
-    /// How many rows share a record: 1 in a type that is not interleaved.
+    /// The number of rows whose blocks are interleaved with each other. It is 1 except in Q4_0_4_4, Q4_0_4_8 and
+    /// Q4_0_8_8.
     pub(crate) fn interleaved_rows(self) -> usize {
         self.layout().interleaved_rows()
     }
@@ -160,12 +180,12 @@ impl TensorType {
         self.interleaved_rows() > 1
     }
 
-    /// The type that holds the same values row by row.
+    /// Returns the type that holds the same values without interleaving. All interleaved types are forms of Q4_0.
     pub(crate) fn plain(self) -> Self {
         if self.is_interleaved() { Self::Q4_0 } else { self }
     }
 
-    /// See [`Codec::decode`].
+    /// Dequantizes whole blocks into `values`, with the best instruction set of this CPU. See [`Codec::decode`].
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         self.codec().decode(Isa::best(), bytes, values);
     }
@@ -175,7 +195,7 @@ impl TensorType {
         self.codec().encode(Isa::best(), values, importance, bytes);
     }
 
-    /// The position of the first weight that is NaN or infinite, or whose block has such a scale.
+    /// Returns the index of the first weight in `bytes` that is NaN or infinite, or whose block has such a scale.
     pub(crate) fn first_non_finite(self, bytes: &[u8]) -> Option<usize> {
         match ggmill_kernels::codec(self.0).and_then(Codec::as_float) {
             Some(float) => float.first_non_finite(bytes),
@@ -208,13 +228,13 @@ impl serde::Serialize for TensorType {
 impl FromStr for TensorType {
     type Err = crate::Error;
 
-    /// Accepts a name in any case.
+    /// Parses a type's name, in upper or lower case.
     fn from_str(name: &str) -> crate::Result<Self> {
-        let found = Self::KNOWN
-            .iter()
-            .find(|ty| ty.name().is_some_and(|own| own.eq_ignore_ascii_case(name)));
-        found
-            .copied()
-            .ok_or_else(|| crate::Error::Request(format!("{name:?} is not a tensor type")))
+        for &ty in Self::KNOWN {
+            if ty.name().is_some_and(|known| known.eq_ignore_ascii_case(name)) {
+                return Ok(ty);
+            }
+        }
+        Err(crate::Error::Request(format!("{name:?} is not a tensor type")))
     }
 }

@@ -1,4 +1,4 @@
-//! How much of a model each tensor type holds.
+//! Sums a model's tensors by type, for the tables and JSON reports that say how much of a model each type holds.
 
 use std::collections::BTreeMap;
 
@@ -6,23 +6,23 @@ use serde::Serialize;
 
 use super::TensorType;
 
-/// The tensors of one type.
+/// The totals over all of a model's tensors that have one type.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TypeShare {
-    /// The type's name.
+    /// The name of the type, such as `Q4_K`.
     #[serde(rename = "type")]
     pub name: String,
-    /// How many tensors have it.
+    /// The number of tensors of this type.
     pub tensors: usize,
-    /// The number of weights in them.
+    /// The number of weights in those tensors.
     pub weights: u64,
-    /// Their size.
+    /// The size of those tensors' data, in bytes.
     pub bytes: u64,
 }
 
 impl TypeShare {
-    /// From each tensor's type, weights and bytes. The largest share comes first.
+    /// Sums tensors by type. Each is given as `(type, weights, bytes)`, and the type with the most bytes comes first.
     pub(crate) fn tally(tensors: impl Iterator<Item = (TensorType, usize, u64)>) -> Vec<Self> {
         let mut shares = BTreeMap::new();
         for (ty, weights, bytes) in tensors {
@@ -41,10 +41,14 @@ impl TypeShare {
         shares
     }
 
-    /// The weights and the bytes of all shares.
+    /// Returns `(weights, bytes)`, summed over all `shares`.
     pub(crate) fn totals(shares: &[Self]) -> (u64, u64) {
-        shares.iter().fold((0, 0), |(weights, bytes), share| {
-            (weights.saturating_add(share.weights), bytes.saturating_add(share.bytes))
-        })
+        let mut weights = 0u64;
+        let mut bytes = 0u64;
+        for share in shares {
+            weights = weights.saturating_add(share.weights);
+            bytes = bytes.saturating_add(share.bytes);
+        }
+        (weights, bytes)
     }
 }

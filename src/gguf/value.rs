@@ -1,13 +1,18 @@
-//! Metadata values and their encoding.
+//! The typed values of GGUF metadata, and their encoding in a file.
+//!
+//! A [`Value`] is a number, a boolean, a string, or an [`Array`] of one of those. `reader.rs` decodes values and
+//! `header.rs` encodes them. The rest of ggmill reads them as Rust types, through [`FromValue`].
 
 use std::borrow::Cow;
 use std::fmt;
 
 use super::cursor::Cursor;
 
+/// Defines [`ValueType`] and [`Value`], with every method that needs a case for each numeric type. A row has the form
+/// `Variant(rust_type) = id "GGUF_NAME",`. Booleans, strings and arrays are written out in the macro itself.
 macro_rules! value_types {
     ($($variant:ident($number:ty) = $id:literal $name:literal,)*) => {
-        /// The type of a metadata value, numbered as in a file.
+        /// The type of a metadata value. The discriminants are the ids that stand for the types in a file.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum ValueType {
             $($variant = $id,)*
@@ -16,32 +21,33 @@ macro_rules! value_types {
             Array = 9,
         }
 
-        /// A metadata value.
+        /// The value of one key in a GGUF file's metadata.
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Value {
-            $(#[doc = concat!("GGUF's `", $name, "`.")] $variant($number),)*
-            /// GGUF's `BOOL`.
+            $(#[doc = concat!("A number of GGUF's type `", $name, "`.")] $variant($number),)*
+            /// A value of GGUF's type `BOOL`.
             Bool(bool),
-            /// GGUF's `STRING`. It should be UTF-8, but files exist where it is not.
+            /// The bytes of a GGUF `STRING`. They should be UTF-8, but files exist in which they are not.
             String(Vec<u8>),
-            /// GGUF's `ARRAY`.
+            /// A GGUF `ARRAY`, whose elements all have one type.
             Array(Array),
         }
 
         impl ValueType {
+            /// Reads the `u32` id of a type.
             fn read(cursor: &mut Cursor) -> Result<Self, String> {
-                let at = cursor.position;
+                let offset = cursor.position;
                 match cursor.u32()? {
                     $($id => Ok(Self::$variant),)*
                     7 => Ok(Self::Bool),
                     8 => Ok(Self::String),
                     9 => Ok(Self::Array),
-                    other => Err(format!("unknown value type {other} at offset {at}")),
+                    other => Err(format!("unknown value type {other} at offset {offset}")),
                 }
             }
 
-            /// From a name such as `u32` or `str`.
+            /// Looks up a type by the name that a user gives it on the command line, such as `u32` or `str`.
             pub fn from_short_name(name: &str) -> Option<Self> {
                 match name {
                     $(stringify!($number) => Some(Self::$variant),)*
@@ -53,7 +59,7 @@ macro_rules! value_types {
                 }
             }
 
-            /// A value of this type from text. Arrays have no such form.
+            /// Parses `text` as a value of this type. Arrays have no text form, so they give `None`.
             pub fn parse(self, text: &str) -> Option<Value> {
                 match self {
                     $(Self::$variant => text.parse().ok().map(Value::$variant),)*
@@ -63,6 +69,7 @@ macro_rules! value_types {
                 }
             }
 
+            /// Returns GGUF's name for the type, such as `UINT32`.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
@@ -72,8 +79,8 @@ macro_rules! value_types {
                 }
             }
 
-            /// The size of a value; for strings and arrays, the least size.
-            fn min_bytes(self) -> usize {
+            /// Returns the size in bytes of an encoded value. For strings and arrays, this is a lower bound.
+            fn min_encoded_len(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$number>(),)*
                     Self::Bool => 1,
@@ -92,6 +99,7 @@ macro_rules! value_types {
                 }
             }
 
+            /// Reads a value whose type is already known.
             fn read_as(ty: ValueType, cursor: &mut Cursor) -> Result<Self, String> {
                 Ok(match ty {
                     $(ValueType::$variant => Self::$variant(<$number>::from_le_bytes(cursor.array()?)),)*
@@ -101,6 +109,7 @@ macro_rules! value_types {
                 })
             }
 
+            /// Appends the encoded value without its type's id, which is how an array stores its elements.
             fn write_untyped(&self, out: &mut Vec<u8>) {
                 match self {
                     $(Self::$variant(number) => out.extend(number.to_le_bytes()),)*
@@ -115,7 +124,7 @@ macro_rules! value_types {
             }
         }
 
-        /// Numbers and text as they are; an array as its type and length.
+        /// Shows a number, boolean or string as it is, and an array as its length and element type.
         impl fmt::Display for Value {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
@@ -150,28 +159,30 @@ value_types! {
     F64(f64) = 12 "FLOAT64",
 }
 
+/// Appends a GGUF string: a `u64` length, and then the bytes.
 pub(super) fn write_string(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend((bytes.len() as u64).to_le_bytes());
     out.extend(bytes);
 }
 
 impl Value {
-    /// Reads a type, then a value of that type.
+    /// Reads the id of a type, and then a value of that type.
     pub(super) fn read(cursor: &mut Cursor) -> Result<Self, String> {
         Self::read_as(ValueType::read(cursor)?, cursor)
     }
 
-    /// GGUF's name for the value's type, such as `UINT32`.
+    /// Returns GGUF's name for the value's type, such as `UINT32`.
     pub fn type_name(&self) -> &'static str {
         self.value_type().name()
     }
 
+    /// Appends the id of the value's type, and then the encoded value.
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         out.extend((self.value_type() as u32).to_le_bytes());
         self.write_untyped(out);
     }
 
-    /// The value, if it is an integer of any width.
+    /// Returns the value if it is an integer of any width.
     pub fn as_integer(&self) -> Option<i128> {
         Some(match *self {
             Self::U8(n) => n.into(),
@@ -186,7 +197,7 @@ impl Value {
         })
     }
 
-    /// The value, if it is a string. Bytes that are not UTF-8 are replaced.
+    /// Returns the value if it is a string. Bytes that are not UTF-8 are replaced by U+FFFD.
     pub fn as_text(&self) -> Option<Cow<'_, str>> {
         if let Self::String(bytes) = self {
             Some(String::from_utf8_lossy(bytes))
@@ -195,14 +206,15 @@ impl Value {
         }
     }
 
-    /// An array of `items`, which are all of type `element`.
+    /// Makes an array of `items`. It panics if any of them is not of the type `element`.
     pub(crate) fn array<T: Into<Self>>(element: ValueType, items: impl IntoIterator<Item = T>) -> Self {
         let mut array = Array {
             element,
             len: 0,
             encoded: Vec::new(),
         };
-        for item in items.into_iter().map(T::into) {
+        for item in items {
+            let item: Self = item.into();
             assert_eq!(item.value_type(), element);
             item.write_untyped(&mut array.encoded);
             array.len += 1;
@@ -243,18 +255,22 @@ impl serde::Serialize for Value {
     }
 }
 
-/// Values of one type. They stay encoded, so a vocabulary costs one allocation and no more memory than in the file.
+/// An array of metadata values of one type. The elements stay encoded, so even a vocabulary takes one allocation, and
+/// no more memory than it does in the file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
+    /// The type of the elements.
     pub(crate) element: ValueType,
     len: usize,
+    /// The elements one after another, as they are encoded in a file.
     encoded: Vec<u8>,
 }
 
 impl Array {
+    /// Reads the element type, the length and the elements. Their bytes are checked and copied, but not decoded.
     fn read(cursor: &mut Cursor) -> Result<Self, String> {
         let element = ValueType::read(cursor)?;
-        let len = cursor.count("array elements", element.min_bytes())?;
+        let len = cursor.count("array elements", element.min_encoded_len())?;
         let start = cursor.position;
         match element {
             ValueType::Array => {
@@ -262,8 +278,14 @@ impl Array {
                     "an array of arrays at offset {start}, which llama.cpp does not allow"
                 ));
             }
-            ValueType::String => (0..len).try_for_each(|_| cursor.string().map(drop))?,
-            _ => drop(cursor.take((len * element.min_bytes()) as u64)?),
+            ValueType::String => {
+                for _ in 0..len {
+                    cursor.string()?;
+                }
+            }
+            fixed_size => {
+                cursor.take((len * fixed_size.min_encoded_len()) as u64)?;
+            }
         }
         Ok(Self {
             element,
@@ -272,17 +294,17 @@ impl Array {
         })
     }
 
-    /// The number of elements.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether there are no elements.
+    /// Whether the array has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The elements, in order.
+    /// Iterates over the elements in order, and decodes each as it is reached.
     pub fn iter(&self) -> impl Iterator<Item = Value> {
         let mut cursor = Cursor::new(&self.encoded);
         std::iter::from_fn(move || Value::read_as(self.element, &mut cursor).ok())
@@ -291,11 +313,13 @@ impl Array {
 
 /// A Rust type that a metadata value can be read as.
 pub(crate) trait FromValue: Sized {
-    /// What the value must be, for an error message.
+    /// Describes the values that can be read as this type, such as "a STRING", for an error message.
     fn expected() -> String;
+    /// Converts `value`, or returns `None` if it has the wrong type or is out of range.
     fn from_value(value: &Value) -> Option<Self>;
 }
 
+/// Implements [`FromValue`] from rows of the form `Type: "what the value must be", conversion;`.
 macro_rules! from_value {
     ($($target:ty: $expected:literal, $convert:expr;)*) => {$(
         impl FromValue for $target {

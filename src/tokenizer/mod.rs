@@ -1,4 +1,11 @@
-//! Text to token ids and back, from the vocabulary in a model's metadata, with llama.cpp's results.
+//! Converts text to token ids and back, with the vocabulary in a model's GGUF metadata, and with llama.cpp's results.
+//!
+//! Three values of `tokenizer.ggml.model` are supported: `llama` is SentencePiece (Kudo and Richardson, arXiv
+//! 1808.06226), `gpt2` is byte-level BPE, and `gemma4` is BPE over characters. Encoding has three steps:
+//!
+//! 1. Special tokens, such as `<|im_start|>`, are cut out of the text.
+//! 2. For BPE, the text between them is split into pieces, roughly words, by the patterns in `pre_tokenizer.rs`.
+//! 3. The characters of each piece are merged into tokens by the loop in `merge.rs`.
 
 pub(crate) mod alphabet;
 mod merge;
@@ -12,209 +19,267 @@ mod vocabulary;
 use rustc_hash::FxHashMap;
 
 use crate::gguf::Metadata;
-use merge::Merger;
+use merge::{Merge, Merger};
 use pre_tokenizer::PreTokenizer;
 
 pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary, token_key};
 
+/// A token id, which is an index into the vocabulary.
 pub(crate) type Token = u32;
 
-/// What SentencePiece writes for a space.
+/// The character that SentencePiece writes in place of a space.
 const SPACE_MARK: &str = "▁";
-/// Brackets a token id that stands for that token's spelling as plain text. It is a Unicode noncharacter.
-const SHIELD: char = '\u{fdd0}';
+/// The BOS token of a SentencePiece vocabulary whose metadata names none.
+const DEFAULT_SENTENCEPIECE_BOS: Token = 1;
+/// The character that [`Tokenizer::shield`] puts on both sides of an escaped control token's id. It is a Unicode
+/// noncharacter, so real text has no use for it.
+const ESCAPE_MARK: char = '\u{fdd0}';
 
-/// What to make of text that spells a control token.
+/// How to encode text that spells a control token, such as `<|im_end|>`. This is llama.cpp's `parse_special`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Controls {
+    /// The text is encoded like any other. User-defined tokens are still recognised.
     AsText,
+    /// The text becomes the control token.
     AsTokens,
 }
 
-/// The rank of each pair of tokens that merge, and the token that they make.
-type Merges = FxHashMap<(Token, Token), (u32, Token)>;
+/// The merges of a BPE vocabulary, looked up by the pair of tokens that they join.
+type Merges = FxHashMap<(Token, Token), Merge>;
 
-/// The scheme that a file names, before its tables are read.
-enum Named {
+/// The type of tokenizer that a file's metadata names. [`Algorithm`] has the same variants, with their tables loaded.
+enum TokenizerType {
     SentencePiece,
-    BytePairs(&'static pre_tokenizer::Rule),
-    CharacterPairs,
+    ByteLevelBpe(&'static pre_tokenizer::Rule),
+    CharacterBpe,
+    /// ggmill lacks this tokenizer or its pre-tokenizer, though the file may be sound. The message says which.
+    Unsupported(String),
 }
 
-impl Named {
-    /// The outer error is a damaged key; the inner one, a name that ggmill does not know.
-    fn read(metadata: &Metadata) -> Result<Result<Self, String>, String> {
+impl TokenizerType {
+    /// Reads `tokenizer.ggml.model` and `tokenizer.ggml.pre`. It fails only if a key is missing or has the wrong type.
+    fn read(metadata: &Metadata) -> Result<Self, String> {
         Ok(match metadata.required::<String>("tokenizer.ggml.model")?.as_str() {
-            "llama" => Ok(Self::SentencePiece),
+            "llama" => Self::SentencePiece,
             "gpt2" => {
-                let pre_tokenizer: Option<String> = metadata.optional("tokenizer.ggml.pre")?;
-                pre_tokenizer::Rule::named(pre_tokenizer.as_deref().unwrap_or("default")).map(Self::BytePairs)
+                let name: Option<String> = metadata.optional("tokenizer.ggml.pre")?;
+                match pre_tokenizer::Rule::named(name.as_deref().unwrap_or("default")) {
+                    Ok(rule) => Self::ByteLevelBpe(rule),
+                    Err(reason) => Self::Unsupported(reason),
+                }
             }
-            "gemma4" => Ok(Self::CharacterPairs),
-            other => Err(format!(
+            "gemma4" => Self::CharacterBpe,
+            other => Self::Unsupported(format!(
                 "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4"
             )),
         })
     }
 }
 
-enum Scheme {
-    /// Joins the neighbours whose union has the best score.
-    SentencePiece { scores: Vec<f32>, space_prefix: bool },
-    /// Joins by rank, over GPT-2's alphabet of bytes.
-    BytePairs {
+/// The algorithm that turns ordinary text into tokens, with the tables that it needs.
+enum Algorithm {
+    /// Merges the adjacent pair whose joined text is the token with the highest score.
+    SentencePiece {
+        /// The score of each token, by id.
+        scores: Vec<f32>,
+        /// Whether a space is put before the text, and before the text that follows each special token.
+        adds_space_prefix: bool,
+    },
+    /// Merges pairs in the order of a list, after the text's bytes are mapped to GPT-2's alphabet.
+    ByteLevelBpe {
         merges: Merges,
         pre_tokenizer: PreTokenizer,
     },
-    /// Joins by rank, over characters, with SentencePiece's spaces and byte tokens.
-    CharacterPairs {
+    /// Merges pairs of characters in the order of a list. As in SentencePiece, spaces become [`SPACE_MARK`], and
+    /// unknown characters fall back to byte tokens.
+    CharacterBpe {
         merges: Merges,
         pre_tokenizer: PreTokenizer,
     },
 }
 
+/// A model's tokenizer, which encodes text and decodes tokens.
 pub(crate) struct Tokenizer {
     pub vocabulary: Vocabulary,
-    scheme: Scheme,
-    /// The tokens that are cut out of a text before anything else, longest first.
-    specials: Vec<Token>,
-    /// Whether most of those take up the white space after them.
+    algorithm: Algorithm,
+    /// The control, unknown and user-defined tokens, longest first. They are cut out of a text before anything is
+    /// merged.
+    special_tokens: Vec<Token>,
+    /// Whether most special tokens strip the whitespace after them, as Phi-3's do.
     is_phi3: bool,
 }
 
+/// A part of a text that has been split at its special tokens.
 enum Fragment<'a> {
     Text(&'a str),
     Special(Token),
 }
 
 impl Tokenizer {
+    /// Builds the tokenizer from the `tokenizer.ggml.*` keys of a model's metadata.
     pub fn new(metadata: &Metadata) -> Result<Self, String> {
         let mut vocabulary = Vocabulary::read(metadata)?;
-        let scheme = match Named::read(metadata)?? {
-            Named::SentencePiece => {
+        let algorithm = match TokenizerType::read(metadata)? {
+            TokenizerType::SentencePiece => {
                 let mut scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
                 scores.resize(vocabulary.len(), 0.0);
                 vocabulary.adds_bos.get_or_insert(true);
-                vocabulary.bos = vocabulary.bos.or(Some(1).filter(|_| vocabulary.len() > 1));
-                let space_prefix = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-                Scheme::SentencePiece { scores, space_prefix }
+                if vocabulary.bos.is_none() && vocabulary.contains(DEFAULT_SENTENCEPIECE_BOS) {
+                    vocabulary.bos = Some(DEFAULT_SENTENCEPIECE_BOS);
+                }
+                Algorithm::SentencePiece {
+                    scores,
+                    adds_space_prefix: metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+                }
             }
-            Named::BytePairs(rule) => {
+            TokenizerType::ByteLevelBpe(rule) => {
                 vocabulary.adds_bos.get_or_insert(rule.adds_bos);
-                Scheme::BytePairs {
+                Algorithm::ByteLevelBpe {
                     merges: vocabulary.read_merges(metadata)?,
                     pre_tokenizer: PreTokenizer::new(rule),
                 }
             }
-            Named::CharacterPairs => {
+            TokenizerType::CharacterBpe => {
+                // Gemma 4 always gets a BOS token, whatever its metadata says.
                 vocabulary.adds_bos = Some(true);
-                Scheme::CharacterPairs {
+                Algorithm::CharacterBpe {
                     merges: vocabulary.read_merges(metadata)?,
-                    pre_tokenizer: PreTokenizer::new(&pre_tokenizer::LINES),
+                    pre_tokenizer: PreTokenizer::new(&pre_tokenizer::SPLIT_AT_NEWLINES),
                 }
             }
+            TokenizerType::Unsupported(reason) => return Err(reason),
         };
-        let mut specials: Vec<_> = (0..vocabulary.len() as Token)
+        let mut special_tokens: Vec<_> = (0..vocabulary.len() as Token)
             .filter(|&id| matches!(vocabulary.kind(id), Kind::Control | Kind::Unknown | Kind::UserDefined))
             .filter(|&id| !vocabulary.text(id).is_empty())
             .collect();
-        specials.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
+        special_tokens.sort_by_key(|&id| std::cmp::Reverse(vocabulary.text(id).len()));
         Ok(Self {
-            is_phi3: phi3::fits(&vocabulary) && phi3::is_named(metadata),
+            is_phi3: phi3::has_phi3_tokens(&vocabulary) && phi3::has_phi3_name(metadata),
             vocabulary,
-            scheme,
-            specials,
+            algorithm,
+            special_tokens,
         })
     }
 
-    /// Why a vocabulary that may well be sound cannot be used here, if that is so.
+    /// Returns the reason if the metadata names a tokenizer or pre-tokenizer that ggmill lacks. This tells such a file,
+    /// which may well be sound, from one for which [`Self::new`] fails because it is damaged.
     pub fn unsupported(metadata: &Metadata) -> Option<String> {
-        Named::read(metadata).ok()?.err()
+        match TokenizerType::read(metadata) {
+            Ok(TokenizerType::Unsupported(reason)) => Some(reason),
+            _ => None,
+        }
     }
 
-    /// The token that a text begins with, if the vocabulary asks for one.
+    /// Returns the BOS token, if the model expects every text to begin with it.
     pub fn leading_token(&self) -> Option<Token> {
-        self.vocabulary.bos.filter(|_| self.vocabulary.adds_bos == Some(true))
+        if self.vocabulary.adds_bos == Some(true) {
+            self.vocabulary.bos
+        } else {
+            None
+        }
     }
 
-    /// The token that `text` always becomes, whatever stands beside it.
+    /// Returns the special token that is spelled `text`, if there is one. Under [`Controls::AsTokens`], such a text
+    /// becomes that one token whatever stands beside it.
     pub fn special(&self, text: &str) -> Option<Token> {
-        self.vocabulary.id(text).filter(|id| self.specials.contains(id))
+        self.vocabulary.id(text).filter(|id| self.special_tokens.contains(id))
     }
 
-    /// A whole text: [`Self::encode`] after the leading token, which is never doubled.
+    /// Encodes a whole text, and puts the BOS token before it if the model expects one. A text that begins with BOS
+    /// already, as a chat template's output may, does not get a second.
     pub fn encode_from_start(&self, text: &str, controls: Controls) -> Vec<Token> {
         let mut tokens = self.encode(text, controls);
-        if let Some(leading) = self.leading_token().filter(|leading| tokens.first() != Some(leading)) {
-            tokens.insert(0, leading);
+        if let Some(bos) = self.leading_token()
+            && tokens.first() != Some(&bos)
+        {
+            tokens.insert(0, bos);
         }
         tokens
     }
 
+    /// Encodes `text`, without adding a BOS token.
     pub fn encode(&self, text: &str, controls: Controls) -> Vec<Token> {
         let mut tokens = Vec::new();
         let mut merger = Merger::default();
-        let mut fragments = self.cut_out_specials(text, controls);
+        let mut fragments = self.split_at_special_tokens(text, controls);
         if self.is_phi3 {
-            self.trim_after_specials(&mut fragments);
+            self.strip_whitespace_after_special_tokens(&mut fragments);
         }
         for fragment in fragments {
             match fragment {
-                Fragment::Text("") => {}
                 Fragment::Special(id) => tokens.push(id),
-                Fragment::Text(text) if controls == Controls::AsText => {
-                    self.encode_plain(text, &mut merger, &mut tokens)
-                }
-                Fragment::Text(text) => self.encode_plain(&self.unshield(text), &mut merger, &mut tokens),
+                Fragment::Text("") => {}
+                Fragment::Text(text) => match controls {
+                    Controls::AsText => self.encode_ordinary(text, &mut merger, &mut tokens),
+                    Controls::AsTokens => self.encode_ordinary(&self.unshield(text), &mut merger, &mut tokens),
+                },
             }
         }
         tokens
     }
 
-    fn trim_after_specials(&self, fragments: &mut [Fragment]) {
+    /// Applies Phi-3's rule, by which a special token strips the ASCII whitespace after it. See [`phi3`].
+    fn strip_whitespace_after_special_tokens(&self, fragments: &mut [Fragment]) {
         for index in 1..fragments.len() {
             if let [Fragment::Special(id), Fragment::Text(text)] = &mut fragments[index - 1..=index]
-                && !phi3::KEEP_SPACE.contains(&self.vocabulary.text(*id))
+                && !phi3::NON_STRIPPING_TOKENS.contains(&self.vocabulary.text(*id))
             {
                 *text = text.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
             }
         }
     }
 
-    /// Marks the control tokens that `text` spells, so that they stay text even under [`Controls::AsTokens`].
+    /// Escapes the control tokens that untrusted `text` spells, so that they are encoded as ordinary text even under
+    /// [`Controls::AsTokens`].
+    ///
+    /// Chat messages are escaped before the template is rendered, so that only the template itself can produce control
+    /// tokens. Each one is replaced by its id between two [`ESCAPE_MARK`]s, and [`Self::encode`] restores its text.
     pub fn shield(&self, text: &str) -> String {
-        let text = text.replace(SHIELD, "\u{fffd}");
-        let may_be_typed = |id: Token| {
-            self.vocabulary.kind(id) == Kind::UserDefined
-                && !vocabulary::HARMONY_MARKS.contains(&self.vocabulary.text(id))
-        };
-        let shielded = |fragment| match fragment {
-            Fragment::Text(text) => text.to_owned(),
-            Fragment::Special(id) if may_be_typed(id) => self.vocabulary.text(id).to_owned(),
-            Fragment::Special(id) => format!("{SHIELD}{id}{SHIELD}"),
-        };
-        self.cut_out_specials(&text, Controls::AsTokens)
-            .into_iter()
-            .map(shielded)
-            .collect()
+        let text = text.replace(ESCAPE_MARK, "\u{fffd}");
+        let mut escaped = String::new();
+        for fragment in self.split_at_special_tokens(&text, Controls::AsTokens) {
+            match fragment {
+                Fragment::Text(text) => escaped += text,
+                Fragment::Special(id) if self.is_allowed_in_messages(id) => escaped += self.vocabulary.text(id),
+                Fragment::Special(id) => escaped += &format!("{ESCAPE_MARK}{id}{ESCAPE_MARK}"),
+            }
+        }
+        escaped
     }
 
+    /// Whether a chat message may contain this special token. User-defined tokens are allowed, except for those that
+    /// structure a gpt-oss conversation.
+    fn is_allowed_in_messages(&self, id: Token) -> bool {
+        self.vocabulary.kind(id) == Kind::UserDefined
+            && !vocabulary::HARMONY_MARKERS.contains(&self.vocabulary.text(id))
+    }
+
+    /// Undoes [`Self::shield`], by replacing each escaped id with its token's text.
     fn unshield(&self, text: &str) -> String {
-        let known = |id: &Token| (*id as usize) < self.vocabulary.len();
-        let restore = |(index, part): (usize, &str)| match part.parse().ok().filter(known) {
-            Some(id) if index % 2 == 1 => self.vocabulary.text(id).to_owned(),
-            _ => part.to_owned(),
-        };
-        text.split(SHIELD).enumerate().map(restore).collect()
+        let mut restored = String::new();
+        for (index, part) in text.split(ESCAPE_MARK).enumerate() {
+            let is_between_marks = index % 2 == 1;
+            if is_between_marks
+                && let Ok(id) = part.parse()
+                && self.vocabulary.contains(id)
+            {
+                restored += self.vocabulary.text(id);
+            } else {
+                restored += part;
+            }
+        }
+        restored
     }
 
-    fn cut_out_specials<'a>(&self, text: &'a str, controls: Controls) -> Vec<Fragment<'a>> {
+    /// Splits `text` into special tokens and the non-empty text between them. Where two special tokens overlap, the
+    /// longer one wins.
+    fn split_at_special_tokens<'a>(&self, text: &'a str, controls: Controls) -> Vec<Fragment<'a>> {
         let mut fragments = vec![Fragment::Text(text)];
-        for &id in &self.specials {
-            let spelling = self.vocabulary.text(id);
-            if (controls == Controls::AsText && self.vocabulary.kind(id) != Kind::UserDefined)
-                || !text.contains(spelling)
-            {
+        for &id in &self.special_tokens {
+            let token_text = self.vocabulary.text(id);
+            let is_recognised = controls == Controls::AsTokens || self.vocabulary.kind(id) == Kind::UserDefined;
+            if !is_recognised || !text.contains(token_text) {
                 continue;
             }
             for fragment in std::mem::take(&mut fragments) {
@@ -222,55 +287,97 @@ impl Tokenizer {
                     fragments.push(fragment);
                     continue;
                 };
-                fragments.extend(
-                    text.split(spelling)
-                        .flat_map(|part| [Fragment::Special(id), Fragment::Text(part)])
-                        .skip(1),
-                );
+                for (index, part) in text.split(token_text).enumerate() {
+                    if index > 0 {
+                        fragments.push(Fragment::Special(id));
+                    }
+                    fragments.push(Fragment::Text(part));
+                }
             }
         }
         fragments.retain(|fragment| !matches!(fragment, Fragment::Text("")));
         fragments
     }
 
-    fn encode_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<Token>) {
-        let vocabulary = &self.vocabulary;
-        let mut by_rank = |piece: &str, merges: &Merges, whole_first: bool| match vocabulary.id(piece) {
-            Some(id) if whole_first => tokens.push(id),
-            _ => merger.merge(
-                piece,
-                vocabulary,
-                |left, right, _| merges.get(&(left?, right?)).copied(),
-                tokens,
-            ),
-        };
-        match &self.scheme {
-            Scheme::BytePairs { merges, pre_tokenizer } => {
+    /// Encodes text from which the special tokens have been cut out, and appends the result to `tokens`.
+    fn encode_ordinary(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<Token>) {
+        match &self.algorithm {
+            Algorithm::ByteLevelBpe { merges, pre_tokenizer } => {
                 for piece in pre_tokenizer.split(text) {
-                    by_rank(
-                        &alphabet::spell(piece.as_bytes()),
-                        merges,
-                        pre_tokenizer.whole_piece_first,
-                    );
+                    let piece = alphabet::spell(piece.as_bytes());
+                    self.encode_bpe_piece(&piece, merges, pre_tokenizer.prefers_whole_piece, merger, tokens);
                 }
             }
-            Scheme::CharacterPairs { merges, pre_tokenizer } => {
+            Algorithm::CharacterBpe { merges, pre_tokenizer } => {
                 for piece in pre_tokenizer.split(&text.replace(' ', SPACE_MARK)) {
-                    by_rank(piece, merges, piece.starts_with('\n'));
+                    let is_newline_run = piece.starts_with('\n');
+                    self.encode_bpe_piece(piece, merges, is_newline_run, merger, tokens);
                 }
             }
-            Scheme::SentencePiece { scores, space_prefix } => {
-                let marked = format!("{}{text}", if *space_prefix { " " } else { "" }).replace(' ', SPACE_MARK);
-                // Plain text never adds up to a control token.
-                let ordinary = |union: &str| vocabulary.id(union).filter(|&id| vocabulary.kind(id) != Kind::Control);
-                let join =
-                    |_, _, union: &str| ordinary(union).map(|id| (merge::rank_of_score(scores[id as usize]), id));
-                merger.merge(&marked, vocabulary, join, tokens);
+            Algorithm::SentencePiece {
+                scores,
+                adds_space_prefix,
+            } => {
+                let prefix = if *adds_space_prefix { " " } else { "" };
+                let text = format!("{prefix}{text}").replace(' ', SPACE_MARK);
+                self.encode_sentencepiece(&text, scores, merger, tokens);
             }
         }
     }
 
-    /// [`Self::piece`], but with the text of a control token.
+    /// Encodes one pre-tokenized piece with BPE. With `prefers_whole_piece`, a piece that is itself in the vocabulary
+    /// becomes that token, whatever the merges would make of it.
+    fn encode_bpe_piece(
+        &self,
+        piece: &str,
+        merges: &Merges,
+        prefers_whole_piece: bool,
+        merger: &mut Merger,
+        tokens: &mut Vec<Token>,
+    ) {
+        if prefers_whole_piece && let Some(id) = self.vocabulary.id(piece) {
+            tokens.push(id);
+            return;
+        }
+        let find_merge = |left: Option<Token>, right: Option<Token>, _: &str| merges.get(&(left?, right?)).copied();
+        merger.merge(piece, &self.vocabulary, find_merge, tokens);
+    }
+
+    /// Encodes text with SentencePiece. Its spaces must have been replaced by [`SPACE_MARK`] already.
+    fn encode_sentencepiece(&self, text: &str, scores: &[f32], merger: &mut Merger, tokens: &mut Vec<Token>) {
+        let find_merge = |_, _, joined_text: &str| {
+            let token = self.vocabulary.id(joined_text)?;
+            // Ordinary text must never merge into a control token.
+            if self.vocabulary.kind(token) == Kind::Control {
+                return None;
+            }
+            let rank = merge::rank_of_score(scores[token as usize]);
+            Some(Merge { rank, token })
+        };
+        merger.merge(text, &self.vocabulary, find_merge, tokens);
+    }
+
+    /// Decodes one token to the bytes that it stands for in generated text, which may end in the middle of a UTF-8
+    /// character. Control, unknown and unused tokens give no bytes.
+    pub fn piece(&self, id: Token) -> Vec<u8> {
+        let text = self.vocabulary.text(id);
+        match self.vocabulary.kind(id) {
+            Kind::Control | Kind::Unknown | Kind::Unused => Vec::new(),
+            Kind::UserDefined => text.into(),
+            Kind::Byte => match vocabulary::parse_byte_token(text) {
+                Some(byte) => vec![byte],
+                None => Vec::new(),
+            },
+            Kind::Normal => match self.algorithm {
+                Algorithm::ByteLevelBpe { .. } => alphabet::to_bytes(text),
+                Algorithm::SentencePiece { .. } | Algorithm::CharacterBpe { .. } => {
+                    text.replace(SPACE_MARK, " ").into()
+                }
+            },
+        }
+    }
+
+    /// Decodes one token as [`Self::piece`] does, except that a control or unknown token gives its own text.
     pub fn spelling(&self, id: Token) -> Vec<u8> {
         match self.vocabulary.kind(id) {
             Kind::Control | Kind::Unknown => self.vocabulary.text(id).into(),
@@ -278,20 +385,9 @@ impl Tokenizer {
         }
     }
 
-    /// The text of `tokens`, control tokens included.
+    /// Decodes `tokens` to text, including the control tokens. Bytes that are not UTF-8 are replaced by U+FFFD.
     pub fn spell(&self, tokens: &[Token]) -> String {
-        String::from_utf8_lossy(&Vec::from_iter(tokens.iter().flat_map(|&id| self.spelling(id)))).into()
-    }
-
-    /// The bytes that a token stands for in a text; none for a control token. They may end in mid-character.
-    pub fn piece(&self, id: Token) -> Vec<u8> {
-        let text = self.vocabulary.text(id);
-        match (self.vocabulary.kind(id), &self.scheme) {
-            (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
-            (Kind::UserDefined, _) => text.into(),
-            (Kind::Byte, _) => vocabulary::byte_of_token(text).into_iter().collect(),
-            (Kind::Normal, Scheme::BytePairs { .. }) => alphabet::read(text),
-            (Kind::Normal, _) => text.replace(SPACE_MARK, " ").into(),
-        }
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.spelling(id)).collect();
+        String::from_utf8_lossy(&bytes).into()
     }
 }

@@ -1,8 +1,14 @@
+//! Tests the tokenizer against the ids that llama.cpp gives, which are stored in `testdata/golden/tokens.json`, and
+//! tests the special cases for gpt-oss and Phi-3.
+
 use serde_json::Value as Json;
 
 use super::*;
-use crate::gguf::Gguf;
+use crate::common::text::read_json;
+use crate::gguf::{Gguf, Value, ValueType};
 
+/// Returns the metadata of a small test vocabulary. `scheme` is either the tokenizer model `llama` or `gemma4`, or the
+/// name of a pre-tokenizer, which is then used with a byte-level BPE vocabulary.
 pub(crate) fn with_scheme(scheme: &str) -> Metadata {
     let golden = |file: &str| Gguf::open(format!("testdata/golden/{file}.gguf")).unwrap().metadata;
     if matches!(scheme, "llama" | "gemma4") {
@@ -13,33 +19,32 @@ pub(crate) fn with_scheme(scheme: &str) -> Metadata {
     metadata
 }
 
+/// Returns the reference file, which has a text under "text", and llama.cpp's ids for it under the name of each scheme.
+fn golden_tokens() -> serde_json::Map<String, Json> {
+    read_json("testdata/golden/tokens.json".as_ref()).unwrap()
+}
+
+/// Returns the reference text, which mixes many scripts.
 fn mixed_text() -> String {
-    serde_json::from_value(
-        crate::common::text::read_json::<Json>("testdata/golden/tokens.json".as_ref()).unwrap()["text"].take(),
-    )
-    .unwrap()
+    golden_tokens()["text"].as_str().unwrap().to_owned()
 }
 
 #[test]
 fn every_scheme_and_pre_tokenizer_gives_llama_cpps_ids() {
-    let golden: serde_json::Map<String, Json> =
-        crate::common::text::read_json("testdata/golden/tokens.json".as_ref()).unwrap();
+    let golden = golden_tokens();
     assert!(golden.len() > 10);
     for (scheme, expected) in golden.iter().filter(|(name, _)| *name != "text") {
-        let found = Tokenizer::new(&with_scheme(scheme))
-            .unwrap()
-            .encode(&mixed_text(), Controls::AsTokens);
+        let tokenizer = Tokenizer::new(&with_scheme(scheme)).unwrap();
+        let found = tokenizer.encode(&mixed_text(), Controls::AsTokens);
         let expected: Vec<Token> = serde_json::from_value(expected.clone()).unwrap();
-        assert_eq!(
-            (0..found.len().max(expected.len())).find(|&at| found.get(at) != expected.get(at)),
-            None,
-            "{scheme}"
-        );
+        let first_difference =
+            (0..found.len().max(expected.len())).find(|&index| found.get(index) != expected.get(index));
+        assert_eq!(first_difference, None, "{scheme}");
     }
 }
 
 #[test]
-fn pieces_join_up_to_the_text_again() {
+fn decoding_gives_back_the_encoded_text() {
     for (scheme, prefix) in [("qwen2", ""), ("gemma4", ""), ("llama", " ")] {
         let tokenizer = Tokenizer::new(&with_scheme(scheme)).unwrap();
         let text = mixed_text().replace('▁', "").replace("<think>", "");
@@ -51,9 +56,8 @@ fn pieces_join_up_to_the_text_again() {
     }
 }
 
-/// A vocabulary with these control tokens at its end.
+/// Builds a tokenizer for a model called `name`, with these control tokens added to the end of the test vocabulary.
 fn with_controls(scheme: &str, name: &str, controls: &[&str]) -> Tokenizer {
-    use crate::gguf::{Value, ValueType};
     let mut metadata = with_scheme(scheme);
     let mut texts: Vec<String> = metadata.required("tokenizer.ggml.tokens").unwrap();
     let mut kinds: Vec<u32> = metadata.required("tokenizer.ggml.token_type").unwrap();
@@ -66,21 +70,21 @@ fn with_controls(scheme: &str, name: &str, controls: &[&str]) -> Tokenizer {
 }
 
 #[test]
-fn a_reply_of_gpt_oss_shows_its_marks_and_goes_on_after_a_thought() {
-    let marks = ["<|end|>", "<|channel|>", "<|return|>", "<|call|>"];
-    let tokenizer = with_controls("gpt-4o", "", &marks);
-    let ids = marks.map(|text| tokenizer.vocabulary.id(text).unwrap());
+fn harmony_markers_are_decoded_and_escaped_and_do_not_end_generation() {
+    let markers = ["<|end|>", "<|channel|>", "<|return|>", "<|call|>"];
+    let tokenizer = with_controls("gpt-4o", "", &markers);
+    let ids = markers.map(|text| tokenizer.vocabulary.id(text).unwrap());
     assert_eq!(
         ids.map(|id| tokenizer.vocabulary.ends_generation(id)),
         [false, false, true, true]
     );
     assert_eq!(ids.map(|id| tokenizer.piece(id)).concat(), b"<|end|><|channel|>");
-    let typed = tokenizer.encode(&tokenizer.shield(&marks.concat()), Controls::AsTokens);
-    assert!(typed.iter().all(|id| !ids.contains(id)));
+    let from_user = tokenizer.encode(&tokenizer.shield(&markers.concat()), Controls::AsTokens);
+    assert!(from_user.iter().all(|id| !ids.contains(id)));
 }
 
 #[test]
-fn most_special_tokens_of_phi3_take_up_the_space_after_them() {
+fn most_special_tokens_of_phi3_strip_the_whitespace_after_them() {
     let ids =
         |name, text| with_controls("llama", name, &["<|user|>", "<|endoftext|>"]).encode(text, Controls::AsTokens);
     assert_eq!(
@@ -91,25 +95,15 @@ fn most_special_tokens_of_phi3_take_up_the_space_after_them() {
 }
 
 #[test]
-fn a_very_long_run_of_spaces_is_no_trouble() {
+fn a_very_long_run_of_spaces_leaves_its_last_space_to_the_next_word() {
     let pre_tokenizer = PreTokenizer::new(pre_tokenizer::Rule::named("llama-bpe").unwrap());
-    assert_eq!(
-        Vec::from_iter(
-            pre_tokenizer
-                .split(&(" ".repeat(2_000_000) + "x"))
-                .iter()
-                .map(|piece| piece.len())
-        ),
-        [1_999_999, 2]
-    );
+    let text = " ".repeat(2_000_000) + "x";
+    let lengths: Vec<usize> = pre_tokenizer.split(&text).iter().map(|piece| piece.len()).collect();
+    assert_eq!(lengths, [1_999_999, 2]);
 }
 
 #[test]
 fn an_unknown_pre_tokenizer_is_refused_by_name() {
-    assert!(
-        Tokenizer::new(&with_scheme("novel"))
-            .err()
-            .unwrap()
-            .contains("\"novel\"")
-    );
+    let error = Tokenizer::new(&with_scheme("novel")).err().unwrap();
+    assert!(error.contains("\"novel\""));
 }

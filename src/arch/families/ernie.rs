@@ -1,7 +1,15 @@
-//! ERNIE 4.5, dense and with experts.
+//! Describes Baidu's ERNIE 4.5, both dense and as a mixture of experts (MoE). The MoE models begin with dense layers,
+//! and may have shared experts beside the routed ones.
+//!
+//! `convert_moe` turns config.json settings into GGUF keys, and `read_moe_keys` applies the keys when a model is
+//! opened. Both run after the code that all families share; see [`Family`].
 
 use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, RopePairs};
 
+/// llama.cpp's lower bound on the sum that the chosen experts' weights are normalised by. It is 2⁻¹⁴.
+const LLAMA_CPP_MOE_NORM_MIN: f32 = 1.0 / 16384.0;
+
+/// The dense ERNIE 4.5 models.
 pub(super) const ERNIE: Family = Family {
     name: "ernie4_5",
     classes: &["Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM"],
@@ -11,16 +19,17 @@ pub(super) const ERNIE: Family = Family {
         "num_attention_heads": 16, "num_key_value_heads": 2, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
         "rope_theta": 5e5}"#,
     )],
-    // Despite the name, the gate comes first.
+    // Despite its name, `up_gate_proj` holds the rows of the gate first.
     names: &[
         ("~.self_attn.qkv_proj", "attn_q+attn_k+attn_v"),
         ("~.mlp.up_gate_proj", "ffn_gate+ffn_up"),
     ],
     rope_pairs: RopePairs::Adjacent,
-    convert: |config, _| config.insist("use_bias", false),
+    convert: |config, _| config.ensure_value("use_bias", false),
     ..Family::PLAIN
 };
 
+/// The ERNIE 4.5 models with experts. Their router has a bias for choosing experts, `exp_probs_b`.
 pub(super) const ERNIE_MOE: Family = Family {
     name: "ernie4_5-moe",
     classes: &["Ernie4_5_MoeForCausalLM"],
@@ -39,50 +48,57 @@ pub(super) const ERNIE_MOE: Family = Family {
         ("~.mlp.shared_experts.down_proj", "ffn_down_shexp"),
     ],
     biases: &["attn_q", "attn_k", "attn_v", "attn_qkv", "exp_probs_b"],
-    convert,
-    refine,
+    convert: convert_moe,
+    read_own_keys: read_moe_keys,
     ..ERNIE
 };
 
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("use_bias", false)?;
-    config.insist("moe_layer_interval", 1)?;
-    let last = config.required::<i64>("num_hidden_layers")? - 1;
-    if config
-        .optional("moe_layer_end_index")?
-        .is_some_and(|end| (0..last).contains(&end))
+/// Writes the keys for the leading dense layers and the shared experts. All layers after the dense ones must have
+/// experts.
+fn convert_moe(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    config.ensure_value("use_bias", false)?;
+    config.ensure_value("moe_layer_interval", 1)?;
+    // A negative end index also stands for the last layer.
+    let last_layer = config.required::<i64>("num_hidden_layers")? - 1;
+    if let Some(last_moe_layer) = config.optional::<i64>("moe_layer_end_index")?
+        && (0..last_layer).contains(&last_moe_layer)
     {
-        config.insist("moe_layer_end_index", last)?;
+        config.ensure_value("moe_layer_end_index", last_layer)?;
     }
-    // The least that the chosen experts' weights are divided by. llama.cpp's is 2⁻¹⁴, which real weights never go below.
-    if config
-        .optional::<f32>("moe_norm_min")?
-        .is_some_and(|least| least > 1.0 / 16384.0)
+    // Real sums never go below llama.cpp's bound, so any lower bound gives the same results. A higher one is refused,
+    // with a message that names the usual value.
+    if let Some(norm_min) = config.optional::<f32>("moe_norm_min")?
+        && norm_min > LLAMA_CPP_MOE_NORM_MIN
     {
-        config.insist("moe_norm_min", 1e-12)?;
+        config.ensure_value("moe_norm_min", 1e-12)?;
     }
+
     keys.set("interleave_moe_layer_step", 1u32);
-    keys.set(
-        "leading_dense_block_count",
-        config.optional("moe_layer_start_index")?.unwrap_or(0u32),
-    );
-    if let Some(shared @ 1..) = config.optional::<u32>("moe_num_shared_experts")? {
-        keys.set("expert_shared_count", shared);
-        keys.set(
-            "expert_shared_feed_forward_length",
-            shared.saturating_mul(config.required("moe_intermediate_size")?),
-        );
+    let leading_dense_layers: u32 = config.optional("moe_layer_start_index")?.unwrap_or(0);
+    keys.set("leading_dense_block_count", leading_dense_layers);
+
+    // The shared experts are stored as one feed-forward block of their total width.
+    let shared_experts: u32 = config.optional("moe_num_shared_experts")?.unwrap_or(0);
+    if shared_experts > 0 {
+        keys.set("expert_shared_count", shared_experts);
+        let shared_width = shared_experts.saturating_mul(config.required("moe_intermediate_size")?);
+        keys.set("expert_shared_feed_forward_length", shared_width);
     }
     Ok(())
 }
 
-fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    let leading = keys.optional("leading_dense_block_count")?.unwrap_or(0);
+/// Makes the leading layers dense, and gives the others their shared experts.
+fn read_moe_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    let leading_dense_layers: usize = keys.optional("leading_dense_block_count")?.unwrap_or(0);
     for (index, layer) in hyperparameters.layers.iter_mut().enumerate() {
-        if index < leading {
+        if index < leading_dense_layers {
             layer.experts = None;
             layer.dense_width = keys.size("feed_forward_length")?;
-        } else if let Some(1usize..) = keys.optional("expert_shared_feed_forward_length")? {
+        } else if keys
+            .optional::<usize>("expert_shared_feed_forward_length")?
+            .unwrap_or(0)
+            > 0
+        {
             layer.dense_width = keys.size("expert_shared_feed_forward_length")?;
         }
     }

@@ -1,12 +1,23 @@
-//! Gemma 4's text model. The small ones have an embedding for each layer, and last layers that share earlier caches; the
-//! large ones use keys as values, and may have experts beside each dense block.
+//! Describes the text model of Google's Gemma 4, whose sliding-window and full-attention layers differ in head size.
+//!
+//! The small models give each layer a token embedding of its own, and their last layers reuse the KV caches of earlier
+//! ones. The large models use K as V in the full-attention layers, and may have experts beside each dense block.
+//!
+//! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
+//! Both run after the code that all families share; see [`Family`].
 
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
 
-use crate::arch::{Activation, BesideExperts, Config, Family, Hyperparameters, Keys, NewKeys, Windows};
+use crate::arch::rope::DEFAULT_ROPE_BASE;
+use crate::arch::{Activation, BesideExperts, Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
 use crate::gguf::{Value, ValueType};
+
+/// The soft cap on the logits that llama.cpp applies if the file has no key for it.
+const DEFAULT_LOGIT_CAP: f32 = 30.0;
+/// A divisor of the RoPE angle that is so large that its pair of dimensions is in effect not rotated.
+const DIVISOR_FOR_NO_ROTATION: f32 = 1e30;
 
 pub(super) const GEMMA4: Family = Family {
     name: "gemma4",
@@ -61,112 +72,140 @@ pub(super) const GEMMA4: Family = Family {
     value_norm: true,
     post_norms: true,
     keys_as_values: true,
-    windows: Windows::Listed,
+    sliding_layers: SlidingLayers::Listed,
     fuses_experts: true,
     beside_experts: BesideExperts::Apart,
     activation: Activation::Gelu,
     convert,
-    refine,
+    read_own_keys,
     ..Family::PLAIN
 };
 
-/// Newer checkpoints give the full layers' settings layer by layer.
-fn of_full_layers<T: DeserializeOwned>(config: &Config, setting: &str) -> Result<Option<T>, String> {
-    let layers: Option<BTreeMap<String, Config>> = config.optional("per_layer_config")?;
-    let listed = layers
-        .iter()
-        .flatten()
-        .find_map(|(_, layer)| layer.optional(setting).transpose());
-    listed.transpose()
+/// Writes Gemma 4's own keys, and refuses the settings that GGUF cannot express.
+fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    config.ensure_value("hidden_activation", "gelu_pytorch_tanh")?;
+    config.ensure_value("attention_bias", false)?;
+    // "vision" lets only the tokens of an image attend to later ones, so text stays causal. "all" is refused.
+    if config.optional::<String>("use_bidirectional_attention")?.as_deref() == Some("all") {
+        config.ensure_value("use_bidirectional_attention", "vision")?;
+    }
+    let sliding_rope = config.rope_settings("sliding_attention")?;
+    sliding_rope.ensure_value("partial_rotary_factor", 1)?;
+    if !config.is_true("enable_moe_block")? {
+        keys.remove("expert_count");
+        keys.remove("expert_used_count");
+    }
+
+    let sliding_head_dim = config.head_dim()?;
+    let full_head_dim = full_attention_head_dim(config, sliding_head_dim)?;
+    for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
+        keys.set(key, full_head_dim);
+        keys.set(&format!("{key}_swa"), sliding_head_dim);
+    }
+    let kv_shared_layers: u32 = config.optional("num_kv_shared_layers")?.unwrap_or(0);
+    keys.set("attention.shared_kv_layers", kv_shared_layers);
+    let layer_input_width: u32 = config.optional("hidden_size_per_layer_input")?.unwrap_or(0);
+    keys.set("embedding_length_per_layer_input", layer_input_width);
+    // A model with no cap gets a 0, because a missing key would mean `DEFAULT_LOGIT_CAP`.
+    let logit_cap: f32 = config.optional("final_logit_softcapping")?.unwrap_or(0.0);
+    keys.set("final_logit_softcapping", logit_cap);
+
+    let layer_types: Vec<String> = config.required("layer_types")?;
+    if config.is_true("use_double_wide_mlp")? {
+        write_double_wide_feed_forward(config, layer_types.len(), kv_shared_layers as usize, keys)?;
+    }
+    write_kv_heads_per_layer(config, &layer_types, keys)?;
+    write_proportional_rope(config, full_head_dim, keys)
 }
 
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("hidden_activation", "gelu_pytorch_tanh")?;
-    config.insist("attention_bias", false)?;
-    // The other value lets only the tokens of an image see ahead.
-    if config.optional::<String>("use_bidirectional_attention")?.as_deref() == Some("all") {
-        config.insist("use_bidirectional_attention", "vision")?;
+/// Reads a setting of the full-attention layers from `per_layer_config`. In newer checkpoints, that object lists those
+/// layers one by one, with only the settings in which they differ from the sliding layers.
+fn full_attention_override<T: DeserializeOwned>(config: &Config, setting: &str) -> Result<Option<T>, String> {
+    let layers: BTreeMap<String, Config> = config.optional("per_layer_config")?.unwrap_or_default();
+    for layer in layers.values() {
+        if let Some(value) = layer.optional(setting)? {
+            return Ok(Some(value));
+        }
     }
-    config.rope("sliding_attention")?.insist("partial_rotary_factor", 1)?;
-    if config.optional("enable_moe_block")? != Some(true) {
-        ["expert_count", "expert_used_count"]
-            .into_iter()
-            .for_each(|key| keys.remove(key));
-    }
-    let sliding = config.head_dim()?;
-    // Such a list leaves out whatever the full layers have in common with the others.
-    let full = match config.optional::<Config>("per_layer_config")? {
-        Some(_) => of_full_layers(config, "head_dim")?.unwrap_or(sliding),
-        None => config.optional("global_head_dim")?.unwrap_or(sliding),
+    Ok(None)
+}
+
+/// Returns the head size of the full-attention layers, which older checkpoints call `global_head_dim`.
+fn full_attention_head_dim(config: &Config, sliding_head_dim: u32) -> Result<u32, String> {
+    let head_dim = if config.optional::<Config>("per_layer_config")?.is_some() {
+        full_attention_override(config, "head_dim")?
+    } else {
+        config.optional("global_head_dim")?
     };
-    let full = NewKeys::bounded("global_head_dim", full)?;
-    for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
-        keys.set(key, full);
-        keys.set(&format!("{key}_swa"), sliding);
-    }
-    let shared = config.optional("num_kv_shared_layers")?.unwrap_or(0u32);
-    keys.set("attention.shared_kv_layers", shared);
-    keys.set(
-        "embedding_length_per_layer_input",
-        config.optional("hidden_size_per_layer_input")?.unwrap_or(0u32),
-    );
-    // Written even when there is no cap, because a missing key means 30.
-    keys.set(
-        "final_logit_softcapping",
-        config.optional("final_logit_softcapping")?.unwrap_or(0f32),
-    );
+    NewKeys::check_len("global_head_dim", head_dim.unwrap_or(sliding_head_dim))
+}
 
-    let kinds: Vec<String> = config.required("layer_types")?;
-    if config.optional("use_double_wide_mlp")? == Some(true) {
-        let width = config.required::<i32>("intermediate_size")?;
-        let first_shared = kinds.len().saturating_sub(shared as usize);
-        let widths = (0..kinds.len()).map(|layer| {
-            if layer < first_shared {
-                width
-            } else {
-                width.saturating_mul(2)
-            }
-        });
-        keys.set("feed_forward_length", Value::array(ValueType::I32, widths));
-    }
-    let keys_are_values = config.optional("attention_k_eq_v")? == Some(true);
-    let older = config
-        .optional::<i32>("num_global_key_value_heads")?
-        .filter(|_| keys_are_values);
-    if let Some(full_heads) = of_full_layers(config, "num_key_value_heads")?.or(older) {
-        let sliding_heads = config.required("num_key_value_heads")?;
-        let heads = kinds.iter().map(|kind| {
-            if kind == "full_attention" {
-                full_heads
-            } else {
-                sliding_heads
-            }
-        });
-        keys.set("attention.head_count_kv", Value::array(ValueType::I32, heads));
-    }
-
-    // "Proportional" RoPE turns only the first pairs. A huge divisor holds the others still.
-    let rope = config.rope("full_attention")?;
-    rope.insist("rope_type", "proportional")?;
-    rope.insist("factor", 1)?;
-    let turning = rope.rotated(full)? / 2;
-    keys.set("rope.freq_base", rope.optional("rope_theta")?.unwrap_or(1e6f32));
-    keys.set_rope_divisors(
-        (0..full / 2)
-            .map(|pair| if pair < turning { 1.0 } else { 1e30 })
-            .collect(),
-    );
+/// Writes a feed-forward width for each layer, which is doubled in the last `kv_shared_layers` of them.
+fn write_double_wide_feed_forward(
+    config: &Config,
+    layer_count: usize,
+    kv_shared_layers: usize,
+    keys: &mut NewKeys,
+) -> Result<(), String> {
+    let width: i32 = config.required("intermediate_size")?;
+    let mut widths = vec![width; layer_count];
+    widths[layer_count.saturating_sub(kv_shared_layers)..].fill(width.saturating_mul(2));
+    keys.set("feed_forward_length", Value::array(ValueType::I32, widths));
     Ok(())
 }
 
-fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+/// Writes a number of KV heads for each layer, if the config gives the full-attention layers a number of their own.
+fn write_kv_heads_per_layer(config: &Config, layer_types: &[String], keys: &mut NewKeys) -> Result<(), String> {
+    let uses_k_as_v = config.is_true("attention_k_eq_v")?;
+    let older_setting = config.optional::<i32>("num_global_key_value_heads")?;
+    let full_kv_heads = match (full_attention_override(config, "num_key_value_heads")?, older_setting) {
+        (Some(heads), _) => heads,
+        // The older setting takes effect only together with `attention_k_eq_v`.
+        (None, Some(heads)) if uses_k_as_v => heads,
+        _ => return Ok(()),
+    };
+    let sliding_kv_heads: i32 = config.required("num_key_value_heads")?;
+    let kv_heads = layer_types.iter().map(|layer_type| {
+        if layer_type == "full_attention" {
+            full_kv_heads
+        } else {
+            sliding_kv_heads
+        }
+    });
+    keys.set("attention.head_count_kv", Value::array(ValueType::I32, kv_heads));
+    Ok(())
+}
+
+/// Converts the "proportional" RoPE of the full-attention layers. It computes the frequencies for the whole head, but
+/// rotates only the first pairs. GGUF expresses that with a huge divisor for each of the other pairs.
+fn write_proportional_rope(config: &Config, head_dim: u32, keys: &mut NewKeys) -> Result<(), String> {
+    let rope = config.rope_settings("full_attention")?;
+    rope.ensure_value("rope_type", "proportional")?;
+    rope.ensure_value("factor", 1)?;
+    let rotated_pairs = rope.rotary_dims(head_dim)? / 2;
+    keys.set("rope.freq_base", rope.optional("rope_theta")?.unwrap_or(1e6f32));
+    let divisors = (0..head_dim / 2).map(|pair| {
+        if pair < rotated_pairs {
+            1.0
+        } else {
+            DIVISOR_FOR_NO_ROTATION
+        }
+    });
+    keys.set_rope_divisors(divisors.collect());
+    Ok(())
+}
+
+/// Sets the scales, the per-layer embeddings, the logit soft cap, the shared KV caches and the dense blocks' widths.
+fn read_own_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
     hyperparameters.embedding_scale = (hyperparameters.width as f32).sqrt();
     if keys.required::<usize>("embedding_length_per_layer_input")? > 0 {
         hyperparameters.layer_input_width = keys.size("embedding_length_per_layer_input")?;
     }
-    hyperparameters.logit_cap =
-        Some(keys.optional("final_logit_softcapping")?.unwrap_or(30.0)).filter(|&cap| cap > 0.0);
+    let logit_cap = keys.optional("final_logit_softcapping")?.unwrap_or(DEFAULT_LOGIT_CAP);
+    hyperparameters.logit_cap = if logit_cap > 0.0 { Some(logit_cap) } else { None };
 
+    // The last `shared` layers have no KV cache of their own. Those with full attention read the cache of the last
+    // layer that has one, and those with a sliding window read the cache of the layer before that.
     let shared: usize = keys.optional("attention.shared_kv_layers")?.unwrap_or(0);
     let first_shared = hyperparameters.layers.len().saturating_sub(shared);
     if shared > 0 && first_shared < 2 {
@@ -174,18 +213,21 @@ fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), Stri
             "{shared} layers are to share caches, which leaves too few to write them"
         ));
     }
-    for (index, attention) in hyperparameters.attention_mut() {
+    for (index, attention) in hyperparameters.attention_layers_mut() {
+        let is_sliding = attention.window.is_some();
         attention.score_scale = 1.0;
-        if let (Some(rope), Some(_)) = (&mut attention.rope, attention.window) {
-            rope.base = keys.positive_or("rope.freq_base_swa", 1e4)?;
+        if is_sliding && let Some(rope) = &mut attention.rope {
+            rope.base = keys.positive_or("rope.freq_base_swa", DEFAULT_ROPE_BASE)?;
         }
         if index >= first_shared {
-            attention.cache_layer = first_shared - if attention.window.is_some() { 2 } else { 1 };
+            attention.cache_layer = if is_sliding { first_shared - 2 } else { first_shared - 1 };
         }
     }
+
+    // Every layer has a dense block, even if it also has experts.
     let widths = keys.required_per_layer("feed_forward_length")?;
     for (layer, width) in hyperparameters.layers.iter_mut().zip(widths) {
-        layer.dense_width = keys.plausible("feed_forward_length", width)?;
+        layer.dense_width = keys.check_size("feed_forward_length", width)?;
     }
     Ok(())
 }

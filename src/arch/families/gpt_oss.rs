@@ -1,9 +1,13 @@
-//! gpt-oss: attention sinks, a window in every other layer, and experts with biases, released in MXFP4.
+//! Describes OpenAI's gpt-oss. It has attention sinks, a sliding window in every other layer, and experts that have
+//! biases and are released in MXFP4.
+//!
+//! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
+//! Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Activation, Config, Family, Hyperparameters, Keys, NewKeys, Windows};
+use crate::arch::{Activation, Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
 
-/// Not stored in a GGUF.
-const CLAMP: f32 = 7.0;
+/// The limit to which the outputs of the gate and up projections are clamped. No GGUF key holds it, so it is fixed.
+const SWIGLU_LIMIT: f32 = 7.0;
 
 pub(super) const GPT_OSS: Family = Family {
     name: "gpt-oss",
@@ -35,22 +39,23 @@ pub(super) const GPT_OSS: Family = Family {
     ],
     requires_biases: true,
     feed_forward_norm: "post_attention_norm",
-    truncates_yarn_anyway: true,
+    ignores_yarn_truncate: true,
     sinks: true,
-    windows: Windows::Periodic(2),
+    sliding_layers: SlidingLayers::Periodic(2),
     transposes_experts: true,
     may_tie_output: false,
     activation: Activation::QuickGeluPlusOne,
     convert,
-    refine,
+    read_own_keys,
     ..Family::PLAIN
 };
 
+/// Writes the window size and the experts' width, and refuses any other value of the settings that GGUF has no key for.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("attention_bias", true)?;
-    config.insist("swiglu_limit", CLAMP)?;
-    config.insist("swiglu_alpha", 1.702)?;
-    if config.period("sliding_attention", 2)? != 2 {
+    config.ensure_value("attention_bias", true)?;
+    config.ensure_value("swiglu_limit", SWIGLU_LIMIT)?;
+    config.ensure_value("swiglu_alpha", 1.702)?;
+    if config.full_attention_period("sliding_attention", 2)? != 2 {
         return Err(
             "layer_types must alternate, from a sliding layer on: GGUF can express no other order for this family"
                 .into(),
@@ -64,10 +69,10 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     Ok(())
 }
 
-fn refine(_keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    hyperparameters
-        .layers
-        .iter_mut()
-        .for_each(|layer| layer.clamp = Some(CLAMP));
+/// Sets the SwiGLU limit in every layer.
+fn read_own_keys(_keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    for layer in &mut hyperparameters.layers {
+        layer.clamp = Some(SWIGLU_LIMIT);
+    }
     Ok(())
 }

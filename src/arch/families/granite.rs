@@ -1,9 +1,14 @@
-//! Granite 3, and those of Granite 4 that have neither experts nor Mamba layers: Llama with four multipliers.
+//! Describes IBM's Granite 3, and those Granite 4 models that have neither experts nor Mamba layers. They are Llama
+//! with four constant multipliers: on the embeddings, the attention scores, the blocks' outputs and the logits.
+//!
+//! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
+//! Both run after the code that all families share; see [`Family`].
 
-use super::llama::{LLAMA, convert_without_window};
+use super::llama::{LLAMA, write_vocab_and_rope_keys};
 use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys};
 
-const GRANITE_4: &str = "granitemoehybrid";
+/// The `model_type` of Granite 4, which even its dense, attention-only models have.
+const GRANITE_4_MODEL_TYPE: &str = "granitemoehybrid";
 
 pub(super) const GRANITE: Family = Family {
     name: "granite",
@@ -15,7 +20,7 @@ pub(super) const GRANITE: Family = Family {
             "max_position_embeddings": 2048}"#,
         ),
         (
-            GRANITE_4,
+            GRANITE_4_MODEL_TYPE,
             r#"{"hidden_size": 4096, "shared_intermediate_size": 1024, "num_hidden_layers": 32, "num_attention_heads": 32,
             "max_position_embeddings": 2048, "num_local_experts": 8}"#,
         ),
@@ -26,10 +31,11 @@ pub(super) const GRANITE: Family = Family {
     ],
     pre_tokenizers: &["dbrx", "refact"],
     convert,
-    refine,
+    read_own_keys,
     ..LLAMA
 };
 
+/// Writes the four multipliers, and then the keys that Llama has.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     for (setting, key) in [
         ("embedding_multiplier", "embedding_scale"),
@@ -37,26 +43,26 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
         ("residual_multiplier", "residual_scale"),
         ("logits_scaling", "logit_scale"),
     ] {
-        match config.optional(setting)?.unwrap_or(1f32) {
-            multiplier if multiplier > 0.0 => keys.set(key, multiplier),
-            other => return Err(format!("{setting} is {other}, not a positive number")),
+        let multiplier: f32 = config.optional(setting)?.unwrap_or(1.0);
+        if multiplier <= 0.0 {
+            return Err(format!("{setting} is {multiplier}, not a positive number"));
         }
+        keys.set(key, multiplier);
     }
-    if config.optional::<String>("model_type")?.as_deref() == Some(GRANITE_4) {
+    if config.optional::<String>("model_type")?.as_deref() == Some(GRANITE_4_MODEL_TYPE) {
         convert_granite_4(config, keys)?;
     }
-    convert_without_window(config, keys)
+    write_vocab_and_rope_keys(config, keys)
 }
 
+/// Converts a Granite 4 model as a plain Granite one, or refuses it if it has Mamba layers or experts.
 fn convert_granite_4(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    let kinds: Vec<String> = config.required("layer_types")?;
-    if let Some(kind) = kinds
-        .iter()
-        .find(|kind| !["attention", "full_attention"].contains(&kind.as_str()))
-    {
-        return Err(format!(
-            "layer_types holds {kind:.40}; ggmill has Granite with attention only"
-        ));
+    for layer_type in config.required::<Vec<String>>("layer_types")? {
+        if layer_type != "attention" && layer_type != "full_attention" {
+            return Err(format!(
+                "layer_types holds {layer_type:.40}; ggmill has Granite with attention only"
+            ));
+        }
     }
     if config.required::<u32>("num_local_experts")? > 0 {
         return Err("num_local_experts is not 0; ggmill has Granite without experts only".into());
@@ -65,24 +71,31 @@ fn convert_granite_4(config: &Config, keys: &mut NewKeys) -> Result<(), String> 
         "feed_forward_length",
         config.required::<u32>("shared_intermediate_size")?,
     );
+    // Despite its name, llama.cpp reads this key as the switch that turns RoPE on for Granite.
     let has_rope = config.optional::<String>("position_embedding_type")?.as_deref() == Some("rope");
     keys.set("rope.scaling.finetuned", has_rope);
     Ok(())
 }
 
-fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    // To llama.cpp, a multiplier of 0 is none.
-    let multiplier = |key| {
-        keys.optional::<f32>(key)
-            .map(|found| found.filter(|&multiplier| multiplier != 0.0))
-    };
-    hyperparameters.embedding_scale = multiplier("embedding_scale")?.unwrap_or(1.0);
-    hyperparameters.residual_scale = multiplier("residual_scale")?.unwrap_or(1.0);
+/// Applies the four multipliers, and turns RoPE off if the file says so.
+fn read_own_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    hyperparameters.embedding_scale = read_multiplier(keys, "embedding_scale")?.unwrap_or(1.0);
+    hyperparameters.residual_scale = read_multiplier(keys, "residual_scale")?.unwrap_or(1.0);
+    // The key is required, must be positive, and holds a divisor of the logits.
     hyperparameters.logit_scale = 1.0 / keys.positive_or("logit_scale", keys.required("logit_scale")?)?;
     let has_rope = keys.optional("rope.scaling.finetuned")?.unwrap_or(true);
-    for (_, attention) in hyperparameters.attention_mut() {
-        attention.score_scale = multiplier("attention.scale")?.unwrap_or(attention.score_scale);
-        attention.rope = attention.rope.filter(|_| has_rope);
+    for (_, attention) in hyperparameters.attention_layers_mut() {
+        if let Some(score_scale) = read_multiplier(keys, "attention.scale")? {
+            attention.score_scale = score_scale;
+        }
+        if !has_rope {
+            attention.rope = None;
+        }
     }
     Ok(())
+}
+
+/// Reads an optional multiplier. As in llama.cpp, a value of 0 means that there is none.
+fn read_multiplier(keys: &Keys, key: &str) -> Result<Option<f32>, String> {
+    Ok(keys.optional::<f32>(key)?.filter(|&multiplier| multiplier != 0.0))
 }

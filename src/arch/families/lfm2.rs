@@ -1,4 +1,8 @@
-//! LFM2: short gated convolutions, with attention in some layers.
+//! Describes Liquid AI's LFM2, a hybrid in which most layers mix tokens with a gated short convolution, and the others
+//! with attention. A GGUF file marks a convolution layer by giving it 0 KV heads.
+//!
+//! `convert` turns config.json settings into GGUF keys, and `recurrent_mixer` finds the convolution layers when a model
+//! is opened; see [`Family`].
 
 use crate::arch::{Config, Family, Keys, Mixer, NewKeys};
 use crate::gguf::{Value, ValueType};
@@ -28,40 +32,26 @@ pub(super) const LFM2: Family = Family {
     ],
     biases: &[],
     pre_tokenizers: &["lfm2"],
+    // Despite its name, this norm comes after the last layer.
     output_norm: "token_embd_norm",
     qk_norm: true,
     convert,
-    recurrence,
+    recurrent_mixer,
     ..Family::PLAIN
 };
 
-/// The config may give the width that an ungated block would have. A gated one gets two thirds of that, rounded up.
-fn feed_forward_width(config: &Config) -> Result<u32, String> {
-    let given: u32 = config.any_of(&["block_ff_dim", "intermediate_size"])?.unwrap_or(0);
-    if config.optional("block_auto_adjust_ff_dim")? != Some(true) {
-        return Ok(given);
-    }
-    let gated = (f64::from(given) * 2.0 / 3.0).floor();
-    let Some(multiplier) = config.optional::<f64>("block_ffn_dim_multiplier")? else {
-        return Ok(gated as u32);
-    };
-    let step: f64 = config.required("block_multiple_of")?;
-    Ok((((multiplier * gated).floor() / step).ceil() * step) as u32)
-}
-
+/// Writes the type of each layer, the norm epsilon, the feed-forward width and the convolution's kernel size.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("conv_bias", false)?;
-    let layers = NewKeys::bounded("num_hidden_layers", config.required("num_hidden_layers")?)?;
-    let full_layers: Option<Vec<u32>> = config.optional("full_attn_idxs")?;
-    let is_unlisted = |layer| full_layers.as_ref().is_some_and(|full| !full.contains(&layer));
-    let convolves = config
-        .layers_of_kind("conv")?
-        .unwrap_or_else(|| (0..layers).map(is_unlisted).collect());
+    config.ensure_value("conv_bias", false)?;
+    let is_convolution = convolution_layers(config)?;
     let kv_heads: i32 = config.required("num_key_value_heads")?;
-    let kv_heads = convolves
+    let kv_heads_per_layer = is_convolution
         .into_iter()
-        .map(|convolves| if convolves { 0 } else { kv_heads });
-    keys.set("attention.head_count_kv", Value::array(ValueType::I32, kv_heads));
+        .map(|is_convolution| if is_convolution { 0 } else { kv_heads });
+    keys.set(
+        "attention.head_count_kv",
+        Value::array(ValueType::I32, kv_heads_per_layer),
+    );
     keys.set("attention.layer_norm_rms_epsilon", config.required::<f32>("norm_eps")?);
     keys.set("feed_forward_length", feed_forward_width(config)?);
     keys.set("shortconv.l_cache", config.required::<u32>("conv_L_cache")?);
@@ -69,7 +59,42 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     Ok(())
 }
 
-fn recurrence(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
+/// Returns a flag for each layer, which is true for a convolution. `layer_types` decides if it is there, and otherwise
+/// `full_attn_idxs` lists the attention layers. With neither, every layer has attention.
+fn convolution_layers(config: &Config) -> Result<Vec<bool>, String> {
+    let layer_count = NewKeys::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
+    let attention_layers: Option<Vec<u32>> = config.optional("full_attn_idxs")?;
+    if let Some(flags) = config.layers_of_type("conv")? {
+        return Ok(flags);
+    }
+    let Some(attention_layers) = attention_layers else {
+        return Ok(vec![false; layer_count as usize]);
+    };
+    Ok((0..layer_count)
+        .map(|layer| !attention_layers.contains(&layer))
+        .collect())
+}
+
+/// Computes the feed-forward width as transformers does. With `block_auto_adjust_ff_dim`, the config gives the width
+/// that an ungated block would have. The gated block gets two thirds of that, which may then be scaled and rounded up.
+fn feed_forward_width(config: &Config) -> Result<u32, String> {
+    let stated_width: u32 = config
+        .first_present(&["block_ff_dim", "intermediate_size"])?
+        .unwrap_or(0);
+    if !config.is_true("block_auto_adjust_ff_dim")? {
+        return Ok(stated_width);
+    }
+    let gated_width = (f64::from(stated_width) * 2.0 / 3.0).floor();
+    let Some(multiplier) = config.optional::<f64>("block_ffn_dim_multiplier")? else {
+        return Ok(gated_width as u32);
+    };
+    let multiple_of: f64 = config.required("block_multiple_of")?;
+    let scaled_width = (multiplier * gated_width).floor();
+    Ok(((scaled_width / multiple_of).ceil() * multiple_of) as u32)
+}
+
+/// Returns the convolution of a layer that has no KV heads, and `None` for an attention layer.
+fn recurrent_mixer(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
     if keys.required_per_layer::<usize>("attention.head_count_kv")?[layer] > 0 {
         return Ok(None);
     }

@@ -1,7 +1,11 @@
-//! Llama 2 and 3, SmolLM2, Mistral, Mixtral and MiniCPM5.
+//! Describes GGUF's `llama` architecture, which covers Llama 2 and 3, SmolLM2, Mistral, Mixtral and MiniCPM5. Granite
+//! and Ministral 3 are derived from this description.
+//!
+//! `convert` turns config.json settings into GGUF keys, after the code that all families share; see [`Family`].
 
 use std::f32::consts::TAU;
 
+use crate::arch::rope::DEFAULT_ROPE_BASE;
 use crate::arch::{Config, Family, NewKeys, RopePairs};
 
 pub(super) const LLAMA: Family = Family {
@@ -33,6 +37,7 @@ pub(super) const LLAMA: Family = Family {
             "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2}"#,
         ),
     ],
+    // These are Mixtral's names. The dense models need only the common ones.
     names: &[
         ("~.block_sparse_moe.gate", "ffn_gate_inp"),
         ("~.block_sparse_moe.experts.gate_proj", "ffn_gate_exps"),
@@ -60,20 +65,23 @@ pub(super) const LLAMA: Family = Family {
     ..Family::PLAIN
 };
 
+/// Writes Llama's own keys. llama.cpp does not apply Mistral's sliding window, so the context is limited to it.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    // Llama itself has no window, and ignores the setting.
-    let model_type = config.optional::<String>("model_type")?;
-    if model_type.is_some_and(|model_type| model_type != "llama") {
+    // Llama itself has no sliding window, and transformers ignores the setting there.
+    if let Some(model_type) = config.optional::<String>("model_type")?
+        && model_type != "llama"
+    {
         config.limit_context_to_window(keys)?;
     }
-    convert_without_window(config, keys)
+    write_vocab_and_rope_keys(config, keys)
 }
 
-pub(super) fn convert_without_window(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    let head_dim = NewKeys::bounded("head_dim", config.head_dim()?)?;
+/// Writes the vocabulary size, the number of rotated dimensions, and the divisors for Llama 3's RoPE scaling.
+pub(super) fn write_vocab_and_rope_keys(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    let head_dim = NewKeys::check_len("head_dim", config.head_dim()?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set("rope.dimension_count", head_dim);
-    let rope = config.rope("full_attention")?;
+    let rope = config.rope_settings("full_attention")?;
     if rope.rope_type()? == "llama3" {
         let divisors = llama3_divisors(&rope, head_dim, config.required("max_position_embeddings")?)?;
         keys.set_rope_divisors(divisors);
@@ -81,21 +89,29 @@ pub(super) fn convert_without_window(config: &Config, keys: &mut NewKeys) -> Res
     Ok(())
 }
 
-/// Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+/// Expresses Llama 3's RoPE scaling as a divisor of the angle for each pair of dimensions. It divides the low
+/// frequencies by `factor`, keeps the high ones, and blends the two in between. A frequency is judged by the number of
+/// rotations that it makes within the original context, which is `context` unless the settings in `rope` give one.
 fn llama3_divisors(rope: &Config, head_dim: u32, context: f32) -> Result<Vec<f32>, String> {
-    let setting = |key, default: f32| rope.optional(key).map(|value| value.unwrap_or(default));
-    let base = setting("rope_theta", 1e4)?;
-    let factor = setting("factor", 8.0)?;
-    let low = setting("low_freq_factor", 1.0)?;
-    let high = setting("high_freq_factor", 4.0)?;
-    let context = setting("original_max_position_embeddings", context)?;
-    let divisor = |pair: u32| match context / (TAU * base.powf((2 * pair) as f32 / head_dim as f32)) {
-        turns if turns > high => 1.0,
-        turns if turns < low => factor,
-        turns => {
-            let blend = (turns - low) / (high - low);
+    let base: f32 = rope.optional("rope_theta")?.unwrap_or(DEFAULT_ROPE_BASE);
+    let factor: f32 = rope.optional("factor")?.unwrap_or(8.0);
+    let low_freq_factor: f32 = rope.optional("low_freq_factor")?.unwrap_or(1.0);
+    let high_freq_factor: f32 = rope.optional("high_freq_factor")?.unwrap_or(4.0);
+    let original_context: f32 = rope.optional("original_max_position_embeddings")?.unwrap_or(context);
+
+    let mut divisors = Vec::new();
+    for pair in 0..head_dim / 2 {
+        let wavelength = TAU * base.powf((2 * pair) as f32 / head_dim as f32);
+        let rotations = original_context / wavelength;
+        let divisor = if rotations > high_freq_factor {
+            1.0
+        } else if rotations < low_freq_factor {
+            factor
+        } else {
+            let blend = (rotations - low_freq_factor) / (high_freq_factor - low_freq_factor);
             1.0 / ((1.0 - blend) / factor + blend)
-        }
-    };
-    Ok((0..head_dim / 2).map(divisor).collect())
+        };
+        divisors.push(divisor);
+    }
+    Ok(divisors)
 }

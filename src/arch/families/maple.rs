@@ -1,10 +1,15 @@
-//! Maple: ternary experts, sliding windows, and no positional encoding in the full layers.
+//! Describes Maple, a mixture of experts with ternary weights. Its sliding-window layers use RoPE, and its
+//! full-attention layers have no positional encoding (NoPE).
+//!
+//! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
+//! Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, Windows};
+use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
 use crate::gguf::{Value, ValueType};
 
-/// Fixed in the model's code, not in its configuration.
-const CLAMP: f32 = 7.0;
+/// The limit to which the outputs of the experts' gate and up projections are clamped. It is fixed in the model's code,
+/// so config.json does not give it.
+const SWIGLU_LIMIT: f32 = 7.0;
 
 pub(super) const MAPLE: Family = Family {
     name: "maple",
@@ -12,40 +17,43 @@ pub(super) const MAPLE: Family = Family {
     names: &[("model.word_embeddings", "token_embd")],
     partial_rope: true,
     qk_norm: true,
-    windows: Windows::Listed,
+    sliding_layers: SlidingLayers::Listed,
     may_tie_output: false,
     convert,
-    refine,
+    read_own_keys,
     ..Family::PLAIN
 };
 
+/// Writes the number of rotated dimensions and each layer's SwiGLU limit, and refuses what GGUF cannot express.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("nope_on_global_attention", true)?;
-    config.insist("norm_topk_prob", true)?;
-    config.insist("num_shared_experts", 0)?;
-    let layers = NewKeys::bounded("num_hidden_layers", config.required("num_hidden_layers")?)?;
+    config.ensure_value("nope_on_global_attention", true)?;
+    config.ensure_value("norm_topk_prob", true)?;
+    config.ensure_value("num_shared_experts", 0)?;
+    let layer_count = NewKeys::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set(
         "rope.dimension_count",
-        config.rope("full_attention")?.rotated(config.head_dim()?)?,
+        config
+            .rope_settings("full_attention")?
+            .rotary_dims(config.head_dim()?)?,
     );
     keys.set(
         "swiglu_clamp_exp",
-        Value::array(ValueType::F32, (0..layers).map(|_| CLAMP)),
+        Value::array(ValueType::F32, vec![SWIGLU_LIMIT; layer_count as usize]),
     );
     Ok(())
 }
 
-fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    for (layer, clamp) in hyperparameters
-        .layers
-        .iter_mut()
-        .zip(keys.required_per_layer::<f32>("swiglu_clamp_exp")?)
-    {
-        layer.clamp = (clamp > 0.0).then_some(clamp);
+/// Sets each layer's SwiGLU limit, where 0 means none, and turns RoPE off in the full-attention layers.
+fn read_own_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    let limits = keys.required_per_layer::<f32>("swiglu_clamp_exp")?;
+    for (layer, limit) in hyperparameters.layers.iter_mut().zip(limits) {
+        layer.clamp = if limit > 0.0 { Some(limit) } else { None };
     }
-    for (_, attention) in hyperparameters.attention_mut() {
-        attention.rope = attention.rope.filter(|_| attention.window.is_some());
+    for (_, attention) in hyperparameters.attention_layers_mut() {
+        if attention.window.is_none() {
+            attention.rope = None;
+        }
     }
     Ok(())
 }

@@ -1,4 +1,6 @@
-//! A file for each family, or for a few close ones.
+//! The descriptions of the supported model families, with one file for each family or for a few close relatives.
+//!
+//! Each file defines [`Family`](super::Family) constants. To add a family, write such a file and list it in [`ALL`].
 
 mod ernie;
 mod gemma3;
@@ -15,6 +17,7 @@ mod qwen35;
 mod smollm3;
 mod spark;
 
+/// Every supported family, in the order in which error messages list them.
 pub(super) const ALL: &[super::Family] = &[
     llama::LLAMA,
     qwen::QWEN2,

@@ -1,4 +1,8 @@
-//! Phi-3 and Phi-4: fused matrices, and RoPE that is stretched otherwise for long contexts than for short ones.
+//! Describes Microsoft's Phi-3 and Phi-4. They fuse Q, K and V into one matrix, and gate and up into another. The
+//! long-context models use LongRoPE (Ding et al., arXiv 2402.13753), which has one set of frequency divisors for short
+//! contexts and another for long ones.
+//!
+//! `convert` turns config.json settings into GGUF keys, after the code that all families share; see [`Family`].
 
 use crate::arch::{Config, Family, NewKeys};
 
@@ -20,22 +24,31 @@ pub(super) const PHI3: Family = Family {
     ..Family::PLAIN
 };
 
+/// Writes the keys for the sliding window and for RoPE. llama.cpp does not apply the window, so the context is limited
+/// to it.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("head_dim", config.width_for_each_head()?)?;
+    config.ensure_value("head_dim", config.hidden_size_per_head()?)?;
     config.limit_context_to_window(keys)?;
-    keys.set(
-        "attention.sliding_window",
-        config.optional("sliding_window")?.unwrap_or(0u32),
-    );
-    let rope = config.rope("full_attention")?;
-    let dims = rope.rotated(config.head_dim()?)?;
-    let original: u32 = rope.required("original_max_position_embeddings")?;
+    let window: u32 = config.optional("sliding_window")?.unwrap_or(0);
+    keys.set("attention.sliding_window", window);
+
+    let rope = config.rope_settings("full_attention")?;
+    let dims = rope.rotary_dims(config.head_dim()?)?;
+    let original_context: u32 = rope.required("original_max_position_embeddings")?;
     keys.set("rope.dimension_count", dims);
-    keys.set("rope.scaling.original_context_length", original);
-    // The first releases had other names for it.
-    if !["longrope", "su", "yarn"].contains(&&*rope.rope_type()?) {
-        return Ok(());
+    keys.set("rope.scaling.original_context_length", original_context);
+    // The first releases of Phi-3 called LongRoPE "su" or "yarn".
+    if matches!(rope.rope_type()?.as_str(), "longrope" | "su" | "yarn") {
+        add_long_rope_tensors(&rope, dims, keys)?;
+        let attention_factor = long_rope_attention_factor(config, &rope, original_context)?;
+        keys.set("rope.scaling.attn_factor", attention_factor);
     }
+    Ok(())
+}
+
+/// Turns LongRoPE's two lists of factors into tensors. Each holds a divisor for every pair of the `dims` rotated
+/// dimensions.
+fn add_long_rope_tensors(rope: &Config, dims: u32, keys: &mut NewKeys) -> Result<(), String> {
     for (setting, stem) in [
         ("long_factor", "rope_factors_long"),
         ("short_factor", "rope_factors_short"),
@@ -46,12 +59,15 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
         }
         keys.rope_tensors.push((stem, divisors));
     }
-    let stretch = config.required::<f64>("max_position_embeddings")? / f64::from(original);
-    let stretch = rope.optional("factor")?.unwrap_or(stretch).max(1.0);
-    let magnitude = (1.0 + stretch.ln() / f64::from(original).ln()).sqrt() as f32;
-    keys.set(
-        "rope.scaling.attn_factor",
-        rope.optional("attention_factor")?.unwrap_or(magnitude),
-    );
     Ok(())
+}
+
+/// Returns the factor by which LongRoPE multiplies the cosines and sines. Unless the config gives it, it is
+/// `sqrt(1 + ln(s) / ln(original_context))`, where `s` is the factor by which the context was extended.
+fn long_rope_attention_factor(config: &Config, rope: &Config, original_context: u32) -> Result<f32, String> {
+    let original_context = f64::from(original_context);
+    let context_ratio = config.required::<f64>("max_position_embeddings")? / original_context;
+    let extension = rope.optional("factor")?.unwrap_or(context_ratio).max(1.0);
+    let default_factor = (1.0 + extension.ln() / original_context.ln()).sqrt() as f32;
+    Ok(rope.optional("attention_factor")?.unwrap_or(default_factor))
 }

@@ -1,7 +1,11 @@
-//! Qwen2, Qwen3, and Qwen3 with experts.
+//! Describes Alibaba's Qwen2 and Qwen2.5, Qwen3, and Qwen3's mixtures of experts. Qwen3.5 is in `qwen35.rs`.
+//!
+//! These need no GGUF keys beyond the common ones, so their `convert` hooks only deal with the config.json settings
+//! that GGUF cannot express; see [`Family`].
 
 use crate::arch::{Config, Family, NewKeys};
 
+/// Qwen2 and Qwen2.5, which have biases on Q, K and V.
 pub(super) const QWEN2: Family = Family {
     name: "qwen2",
     classes: &["Qwen2ForCausalLM", "Qwen2Model"],
@@ -15,6 +19,7 @@ pub(super) const QWEN2: Family = Family {
     ..Family::PLAIN
 };
 
+/// The dense Qwen3 models, which normalise each head of Q and K.
 pub(super) const QWEN3: Family = Family {
     name: "qwen3",
     classes: &["Qwen3ForCausalLM", "Qwen3Model"],
@@ -28,6 +33,7 @@ pub(super) const QWEN3: Family = Family {
     ..Family::PLAIN
 };
 
+/// The Qwen3 models that have routed experts in every layer.
 pub(super) const QWEN3_MOE: Family = Family {
     name: "qwen3moe",
     classes: &["Qwen3MoeForCausalLM"],
@@ -41,23 +47,29 @@ pub(super) const QWEN3_MOE: Family = Family {
     ..QWEN3
 };
 
+/// Limits the context to the sliding window if any layer uses one, because llama.cpp does not apply it.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    let any_slides = match config.optional::<Vec<String>>("layer_types")? {
-        Some(kinds) => kinds.iter().any(|kind| kind != "full_attention"),
-        None => config.optional("max_window_layers")?.unwrap_or(0u32) < config.required("num_hidden_layers")?,
+    let has_sliding_layers = match config.optional::<Vec<String>>("layer_types")? {
+        Some(layer_types) => layer_types.iter().any(|layer_type| layer_type != "full_attention"),
+        None => {
+            // Despite its name, this setting counts the leading layers that have no window.
+            let full_attention_layers: u32 = config.optional("max_window_layers")?.unwrap_or(0);
+            full_attention_layers < config.required("num_hidden_layers")?
+        }
     };
-    if any_slides && config.optional("use_sliding_window")? == Some(true) {
+    if has_sliding_layers && config.is_true("use_sliding_window")? {
         config.limit_context_to_window(keys)?;
     }
     Ok(())
 }
 
+/// Refuses dense layers and unnormalised expert weights, and limits the context to any sliding window.
 fn convert_experts(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("norm_topk_prob", true)?;
-    config.insist("decoder_sparse_step", 1)?;
-    config.insist("mlp_only_layers", Vec::<u32>::new())?;
-    // Here the window is in all layers or in none.
-    if config.optional("use_sliding_window")? == Some(true) {
+    config.ensure_value("norm_topk_prob", true)?;
+    config.ensure_value("decoder_sparse_step", 1)?;
+    config.ensure_value("mlp_only_layers", Vec::<u32>::new())?;
+    // Unlike in the dense models, either all layers have the window or none has.
+    if config.is_true("use_sliding_window")? {
         config.limit_context_to_window(keys)?;
     }
     Ok(())

@@ -1,8 +1,17 @@
-//! Qwen3.5, dense and with experts: gated delta nets, with gated attention every few layers.
+//! Describes Alibaba's Qwen3.5, both dense and as a mixture of experts. Most of its layers are Gated DeltaNets (Yang et
+//! al., arXiv 2412.06464), a form of linear attention, and every few layers one has gated full attention.
+//!
+//! `convert` turns config.json settings into GGUF keys. When a model is opened, `recurrent_mixer` and `read_own_keys`
+//! read them back; see [`Family`]. GGUF stores a DeltaNet's dimensions under the `ssm.*` keys of state-space models, so
+//! the names of those keys say little about what they hold here.
 
 use crate::arch::{AttentionGate, BesideExperts, Config, DeltaNet, Family, Hyperparameters, Keys, Mixer, NewKeys};
 use crate::gguf::{Value, ValueType};
 
+/// Every fourth layer has full attention, unless the config or the file gives another interval.
+const DEFAULT_FULL_ATTENTION_INTERVAL: u32 = 4;
+
+/// The dense Qwen3.5 models.
 pub(super) const QWEN35: Family = Family {
     name: "qwen35",
     classes: &["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"],
@@ -36,11 +45,12 @@ pub(super) const QWEN35: Family = Family {
     qk_norm: true,
     attention_gate: Some(AttentionGate::ForEachChannel),
     convert,
-    recurrence,
-    refine,
+    recurrent_mixer,
+    read_own_keys,
     ..Family::PLAIN
 };
 
+/// The Qwen3.5 models that have routed experts and one gated shared expert in each layer.
 pub(super) const QWEN35_MOE: Family = Family {
     name: "qwen35moe",
     classes: &["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"],
@@ -57,39 +67,42 @@ pub(super) const QWEN35_MOE: Family = Family {
     ..QWEN35
 };
 
-/// Pairs take turns among time, height and width, and in a text all three are the position. But llama.cpp holds a pair
-/// still if its axis has had its share.
-fn turns_every_pair(sections: &[u32], pairs: usize) -> bool {
-    let total: usize = sections.iter().map(|&share| share as usize).sum();
-    let has_room = |pair: usize| sections.get(pair % 3).is_some_and(|&share| pair / 3 < share as usize);
-    total > 0 && (0..pairs.min(total)).all(has_room)
-}
-
+/// Writes the keys for the DeltaNet layers, the shared expert and RoPE.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("attention_bias", false)?;
+    config.ensure_value("attention_bias", false)?;
     let head_dim: u32 = config.required("linear_key_head_dim")?;
-    config.insist("linear_value_head_dim", head_dim)?;
+    config.ensure_value("linear_value_head_dim", head_dim)?;
     let value_heads: u32 = config.required("linear_num_value_heads")?;
     keys.set("ssm.conv_kernel", config.required::<u32>("linear_conv_kernel_dim")?);
     keys.set("ssm.state_size", head_dim);
     keys.set("ssm.group_count", config.required::<u32>("linear_num_key_heads")?);
     keys.set("ssm.time_step_rank", value_heads);
     keys.set("ssm.inner_size", value_heads.saturating_mul(head_dim));
-    let interval = config.optional("full_attention_interval")?.unwrap_or(4);
-    keys.set("full_attention_interval", config.period("linear_attention", interval)?);
+    let interval = config
+        .optional("full_attention_interval")?
+        .unwrap_or(DEFAULT_FULL_ATTENTION_INTERVAL);
+    keys.set(
+        "full_attention_interval",
+        config.full_attention_period("linear_attention", interval)?,
+    );
     keys.set_if_some(
         "expert_shared_feed_forward_length",
         config.optional::<u32>("shared_expert_intermediate_size")?,
     );
+    write_mrope(config, keys)
+}
 
-    let rope = config.rope("full_attention")?;
-    let dims = rope.rotated(NewKeys::bounded("head_dim", config.head_dim()?)?)?;
-    let pairs = NewKeys::bounded("the rotated part of a head", dims)? / 2;
-    // Only images need the checkpoint's own sections, so even ones stand in for any that llama.cpp would misread.
-    let sections = rope.optional::<[u32; 3]>("mrope_section")?;
-    let sections = sections.filter(|own| own.iter().all(|&share| share <= pairs) && own.iter().sum::<u32>() == pairs);
-    let sections = sections.filter(|own| turns_every_pair(own, pairs as usize));
-    let [time, height, width] = sections.unwrap_or([2, 1, 0].map(|extra| (pairs + extra) / 3));
+/// Writes the keys for multimodal RoPE (M-RoPE). Its three *sections* say how many of the rotated pairs of dimensions
+/// encode the position in time, in height and in width.
+fn write_mrope(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+    let rope = config.rope_settings("full_attention")?;
+    let dims = rope.rotary_dims(NewKeys::check_len("head_dim", config.head_dim()?)?)?;
+    let pairs = NewKeys::check_len("the rotated part of a head", dims)? / 2;
+    // Only images need the checkpoint's own sections, so an even split replaces any that llama.cpp would misread.
+    let [time, height, width] = match rope.optional::<[u32; 3]>("mrope_section")? {
+        Some(sections) if adds_up_to(sections, pairs) && rotates_every_pair(&sections, pairs as usize) => sections,
+        _ => [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3],
+    };
     keys.set("rope.dimension_count", dims);
     keys.set(
         "rope.dimension_sections",
@@ -98,8 +111,24 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
     Ok(())
 }
 
-fn recurrence(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
-    if (layer + 1).is_multiple_of(keys.size_or("full_attention_interval", 4)?) {
+fn adds_up_to(sections: [u32; 3], pairs: u32) -> bool {
+    sections.into_iter().map(u64::from).sum::<u64>() == u64::from(pairs)
+}
+
+/// Whether llama.cpp rotates all `pairs` with these M-RoPE sections, so that for text the result is plain RoPE.
+///
+/// The pairs are assigned to time, height and width in turn, and in text all three are the token's position. But
+/// llama.cpp does not rotate a pair whose section is already used up.
+fn rotates_every_pair(sections: &[u32], pairs: usize) -> bool {
+    let total: usize = sections.iter().map(|&size| size as usize).sum();
+    let fits_its_section = |pair: usize| sections.get(pair % 3).is_some_and(|&size| pair / 3 < size as usize);
+    total > 0 && (0..pairs.min(total)).all(fits_its_section)
+}
+
+/// Returns the Gated DeltaNet of the layer with this index, or `None` if the layer has full attention.
+fn recurrent_mixer(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
+    let interval = keys.size_or("full_attention_interval", DEFAULT_FULL_ATTENTION_INTERVAL as usize)?;
+    if (layer + 1).is_multiple_of(interval) {
         return Ok(None);
     }
     let net = DeltaNet {
@@ -120,32 +149,30 @@ fn recurrence(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
     Ok(Some(Mixer::DeltaNet(net)))
 }
 
-fn refine(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    let drafts: usize = keys.optional("nextn_predict_layers")?.unwrap_or(0);
-    let kept = hyperparameters.layers.len().saturating_sub(drafts);
-    if kept == 0 {
+/// Sets aside the multi-token prediction (MTP) layers, checks the M-RoPE sections, and reads the shared expert's width.
+fn read_own_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
+    let mtp_layers: usize = keys.optional("nextn_predict_layers")?.unwrap_or(0);
+    let main_layers = hyperparameters.layers.len().saturating_sub(mtp_layers);
+    if main_layers == 0 {
         return Err(format!(
-            "{} is {drafts}, which leaves no layer",
+            "{} is {mtp_layers}, which leaves no layer",
             keys.full_name("nextn_predict_layers")
         ));
     }
-    hyperparameters.layers.truncate(kept);
-    hyperparameters.draft_layers = drafts;
+    hyperparameters.layers.truncate(main_layers);
+    hyperparameters.mtp_layers = mtp_layers;
 
     let sections: Vec<u32> = keys.required("rope.dimension_sections")?;
-    let mut ropes = hyperparameters
-        .layers
-        .iter()
-        .filter_map(|layer| layer.attention()?.rope);
-    if ropes
-        .next()
-        .is_some_and(|rope| !turns_every_pair(&sections, rope.dims / 2))
+    let first_rope = hyperparameters.layers.iter().find_map(|layer| layer.attention()?.rope);
+    if let Some(rope) = first_rope
+        && !rotates_every_pair(&sections, rope.dims / 2)
     {
         return Err(format!(
             "{} is uneven, which is not supported",
             keys.full_name("rope.dimension_sections")
         ));
     }
+
     for layer in &mut hyperparameters.layers {
         if layer.experts.is_some() {
             layer.dense_width = keys.size("expert_shared_feed_forward_length")?;

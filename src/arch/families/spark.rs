@@ -1,6 +1,9 @@
-//! Spark-X2.5: gated heads, and sliding and full layers that each have their own RoPE.
+//! Describes Spark-X2.5. It has a sigmoid gate on the output of each attention head, and its sliding-window and
+//! full-attention layers each have RoPE parameters of their own.
+//!
+//! `convert` turns config.json settings into GGUF keys, after the code that all families share; see [`Family`].
 
-use crate::arch::{Activation, AttentionGate, Config, Family, NewKeys, Windows};
+use crate::arch::{Activation, AttentionGate, Config, Family, NewKeys, SlidingLayers};
 
 pub(super) const SPARK: Family = Family {
     name: "spark2_5",
@@ -13,24 +16,29 @@ pub(super) const SPARK: Family = Family {
     ],
     partial_rope: true,
     attention_gate: Some(AttentionGate::ForEachHead),
-    windows: Windows::Listed,
+    sliding_layers: SlidingLayers::Listed,
     activation: Activation::Gelu,
     convert,
     ..Family::PLAIN
 };
 
+/// Writes the number of rotated dimensions for each type of layer, and refuses what GGUF cannot express.
 fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    config.insist("hidden_act", "gelu")?;
-    config.insist("headwise_attn_output_gate", true)?;
-    config.insist("gate_attn_act_mode", "sigmoid")?;
+    config.ensure_value("hidden_act", "gelu")?;
+    config.ensure_value("headwise_attn_output_gate", true)?;
+    config.ensure_value("gate_attn_act_mode", "sigmoid")?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set(
         "rope.dimension_count",
-        config.rope("full_attention")?.rotated(config.head_dim()?)?,
+        config
+            .rope_settings("full_attention")?
+            .rotary_dims(config.head_dim()?)?,
     );
     keys.set(
         "rope.dimension_count_swa",
-        config.rope("sliding_attention")?.rotated(config.head_dim()?)?,
+        config
+            .rope_settings("sliding_attention")?
+            .rotary_dims(config.head_dim()?)?,
     );
     Ok(())
 }
