@@ -43,7 +43,7 @@ impl<'a> Cursor<'a> {
         if len > self.remaining() as u64 {
             let end = self.bytes.len();
             return Err(format!(
-                "{CUT_SHORT}:  offset {start} needs {len} bytes, but it ends at {end}"
+                "{CUT_SHORT}: offset {start} needs {len} bytes, but it ends at {end}"
             ));
         }
         self.position += len as usize;
@@ -80,7 +80,7 @@ impl<'a> Cursor<'a> {
         let left = self.remaining();
         if count > (left / min_item_bytes) as u64 {
             return Err(format!(
-                "{CUT_SHORT}:  offset {offset} announces {count} {item_name}, but {left} bytes are left"
+                "{CUT_SHORT}: offset {offset} announces {count} {item_name}, but {left} bytes are left"
             ));
         }
         Ok(count as usize)

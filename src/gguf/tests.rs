@@ -81,11 +81,11 @@ fn each_malformed_header_gets_its_own_message() {
         (patched(good(), "GGUF", &[0, 0, 0, 3]), "big-endian"),
         (
             patched(good(), "GGUF", &[&[3, 0, 0, 0], &huge[..]].concat()),
-            "offset 8 announces",
+            "damaged: offset 8 announces",
         ),
         (
             patched(good(), "text", &[&[8, 0, 0, 0], &huge[..]].concat()),
-            "offset 48 needs",
+            "damaged: offset 48 needs",
         ),
         (patched(good(), "text", &[13]), "unknown value type 13"),
         (patched(good(), "list", &[9, 0, 0, 0, 9]), "array of arrays"),
