@@ -1,33 +1,33 @@
-//! What a caller chooses about a measurement.
+//! Defines the options of a perplexity measurement or a validation.
 
 use std::path::PathBuf;
 
 use crate::arch::CacheType;
 
-/// What to measure on, and what a model must reach. With neither `text` nor `files`, a built-in text of a few thousand
-/// tokens is used.
+/// The text to measure on, and the thresholds that a model must meet to pass. If neither `text` nor `files` is given, a
+/// built-in text of a few thousand tokens is used.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The text itself.
+    /// A text to measure on.
     pub text: Option<String>,
-    /// UTF-8 files with a text each; `-` is standard input. Each text is also reported by itself.
+    /// UTF-8 files with one text each, where `-` means standard input. The report also has figures for each text.
     pub files: Vec<PathBuf>,
-    /// The tokens in a chunk, of which the second half is scored. The default is 512.
+    /// The number of tokens in a chunk, of which the second half is scored. The default is 512.
     pub context: usize,
     /// The most chunks to score of each text. The default is all of them.
     pub chunks: Option<usize>,
-    /// How the KV cache holds keys, and how it holds values.
+    /// The types of the K cache and of the V cache.
     pub cache_types: [CacheType; 2],
-    /// A gate: a model fails if its mean KL divergence on any text is above this.
+    /// A model fails if its mean KL divergence on any text is above this threshold.
     pub max_kld: Option<f64>,
-    /// A gate: a model fails if its perplexity on any text, over the base's, is above this.
+    /// A model fails if its perplexity divided by the base's is above this threshold on any text.
     pub max_ppl_ratio: Option<f64>,
-    /// Lets a model pass that turns text or conversations into other token ids than the base does.
+    /// Lets a model pass even if it turns text or conversations into other token ids than the base does.
     pub allow_tokenizer_mismatch: bool,
-    /// Also draws file size against KL divergence into this SVG file.
+    /// The path of an SVG file in which to plot file size against KL divergence.
     pub plot: Option<PathBuf>,
-    /// Replaces that file even if ggmill did not write it, or if it has been edited.
+    /// Replaces an existing file at `plot` even if ggmill did not write it, or if it has been edited.
     pub overwrite: bool,
 }
 

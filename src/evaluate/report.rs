@@ -1,4 +1,6 @@
-//! What validation found, as data. Its JSON is that of `ggmill validate --json`.
+//! Defines the report of a validation, which compares quantized models with their original, the base model.
+//!
+//! The report serializes to what `ggmill validate --json` prints. `table.rs` and `plot.rs` render it for people.
 
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -12,33 +14,35 @@ use crate::common::json;
 use crate::common::setting::Setting;
 use crate::source::Source;
 
-/// The facts about a model that need no measurement.
+/// Describes one model by itself, without comparing it with another.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ModelInfo {
     /// The model's path or Hub name, as it was given.
     #[serde(serialize_with = "json::path")]
     pub path: PathBuf,
-    /// The size of all its files.
+    /// The total size of the model's files in bytes.
     pub bytes: u64,
-    /// The size of its tensors in bits, over the number of weights.
+    /// The average number of bits of tensor data for each weight.
     pub bits_per_weight: f64,
-    /// The file type that it is labelled with, such as Q4_K_M.
+    /// The file type in the model's metadata, such as Q4_K_M.
     #[serde(rename = "type")]
     pub file_type: Option<String>,
-    /// Whether ggmill calibrated it.
+    /// Whether ggmill quantized the model with calibration.
     pub calibrated: bool,
     /// The model's perplexity on all texts together.
     #[serde(flatten, serialize_with = "statistics::as_perplexity")]
     pub perplexity: Estimate,
-    /// Its path without the folders, or its whole Hub name.
+    /// The model's file name without its folders, or its whole Hub name.
     #[serde(skip)]
     pub(super) short_name: String,
 }
 
 impl ModelInfo {
+    /// Describes `source`, whose perplexity has been measured.
     pub(super) fn new(source: &Source, perplexity: Estimate) -> Self {
-        // A file that is still under a temporary name is among its own files, but a Hub name is not.
+        // A staged output does not exist at its final path yet. Unlike a Hub name, that path is among the source's
+        // files.
         let is_local = source.path.exists() || source.files.contains(&source.path);
         let short_name = match source.path.file_name() {
             Some(name) if is_local => name.display().to_string(),
@@ -55,9 +59,12 @@ impl ModelInfo {
         }
     }
 
-    /// Such as "Q4_0, calibrated".
+    /// Returns how the model was quantized, in words such as "Q4_0, calibrated".
     pub(super) fn type_label(&self) -> String {
-        let mut words: Vec<&str> = self.file_type.as_deref().into_iter().collect();
+        let mut words = Vec::new();
+        if let Some(file_type) = &self.file_type {
+            words.push(file_type.as_str());
+        }
         if self.calibrated {
             words.push("calibrated");
         }
@@ -70,47 +77,46 @@ impl ModelInfo {
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Failure {
-    /// The mean KL divergence is above its gate.
+    /// The mean KL divergence is above the threshold `max_kld`.
     Kld {
         /// The measured divergence.
         value: f64,
-        /// The gate.
+        /// The threshold that was exceeded.
         limit: f64,
-        /// The text's name, if there were several.
+        /// The name of the text on which it was exceeded, if there were several texts.
         text: Option<String>,
     },
-    /// The perplexity ratio is above its gate.
+    /// The perplexity ratio is above the threshold `max_ppl_ratio`.
     PerplexityRatio {
         /// The measured ratio.
         value: f64,
-        /// The gate.
+        /// The threshold that was exceeded.
         limit: f64,
-        /// The text's name, if there were several.
+        /// The name of the text on which it was exceeded, if there were several texts.
         text: Option<String>,
     },
-    /// The model gets other token ids than the base, so the figures do not show how it will behave.
+    /// The model turns its input into other token ids than the base does, so the figures do not show how it will
+    /// behave.
     TokenIds {
-        /// What causes that.
+        /// The part of the model that causes the difference.
         part: Part,
     },
 }
 
 impl Failure {
-    /// The failure in words.
+    /// Returns a description of the failure for the user.
     pub fn message(&self) -> Diagnostic {
-        let above = |what: &str, value: &f64, gate: Setting, limit: &f64, text: &Option<String>| {
-            let place = text.as_ref().map_or(String::new(), |name| format!(" on {name}"));
-            diagnostic![
-                format!("its {what} of {value:.5} is above "),
-                gate,
-                format!(" {limit}{place}")
-            ]
-        };
         match self {
-            Self::Kld { value, limit, text } => above("mean KL divergence", value, Setting::MaxKld, limit, text),
-            Self::PerplexityRatio { value, limit, text } => {
-                above("perplexity ratio", value, Setting::MaxPplRatio, limit, text)
+            Self::Kld { value, limit, text } => {
+                threshold_message("mean KL divergence", *value, Setting::MaxKld, *limit, text.as_deref())
             }
+            Self::PerplexityRatio { value, limit, text } => threshold_message(
+                "perplexity ratio",
+                *value,
+                Setting::MaxPplRatio,
+                *limit,
+                text.as_deref(),
+            ),
             Self::TokenIds { part } => diagnostic![
                 format!("its {part} gives other token ids than the base's; if that is meant, give "),
                 Setting::AllowTokenizerMismatch
@@ -119,18 +125,31 @@ impl Failure {
     }
 }
 
+/// Says that the `value` of a `metric` is above the `limit` that the user set with `option`.
+fn threshold_message(metric: &str, value: f64, option: Setting, limit: f64, text_name: Option<&str>) -> Diagnostic {
+    let on_text = match text_name {
+        Some(name) => format!(" on {name}"),
+        None => String::new(),
+    };
+    diagnostic![
+        format!("its {metric} of {value:.5} is above "),
+        option,
+        format!(" {limit}{on_text}")
+    ]
+}
+
 /// How a model compares with the base on one of the texts.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TextComparison {
     /// The text's name.
     pub name: String,
-    /// How many of its tokens were scored.
+    /// The number of the text's tokens that were scored.
     pub tokens: usize,
     /// The model's perplexity on this text.
     #[serde(flatten, serialize_with = "statistics::as_perplexity")]
     pub perplexity: Estimate,
-    /// How far its predictions are from the base's.
+    /// How far the model's predictions are from the base's on this text.
     #[serde(flatten)]
     pub figures: Figures,
     /// The verdict that this text alone would give.
@@ -141,32 +160,33 @@ pub struct TextComparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// The model.
+    /// The model that is compared with the base.
     #[serde(flatten)]
     pub model: ModelInfo,
-    /// The model's own perplexity, as in `model`.
+    /// The model's perplexity, which is the same as `model.perplexity`.
     #[serde(skip)]
     pub perplexity: Estimate,
-    /// How far its predictions are from the base's, on all texts together.
+    /// How far the model's predictions are from the base's, on all texts together.
     #[serde(flatten)]
     pub figures: Figures,
-    /// The mean divergence in a few words, such as "very close", with any of the `differences`.
+    /// A summary of the mean KL divergence in a few words, such as "very close". It also mentions any `differences`.
     pub verdict: String,
     /// Whether there are no `failures`.
     pub passed: bool,
-    /// A model that is no larger, better on some text, and worse on none.
+    /// Another of the models that is no larger than this one, better on some text, and worse on none.
     #[serde(serialize_with = "json::optional_path")]
     pub beaten_by: Option<PathBuf>,
-    /// A model that is no larger, and whose error bars overlap with this one's on every text.
+    /// Another of the models that is no larger than this one, and whose error bars overlap with this one's on every
+    /// text.
     #[serde(serialize_with = "json::optional_path")]
     pub tied_with: Option<PathBuf>,
     /// The figures on each text.
     pub texts: Vec<TextComparison>,
-    /// How its tokenizer, start and end tokens and chat template differ from the base's.
+    /// The ways in which the model's tokenizer, BOS and EOS tokens and chat template differ from the base's.
     pub differences: Vec<Difference>,
-    /// Why it did not pass.
+    /// The reasons why the model did not pass, if there are any.
     pub failures: Vec<Failure>,
-    /// The verdict as a sentence.
+    /// The verdict as a whole sentence, which starts with the model's path.
     #[serde(skip)]
     pub conclusion: String,
 }
@@ -183,25 +203,26 @@ impl Deref for Comparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The original.
+    /// The original model, which the others are compared with.
     pub base: ModelInfo,
-    /// The perplexity of the base, as in `base`.
+    /// The perplexity of the base, which is the same as `base.perplexity`.
     #[serde(skip)]
     pub perplexity: Estimate,
     /// A comparison for each model, in the order in which they were given.
     pub models: Vec<Comparison>,
-    /// How many tokens were scored.
+    /// The number of tokens that were scored, in all texts together.
     pub tokens: usize,
-    /// How many chunks those tokens were in.
+    /// The number of chunks of text that were run.
     pub chunks: usize,
-    /// The tokens in a chunk.
+    /// The number of tokens in a chunk, of which the second half is scored.
     pub context: usize,
+    /// The name of each text, in the order of each comparison's `texts`.
     #[serde(skip)]
     pub(super) text_names: Vec<String>,
 }
 
 impl Report {
-    /// Whether every model passed.
+    /// Returns whether every model passed.
     pub fn passed(&self) -> bool {
         self.models.iter().all(|model| model.passed)
     }

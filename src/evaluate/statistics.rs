@@ -1,21 +1,23 @@
-//! From the scores of single tokens to figures with error bars.
+//! Aggregates the scores of single tokens into the figures that a validation reports: perplexity, its ratio to the base
+//! model's, KL divergence and top-1 agreement. Each mean comes with its standard error.
 
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::Score;
 
-/// A measured figure.
+/// A measured value with its standard error.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The figure.
+    /// The measured value.
     pub value: f64,
-    /// Its standard error, taking the tokens as independent.
+    /// The standard error of the value, under the assumption that the samples (usually tokens) are independent.
     pub standard_error: f64,
 }
 
 impl Estimate {
+    /// Returns the mean of `samples`, with the standard error that follows from their unbiased sample variance.
     pub(crate) fn mean_of(samples: impl Iterator<Item = f64> + Clone) -> Self {
         let count = samples.clone().count() as f64;
         let value = samples.clone().sum::<f64>() / count;
@@ -26,6 +28,7 @@ impl Estimate {
         }
     }
 
+    /// Returns the exponential of the estimate. The error is propagated to first order.
     fn exp(self) -> Self {
         Self {
             value: self.value.exp(),
@@ -34,8 +37,9 @@ impl Estimate {
     }
 }
 
-/// In JSON, an estimate is two members: `NAME` and `NAME_error`.
-fn as_members<S: Serializer>(name: &str, estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+/// Serializes an estimate as two JSON members, `NAME` and `NAME_error`. Serde's `serialize_with` cannot pass a name, so
+/// each name has its own wrapper below.
+fn serialize_estimate<S: Serializer>(name: &str, estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
     let mut members = serializer.serialize_map(Some(2))?;
     members.serialize_entry(name, &estimate.value)?;
     members.serialize_entry(&format!("{name}_error"), &estimate.standard_error)?;
@@ -43,59 +47,61 @@ fn as_members<S: Serializer>(name: &str, estimate: &Estimate, serializer: S) -> 
 }
 
 pub(super) fn as_perplexity<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
-    as_members("perplexity", estimate, serializer)
+    serialize_estimate("perplexity", estimate, serializer)
 }
 
-fn as_ratio<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
-    as_members("perplexity_ratio", estimate, serializer)
+fn as_perplexity_ratio<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    serialize_estimate("perplexity_ratio", estimate, serializer)
 }
 
-fn as_kld<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
-    as_members("kld_mean", estimate, serializer)
+fn as_kld_mean<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    serialize_estimate("kld_mean", estimate, serializer)
 }
 
-fn as_agreement<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
-    as_members("top1_agreement", estimate, serializer)
+fn as_top1_agreement<S: Serializer>(estimate: &Estimate, serializer: S) -> Result<S::Ok, S::Error> {
+    serialize_estimate("top1_agreement", estimate, serializer)
 }
 
-/// How far a model's predictions are from the base's.
+/// Measures of how far a model's predictions are from those of the base model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Figures {
-    /// The model's perplexity over the base's.
-    #[serde(flatten, serialize_with = "as_ratio")]
+    /// The model's perplexity divided by the base's.
+    #[serde(flatten, serialize_with = "as_perplexity_ratio")]
     pub perplexity_ratio: Estimate,
-    /// The mean KL divergence of its predictions from the base's, in nats.
-    #[serde(flatten, serialize_with = "as_kld")]
+    /// The mean over tokens of the KL divergence `KL(base || model)`, in nats.
+    #[serde(flatten, serialize_with = "as_kld_mean")]
     pub kld_mean: Estimate,
-    /// The share of tokens, from 0 to 1, where both find the same token likeliest.
-    #[serde(flatten, serialize_with = "as_agreement")]
+    /// The fraction of positions, from 0 to 1, at which the model and the base agree on the most likely token.
+    #[serde(flatten, serialize_with = "as_top1_agreement")]
     pub top1_agreement: Estimate,
-    /// The divergence that 99% of tokens stay below.
+    /// The 99th percentile of the tokens' KL divergences.
     pub kld_p99: f64,
 }
 
+/// Returns the perplexity, which is the exponential of the mean negative log-likelihood.
 pub(super) fn perplexity(scores: &[Score]) -> Estimate {
-    Estimate::mean_of(scores.iter().map(|score| score.surprise)).exp()
+    Estimate::mean_of(scores.iter().map(|score| score.nll)).exp()
 }
 
-/// Interpolates between the neighbours in sorted order.
+/// Returns the percentile of `samples` at `fraction`, from 0 to 1, interpolating linearly between the two nearest ones.
 fn percentile(mut samples: Vec<f64>, fraction: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
-    let at = fraction * (samples.len() - 1) as f64;
-    samples[at.floor() as usize] * (1.0 - at.fract()) + samples[at.ceil() as usize] * at.fract()
+    let position = fraction * (samples.len() - 1) as f64;
+    let (below, above) = (samples[position.floor() as usize], samples[position.ceil() as usize]);
+    below * (1.0 - position.fract()) + above * position.fract()
 }
 
 impl Figures {
-    /// `own` and `base` are the two models' scores for the same tokens.
-    pub(super) fn new(own: &[Score], base: &[Score]) -> Self {
-        // Pairing the tokens cancels what both models find hard.
-        let log_ratios = own.iter().zip(base).map(|(own, base)| own.surprise - base.surprise);
+    /// Computes the figures from the scores of a `model` and of the `base` on the same tokens.
+    pub(super) fn new(model: &[Score], base: &[Score]) -> Self {
+        // Taking the difference for each token cancels the difficulty that both models share, which shrinks the error.
+        let log_ratios = model.iter().zip(base).map(|(model, base)| model.nll - base.nll);
         Self {
             perplexity_ratio: Estimate::mean_of(log_ratios).exp(),
-            kld_mean: Estimate::mean_of(own.iter().map(|score| score.divergence)),
-            top1_agreement: Estimate::mean_of(own.iter().map(|score| f64::from(u8::from(score.same_top)))),
-            kld_p99: percentile(own.iter().map(|score| score.divergence).collect(), 0.99),
+            kld_mean: Estimate::mean_of(model.iter().map(|score| score.divergence)),
+            top1_agreement: Estimate::mean_of(model.iter().map(|score| f64::from(u8::from(score.same_top_token)))),
+            kld_p99: percentile(model.iter().map(|score| score.divergence).collect(), 0.99),
         }
     }
 }
@@ -118,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn divergence_and_surprise_follow_their_definitions() {
+    fn divergence_and_nll_follow_their_definitions() {
         let p = [0.5f32, 0.3, 0.2];
         let q = [0.1f32, 0.6, 0.3];
         let base = p.map(|p| p.ln() + 3.0);
@@ -126,7 +132,7 @@ mod tests {
         let score = Prediction::new(&other).score(1, &Prediction::new(&base));
         let expected: f32 = p.iter().zip(q).map(|(p, q)| p * (p / q).ln()).sum();
         assert!((score.divergence - f64::from(expected)).abs() < 1e-5);
-        assert!((score.surprise + 0.6f64.ln()).abs() < 1e-5);
-        assert!(!score.same_top);
+        assert!((score.nll + 0.6f64.ln()).abs() < 1e-5);
+        assert!(!score.same_top_token);
     }
 }

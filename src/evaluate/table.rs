@@ -1,9 +1,10 @@
-//! A validation's report as a table, for a terminal or for a model card.
+//! Renders a validation report as a table with one row for each model, either as cells for a terminal or as Markdown
+//! for a model card.
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::report::{ModelInfo, Report};
+use super::report::{Comparison, ModelInfo, Report};
 use super::statistics::Estimate;
 use crate::common::escape::markdown_text;
 use crate::common::text;
@@ -12,41 +13,94 @@ use crate::common::text;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Table {
-    /// A letter for each column: `l` if it is aligned to the left, and `r` if to the right.
+    /// The alignment of the columns, with one letter for each: `l` if it is aligned to the left, and `r` if to the
+    /// right.
     pub alignment: String,
-    /// The header, then the base, then each model.
+    /// The rows of cells. The header comes first, then the base model, and then each of the other models.
     pub rows: Vec<Vec<String>>,
     /// A sentence that says how the figures were measured.
     pub caption: String,
 }
 
+/// The titles of the columns that come before those for single texts.
+const LEADING_TITLES: [&str; 8] = [
+    "Model",
+    "Size",
+    "Bits",
+    "Perplexity",
+    "Ratio",
+    "Mean KLD",
+    "99% KLD",
+    "Same top token",
+];
+
+/// A function that gives the name to show for the model at a path.
+type NameOf<'a> = &'a dyn Fn(&Path) -> String;
+
+/// Formats an estimate as "VALUE ± ERROR".
 fn with_error(estimate: Estimate, decimals: usize) -> String {
     format!("{:.decimals$} ± {:.decimals$}", estimate.value, estimate.standard_error)
 }
 
-fn first_cells(name: String, model: &ModelInfo) -> Vec<String> {
-    let bits = format!("{:.2}", model.bits_per_weight);
-    vec![name, text::size(model.bytes), bits, with_error(model.perplexity, 3)]
+/// Returns the first four cells of a row, which the base has too: the name, size, bits per weight and perplexity.
+fn model_cells(model: &ModelInfo, name_of: NameOf) -> Vec<String> {
+    vec![
+        name_of(&model.path),
+        text::size(model.bytes),
+        format!("{:.2}", model.bits_per_weight),
+        with_error(model.perplexity, 3),
+    ]
+}
+
+/// Returns the row of a model that was compared with the base. It has a KL divergence for each of the first
+/// `text_columns` texts.
+fn comparison_row(comparison: &Comparison, text_columns: usize, name_of: NameOf) -> Vec<String> {
+    let agreement = comparison.top1_agreement;
+    let mut cells = model_cells(&comparison.model, name_of);
+    cells.extend([
+        with_error(comparison.perplexity_ratio, 3),
+        with_error(comparison.kld_mean, 4),
+        format!("{:.3}", comparison.kld_p99),
+        format!(
+            "{:.1} ± {:.1}%",
+            100.0 * agreement.value,
+            100.0 * agreement.standard_error
+        ),
+    ]);
+    for text in &comparison.texts[..text_columns] {
+        cells.push(with_error(text.figures.kld_mean, 4));
+    }
+
+    let mut verdict = comparison.verdict.clone();
+    if let Some(other) = &comparison.beaten_by {
+        verdict += &format!("; beaten by {}", name_of(other));
+    } else if let Some(other) = &comparison.tied_with {
+        verdict += &format!("; ties with {}", name_of(other));
+    }
+    cells.extend([comparison.model.type_label(), verdict]);
+    cells
 }
 
 impl Report {
+    /// Returns the base, followed by the models that were compared with it.
     fn all_models(&self) -> impl Iterator<Item = &ModelInfo> {
-        [&self.base]
-            .into_iter()
-            .chain(self.models.iter().map(|comparison| &comparison.model))
+        std::iter::once(&self.base).chain(self.models.iter().map(|comparison| &comparison.model))
     }
 
-    /// The name under which a model is published: without its folders, unless only those tell the models apart.
+    /// Returns the name of the model at `path` for a table or a plot that will be published. Local folders are left
+    /// out, unless they are needed to tell the models apart.
     pub(super) fn public_name(&self, path: &Path) -> String {
         let paths: HashSet<_> = self.all_models().map(|model| &model.path).collect();
         let short_names: HashSet<_> = self.all_models().map(|model| &model.short_name).collect();
+        let short_names_are_unique = short_names.len() == paths.len();
         match self.all_models().find(|model| model.path == path) {
-            Some(model) if short_names.len() == paths.len() => model.short_name.clone(),
+            Some(model) if short_names_are_unique => model.short_name.clone(),
             _ => path.display().to_string(),
         }
     }
 
-    /// `error_marks` says how the errors are shown, such as "± is".
+    /// Returns a sentence that says how the figures were measured. It ends in "one standard error", and `error_marks`
+    /// are the words before that, such as "± is" or "bars are".
     pub(super) fn caption(&self, error_marks: &str) -> String {
         format!(
             "Scored {} tokens of {}, in {} of {}; {error_marks} one standard error.",
@@ -57,60 +111,28 @@ impl Report {
         )
     }
 
-    fn table_with(&self, name: &dyn Fn(&Path) -> String) -> Table {
+    /// Builds the table, with each model under the name that `name_of` gives it.
+    fn build_table(&self, name_of: NameOf) -> Table {
         // A single text needs no column of its own.
         let text_columns = if self.text_names.len() > 1 {
             self.text_names.len()
         } else {
             0
         };
-        let titles = [
-            "Model",
-            "Size",
-            "Bits",
-            "Perplexity",
-            "Ratio",
-            "Mean KLD",
-            "99% KLD",
-            "Same top token",
-        ];
-        let mut header = Vec::from(titles.map(String::from));
-        header.extend(
-            self.text_names[..text_columns]
-                .iter()
-                .map(|text| format!("KLD on {text}")),
-        );
-        let mut base = first_cells(name(&self.base.path), &self.base);
-        base.push("base".into());
-        base.resize(header.len(), String::new());
+        let mut header = Vec::from(LEADING_TITLES.map(String::from));
+        for name in &self.text_names[..text_columns] {
+            header.push(format!("KLD on {name}"));
+        }
+        // The base is not compared with itself, so its cells for the comparison stay empty.
+        let mut base_row = model_cells(&self.base, name_of);
+        base_row.push("base".into());
+        base_row.resize(header.len(), String::new());
         header.extend(["Type".into(), "Verdict".into()]);
-        base.extend([self.base.type_label(), String::new()]);
+        base_row.extend([self.base.type_label(), String::new()]);
 
-        let mut rows = vec![header, base];
+        let mut rows = vec![header, base_row];
         for comparison in &self.models {
-            let (model, agreement) = (&comparison.model, comparison.top1_agreement);
-            let mut cells = first_cells(name(&model.path), model);
-            cells.extend([
-                with_error(comparison.perplexity_ratio, 3),
-                with_error(comparison.kld_mean, 4),
-                format!("{:.3}", comparison.kld_p99),
-                format!(
-                    "{:.1} ± {:.1}%",
-                    100.0 * agreement.value,
-                    100.0 * agreement.standard_error
-                ),
-            ]);
-            for text in &comparison.texts[..text_columns] {
-                cells.push(with_error(text.figures.kld_mean, 4));
-            }
-            let mut verdict = comparison.verdict.clone();
-            if let Some(other) = &comparison.beaten_by {
-                verdict += &format!("; beaten by {}", name(other));
-            } else if let Some(other) = &comparison.tied_with {
-                verdict += &format!("; ties with {}", name(other));
-            }
-            cells.extend([model.type_label(), verdict]);
-            rows.push(cells);
+            rows.push(comparison_row(comparison, text_columns, name_of));
         }
         Table {
             alignment: format!("lrrrrrrr{}ll", "r".repeat(text_columns)),
@@ -119,21 +141,21 @@ impl Report {
         }
     }
 
-    /// The table, with each model under the path that it was given by.
+    /// Returns the report as a table, in which each model is named by the path that the caller gave.
     pub fn table(&self) -> Table {
-        self.table_with(&|path| path.display().to_string())
+        self.build_table(&|path| path.display().to_string())
     }
 
-    /// The table as Markdown, ready for a model card.
+    /// Returns the table and its caption as Markdown, ready for a model card.
     pub fn markdown(&self) -> String {
-        let table = self.table_with(&|path| self.public_name(path));
+        let table = self.build_table(&|path| self.public_name(path));
         let mut lines = Vec::new();
         for row in &table.rows {
             let cells: Vec<String> = row.iter().map(|cell| markdown_text(cell)).collect();
             lines.push(format!("| {} |", cells.join(" | ")));
         }
-        let rules = table.alignment.replace('r', " --: |").replace('l', " --- |");
-        lines.insert(1, format!("|{rules}"));
+        let delimiter_row = table.alignment.replace('r', " --: |").replace('l', " --- |");
+        lines.insert(1, format!("|{delimiter_row}"));
         lines.extend([String::new(), markdown_text(&table.caption)]);
         lines.join("\n")
     }

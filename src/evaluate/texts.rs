@@ -1,4 +1,5 @@
 //! Reads the texts that models are measured on, and cuts them into chunks of tokens as llama-perplexity does.
+//! Validation, perplexity and the collection of an importance matrix all get their input from here.
 
 use std::path::{Path, PathBuf};
 
@@ -8,18 +9,23 @@ use crate::common::setting::Setting;
 use crate::common::text;
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
-/// Prose, dialogue, code and several languages, written for ggmill by a language model.
+/// The text that is used if the caller gives none. It has prose, dialogue, code and several languages, and was written
+/// for ggmill by a language model.
 pub(super) const BUILT_IN_TEXT: &str = include_str!("built_in.txt");
 
-/// A text, with the name that reports give it.
+/// The fewest tokens that a chunk may have, so that its second half has a token to score.
+const MIN_CONTEXT: usize = 4;
+
+/// A text to run a model on, with the name that reports give it.
 pub(crate) struct Text {
     pub name: String,
     pub contents: String,
-    /// The file that it came from, which an error names.
+    /// The file that the text came from, if any, for error messages.
     file: Option<PathBuf>,
 }
 
 impl Text {
+    /// Returns [`BUILT_IN_TEXT`] as a text.
     pub(super) fn built_in() -> Self {
         Self {
             name: "ggmill's built-in text".into(),
@@ -28,7 +34,7 @@ impl Text {
         }
     }
 
-    /// The text that a caller gave directly, if any, and then that of each file.
+    /// Returns the text that the caller has `given` directly, if any, followed by the text of each of `files`.
     pub fn read_all(given: Option<&str>, files: &[PathBuf]) -> Result<Vec<Self>> {
         let mut texts = Vec::new();
         if let Some(contents) = given {
@@ -40,7 +46,7 @@ impl Text {
         }
         for path in files {
             texts.push(Self {
-                name: name_among(path, files),
+                name: display_name(path, files),
                 contents: read_prompt(path)?,
                 file: Some(path.clone()),
             });
@@ -48,22 +54,26 @@ impl Text {
         Ok(texts)
     }
 
-    /// Cuts the text into at most `most` whole chunks of `context` tokens, each of which starts as a text does. Drops the
-    /// part of the text that is not needed for those.
+    /// Tokenizes the text, and cuts it into at most `max_chunks` chunks of exactly `context` tokens. If the model uses
+    /// a BOS token, that replaces the first token of each chunk. As in llama-perplexity, the text must fill at least
+    /// two chunks.
+    ///
+    /// This also truncates `contents`, so that no time is spent on tokenizing text that will not be used.
     pub fn cut_into_chunks(
         &mut self,
         tokenizer: &Tokenizer,
         context: usize,
-        most: Option<usize>,
+        max_chunks: Option<usize>,
     ) -> Result<Vec<Vec<Token>>> {
-        if context < 4 || most == Some(0) {
+        if context < MIN_CONTEXT || max_chunks == Some(0) {
             return Err(Error::Request(
                 "there must be at least one chunk, of at least 4 tokens".into(),
             ));
         }
-        let most = most.unwrap_or(usize::MAX);
-        // This keeps a chunk more than is needed, since tokens may differ where the text is cut.
-        let tokens_needed = most.max(2).saturating_add(1).saturating_mul(context);
+        let max_chunks = max_chunks.unwrap_or(usize::MAX);
+        // This keeps one chunk more than is needed, since the tokens near the cut may differ from those of the whole
+        // text.
+        let tokens_needed = max_chunks.max(2).saturating_add(1).saturating_mul(context);
         let bytes_needed = tokens_needed.saturating_mul(tokenizer.vocabulary.longest());
         self.contents.truncate(self.contents.floor_char_boundary(bytes_needed));
 
@@ -83,7 +93,7 @@ impl Text {
                 ],
             });
         }
-        let mut chunks: Vec<Vec<Token>> = tokens.chunks_exact(context).take(most).map(Vec::from).collect();
+        let mut chunks: Vec<Vec<Token>> = tokens.chunks_exact(context).take(max_chunks).map(Vec::from).collect();
         if let Some(bos) = tokenizer.leading_token() {
             for chunk in &mut chunks {
                 chunk[0] = bos;
@@ -93,14 +103,17 @@ impl Text {
     }
 }
 
-/// A file goes by its bare name, unless another of `files` has the same one.
-fn name_among(path: &Path, files: &[PathBuf]) -> String {
-    let has_namesake = files
+/// Returns the name for the text at `path` in reports. It is the file name alone, unless another of `files` has the
+/// same one.
+fn display_name(path: &Path, files: &[PathBuf]) -> String {
+    if path == "-" {
+        return "standard input".into();
+    }
+    let is_ambiguous = files
         .iter()
         .any(|other| other != path && other.file_name() == path.file_name());
     match path.file_name() {
-        _ if path == "-" => "standard input".into(),
-        Some(name) if !has_namesake => name.display().to_string(),
+        Some(name) if !is_ambiguous => name.display().to_string(),
         _ => path.display().to_string(),
     }
 }

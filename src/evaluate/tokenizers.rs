@@ -1,8 +1,8 @@
-//! Compares the parts of a model that stand between its weights and a user: its tokenizer, its start and end tokens
-//! and its chat template.
+//! Compares a model's tokenizer, BOS and EOS tokens and chat template with those of its base model.
 //!
-//! Predictions are compared on the base's token ids, so they cannot show that any of these is wrong. Yet a model with
-//! the base's very weights writes nonsense if it cuts text into other tokens.
+//! Validation feeds the base's token ids to every model, so its figures cannot show that any of these is wrong. Yet
+//! even a model with exactly the base's weights writes nonsense if its tokenizer splits text differently. Validation
+//! therefore also calls [`differences`], and by default fails a model whose token ids would differ.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -47,15 +47,15 @@ impl fmt::Display for Part {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Difference {
-    /// What differs.
+    /// The part of the model that differs.
     pub part: Part,
-    /// How it differs, in words.
+    /// A description of the difference for the user.
     pub detail: String,
     /// Whether the model gets other token ids than the base for a text or for a plain conversation.
     pub changes_ids: bool,
 }
 
-/// Refuses models whose logits cannot be compared, because the same id stands for different tokens.
+/// Fails unless every token id means the same in both models. Otherwise their logits cannot be compared at all.
 pub(super) fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
     const KEY: &str = "tokenizer.ggml.tokens";
     if base.metadata.tokens() == model.metadata.tokens() {
@@ -74,15 +74,15 @@ pub(super) fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()>
     ))
 }
 
-/// One side of the comparison.
-struct Side<'a> {
+/// The tokenizer and the metadata of one of the two models that are compared.
+struct ModelTokenizer<'a> {
     metadata: &'a Metadata,
     tokenizer: &'a Tokenizer,
 }
 
-impl Side<'_> {
-    /// Such as `2 ("<|im_end|>")`.
-    fn name(&self, token: Option<Token>) -> String {
+impl ModelTokenizer<'_> {
+    /// Formats a token for a message, as in `2 ("<|im_end|>")`.
+    fn describe_token(&self, token: Option<Token>) -> String {
         match token {
             Some(id) => format!("{id} ({:?})", self.tokenizer.spell(&[id])),
             None => "none".into(),
@@ -93,8 +93,8 @@ impl Side<'_> {
         self.metadata.optional(&token_key("eos")).ok().flatten()
     }
 
-    /// The token that llama.cpp puts after each text, if the file asks for one.
-    fn trailing_token(&self) -> Option<Token> {
+    /// Returns the EOS token if the metadata tells llama.cpp to append it to each text.
+    fn appended_eos(&self) -> Option<Token> {
         if self.metadata.get("tokenizer.ggml.add_eos_token") == Some(&Value::Bool(true)) {
             self.eos()
         } else {
@@ -102,7 +102,7 @@ impl Side<'_> {
         }
     }
 
-    /// The default template, and those for special uses such as tools.
+    /// Returns the default chat template and any named ones, such as that for tool use, sorted by their keys.
     fn templates(&self) -> Vec<(&str, &Value)> {
         let is_template = |key: &str| key == ChatTemplate::KEY || key.starts_with("tokenizer.chat_template.");
         let mut templates: Vec<_> = self.metadata.iter().filter(|(key, _)| is_template(key)).collect();
@@ -110,114 +110,143 @@ impl Side<'_> {
         templates
     }
 
+    /// Renders a conversation with the chat template, and tokenizes the result.
     fn prompt(&self, conversation: &[Message]) -> Result<Vec<Token>, String> {
         let template = ChatTemplate::of(self.metadata)?.ok_or("it has no chat template")?;
         template.prompt(self.tokenizer, conversation)
     }
 
-    /// Shows the first place where two lists of ids differ, or gives `None` if they are equal.
-    fn first_difference(&self, found: &[Token], expected: &[Token]) -> Option<String> {
-        let at = (0..found.len().max(expected.len())).find(|&at| found.get(at) != expected.get(at))?;
-        let from_there = |ids: &[Token]| -> Vec<String> {
-            ids[at..]
-                .iter()
-                .take(3)
-                .map(|&id| self.tokenizer.spell(&[id]))
-                .collect()
+    /// Describes the first position at which a model's ids, `found`, differ from the base's, `expected`. Returns `None`
+    /// if they are equal.
+    fn describe_first_difference(&self, found: &[Token], expected: &[Token]) -> Option<String> {
+        /// The number of tokens from each model that the message shows.
+        const SHOWN_TOKENS: usize = 3;
+        let position = (0..found.len().max(expected.len())).find(|&index| found.get(index) != expected.get(index))?;
+        let excerpt = |ids: &[Token]| -> Vec<String> {
+            let shown = ids[position..].iter().take(SHOWN_TOKENS);
+            shown.map(|&id| self.tokenizer.spell(&[id])).collect()
         };
-        let (found, expected) = (from_there(found), from_there(expected));
+        let (found, expected) = (excerpt(found), excerpt(expected));
         Some(format!(
-            "from token {at} on, it has {found:?} where the base has {expected:?}"
+            "from token {position} on, it has {found:?} where the base has {expected:?}"
         ))
     }
 }
 
-fn difference(part: Part, changes_ids: bool, detail: String) -> Option<Difference> {
+/// Compares the token ids that the two models give to `texts`. If those are equal, it still reports a different
+/// pre-tokenizer, since that may matter for other text.
+fn compare_text_ids(base: &ModelTokenizer, model: &ModelTokenizer, texts: &[&str]) -> Option<Difference> {
+    // The built-in text has digits, code and several scripts, which a user's text may lack.
+    for text in texts.iter().chain([&BUILT_IN_TEXT]) {
+        let found = model.tokenizer.encode(text, Controls::AsText);
+        let expected = base.tokenizer.encode(text, Controls::AsText);
+        if let Some(mismatch) = base.describe_first_difference(&found, &expected) {
+            return Some(Difference {
+                part: Part::Tokenizer,
+                detail: format!("it cuts text into other token ids: {mismatch}"),
+                changes_ids: true,
+            });
+        }
+    }
+    let model_pre = model.metadata.get("tokenizer.ggml.pre")?;
+    let base_pre = base.metadata.get("tokenizer.ggml.pre")?;
+    if model_pre == base_pre {
+        return None;
+    }
     Some(Difference {
-        part,
-        detail,
-        changes_ids,
+        part: Part::Tokenizer,
+        detail: format!(
+            "its pre-tokenizer is {model_pre:.40}, and the base's is {base_pre:.40}; the ids of these texts are the same"
+        ),
+        changes_ids: false,
     })
 }
 
-fn compare_text_ids(base: &Side, model: &Side, texts: &[&str]) -> Option<Difference> {
-    // The built-in text has digits, code and several scripts, which a user's text may lack.
-    for text in texts.iter().chain([&BUILT_IN_TEXT]) {
-        let [found, expected] = [model, base].map(|side| side.tokenizer.encode(text, Controls::AsText));
-        if let Some(place) = base.first_difference(&found, &expected) {
-            return difference(
-                Part::Tokenizer,
-                true,
-                format!("it cuts text into other token ids: {place}"),
-            );
-        }
-    }
-    let [own, bases] = [model, base].map(|side| side.metadata.get("tokenizer.ggml.pre"));
-    match (own, bases) {
-        (Some(own), Some(bases)) if own != bases => difference(
-            Part::Tokenizer,
-            false,
-            format!(
-                "its pre-tokenizer is {own:.40}, and the base's is {bases:.40}; the ids of these texts are the same"
+/// Returns the end of a sentence that says that `model` has the token `found` where `base` has the token `expected`.
+fn contrast(model: &ModelTokenizer, found: Option<Token>, base: &ModelTokenizer, expected: Option<Token>) -> String {
+    let (found, expected) = (model.describe_token(found), base.describe_token(expected));
+    format!("is {found}, and the base's is {expected}")
+}
+
+/// Compares the BOS token that each model puts before a text, and then the one that its vocabulary declares.
+fn compare_start_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<Difference> {
+    let (model_added, base_added) = (model.tokenizer.leading_token(), base.tokenizer.leading_token());
+    if model_added != base_added {
+        return Some(Difference {
+            part: Part::StartToken,
+            detail: format!(
+                "the BOS token that begins each text {}",
+                contrast(model, model_added, base, base_added)
             ),
-        ),
-        _ => None,
+            changes_ids: true,
+        });
     }
+    let (model_bos, base_bos) = (model.tokenizer.vocabulary.bos, base.tokenizer.vocabulary.bos);
+    if model_bos != base_bos {
+        return Some(Difference {
+            part: Part::StartToken,
+            detail: format!("its BOS token {}", contrast(model, model_bos, base, base_bos)),
+            changes_ids: false,
+        });
+    }
+    None
 }
 
-fn compare_start_tokens(base: &Side, model: &Side) -> Option<Difference> {
-    let [leading, base_leading] = [model, base].map(|side| side.tokenizer.leading_token());
-    let [bos, base_bos] = [model, base].map(|side| side.tokenizer.vocabulary.bos);
-    let (what, own, bases) = if leading != base_leading {
-        ("the BOS token that begins each text", leading, base_leading)
-    } else if bos != base_bos {
-        ("its BOS token", bos, base_bos)
-    } else {
-        return None;
-    };
-    let detail = format!("{what} is {}, and the base's is {}", model.name(own), base.name(bases));
-    difference(Part::StartToken, leading != base_leading, detail)
-}
-
-fn compare_end_tokens(base: &Side, model: &Side) -> Option<Difference> {
-    let against = |own, bases| format!("is {}, and the base's is {}", model.name(own), base.name(bases));
-    if model.trailing_token() != base.trailing_token() {
-        let tokens = against(model.trailing_token(), base.trailing_token());
-        return difference(
-            Part::EndToken,
-            true,
-            format!("the EOS token that is added to each text {tokens}"),
-        );
+/// Compares the EOS token that each model appends to a text, then the one that its metadata declares, and then the
+/// whole set of tokens that end generation.
+fn compare_end_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<Difference> {
+    if model.appended_eos() != base.appended_eos() {
+        let tokens = contrast(model, model.appended_eos(), base, base.appended_eos());
+        return Some(Difference {
+            part: Part::EndToken,
+            detail: format!("the EOS token that is added to each text {tokens}"),
+            changes_ids: true,
+        });
     }
     if model.eos() != base.eos() {
-        let tokens = against(model.eos(), base.eos());
-        return difference(Part::EndToken, false, format!("its EOS token {tokens}"));
+        return Some(Difference {
+            part: Part::EndToken,
+            detail: format!("its EOS token {}", contrast(model, model.eos(), base, base.eos())),
+            changes_ids: false,
+        });
     }
-    let [own, bases]: [BTreeSet<_>; 2] = [model, base].map(|side| side.tokenizer.vocabulary.ends.iter().collect());
-    let disputed: Vec<String> = own
-        .symmetric_difference(&bases)
-        .map(|&&id| base.name(Some(id)))
+
+    let model_ends: BTreeSet<Token> = model.tokenizer.vocabulary.ends.iter().copied().collect();
+    let base_ends: BTreeSet<Token> = base.tokenizer.vocabulary.ends.iter().copied().collect();
+    let in_only_one: Vec<String> = model_ends
+        .symmetric_difference(&base_ends)
+        .map(|&id| base.describe_token(Some(id)))
         .collect();
-    if disputed.is_empty() {
+    if in_only_one.is_empty() {
         return None;
     }
-    let detail = format!("only one of the two ends a reply at token {}", text::some_of(&disputed));
-    difference(Part::EndToken, false, detail)
+    Some(Difference {
+        part: Part::EndToken,
+        detail: format!(
+            "only one of the two ends a reply at token {}",
+            text::some_of(&in_only_one)
+        ),
+        changes_ids: false,
+    })
 }
 
-/// Says how the ids of a plain conversation differ, if they do. It has a system message wherever the base takes one, so
-/// that a template with another default system message still passes.
-fn compare_conversation(base: &Side, model: &Side) -> Option<String> {
+/// Describes how the token ids of a simple conversation differ between the two models, or returns `None` if they do
+/// not.
+///
+/// The conversation has a system message if the base's template accepts one. That way, a template that differs only in
+/// its default system message still passes.
+fn compare_conversation(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<String> {
     let conversation = [
         Message::new("system", "Answer briefly."),
         Message::new("user", "What does a miller do?"),
         Message::new("assistant", "A miller grinds grain."),
         Message::new("user", "And a baker?"),
     ];
-    for turns in [&conversation[..], &conversation[1..]] {
+    let without_system_message = &conversation[1..];
+    for turns in [&conversation[..], without_system_message] {
         if let Ok(expected) = base.prompt(turns) {
             return match model.prompt(turns) {
-                Ok(found) => base.first_difference(&found, &expected),
+                Ok(found) => base.describe_first_difference(&found, &expected),
                 Err(problem) => Some(problem),
             };
         }
@@ -225,61 +254,94 @@ fn compare_conversation(base: &Side, model: &Side) -> Option<String> {
     None
 }
 
-fn tokenizer_keys(metadata: &Metadata) -> impl Iterator<Item = (&str, &Value)> {
+/// Compares the chat templates, and the token ids that a conversation gets. `differences` holds those that were found
+/// in the tokenizer and the special tokens, and this adds to them or extends one of them.
+fn compare_chat(base: &ModelTokenizer, model: &ModelTokenizer, differences: &mut Vec<Difference>) {
+    // If plain text already gets other ids, so does every conversation, which then says nothing about the template.
+    let mut conversation_detail = None;
+    if !differences.iter().any(|difference| difference.changes_ids)
+        && let Some(mismatch) = compare_conversation(base, model)
+    {
+        conversation_detail = Some(format!("a conversation gets other token ids: {mismatch}"));
+    }
+
+    if model.templates() != base.templates() {
+        differences.push(Difference {
+            part: Part::ChatTemplate,
+            changes_ids: conversation_detail.is_some(),
+            detail: conversation_detail.unwrap_or_else(|| "its chat template is not the base's".into()),
+        });
+        return;
+    }
+    let Some(detail) = conversation_detail else {
+        return;
+    };
+    // The templates are equal, so the cause is a BOS or EOS token that they insert, or else how their markers are
+    // tokenized.
+    match differences
+        .iter_mut()
+        .rfind(|difference| difference.part != Part::Tokenizer)
+    {
+        Some(special_token_difference) => {
+            special_token_difference.changes_ids = true;
+            special_token_difference.detail += &format!(", so {detail}");
+        }
+        None => differences.push(Difference {
+            part: Part::Tokenizer,
+            detail,
+            changes_ids: true,
+        }),
+    }
+}
+
+/// Returns the metadata entries that define the tokenizer and the chat templates.
+fn tokenizer_entries(metadata: &Metadata) -> impl Iterator<Item = (&str, &Value)> {
     metadata.iter().filter(|(key, _)| key.starts_with("tokenizer."))
 }
 
-/// Lists how `model` differs from `base`. The two have the same vocabulary.
+/// Lists the ways in which `model` handles text differently from `base`. The two must have passed
+/// [`check_same_vocabulary`]. Their tokenizers are tried on `texts`, and on the built-in text.
 pub(super) fn differences(
     base: &Source,
     base_tokenizer: &Tokenizer,
     model: &Source,
     texts: &[&str],
 ) -> Vec<Difference> {
-    // Phi-3's handling of white space goes by the model's name, so equal keys prove equal ids only under one name.
+    // Phi-3's handling of white space depends on the model's name, so equal entries prove equal ids only under one
+    // name.
     let has_same_name = base.metadata.get("general.name") == model.metadata.get("general.name");
-    if has_same_name && tokenizer_keys(&base.metadata).eq(tokenizer_keys(&model.metadata)) {
+    if has_same_name && tokenizer_entries(&base.metadata).eq(tokenizer_entries(&model.metadata)) {
         return Vec::new();
     }
-    let tokenizer = match Tokenizer::new(&model.metadata) {
+    let model_tokenizer = match Tokenizer::new(&model.metadata) {
         Ok(tokenizer) => tokenizer,
         Err(problem) => {
-            let detail = format!("its tokenizer does not load: {problem}");
-            return difference(Part::Tokenizer, true, detail).into_iter().collect();
+            return vec![Difference {
+                part: Part::Tokenizer,
+                detail: format!("its tokenizer does not load: {problem}"),
+                changes_ids: true,
+            }];
         }
     };
-    let base = Side {
+    let base = ModelTokenizer {
         metadata: &base.metadata,
         tokenizer: base_tokenizer,
     };
-    let model = Side {
+    let model = ModelTokenizer {
         metadata: &model.metadata,
-        tokenizer: &tokenizer,
+        tokenizer: &model_tokenizer,
     };
-    let mut found = Vec::new();
-    found.extend(compare_text_ids(&base, &model, texts));
-    found.extend(compare_start_tokens(&base, &model));
-    found.extend(compare_end_tokens(&base, &model));
 
-    // Where plain text gets other ids, so does every conversation, which then says nothing about the template.
-    let in_conversation = if found.iter().any(|difference| difference.changes_ids) {
-        None
-    } else {
-        compare_conversation(&base, &model).map(|place| format!("a conversation gets other token ids: {place}"))
-    };
-    if model.templates() != base.templates() {
-        let changes_ids = in_conversation.is_some();
-        let detail = in_conversation.unwrap_or_else(|| "its chat template is not the base's".into());
-        found.extend(difference(Part::ChatTemplate, changes_ids, detail));
-    } else if let Some(detail) = in_conversation {
-        // The template is the same, so the cause is a token that it names, or else how its markers are tokenized.
-        match found.iter_mut().rfind(|difference| difference.part != Part::Tokenizer) {
-            Some(token) => {
-                token.changes_ids = true;
-                token.detail += &format!(", so {detail}");
-            }
-            None => found.extend(difference(Part::Tokenizer, true, detail)),
-        }
+    let mut differences = Vec::new();
+    if let Some(difference) = compare_text_ids(&base, &model, texts) {
+        differences.push(difference);
     }
-    found
+    if let Some(difference) = compare_start_tokens(&base, &model) {
+        differences.push(difference);
+    }
+    if let Some(difference) = compare_end_tokens(&base, &model) {
+        differences.push(difference);
+    }
+    compare_chat(&base, &model, &mut differences);
+    differences
 }

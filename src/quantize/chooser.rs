@@ -1,4 +1,8 @@
-//! Gives each tensor its type: by the user's rules first, then by the mix.
+//! Chooses the output type of each tensor when a model is quantized to a file type.
+//!
+//! The user's explicit rules come first: the options for the embedding and the output matrix, and patterns of tensor
+//! names. Any other tensor gets its type from llama-quantize's built-in rules, which are in `mix.rs`. `Recipe::draft`
+//! calls this once for each tensor, in the order of the output.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,108 +14,144 @@ use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::gguf::TensorType;
+use crate::source::Tensor;
 use crate::write::{Plan, Planned};
 
-/// Why a tensor has its type.
+/// Records why a tensor was given its type, for dry runs and error messages.
 #[derive(Clone)]
 pub(crate) struct Choice {
+    /// The name of the rule or option that decided the type.
     pub rule: Diagnostic,
-    /// Whether the user named this tensor's type.
+    /// Whether the user asked for this tensor's type, in which case later steps must not change it.
     pub is_explicit: bool,
-    /// The type that the rule asked for, if the tensor's rows do not divide into its blocks.
+    /// The type that the rule asked for, if a fallback replaced it because its block size does not divide the row
+    /// length.
     pub instead_of: Option<TensorType>,
 }
 
+/// Chooses the types of one model's tensors, and keeps track of which of the user's rules were used.
 pub(super) struct Chooser<'a> {
     options: &'a RecipeOptions,
-    base: Option<TensorType>,
+    /// The type that the file type gives to most tensors. It is `None` for COPY, which keeps every tensor's type.
+    base_type: Option<TensorType>,
     mix: Mix,
-    /// For each explicit rule that matched a tensor, whether it also decided one.
-    matched: BTreeMap<Diagnostic, bool>,
+    /// Holds the name of each explicit rule that has matched a tensor. The value says whether the rule has also decided
+    /// some tensor's type, instead of always losing to a rule with higher priority.
+    matched_rules: BTreeMap<Diagnostic, bool>,
 }
 
 impl<'a> Chooser<'a> {
+    /// Creates a chooser for the tensors of `plan`. Fails if the metadata that the built-in rules read is invalid.
     pub fn new(options: &'a RecipeOptions, plan: &Plan) -> Result<Self, String> {
-        let base = options.file_type.id_and_base().map(|(_, base)| base);
-        let names = Vec::from_iter(plan.tensors.iter().map(|tensor| tensor.name.as_str()));
+        let base_type = options.file_type.id_and_base().map(|(_, base_type)| base_type);
+        let names: Vec<&str> = plan.tensors.iter().map(|tensor| tensor.name.as_str()).collect();
         let has_imatrix = options.imatrix.is_some();
         let mix = Mix::new(
             options.file_type,
-            base.unwrap_or(TensorType::F32),
+            base_type.unwrap_or(TensorType::F32),
             &plan.metadata,
             &names,
             has_imatrix,
         )?;
         Ok(Self {
             options,
-            base,
+            base_type,
             mix,
-            matched: BTreeMap::new(),
+            matched_rules: BTreeMap::new(),
         })
     }
 
-    /// The explicit rules that apply to a tensor, strongest first.
-    fn explicit_rules(&self, name: &str) -> Vec<(TensorType, Diagnostic)> {
-        let output = self
-            .options
-            .output_type
-            .map(|ty| (ty, Diagnostic::from(Setting::OutputType)));
-        let embedding = self
-            .options
-            .embedding_type
-            .map(|ty| (ty, Diagnostic::from(Setting::EmbeddingType)));
-        let patterns = self
-            .options
-            .type_rules
-            .iter()
-            .filter(|rule| rule.pattern.is_match(name));
+    /// Returns the output type of the next tensor, and the reason for it.
+    pub fn choose(&mut self, tensor: &Planned) -> (TensorType, Choice) {
+        let (name, origin) = (&tensor.name, &tensor.origin);
+        let mut is_explicit = false;
+        let (wanted, rule) = if !mix::is_quantizable(origin) {
+            (origin.ty, "never quantized".into())
+        } else if let Some(explicit) = self.apply_explicit_rules(name) {
+            is_explicit = true;
+            explicit
+        } else if self.options.leave_output && name == "output.weight" {
+            is_explicit = true;
+            (origin.ty, Setting::LeaveOutput.into())
+        } else {
+            self.default_type(name, origin)
+        };
+
+        let (ty, instead_of) = if wanted.fits(origin.row_len()) {
+            (wanted, None)
+        } else {
+            (mix::fallback_type(wanted, origin.row_len()), Some(wanted))
+        };
+        let choice = Choice {
+            rule,
+            is_explicit,
+            instead_of,
+        };
+        (ty, choice)
+    }
+
+    /// Returns the type and the rule's name for a quantizable tensor that none of the user's rules covers.
+    fn default_type(&mut self, name: &str, tensor: &Tensor) -> (TensorType, Diagnostic) {
+        let Some(base_type) = self.base_type else {
+            return (tensor.ty, "copied".into());
+        };
+        if base_type.is_float() {
+            return (base_type, "base type".into());
+        }
+        if self.options.pure {
+            return (base_type, Setting::Pure.into());
+        }
+        let (ty, rule) = self.mix.choose(name, tensor);
+        (ty, rule.into())
+    }
+
+    /// Records which explicit rules match the tensor `name`, and returns the type and the name of the one that wins.
+    fn apply_explicit_rules(&mut self, name: &str) -> Option<(TensorType, Diagnostic)> {
+        let rules = self.matching_rules(name);
+        for (index, (_, rule)) in rules.iter().enumerate() {
+            let has_decided = self.matched_rules.entry(rule.clone()).or_default();
+            *has_decided |= index == 0;
+        }
+        rules.into_iter().next()
+    }
+
+    /// Returns the type and the name of each explicit rule that matches the tensor `name`, highest priority first.
+    fn matching_rules(&self, name: &str) -> Vec<(TensorType, Diagnostic)> {
+        let options = self.options;
         let mut rules = Vec::new();
-        rules.extend(embedding.clone().filter(|_| name == "token_embd.weight"));
-        rules.extend(output.clone().filter(|_| name == "output.weight"));
-        rules.extend(patterns.map(|rule| (rule.ty, rule.name())));
-        rules.extend(embedding.filter(|_| is_embedding(name)));
-        rules.extend(output.filter(|_| self.mix.serves_as_output(name)));
+        // The options for the embedding and the output matrix override patterns on the tensors that they name exactly.
+        if name == "token_embd.weight"
+            && let Some(ty) = options.embedding_type
+        {
+            rules.push((ty, Setting::EmbeddingType.into()));
+        }
+        if name == "output.weight"
+            && let Some(ty) = options.output_type
+        {
+            rules.push((ty, Setting::OutputType.into()));
+        }
+        for rule in &options.type_rules {
+            if rule.pattern.is_match(name) {
+                rules.push((rule.ty, rule.name()));
+            }
+        }
+        // With a lower priority, they also cover a per-layer embedding, and an embedding that is tied to the output.
+        if is_embedding(name)
+            && let Some(ty) = options.embedding_type
+        {
+            rules.push((ty, Setting::EmbeddingType.into()));
+        }
+        if self.mix.is_output_matrix(name)
+            && let Some(ty) = options.output_type
+        {
+            rules.push((ty, Setting::OutputType.into()));
+        }
         rules
     }
 
-    pub fn choose(&mut self, tensor: &Planned) -> (TensorType, Choice) {
-        let name = &tensor.name;
-        let origin = &tensor.origin;
-        let explicit = if mix::is_quantizable(origin) {
-            self.explicit_rules(name)
-        } else {
-            Vec::new()
-        };
-        for (rank, (_, rule)) in explicit.iter().enumerate() {
-            *self.matched.entry(rule.clone()).or_default() |= rank == 0;
-        }
-        let is_left = self.options.leave_output && name == "output.weight" && mix::is_quantizable(origin);
-        let is_explicit = is_left || !explicit.is_empty();
-        let (wanted, rule) = explicit.into_iter().next().unwrap_or_else(|| match self.base {
-            _ if !mix::is_quantizable(origin) => (origin.ty, "never quantized".into()),
-            _ if is_left => (origin.ty, Diagnostic::from(Setting::LeaveOutput)),
-            None => (origin.ty, "copied".into()),
-            Some(base) if base.is_float() => (base, "base type".into()),
-            Some(base) if self.options.pure => (base, Diagnostic::from(Setting::Pure)),
-            Some(_) => {
-                let (ty, rule) = self.mix.choose(name, origin);
-                (ty, rule.into())
-            }
-        });
-        let instead_of = Some(wanted).filter(|wanted| !wanted.fits(origin.row_len()));
-        let ty = instead_of.map_or(wanted, |wanted| mix::fallback(wanted, origin.row_len()));
-        (
-            ty,
-            Choice {
-                rule,
-                is_explicit,
-                instead_of,
-            },
-        )
-    }
-
-    /// No explicit rule may go unheeded in silence.
-    pub fn account_for_rules(&self, model: &Path, progress: &dyn Progress) -> Result<()> {
+    /// Makes sure that no explicit rule is silently ignored, once all types have been chosen. A rule that matched no
+    /// tensor of the model at `model_path` is an error, and one that was always overridden gets a warning.
+    pub fn check_unused_rules(&self, model_path: &Path, progress: &dyn Progress) -> Result<()> {
         let options = self.options;
         let mut rules: Vec<Diagnostic> = options.type_rules.iter().map(|rule| rule.name()).collect();
         if options.output_type.is_some() {
@@ -121,19 +161,18 @@ impl<'a> Chooser<'a> {
             rules.push(Setting::EmbeddingType.into());
         }
         for rule in rules {
-            match self.matched.get(&rule) {
-                None => {
-                    let message = diagnostic![rule, " matches no tensor that can be quantized"];
-                    return Err(Error::refused(Refusal::InvalidOptions, model, message));
-                }
-                Some(false) => progress.advise(&diagnostic![
+            let Some(&has_decided) = self.matched_rules.get(&rule) else {
+                let message = diagnostic![rule, " matches no tensor that can be quantized"];
+                return Err(Error::refused(Refusal::InvalidOptions, model_path, message));
+            };
+            if !has_decided {
+                progress.advise(&diagnostic![
                     rule,
                     " has no effect: a stronger or earlier rule takes all its tensors"
-                ]),
-                Some(true) => {}
+                ]);
             }
         }
-        if options.leave_output && self.mix.tied {
+        if options.leave_output && self.mix.has_tied_embedding {
             progress.advise(&diagnostic![
                 Setting::LeaveOutput,
                 " has no effect: the embedding is the output matrix, so use ",

@@ -1,30 +1,34 @@
-//! Converting: a checkpoint's tensors get the types that llama.cpp's converter gives them, which are simpler than the
-//! quantizer's mix.
+//! Converts a checkpoint to GGUF, as llama.cpp's `convert_hf_to_gguf.py` does. This is the job behind `ggmill convert`.
+//!
+//! The [`Source`] has already mapped the checkpoint's tensor names and settings to GGUF's. This file only chooses each
+//! tensor's type, by the converter's rules, which are simpler than llama-quantize's, and hands the plan to the writer.
 
 use std::path::{Path, PathBuf};
 
 use super::chooser::Choice;
 use super::mix::is_embedding;
+use super::recipe::QUANTIZATION_VERSION;
 use super::report::OutputReport;
-use super::{FileType, Recipe, adapter, dry_run, target, ternary};
+use super::{FileType, Recipe, dry_run, lora_adapter, target, ternary};
 use crate::arch::stays_f32;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::engine::RunSettings;
-use crate::gguf::TensorType as T;
+use crate::gguf::TensorType;
 use crate::source::Source;
 use crate::write::{OutputKind, OverwriteGuard, Plan, Planned};
 
-/// How to convert.
+/// The options of [`convert_with`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ConvertOptions {
-    /// The type of the matrices: F32, F16, BF16, Q8_0 or TQ2_0. The default is the checkpoint's own 16-bit type, and for an
-    /// adapter F32.
+    /// The type of the matrices: F32, F16, BF16, Q8_0 or TQ2_0. The default is the checkpoint's own 16-bit type, and
+    /// for an adapter F32.
     pub file_type: Option<FileType>,
-    /// Writes only what the source's adapters change, as llama.cpp's GGUF adapter.
+    /// Writes only the source's LoRA adapters, in llama.cpp's GGUF adapter format, instead of merging them into the
+    /// model.
     pub adapter_only: bool,
     /// Writes TQ2_0 even from weights that are not ternary.
     pub force: bool,
@@ -35,6 +39,7 @@ pub struct ConvertOptions {
 }
 
 impl ConvertOptions {
+    /// Returns the file type that was asked for, or else the default one for `source`.
     fn file_type_for(&self, source: &Source) -> FileType {
         match self.file_type {
             Some(file_type) => file_type,
@@ -43,18 +48,20 @@ impl ConvertOptions {
         }
     }
 
-    /// The output that the program uses if it is given none, such as `NAME-BF16.gguf` in the current folder.
+    /// Returns the output path that the program uses if it is given none, such as `NAME-BF16.gguf` in the current
+    /// folder.
     pub fn default_output(&self, source: &Source) -> PathBuf {
         let file_type = self.file_type_for(source);
         if self.adapter_only {
-            target::named_after(source, &format!("{file_type}-LoRA"))
+            target::file_name_for_model(source, &format!("{file_type}-LoRA"))
         } else {
-            target::default_name(source, &file_type)
+            target::default_path(source, &file_type)
         }
     }
 }
 
-/// Writes `source` as llama.cpp's converter would, with its matrices in `file_type`. This is [`convert_with`] at its defaults.
+/// Writes `source` as llama.cpp's converter would, with its matrices in `file_type`. This calls [`convert_with`] with
+/// the defaults for all other options.
 pub fn convert(
     source: &Source,
     output: impl AsRef<Path>,
@@ -86,21 +93,22 @@ pub fn convert_with(
     if options.adapter_only {
         return convert_adapter(source, output, options, &mut guard, progress);
     }
-    let outline = conversion(source, file_type, options.force)?;
+    let mut recipe = conversion(source, file_type, options.force)?;
     if options.dry_run {
-        return dry_run::describe(source, &outline, output, RunSettings::default(), progress);
+        return dry_run::report_output(source, &recipe, output, RunSettings::default(), progress);
     }
-    // A download is work too, so the output is first checked against the headers alone.
-    guard.check(OutputKind::Model(&outline.plan), &[output.into()])?;
-    let recipe = if source.has_weights {
-        outline
-    } else {
-        conversion(&*source.with_weights(progress)?, file_type, options.force)?
-    };
+    // For a model on the Hub, only the headers have been fetched so far. Checking the output first can save the
+    // download.
+    guard.check(OutputKind::Model(&recipe.plan), &[output.into()])?;
+    if !source.has_weights {
+        recipe = conversion(&*source.with_weights(progress)?, file_type, options.force)?;
+    }
     guard.write(OutputKind::Model(&recipe.plan), &recipe.plan, output, "Converting")?;
     OutputReport::new(source, &recipe, output)
 }
 
+/// Writes the LoRA adapters of `source` as a GGUF adapter. The base model's weights are downloaded only if they are
+/// needed.
 fn convert_adapter(
     source: &Source,
     output: &Path,
@@ -108,13 +116,13 @@ fn convert_adapter(
     guard: &mut OverwriteGuard,
     progress: &dyn Progress,
 ) -> Result<OutputReport> {
-    let source = if adapter::needs_base_weights(source) {
+    let source = if lora_adapter::needs_base_weights(source) {
         source.with_weights(progress)?
     } else {
         source.with_adapter_weights(progress)?
     };
     let recipe = Recipe {
-        plan: adapter::plan(&source, options.file_type_for(&source))?,
+        plan: lora_adapter::plan(&source, options.file_type_for(&source))?,
         choices: Vec::new(),
         repacked: None,
     };
@@ -122,73 +130,52 @@ fn convert_adapter(
         guard.write(OutputKind::Model(&recipe.plan), &recipe.plan, output, "Converting")?;
     }
     Ok(OutputReport {
-        // Each changed tensor has two factors.
+        // Each adapted tensor is written as two, `lora_a` and `lora_b`.
         adapted_tensors: Some(recipe.plan.tensors.len() / 2),
         ..OutputReport::new(&source, &recipe, output)?
     })
 }
 
-/// BF16 if the first 16-bit matrix is, else F16.
+/// Returns the 16-bit file type that matches the source. It is BF16 if the first 16-bit matrix is BF16, and otherwise
+/// F16.
 pub(crate) fn natural_type(source: &Source) -> FileType {
-    let first = source
+    let first_16_bit_matrix = source
         .tensors
         .iter()
-        .find(|tensor| tensor.shape.len() >= 2 && matches!(tensor.ty, T::F16 | T::BF16));
-    if first.is_some_and(|tensor| tensor.ty == T::BF16) {
-        FileType::BF16
-    } else {
-        FileType::F16
+        .find(|tensor| tensor.shape.len() >= 2 && matches!(tensor.ty, TensorType::F16 | TensorType::BF16));
+    match first_16_bit_matrix {
+        Some(matrix) if matrix.ty == TensorType::BF16 => FileType::BF16,
+        _ => FileType::F16,
     }
 }
 
-fn choose(tensor: &Planned, base: T) -> (T, Choice) {
-    let name = &tensor.name;
-    let (ty, rule, instead_of) = if tensor.origin.ty == T::MXFP4 {
-        (T::MXFP4, "kept as released", None)
-    } else if stays_f32(name, &tensor.shape) {
-        (T::F32, "never quantized", None)
-    } else if base == T::TQ2_0 && (is_embedding(name) || name == "output.weight") {
-        (T::F16, "not ternary", None)
-    } else if base.fits(tensor.origin.row_len()) {
-        (base, "base type", None)
-    } else {
-        (T::F16, "base type", Some(base))
-    };
-    (
-        ty,
-        Choice {
-            rule: rule.into(),
-            is_explicit: false,
-            instead_of,
-        },
-    )
-}
-
+/// Builds the recipe for converting `source` to `file_type`. With `force`, it does not check that the weights suit a
+/// ternary type.
 pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> Result<Recipe> {
-    let has_floats_only = source.tensors.iter().all(|tensor| tensor.ty.is_float());
-    // The only blocks that a checkpoint can have are those of MXFP4 experts.
-    let label = if has_floats_only {
-        file_type
-    } else {
-        FileType::MXFP4_MOE
-    };
-    let Some(((id, _), (_, base))) = label
-        .id_and_base()
-        .zip(file_type.id_and_base())
-        .filter(|_| has_floats_only || source.is_checkpoint)
-    else {
+    let already_quantized = || {
         let message = diagnostic!["it is already quantized; use ", Setting::Requantize];
-        return Err(Error::refused(Refusal::AlreadyQuantized, &source.path, message));
+        Error::refused(Refusal::AlreadyQuantized, &source.path, message)
     };
+    // The only quantized tensors that a checkpoint can have are MXFP4 experts. They are kept, and name the file's type.
+    let recorded_file_type = if source.tensors.iter().all(|tensor| tensor.ty.is_float()) {
+        file_type
+    } else if source.is_checkpoint {
+        FileType::MXFP4_MOE
+    } else {
+        return Err(already_quantized());
+    };
+    let (file_type_id, _) = recorded_file_type.id_and_base().ok_or_else(already_quantized)?;
+    let (_, base_type) = file_type.id_and_base().ok_or_else(already_quantized)?;
+
     let mut plan = Plan {
         checks_copies: true,
         ..Plan::copy_of(source)
     };
-    plan.metadata.set(FileType::KEY, id);
-    plan.metadata.set("general.quantization_version", 2u32);
+    plan.metadata.set(FileType::KEY, file_type_id);
+    plan.metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     let mut choices = Vec::new();
     for tensor in &mut plan.tensors {
-        let (ty, choice) = choose(tensor, base);
+        let (ty, choice) = choose_type(tensor, base_type);
         tensor.ty = ty;
         choices.push(choice);
     }
@@ -200,4 +187,28 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
         choices,
         repacked: None,
     })
+}
+
+/// Returns the type that llama.cpp's converter gives `tensor` when it is asked for `base_type`, and the reason for it.
+fn choose_type(tensor: &Planned, base_type: TensorType) -> (TensorType, Choice) {
+    let name = &tensor.name;
+    let mut instead_of = None;
+    let (ty, rule) = if tensor.origin.ty == TensorType::MXFP4 {
+        (TensorType::MXFP4, "kept as released")
+    } else if stays_f32(name, &tensor.shape) {
+        (TensorType::F32, "never quantized")
+    } else if base_type == TensorType::TQ2_0 && (is_embedding(name) || name == "output.weight") {
+        (TensorType::F16, "not ternary")
+    } else if base_type.fits(tensor.origin.row_len()) {
+        (base_type, "base type")
+    } else {
+        instead_of = Some(base_type);
+        (TensorType::F16, "base type")
+    };
+    let choice = Choice {
+        rule: rule.into(),
+        is_explicit: false,
+        instead_of,
+    };
+    (ty, choice)
 }

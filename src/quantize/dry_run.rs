@@ -1,4 +1,5 @@
-//! Says how large files would be, and what memory and time they would take to run and to make. Nothing is written.
+//! Reports how large a model's outputs would be, how much memory they would need to run, and what calibrating them
+//! would cost, without writing anything. This serves dry runs of converting and quantizing, and [`list_types`].
 
 use std::path::{Path, PathBuf};
 
@@ -13,27 +14,28 @@ use crate::common::progress::Progress;
 use crate::engine::RunSettings;
 use crate::source::Source;
 
-/// Reports a file as it would be written to `output`.
-pub(super) fn describe(
+/// Reports the file that `recipe` would write to `output`. The memory to run it is estimated for `run_settings`.
+pub(super) fn report_output(
     source: &Source,
     recipe: &Recipe,
     output: &Path,
-    usage: RunSettings,
+    run_settings: RunSettings,
     progress: &dyn Progress,
 ) -> Result<OutputReport> {
     if !source.has_weights && recipe.plan.tensors.iter().any(|tensor| tensor.ty.is_ternary()) {
         progress.note("only the headers were fetched, so whether the weights are ternary was not checked");
     }
     Ok(OutputReport {
-        dry_run: Some(DryRun::new(recipe, usage)),
+        dry_run: Some(DryRun::new(recipe, run_settings)),
         ..OutputReport::new(source, recipe, output)?
     })
 }
 
+/// Reports a dry run of a whole quantization job. `outputs` has the recipe and the output path of each target.
 pub(super) fn report(
     source: &Source,
     outputs: &[(Recipe, PathBuf)],
-    usage: RunSettings,
+    run_settings: RunSettings,
     calibration: Option<&Settings>,
     progress: &dyn Progress,
 ) -> Result<Report> {
@@ -44,7 +46,9 @@ pub(super) fn report(
         side_files: Vec::new(),
     };
     for (recipe, path) in outputs {
-        report.outputs.push(describe(source, recipe, path, usage, progress)?);
+        report
+            .outputs
+            .push(report_output(source, recipe, path, run_settings, progress)?);
     }
     if let Some(settings) = calibration {
         let plans: Vec<_> = outputs.iter().map(|(recipe, _)| &recipe.plan).collect();
@@ -65,15 +69,16 @@ pub struct TypeSize {
     /// The file type.
     #[serde(rename = "type", serialize_with = "json::displayed")]
     pub file_type: FileType,
-    /// The size of the file.
+    /// The size of the file in bytes.
     pub bytes: u64,
-    /// The size of its tensors in bits, over the number of weights.
+    /// The average number of bits of tensor data for each weight.
     pub bits_per_weight: f64,
-    /// The memory to run it, if ggmill runs its family.
+    /// The memory that running the file takes, or `None` if ggmill does not run its architecture.
     pub memory: Option<MemoryToRun>,
-    /// Whether it can be written only with an importance matrix or with calibration.
+    /// Whether this type can be written only with an importance matrix or with calibration.
     pub needs_importance: bool,
-    /// Whether larger types stand in where rows do not divide into this type's blocks.
+    /// Whether some tensors get a larger fallback type, because this type's block size does not divide their row
+    /// length.
     pub has_substitutions: bool,
 }
 
@@ -92,15 +97,18 @@ pub fn list_types(source: &Source, options: &Options) -> Result<TypeList> {
     let has_experts = source.tensors.iter().any(|tensor| tensor.name.contains("_exps."));
     let mut recipes = Vec::new();
     for &file_type in FileType::ALL {
-        let is_plain = file_type.id_and_base().is_some_and(|(_, base)| !base.is_interleaved());
-        if is_plain
-            && (has_experts || file_type != FileType::MXFP4_MOE)
-            && let Ok(recipe) = Recipe::new(source, &recipe_options.with_type(file_type), &())
-        {
+        // COPY has no type of its own, and an interleaved layout has the same size as plain Q4_0.
+        let Some((_, base_type)) = file_type.id_and_base() else {
+            continue;
+        };
+        if base_type.is_interleaved() || (file_type == FileType::MXFP4_MOE && !has_experts) {
+            continue;
+        }
+        if let Ok(recipe) = Recipe::new(source, &recipe_options.with_type(file_type), &()) {
             recipes.push((file_type, recipe));
         }
     }
-    // If no type can be made, the reason that the plainest one gives is the most useful.
+    // If no type can be made, the error for Q8_0 is returned. That type has the fewest requirements of its own.
     if recipes.is_empty() {
         Recipe::new(source, &recipe_options.with_type(FileType::Q8_0), &())?;
     }
@@ -113,7 +121,7 @@ pub fn list_types(source: &Source, options: &Options) -> Result<TypeList> {
             bytes: recipe.plan.file_bytes("model.gguf".as_ref())?,
             bits_per_weight: recipe.plan.bits_per_weight(),
             memory: MemoryToRun::new(&recipe.plan, options.usage()),
-            needs_importance: recipe.lacking_importance(file_type).is_some(),
+            needs_importance: recipe.first_tensor_missing_importance(file_type).is_some(),
             has_substitutions: recipe.substitutions().next().is_some(),
         });
     }

@@ -1,5 +1,11 @@
-//! The driver of quantizing. It checks every output, chooses the types, writes the files under temporary names, judges
-//! them, and only then gives them their names.
+//! Runs a quantization job from start to end. Its entry point is [`quantize`].
+//!
+//! A job goes through these steps:
+//!
+//! 1. It reads and checks the options and the output paths, before it downloads or computes anything.
+//! 2. It chooses the tensor types of each output, which gives a [`Recipe`]. A dry run stops here.
+//! 3. It writes each output under a temporary name, with calibration if that was asked for.
+//! 4. It validates the outputs against the source if that was asked for, and renames them to their final paths.
 
 use std::path::{Path, PathBuf};
 
@@ -18,15 +24,16 @@ use crate::sys::atomic;
 use crate::write::report::WrittenFile;
 use crate::write::{OutputKind, OverwriteGuard, Plan, Sharding, StagedFiles};
 
-/// A ladder that is validated gets this table and this plot in its folder, for a model card.
-const CARD_TABLE: &str = "validation.md";
-const CARD_PLOT: &str = "validation.svg";
+/// The name of the table for a model card, which a validated job with several targets writes into its output folder.
+const MODEL_CARD_TABLE: &str = "validation.md";
+/// The name of the plot that is written beside that table.
+const MODEL_CARD_PLOT: &str = "validation.svg";
 
-/// Writes `source` quantized, once for each of the options' targets. Each file appears whole or not at all.
+/// Quantizes `source` once for each of the options' targets. Each file appears whole or not at all.
 ///
 /// With one target, `output` is the file. With several, it is a folder, in which each file is named `NAME-TARGET.gguf`.
-/// A calibration that is cancelled or killed goes on from its last finished layer when the same job is run again.
-/// A file that fails its validation is no error: the report says so, and [`Report::passed`] is then false.
+/// A calibration that is cancelled or killed resumes from its last finished layer when the same job is run again.
+/// A file that fails its validation is not an error: the report says so, and [`Report::passed`] is then false.
 pub fn quantize(
     source: &Source,
     output: impl AsRef<Path>,
@@ -36,93 +43,122 @@ pub fn quantize(
     Job::new(source, output.as_ref(), options, progress)?.run(source)
 }
 
-/// Where a file goes that failed its validation, if an older file has the name `output`.
-fn rejected_name(output: &Path) -> PathBuf {
-    match output.extension() {
-        Some(ending) if ending.eq_ignore_ascii_case("gguf") => output.with_extension("rejected.gguf"),
-        _ => output.with_added_extension("rejected"),
-    }
-}
-
-/// An output that is whole, but still has a temporary name.
+/// An output that has been written completely, but still has a temporary name.
 struct StagedOutput {
     files: StagedFiles,
+    /// How its calibration went, if it was calibrated.
     calibration: Option<CalibrationReport>,
 }
 
+/// Whether the plans that are being checked have their final tensor types.
+#[derive(Clone, Copy, PartialEq)]
+enum TensorTypes {
+    Final,
+    /// The types are placeholders, because the search for a target size has not run yet.
+    NotChosenYet,
+}
+
+/// The state of one call of [`quantize`].
 struct Job<'a> {
     options: &'a Options,
+    /// The options that decide the tensor types, with the files that they name already read.
     recipe_options: RecipeOptions,
+    /// The calibration's settings, if the job calibrates.
     calibration: Option<Settings>,
+    /// The validation with its texts already tokenized, if the job validates.
     validation: Option<Validation<'a>>,
-    /// The folder of a ladder.
-    folder: Option<&'a Path>,
-    /// The output of each target.
-    paths: Vec<PathBuf>,
+    /// The folder that receives the outputs, if there are several targets.
+    output_folder: Option<&'a Path>,
+    /// The output path of each target, in the order of the targets.
+    output_paths: Vec<PathBuf>,
     guard: OverwriteGuard<'a>,
     progress: &'a dyn Progress,
 }
 
 impl<'a> Job<'a> {
-    /// Reads and checks every input but the weights, so that none of them can fail the job after hours of work.
+    /// Reads and checks every input except the weights, so that none of them can fail the job after hours of work.
     fn new(source: &Source, output: &'a Path, options: &'a Options, progress: &'a dyn Progress) -> Result<Self> {
         options.check()?;
-        let folder = (options.targets.len() > 1).then_some(output);
-        let path = |target: &Target| match folder {
-            Some(folder) => folder.join(target::named_after(source, target)),
-            None => output.to_owned(),
+        let validation = match &options.validation {
+            Some(validation_options) => Some(Validation::new(source, validation_options)?),
+            None => None,
         };
-        let validation = options
-            .validation
-            .as_ref()
-            .map(|options| Validation::new(source, options));
-        let calibration = options.calibration.as_ref().map(|calibration| calibration.settings());
+        let calibration = match &options.calibration {
+            Some(calibration) => Some(calibration.settings()?),
+            None => None,
+        };
+        let recipe_options = options.for_recipes(source)?;
+
+        let mut output_folder = None;
+        let mut output_paths = Vec::new();
+        if options.targets.len() > 1 {
+            output_folder = Some(output);
+            for target in &options.targets {
+                output_paths.push(output.join(target::file_name_for_model(source, target)));
+            }
+        } else {
+            output_paths.push(output.to_owned());
+        }
+
         let inputs = [source.files.clone(), options.input_files()].concat();
         Ok(Self {
             options,
-            validation: validation.transpose()?,
-            calibration: calibration.transpose()?,
-            recipe_options: options.for_recipes(source)?,
-            folder,
-            paths: options.targets.iter().map(path).collect(),
+            recipe_options,
+            calibration,
+            validation,
+            output_folder,
+            output_paths,
             guard: OverwriteGuard::new(&inputs, options.overwrite, progress),
             progress,
         })
     }
 
+    /// Runs the job. If `source` is a model on the Hub, only its headers may have been downloaded so far.
     fn run(mut self, source: &Source) -> Result<Report> {
-        // A download is work too, so the outputs are first checked against the headers alone.
         let is_dry_run = self.options.dry_run;
         if !source.has_weights && !is_dry_run {
-            self.plan(source, &(), false)?;
+            self.check_before_download(source)?;
         }
-        let fetched;
-        let mut source = source;
-        if !is_dry_run || self.options.is_measured() {
-            fetched = source.with_weights(self.progress)?;
-            source = &fetched;
-        }
+        // Even a dry run needs the weights if it has to measure them to meet a target size.
+        let downloaded;
+        let source = if !is_dry_run || self.options.has_size_targets() {
+            downloaded = source.with_weights(self.progress)?;
+            &*downloaded
+        } else {
+            source
+        };
 
-        let recipes = self.plan(source, self.progress, true)?;
-        let mut outputs: Vec<(Recipe, PathBuf)> = recipes.into_iter().zip(self.paths.clone()).collect();
+        let recipes = self.make_recipes(source, self.progress)?;
+        let mut outputs: Vec<(Recipe, PathBuf)> = recipes.into_iter().zip(self.output_paths.clone()).collect();
         if is_dry_run {
-            let usage = self.options.usage();
-            return dry_run::report(source, &outputs, usage, self.calibration.as_ref(), self.progress);
+            let run_settings = self.options.usage();
+            return dry_run::report(source, &outputs, run_settings, self.calibration.as_ref(), self.progress);
         }
-        let (staged, journal) = self.stage(source, &mut outputs)?;
+        let (staged, journal) = match &self.calibration {
+            Some(settings) => self.stage_calibrated(source, &mut outputs, settings)?,
+            None => (self.stage_uncalibrated(&outputs)?, None),
+        };
         self.finish(source, &outputs, staged, journal)
     }
 
-    /// Checks the outputs, and returns a recipe for each. Without `measures`, sizes get no recipes, since those take long.
-    fn plan(&mut self, source: &Source, progress: &dyn Progress, measures: bool) -> Result<Vec<Recipe>> {
+    /// Runs every check that needs only the model's headers, so that a bad option or output path does not waste a
+    /// download. It shows no notes, since the same steps run again once the weights are there.
+    fn check_before_download(&mut self, source: &Source) -> Result<()> {
+        if self.options.has_size_targets() {
+            let recipe_options = self.recipe_options.clone();
+            self.prepare_size_search(source, &recipe_options, &())?;
+        } else {
+            self.make_recipes(source, &())?;
+        }
+        Ok(())
+    }
+
+    /// Chooses the tensor types for each target, and checks that the resulting files can be written.
+    fn make_recipes(&mut self, source: &Source, progress: &dyn Progress) -> Result<Vec<Recipe>> {
         let recipe_options = self.recipe_options.clone();
         let mut recipes = Vec::new();
-        if self.options.is_measured() {
-            let search = MixSearch::new(source, &recipe_options, self.options, progress)?;
-            self.check_outputs(&search.outlines(), search.most_bytes()?, true)?;
-            if !measures {
-                return Ok(recipes);
-            }
+        if self.options.has_size_targets() {
+            let search = self.prepare_size_search(source, &recipe_options, progress)?;
             recipes = search.run(progress)?;
         } else {
             for target in &self.options.targets {
@@ -131,84 +167,116 @@ impl<'a> Job<'a> {
                 }
             }
         }
+
         let plans: Vec<&Plan> = recipes.iter().map(|recipe| &recipe.plan).collect();
-        let mut bytes = 0;
-        for (plan, path) in plans.iter().zip(&self.paths) {
-            bytes += plan.file_bytes(path)?;
+        let mut total_bytes = 0;
+        for (plan, path) in plans.iter().zip(&self.output_paths) {
+            total_bytes += plan.file_bytes(path)?;
         }
-        self.check_outputs(&plans, bytes, false)?;
+        self.check_outputs(&plans, total_bytes, TensorTypes::Final)?;
         Ok(recipes)
     }
 
-    /// The tables and plots that validation will write.
-    fn side_files(&self) -> Vec<PathBuf> {
-        let mut paths = Vec::new();
-        if let Some(validation) = &self.options.validation {
-            if let Some(folder) = self.folder {
-                paths.extend([folder.join(CARD_TABLE), folder.join(CARD_PLOT)]);
+    /// Sets up the search for the tensor types that best meet the target sizes. The search takes long, so the outputs
+    /// are checked first, with the largest size that they can have.
+    fn prepare_size_search<'search>(
+        &mut self,
+        source: &'search Source,
+        recipe_options: &'search RecipeOptions,
+        progress: &dyn Progress,
+    ) -> Result<MixSearch<'search>>
+    where
+        'a: 'search,
+    {
+        let search = MixSearch::new(source, recipe_options, self.options, progress)?;
+        self.check_outputs(&search.outlines(), search.most_bytes()?, TensorTypes::NotChosenYet)?;
+        Ok(search)
+    }
+
+    /// Checks that the job may create or replace every file that it might write, and that the disk has room for
+    /// `total_bytes`. `plans` has one plan for each target.
+    fn check_outputs(&mut self, plans: &[&Plan], total_bytes: u64, types: TensorTypes) -> Result<()> {
+        if self.options.dry_run {
+            return Ok(());
+        }
+        if let Some(folder) = self.output_folder {
+            std::fs::create_dir_all(folder).io_context("create the folder", folder)?;
+        }
+        for (plan, path) in plans.iter().zip(&self.output_paths) {
+            let mut shard_sets = vec![plan.paths(path)?];
+            // The number of shards depends on the types, so any set of shards with this prefix may end up being
+            // replaced.
+            if types == TensorTypes::NotChosenYet && matches!(plan.sharding, Sharding::MaxBytes(_)) {
+                shard_sets.extend(shards::existing_sets(&shards::prefix_of(path)));
             }
-            paths.extend(validation.plot.clone());
+            for paths in &shard_sets {
+                self.guard.check(OutputKind::Model(plan), paths)?;
+            }
+            if self.can_fail_validation() && shard_sets.iter().any(|paths| would_replace_files(paths)) {
+                let rejected_paths = plan.paths(&rejected_path(path))?;
+                self.guard.check(OutputKind::RejectedModel(plan), &rejected_paths)?;
+            }
+        }
+        for path in self.side_file_paths() {
+            self.guard.check(OutputKind::SideFile, &[path])?;
+        }
+        atomic::check_free_space(&self.output_paths[0], total_bytes)
+    }
+
+    /// Returns whether an output could fail its validation. That takes either a threshold to exceed, or a metadata
+    /// override, which might change the tokenizer.
+    fn can_fail_validation(&self) -> bool {
+        let Some(validation) = &self.options.validation else {
+            return false;
+        };
+        validation.max_kld.is_some() || validation.max_ppl_ratio.is_some() || !self.options.key_overrides.is_empty()
+    }
+
+    /// Returns the paths of the table and the plots that are written after validation.
+    fn side_file_paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        let Some(validation) = &self.options.validation else {
+            return paths;
+        };
+        if let Some(folder) = self.output_folder {
+            paths.push(folder.join(MODEL_CARD_TABLE));
+            paths.push(folder.join(MODEL_CARD_PLOT));
+        }
+        if let Some(plot) = &validation.plot {
+            paths.push(plot.clone());
         }
         paths
     }
 
-    /// Checks every file that the job may write. In an outline, the tensors' types are not chosen yet.
-    fn check_outputs(&mut self, plans: &[&Plan], bytes: u64, are_outlines: bool) -> Result<()> {
-        if self.options.dry_run {
-            return Ok(());
-        }
-        if let Some(folder) = self.folder {
-            std::fs::create_dir_all(folder).io_context("create the folder", folder)?;
-        }
-        // A file can fail its validation only by a gate, or by a key that changes its tokenizer.
-        let can_be_rejected = self.options.validation.as_ref().is_some_and(|validation| {
-            validation.max_kld.is_some() || validation.max_ppl_ratio.is_some() || !self.options.key_overrides.is_empty()
-        });
-        for (plan, path) in plans.iter().zip(&self.paths) {
-            let mut sets = vec![plan.paths(path)?];
-            // The number of shards depends on the types, so any set under this prefix may be the one in the way.
-            if are_outlines && matches!(plan.sharding, Sharding::MaxBytes(_)) {
-                sets.extend(shards::existing_sets(&shards::prefix_of(path)));
-            }
-            for set in &sets {
-                self.guard.check(OutputKind::Model(plan), set)?;
-            }
-            if can_be_rejected && sets.iter().flatten().any(|file| holds_something(file)) {
-                let rejected = plan.paths(&rejected_name(path))?;
-                self.guard.check(OutputKind::RejectedModel(plan), &rejected)?;
-            }
-        }
-        for path in self.side_files() {
-            self.guard.check(OutputKind::SideFile, &[path])?;
-        }
-        atomic::check_free_space(&self.paths[0], bytes)
-    }
-
-    /// Writes every output under a temporary name. The journal lets a calibration go on after a stop.
-    fn stage(
+    /// Calibrates all outputs together, and writes them under temporary names. Also returns the calibration's journal,
+    /// from which an interrupted job resumes. It must be kept until the outputs have been renamed.
+    fn stage_calibrated(
         &self,
         source: &Source,
         outputs: &mut [(Recipe, PathBuf)],
+        settings: &Settings,
     ) -> Result<(Vec<StagedOutput>, Option<Journal>)> {
+        let outputs = outputs.iter_mut().map(|(recipe, path)| calibrate::Output {
+            plan: &mut recipe.plan,
+            path,
+        });
+        let (results, journal) = calibrate::stage(source, outputs.collect(), settings, self.progress)?;
         let mut staged = Vec::new();
-        if let Some(settings) = &self.calibration {
-            let outputs = outputs.iter_mut().map(|(recipe, path)| calibrate::Output {
-                plan: &mut recipe.plan,
-                path,
+        for result in results {
+            staged.push(StagedOutput {
+                calibration: Some(CalibrationReport::new(&result)),
+                files: result.files,
             });
-            let (finished, journal) = calibrate::stage(source, outputs.collect(), settings, self.progress)?;
-            for finished in finished {
-                staged.push(StagedOutput {
-                    calibration: Some(CalibrationReport::new(&finished)),
-                    files: finished.files,
-                });
-            }
-            return Ok((staged, journal));
         }
-        if outputs
+        Ok((staged, journal))
+    }
+
+    /// Quantizes each output without calibration, and writes it under a temporary name.
+    fn stage_uncalibrated(&self, outputs: &[(Recipe, PathBuf)]) -> Result<Vec<StagedOutput>> {
+        let calibration_would_be_lossless = outputs
             .iter()
-            .any(|(recipe, _)| calibrate::would_find_grid(&recipe.plan))
-        {
+            .any(|(recipe, _)| calibrate::would_find_grid(&recipe.plan));
+        if calibration_would_be_lossless {
             self.progress.advise(&diagnostic![
                 "the weights already lie on a grid, as after quantization-aware training, but llama-quantize's rounding \
                  changes them; ",
@@ -216,40 +284,96 @@ impl<'a> Job<'a> {
                 " keeps them exactly"
             ]);
         }
+        let mut staged = Vec::new();
         for (recipe, path) in outputs {
             staged.push(StagedOutput {
                 files: recipe.plan.stage(path, "Quantizing", self.progress)?,
                 calibration: None,
             });
         }
-        Ok((staged, None))
+        Ok(staged)
     }
 
-    fn validate(&self, source: &Source, models: Result<Vec<Source>>) -> Result<Option<evaluate::Report>> {
-        let Some(validation) = &self.validation else {
-            return Ok(None);
+    /// Validates the staged outputs, renames them to their final paths, and writes the side files.
+    fn finish(
+        &mut self,
+        source: &Source,
+        outputs: &[(Recipe, PathBuf)],
+        staged: Vec<StagedOutput>,
+        journal: Option<Journal>,
+    ) -> Result<Report> {
+        // An existing file is replaced only by one that has passed, so in that case validation comes first. Otherwise
+        // the new files are renamed first, so that they are not lost if the validation is interrupted.
+        let mut validation_report = None;
+        if let Some(validation) = &self.validation
+            && staged.iter().any(|output| would_replace_files(&output.files.paths))
+        {
+            let mut models = Vec::new();
+            for output in &staged {
+                models.push(output.files.as_source()?);
+            }
+            validation_report = Some(self.validate(validation, source, &models)?);
+        }
+
+        let mut output_reports = Vec::new();
+        for (index, output) in staged.into_iter().enumerate() {
+            let (recipe, path) = &outputs[index];
+            let has_failed = validation_report
+                .as_ref()
+                .is_some_and(|report| !report.models[index].passed);
+            output_reports.push(self.commit(source, recipe, path, output, has_failed)?);
+        }
+        if let Some(journal) = journal {
+            journal.discard();
+        }
+
+        if let Some(validation) = &self.validation
+            && validation_report.is_none()
+        {
+            let mut models = Vec::new();
+            for report in &output_reports {
+                models.push(shards::open(&report.written.files[0].path)?);
+            }
+            validation_report = Some(self.validate(validation, source, &models)?);
+        }
+
+        let side_files = match &validation_report {
+            Some(report) => self.write_side_files(report)?,
+            None => Vec::new(),
         };
-        let models = models?;
-        let models: Vec<&Source> = models.iter().collect();
-        validation.run(source, &models, self.progress).map(Some)
+        Ok(Report {
+            outputs: output_reports,
+            validation: validation_report,
+            calibration: None,
+            side_files,
+        })
     }
 
-    /// Gives one output its name, or the name of a rejected file if it must not replace the older one.
+    /// Compares the quantized `models` with the `source` that they were made from.
+    fn validate(&self, validation: &Validation, source: &Source, models: &[Source]) -> Result<evaluate::Report> {
+        let models: Vec<&Source> = models.iter().collect();
+        validation.run(source, &models, self.progress)
+    }
+
+    /// Renames one staged output to `path`. If it has failed validation and would replace an existing file, it is
+    /// renamed to its [`rejected_path`] instead.
     fn commit(
         &mut self,
         source: &Source,
-        (recipe, path): &(Recipe, PathBuf),
-        StagedOutput { mut files, calibration }: StagedOutput,
+        recipe: &Recipe,
+        path: &Path,
+        staged: StagedOutput,
         has_failed: bool,
     ) -> Result<OutputReport> {
+        let StagedOutput { mut files, calibration } = staged;
         let plan = &recipe.plan;
         let mut report;
-        if has_failed && files.paths.iter().any(|file| holds_something(file)) {
-            let rejected = rejected_name(path);
+        if has_failed && would_replace_files(&files.paths) {
+            let rejected = rejected_path(path);
             files.retarget(plan.paths(&rejected)?)?;
             self.guard.commit(OutputKind::RejectedModel(plan), files)?;
             report = OutputReport::new(source, recipe, &rejected)?;
-            report.kept_older = Some(path.clone());
+            report.kept_older = Some(path.to_owned());
         } else {
             self.guard.commit(OutputKind::Model(plan), files)?;
             report = OutputReport::new(source, recipe, path)?;
@@ -258,58 +382,34 @@ impl<'a> Job<'a> {
         Ok(report)
     }
 
-    fn finish(
-        &mut self,
-        source: &Source,
-        outputs: &[(Recipe, PathBuf)],
-        staged: Vec<StagedOutput>,
-        journal: Option<Journal>,
-    ) -> Result<Report> {
-        // An older output makes way only for a file that has passed. With none at stake, the new files are saved first,
-        // so that a validation which is stopped does not cost them.
-        let mut validation = None;
-        let is_any_at_stake = staged
-            .iter()
-            .flat_map(|output| &output.files.paths)
-            .any(|file| holds_something(file));
-        if self.validation.is_some() && is_any_at_stake {
-            validation = self.validate(source, staged.iter().map(|output| output.files.as_source()).collect())?;
+    /// Writes the results of the validation as a Markdown table and as SVG plots, wherever the job has a path for one.
+    fn write_side_files(&mut self, report: &evaluate::Report) -> Result<Vec<WrittenFile>> {
+        let mut written = Vec::new();
+        for path in self.side_file_paths() {
+            let text = if path.ends_with(MODEL_CARD_TABLE) {
+                report.markdown()
+            } else {
+                report.plot()?
+            };
+            let bytes = self.guard.write_side_file(&path, &text)?;
+            written.push(WrittenFile { path, bytes });
         }
-
-        let mut reports = Vec::new();
-        for (index, staged) in staged.into_iter().enumerate() {
-            let has_failed = validation.as_ref().is_some_and(|report| !report.models[index].passed);
-            reports.push(self.commit(source, &outputs[index], staged, has_failed)?);
-        }
-        if let Some(journal) = journal {
-            journal.discard();
-        }
-        if self.validation.is_some() && validation.is_none() {
-            let models = reports.iter().map(|report| shards::open(&report.written.files[0].path));
-            validation = self.validate(source, models.collect())?;
-        }
-
-        let mut side_files = Vec::new();
-        if let Some(validation) = &validation {
-            for path in self.side_files() {
-                let text = if path.ends_with(CARD_TABLE) {
-                    validation.markdown()
-                } else {
-                    validation.plot()?
-                };
-                let bytes = self.guard.write_side_file(&path, &text)?;
-                side_files.push(WrittenFile { path, bytes });
-            }
-        }
-        Ok(Report {
-            outputs: reports,
-            validation,
-            calibration: None,
-            side_files,
-        })
+        Ok(written)
     }
 }
 
-fn holds_something(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.len() > 0)
+/// Returns the path for a model that failed its validation and must not replace the existing file at `output`. For
+/// `model.gguf` it is `model.rejected.gguf`.
+fn rejected_path(output: &Path) -> PathBuf {
+    match output.extension() {
+        Some(extension) if extension.eq_ignore_ascii_case("gguf") => output.with_extension("rejected.gguf"),
+        _ => output.with_added_extension("rejected"),
+    }
+}
+
+/// Returns whether a file that is not empty exists at any of `paths`.
+fn would_replace_files(paths: &[PathBuf]) -> bool {
+    paths
+        .iter()
+        .any(|path| path.metadata().is_ok_and(|file| file.len() > 0))
 }

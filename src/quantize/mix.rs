@@ -1,4 +1,12 @@
-//! llama-quantize's policy: which tensors are quantized at all, and which of them get more bits than the rest.
+//! Reproduces llama-quantize's rules for which tensors are quantized at all, and which of them get more or fewer bits.
+//!
+//! A file type such as Q4_K_M is a *mix*: most matrices get its *base type*, here Q4_K, and the sensitive ones get a
+//! larger type. The rules are llama.cpp's heuristics, from `src/llama-quant.cpp`. They must match it exactly, quirks
+//! included, for the output to have the same bytes. `chooser.rs` applies them to the tensors that the user has no rule
+//! for.
+//!
+//! Many names are both a file type and a tensor type, so the tables below write `F::` for the one and `T::` for the
+//! other.
 
 use super::FileType as F;
 use crate::arch::{Keys, layer_of};
@@ -6,8 +14,9 @@ use crate::gguf::Metadata;
 use crate::gguf::TensorType as T;
 use crate::source::Tensor;
 
-/// Tensors that are small and sensitive, or that llama.cpp uses in operations that take no quantized type.
-const KEPT: &[&str] = &[
+/// A tensor whose name contains one of these strings is never quantized. Such tensors are small and sensitive, or
+/// llama.cpp uses them in operations that take no quantized type.
+const UNQUANTIZED_NAME_PARTS: &[&str] = &[
     "_norm.weight",
     "ffn_gate_inp.weight",
     "ffn_gate_tid2eid.weight",
@@ -32,13 +41,15 @@ const KEPT: &[&str] = &[
     "a.rvq.codebook",
     "mm.a.code_embd",
 ];
-const KEPT_PREFIXES: &[&str] = &[
+/// A tensor whose name starts with one of these strings is never quantized.
+const UNQUANTIZED_NAME_PREFIXES: &[&str] = &[
     "position_embd.weight",
     "token_types.weight",
     "a.conv1d.",
     "a.gen.wav.quant.",
 ];
-const KEPT_TIME_MIXES: &[&str] = &[
+/// RWKV's tensor `time_mix_KIND.weight` is never quantized if its KIND is one of these.
+const UNQUANTIZED_TIME_MIX_KINDS: &[&str] = &[
     "first",
     "w0",
     "w1",
@@ -56,22 +67,29 @@ const KEPT_TIME_MIXES: &[&str] = &[
     "lerp_fused",
 ];
 
+/// Returns whether llama-quantize quantizes this tensor at all. Vectors, biases and the tensors listed above keep their
+/// type.
 pub(super) fn is_quantizable(tensor: &Tensor) -> bool {
     let name = &tensor.name;
-    let time_mix = name
-        .split_once("time_mix_")
-        .and_then(|(_, rest)| rest.strip_suffix(".weight"));
     tensor.trimmed_shape().len() >= 2
         && name.ends_with("weight")
-        && !KEPT.iter().any(|part| name.contains(part))
-        && !KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        && !time_mix.is_some_and(|kind| KEPT_TIME_MIXES.contains(&kind))
+        && !UNQUANTIZED_NAME_PARTS.iter().any(|part| name.contains(part))
+        && !UNQUANTIZED_NAME_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        && !time_mix_kind(name).is_some_and(|kind| UNQUANTIZED_TIME_MIX_KINDS.contains(&kind))
 }
 
+/// Returns the KIND in a tensor name that ends in `time_mix_KIND.weight`.
+fn time_mix_kind(name: &str) -> Option<&str> {
+    let (_, rest) = name.split_once("time_mix_")?;
+    rest.strip_suffix(".weight")
+}
+
+/// Returns whether the tensor `name` is a table of token embeddings.
 pub(super) fn is_embedding(name: &str) -> bool {
     matches!(name, "token_embd.weight" | "per_layer_token_embd.weight")
 }
 
+/// Returns whether the tensor `name` is attention's V projection, or a fused matrix that contains it.
 fn is_value_matrix(name: &str) -> bool {
     [
         "attn_v.weight",
@@ -83,140 +101,187 @@ fn is_value_matrix(name: &str) -> bool {
     .any(|part| name.contains(part))
 }
 
-/// What stands in for `ty` in rows that its blocks do not divide.
-pub(super) fn fallback(ty: T, row_len: usize) -> T {
-    let substitute = ty.encoder().and_then(|encoder| encoder.substitute.parse::<T>().ok());
-    substitute
-        .filter(|substitute| substitute.fits(row_len))
-        .unwrap_or(T::F16)
+/// Returns the type to use instead of `ty` for a tensor whose `row_len` is not a multiple of the block size of `ty`.
+/// Each format names its own fallback, and F16 is used if that does not fit either.
+pub(super) fn fallback_type(ty: T, row_len: usize) -> T {
+    if let Some(encoder) = ty.encoder()
+        && let Ok(fallback) = encoder.substitute.parse::<T>()
+        && fallback.fits(row_len)
+    {
+        return fallback;
+    }
+    T::F16
 }
 
-/// The first and last eighth of the layers, and every third one between.
-fn deserves_more(index: usize, count: usize) -> bool {
+/// Returns whether layer `index` of `count` gets extra bits, as llama.cpp's `use_more_bits` does. That holds for the
+/// first and the last eighth of the layers, and for every third layer between them.
+fn uses_more_bits(index: usize, count: usize) -> bool {
     index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2
 }
 
-/// Whether llama-quantize refuses to round this tensor without an importance matrix.
+/// Returns whether llama-quantize refuses to quantize the tensor `name` to `ty` without an importance matrix.
 pub(super) fn needs_importance(file_type: F, name: &str, ty: T) -> bool {
-    let is_coarse =
-        matches!(ty, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS) || (ty, file_type) == (T::Q2_K, F::Q2_K_S);
-    is_coarse && !is_embedding(name) && name != "output.weight"
+    let has_very_few_bits =
+        matches!(ty, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS) || (ty == T::Q2_K && file_type == F::Q2_K_S);
+    has_very_few_bits && !is_embedding(name) && name != "output.weight"
 }
 
-/// Counts one more, and returns how many came before it.
-fn count(seen: &mut usize) -> usize {
-    std::mem::replace(seen, *seen + 1)
+/// Increments `counter`, and returns the value that it had before.
+fn post_increment(counter: &mut usize) -> usize {
+    let previous = *counter;
+    *counter += 1;
+    previous
 }
 
-/// Chooses types for tensors, which it must see in the order of the output.
+/// Applies the rules of one file type to one model. It infers a tensor's depth in the model by counting the tensors of
+/// the same kind, so it must be given the tensors in the order of the output.
 pub(super) struct Mix {
     file_type: F,
-    base: T,
-    pub tied: bool,
+    /// The type that a tensor gets if no rule applies to it.
+    base_type: T,
+    /// Whether the model has no `output.weight`, so that its token embedding is also its output matrix.
+    pub has_tied_embedding: bool,
     has_imatrix: bool,
+    /// Whether the architecture is Falcon, for which several rules have exceptions.
     is_falcon: bool,
+    /// Whether llama.cpp classes the model as a 70B. Its V projections are so small that extra bits cost almost
+    /// nothing.
     is_70b: bool,
-    layers: usize,
-    experts: usize,
+    layer_count: usize,
+    /// The number of experts in a layer, which is 0 for a dense model. Several rules single out 8, as in Mixtral.
+    expert_count: usize,
+    /// The number of query heads that share one KV head in grouped-query attention.
     heads_per_kv_head: usize,
-    value_matrices: usize,
-    values_seen: usize,
-    downs_seen: usize,
-    gates_and_ups_seen: [usize; 2],
+    /// The number of V projections in the whole model.
+    value_matrix_count: usize,
+    seen: SeenCounts,
+}
+
+/// The number of tensors of each kind that [`Mix::choose`] has been given so far.
+#[derive(Default)]
+struct SeenCounts {
+    attn_v: usize,
+    ffn_down: usize,
+    ffn_gate: usize,
+    ffn_up: usize,
 }
 
 impl Mix {
-    pub fn new(file_type: F, base: T, metadata: &Metadata, names: &[&str], has_imatrix: bool) -> Result<Self, String> {
+    /// Sets up the rules of `file_type` for a model with the given metadata and tensor names.
+    pub fn new(
+        file_type: F,
+        base_type: T,
+        metadata: &Metadata,
+        tensor_names: &[&str],
+        has_imatrix: bool,
+    ) -> Result<Self, String> {
         let keys = Keys::new(metadata)?;
-        let first_layer = |key| {
-            keys.per_layer::<usize>(key)
-                .ok()
-                .flatten()
-                .and_then(|layers| layers.first().copied())
+        let value_in_first_layer = |key| match keys.per_layer::<usize>(key) {
+            Ok(Some(values)) => values.first().copied(),
+            _ => None,
         };
-        let layers = keys.optional("block_count")?.unwrap_or(0);
-        let heads = first_layer("attention.head_count").unwrap_or(0);
-        let kv_heads = first_layer("attention.head_count_kv").unwrap_or(heads);
+        let layer_count = keys.optional("block_count")?.unwrap_or(0);
+        let heads = value_in_first_layer("attention.head_count").unwrap_or(0);
+        let kv_heads = value_in_first_layer("attention.head_count_kv").unwrap_or(heads);
+        let is_70b = match &*keys.architecture {
+            // LLaMA 65B also has 80 layers, but it has no grouped-query attention.
+            "llama" => layer_count == 80 && kv_heads != heads,
+            "qwen2" | "deci" | "olmo" => layer_count == 80,
+            "jais2" => layer_count == 68,
+            _ => false,
+        };
         Ok(Self {
             file_type,
-            base,
-            tied: !names.contains(&"output.weight"),
+            base_type,
+            has_tied_embedding: !tensor_names.contains(&"output.weight"),
             has_imatrix,
             is_falcon: keys.architecture == "falcon",
-            is_70b: matches!(
-                (&*keys.architecture, layers),
-                ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68)
-            ) || (keys.architecture == "llama" && layers == 80 && kv_heads != heads),
-            layers,
-            experts: keys.optional("expert_count")?.unwrap_or(0),
+            is_70b,
+            layer_count,
+            expert_count: keys.optional("expert_count")?.unwrap_or(0),
             heads_per_kv_head: heads.checked_div(kv_heads).unwrap_or(0),
-            value_matrices: names.iter().filter(|name| is_value_matrix(name)).count(),
-            values_seen: 0,
-            downs_seen: 0,
-            gates_and_ups_seen: [0; 2],
+            value_matrix_count: tensor_names.iter().filter(|name| is_value_matrix(name)).count(),
+            seen: SeenCounts::default(),
         })
     }
 
-    pub fn serves_as_output(&self, name: &str) -> bool {
-        name == "output.weight" || (self.tied && is_embedding(name))
+    /// Returns whether the tensor `name` computes the logits, either as `output.weight` or as a tied embedding.
+    pub fn is_output_matrix(&self, name: &str) -> bool {
+        name == "output.weight" || (self.has_tied_embedding && is_embedding(name))
     }
 
-    /// The type for a tensor, and the rule behind it.
+    /// Returns the type for the next quantizable tensor, and the name of the rule that chose it, which a dry run shows.
     pub fn choose(&mut self, name: &str, tensor: &Tensor) -> (T, &'static str) {
         let (ty, rule) = if self.file_type == F::MXFP4_MOE {
-            let is_stacked = tensor.shape.get(2).is_some_and(|&matrices| matrices > 1);
-            (if is_stacked { T::MXFP4 } else { T::Q8_0 }, "mix: not experts")
-        } else if self.serves_as_output(name) {
+            let has_experts = tensor.shape.get(2).is_some_and(|&matrix_count| matrix_count > 1);
+            let ty = if has_experts { T::MXFP4 } else { T::Q8_0 };
+            (ty, "mix: not experts")
+        } else if self.is_output_matrix(name) {
             (self.output_type(tensor.row_len()), "mix: output matrix")
         } else if is_embedding(name) {
             (self.embedding_type(), "mix: embedding")
         } else if is_value_matrix(name) {
-            let index = count(&mut self.values_seen);
+            let index = post_increment(&mut self.seen.attn_v);
             (self.value_type(index), "mix: attention values")
         } else if name.contains("ffn_down") {
-            let index = count(&mut self.downs_seen);
-            let layer = if self.is_iq2() { index } else { self.layer(name, index) };
+            let index = post_increment(&mut self.seen.ffn_down);
+            // The IQ2 mixes go by the count of tensors even in a model with experts.
+            let layer = if self.is_iq2() {
+                index
+            } else {
+                self.ffn_layer(name, index)
+            };
             (self.down_type(layer), "mix: feed-forward output")
-        } else if name.contains("attn_k.weight") && self.experts == 8 {
-            (if self.is_iq2() { T::Q4_K } else { T::Q8_0 }, "mix: eight experts")
+        } else if name.contains("attn_k.weight") && self.expert_count == 8 {
+            let ty = if self.is_iq2() { T::Q4_K } else { T::Q8_0 };
+            (ty, "mix: eight experts")
         } else if name.contains("attn_k.weight") || name.contains("attn_q.weight") {
             (self.query_and_key_type(), "mix: queries and keys")
         } else if name.contains("attn_output.weight") {
             (self.attention_output_type(), "mix: attention output")
-        } else if let Some(kind) = ["ffn_gate", "ffn_up"].iter().position(|part| name.contains(part)) {
-            let index = count(&mut self.gates_and_ups_seen[kind]);
-            (
-                self.gate_and_up_type(self.layer(name, index)),
-                "mix: feed-forward input",
-            )
+        } else if name.contains("ffn_gate") || name.contains("ffn_up") {
+            let index = if name.contains("ffn_gate") {
+                post_increment(&mut self.seen.ffn_gate)
+            } else {
+                post_increment(&mut self.seen.ffn_up)
+            };
+            let layer = self.ffn_layer(name, index);
+            (self.gate_and_up_type(layer), "mix: feed-forward input")
         } else {
-            (self.base, "")
+            (self.base_type, "base type")
         };
-        (ty, if ty == self.base { "base type" } else { rule })
+        if ty == self.base_type {
+            return (ty, "base type");
+        }
+        (ty, rule)
     }
 
-    /// Of a feed-forward tensor that is number `index` of its kind. With experts, a layer may have several.
-    fn layer(&self, name: &str, index: usize) -> usize {
-        layer_of(name)
-            .filter(|_| self.experts > 1)
-            .map_or(index, |(layer, _)| layer)
+    /// Returns the layer of the feed-forward tensor `name`, which is number `index` of its kind. In a dense model the
+    /// two are the same. With experts, a layer may have several tensors of a kind, so the layer is parsed from the
+    /// name.
+    fn ffn_layer(&self, name: &str, index: usize) -> usize {
+        match layer_of(name) {
+            Some((layer, _)) if self.expert_count > 1 => layer,
+            _ => index,
+        }
     }
 
-    /// Those mixes have rules of their own.
+    /// Returns whether this is one of the IQ2 mixes, which have a separate set of rules.
     fn is_iq2(&self) -> bool {
-        matches!(self.base, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S)
+        matches!(self.base_type, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S)
     }
 
-    /// What they give their sensitive tensors.
-    fn above_iq2(&self) -> T {
+    /// Returns the larger type that an IQ2 mix gives to its sensitive tensors.
+    fn iq2_sensitive_type(&self) -> T {
         match self.file_type {
             F::IQ2_S | F::IQ2_M => T::IQ3_S,
             _ => T::Q2_K,
         }
     }
 
+    /// Returns the type of the output matrix, whose rows have `row_len` weights.
     fn output_type(&self, row_len: usize) -> T {
-        if self.is_falcon || self.base == T::Q8_0 || !self.base.fits(row_len) {
+        if self.is_falcon || self.base_type == T::Q8_0 || !self.base_type.fits(row_len) {
             T::Q8_0
         } else if self.is_iq2() || self.file_type == F::IQ3_XXS {
             T::Q5_K
@@ -225,44 +290,48 @@ impl Mix {
         }
     }
 
+    /// Returns the type of a token embedding that is not also the output matrix.
     fn embedding_type(&self) -> T {
         match self.file_type {
             F::TQ1_0 | F::TQ2_0 => T::Q4_K,
             F::IQ3_XXS => T::IQ3_S,
-            _ if self.is_iq2() => self.above_iq2(),
-            _ => self.base,
+            _ if self.is_iq2() => self.iq2_sensitive_type(),
+            _ => self.base_type,
         }
     }
 
+    /// Returns the type of attention's Q and K projections.
     fn query_and_key_type(&self) -> T {
         match self.file_type {
             F::IQ3_XS => T::IQ3_XXS,
             F::IQ3_XXS => T::IQ2_S,
-            _ => self.base,
+            _ => self.base_type,
         }
     }
 
+    /// Returns the type of the model's V projection number `index`.
     fn value_type(&self, index: usize) -> T {
-        let is_shared_widely = self.heads_per_kv_head >= 4;
+        // With few KV heads the V projection is small, so extra bits cost little.
+        let has_few_kv_heads = self.heads_per_kv_head >= 4;
         if self.is_iq2() {
-            return if is_shared_widely || self.experts >= 4 {
+            return if has_few_kv_heads || self.expert_count >= 4 {
                 T::Q4_K
             } else {
-                self.above_iq2()
+                self.iq2_sensitive_type()
             };
         }
         let ty = match self.file_type {
-            _ if self.experts == 8 => T::Q8_0,
-            F::Q4_K_M | F::Q5_K_M if deserves_more(index, self.value_matrices) => T::Q6_K,
+            _ if self.expert_count == 8 => T::Q8_0,
+            F::Q4_K_M | F::Q5_K_M if uses_more_bits(index, self.value_matrix_count) => T::Q6_K,
             F::Q4_K_S if index < 4 => T::Q5_K,
-            F::IQ4_NL | F::IQ4_XS if is_shared_widely => T::Q5_K,
+            F::IQ4_NL | F::IQ4_XS if has_few_kv_heads => T::Q5_K,
             F::Q3_K_L => T::Q5_K,
             F::Q3_K_M if index < 2 => T::Q5_K,
             F::Q3_K_M | F::IQ3_M => T::Q4_K,
-            F::Q2_K | F::Q2_K_S | F::IQ3_XXS | F::IQ3_XS | F::IQ3_S if is_shared_widely => T::Q4_K,
+            F::Q2_K | F::Q2_K_S | F::IQ3_XXS | F::IQ3_XS | F::IQ3_S if has_few_kv_heads => T::Q4_K,
             F::Q2_K => T::Q3_K,
             F::IQ3_XXS if !self.has_imatrix => T::IQ3_S,
-            _ => self.base,
+            _ => self.base_type,
         };
         match ty {
             T::Q3_K | T::Q4_K if self.is_70b => T::Q5_K,
@@ -270,55 +339,58 @@ impl Mix {
         }
     }
 
+    /// Returns the type of attention's output projection.
     fn attention_output_type(&self) -> T {
-        let eight_experts = self.experts == 8;
+        let has_eight_experts = self.expert_count == 8;
         match self.file_type {
-            _ if self.is_iq2() && eight_experts => T::Q5_K,
+            _ if self.is_iq2() && has_eight_experts => T::Q5_K,
             F::IQ2_S | F::IQ2_M => T::IQ3_S,
             F::Q3_K_L if self.is_falcon => T::Q4_K,
-            _ if self.is_falcon => self.base,
-            F::Q2_K | F::Q3_K_S | F::Q3_K_M | F::Q4_K_S | F::Q4_K_M if eight_experts => T::Q5_K,
-            F::IQ3_XXS | F::IQ3_XS | F::IQ3_S | F::IQ3_M | F::IQ4_XS | F::IQ4_NL if eight_experts => T::Q5_K,
-            _ if eight_experts => self.base,
+            _ if self.is_falcon => self.base_type,
+            F::Q2_K | F::Q3_K_S | F::Q3_K_M | F::Q4_K_S | F::Q4_K_M if has_eight_experts => T::Q5_K,
+            F::IQ3_XXS | F::IQ3_XS | F::IQ3_S | F::IQ3_M | F::IQ4_XS | F::IQ4_NL if has_eight_experts => T::Q5_K,
+            _ if has_eight_experts => self.base_type,
             F::Q2_K => T::Q3_K,
             F::IQ3_XXS => T::IQ3_S,
             F::Q3_K_M | F::IQ3_M => T::Q4_K,
             F::Q3_K_L => T::Q5_K,
-            _ => self.base,
+            _ => self.base_type,
         }
     }
 
+    /// Returns the type of the feed-forward gate and up projections of `layer`.
     fn gate_and_up_type(&self, layer: usize) -> T {
-        let is_inner = (self.layers / 8..7 * self.layers / 8).contains(&layer);
-        if self.file_type == F::IQ3_XS && is_inner {
+        let is_middle_layer = (self.layer_count / 8..7 * self.layer_count / 8).contains(&layer);
+        if self.file_type == F::IQ3_XS && is_middle_layer {
             T::IQ3_XXS
         } else {
-            self.base
+            self.base_type
         }
     }
 
+    /// Returns the type of the feed-forward down projection of `layer`.
     fn down_type(&self, layer: usize) -> T {
-        let earliest = layer < self.layers / 16;
-        let early = layer < self.layers / 8;
-        let more = deserves_more(layer, self.layers);
+        let in_first_sixteenth = layer < self.layer_count / 16;
+        let in_first_eighth = layer < self.layer_count / 8;
+        let gets_more_bits = uses_more_bits(layer, self.layer_count);
         match self.file_type {
-            F::Q4_K_M if self.is_falcon && !earliest && more => T::Q5_K,
-            F::Q4_K_M | F::Q5_K_M if more => T::Q6_K,
-            F::Q4_K_S if early && !self.is_falcon => T::Q5_K,
-            F::IQ4_NL | F::IQ4_XS if early && !self.has_imatrix => T::Q5_K,
-            F::Q4_0 if early && self.has_imatrix => T::Q4_1,
-            F::Q5_0 if early && self.has_imatrix => T::Q5_1,
+            F::Q4_K_M if self.is_falcon && !in_first_sixteenth && gets_more_bits => T::Q5_K,
+            F::Q4_K_M | F::Q5_K_M if gets_more_bits => T::Q6_K,
+            F::Q4_K_S if in_first_eighth && !self.is_falcon => T::Q5_K,
+            F::IQ4_NL | F::IQ4_XS if in_first_eighth && !self.has_imatrix => T::Q5_K,
+            F::Q4_0 if in_first_eighth && self.has_imatrix => T::Q4_1,
+            F::Q5_0 if in_first_eighth && self.has_imatrix => T::Q5_1,
             F::Q3_K_L if self.is_falcon => T::Q4_K,
             F::Q3_K_L => T::Q5_K,
-            F::Q3_K_M if earliest => T::Q5_K,
-            F::Q3_K_M if more || !self.is_falcon => T::Q4_K,
+            F::Q3_K_M if in_first_sixteenth => T::Q5_K,
+            F::Q3_K_M if gets_more_bits || !self.is_falcon => T::Q4_K,
             F::Q2_K => T::Q3_K,
-            F::Q2_K_S | F::IQ3_M if early => T::Q4_K,
-            F::IQ3_M if more && self.experts == 8 => T::Q4_K,
-            F::IQ3_XXS if !self.has_imatrix && early => T::Q4_K,
+            F::Q2_K_S | F::IQ3_M if in_first_eighth => T::Q4_K,
+            F::IQ3_M if gets_more_bits && self.expert_count == 8 => T::Q4_K,
+            F::IQ3_XXS if !self.has_imatrix && in_first_eighth => T::Q4_K,
             F::IQ3_XXS if !self.has_imatrix => T::Q3_K,
-            _ if early && self.is_iq2() => self.above_iq2(),
-            _ => self.base,
+            _ if in_first_eighth && self.is_iq2() => self.iq2_sensitive_type(),
+            _ => self.base_type,
         }
     }
 }

@@ -1,11 +1,10 @@
-//! Converting and quantizing: a source becomes a GGUF of the types that llama.cpp's tools would choose, or of the best
-//! mix for a size.
+//! Converts and quantizes models to GGUF, either with the tensor types that llama.cpp's tools would choose, or with the
+//! best mix of types for a target size.
 //!
-//! [`quantize`] does the whole job: it chooses the types, calibrates, writes one file or a ladder of several, judges them
-//! against their gates, and returns a [`Report`]. [`convert`] writes what llama.cpp's converter would, and [`imatrix`] an
-//! importance matrix.
+//! [`quantize`] runs the whole job: it chooses the types, calibrates if asked to, writes one file for each target,
+//! validates the files against the source if asked to, and returns a [`Report`]. [`convert`] writes what llama.cpp's
+//! converter would, and [`imatrix`] collects an importance matrix.
 
-mod adapter;
 mod budget;
 pub(crate) mod calibrate;
 mod chooser;
@@ -14,11 +13,12 @@ mod corpus;
 mod dry_run;
 mod importance;
 mod job;
+mod lora_adapter;
 mod mix;
 mod options;
 mod overrides;
-mod planner;
 mod prune;
+mod recipe;
 mod report;
 mod samples;
 mod target;
@@ -34,7 +34,7 @@ pub use importance::{ImatrixFormat, ImatrixOptions, ImatrixReport, imatrix};
 pub use job::quantize;
 pub use options::Options;
 pub use overrides::{KeyOverride, TypeRule, writable_type};
-pub(crate) use planner::{Recipe, RecipeOptions};
+pub(crate) use recipe::{Recipe, RecipeOptions};
 pub use report::{
     CalibrationCost, CalibrationReport, DryRun, LeftOut, MemoryToRun, OutputReport, PlannedTensor, Report, Substitution,
 };

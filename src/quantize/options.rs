@@ -1,10 +1,10 @@
-//! What a caller chooses about quantizing.
+//! Defines the public options of a quantization job, checks them for conflicts, and reads the files that they name.
 
 use std::path::PathBuf;
 
 use super::importance::Imatrix;
 use super::overrides::{KeyOverride, TypeRule, writable_type};
-use super::planner::RecipeOptions;
+use super::recipe::RecipeOptions;
 use super::target::{self, Target};
 use super::{Calibration, FileType};
 use crate::arch::CacheType;
@@ -19,22 +19,23 @@ use crate::source::Source;
 use crate::write::Sharding;
 use crate::write::compatibility::Runtime;
 
-/// How to quantize. The defaults are llama-quantize's.
+/// The options of [`quantize`](super::quantize()). The defaults are llama-quantize's.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// A file is written for each of these. They are either all file types, or all sizes.
+    /// The targets to quantize to, with one output for each. They must be either all file types, or all sizes.
     pub targets: Vec<Target>,
     /// Reports each tensor's type, the exact size and the memory to run it, and writes nothing.
     pub dry_run: bool,
     /// Replaces files even if they are not an earlier output of the same job.
     pub overwrite: bool,
-    /// Compares each file with the source afterwards. A file that fails never replaces an older one.
+    /// Validates each output against the source. An output that fails never replaces an existing file.
     pub validation: Option<evaluate::Options>,
-    /// Rounds so as to keep the model's outputs: slower, and much closer to the original.
+    /// Runs the model on text, and quantizes so as to preserve its activations. This is slower, and the result is much
+    /// closer to the original.
     pub calibration: Option<Calibration>,
 
-    /// Gives every matrix the base type, with no mix.
+    /// Gives every matrix the file type's base type, instead of giving more bits to the sensitive ones.
     pub pure: bool,
     /// Copies `output.weight` as it is.
     pub leave_output_tensor: bool,
@@ -44,22 +45,22 @@ pub struct Options {
     pub token_embedding_type: Option<TensorType>,
     /// Types for the tensors whose names match a pattern. The first rule that matches wins.
     pub tensor_types: Vec<TypeRule>,
-    /// Files with more such rules, separated by white space.
+    /// Files that hold further `PATTERN=TYPE` rules, separated by white space. They apply after `tensor_types`.
     pub tensor_type_files: Vec<PathBuf>,
-    /// Refuses to give a tensor another type because its rows do not divide into blocks.
+    /// Fails instead of using a fallback type for a tensor whose row length is not a multiple of its type's block size.
     pub strict: bool,
-    /// Keeps to the types and the order of keys that this runtime needs.
+    /// The runtime that must be able to load the output, which may restrict the tensor types and the order of keys.
     pub runtime: Runtime,
     /// Accepts tensors that are already quantized.
     pub allow_requantize: bool,
     /// Writes a ternary type even from weights that are not ternary, and the smallest types with no importance matrix.
     pub force: bool,
 
-    /// An importance matrix to round with, in GGUF or in the older `.dat` form.
+    /// An importance matrix to quantize with, in GGUF or in the older `.dat` format.
     pub imatrix: Option<PathBuf>,
-    /// Uses only those of its entries whose names contain one of these.
+    /// If this is not empty, the importance matrix is used only for tensors whose names contain one of these strings.
     pub include_weights: Vec<String>,
-    /// Leaves out those of its entries whose names contain one of these.
+    /// The importance matrix is not used for tensors whose names contain one of these strings.
     pub exclude_weights: Vec<String>,
 
     /// Drops these layers, and renumbers the rest.
@@ -71,25 +72,27 @@ pub struct Options {
     /// Writes the same shards as the source has.
     pub keep_split: bool,
 
-    /// The context that the file will be run with, for a dry run and for [`Target::Memory`]. 0 is the model's own.
+    /// The context length that the output will be run with, where 0 means the length that the model was trained on. It
+    /// affects only the memory estimates of a dry run and of [`Target::Memory`].
     pub context: Option<usize>,
-    /// How the KV cache will hold keys and values, for the same.
+    /// The types of the K cache and of the V cache that the output will be run with, for those memory estimates.
     pub cache_types: [CacheType; 2],
 }
 
 impl Options {
-    /// The defaults for one file of a type.
+    /// Returns the default options for writing one file of `file_type`.
     pub fn new(file_type: FileType) -> Self {
         Self::for_targets(vec![file_type.into()])
     }
 
-    /// The defaults for the best mix of types in a file of at most so many bytes. Each tensor is measured first, which
-    /// takes long.
+    /// Returns the default options for writing the best mix of types that fits in `bytes`. Such a job first measures
+    /// how sensitive each tensor is, which takes long.
     pub fn for_size(bytes: u64) -> Self {
         Self::for_targets(vec![Target::Size(bytes.into())])
     }
 
-    /// The defaults for a file for each target. Several files make a ladder, and share their measuring and calibration.
+    /// Returns the default options for writing one file for each target. The files of one job, which are called a
+    /// ladder, share the work of measuring and calibration.
     pub fn for_targets(targets: Vec<Target>) -> Self {
         Self {
             targets,
@@ -119,20 +122,22 @@ impl Options {
         }
     }
 
-    /// The output that the program uses if it is given none. For one target, that is `ggml-model-TYPE.gguf` beside a GGUF
-    /// file, and `NAME-TYPE.gguf` in the current folder for any other source. A ladder goes into the current folder.
+    /// Returns the output path that the program uses if it is given none. For one target, that is
+    /// `ggml-model-TYPE.gguf` beside a GGUF file, and `NAME-TYPE.gguf` in the current folder for any other source. For
+    /// several targets, it is the current folder.
     pub fn default_output(&self, source: &Source) -> PathBuf {
         match &self.targets[..] {
-            [target] => target::default_name(source, target),
+            [target] => target::default_path(source, target),
             _ => PathBuf::new(),
         }
     }
 
-    /// Whether the types are to be chosen by measuring, for a size.
-    pub(super) fn is_measured(&self) -> bool {
+    /// Returns whether the targets are sizes, for which the tensor types are chosen by measuring the model.
+    pub(super) fn has_size_targets(&self) -> bool {
         self.targets.iter().any(|target| !matches!(target, Target::Type(_)))
     }
 
+    /// Returns the context length and the KV cache types that the output will be run with, for estimating its memory.
     pub(super) fn usage(&self) -> RunSettings {
         RunSettings {
             context: self.context,
@@ -140,65 +145,69 @@ impl Options {
         }
     }
 
-    /// Refuses options that contradict each other.
+    /// Fails if the options are invalid or contradict each other.
     pub(super) fn check(&self) -> Result<()> {
-        let refuse = |problem: String| Err(Error::invalid_options(problem.into()));
+        self.check_targets()?;
+        if let Some(ty) = self.output_tensor_type {
+            writable_type(&ty.to_string())?;
+        }
+        if let Some(ty) = self.token_embedding_type {
+            writable_type(&ty.to_string())?;
+        }
+        if let Some((one, other)) = self.first_conflict() {
+            return Err(Error::invalid_options(diagnostic![one, " does not go with ", other]));
+        }
+        Ok(())
+    }
+
+    /// Fails unless there is a target, no target is repeated, and file types are not mixed with sizes.
+    fn check_targets(&self) -> Result<()> {
+        let invalid = |problem: String| Err(Error::invalid_options(problem.into()));
         if self.targets.is_empty() {
-            return refuse("there is no type or size to quantize to".into());
+            return invalid("there is no type or size to quantize to".into());
         }
         for (index, target) in self.targets.iter().enumerate() {
             if self.targets[..index].contains(target) {
-                return refuse(format!("{target} is given twice"));
-            } else if self.is_measured() && matches!(target, Target::Type(_)) {
-                return refuse("a ladder takes either file types or sizes, but not both".into());
+                return invalid(format!("{target} is given twice"));
             }
-        }
-        for ty in [self.output_tensor_type, self.token_embedding_type]
-            .into_iter()
-            .flatten()
-        {
-            writable_type(&ty.to_string())?;
-        }
-        let is_calibrated = self.calibration.is_some();
-        let is_pruned = !self.prune_layers.is_empty();
-        let conflicts = [
-            (
-                is_calibrated && self.imatrix.is_some(),
-                Setting::Calibrate,
-                Setting::Imatrix,
-            ),
-            (is_calibrated && is_pruned, Setting::Calibrate, Setting::PruneLayers),
-            (self.is_measured() && self.pure, Setting::TargetSize, Setting::Pure),
-            (
-                self.is_measured() && is_pruned,
-                Setting::TargetSize,
-                Setting::PruneLayers,
-            ),
-            (
-                self.keep_split && self.split_max_size.is_some(),
-                Setting::KeepSplit,
-                Setting::SplitMaxSize,
-            ),
-            (
-                self.dry_run && self.validation.is_some(),
-                Setting::DryRun,
-                Setting::Validate,
-            ),
-        ];
-        for (is_given, one, other) in conflicts {
-            if is_given {
-                return Err(Error::invalid_options(diagnostic![one, " does not go with ", other]));
+            if self.has_size_targets() && matches!(target, Target::Type(_)) {
+                return invalid("a ladder takes either file types or sizes, but not both".into());
             }
         }
         Ok(())
     }
 
-    /// The files beside the source that the job reads, which no output may replace.
+    /// Returns the first pair of options that are both set but cannot be combined.
+    fn first_conflict(&self) -> Option<(Setting, Setting)> {
+        let is_calibrated = self.calibration.is_some();
+        let is_pruned = !self.prune_layers.is_empty();
+        if is_calibrated && self.imatrix.is_some() {
+            Some((Setting::Calibrate, Setting::Imatrix))
+        } else if is_calibrated && is_pruned {
+            Some((Setting::Calibrate, Setting::PruneLayers))
+        } else if self.has_size_targets() && self.pure {
+            Some((Setting::TargetSize, Setting::Pure))
+        } else if self.has_size_targets() && is_pruned {
+            Some((Setting::TargetSize, Setting::PruneLayers))
+        } else if self.keep_split && self.split_max_size.is_some() {
+            Some((Setting::KeepSplit, Setting::SplitMaxSize))
+        } else if self.dry_run && self.validation.is_some() {
+            Some((Setting::DryRun, Setting::Validate))
+        } else {
+            None
+        }
+    }
+
+    /// Returns the files that the job reads in addition to the source. No output may replace them.
     pub(super) fn input_files(&self) -> Vec<PathBuf> {
         let mut files = self.tensor_type_files.clone();
-        files.extend(self.imatrix.clone());
-        if let Some(calibration) = &self.calibration {
-            files.extend(calibration.text_file.clone());
+        if let Some(imatrix) = &self.imatrix {
+            files.push(imatrix.clone());
+        }
+        if let Some(calibration) = &self.calibration
+            && let Some(text_file) = &calibration.text_file
+        {
+            files.push(text_file.clone());
         }
         if let Some(validation) = &self.validation {
             files.extend(validation.files.clone());
@@ -206,14 +215,16 @@ impl Options {
         files
     }
 
+    /// Reads the importance matrix, if there is one, and applies `include_weights` and `exclude_weights` to it.
     fn read_imatrix(&self) -> Result<Option<Imatrix>> {
         let Some(path) = &self.imatrix else { return Ok(None) };
         let mut imatrix = Imatrix::read(path)?;
-        imatrix.select(&self.include_weights, true).in_file(path)?;
-        imatrix.select(&self.exclude_weights, false).in_file(path)?;
+        imatrix.keep_matching(&self.include_weights).in_file(path)?;
+        imatrix.remove_matching(&self.exclude_weights).in_file(path)?;
         Ok(Some(imatrix))
     }
 
+    /// Returns the rules in `tensor_types`, followed by those in each of `tensor_type_files`.
     fn read_type_rules(&self) -> Result<Vec<TypeRule>> {
         let mut rules = self.tensor_types.clone();
         for path in &self.tensor_type_files {
@@ -227,7 +238,8 @@ impl Options {
         Ok(rules)
     }
 
-    /// Reads the files that the options name, and gathers all that decides each tensor's type. The caller sets the file type.
+    /// Gathers the options that decide the tensor types, and reads the files that they name. The result's file type is
+    /// a placeholder, which the caller replaces with [`RecipeOptions::with_type`].
     pub(crate) fn for_recipes(&self, source: &Source) -> Result<RecipeOptions> {
         let sharding = match self.split_max_size {
             Some(bytes) => Sharding::MaxBytes(bytes),

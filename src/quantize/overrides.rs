@@ -1,4 +1,7 @@
-//! Explicit rules from the user: a type for the tensors that match a pattern, and a value for a key.
+//! Parses the user's overrides for quantizing, in the syntax of llama-quantize's `--tensor-type` and `--override-kv`.
+//!
+//! A [`TypeRule`] sets the type of the tensors whose names match a pattern, and a [`KeyOverride`] sets a metadata
+//! value.
 
 use std::str::FromStr;
 
@@ -9,7 +12,7 @@ use crate::common::error::{Error, Result};
 use crate::common::setting::Setting;
 use crate::gguf::{TensorType, Value};
 
-/// Parses the name of a tensor type that ggmill can write. The error lists those types.
+/// Parses the name of a tensor type that ggmill can write. For any other name, the error lists those types.
 pub fn writable_type(name: &str) -> Result<TensorType> {
     if let Ok(ty) = name.parse::<TensorType>()
         && ty.encoder().is_some()
@@ -24,16 +27,19 @@ pub fn writable_type(name: &str) -> Result<TensorType> {
     )))
 }
 
-/// A type for the tensors whose names match a regular expression. It parses from `PATTERN=TYPE`, such as `ffn_down=Q6_K`.
+/// A type for the tensors whose names match a regular expression. It parses from `PATTERN=TYPE`, such as
+/// `ffn_down=Q6_K`.
 #[derive(Clone, Debug)]
 pub struct TypeRule {
+    /// The pattern, which may match anywhere in a tensor's name, and ignores case.
     pub(crate) pattern: Regex,
     pub(crate) ty: TensorType,
+    /// The rule as the user wrote it.
     as_given: String,
 }
 
 impl TypeRule {
-    /// What messages and reports call the rule.
+    /// Returns the name of the rule in messages and reports, which is the option followed by the user's text.
     pub(super) fn name(&self) -> Diagnostic {
         diagnostic![Setting::TensorType, format!(" {}", self.as_given)]
     }
@@ -43,13 +49,17 @@ impl FromStr for TypeRule {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let Some((pattern, ty)) = text.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty()) else {
-            return Err(Error::Request("expected PATTERN=TYPE".into()));
+        let (pattern, type_name) = match text.rsplit_once('=') {
+            Some((pattern, type_name)) if !pattern.is_empty() => (pattern, type_name),
+            _ => return Err(Error::Request("expected PATTERN=TYPE".into())),
         };
-        let pattern = RegexBuilder::new(pattern).case_insensitive(true).build();
+        let pattern = RegexBuilder::new(pattern)
+            .case_insensitive(true)
+            .build()
+            .map_err(|error| Error::Request(error.to_string()))?;
         Ok(Self {
-            pattern: pattern.map_err(|error| Error::Request(error.to_string()))?,
-            ty: writable_type(ty)?,
+            pattern,
+            ty: writable_type(type_name)?,
             as_given: text.into(),
         })
     }
@@ -67,25 +77,29 @@ impl FromStr for KeyOverride {
 
     fn from_str(text: &str) -> Result<Self> {
         let malformed = || Error::Request("expected KEY=TYPE:VALUE, where TYPE is int, float, bool or str".into());
-        let (key, typed) = text
-            .split_once('=')
-            .filter(|(key, _)| !key.is_empty())
-            .ok_or_else(malformed)?;
-        let (ty, value) = typed.split_once(':').ok_or_else(malformed)?;
-        let parsed = match ty {
-            "int" => value
-                .parse()
-                .map(Value::U32)
-                .or_else(|_| value.parse().map(Value::I32))
-                .ok(),
-            "float" => value.parse().map(Value::F32).ok(),
-            "bool" => value.parse().map(Value::Bool).ok(),
-            "str" => Some(value.into()),
+        let (key, typed_value) = text.split_once('=').ok_or_else(malformed)?;
+        if key.is_empty() {
+            return Err(malformed());
+        }
+        let (type_name, value_text) = typed_value.split_once(':').ok_or_else(malformed)?;
+        let parsed = match type_name {
+            "int" => parse_integer(value_text),
+            "float" => value_text.parse().map(Value::F32).ok(),
+            "bool" => value_text.parse().map(Value::Bool).ok(),
+            "str" => Some(value_text.into()),
             _ => return Err(malformed()),
         };
-        Ok(Self {
-            key: key.into(),
-            value: parsed.ok_or_else(|| Error::Request(format!("{value:?} is not a 32-bit {ty}")))?,
-        })
+        let Some(value) = parsed else {
+            return Err(Error::Request(format!("{value_text:?} is not a 32-bit {type_name}")));
+        };
+        Ok(Self { key: key.into(), value })
     }
+}
+
+/// Parses an integer as a U32 value, or as an I32 value if it is negative.
+fn parse_integer(text: &str) -> Option<Value> {
+    if let Ok(unsigned) = text.parse() {
+        return Some(Value::U32(unsigned));
+    }
+    text.parse().map(Value::I32).ok()
 }

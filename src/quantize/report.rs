@@ -1,4 +1,5 @@
-//! What converting or quantizing did, as data. Its JSON is that of the commands' `--json`.
+//! Defines the reports that converting and quantizing return. They serialize to what the commands print for `--json`,
+//! and the program draws its tables from them. All sizes are in bytes.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -22,12 +23,12 @@ use crate::write::report::{Written, WrittenFile};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// A report for each target, in order.
+    /// One report for each target, in the order of the targets.
     pub outputs: Vec<OutputReport>,
-    /// How the outputs compare with the source, if that was asked for.
+    /// The comparison of the outputs with the source, if validation was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub validation: Option<evaluate::Report>,
-    /// In a dry run, what calibrating would take on this machine.
+    /// The estimated cost of calibrating on this machine, for a dry run with calibration.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationCost>,
     /// The table and the plot that were written beside the models.
@@ -36,65 +37,65 @@ pub struct Report {
 }
 
 impl Report {
-    /// Whether every output passed its validation. That is true if there was none.
+    /// Returns whether every output passed its validation. It returns true if there was no validation.
     pub fn passed(&self) -> bool {
         self.validation.as_ref().is_none_or(evaluate::Report::passed)
     }
 }
 
-/// One model that was written, or that a dry run would write.
+/// Describes one model that was written, or that a dry run would write.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct OutputReport {
-    /// Its file or its shards.
+    /// The model's file, or its shards.
     #[serde(flatten)]
     pub written: Written,
     /// The number of weights.
     pub parameters: u64,
-    /// The size of the tensors in bits, over the number of weights.
+    /// The average number of bits of tensor data for each weight.
     pub bits_per_weight: f64,
-    /// The tensors of each type, with the largest share first.
+    /// The share of the model that each tensor type has, with the largest share first.
     pub types: Vec<TypeShare>,
     /// The size of the source's files.
     pub source_bytes: u64,
-    /// The source's bits for each weight.
+    /// The average number of bits for each weight in the source.
     pub source_bits_per_weight: f64,
-    /// The types that stand in for others.
+    /// The fallback types that some tensors got because of their row lengths.
     pub substitutions: Vec<Substitution>,
-    /// The parts of the checkpoint beside its text model.
+    /// The parts of the checkpoint that were not converted, because they are not part of its text model.
     pub left_out: Vec<LeftOut>,
     /// The kinds of text that get other token ids from this file than from the checkpoint's own tokenizer.
     pub tokenizer_differences: Vec<String>,
-    /// For a GGUF adapter, how many of its base's tensors it changes.
+    /// The number of base tensors that the output changes, if it is a GGUF adapter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adapted_tensors: Option<usize>,
-    /// For an interleaved file type, which tensors have that layout.
+    /// The number of tensors that got the interleaved layout, if the file type is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layout: Option<LayoutReport>,
-    /// How calibration went.
+    /// The results of calibration, if the model was calibrated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationReport>,
-    /// If the model failed its validation and was therefore given another name, the older file that stays as it was.
+    /// The existing file that was left in place, if the model failed its validation and was saved under another name.
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "json::optional_path")]
     pub kept_older: Option<PathBuf>,
-    /// What only a dry run reports.
+    /// The details that only a dry run reports.
     #[serde(flatten)]
     pub dry_run: Option<DryRun>,
 }
 
-/// Tensors that got another type than the one chosen for them, because its blocks do not divide their rows.
+/// A group of tensors that got a fallback type, because the chosen type's block size does not divide their row length.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Substitution {
     /// The type that was chosen.
     pub wanted: TensorType,
-    /// The number of weights in one of its blocks.
+    /// The number of weights in one block of the chosen type.
     pub block_size: usize,
-    /// The type that stands in.
+    /// The fallback type that was used instead.
     pub used: TensorType,
     /// The tensors' names.
     pub tensors: Vec<String>,
-    /// The number of weights in them.
+    /// The total number of weights in those tensors.
     pub weights: u64,
 }
 
@@ -102,9 +103,9 @@ pub struct Substitution {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct LeftOut {
-    /// What the part is.
+    /// A description of the part.
     pub part: String,
-    /// Its size in the checkpoint.
+    /// The part's size in the checkpoint.
     pub bytes: u64,
 }
 
@@ -112,32 +113,33 @@ pub struct LeftOut {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DryRun {
-    /// Each tensor, in the order of the file.
+    /// The file's tensors, in the order in which they would be written.
     pub tensors: Vec<PlannedTensor>,
-    /// The memory to run the file, if ggmill runs its family.
+    /// The memory that running the file takes, or `None` if ggmill does not run its architecture.
     pub memory: Option<MemoryToRun>,
 }
 
-/// A tensor's type, and the rule that chose it.
+/// One tensor of a dry run, with its type and the rule that chose that type.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PlannedTensor {
     /// The tensor's name.
     pub name: String,
-    /// Its dimensions, in GGUF's order.
+    /// The tensor's dimensions, in GGUF's order, which has the row length first.
     pub shape: Vec<usize>,
-    /// The type that it gets.
+    /// The tensor's type in the output.
     #[serde(rename = "type")]
     pub tensor_type: TensorType,
-    /// Its size in that type.
+    /// The tensor's size in the output.
     pub bytes: u64,
-    /// Why it gets that type.
+    /// The rule or option that chose the output type.
     pub rule: Diagnostic,
-    /// Its type in the source.
+    /// The tensor's type in the source.
     pub source_type: TensorType,
-    /// The type that the rule asked for, if its blocks do not divide the tensor's rows.
+    /// The type that the rule asked for, if a fallback replaced it because its block size does not divide the row
+    /// length.
     pub instead_of: Option<TensorType>,
-    /// Whether it is rounded with an importance matrix.
+    /// Whether the tensor is quantized with an importance matrix.
     pub has_importance: bool,
 }
 
@@ -145,7 +147,7 @@ pub struct PlannedTensor {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MemoryToRun {
-    /// The tokens of context that the figures are for.
+    /// The context length, in tokens, that the figures are for.
     pub context: usize,
     /// The size of the tensors.
     pub weights_bytes: u64,
@@ -153,14 +155,14 @@ pub struct MemoryToRun {
     pub kv_cache_bytes: u64,
     /// The size of the buffers of a forward pass, and of the program itself.
     pub buffer_bytes: u64,
-    /// The sum of those three.
+    /// The sum of the weights, the KV cache and the buffers.
     pub total_bytes: u64,
 }
 
 impl MemoryToRun {
-    /// `None` for a family that ggmill does not run.
-    pub(super) fn new(plan: &Plan, usage: RunSettings) -> Option<Self> {
-        let footprint = usage.footprint(&plan.metadata).ok()?;
+    /// Estimates the memory to run the output of `plan`. Returns `None` for an architecture that ggmill does not run.
+    pub(super) fn new(plan: &Plan, run_settings: RunSettings) -> Option<Self> {
+        let footprint = run_settings.footprint(&plan.metadata).ok()?;
         Some(Self {
             context: footprint.context,
             weights_bytes: plan.tensor_bytes(),
@@ -175,56 +177,72 @@ impl MemoryToRun {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CalibrationCost {
-    /// How many tokens it would run on.
+    /// The number of tokens that calibration would run on.
     pub tokens: usize,
-    /// How long it would take.
+    /// The time that calibration would take.
     pub seconds: u64,
-    /// Its peak memory.
+    /// The peak memory use of calibration.
     pub memory_bytes: u64,
 }
 
-/// How the calibration of one file went. The members that are options are `None` if no search ran, because the weights
-/// already lay on the type's grid.
+/// The results of calibrating one file. The optional members are `None` if the model did not have to be run, because
+/// the output type could already represent its weights exactly, as it can after quantization-aware training.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CalibrationReport {
-    /// How many tensors were kept exactly, on the grid that they already had.
+    /// The number of tensors that were stored without loss, because they already lay on a quantization grid.
     pub kept_on_grid: usize,
-    /// How many tokens calibration ran on.
+    /// The number of tokens that calibration ran on.
     pub tokens: Option<usize>,
-    /// Whether the result is better than plain rounding. If not, the file has plain rounding.
+    /// Whether the result is better than quantizing without calibration. If it is not, the file has the uncalibrated
+    /// weights.
     pub helped: bool,
-    /// The mean KL divergence of plain rounding, on tokens that calibration did not use.
+    /// The mean KL divergence from the source without calibration, measured on held-out tokens.
     pub kld_plain: Option<f64>,
-    /// The mean KL divergence of calibrated rounding, on the same tokens.
+    /// The mean KL divergence from the source with calibration, measured on the same held-out tokens.
     pub kld_calibrated: Option<f64>,
-    /// How many tokens those two figures are from.
+    /// The number of held-out tokens, which calibration itself did not use.
     pub held_out_tokens: usize,
-    /// How many matrices were calibrated.
+    /// The number of matrices that were calibrated.
     pub matrices: usize,
-    /// How many of those got only weighted rounding, because too few tokens reached them.
+    /// The number of those matrices that got only importance-weighted rounding, because too few tokens reached them.
     pub matrices_with_few_tokens: usize,
-    /// How many got only weighted rounding, because their Hessians had no Cholesky factor.
+    /// The number of those matrices that got only importance-weighted rounding, because the Cholesky factorization of
+    /// their Hessians failed.
     pub matrices_without_factor: usize,
 }
 
 impl CalibrationReport {
+    /// Summarizes the result that calibration returned for one output.
     pub(super) fn new(finished: &Finished) -> Self {
-        let search = finished.search.as_ref();
+        let Some(search) = &finished.search else {
+            return Self {
+                kept_on_grid: finished.on_grid,
+                tokens: None,
+                helped: finished.grid_was_hidden,
+                kld_plain: None,
+                kld_calibrated: None,
+                held_out_tokens: 0,
+                matrices: 0,
+                matrices_with_few_tokens: 0,
+                matrices_without_factor: 0,
+            };
+        };
         Self {
             kept_on_grid: finished.on_grid,
-            tokens: search.map(|search| search.tokens),
-            helped: search.map_or(finished.grid_was_hidden, |search| search.helped()),
-            kld_plain: search.map(|search| search.plain.value),
-            kld_calibrated: search.map(|search| search.calibrated.value),
-            held_out_tokens: search.map_or(0, |search| search.held_out_tokens),
-            matrices: search.map_or(0, |search| search.counts.matrices),
-            matrices_with_few_tokens: search.map_or(0, |search| search.counts.few_tokens),
-            matrices_without_factor: search.map_or(0, |search| search.counts.no_factor),
+            tokens: Some(search.tokens),
+            helped: search.helped(),
+            kld_plain: Some(search.plain.value),
+            kld_calibrated: Some(search.calibrated.value),
+            held_out_tokens: search.held_out_tokens,
+            matrices: search.counts.matrices,
+            matrices_with_few_tokens: search.counts.few_tokens,
+            matrices_without_factor: search.counts.no_factor,
         }
     }
 }
 
+/// Groups the tensors that got a fallback type by the type that was wanted and the type that was used.
 fn substitutions(recipe: &Recipe) -> Vec<Substitution> {
     let mut by_types = BTreeMap::new();
     for (tensor, wanted) in recipe.substitutions() {
@@ -242,7 +260,8 @@ fn substitutions(recipe: &Recipe) -> Vec<Substitution> {
 }
 
 impl DryRun {
-    pub(super) fn new(recipe: &Recipe, usage: RunSettings) -> Self {
+    /// Lists the tensors of `recipe`, and estimates the memory to run its output with `run_settings`.
+    pub(super) fn new(recipe: &Recipe, run_settings: RunSettings) -> Self {
         let mut tensors = Vec::new();
         for (tensor, choice) in recipe.plan.tensors.iter().zip(&recipe.choices) {
             tensors.push(PlannedTensor {
@@ -258,12 +277,14 @@ impl DryRun {
         }
         Self {
             tensors,
-            memory: MemoryToRun::new(&recipe.plan, usage),
+            memory: MemoryToRun::new(&recipe.plan, run_settings),
         }
     }
 }
 
 impl OutputReport {
+    /// Describes the model that `recipe` makes of `source` at the path `output`. The caller fills in the members that
+    /// concern adapters, calibration, validation and dry runs.
     pub(super) fn new(source: &Source, recipe: &Recipe, output: &Path) -> Result<Self> {
         let plan = &recipe.plan;
         let sizes = plan

@@ -1,27 +1,33 @@
-//! Calibration text, written by the model itself, so that no data set is needed.
+//! Generates text by sampling from the model itself, so that calibration and importance matrices need no data set.
+//!
+//! Each sample starts from a short prompt, and the model continues it with no filtering of its distribution. Many
+//! samples are decoded together in one batch. The result depends only on the model, the number of samples and the seed.
 
 use crate::arch::Hyperparameters;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::{Error, InFile, Result};
-use crate::engine::StreamedModel;
-use crate::engine::{Sampler, Sampling};
-
 use crate::common::progress::{Progress, Unit};
-use crate::engine::{BATCH, SequenceInput, Session};
+use crate::engine::{BATCH, Sampler, Sampling, SequenceInput, Session, StreamedModel};
 use crate::ops::Pool;
 use crate::source::Source;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
 
-/// Tokens in a sample. Many short ones are more varied than a few long ones.
+/// The number of tokens in a sample, including its prompt. Many short samples are more varied than a few long ones.
 pub(super) const SAMPLE_LEN: usize = BATCH / 2;
-/// The most memory that the sessions of the samples in progress take.
+/// The memory, in bytes, that the KV caches and recurrent states of one batch of samples may take together.
 pub(super) const CACHE_BUDGET: u64 = 512 << 20;
-
-/// Of the writer's layers, at least this much stays in memory from token to token.
+/// The bytes of the model's layers that calibration, at the least, keeps in memory from one decode step to the next.
+/// Layers beyond such a budget are read again for each step.
 pub(super) const RESIDENT_BYTES: u64 = 1 << 30;
 
-/// Left alone, a model mostly writes one kind of English. These lead it elsewhere.
-const OPENINGS: &[&str] = &[
+/// The smallest batch size that [`batch_len`] gives, even if the batch then exceeds [`CACHE_BUDGET`].
+const MIN_BATCH_LEN: u64 = 8;
+/// The most draws that are made to find a token of ordinary text.
+const MAX_TOKEN_DRAWS: usize = 100;
+
+/// Prompts that steer the model to code, to other languages and to other styles. With no prompt, a model mostly writes
+/// one kind of English.
+const TEXT_PROMPTS: &[&str] = &[
     "def ",
     "Die Geschichte der",
     "#include <",
@@ -48,100 +54,131 @@ const OPENINGS: &[&str] = &[
     "Los resultados",
 ];
 
-/// What sample number `index` starts with: a chat turn, one of the openings, or any token.
-fn opening(index: usize, tokenizer: &Tokenizer, chat: Option<&[Token]>, random: &mut fastrand::Rng) -> Vec<Token> {
-    let vocabulary = &tokenizer.vocabulary;
-    let mut tokens = Vec::from_iter(tokenizer.leading_token());
-    // Of every eight samples, three take the next of the openings, and one is a chat.
-    let nth_opening = [1, 4, 6]
-        .iter()
-        .position(|&slot| slot == index % 8)
-        .map(|rank| index / 8 * 3 + rank);
-    if let Some(nth) = nth_opening {
-        tokens.extend(tokenizer.encode(OPENINGS[nth % OPENINGS.len()], Controls::AsText));
-    } else if let Some(chat) = chat.filter(|_| index.is_multiple_of(8)) {
-        tokens = chat.into();
+/// The kinds of prompt repeat in a cycle of this many samples.
+const CYCLE_LEN: usize = 8;
+/// The position in that cycle of the sample that starts as a chat.
+const CHAT_POSITION: usize = 0;
+/// The positions in that cycle of the samples that start with the next of the [`TEXT_PROMPTS`].
+const TEXT_PROMPT_POSITIONS: [usize; 3] = [1, 4, 6];
+
+/// Returns the prompt of sample number `index`. It is one of the [`TEXT_PROMPTS`], or `chat_prefix` followed by a
+/// random token, or just a random token.
+fn prompt(
+    index: usize,
+    tokenizer: &Tokenizer,
+    chat_prefix: Option<&[Token]>,
+    random: &mut fastrand::Rng,
+) -> Vec<Token> {
+    let (cycle, position) = (index / CYCLE_LEN, index % CYCLE_LEN);
+    let mut tokens = Vec::new();
+    if let Some(bos) = tokenizer.leading_token() {
+        tokens.push(bos);
     }
-    if nth_opening.is_none() || tokens.is_empty() {
-        let mut draws = (0..100).map(|_| random.u32(..vocabulary.len() as Token));
-        tokens.push(draws.find(|&id| vocabulary.kind(id) == Kind::Normal).unwrap_or(0));
+
+    if let Some(nth_in_cycle) = TEXT_PROMPT_POSITIONS.iter().position(|&other| other == position) {
+        let nth = cycle * TEXT_PROMPT_POSITIONS.len() + nth_in_cycle;
+        tokens.extend(tokenizer.encode(TEXT_PROMPTS[nth % TEXT_PROMPTS.len()], Controls::AsText));
+        // A vocabulary may have no token for the text, and a prompt must not be empty.
+        if !tokens.is_empty() {
+            return tokens;
+        }
+    } else if position == CHAT_POSITION
+        && let Some(chat_prefix) = chat_prefix
+    {
+        tokens = chat_prefix.into();
     }
+    tokens.push(random_text_token(tokenizer, random));
     tokens
 }
 
-/// The template's text up to where the user speaks. The model then writes both sides.
-fn chat_opening(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
-    const MARK: &str = "Zebra";
-    let text = ChatTemplate::of(&source.metadata)
-        .ok()??
-        .render(tokenizer, &[Message::new("user", MARK)], true)
+/// Draws a token of ordinary text, as opposed to a control, byte or unused token. Returns token 0 if it finds none.
+fn random_text_token(tokenizer: &Tokenizer, random: &mut fastrand::Rng) -> Token {
+    let vocabulary = &tokenizer.vocabulary;
+    for _ in 0..MAX_TOKEN_DRAWS {
+        let token = random.u32(..vocabulary.len() as Token);
+        if vocabulary.kind(token) == Kind::Normal {
+            return token;
+        }
+    }
+    0
+}
+
+/// Returns the tokens that the chat template puts before the user's first message, or `None` if the model has no usable
+/// template. From there, the model generates both sides of the conversation.
+fn chat_prefix(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
+    /// A message that no template contains, so that it can be found in the rendered text.
+    const PLACEHOLDER: &str = "Zebra";
+    let Ok(Some(template)) = ChatTemplate::of(&source.metadata) else {
+        return None;
+    };
+    let rendered = template
+        .render(tokenizer, &[Message::new("user", PLACEHOLDER)], true)
         .ok()?;
-    // A template that gives the date would make the samples differ from day to day.
-    let steady = !source
-        .metadata
-        .required::<String>(ChatTemplate::KEY)
-        .ok()?
-        .contains("strftime_now");
-    let start = text.split_once(MARK)?.0;
-    let tokens = tokenizer.encode_from_start(
-        if steady { start } else { &start[start.rfind("user")?..] },
-        Controls::AsTokens,
-    );
+    let (mut prefix, _) = rendered.split_once(PLACEHOLDER)?;
+
+    // A date in the system message would make the samples differ from day to day, so only the user's turn is kept.
+    let template_source: String = source.metadata.required(ChatTemplate::KEY).ok()?;
+    if template_source.contains("strftime_now") {
+        prefix = &prefix[prefix.rfind("user")?..];
+    }
+    // A long prefix loses its start, so that about half of the sample is left to generate.
+    let tokens = tokenizer.encode_from_start(prefix, Controls::AsTokens);
     Some(tokens[tokens.len().saturating_sub(SAMPLE_LEN / 2)..].into())
 }
 
-/// The most samples that are written side by side.
+/// Returns the most samples that are decoded in one batch. That is as many as fit in [`CACHE_BUDGET`], up to the number
+/// of tokens that one tile of a quantized matrix product takes.
 pub(super) fn batch_len(hyperparameters: &Hyperparameters) -> usize {
-    (CACHE_BUDGET / Session::bytes(hyperparameters, SAMPLE_LEN)).clamp(8, ggmill_kernels::TOKEN_TILE as u64) as usize
+    let within_budget = CACHE_BUDGET / Session::bytes(hyperparameters, SAMPLE_LEN);
+    within_budget.clamp(MIN_BATCH_LEN, ggmill_kernels::TOKEN_TILE as u64) as usize
 }
 
-/// `count` samples of [`SAMPLE_LEN`] tokens. Up to `resident_bytes` of the writer's layers stay in memory meanwhile.
+/// Generates `count` samples of [`SAMPLE_LEN`] tokens each. Up to `resident_bytes` of the model's layers stay in memory
+/// between decode steps.
 pub(super) fn write(
     pool: &Pool,
-    writer: &StreamedModel,
+    streamed: &StreamedModel,
     count: usize,
     seed: u64,
     resident_bytes: u64,
     progress: &dyn Progress,
 ) -> Result<Vec<Vec<Token>>> {
-    let source = writer.source;
-    let hyperparameters = &writer.model.hyperparameters;
+    let (source, model) = (streamed.source, &streamed.model);
     let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
-    let chat = chat_opening(source, &tokenizer);
+    let chat_prefix = chat_prefix(source, &tokenizer);
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut samples = Vec::from_iter((0..count).map(|index| opening(index, &tokenizer, chat.as_deref(), &mut random)));
+    let mut samples = Vec::new();
+    for index in 0..count {
+        samples.push(prompt(index, &tokenizer, chat_prefix.as_deref(), &mut random));
+    }
 
-    let most = batch_len(hyperparameters);
-    let layers = writer.hold(resident_bytes);
+    // The samples are spread evenly over as few batches as possible.
+    let batch_count = count.div_ceil(batch_len(&model.hyperparameters));
+    let layers = streamed.hold(resident_bytes);
     progress.begin("Sampling text", (count * (SAMPLE_LEN - 1)) as u64, Unit::Steps);
-    for batch in samples.chunks_mut(count.div_ceil(count.div_ceil(most))) {
-        let mut sessions = batch
-            .iter()
-            .map(|_| Session::for_text(hyperparameters, SAMPLE_LEN))
-            .collect::<Result<Vec<_>>>()?;
-        let mut samplers = Vec::from_iter(
-            batch
-                .iter()
-                .map(|_| Sampler::new(Sampling::UNFILTERED, Some(random.u64(..)))),
-        );
+    for batch in samples.chunks_mut(count.div_ceil(batch_count)) {
+        let mut sessions = Vec::new();
+        let mut samplers = Vec::new();
+        for _ in 0..batch.len() {
+            sessions.push(Session::for_text(&model.hyperparameters, SAMPLE_LEN)?);
+            samplers.push(Sampler::new(Sampling::UNFILTERED, Some(random.u64(..))));
+        }
+        // There is no separate prefill. Each step feeds one token of every sample, whether it is of the prompt or not.
         for position in 0..SAMPLE_LEN - 1 {
-            let sequences = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| SequenceInput {
+            let inputs = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| SequenceInput {
                 session,
                 tokens: &tokens[position..=position],
                 wanted: 1,
             });
-            let mut logits = writer
-                .model
-                .logits(pool, &layers.forward_batch(pool, sequences.collect()));
-            let picks = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
-                sampler.pick(logits, &[], &writer.model.suppressed)
+            let mut logits = model.logits(pool, &layers.forward_batch(pool, inputs.collect()));
+            let next_tokens = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
+                sampler.pick(logits, &[], &model.suppressed)
             });
-            for (tokens, pick) in batch
-                .iter_mut()
-                .zip(picks)
-                .filter(|(tokens, _)| tokens.len() == position + 1)
-            {
-                tokens.push(pick.ok_or_else(|| Error::not_finite(&source.path))?);
+            for (tokens, next_token) in batch.iter_mut().zip(next_tokens) {
+                let is_past_prompt = tokens.len() == position + 1;
+                if is_past_prompt {
+                    tokens.push(next_token.ok_or_else(|| Error::not_finite(&source.path))?);
+                }
             }
             progress.step(batch.len() as u64)?;
         }
@@ -150,7 +187,12 @@ pub(super) fn write(
     Ok(samples)
 }
 
-/// Joins samples into sequences of `len` tokens, so that far positions are seen too.
+/// Concatenates consecutive samples into sequences of `len` tokens, rounded up to whole samples, so that the model is
+/// also observed at positions beyond [`SAMPLE_LEN`].
 pub(super) fn join(samples: &[Vec<Token>], len: usize) -> Vec<Vec<Token>> {
-    samples.chunks(len.div_ceil(SAMPLE_LEN)).map(<[_]>::concat).collect()
+    let samples_per_sequence = len.div_ceil(SAMPLE_LEN);
+    samples
+        .chunks(samples_per_sequence)
+        .map(|group| group.concat())
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! What one output is to be: a file type, or the best mix of types for a size. It also gives outputs their default names.
+//! Defines the target of a quantized output, which is either a file type or a size to fit, and builds the default file
+//! names of outputs.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,15 +9,16 @@ use super::FileType;
 use crate::common::error::Error;
 use crate::source::Source;
 
-/// A number of bytes. It parses from text such as `900M` (10⁶ bytes each) or `1.5GiB`, and keeps that spelling for a file's name.
+/// A size in bytes. It parses from text such as `900M`, where M is 10⁶ bytes, or `1.5GiB`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Size {
     bytes: u64,
+    /// The size as the user wrote it, without spaces, which becomes part of the output's default name.
     spelling: String,
 }
 
 impl Size {
-    /// The number of bytes.
+    /// Returns the number of bytes.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -45,17 +47,18 @@ impl FromStr for Size {
     }
 }
 
-/// What one output is to be. It displays as the end of that file's default name, such as `Q4_0`, `900M` or `in-2G`.
+/// What one output is quantized to. It displays as the suffix of that file's default name, such as `Q4_0`, `900M` or
+/// `in-2G`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Target {
     /// One of llama-quantize's file types.
     Type(FileType),
-    /// The best mix whose files take at most this much together.
+    /// The best mix of tensor types whose files have at most this size together.
     Size(Size),
-    /// The best mix whose files take at most this many bits for each weight.
+    /// The best mix of tensor types whose files take at most this many bits for each weight.
     BitsPerWeight(f64),
-    /// The best mix that runs in this much memory, with the options' `context` and `cache_types`.
+    /// The best mix of tensor types that runs in this much memory, with the options' `context` and `cache_types`.
     Memory(Size),
 }
 
@@ -76,22 +79,22 @@ impl fmt::Display for Target {
     }
 }
 
-/// `ggml-model-ENDING.gguf` beside a GGUF file. Any other source's own folder may be a cache, so it gets
-/// [`named_after`] in the current folder.
-pub(super) fn default_name(source: &Source, ending: &dyn fmt::Display) -> PathBuf {
+/// Returns the default path of an output. For a source that is a GGUF file, it is `ggml-model-SUFFIX.gguf` beside that
+/// file. The folder of any other source may be a cache, so its output is [`file_name_for_model`] in the current folder.
+pub(super) fn default_path(source: &Source, suffix: &dyn fmt::Display) -> PathBuf {
     if source.path.is_file() {
-        source.path.with_file_name(format!("ggml-model-{ending}.gguf"))
+        source.path.with_file_name(format!("ggml-model-{suffix}.gguf"))
     } else {
-        named_after(source, ending)
+        file_name_for_model(source, suffix)
     }
 }
 
-/// `NAME-ENDING.gguf`, with the model's name made safe for a file.
-pub(super) fn named_after(source: &Source, ending: &dyn fmt::Display) -> PathBuf {
+/// Returns `NAME-SUFFIX.gguf`, where NAME is the model's `general.name` with any unsafe characters replaced by hyphens.
+pub(super) fn file_name_for_model(source: &Source, suffix: &dyn fmt::Display) -> PathBuf {
     let name: String = source
         .metadata
         .required("general.name")
         .unwrap_or_else(|_| "model".into());
     let name = name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-");
-    format!("{name}-{ending}.gguf").into()
+    format!("{name}-{suffix}.gguf").into()
 }

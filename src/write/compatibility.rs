@@ -1,116 +1,153 @@
-//! What other runtimes can load, and how a file is made to suit ArcLight, which takes the least.
+//! Describes which GGUF files other inference runtimes can load.
+//!
+//! `ggmill check --runtime` uses this to report why a file would not load. `ggmill quantize --runtime arclight` uses it
+//! to choose tensor types and a metadata order that suit ArcLight, a CPU runtime that accepts far less than llama.cpp.
 
 use crate::arch::Keys;
 use crate::common::text;
-use crate::gguf::TensorType as T;
-use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, alignment};
+use crate::gguf::{DEFAULT_ALIGNMENT, Metadata, TensorType, alignment};
+
+/// The RoPE base of a model whose metadata gives none.
+const DEFAULT_ROPE_BASE: f32 = 1e4;
+/// The RoPE base that ArcLight uses, whatever the metadata says.
+const ARCLIGHT_ROPE_BASE: f32 = 1e6;
 
 /// A program that runs GGUF files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Runtime {
-    /// Today's llama.cpp.
+    /// Current versions of llama.cpp.
     LlamaCpp,
-    /// ArcLight 1.0, which loads only a few types and families.
+    /// ArcLight 1.0, which loads only a few tensor types and architectures.
     ArcLight,
 }
 
-/// Why a runtime will not load a file.
+/// One reason why a runtime will not load a file.
 pub(crate) struct Objection {
+    /// The reason, worded for the user.
     pub problem: String,
+    /// How to get a file that does load, or `None` if the runtime cannot run this model in any form.
     pub remedy: Option<Remedy>,
 }
 
+/// What the user can do to resolve an [`Objection`].
 #[derive(Clone, Copy)]
 pub(crate) enum Remedy {
-    /// Repack the file to the plain layout.
+    /// Repack the file's interleaved tensors to the plain layout.
     PlainLayout,
-    /// Quantize the original again, for ArcLight.
+    /// Quantize the original model again, with ArcLight as the runtime.
     Remake,
-    /// Copy the file, for ArcLight.
+    /// Copy the file with ArcLight as the runtime, which merges its shards and reorders its metadata.
     Copy,
 }
 
 impl Runtime {
-    /// Why a file will not load, and perhaps a note. Its `tensors` are given as name, type and row length.
+    /// Lists the reasons why this runtime will not load a model that is stored in `shard_count` files.
+    ///
+    /// Each of `tensors` is given as its name, type and row length. The second value that is returned is a warning for
+    /// the user, which does not count as a reason.
     pub(crate) fn objections(
         self,
         metadata: &Metadata,
-        tensors: &[(&str, T, usize)],
-        shards: usize,
+        tensors: &[(&str, TensorType, usize)],
+        shard_count: usize,
     ) -> (Vec<Objection>, Option<&'static str>) {
         let mut objections = Vec::new();
-        let mut object = |problem: String, remedy| objections.push(Objection { problem, remedy });
         if tensors.iter().any(|(_, ty, _)| ty.is_interleaved()) {
-            let name = if self == Self::LlamaCpp {
-                "llama.cpp"
-            } else {
-                "ArcLight"
+            let name = match self {
+                Self::LlamaCpp => "llama.cpp",
+                Self::ArcLight => "ArcLight",
             };
-            object(
-                format!("{name} does not open repacked files"),
-                Some(Remedy::PlainLayout),
-            );
+            objections.push(Objection {
+                problem: format!("{name} does not open repacked files"),
+                remedy: Some(Remedy::PlainLayout),
+            });
         }
         if self == Self::LlamaCpp {
             return (objections, None);
         }
-        let refused = tensors
+
+        let unsupported: Vec<_> = tensors
             .iter()
-            .filter(|&&(name, ty, row_len)| arclight_type(name, ty, row_len) != ty.plain());
-        if let Some((first, ty, _)) = refused.clone().next() {
-            let count = text::count(refused.count(), "tensor");
-            let problem = format!("ArcLight does not load the types of {count}, such as {ty} for {first}");
-            object(problem, Some(Remedy::Remake));
+            .filter(|&&(name, ty, row_len)| arclight_type(name, ty, row_len) != ty.plain())
+            .collect();
+        if let Some((name, ty, _)) = unsupported.first() {
+            let count = text::count(unsupported.len(), "tensor");
+            objections.push(Objection {
+                problem: format!("ArcLight does not load the types of {count}, such as {ty} for {name}"),
+                remedy: Some(Remedy::Remake),
+            });
         }
-        if shards > 1 || !arclight_reads_keys(metadata) {
-            let problem = "ArcLight needs one file, aligned to 32, with its keys in a certain order";
-            object(problem.into(), Some(Remedy::Copy));
+        if shard_count > 1 || !arclight_can_read_metadata(metadata) {
+            objections.push(Objection {
+                problem: "ArcLight needs one file, aligned to 32, with its keys in a certain order".into(),
+                remedy: Some(Remedy::Copy),
+            });
         }
-        let note = arclight_family(metadata).unwrap_or_else(|problem| {
-            object(problem, None);
-            None
-        });
-        (objections, note)
+        match check_arclight_architecture(metadata) {
+            Ok(warning) => (objections, warning),
+            Err(problem) => {
+                objections.push(Objection { problem, remedy: None });
+                (objections, None)
+            }
+        }
     }
 }
 
-fn arclight_reads_keys(metadata: &Metadata) -> bool {
-    let place = |ending: &str| metadata.iter().position(|(key, _)| key.ends_with(ending));
-    let stages: [&[&str]; 3] = [
-        &[".block_count", ".embedding_length"],
-        &[".head_count", ".head_count_kv"],
-        &[".key_length", ".value_length"],
-    ];
-    let precede = |early: &[&str], late: &[&str]| {
-        early.iter().all(|early| {
-            late.iter()
-                .all(|late| place(late).is_none_or(|late| place(early) < Some(late)))
-        })
-    };
-    place("general.architecture") == Some(0)
+/// Returns whether the metadata has the alignment and the key order that ArcLight needs. ArcLight reads the keys in a
+/// single pass, so each key must come after those that it depends on.
+fn arclight_can_read_metadata(metadata: &Metadata) -> bool {
+    let model_sizes = [".block_count", ".embedding_length"];
+    let head_counts = [".head_count", ".head_count_kv"];
+    let head_sizes = [".key_length", ".value_length"];
+    key_position(metadata, "general.architecture") == Some(0)
         && alignment(metadata) == Ok(DEFAULT_ALIGNMENT)
-        && stages.windows(2).all(|pair| precede(pair[0], pair[1]))
-        && precede(&["ggml.tokens"], &["ggml.token_type"])
+        && keys_precede(metadata, &model_sizes, &head_counts)
+        && keys_precede(metadata, &head_counts, &head_sizes)
+        && keys_precede(metadata, &["ggml.tokens"], &["ggml.token_type"])
 }
 
-/// The type nearest to `ty` that ArcLight takes for this tensor. Its embeddings cannot be Q8_0.
-pub(crate) fn arclight_type(name: &str, ty: T, row_len: usize) -> T {
+/// Returns the position of the first key that ends with `suffix`.
+fn key_position(metadata: &Metadata, suffix: &str) -> Option<usize> {
+    metadata.iter().position(|(key, _)| key.ends_with(suffix))
+}
+
+/// Returns whether each key in `earlier` comes before each key in `later`. Keys are given by their suffixes, and those
+/// that the metadata lacks are ignored.
+fn keys_precede(metadata: &Metadata, earlier: &[&str], later: &[&str]) -> bool {
+    for earlier_suffix in earlier {
+        for later_suffix in later {
+            if let Some(first) = key_position(metadata, earlier_suffix)
+                && let Some(second) = key_position(metadata, later_suffix)
+                && first >= second
+            {
+                return false;
+            }
+        }
+    }
+    true
+}
+
+/// Returns `ty` if ArcLight loads the tensor `name` in that type, and otherwise the nearest type that it does load.
+pub(crate) fn arclight_type(name: &str, ty: TensorType, row_len: usize) -> TensorType {
+    use TensorType as T;
+    // ArcLight takes Q8_0 for every tensor but the token embedding.
+    if ty == T::Q8_0 && name == "token_embd.weight" {
+        return if T::Q6_K.fits(row_len) { T::Q6_K } else { T::F16 };
+    }
     match ty {
-        T::Q8_0 if name == "token_embd.weight" && T::Q6_K.fits(row_len) => T::Q6_K,
-        T::Q8_0 if name == "token_embd.weight" => T::F16,
         T::F32 | T::F16 | T::Q4_0 | T::Q8_0 | T::Q6_K => ty,
         T::BF16 => T::F32,
         _ => T::Q4_0,
     }
 }
 
-/// Refuses a model that no choice of types could make work. May return something that the user should know.
-pub(crate) fn arclight_family(metadata: &Metadata) -> Result<Option<&'static str>, String> {
+/// Fails for a model that ArcLight cannot run with any choice of tensor types, because of its architecture or its RoPE
+/// settings. On success, it may return a warning for the user.
+pub(crate) fn check_arclight_architecture(metadata: &Metadata) -> Result<Option<&'static str>, String> {
     let keys = Keys::new(metadata)?;
-    if let Some(scaling) = keys
-        .optional::<String>("rope.scaling.type")?
-        .filter(|scaling| scaling != "none")
+    if let Some(scaling) = keys.optional::<String>("rope.scaling.type")?
+        && scaling != "none"
     {
         let name = if scaling == "yarn" { "YaRN" } else { &scaling };
         return Err(format!(
@@ -118,50 +155,44 @@ pub(crate) fn arclight_family(metadata: &Metadata) -> Result<Option<&'static str
             keys.full_name("rope.scaling.type")
         ));
     }
-    match (
-        &*keys.architecture,
-        keys.optional::<f32>("rope.freq_base")?.unwrap_or(1e4),
-    ) {
-        ("qwen3", 1e6) => Ok(None),
-        ("qwen3", base) => Err(format!(
-            "ArcLight always uses a RoPE base of 1000000, but this model's is {base}"
+    let rope_base = keys.optional::<f32>("rope.freq_base")?.unwrap_or(DEFAULT_ROPE_BASE);
+    match &*keys.architecture {
+        "qwen3" if rope_base == ARCLIGHT_ROPE_BASE => Ok(None),
+        "qwen3" => Err(format!(
+            "ArcLight always uses a RoPE base of 1000000, but this model's is {rope_base}"
         )),
-        ("llama", _) => Ok(Some(
+        "llama" => Ok(Some(
             "ArcLight 1.0 aborts on the llama architecture: it runs only qwen3, though its deployment guide also lists Llama 2 and MiniCPM5",
         )),
-        (other, _) => Err(format!("ArcLight runs the qwen3 family, not {other}")),
+        other => Err(format!("ArcLight runs the qwen3 family, not {other}")),
     }
 }
 
-/// ArcLight reads keys in one pass, so those that others depend on must come first. It also assumes the usual alignment.
+/// Returns a copy of `metadata` that ArcLight can read. The keys that others depend on are moved to the front, and a
+/// custom alignment is removed, because ArcLight assumes the default one.
 pub(crate) fn arclight_metadata(metadata: &Metadata) -> Result<Metadata, String> {
     let keys = Keys::new(metadata)?;
-    let own = [
-        "block_count",
-        "embedding_length",
-        "attention.head_count",
-        "attention.head_count_kv",
-    ]
-    .map(|key| keys.full_name(key));
-    let leading = Vec::from_iter(
-        ["general.architecture"]
-            .into_iter()
-            .chain(own.iter().map(String::as_str))
-            .chain(["tokenizer.ggml.tokens"]),
-    );
-    let mut entries = Vec::from_iter(metadata.iter());
+    let leading_keys = [
+        "general.architecture".to_owned(),
+        keys.full_name("block_count"),
+        keys.full_name("embedding_length"),
+        keys.full_name("attention.head_count"),
+        keys.full_name("attention.head_count_kv"),
+        "tokenizer.ggml.tokens".to_owned(),
+    ];
+    // The sort is stable, so all other keys keep their order.
+    let mut entries: Vec<_> = metadata.iter().collect();
     entries.sort_by_key(|(key, _)| {
-        leading
-            .iter()
-            .position(|leading| leading == key)
-            .unwrap_or(leading.len())
+        let position = leading_keys.iter().position(|leading| leading == key);
+        position.unwrap_or(leading_keys.len())
     });
-    let mut ordered = Metadata::default();
-    entries
-        .into_iter()
-        .for_each(|(key, value)| ordered.set(key, value.clone()));
-    if alignment(metadata)? != DEFAULT_ALIGNMENT {
-        ordered.remove("general.alignment");
+
+    let mut reordered = Metadata::default();
+    for (key, value) in entries {
+        reordered.set(key, value.clone());
     }
-    Ok(ordered)
+    if alignment(metadata)? != DEFAULT_ALIGNMENT {
+        reordered.remove("general.alignment");
+    }
+    Ok(reordered)
 }

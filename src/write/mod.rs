@@ -1,20 +1,24 @@
-//! Plan, then stream. Every job that writes a GGUF describes it as a [`Plan`], and hands that to the one writer.
+//! Writes GGUF files, for every command that produces one.
+//!
+//! A job first describes its output as a [`Plan`], which holds the metadata and, for each tensor, its source and its
+//! output type. `writer` then streams the tensors into files with temporary names, and [`OverwriteGuard`] renames those
+//! to their final names once it has checked that nothing of value would be replaced.
 
 pub(crate) mod compatibility;
-mod earlier;
-mod exact;
+mod encode;
+mod exact_grid;
+mod existing_file;
 mod overwrite;
 mod plan;
 pub(crate) mod refine;
 pub(crate) mod repack;
 pub(crate) mod report;
 mod side_file;
-mod swapped;
-mod transfer;
+mod swapped_arguments;
 mod writer;
 
-pub(crate) use earlier::TARGET_KEY_PREFIX;
-pub(crate) use exact::OnGrid;
+pub(crate) use exact_grid::OnGrid;
+pub(crate) use existing_file::TARGET_KEY_PREFIX;
 pub(crate) use overwrite::{OutputKind, OverwriteGuard};
 pub(crate) use plan::{Importance, Plan, Planned, Shard, Sharding};
 pub(crate) use writer::{Staged, StagedFiles};

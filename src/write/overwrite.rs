@@ -1,59 +1,66 @@
-//! The one rule for every file that a job writes.
+//! Decides whether a job may replace an existing file. Every output goes through this check, except an in-place edit.
 //!
-//! A job replaces its own earlier output without a question, since pipelines run the same command again after more
+//! A job replaces its own earlier output without asking, since pipelines run the same command again after more
 //! training. Any other file is replaced only with the caller's consent, since a typing error or a shell's `*` easily
-//! makes an output of a file that was meant to be kept. A few files are never replaced: the job's inputs, a checkpoint's
-//! weights, and the unquantized form of the model that is being read.
+//! turns a file that was meant to be kept into the output. A few files are never replaced: the job's inputs, a
+//! checkpoint's weights, and the unquantized form of the model that is being read.
 //!
-//! A job checks all its outputs before it starts any work. They are checked again when they get their names, in case
-//! another file has come in the meantime.
+//! A job checks all its outputs before it starts any work. They are checked again when the finished temporary files are
+//! renamed, in case another file has appeared in the meantime.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::plan::Plan;
 use super::writer::StagedFiles;
-use super::{earlier, side_file, swapped};
+use super::{existing_file, side_file, swapped_arguments};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::rename_log::{FileState, file_state};
 
-/// What a job writes, which decides what counts as its earlier output.
+/// The kind of file that a job writes, which decides what counts as an earlier output of the same job.
 #[derive(Clone, Copy)]
 pub(crate) enum OutputKind<'a> {
-    /// A model or an adapter. An earlier one has the same kind, architecture, name, shapes, and file type or target.
+    /// A model or an adapter. An earlier output has the same `general.type`, architecture, name, tensor shapes, and
+    /// file type or target size.
     Model(&'a Plan),
-    /// A copy of a model with other metadata. An earlier one has the same tensors, to the last byte.
+    /// A copy of a model with edited metadata. An earlier output has the same tensors, byte for byte.
     EditedCopy(&'a Plan),
-    /// A model that failed its gate, under a name that the user did not choose. An earlier one also has the same keys.
+    /// A model that failed validation, and is saved under a name that the user did not choose. An earlier output must
+    /// match as for [`Self::Model`], and must also have the same metadata.
     RejectedModel(&'a Plan),
-    /// An importance matrix. The function recognises an earlier one.
+    /// An importance matrix. The function returns whether the file at a path is an earlier output.
     Imatrix(&'a dyn Fn(&Path) -> bool),
-    /// A table or a plot. An earlier one is any that is still as ggmill wrote it.
+    /// A Markdown table or an SVG plot. Any such file that ggmill wrote and nobody has edited is an earlier output.
     SideFile,
 }
 
 impl OutputKind<'_> {
+    /// Returns whether the existing files at `paths` are an earlier output of the same job.
     fn is_earlier_output(self, paths: &[PathBuf]) -> bool {
         match self {
-            Self::Model(plan) => earlier::is_of_same_job(plan, paths),
-            Self::EditedCopy(plan) => earlier::has_same_tensors(plan, paths),
-            Self::RejectedModel(plan) => earlier::is_of_same_job(plan, paths) && earlier::has_same_keys(plan, paths),
-            Self::Imatrix(recognises) => recognises(&paths[0]),
+            Self::Model(plan) => existing_file::is_from_same_job(plan, paths),
+            Self::EditedCopy(plan) => existing_file::has_same_tensors(plan, paths),
+            Self::RejectedModel(plan) => {
+                existing_file::is_from_same_job(plan, paths) && existing_file::has_same_metadata(plan, paths)
+            }
+            Self::Imatrix(is_earlier_imatrix) => is_earlier_imatrix(&paths[0]),
             Self::SideFile => side_file::is_unedited(&paths[0]),
         }
     }
 
-    /// Refuses what no consent can make right.
-    fn refuse_precious(self, path: &Path) -> Result<()> {
+    /// Fails if the existing file at `path` holds weights that this output must not replace, even with consent.
+    fn check_not_protected(self, path: &Path) -> Result<()> {
         let is_safetensors = path
             .extension()
-            .is_some_and(|ending| ending.eq_ignore_ascii_case("safetensors"));
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
         let mut holds_weights = is_safetensors || path.ends_with("pytorch_model.bin");
         match self {
-            Self::Model(plan) | Self::EditedCopy(plan) | Self::RejectedModel(plan) => swapped::check(plan, path)?,
-            Self::Imatrix(_) | Self::SideFile => holds_weights |= earlier::holds_model(path),
+            Self::Model(plan) | Self::EditedCopy(plan) | Self::RejectedModel(plan) => {
+                swapped_arguments::check(plan, path)?;
+            }
+            Self::Imatrix(_) | Self::SideFile => holds_weights |= existing_file::holds_model(path),
         }
         if holds_weights {
             let problem =
@@ -64,95 +71,117 @@ impl OutputKind<'_> {
     }
 }
 
-/// Applies the rule to the outputs of one job. Files get their names only through it.
+/// Checks the outputs of one job against the files that they would replace, and renames them into place.
 pub(crate) struct OverwriteGuard<'a> {
+    /// The files that the job reads, which no output may replace.
     inputs: Vec<PathBuf>,
+    /// Whether the caller has consented in advance to replacing files that are not earlier outputs.
     overwrite: bool,
+    /// Asks the user for consent, and tells them what was replaced.
     progress: &'a dyn Progress,
-    /// The existing files that may go, each in the state in which it was judged.
+    /// The existing files that may be replaced, each with its size and modification time when it was approved. A file
+    /// that has changed since then is checked again.
     approved: HashMap<PathBuf, FileState>,
-    /// What each file holds that goes by consent, so that the user can be told once it is gone.
-    consented: HashMap<PathBuf, String>,
+    /// A description of each file that needed consent, so that the user can be told once it has been replaced.
+    consented_descriptions: HashMap<PathBuf, String>,
 }
 
 impl<'a> OverwriteGuard<'a> {
-    /// `inputs` are all the files that the job reads. With `overwrite`, the caller has consented beforehand.
+    /// Creates the guard of a job that reads the files `inputs`. If `overwrite` is true, the user is never asked.
     pub fn new(inputs: &[PathBuf], overwrite: bool, progress: &'a dyn Progress) -> Self {
         Self {
             inputs: inputs.to_vec(),
             overwrite,
             progress,
             approved: HashMap::new(),
-            consented: HashMap::new(),
+            consented_descriptions: HashMap::new(),
         }
     }
 
-    /// Checks that one output can be written, and may be. `paths` is its file, or all its shards.
+    /// Checks that one output can be created, and that any files in its way may be replaced. `paths` holds the output's
+    /// single file, or all its shards.
     pub fn check(&mut self, kind: OutputKind, paths: &[PathBuf]) -> Result<()> {
         atomic::finish_interrupted(&paths[0]);
         for path in paths {
             atomic::check_target(path, &self.inputs)?;
         }
-        // Only trying tells whether a folder takes new files, whatever its permissions say.
+        // Permissions do not reliably tell whether a folder accepts new files, so this creates one and removes it.
         drop(PendingFile::create(&paths[0])?);
 
-        let mut at_stake = Vec::new();
-        for path in paths {
-            // An empty file, as `mktemp` leaves, holds nothing that could be lost.
-            if let Some(state @ (1.., _)) = file_state(path) {
-                at_stake.push((path.clone(), state));
-            }
-        }
-        let Some((first, _)) = at_stake.first() else {
+        let existing = nonempty_files(paths);
+        let Some((first_existing, _)) = existing.first() else {
             return Ok(());
         };
-        kind.refuse_precious(first)?;
-        if at_stake
+        kind.check_not_protected(first_existing)?;
+        let is_already_approved = existing
             .iter()
-            .all(|(path, state)| self.approved.get(path) == Some(state))
-        {
+            .all(|(path, state)| self.approved.get(path) == Some(state));
+        if is_already_approved {
             return Ok(());
         }
         if !kind.is_earlier_output(paths) {
-            let holds = match kind {
-                OutputKind::SideFile => "text that ggmill did not write, or that has been edited since".into(),
-                _ => earlier::describe(first),
-            };
-            if !self.overwrite && !self.progress.may_replace(first, &holds) {
-                return Err(Error::WouldReplace {
-                    path: first.clone(),
-                    holds,
-                });
-            }
-            self.consented.insert(first.clone(), holds);
+            self.require_consent(kind, first_existing)?;
         }
-        self.approved.extend(at_stake);
+        self.approved.extend(existing);
         Ok(())
     }
 
-    /// Gives whole files their names.
+    /// Fails unless the caller consents to replacing the file at `path`, either in advance or when asked.
+    fn require_consent(&mut self, kind: OutputKind, path: &Path) -> Result<()> {
+        let description = match kind {
+            OutputKind::SideFile => "text that ggmill did not write, or that has been edited since".into(),
+            _ => existing_file::describe(path),
+        };
+        if !self.overwrite && !self.progress.may_replace(path, &description) {
+            return Err(Error::WouldReplace {
+                path: path.to_owned(),
+                holds: description,
+            });
+        }
+        self.consented_descriptions.insert(path.to_owned(), description);
+        Ok(())
+    }
+
+    /// Repeats the check, and then renames the finished temporary files to their final paths.
     pub fn commit(&mut self, kind: OutputKind, files: StagedFiles) -> Result<()> {
         self.check(kind, &files.paths)?;
         PendingFile::commit(files.pending)?;
         for path in &files.paths {
-            if let Some(holds) = self.consented.remove(path) {
+            if let Some(description) = self.consented_descriptions.remove(path) {
                 self.progress
-                    .note(&format!("replaced {}, which held {holds}", path.display()));
+                    .note(&format!("replaced {}, which held {description}", path.display()));
             }
         }
         Ok(())
     }
 
-    /// Checks, writes and names the GGUF of `plan`. `stage` is what the progress calls the work.
-    pub fn write(&mut self, kind: OutputKind, plan: &Plan, path: &Path, stage: &str) -> Result<()> {
+    /// Checks the output path, writes the GGUF that `plan` describes, and renames it into place. `progress_label` names
+    /// the work in the progress display.
+    pub fn write(&mut self, kind: OutputKind, plan: &Plan, path: &Path, progress_label: &str) -> Result<()> {
         self.check(kind, &plan.paths(path)?)?;
-        self.commit(kind, plan.stage(path, stage, self.progress)?)
+        let files = plan.stage(path, progress_label, self.progress)?;
+        self.commit(kind, files)
     }
 
-    /// Writes a Markdown or SVG file, with the mark by which a later run knows it. Returns its size.
+    /// Writes a Markdown or SVG file, followed by the checksum by which a later run recognises it. Returns its size.
     pub fn write_side_file(&mut self, path: &Path, text: &str) -> Result<u64> {
-        let text = side_file::sealed(text);
-        self.commit(OutputKind::SideFile, StagedFiles::with_contents(path, text.as_bytes())?)?;
-        Ok(text.len() as u64)
+        let contents = side_file::with_checksum(text);
+        let files = StagedFiles::with_contents(path, contents.as_bytes())?;
+        self.commit(OutputKind::SideFile, files)?;
+        Ok(contents.len() as u64)
     }
+}
+
+/// Returns those of `paths` at which a file exists, each with its current state. An empty file, such as `mktemp`
+/// leaves, holds nothing that could be lost, so it is left out.
+fn nonempty_files(paths: &[PathBuf]) -> Vec<(PathBuf, FileState)> {
+    let mut files = Vec::new();
+    for path in paths {
+        if let Some(state @ (len, _)) = file_state(path)
+            && len > 0
+        {
+            files.push((path.clone(), state));
+        }
+    }
+    files
 }

@@ -1,4 +1,4 @@
-//! The parts that the reports of all writing jobs share.
+//! Lists the files of an output with their sizes. The report of every job that writes a GGUF includes this list.
 
 use std::path::{Path, PathBuf};
 
@@ -12,10 +12,10 @@ use crate::common::json;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct WrittenFile {
-    /// Where the file is.
+    /// The path of the file.
     #[serde(serialize_with = "json::path")]
     pub path: PathBuf,
-    /// The size of the file.
+    /// The size of the file in bytes.
     pub bytes: u64,
 }
 
@@ -23,13 +23,14 @@ pub struct WrittenFile {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Written {
-    /// The files, with the first shard first.
+    /// The files, in the order of their shard numbers.
     pub files: Vec<WrittenFile>,
-    /// The size of all files together.
+    /// The total size of the files in bytes.
     pub bytes: u64,
 }
 
 impl Written {
+    /// Lists the files that `plan` produces if its output is named `output`. It does not look at the disk.
     pub(crate) fn new(plan: &Plan, output: &Path) -> Result<Self> {
         let mut files = Vec::new();
         for shard in plan.shards(output)? {

@@ -1,12 +1,16 @@
-//! Makes an importance matrix, by watching the model read a text.
+//! Collects an importance matrix, by running the model over a text and summing the squared input activations of each
+//! column of each weight matrix, as llama-imatrix does.
+//!
+//! The model is run one layer at a time, so memory use does not grow with its depth. The `imatrix` job calls
+//! [`collect_as_gguf`], and the search for a target size calls [`collect_in_memory`].
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::entry::Entry;
-use super::file::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
 use super::job::ImatrixOptions;
+use super::{COUNTS_SUFFIX, Imatrix, SUMS_SUFFIX};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
@@ -21,192 +25,233 @@ use crate::sys::memory;
 use crate::tokenizer::{Token, Tokenizer};
 use crate::write::Plan;
 
-/// Tokens that go through the layers together. This bounds the memory for a text of any length.
-const ROUND_TOKENS: usize = 8192;
-/// Without a text or a number of chunks, the model writes this many.
-const SAMPLED_CHUNKS: usize = 32;
-/// The most tokens that the model is asked to write. Even a small model would take days for this many.
+/// About this many tokens go through the layers in one batch. This bounds the memory for a text of any length.
+const BATCH_TOKENS: usize = 8192;
+/// The number of chunks that the model generates if the user gives neither a text nor a number of chunks.
+const DEFAULT_SAMPLED_CHUNKS: usize = 32;
+/// The most tokens that the model is asked to generate. Even a small model would take days for this many.
 const MAX_SAMPLED_TOKENS: usize = 1 << 24;
 
-/// For each tensor: a row of sums for each of its matrices, and each one's count of tokens.
-struct Sums<'a> {
-    source: &'a Source,
-    tensors: BTreeMap<String, (Vec<f64>, Vec<f32>)>,
+/// The running totals of one weight tensor. A dense tensor counts as one expert.
+struct Accumulator {
+    /// The sums of squared input activations, with the shape `[experts, columns]`.
+    sums: Vec<f64>,
+    /// The number of tokens that have reached each expert.
+    token_counts: Vec<f32>,
 }
 
-impl Observer for Sums<'_> {
+/// The final totals of one weight tensor. They are those of its [`Accumulator`], with the sums rounded to F32.
+struct TensorStatistics {
+    name: String,
+    sums: Vec<f32>,
+    token_counts: Vec<f32>,
+}
+
+/// A hook in the forward pass that accumulates the squared input of every weight matrix.
+struct ActivationCollector<'a> {
+    source: &'a Source,
+    /// The totals of each tensor that has been seen so far, by its name.
+    accumulators: BTreeMap<String, Accumulator>,
+}
+
+impl Observer for ActivationCollector<'_> {
     fn see(&mut self, site: &Site, input: &mut Rows) {
         for matrix in site.matrices {
             let tensor = self
                 .source
                 .tensor(&matrix.name)
                 .expect("the matrix came from this source");
-            // Q, K and V may be parts of one matrix, which counts once.
+            // Q, K and V may be row ranges of one fused matrix, whose input must be counted only once.
             if !matrix.first_row.is_multiple_of(tensor.matrix_rows()) {
                 continue;
             }
-            let matrices = tensor.row_count() / tensor.matrix_rows();
-            let empty = || (vec![0.0; matrices * input.width()], vec![0.0; matrices]);
-            let (sums, counts) = self.tensors.entry(tensor.name.clone()).or_insert_with(empty);
-            let index = matrix.first_row / tensor.matrix_rows();
-            for row in input.rows() {
-                sums[index * row.len()..]
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, x)| *sum += f64::from(x * x));
+            let expert_count = tensor.row_count() / tensor.matrix_rows();
+            let expert = matrix.first_row / tensor.matrix_rows();
+            let accumulator = self
+                .accumulators
+                .entry(tensor.name.clone())
+                .or_insert_with(|| Accumulator {
+                    sums: vec![0.0; expert_count * input.width()],
+                    token_counts: vec![0.0; expert_count],
+                });
+            for activations in input.rows() {
+                let sums = &mut accumulator.sums[expert * activations.len()..];
+                for (sum, x) in sums.iter_mut().zip(activations) {
+                    *sum += f64::from(x * x);
+                }
             }
-            counts[index] += input.count() as f32;
+            accumulator.token_counts[expert] += input.count() as f32;
         }
     }
 }
 
-/// A tensor's name, its sums and its counts.
-type Totals = (String, Vec<f32>, Vec<f32>);
-
-fn sum_squares(
+/// Runs the model over `chunks`, and returns the totals of each weight tensor in the order of their names. The output
+/// matrix is among them only if `include_output` is true.
+fn sum_squared_activations(
     pool: &Pool,
-    paged: &StreamedModel,
+    model: &StreamedModel,
     chunks: &[Vec<Token>],
-    with_output: bool,
+    include_output: bool,
     progress: &dyn Progress,
-) -> Result<Vec<Totals>> {
-    let mut sums = Sums {
-        source: paged.source,
-        tensors: BTreeMap::new(),
+) -> Result<Vec<TensorStatistics>> {
+    let mut collector = ActivationCollector {
+        source: model.source,
+        accumulators: BTreeMap::new(),
     };
-    let layers = paged.layer_count();
-    let longest = chunks.iter().map(Vec::len).fold(1, usize::max);
-    let rounds = chunks.chunks(ROUND_TOKENS.div_ceil(longest));
-    progress.begin("Collecting", (rounds.len() * layers) as u64, Unit::Steps);
-    for round in rounds {
-        let mut sessions = paged.sessions(round)?;
-        let mut pass = paged.begin(pool, &mut sessions, round);
-        for index in 0..layers {
-            pass.layer(&paged.layer(index), &mut sums);
-            paged.release(&mut pass, index);
+    let layer_count = model.layer_count();
+    let max_chunk_len = chunks.iter().map(Vec::len).fold(1, usize::max);
+    let batches = chunks.chunks(BATCH_TOKENS.div_ceil(max_chunk_len));
+    progress.begin("Collecting", (batches.len() * layer_count) as u64, Unit::Steps);
+    for batch in batches {
+        let mut sessions = model.sessions(batch)?;
+        let mut pass = model.begin(pool, &mut sessions, batch);
+        for layer in 0..layer_count {
+            pass.layer(&model.layer(layer), &mut collector);
+            model.release(&mut pass, layer);
             progress.step(1)?;
         }
-        if with_output {
-            pass.end(&mut sums);
+        if include_output {
+            pass.end(&mut collector);
         }
     }
     progress.end();
 
-    let narrow = |(name, (sums, counts)): (String, (Vec<f64>, Vec<f32>))| {
-        let sums = Vec::from_iter(sums.iter().map(|&sum| sum as f32));
-        let is_finite = sums.iter().all(|sum| sum.is_finite());
-        is_finite
-            .then_some((name, sums, counts))
-            .ok_or_else(|| Error::not_finite(&paged.source.path))
-    };
-    sums.tensors.into_iter().map(narrow).collect()
+    let mut statistics = Vec::new();
+    for (name, accumulator) in collector.accumulators {
+        let sums: Vec<f32> = accumulator.sums.iter().map(|&sum| sum as f32).collect();
+        if !sums.iter().all(|sum| sum.is_finite()) {
+            return Err(Error::not_finite(&model.source.path));
+        }
+        statistics.push(TensorStatistics {
+            name,
+            sums,
+            token_counts: accumulator.token_counts,
+        });
+    }
+    Ok(statistics)
 }
 
-/// An importance matrix that is used at once, and never written.
+/// Collects an importance matrix on `chunks` for immediate use, without writing it. It covers the output matrix too.
 pub(crate) fn collect_in_memory(
     pool: &Pool,
-    paged: &StreamedModel,
+    model: &StreamedModel,
     chunks: &[Vec<Token>],
     progress: &dyn Progress,
 ) -> Result<Imatrix> {
-    let path = &paged.source.path;
+    let model_path = &model.source.path;
     let mut entries = BTreeMap::new();
-    for (name, mut sums, counts) in sum_squares(pool, paged, chunks, true, progress)? {
-        // An output matrix that is also the embedding must stay close in every column.
-        if name == "token_embd.weight" {
-            let mut sorted = sums.clone();
-            let median = *sorted.select_nth_unstable_by(sums.len() / 2, f32::total_cmp).1;
-            sums.iter_mut().for_each(|sum| *sum += median);
+    for mut tensor in sum_squared_activations(pool, model, chunks, true, progress)? {
+        // An embedding has sums only if it is tied to the output. They describe only its use as the output matrix,
+        // while looking up a token needs every column to be accurate, so no column is allowed to fall below the median.
+        if tensor.name == "token_embd.weight" {
+            let median = median(&tensor.sums);
+            for sum in &mut tensor.sums {
+                *sum += median;
+            }
         }
-        let entry = Entry::new(&name, bytemuck::cast_slice(&sums).to_vec().into(), counts.into());
-        entries.insert(name, entry.in_file(path)?);
+        let sum_bytes = bytemuck::cast_slice(&tensor.sums).to_vec();
+        let entry = Entry::new(&tensor.name, sum_bytes.into(), tensor.token_counts.into()).in_file(model_path)?;
+        entries.insert(tensor.name, entry);
     }
-    Ok(Imatrix::of_entries(path, entries))
+    Ok(Imatrix::from_entries(model_path, entries))
 }
 
-/// What an importance matrix is collected on.
-pub(super) enum Collection {
-    /// The name of a text, and its chunks.
-    Text(String, Vec<Vec<Token>>),
-    /// This many samples, which the model is to write.
-    Samples(usize),
+/// Returns the median of `values`. Of an even number of values, it is the upper of the two in the middle.
+fn median(values: &[f32]) -> f32 {
+    let mut reordered = values.to_vec();
+    let (_, median, _) = reordered.select_nth_unstable_by(values.len() / 2, f32::total_cmp);
+    *median
 }
 
-impl Collection {
-    /// Refuses all that can be refused without the weights.
+/// The text that an importance matrix is collected on.
+pub(super) enum Dataset {
+    /// The user's text, which has been tokenized and cut into chunks.
+    Text { name: String, chunks: Vec<Vec<Token>> },
+    /// Text that the model has yet to generate, in samples of [`SAMPLE_LEN`] tokens.
+    Sampled { sample_count: usize },
+}
+
+impl Dataset {
+    /// Tokenizes the user's `text`, or, if there is none, works out how much text to generate. It runs every check that
+    /// does not need the weights, so that it can be called before they are downloaded.
     pub fn new(source: &Source, text: Option<Text>, options: &ImatrixOptions) -> Result<Self> {
+        // All tokens of a chunk go through a layer in one pass, so the buffers for that must fit in memory.
         let hyperparameters = source.hyperparameters()?;
-        // A chunk goes through a layer in one pass.
-        let chunk = format!("a chunk of {} tokens (set a smaller one with ", options.context);
-        let bytes = Session::bytes_of_pass(&hyperparameters, options.context);
-        memory::check_free(diagnostic![chunk, Setting::Context, ")"], bytes)?;
+        let purpose = format!("a chunk of {} tokens (set a smaller one with ", options.context);
+        let pass_bytes = Session::bytes_of_pass(&hyperparameters, options.context);
+        memory::check_free(diagnostic![purpose, Setting::Context, ")"], pass_bytes)?;
+
         if let Some(mut text) = text {
             let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
             let chunks = text.cut_into_chunks(&tokenizer, options.context, options.chunks)?;
-            return Ok(Self::Text(text.name, chunks));
+            return Ok(Self::Text {
+                name: text.name,
+                chunks,
+            });
         }
-        let chunks = options.chunks.unwrap_or(SAMPLED_CHUNKS);
-        let samples = chunks.saturating_mul(options.context.div_ceil(SAMPLE_LEN));
-        if !(1..=MAX_SAMPLED_TOKENS / SAMPLE_LEN).contains(&samples) {
+        let chunk_count = options.chunks.unwrap_or(DEFAULT_SAMPLED_CHUNKS);
+        let sample_count = chunk_count.saturating_mul(options.context.div_ceil(SAMPLE_LEN));
+        if !(1..=MAX_SAMPLED_TOKENS / SAMPLE_LEN).contains(&sample_count) {
             let problem = format!(
-                "with no text, the model writes from 1 to {MAX_SAMPLED_TOKENS} tokens, and {chunks} chunks of {} are \
+                "with no text, the model writes from 1 to {MAX_SAMPLED_TOKENS} tokens, and {chunk_count} chunks of {} are \
                  beyond that; ask for fewer with ",
                 options.context
             );
             return Err(Error::invalid_options(diagnostic![problem, Setting::Chunks]));
         }
-        Ok(Self::Samples(samples))
+        Ok(Self::Sampled { sample_count })
     }
 }
 
-/// Runs the model, and returns the plan of its importance matrix as a GGUF.
-pub(super) fn run(
+/// Collects an importance matrix on `dataset`, and returns the plan for writing it in llama-imatrix's GGUF format.
+pub(super) fn collect_as_gguf(
     source: &Source,
-    collection: Collection,
+    dataset: Dataset,
     options: &ImatrixOptions,
     progress: &dyn Progress,
 ) -> Result<Plan> {
     let pool = Pool::like_rayon();
-    let paged = StreamedModel::new(source)?;
-    // As in llama-imatrix, an embedding gets no entry.
-    let with_output = options.process_output && !paged.model.is_tied();
-    let (dataset, chunks) = match collection {
-        Collection::Text(name, chunks) => (name, chunks),
-        Collection::Samples(count) => {
+    let streamed = StreamedModel::new(source)?;
+    // As in llama-imatrix, an embedding gets no entry, even if it is also the output matrix.
+    let include_output = options.process_output && !streamed.model.is_tied();
+    let (dataset_name, chunks) = match dataset {
+        Dataset::Text { name, chunks } => (name, chunks),
+        Dataset::Sampled { sample_count } => {
             let seed = options.seed;
-            let samples = samples::write(&pool, &paged, count, seed, samples::RESIDENT_BYTES / 2, progress)?;
-            (
-                format!("sampled from the model, seed {seed}"),
-                samples::join(&samples, options.context),
-            )
+            let resident_bytes = samples::RESIDENT_BYTES / 2;
+            let samples = samples::write(&pool, &streamed, sample_count, seed, resident_bytes, progress)?;
+            let name = format!("sampled from the model, seed {seed}");
+            (name, samples::join(&samples, options.context))
         }
     };
 
     let mut metadata = Metadata::default();
     metadata.set("general.type", "imatrix");
-    metadata.set("imatrix.datasets", Value::array(ValueType::String, [dataset.as_str()]));
+    metadata.set(
+        "imatrix.datasets",
+        Value::array(ValueType::String, [dataset_name.as_str()]),
+    );
     metadata.set("imatrix.chunk_count", chunks.len() as u32);
     metadata.set("imatrix.chunk_size", chunks[0].len() as u32);
+
     let file = Arc::<Path>::from(&*source.path);
     let mut tensors = Vec::new();
-    for (name, sums, counts) in sum_squares(&pool, &paged, &chunks, with_output, progress)? {
+    for weight in sum_squared_activations(&pool, &streamed, &chunks, include_output, progress)? {
+        let expert_count = weight.token_counts.len();
+        let columns = weight.sums.len() / expert_count;
         tensors.push(Tensor::from_values(
-            &(name.clone() + SUMS_SUFFIX),
-            &[sums.len() / counts.len(), counts.len()],
-            &sums,
+            &format!("{}{SUMS_SUFFIX}", weight.name),
+            &[columns, expert_count],
+            &weight.sums,
             file.clone(),
         ));
         tensors.push(Tensor::from_values(
-            &(name + COUNTS_SUFFIX),
-            &[1, counts.len()],
-            &counts,
+            &format!("{}{COUNTS_SUFFIX}", weight.name),
+            &[1, expert_count],
+            &weight.token_counts,
             file.clone(),
         ));
     }
-    Ok(Plan::copy_of(&Source::new(
-        &source.path,
-        metadata,
-        tensors,
-        source.files.clone(),
-    )?))
+    let imatrix = Source::new(&source.path, metadata, tensors, source.files.clone())?;
+    Ok(Plan::copy_of(&imatrix))
 }

@@ -1,10 +1,11 @@
-//! The driver that collects an importance matrix and writes it.
+//! Runs the job behind `ggmill imatrix`. It checks the output path and the text, has `collect.rs` run the model, and
+//! writes the resulting importance matrix in either of llama.cpp's formats.
 
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::collect::{self, Collection};
+use super::collect::{self, Dataset};
 use super::{Imatrix, dat};
 use crate::common::error::{InFile, Result};
 use crate::common::json;
@@ -14,33 +15,34 @@ use crate::source::Source;
 use crate::sys::bytes::Bytes;
 use crate::write::{OutputKind, OverwriteGuard, StagedFiles};
 
-/// The two forms in which llama.cpp stores an importance matrix.
+/// The two formats in which llama.cpp stores an importance matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ImatrixFormat {
-    /// A GGUF file.
+    /// The current format, which is a GGUF file.
     Gguf,
-    /// The older form.
+    /// The older binary format, whose files usually end in `.dat`.
     Dat,
 }
 
-/// How to collect an importance matrix. With neither `text` nor `file`, the model writes the text itself.
+/// The options of [`imatrix`]. If neither `text` nor `file` is given, the model generates the text itself.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ImatrixOptions {
-    /// The text to collect on.
+    /// The text to run the model on.
     pub text: Option<String>,
-    /// A UTF-8 file with that text; `-` is standard input.
+    /// A UTF-8 file with the text to run the model on. The path `-` means standard input.
     pub file: Option<PathBuf>,
-    /// The tokens in a chunk. The default is 512.
+    /// The number of tokens in a chunk, each of which is run with an empty KV cache. The default is 512.
     pub context: usize,
-    /// The most chunks to use. The default is all of a text, or 32 that the model writes.
+    /// The most chunks to use. The default is all chunks of a given text, or 32 chunks of generated text.
     pub chunks: Option<usize>,
-    /// The seed of the text that the model writes.
+    /// The random seed for generating the text.
     pub seed: u64,
-    /// Collects for `output.weight` too.
+    /// Collects an entry for `output.weight` too.
     pub process_output: bool,
-    /// The default is [`ImatrixFormat::Dat`] for a name that ends in `.dat`, and GGUF for any other.
+    /// The format to write. The default is [`ImatrixFormat::Dat`] for a name that ends in `.dat`, and GGUF for any
+    /// other.
     pub format: Option<ImatrixFormat>,
     /// Replaces a file even if it is not an earlier importance matrix of a model with these shapes.
     pub overwrite: bool,
@@ -68,17 +70,24 @@ pub struct ImatrixReport {
     /// The file that was written.
     #[serde(serialize_with = "json::path")]
     pub path: PathBuf,
-    /// How many tensors it has an entry for.
+    /// The number of weight tensors that the file has an entry for.
     pub tensors: usize,
 }
 
+/// Returns whether the file at `path` is an importance matrix in `format` that fits the model `source`. The job
+/// replaces such a file without asking.
 fn is_earlier_output(path: &Path, format: ImatrixFormat, source: &Source) -> bool {
     let Ok(bytes) = Bytes::map(path) else { return false };
-    bytes.starts_with(b"GGUF") == (format == ImatrixFormat::Gguf)
-        && Imatrix::parse(bytes).is_ok_and(|older| older.is_for(source))
+    let existing_format = if bytes.starts_with(b"GGUF") {
+        ImatrixFormat::Gguf
+    } else {
+        ImatrixFormat::Dat
+    };
+    existing_format == format && Imatrix::parse(bytes).is_ok_and(|existing| existing.matches_model(source))
 }
 
-/// Writes an importance matrix for `source` that both llama-quantize and [`quantize`](crate::quantize::quantize) accept.
+/// Writes an importance matrix for `source` that both llama-quantize and [`quantize`](crate::quantize::quantize)
+/// accept.
 pub fn imatrix(
     source: &Source,
     output: &Path,
@@ -87,21 +96,19 @@ pub fn imatrix(
 ) -> Result<ImatrixReport> {
     let format = match (options.format, output.extension()) {
         (Some(format), _) => format,
-        (None, Some(ending)) if ending.eq_ignore_ascii_case("dat") => ImatrixFormat::Dat,
+        (None, Some(extension)) if extension.eq_ignore_ascii_case("dat") => ImatrixFormat::Dat,
         (None, _) => ImatrixFormat::Gguf,
     };
-    let recognises = |path: &Path| is_earlier_output(path, format, source);
-    let kind = OutputKind::Imatrix(&recognises);
-    let mut guard = OverwriteGuard::new(
-        &[&source.files, options.file.as_slice()].concat(),
-        options.overwrite,
-        progress,
-    );
+    let is_earlier_imatrix = |path: &Path| is_earlier_output(path, format, source);
+    let kind = OutputKind::Imatrix(&is_earlier_imatrix);
+    let inputs = [&source.files, options.file.as_slice()].concat();
+    let mut guard = OverwriteGuard::new(&inputs, options.overwrite, progress);
     guard.check(kind, &[output.into()])?;
+    // If both a text and a file are given, the file is used.
     let text = Text::read_all(options.text.as_deref(), options.file.as_slice())?.pop();
-    let collection = Collection::new(source, text, options)?;
+    let dataset = Dataset::new(source, text, options)?;
 
-    let plan = collect::run(&*source.with_weights(progress)?, collection, options, progress)?;
+    let plan = collect::collect_as_gguf(&*source.with_weights(progress)?, dataset, options, progress)?;
     let files = match format {
         ImatrixFormat::Gguf => plan.stage(output, "Writing", progress)?,
         ImatrixFormat::Dat => StagedFiles::with_contents(output, &dat::encode(&plan).in_file(output)?)?,
