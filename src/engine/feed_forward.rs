@@ -236,10 +236,10 @@ impl FeedForward {
         ops::multiply(pool, &Vec::from_iter(products))
     }
 
-    /// The rows of the up matrix scale the hidden channels, unless a bias or a clamp comes between.
+    /// The rows of the up matrix scale the hidden channels, unless a bias, a clamp or an offset comes between.
     fn producer<'a>(&self, block: &'a Block) -> Producer<'a> {
         match (&block.up.bias, self.gate.clamp) {
-            (None, None) => Producer::Rows {
+            (None, None) if self.gate.offset == 0.0 => Producer::Rows {
                 matrix: &block.up,
                 head_dim: 1,
                 repeats: 1,

@@ -65,8 +65,16 @@ impl Gate {
 
     pub fn combine(self, gate: &mut [f32], up: &mut [f32]) {
         if let Some(limit) = self.clamp {
-            gate.iter_mut().for_each(|z| *z = z.min(limit));
-            up.iter_mut().for_each(|z| *z = z.clamp(-limit, limit) + self.offset);
+            for z in gate.iter_mut() {
+                *z = z.min(limit);
+            }
+            for z in up.iter_mut() {
+                *z = z.clamp(-limit, limit) + self.offset;
+            }
+        } else if self.offset != 0.0 {
+            for z in up.iter_mut() {
+                *z += self.offset;
+            }
         }
         Isa::best().gate(self.curve, gate, up);
     }

@@ -243,3 +243,31 @@ fn a_team_does_only_its_own_items() {
     });
     assert_eq!(done.into_inner(), 503);
 }
+
+#[test]
+fn a_gate_follows_its_formula_with_and_without_a_clamp_and_an_offset() {
+    // The values lie in [-2, 2), so a limit of 1 cuts some of them off at each end.
+    let (gates, ups) = (noise(1, 1, 101), noise(2, 1, 101));
+    for clamp in [None, Some(1.0)] {
+        for offset in [0.0, 1.0] {
+            let activation = Gate {
+                curve: [1.702, 0.0],
+                clamp,
+                offset,
+            };
+            let mut found = gates.to_vec();
+            activation.combine(&mut found, &mut ups.to_vec());
+
+            let limit = clamp.unwrap_or(f32::INFINITY);
+            for (index, found) in found.into_iter().enumerate() {
+                let gate = gates[index].min(limit);
+                let up = ups[index].clamp(-limit, limit);
+                let expected = gate * sigmoid(1.702 * gate) * (up + offset);
+                assert!(
+                    (found - expected).abs() < 1e-4,
+                    "clamp {clamp:?}, offset {offset}: value {index} is {found}, not {expected}"
+                );
+            }
+        }
+    }
+}
