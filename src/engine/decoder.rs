@@ -1,11 +1,15 @@
-//! One reply under way: takes each row of logits, and decides the token, its text, and whether the reply ends.
+//! The logic of one decode step: from a row of logits to the next token, its text, and whether the reply ends there.
+//!
+//! A [`Decoder`] applies logit biases and any grammar, samples, watches for stop strings, and enforces the limits on
+//! the reply's length and on its reasoning. It does not run the model: a `Conversation`, or the server's scheduler,
+//! does that and calls it with each new row of logits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::sampler::is_any_left;
-use super::stops::Stops;
+use super::sampler::has_allowed_token;
+use super::stop_strings::StopStringFilter;
 use super::{Engine, Logprobs, Sampler, Session};
 use crate::chat::{self, thought::Splitter};
 use crate::common::error::{Error, Result};
@@ -14,163 +18,201 @@ use crate::tokenizer::{Controls, Token, Tokenizer};
 /// Why a reply ended.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Ending {
+    /// The model produced an end-of-generation token.
     EndToken,
+    /// The text reached this stop string.
     StopString(String),
+    /// The reply has as many tokens as [`DecodeOptions::limit`] allows.
     Limit,
+    /// The session has no room for another token.
     ContextFull,
+    /// The caller asked to stop.
     Interrupted,
 }
 
-/// Holds a reply to a grammar.
+/// A constraint on which tokens may come next, such as a grammar. It may compute its token masks on another thread.
 pub(crate) trait Constraint: Send {
-    /// Waits until [`Self::restrict`] would not block, or until `deadline`. Returns whether it would not.
+    /// Waits until the next mask is ready, so that [`Self::restrict`] would not block, or until `deadline`. Returns
+    /// whether the mask is ready.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     fn wait(&mut self, deadline: Instant) -> bool;
     /// Sets the logit of each token that cannot come next to [`super::BANNED`].
     fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String>;
+    /// Advances the constraint past `token`, which has been added to the reply.
     fn accept(&mut self, token: Token) -> Result<(), String>;
 }
 
-/// What a reply must keep to, beside its sampling.
+/// The settings of one reply, apart from those of its sampler.
 #[derive(Default)]
 pub(crate) struct DecodeOptions {
-    /// In tokens.
+    /// The most tokens to generate.
     pub limit: Option<usize>,
-    /// No stop string may be empty.
+    /// The strings at which the reply ends. None of them may be empty.
     pub stops: Arc<[String]>,
-    /// Added to these tokens' logits.
+    /// The logit biases: pairs of a token and the amount that is added to its logit.
     pub biases: Arc<[(Token, f32)]>,
-    /// After so many tokens of thought, the thought is closed for the model.
+    /// The most tokens of reasoning. After that many, the marker that closes the reasoning is forced into the reply.
     pub thought_budget: Option<usize>,
-    /// For a reply that the prompt has begun: whether it is in a thought by then.
+    /// For a reply that the prompt has already begun, the parser that knows whether it is inside its reasoning by then.
+    /// Without this, the decoder finds that out from the end of the prompt.
     pub thoughts: Option<Splitter>,
-    /// If given, each token comes with its logprobs, and with this many of the likeliest.
+    /// If this is set, each token comes with its logprob, and with those of this many of the likeliest tokens.
     pub alternatives: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
 }
 
+/// The result of one decode step.
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) struct DecodedToken {
     pub token: Token,
-    /// What has become certain with this token.
+    /// The text that can be shown after this token. It may differ from the token's own text, since an incomplete UTF-8
+    /// character, or what may be the start of a stop string, is held back until a later token settles it.
     pub text: String,
     pub logprobs: Option<Logprobs>,
+    /// Why the reply ends with this token, if it does.
     pub ending: Option<Ending>,
 }
 
+/// The state of one reply while it is being decoded.
 pub(super) struct Decoder {
-    rules: DecodeOptions,
-    stops: Stops,
-    thoughts: Splitter,
-    /// With any end token.
-    pub tokens: usize,
-    thought_tokens: usize,
-    /// What is left of the closing of a thought that is over its budget.
-    forced: VecDeque<Token>,
+    options: DecodeOptions,
+    stop_filter: StopStringFilter,
+    /// Follows the reply's text, to tell whether it is inside its reasoning.
+    reasoning_parser: Splitter,
+    /// The number of tokens decoded so far, including any end-of-generation token.
+    pub token_count: usize,
+    /// The number of those tokens that were reasoning.
+    reasoning_token_count: usize,
+    /// Tokens to emit instead of sampling: what is left of the marker that closes reasoning which is over its budget.
+    forced_tokens: VecDeque<Token>,
 }
 
 impl Decoder {
-    pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut rules: DecodeOptions) -> Self {
+    /// Starts a reply to `prompt`.
+    pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut options: DecodeOptions) -> Self {
+        let reasoning_parser = match options.thoughts.take() {
+            Some(parser) => parser,
+            None => Splitter::after(tokenizer, prompt),
+        };
         Self {
-            stops: Stops::new(std::mem::take(&mut rules.stops)),
-            thoughts: (rules.thoughts.take()).unwrap_or_else(|| Splitter::after(tokenizer, prompt)),
-            rules,
-            tokens: 0,
-            thought_tokens: 0,
-            forced: VecDeque::new(),
+            stop_filter: StopStringFilter::new(std::mem::take(&mut options.stops)),
+            reasoning_parser,
+            options,
+            token_count: 0,
+            reasoning_token_count: 0,
+            forced_tokens: VecDeque::new(),
         }
     }
 
-    /// Uses up `logits`, which follow the tokens of `session`. `None` if the limit allows no token at all.
-    pub fn write(
+    /// Decodes the next token from `logits`, which are those of the last token in `session`, and are overwritten.
+    /// Returns `None` if the limit allows no token at all.
+    pub fn next_token(
         &mut self,
         engine: &Engine,
         session: &Session,
         sampler: &mut Sampler,
         logits: &mut [f32],
     ) -> Result<Option<DecodedToken>> {
-        if self.rules.limit == Some(0) {
+        if self.options.limit == Some(0) {
             return Ok(None);
         }
         let tokenizer = &engine.tokenizer;
         engine.check_finite(logits)?;
-        let original = self.rules.alternatives.map(|count| (logits.to_vec(), count));
-        self.watch_budget(tokenizer);
-        let token = match self.forced.pop_front() {
-            Some(token) => token,
-            None => self.pick(sampler, logits, session.tokens(), &engine.model.suppressed)?,
-        };
-        self.tokens += 1;
+        // Logprobs describe the model's own distribution, so they need the logits as they are before sampling.
+        let logprob_inputs = self.options.alternatives.map(|top_count| (logits.to_vec(), top_count));
 
-        let ending = if tokenizer.vocabulary.ends_generation(token) {
+        self.enforce_reasoning_budget(tokenizer);
+        let token = match self.forced_tokens.pop_front() {
+            Some(token) => token,
+            None => self.sample(sampler, logits, session.tokens(), &engine.model.suppressed)?,
+        };
+        self.token_count += 1;
+
+        let mut ending = if tokenizer.vocabulary.ends_generation(token) {
             Some(Ending::EndToken)
         } else {
-            self.take(tokenizer, token)?;
-            let is_full = session.len() == session.context();
-            (Some(self.tokens) == self.rules.limit)
-                .then_some(Ending::Limit)
-                .or(is_full.then_some(Ending::ContextFull))
+            self.accept(tokenizer, token)?;
+            self.length_ending(session)
         };
-        let (text, stop) = self.stops.release(ending.is_some());
+        let (text, stop_string) = self.stop_filter.release(ending.is_some());
+        if let Some(stop_string) = stop_string {
+            ending = Some(Ending::StopString(stop_string));
+        }
         Ok(Some(DecodedToken {
             token,
             text,
-            logprobs: original.map(|(logits, count)| Logprobs::of(&logits, token, count)),
-            ending: stop.map(Ending::StopString).or(ending),
+            logprobs: logprob_inputs.map(|(logits, top_count)| Logprobs::from_logits(&logits, token, top_count)),
+            ending,
         }))
     }
 
-    /// Waits for the grammar's next mask, if there is a grammar. Returns false if `deadline` came first.
+    /// Waits for the constraint's next token mask, if there is a constraint. Returns false if `deadline` came first.
     #[cfg(feature = "server")]
     pub fn wait_for_mask(&mut self, deadline: Instant) -> bool {
-        self.rules
-            .constraint
-            .as_mut()
-            .is_none_or(|constraint| constraint.wait(deadline))
+        match &mut self.options.constraint {
+            Some(constraint) => constraint.wait(deadline),
+            None => true,
+        }
     }
 
-    fn watch_budget(&mut self, tokenizer: &Tokenizer) {
-        let Some(markers) = self.thoughts.open_thought() else {
+    /// Counts the coming token if it is reasoning. Once the budget is spent, it queues the closing marker, though not
+    /// in the middle of a UTF-8 character.
+    fn enforce_reasoning_budget(&mut self, tokenizer: &Tokenizer) {
+        let Some(markers) = self.reasoning_parser.open_thought() else {
             return;
         };
-        let is_spent = self
-            .rules
-            .thought_budget
-            .is_some_and(|most| self.thought_tokens >= most);
-        if is_spent && self.forced.is_empty() && !self.stops.is_in_mid_character() {
-            self.forced = tokenizer.encode(markers.full_closing, Controls::AsTokens).into();
-            self.rules.thought_budget = None;
+        if let Some(budget) = self.options.thought_budget
+            && self.reasoning_token_count >= budget
+            && self.forced_tokens.is_empty()
+            && !self.stop_filter.is_in_mid_character()
+        {
+            self.forced_tokens = tokenizer.encode(markers.full_closing, Controls::AsTokens).into();
+            // The marker is forced only once in a reply.
+            self.options.thought_budget = None;
         }
-        self.thought_tokens += 1;
+        self.reasoning_token_count += 1;
     }
 
-    fn pick(
+    /// Applies the logit biases and the constraint's mask, and then samples a token.
+    fn sample(
         &mut self,
         sampler: &mut Sampler,
         logits: &mut [f32],
         history: &[Token],
         suppressed: &[Token],
     ) -> Result<Token> {
-        for &(token, bias) in &*self.rules.biases {
+        for &(token, bias) in &*self.options.biases {
             logits[token as usize] += bias;
         }
-        if let Some(constraint) = &mut self.rules.constraint {
+        if let Some(constraint) = &mut self.options.constraint {
             constraint.restrict(logits).map_err(Error::Request)?;
         }
-        let is_restricted = self.rules.constraint.is_some() || !self.rules.biases.is_empty();
+        let may_have_banned = self.options.constraint.is_some() || !self.options.biases.is_empty();
         let all_banned = || Error::Request("every token that could come next is banned".into());
-        if is_restricted && !is_any_left(logits) {
+        if may_have_banned && !has_allowed_token(logits) {
             return Err(all_banned());
         }
         sampler.pick(logits, history, suppressed).ok_or_else(all_banned)
     }
 
-    fn take(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<()> {
-        if let Some(constraint) = &mut self.rules.constraint {
+    /// Feeds `token` to the constraint, and its text to the stop string filter and the reasoning parser.
+    fn accept(&mut self, tokenizer: &Tokenizer, token: Token) -> Result<()> {
+        if let Some(constraint) = &mut self.options.constraint {
             constraint.accept(token).map_err(Error::Request)?;
         }
-        let text = self.stops.push(&chat::piece_of_reply(tokenizer, token));
-        self.thoughts.push(&text);
+        let text = self.stop_filter.push(&chat::piece_of_reply(tokenizer, token));
+        self.reasoning_parser.push(&text);
         Ok(())
+    }
+
+    /// Returns the reason why the reply may not grow by another token, if there is one.
+    fn length_ending(&self, session: &Session) -> Option<Ending> {
+        if self.options.limit == Some(self.token_count) {
+            Some(Ending::Limit)
+        } else if session.len() == session.context() {
+            Some(Ending::ContextFull)
+        } else {
+            None
+        }
     }
 }

@@ -1,250 +1,348 @@
-//! The feed-forward part of a layer: a dense block, routed experts, or both.
+//! The feed-forward part of a layer: a dense gated MLP, a mixture of experts (MoE), or both.
+//!
+//! ```text
+//! h = norm(x)                                                     [T, E]
+//! mlp(h) = down(activation(gate(h)) ⊙ up(h))                      [T, E] → [T, F] → [T, E]
+//! output = dense mlp(h) + Σ router weight · expert mlp(h)         [T, E]
+//! ```
+//!
+//! T is the number of tokens, E the model's width, and F the hidden width of an MLP. The gated MLP is that of "GLU
+//! Variants Improve Transformer" (Shazeer, arXiv 2002.05202). `forward.rs` adds the output to the residual stream.
 
 use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};
-use super::router::{Route, Router};
+use super::router::{ExpertTokens, Router};
 use super::tensor_loader::TensorLoader;
-use crate::arch::{Activation, BesideExperts, Hyperparameters};
-use crate::ops::{self, Gate, Linear, Pool, Product, Rows};
+use crate::arch::{Activation, BesideExperts, Experts, Hyperparameters};
+use crate::ops::{self, GatedActivation, Linear, Matmul, Pool, Rows};
 
-/// Blocks go through their products together, until they have this many tokens in all. That bounds the memory of a
-/// pass over very many tokens.
-const WAVE_TOKENS: usize = 4096;
+/// MLPs are run together, in groups that end once they have this many tokens in all. That bounds the memory of a pass
+/// over very many tokens.
+const TOKENS_PER_GROUP: usize = 4096;
 
+/// One feed-forward branch of a layer, with its own input norm.
 pub(super) struct FeedForward {
     norm: Norm,
-    pub gate: Gate,
-    dense: Option<Block>,
+    pub activation: GatedActivation,
+    /// The MLP that every token passes with a weight of 1. Beside routed experts, it is the shared expert.
+    dense: Option<Mlp>,
     router: Option<Router>,
-    experts: Vec<Block>,
-    /// In one of two branches, for its own result.
+    /// The MLPs that the router weighs. A shared expert that has a gate of its own is the last of them.
+    experts: Vec<Mlp>,
+    /// A norm on this branch's output alone, in a layer that has two branches.
     post_norm: Option<Norm>,
 }
 
-/// `down·(activation(gate·x) ⊙ (up·x))`
-struct Block {
+/// The three projections of a gated MLP.
+struct Mlp {
+    /// The projection that goes through the activation. `[F, E]`
     gate: Linear,
+    /// The projection that the activation's result multiplies. `[F, E]`
     up: Linear,
+    /// The projection back to the model's width. `[E, F]`
     down: Linear,
 }
 
-/// A block, and its tokens if it does not take them all.
-type Job<'a> = (&'a Block, Option<&'a Route>);
+/// An MLP that must run in this pass, and the tokens that it runs on.
+struct MlpCall<'a> {
+    mlp: &'a Mlp,
+    /// The tokens that were routed to an expert. It is `None` for the dense MLP, which takes all tokens.
+    routed: Option<&'a ExpertTokens>,
+}
 
-impl Block {
-    fn load(find: &TensorLoader, suffix: &str, index: usize) -> Self {
-        let stem = |part| format!("ffn_{part}{suffix}");
-        let [gate, up] = if find.has(&stem("gate")) {
-            ["gate", "up"].map(|part| find.matrix(&stem(part), index))
-        } else if find.has(&stem("gate_up")) {
-            find.equal_parts(&stem("gate_up"), index)
+impl Mlp {
+    /// Loads `ffn_gate`, `ffn_up` and `ffn_down`, each with `suffix`, such as `_exps`, after its name. `index` picks
+    /// one expert from tensors that stack several.
+    fn load(loader: &TensorLoader, suffix: &str, index: usize) -> Self {
+        let stem = |projection| format!("ffn_{projection}{suffix}");
+        let [gate, up] = if loader.has(&stem("gate")) {
+            [
+                loader.stacked_matrix(&stem("gate"), index),
+                loader.stacked_matrix(&stem("up"), index),
+            ]
+        } else if loader.has(&stem("gate_up")) {
+            loader.split_fused(&stem("gate_up"), index)
         } else {
-            find.equal_parts(&stem("up"), index)
+            // Some families, such as Phi-3, keep the gate's rows at the start of the up tensor.
+            loader.split_fused(&stem("up"), index)
         };
-        let down = find.matrix(&stem("down"), index);
+        let down = loader.stacked_matrix(&stem("down"), index);
         Self { gate, up, down }
     }
 }
 
-fn gate(activation: Activation, clamp: Option<f32>) -> Gate {
-    // GELU's tanh form, since (1 + tanh z)/2 = sigmoid 2z.
-    let gelu = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
-    let (curve, offset) = match activation {
-        Activation::Silu => (Gate::SILU, 0.0),
-        Activation::Gelu => ([gelu, gelu * 0.044_715], 0.0),
+/// Expresses a family's activation in the one form that the kernel computes, `z · sigmoid(a·z + b·z³)`.
+fn gated_activation(activation: Activation, clamp: Option<f32>) -> GatedActivation {
+    let (coefficients, offset) = match activation {
+        Activation::Silu => (GatedActivation::SILU, 0.0),
+        Activation::Gelu => {
+            // This is GELU's tanh approximation, since (1 + tanh z)/2 = sigmoid(2z).
+            let linear = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
+            ([linear, linear * 0.044_715], 0.0)
+        }
         Activation::QuickGeluPlusOne => ([1.702, 0.0], 1.0),
     };
-    Gate { curve, clamp, offset }
+    GatedActivation {
+        coefficients,
+        clamp,
+        offset,
+    }
 }
 
-/// `jobs` in runs of about [`WAVE_TOKENS`].
-fn waves<'a, 'b>(mut jobs: &'a [Job<'b>], all_tokens: usize) -> impl Iterator<Item = &'a [Job<'b>]> {
-    std::iter::from_fn(move || {
-        let mut tokens = 0;
-        let last = jobs.iter().position(|(_, route)| {
-            tokens += route.map_or(all_tokens, |route| route.tokens.len());
-            tokens >= WAVE_TOKENS
-        });
-        jobs.split_off(..last.map_or(jobs.len(), |last| last + 1))
-            .filter(|wave| !wave.is_empty())
-    })
+/// Returns how many of the first `calls` form the next group: enough to reach [`TOKENS_PER_GROUP`], or else all.
+fn next_group_len(calls: &[MlpCall], batch_tokens: usize) -> usize {
+    let mut tokens = 0;
+    for (index, call) in calls.iter().enumerate() {
+        tokens += call.routed.map_or(batch_tokens, |routed| routed.tokens.len());
+        if tokens >= TOKENS_PER_GROUP {
+            return index + 1;
+        }
+    }
+    calls.len()
 }
 
 impl FeedForward {
-    /// The branches of a layer: one, or two if its experts stand apart.
-    pub fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Vec<Self> {
+    /// Loads the branches of layer `index`. There is one, except in Gemma 4's MoE layers, where the dense MLP and the
+    /// experts each have norms of their own.
+    pub fn load_branches(loader: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Vec<Self> {
         let family = hyperparameters.family;
-        let shape = &hyperparameters.layers[index];
-        let branch = |norm| Self {
-            norm: find.norm(norm),
-            gate: gate(family.activation, shape.clamp),
+        let layer = &hyperparameters.layers[index];
+        let activation = gated_activation(family.activation, layer.clamp);
+
+        let mut main = Self::empty(loader.norm(family.feed_forward_norm), activation);
+        if layer.dense_width > 0 {
+            main.dense = Some(Mlp::load(loader, hyperparameters.dense_suffix(layer), 0));
+        }
+        let Some(experts) = layer.experts else {
+            return vec![main];
+        };
+        match family.beside_experts {
+            BesideExperts::Shared => {
+                main.load_experts(loader, hyperparameters, experts);
+                vec![main]
+            }
+            BesideExperts::SharedAndGated => {
+                main.load_experts(loader, hyperparameters, experts);
+                // The router computes this shared expert's weight, so it runs as one more expert.
+                if let Some(shared_expert) = main.dense.take() {
+                    main.experts.push(shared_expert);
+                }
+                vec![main]
+            }
+            BesideExperts::Apart => {
+                main.post_norm = Some(loader.norm("post_ffw_norm_1"));
+                let mut moe = Self::empty(loader.norm("pre_ffw_norm_2"), activation);
+                moe.load_experts(loader, hyperparameters, experts);
+                moe.post_norm = Some(loader.norm("post_ffw_norm_2"));
+                vec![main, moe]
+            }
+        }
+    }
+
+    /// Returns a branch that has no MLP yet.
+    fn empty(norm: Norm, activation: GatedActivation) -> Self {
+        Self {
+            norm,
+            activation,
             dense: None,
             router: None,
             experts: Vec::new(),
             post_norm: None,
-        };
-        let with_dense = Self {
-            dense: (shape.dense_width > 0).then(|| Block::load(find, hyperparameters.dense_suffix(shape), 0)),
-            ..branch(family.feed_forward_norm)
-        };
-        let Some(experts) = shape.experts else {
-            return vec![with_dense];
-        };
-        let with_experts = |branch| Self {
-            router: Some(Router::load(find, hyperparameters, experts)),
-            experts: (0..experts.count)
-                .map(|expert| Block::load(find, "_exps", expert))
-                .collect(),
-            ..branch
-        };
-        let normed = |branch, norm| Self {
-            post_norm: Some(find.norm(norm)),
-            ..branch
-        };
-        match family.beside_experts {
-            BesideExperts::Shared => vec![with_experts(with_dense)],
-            BesideExperts::SharedAndGated => {
-                let mut both = with_experts(with_dense);
-                both.experts.extend(both.dense.take());
-                vec![both]
-            }
-            BesideExperts::Apart => vec![
-                normed(with_dense, "post_ffw_norm_1"),
-                normed(with_experts(branch("pre_ffw_norm_2")), "post_ffw_norm_2"),
-            ],
         }
     }
 
-    pub fn matrices(&self) -> impl Iterator<Item = &Linear> {
-        let blocks = self
-            .dense
-            .iter()
-            .chain(&self.experts)
-            .flat_map(|block| [&block.gate, &block.up, &block.down]);
-        blocks.chain(self.router.iter().flat_map(Router::matrices))
+    /// Gives this branch the layer's router and routed experts.
+    fn load_experts(&mut self, loader: &TensorLoader, hyperparameters: &Hyperparameters, experts: Experts) {
+        self.router = Some(Router::load(loader, hyperparameters, experts));
+        self.experts = (0..experts.count)
+            .map(|expert| Mlp::load(loader, "_exps", expert))
+            .collect();
     }
 
-    /// What joins the residual. `as_it_is` says that no norm or scale comes between.
-    pub fn apply(&self, pool: &Pool, residual: &Rows, as_it_is: bool, observer: &mut dyn Observer) -> Rows {
-        let norm = &self.norm;
-        let is_dense = self.router.is_none();
-        let mut input = norm.apply(pool, residual);
-        if let Some(dense) = &self.dense {
-            let producer = if is_dense { Producer::Norm(norm) } else { Producer::None };
-            let site = Site {
-                matrices: &[&dense.gate, &dense.up],
-                producer,
-                role: Role::ReadsResidual,
-                residual,
-            };
-            observer.see(&site, &mut input);
+    /// Returns the weight matrices of the dense MLP, the experts and the router, in that order.
+    pub fn matrices(&self) -> Vec<&Linear> {
+        let mut matrices = Vec::new();
+        for mlp in self.dense.iter().chain(&self.experts) {
+            matrices.extend([&mlp.gate, &mlp.up, &mlp.down]);
         }
+        if let Some(router) = &self.router {
+            matrices.extend(router.matrices());
+        }
+        matrices
+    }
 
-        // Tokens are grouped by expert, so that each expert's weights are read once, and those of no other.
-        let routes = self
-            .router
-            .as_ref()
-            .map_or(Vec::new(), |router| router.route(pool, residual, &input));
-        let experts = self
-            .experts
-            .iter()
-            .zip(&routes)
-            .filter(|(_, route)| !route.tokens.is_empty() || observer.is_watching());
-        let mut jobs = Vec::from_iter(self.dense.iter().map(|dense| (dense, None)));
-        jobs.extend(experts.map(|(expert, route)| (expert, Some(route))));
+    /// Computes the branch's output from the residual stream. Both are `[T, E]`.
+    ///
+    /// `is_added_unchanged` says that the caller adds the output to the residual stream with no norm or scale between.
+    /// Only the observer needs to know that.
+    pub fn apply(&self, pool: &Pool, residual: &Rows, is_added_unchanged: bool, observer: &mut dyn Observer) -> Rows {
+        let mut input = self.norm.apply(pool, residual); // [T, E]
+        self.observe_dense_input(&mut input, residual, observer);
 
-        let mut sum = None;
+        let routing = match &self.router {
+            Some(router) => router.route(pool, residual, &input),
+            None => Vec::new(),
+        };
+        let calls = self.calls(&routing, observer.is_active());
+
         let zeros = || Rows::zeros(residual.count(), residual.width());
-        let mut waves = waves(&jobs, input.count()).peekable();
-        while let Some(wave) = waves.next() {
-            let mut hidden = self.expand(pool, wave, &input, residual, observer);
-            // An observer of very many tokens needs the most memory at the down matrix.
-            if waves.peek().is_none() {
+        let mut sum = None;
+        let mut remaining = &calls[..];
+        while !remaining.is_empty() {
+            let (group, rest) = remaining.split_at(next_group_len(remaining, residual.count()));
+            remaining = rest;
+
+            // hidden = activation(gate(h)) ⊙ up(h), as [the call's tokens, F] for each call
+            let mut hidden = self.gate_and_up(pool, group, &input, residual, observer);
+            if remaining.is_empty() {
+                // Free the input, since an observer of very many tokens needs the most memory at the down projection.
                 input = Rows::zeros(0, input.width());
             }
-            for (&(block, route), hidden) in wave.iter().zip(&mut hidden) {
-                let role = match route {
-                    Some(route) => Role::InExpert {
-                        weights: &route.weights,
-                    },
-                    None => Role::JoinsResidual {
-                        directly: is_dense && as_it_is,
-                    },
-                };
-                observer.see(
-                    &Site {
-                        matrices: &[&block.down],
-                        producer: self.producer(block),
-                        role,
-                        residual,
-                    },
-                    hidden,
-                );
+            for (call, hidden) in group.iter().zip(&mut hidden) {
+                self.observe_hidden(call, hidden, residual, is_added_unchanged, observer);
             }
-            let downs = wave
+
+            // output = down(hidden), as [the call's tokens, E] for each call
+            let down_projections: Vec<Matmul> = group
                 .iter()
                 .zip(&hidden)
-                .map(|((block, _), hidden)| Product::plain(&block.down, hidden));
-            for (&(_, route), result) in wave.iter().zip(ops::multiply(pool, &Vec::from_iter(downs))) {
-                match route {
-                    Some(route) => route.add(&result, sum.get_or_insert_with(zeros)),
-                    None => sum = Some(result),
+                .map(|(call, hidden)| Matmul::new(&call.mlp.down, hidden))
+                .collect();
+            for (call, output) in group.iter().zip(ops::matmul_batch(pool, &down_projections)) {
+                match call.routed {
+                    Some(routed) => routed.scatter_add(&output, sum.get_or_insert_with(zeros)),
+                    // The dense MLP is always the first call, so its output can start the sum.
+                    None => sum = Some(output),
                 }
             }
         }
+
         let mut sum = sum.unwrap_or_else(zeros);
         if let Some(norm) = &self.post_norm {
-            norm.apply_to_rows(pool, &mut sum);
+            norm.apply_in_place(pool, &mut sum);
         }
         sum
     }
 
-    /// What each job's down matrix reads.
-    fn expand(
+    /// Lists the MLPs to run: the dense one first, and then the experts. Tokens are grouped by expert, so that a chosen
+    /// expert's weights are read once, and the others' not at all. An observer is shown even the experts with no
+    /// tokens.
+    fn calls<'a>(&'a self, routing: &'a [ExpertTokens], is_observed: bool) -> Vec<MlpCall<'a>> {
+        let mut calls = Vec::new();
+        if let Some(mlp) = &self.dense {
+            calls.push(MlpCall { mlp, routed: None });
+        }
+        for (mlp, routed) in self.experts.iter().zip(routing) {
+            if !routed.tokens.is_empty() || is_observed {
+                calls.push(MlpCall {
+                    mlp,
+                    routed: Some(routed),
+                });
+            }
+        }
+        calls
+    }
+
+    /// Computes `activation(gate(h)) ⊙ up(h)` for each of `calls`, where h is the rows of `input` that the call takes.
+    fn gate_and_up(
         &self,
         pool: &Pool,
-        jobs: &[Job],
+        calls: &[MlpCall],
         input: &Rows,
         residual: &Rows,
         observer: &mut dyn Observer,
     ) -> Vec<Rows> {
-        // Experts that take all tokens share the input, and so its rounding; unless an observer might change it.
-        let may_share = !observer.is_watching();
-        let mut gathered = pool.map(jobs, |(_, route)| {
-            let route = route.filter(|route| !may_share || route.tokens.len() < input.count())?;
-            Some(input.select(route.tokens.iter().copied()))
+        // An expert that takes all tokens, as in decode, reads `input` itself, which is then quantized only once. But
+        // an observer might change an expert's input, so under one each expert gets a copy.
+        let may_share_input = !observer.is_active();
+        let mut gathered_inputs: Vec<Option<Rows>> = pool.map(calls, |call| {
+            let routed = call.routed?;
+            if may_share_input && routed.tokens.len() == input.count() {
+                return None;
+            }
+            Some(input.select(routed.tokens.iter().copied()))
         });
-        for (&(block, route), gathered) in jobs.iter().zip(&mut gathered) {
-            if let Some((route, gathered)) = route.zip(gathered.as_mut()) {
-                let role = Role::InExpert {
-                    weights: &route.weights,
-                };
+
+        for (call, gathered) in calls.iter().zip(&mut gathered_inputs) {
+            if let Some(routed) = call.routed
+                && let Some(gathered) = gathered
+            {
                 let site = Site {
-                    matrices: &[&block.gate, &block.up],
+                    matrices: &[&call.mlp.gate, &call.mlp.up],
                     producer: Producer::None,
-                    role,
+                    role: Role::InExpert {
+                        weights: &routed.weights,
+                    },
                     residual,
                 };
                 observer.see(&site, gathered);
             }
         }
-        let products = jobs.iter().zip(&gathered).map(|((block, _), gathered)| Product {
-            input: gathered.as_ref().unwrap_or(input),
-            weights: &block.gate,
-            gated: Some((self.gate, &block.up)),
-        });
-        ops::multiply(pool, &Vec::from_iter(products))
+
+        let mut matmuls = Vec::with_capacity(calls.len());
+        for (call, gathered) in calls.iter().zip(&gathered_inputs) {
+            matmuls.push(Matmul {
+                input: gathered.as_ref().unwrap_or(input),
+                weights: &call.mlp.gate,
+                fused_up: Some((self.activation, &call.mlp.up)),
+            });
+        }
+        ops::matmul_batch(pool, &matmuls)
     }
 
-    /// The rows of the up matrix scale the hidden channels, unless a bias, a clamp or an offset comes between.
-    fn producer<'a>(&self, block: &'a Block) -> Producer<'a> {
-        match (&block.up.bias, self.gate.clamp) {
-            (None, None) if self.gate.offset == 0.0 => Producer::Rows {
-                matrix: &block.up,
-                head_dim: 1,
-                repeats: 1,
+    /// Shows `observer` the input of the dense MLP's gate and up projections, if the branch has a dense MLP.
+    fn observe_dense_input(&self, input: &mut Rows, residual: &Rows, observer: &mut dyn Observer) {
+        let Some(dense) = &self.dense else { return };
+        // A router and its experts read the norm's output too, so a scale could not then be folded into the norm.
+        let producer = match self.router {
+            Some(_) => Producer::None,
+            None => Producer::Norm(&self.norm),
+        };
+        let site = Site {
+            matrices: &[&dense.gate, &dense.up],
+            producer,
+            role: Role::ReadsResidual,
+            residual,
+        };
+        observer.see(&site, input);
+    }
+
+    /// Shows `observer` the input of one call's down projection.
+    fn observe_hidden(
+        &self,
+        call: &MlpCall,
+        hidden: &mut Rows,
+        residual: &Rows,
+        is_added_unchanged: bool,
+        observer: &mut dyn Observer,
+    ) {
+        let role = match call.routed {
+            Some(routed) => Role::InExpert {
+                weights: &routed.weights,
             },
-            _ => Producer::None,
+            None => Role::JoinsResidual {
+                directly: self.router.is_none() && is_added_unchanged,
+            },
+        };
+        let site = Site {
+            matrices: &[&call.mlp.down],
+            producer: self.hidden_producer(call.mlp),
+            role,
+            residual,
+        };
+        observer.see(&site, hidden);
+    }
+
+    /// Returns the weights into which a scale on each hidden channel of `mlp` can be folded. Each row of the up
+    /// projection scales one channel, unless a bias, a clamp or an offset comes between.
+    fn hidden_producer<'a>(&self, mlp: &'a Mlp) -> Producer<'a> {
+        if mlp.up.bias.is_some() || self.activation.clamp.is_some() || self.activation.offset != 0.0 {
+            return Producer::None;
+        }
+        Producer::Rows {
+            matrix: &mlp.up,
+            head_dim: 1,
+            repeats: 1,
         }
     }
 }

@@ -1,48 +1,57 @@
-//! The memory that `ggmill run` takes beside a model's weights.
+//! Estimates the memory that running a model takes beside its weights, from its metadata alone.
+//!
+//! Quantization uses the estimate in its reports, and to fit a model into a given amount of memory.
 
 use super::BATCH;
 use super::session::Session;
 use crate::arch::{CacheType, Hyperparameters};
 use crate::gguf::Metadata;
 
+/// The memory that the program takes whatever the model.
 const PROGRAM_BYTES: u64 = 16 << 20;
-/// In the tokenizer, the logits and the sampler.
-const BYTES_FOR_A_TOKEN: u64 = 256;
+/// The memory that each token of the vocabulary takes in the tokenizer, the logits and the sampler.
+const BYTES_PER_VOCABULARY_TOKEN: u64 = 256;
 
-/// How a model will be run.
+/// The settings that decide how much memory a model needs when it runs.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RunSettings {
-    /// `None` for the default one.
+    /// The context length in tokens. `None` means the default length, and 0 the length that the model was trained for.
     pub context: Option<usize>,
+    /// The element type of the KV cache's keys, and that of its values.
     pub cache_types: [CacheType; 2],
 }
 
-/// With a full context.
+/// The memory that `ggmill run` takes beside the weights, once its context is full.
 pub(crate) struct Footprint {
+    /// The context length, in tokens, that the estimate is for.
     pub context: usize,
+    /// The bytes of the KV caches and recurrent states.
     pub cache: u64,
-    /// A session's bookmark, the buffers of a pass, and the program itself.
+    /// The bytes of everything else: the activations of a pass, the snapshot of any recurrent states, the tokenizer and
+    /// the program itself.
     pub buffers: u64,
 }
 
 impl RunSettings {
-    /// Fails for a model that ggmill does not run.
+    /// Estimates the footprint of the model that `metadata` describes. It fails for a model that ggmill cannot run.
     pub fn footprint(self, metadata: &Metadata) -> Result<Footprint, String> {
         let mut hyperparameters = Hyperparameters::read(metadata)?;
         hyperparameters.cache_types = self.cache_types;
         let context = hyperparameters.context_for(self.context);
         let cache = Session::bytes(&hyperparameters, context);
-        let bookmark = Session::bytes_with_bookmark(&hyperparameters, context) - cache;
-        let of_pass = Session::bytes_of_pass(&hyperparameters, BATCH.min(context));
+        let snapshot = Session::bytes_with_snapshot(&hyperparameters, context) - cache;
+        let activations = Session::bytes_of_pass(&hyperparameters, BATCH.min(context));
+        let vocabulary = BYTES_PER_VOCABULARY_TOKEN * hyperparameters.vocabulary as u64;
         Ok(Footprint {
             context,
             cache,
-            buffers: PROGRAM_BYTES + BYTES_FOR_A_TOKEN * hyperparameters.vocabulary as u64 + of_pass + bookmark,
+            buffers: PROGRAM_BYTES + vocabulary + activations + snapshot,
         })
     }
 }
 
 impl Footprint {
+    /// Returns the bytes of the cache and the buffers together.
     pub fn total(&self) -> u64 {
         self.cache.saturating_add(self.buffers)
     }

@@ -1,4 +1,4 @@
-//! The weights of one layer.
+//! The weights of one transformer layer, loaded from the tensors named `blk.N.*`. `forward.rs` runs them.
 
 use super::feed_forward::FeedForward;
 use super::mixer::{self, Mixer};
@@ -8,67 +8,87 @@ use crate::arch::Hyperparameters;
 use crate::ops::Linear;
 use crate::source::Source;
 
+/// The weights of one layer. The optional parts are those that only some model families have.
 pub(crate) struct Layer {
+    /// The layer's position in the model, from 0.
     pub(super) index: usize,
+    /// The norm on the mixer's input.
     pub(super) mixer_norm: Norm,
+    /// Attention, or the recurrent block that takes its place.
     pub(super) mixer: Box<dyn Mixer>,
+    /// A norm on the mixer's output, before it is added to the residual stream.
     pub(super) post_mixer_norm: Option<Norm>,
-    /// Their results are added.
+    /// The feed-forward branches, whose outputs are summed. There is one, or two if the experts have norms of their
+    /// own.
     pub(super) feed_forwards: Vec<FeedForward>,
+    /// A norm on that sum, before it is added to the residual stream.
     pub(super) post_feed_forward_norm: Option<Norm>,
-    pub(super) own_embedding: Option<OwnEmbedding>,
+    pub(super) per_layer_input: Option<PerLayerInput>,
+    /// A factor on the whole residual stream, at the end of the layer.
     pub(super) output_scale: Option<f32>,
 }
 
-/// Mixes a layer's own embedding of each token into the residual.
-pub(super) struct OwnEmbedding {
+/// The weights that mix a token's per-layer embedding into the residual stream, in the small Gemma 4 models. E is the
+/// model's width, and P that of the embedding.
+pub(super) struct PerLayerInput {
+    /// Projects the residual stream to a gate on the embedding. `[P, E]`
     pub gate: Linear,
+    /// Projects the gated embedding to the model's width. `[E, P]`
     pub projection: Linear,
-    pub norm: Norm,
+    pub post_norm: Norm,
 }
 
 impl Layer {
+    /// Loads layer `index` from a source whose tensors have been checked. Its matrices stay in their mapped file.
     pub fn load(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
-        Self::find(
-            TensorLoader::new(source, hyperparameters, Some(index)),
-            hyperparameters,
-            index,
-        )
+        let loader = TensorLoader::new(source, hyperparameters, Some(index));
+        Self::load_with(&loader, hyperparameters, index)
     }
 
-    /// With its matrices copied, to about 12 bits, into the form that is fastest for very many tokens.
+    /// Loads layer `index` with its matrices copied, to about 12 bits, into the form that is fastest for very many
+    /// tokens.
     pub fn load_packed(source: &Source, hyperparameters: &Hyperparameters, index: usize) -> Self {
-        let mut find = TensorLoader::new(source, hyperparameters, Some(index));
-        find.packs = true;
-        Self::find(find, hyperparameters, index)
+        let mut loader = TensorLoader::new(source, hyperparameters, Some(index));
+        loader.packs_matrices = true;
+        Self::load_with(&loader, hyperparameters, index)
     }
 
-    fn find(find: TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Self {
-        let own_embedding = find.optional_matrix("inp_gate").map(|gate| OwnEmbedding {
+    fn load_with(loader: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Self {
+        let per_layer_input = loader.optional_matrix("inp_gate").map(|gate| PerLayerInput {
             gate,
-            projection: find.matrix("proj", 0),
-            norm: find.norm("post_norm"),
+            projection: loader.matrix("proj"),
+            post_norm: loader.norm("post_norm"),
         });
+        // Some families that have no norm after the mixer use this tensor's name for the feed-forward block's norm.
+        let post_mixer_norm = if hyperparameters.family.post_norms {
+            Some(loader.norm("post_attention_norm"))
+        } else {
+            None
+        };
         Self {
             index,
-            mixer_norm: find.norm("attn_norm"),
-            mixer: mixer::load(&find, hyperparameters, index),
-            post_mixer_norm: hyperparameters
-                .family
-                .post_norms
-                .then(|| find.norm("post_attention_norm")),
-            feed_forwards: FeedForward::load(&find, hyperparameters, index),
-            post_feed_forward_norm: find.optional_norm("post_ffw_norm"),
-            own_embedding,
-            output_scale: find.optional_vector("layer_output_scale.weight").map(|scale| scale[0]),
+            mixer_norm: loader.norm("attn_norm"),
+            mixer: mixer::load(loader, hyperparameters, index),
+            post_mixer_norm,
+            feed_forwards: FeedForward::load_branches(loader, hyperparameters, index),
+            post_feed_forward_norm: loader.optional_norm("post_ffw_norm"),
+            per_layer_input,
+            output_scale: loader
+                .optional_vector("layer_output_scale.weight")
+                .map(|scale| scale[0]),
         }
     }
 
+    /// Returns all the weight matrices of the layer, starting with the mixer's input projections.
     pub fn matrices(&self) -> Vec<&Linear> {
-        let mut matrices = self.mixer.readers();
-        matrices.push(self.mixer.output());
-        matrices.extend(self.feed_forwards.iter().flat_map(FeedForward::matrices));
-        matrices.extend(self.own_embedding.iter().flat_map(|own| [&own.gate, &own.projection]));
+        let mut matrices = self.mixer.input_projections();
+        matrices.push(self.mixer.output_projection());
+        for branch in &self.feed_forwards {
+            matrices.extend(branch.matrices());
+        }
+        if let Some(block) = &self.per_layer_input {
+            matrices.extend([&block.gate, &block.projection]);
+        }
         matrices
     }
 }

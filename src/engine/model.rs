@@ -1,4 +1,7 @@
-//! A model's weights, which any number of sessions share.
+//! A model's weights: loading and checking them, and the two ends of the forward pass, the embedding and the LM head.
+//!
+//! The layers between those ends run in `forward.rs`. In the shapes, T is the number of tokens, E the model's width, V
+//! the size of the vocabulary, and P the width of a per-layer embedding.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -12,62 +15,186 @@ use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, Value};
-use crate::ops::{Linear, Pool, Rows, numa};
+use crate::ops::{self, Linear, Pool, Rows, numa};
 use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
 
+/// llama.cpp rounds the context that it allocates up to a multiple of this.
+const LLAMA_CPP_CONTEXT_PADDING: usize = 256;
+/// The number of logits that one thread soft-caps at a time.
+const LOGITS_PER_TASK: usize = 8192;
+
+/// The weights of a model. They never change, so any number of sessions and threads can share them.
 pub(crate) struct Model {
+    /// The path that the model was opened from, for error messages.
     pub path: PathBuf,
     pub hyperparameters: Hyperparameters,
     /// Tokens that are never sampled, such as the placeholders for images.
     pub suppressed: Vec<Token>,
+    /// The token embedding table. `[V, E]`
     embedding: Tensor,
-    layer_embeddings: Option<LayerEmbeddings>,
-    /// For a context within the original one, and for a longer one.
-    rope_divisors: [Option<Vec<f32>>; 2],
-    /// Empty in a model that is run one layer at a time.
+    per_layer_embedding: Option<PerLayerEmbedding>,
+    /// RoPE's frequency factors for a context no longer than the one that the model was first trained for.
+    short_rope_factors: Option<Vec<f32>>,
+    /// RoPE's frequency factors for a longer context. They differ from the short ones only with LongRoPE.
+    long_rope_factors: Option<Vec<f32>>,
+    /// The layers, or none in a model whose caller loads them one at a time.
     pub(super) layers: Vec<Layer>,
     pub(super) output_norm: Norm,
+    /// The LM head. `[V, E]`
     pub(super) output: Linear,
 }
 
-/// Makes the embedding of its own that each layer receives.
-struct LayerEmbeddings {
+/// The weights that give each layer an embedding of its own for each token, in the small Gemma 4 models.
+struct PerLayerEmbedding {
+    /// A second embedding table. `[V, layers · P]`
     table: Tensor,
+    /// A projection of the ordinary embedding. `[layers · P, E]`
     projection: Linear,
+    /// The norm on each layer's part of that projection.
     norm: Norm,
 }
 
-fn look_up(pool: &Pool, table: &Tensor, tokens: &[Token], scale: f32) -> Rows {
-    let mut rows = Rows::scratch(tokens.len(), table.row_len());
-    rows.update(pool, |index, row| {
-        let token = tokens[index] as usize;
-        table.decode_rows(token..token + 1, row);
-        row.iter_mut().for_each(|x| *x *= scale);
-    });
-    rows
+impl Model {
+    /// Checks `source`, and loads all its layers. If NUMA nodes are installed, the matrices are spread over them.
+    pub fn load(source: &Source) -> Result<Self> {
+        let mut model = Self::without_layers(source)?;
+        model.layers = (0..model.hyperparameters.layers.len())
+            .map(|index| Layer::load(source, &model.hyperparameters, index))
+            .collect();
+        let nodes = numa::Nodes::installed();
+        for matrix in model.layers.iter().flat_map(Layer::matrices) {
+            nodes.place(matrix);
+        }
+        nodes.place(&model.output);
+        Ok(model)
+    }
+
+    /// Checks all of `source`, but loads only the weights outside the layers.
+    pub fn without_layers(source: &Source) -> Result<Self> {
+        let hyperparameters = source.hyperparameters()?;
+        check_tensors(source, &hyperparameters)?;
+        let loader = TensorLoader::new(source, &hyperparameters, None);
+        let per_layer_embedding = if hyperparameters.layer_input_width > 0 {
+            Some(PerLayerEmbedding {
+                table: loader.weight("per_layer_token_embd").clone(),
+                projection: loader.matrix("per_layer_model_proj"),
+                norm: loader.norm("per_layer_proj_norm"),
+            })
+        } else {
+            None
+        };
+        let embedding = loader.weight("token_embd").clone();
+        let rope_factors = |name| {
+            loader
+                .optional_vector(name)
+                .or_else(|| loader.optional_vector("rope_freqs.weight"))
+        };
+        // A model with tied embeddings has no output matrix.
+        let output_stem = if loader.has("output") { "output" } else { "token_embd" };
+        Ok(Self {
+            path: source.path.clone(),
+            suppressed: read_suppressed_tokens(&source.metadata, embedding.row_count()).in_file(&source.path)?,
+            embedding,
+            per_layer_embedding,
+            short_rope_factors: rope_factors("rope_factors_short.weight"),
+            long_rope_factors: rope_factors("rope_factors_long.weight"),
+            layers: Vec::new(),
+            output_norm: loader.norm(hyperparameters.family.output_norm),
+            output: loader.matrix(output_stem),
+            hyperparameters,
+        })
+    }
+
+    /// Tells whether the embedding table is also the LM head.
+    pub fn is_tied(&self) -> bool {
+        self.output.name == self.embedding.name
+    }
+
+    /// Returns RoPE's frequency factors for a session with room for `context` tokens. As in llama.cpp, the choice
+    /// between the short and the long factors depends on the allocated context, and not on the length of the text.
+    pub(super) fn rope_freq_factors(&self, context: usize) -> Option<&[f32]> {
+        if context.next_multiple_of(LLAMA_CPP_CONTEXT_PADDING) > self.hyperparameters.original_context {
+            self.long_rope_factors.as_deref()
+        } else {
+            self.short_rope_factors.as_deref()
+        }
+    }
+
+    /// Returns the embeddings of `tokens`, with which the residual stream starts. `[T, E]`
+    pub(super) fn embed(&self, pool: &Pool, tokens: &[Token]) -> Rows {
+        look_up_embeddings(pool, &self.embedding, tokens, self.hyperparameters.embedding_scale)
+    }
+
+    /// Returns the per-layer embeddings of `tokens` as `[T, layers · P]`, in a family that has them. `embedded` is the
+    /// result of [`Self::embed`].
+    ///
+    /// They are `(norm(projection(embedded) / √E) + √P · table[token]) / √2`.
+    pub(super) fn embed_per_layer(&self, pool: &Pool, tokens: &[Token], embedded: &Rows) -> Option<Rows> {
+        let weights = self.per_layer_embedding.as_ref()?;
+        let mut projected = weights.projection.apply(pool, embedded);
+        projected.scale(1.0 / (self.hyperparameters.width as f32).sqrt());
+        let mut embeddings = weights.norm.apply(pool, &projected);
+        let table_scale = (self.hyperparameters.layer_input_width as f32).sqrt();
+        embeddings.add(pool, &look_up_embeddings(pool, &weights.table, tokens, table_scale));
+        embeddings.scale(std::f32::consts::FRAC_1_SQRT_2);
+        Some(embeddings)
+    }
+
+    /// Applies the LM head to final hidden states (`[T, E]`), with any scaling and soft-capping. Returns `[T, V]`.
+    pub fn logits(&self, pool: &Pool, hidden: &Rows) -> Rows {
+        let mut logits = self.output.apply(pool, hidden);
+        logits.scale(self.hyperparameters.logit_scale);
+        if let Some(cap) = self.hyperparameters.logit_cap {
+            pool.for_each(logits.chunks_mut(LOGITS_PER_TASK), |chunk| {
+                for logit in chunk {
+                    *logit = cap * (*logit / cap).tanh();
+                }
+            });
+        }
+        logits
+    }
 }
 
-/// Refuses a source that cannot be run.
-fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
+/// Dequantizes the row of `table` for each of `tokens`, and multiplies it by `scale`.
+fn look_up_embeddings(pool: &Pool, table: &Tensor, tokens: &[Token], scale: f32) -> Rows {
+    let mut embeddings = Rows::scratch(tokens.len(), table.row_len());
+    embeddings.update(pool, |index, row| {
+        let token = tokens[index] as usize;
+        table.decode_rows(token..token + 1, row);
+        ops::scale(row, scale);
+    });
+    embeddings
+}
+
+/// Refuses a source that cannot be run, because its tensors do not match the hyperparameters or cannot be read. After
+/// this, loading a layer cannot fail.
+fn check_tensors(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     let faults = hyperparameters.tensor_faults(source.shapes());
     if !faults.is_empty() {
         return Err(Error::file(&source.path, text::some_of(&faults)));
     }
-    source.tensors.iter().try_for_each(Tensor::check_readable)?;
+    for tensor in &source.tensors {
+        tensor.check_readable()?;
+    }
+    check_fused_tensors(source, hyperparameters)
+}
+
+/// Refuses a fused tensor, such as QKV, that cannot be split into its matrices. A repacked type interleaves several
+/// rows in each record, so each matrix must have a whole number of records.
+fn check_fused_tensors(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     for (index, layer) in hyperparameters.layers.iter().enumerate() {
-        let fused = [
-            (
-                "attn_qkv",
-                layer.attention().map_or(0, |attention| attention.kv_width()),
-            ),
+        let kv_width = layer.attention().map_or(0, |attention| attention.kv_width());
+        let expert_width = layer.experts.map_or(0, |experts| experts.width);
+        for (stem, rows_per_matrix) in [
+            ("attn_qkv", kv_width),
             ("shortconv.in_proj", hyperparameters.width),
             ("ffn_up", layer.dense_width),
-            ("ffn_gate_up_exps", layer.experts.map_or(0, |experts| experts.width)),
-        ];
-        for (stem, part_rows) in fused {
-            let tensor = source.tensor(&format!("blk.{index}.{stem}.weight"));
-            if let Some(tensor) = tensor.filter(|tensor| !part_rows.is_multiple_of(tensor.ty.interleaved_rows())) {
+            ("ffn_gate_up_exps", expert_width),
+        ] {
+            if let Some(tensor) = source.tensor(&format!("blk.{index}.{stem}.weight"))
+                && !rows_per_matrix.is_multiple_of(tensor.ty.interleaved_rows())
+            {
                 let message = diagnostic![
                     format!(
                         "tensor {}: its records mix rows of the matrices that it joins; ",
@@ -83,8 +210,8 @@ fn check(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     Ok(())
 }
 
-/// As in llama.cpp, an id that is not in the vocabulary is passed over.
-fn read_suppressed(metadata: &Metadata, vocabulary_len: usize) -> Result<Vec<Token>, String> {
+/// Reads the tokens that must never be sampled. As in llama.cpp, an id that is not in the vocabulary is ignored.
+fn read_suppressed_tokens(metadata: &Metadata, vocabulary_len: usize) -> Result<Vec<Token>, String> {
     const KEY: &str = "tokenizer.ggml.suppress_tokens";
     let Some(value) = metadata.get(KEY) else {
         return Ok(Vec::new());
@@ -104,93 +231,4 @@ fn read_suppressed(metadata: &Metadata, vocabulary_len: usize) -> Result<Vec<Tok
         return Err(format!("key {KEY} lists every token, which leaves none to sample"));
     }
     Ok(tokens.into_iter().collect())
-}
-
-impl Model {
-    pub fn load(source: &Source) -> Result<Self> {
-        let mut model = Self::without_layers(source)?;
-        let count = model.hyperparameters.layers.len();
-        model.layers = (0..count)
-            .map(|index| Layer::load(source, &model.hyperparameters, index))
-            .collect();
-        let nodes = numa::Nodes::installed();
-        for matrix in model.layers.iter().flat_map(Layer::matrices).chain([&model.output]) {
-            nodes.place(matrix);
-        }
-        Ok(model)
-    }
-
-    pub fn without_layers(source: &Source) -> Result<Self> {
-        let hyperparameters = source.hyperparameters()?;
-        check(source, &hyperparameters)?;
-        let find = TensorLoader::new(source, &hyperparameters, None);
-        let layer_embeddings = (hyperparameters.layer_input_width > 0).then(|| LayerEmbeddings {
-            table: find.required("per_layer_token_embd").clone(),
-            projection: find.matrix("per_layer_model_proj", 0),
-            norm: find.norm("per_layer_proj_norm"),
-        });
-        let embedding = find.required("token_embd").clone();
-        Ok(Self {
-            path: source.path.clone(),
-            suppressed: read_suppressed(&source.metadata, embedding.row_count()).in_file(&source.path)?,
-            embedding,
-            layer_embeddings,
-            rope_divisors: ["rope_factors_short.weight", "rope_factors_long.weight"].map(|name| {
-                find.optional_vector(name)
-                    .or_else(|| find.optional_vector("rope_freqs.weight"))
-            }),
-            layers: Vec::new(),
-            output_norm: find.norm(hyperparameters.family.output_norm),
-            output: find
-                .optional_matrix("output")
-                .unwrap_or_else(|| find.matrix("token_embd", 0)),
-            hyperparameters,
-        })
-    }
-
-    /// Whether the embedding is also the output matrix.
-    pub fn is_tied(&self) -> bool {
-        self.output.name == self.embedding.name
-    }
-
-    /// llama.cpp goes by the context that it allocates, not by the text's length.
-    pub(super) fn rope_divisors(&self, context: usize) -> Option<&[f32]> {
-        let is_long = context.next_multiple_of(256) > self.hyperparameters.original_context;
-        self.rope_divisors[usize::from(is_long)].as_deref()
-    }
-
-    pub(super) fn embed(&self, pool: &Pool, tokens: &[Token]) -> Rows {
-        look_up(pool, &self.embedding, tokens, self.hyperparameters.embedding_scale)
-    }
-
-    /// The layers' own embeddings, side by side, in a family that has them.
-    pub(super) fn embed_for_layers(&self, pool: &Pool, tokens: &[Token], embedded: &Rows) -> Option<Rows> {
-        let weights = self.layer_embeddings.as_ref()?;
-        let Hyperparameters {
-            width,
-            layer_input_width,
-            ..
-        } = self.hyperparameters;
-        let mut projected = weights.projection.apply(pool, embedded);
-        projected.scale(1.0 / (width as f32).sqrt());
-        let mut inputs = weights.norm.apply(pool, &projected);
-        inputs.add(
-            pool,
-            &look_up(pool, &weights.table, tokens, (layer_input_width as f32).sqrt()),
-        );
-        inputs.scale(std::f32::consts::FRAC_1_SQRT_2);
-        Some(inputs)
-    }
-
-    /// From final states to a row of logits for each.
-    pub fn logits(&self, pool: &Pool, states: &Rows) -> Rows {
-        let mut logits = self.output.apply(pool, states);
-        logits.scale(self.hyperparameters.logit_scale);
-        if let Some(cap) = self.hyperparameters.logit_cap {
-            pool.for_each(logits.chunks_mut(8192), |logits| {
-                logits.iter_mut().for_each(|z| *z = cap * (*z / cap).tanh())
-            });
-        }
-        logits
-    }
 }

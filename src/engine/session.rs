@@ -1,9 +1,12 @@
-//! One conversation or text: its tokens, and what each layer remembers of them.
+//! A session: the tokens of one conversation or text, with each layer's KV cache or recurrent state for them.
+//!
+//! A forward pass appends to a session. To reuse its cache for a new prompt, the caller truncates it to the prefix that
+//! the two share. This file also computes how much memory a session and a pass take.
 
 use std::ops::Range;
 
 use super::BATCH;
-use super::mixer::{Capacity, State};
+use super::mixer::{Capacity, LayerState};
 use crate::arch::Hyperparameters;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
@@ -11,104 +14,127 @@ use crate::common::setting::Setting;
 use crate::sys::memory;
 use crate::tokenizer::Token;
 
-/// A template may write the opening of the last turn otherwise once it is past, as when it drops a thought. So recurrent
-/// states are bookmarked this many tokens before the end of a prompt.
-pub(super) const UNSETTLED_TOKENS: usize = 16;
+/// The number of tokens before the end of a prompt at which recurrent states are saved. The next prompt of a chat may
+/// differ in those last tokens, because a template can render the opening of a turn differently once that turn is past,
+/// as when it drops the reasoning.
+pub(super) const SNAPSHOT_MARGIN: usize = 16;
 
+/// The state of one sequence, which is everything that a forward pass needs to continue it.
 pub(crate) struct Session {
-    /// One for each layer.
-    pub(super) states: Vec<State>,
+    pub(super) layer_states: Vec<LayerState>,
+    /// The tokens that have been through the model.
     tokens: Vec<Token>,
-    /// The most positions that were filled since the session was last empty.
-    reached: usize,
+    /// The greatest length that the session has had since it was last empty. It tells which positions of a sliding
+    /// window's ring buffer have been overwritten.
+    peak_len: usize,
     capacity: Capacity,
-    bookmark: Bookmark,
+    snapshot: Snapshot,
 }
 
-/// The recurrent states as they were after `len` tokens.
+/// A copy of the recurrent states. They cannot be rolled back as a KV cache can, so this is the only earlier point that
+/// a recurrent session can return to.
 #[derive(Default)]
-struct Bookmark {
+struct Snapshot {
+    /// The number of tokens that the session held, or 0 if no snapshot has been taken.
     len: usize,
+    /// The bytes of each recurrent layer's state.
     states: Vec<Vec<u8>>,
 }
 
-fn recurrent(states: &mut [State]) -> impl Iterator<Item = &mut [u8]> {
+/// Returns the raw contents of those of `states` that are recurrent.
+fn recurrent_state_bytes(states: &mut [LayerState]) -> impl Iterator<Item = &mut [u8]> {
     states
         .iter_mut()
         .filter(|state| state.is_recurrent())
-        .map(State::bytes_mut)
+        .map(LayerState::bytes_mut)
 }
 
 impl Session {
-    /// The memory that a full session takes.
+    /// Returns the memory that the KV caches and recurrent states take when they hold `context` tokens.
     pub fn bytes(hyperparameters: &Hyperparameters, context: usize) -> u64 {
-        let capacity = Capacity { context, pass: BATCH };
-        let layers = 0..hyperparameters.layers.len();
-        layers
-            .map(|index| State::bytes(hyperparameters, index, capacity))
+        let capacity = Capacity {
+            context,
+            max_batch: BATCH,
+        };
+        (0..hyperparameters.layers.len())
+            .map(|index| LayerState::bytes(hyperparameters, index, capacity))
             .fold(0, u64::saturating_add)
     }
 
-    /// The same for one that holds a conversation.
-    pub(super) fn bytes_with_bookmark(hyperparameters: &Hyperparameters, context: usize) -> u64 {
-        let bookmark = (0..hyperparameters.layers.len()).map(|index| State::recurrent_bytes(hyperparameters, index));
-        bookmark.fold(Self::bytes(hyperparameters, context), u64::saturating_add)
+    /// Returns [`Self::bytes`] plus the size of the snapshot that a conversation keeps of its recurrent states.
+    pub(super) fn bytes_with_snapshot(hyperparameters: &Hyperparameters, context: usize) -> u64 {
+        let snapshot_bytes = (0..hyperparameters.layers.len())
+            .map(|index| LayerState::recurrent_bytes(hyperparameters, index))
+            .fold(0, u64::saturating_add);
+        Self::bytes(hyperparameters, context).saturating_add(snapshot_bytes)
     }
 
-    /// The buffers of a pass over that many tokens.
+    /// Estimates the memory that the activations take in a forward pass over this many `tokens`.
     pub fn bytes_of_pass(hyperparameters: &Hyperparameters, tokens: usize) -> u64 {
         let width = hyperparameters.width;
-        let inner_width = |layer: &crate::arch::Layer| {
-            let in_experts = layer
-                .experts
-                .map_or(0, |experts| experts.used * (experts.width + width));
-            (layer.dense_width + in_experts).max(layer.mixer_widths(width)[0])
-        };
-        let widest = hyperparameters.layers.iter().map(inner_width).max().unwrap_or(0);
-        let for_layers = 2 * hyperparameters.layer_input_width * hyperparameters.layers.len();
-        (tokens as u64).saturating_mul((size_of::<f32>() * (6 * width + 2 * widest + for_layers)) as u64)
+        // Find the most floats that a token has inside any mixer or feed-forward block.
+        let mut widest_block = 0;
+        for layer in &hyperparameters.layers {
+            let [mixer_width, _] = layer.mixer_widths(width);
+            let experts_width = match layer.experts {
+                Some(experts) => experts.used * (experts.width + width),
+                None => 0,
+            };
+            widest_block = widest_block.max(mixer_width).max(layer.dense_width + experts_width);
+        }
+        // Allow for six buffers as wide as the residual stream, and two each for that block and the per-layer
+        // embeddings.
+        let per_layer_embeddings = hyperparameters.layer_input_width * hyperparameters.layers.len();
+        let floats_per_token = 6 * width + 2 * widest_block + 2 * per_layer_embeddings;
+        (tokens as u64).saturating_mul((size_of::<f32>() * floats_per_token) as u64)
     }
 
-    /// Refuses a context that would not fit in memory.
+    /// Creates an empty session with room for `context` tokens. It refuses a context that would not fit in memory.
     pub fn new(hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
         Self::sized_by(Setting::Context, hyperparameters, context)
     }
 
-    /// The same as [`Self::new`], where `setting` is the option that the refusal names.
+    /// Creates a session as [`Self::new`] does, but a refusal names `setting` as the option to lower.
     pub fn sized_by(setting: Setting, hyperparameters: &Hyperparameters, context: usize) -> Result<Self> {
-        let what = diagnostic![
+        let description = diagnostic![
             format!("a context of {context} tokens (set a smaller one with "),
             setting,
             ")"
         ];
-        memory::check_free(what, Self::bytes(hyperparameters, context))?;
-        Self::with_capacity(hyperparameters, Capacity { context, pass: BATCH })
+        memory::check_free(description, Self::bytes(hyperparameters, context))?;
+        let capacity = Capacity {
+            context,
+            max_batch: BATCH,
+        };
+        Self::with_capacity(hyperparameters, capacity)
     }
 
-    /// For a short text that may go through in one pass. The caller sees to it that there is memory.
+    /// Creates a session for a short text of `len` tokens, which may all go through in one pass. The caller must make
+    /// sure that there is enough memory.
     pub fn for_text(hyperparameters: &Hyperparameters, len: usize) -> Result<Self> {
-        Self::with_capacity(
-            hyperparameters,
-            Capacity {
-                context: len,
-                pass: len,
-            },
-        )
+        let capacity = Capacity {
+            context: len,
+            max_batch: len,
+        };
+        Self::with_capacity(hyperparameters, capacity)
     }
 
     fn with_capacity(hyperparameters: &Hyperparameters, capacity: Capacity) -> Result<Self> {
-        let states = (0..hyperparameters.layers.len()).map(|index| State::new(hyperparameters, index, capacity));
-        let states = states.collect::<Result<_, _>>().map_err(|error| {
-            Error::Request(format!(
-                "cannot allocate a context of {} tokens: {error}",
-                capacity.context
-            ))
-        })?;
+        let mut layer_states = Vec::new();
+        for index in 0..hyperparameters.layers.len() {
+            let state = LayerState::new(hyperparameters, index, capacity).map_err(|error| {
+                Error::Request(format!(
+                    "cannot allocate a context of {} tokens: {error}",
+                    capacity.context
+                ))
+            })?;
+            layer_states.push(state);
+        }
         Ok(Self {
-            states,
+            layer_states,
             tokens: Vec::new(),
-            reached: 0,
-            bookmark: Bookmark::default(),
+            peak_len: 0,
+            snapshot: Snapshot::default(),
             capacity,
         })
     }
@@ -117,59 +143,73 @@ impl Session {
         &self.tokens
     }
 
+    /// Returns the number of tokens that the session holds, which is also the position of the next one.
     pub fn len(&self) -> usize {
         self.tokens.len()
     }
 
+    /// Returns the most tokens that the session can hold.
     pub fn context(&self) -> usize {
         self.capacity.context
     }
 
-    /// Takes the tokens of a pass, and returns their positions.
-    pub(super) fn extend(&mut self, tokens: &[Token]) -> Range<usize> {
+    /// Records the tokens of a forward pass that is starting, and returns their positions.
+    pub(super) fn append(&mut self, tokens: &[Token]) -> Range<usize> {
         let positions = self.len()..self.len() + tokens.len();
-        assert!(tokens.len() <= self.capacity.pass && positions.end <= self.context());
+        assert!(tokens.len() <= self.capacity.max_batch && positions.end <= self.context());
         self.tokens.extend(tokens);
-        self.reached = self.reached.max(positions.end);
+        self.peak_len = self.peak_len.max(positions.end);
         positions
     }
 
+    /// Tells whether any layer has a recurrent state.
     pub fn is_recurrent(&self) -> bool {
-        self.states.iter().any(State::is_recurrent)
+        self.layer_states.iter().any(LayerState::is_recurrent)
     }
 
-    /// Copies the recurrent states, so that [`Self::truncate`] can come back to here.
-    pub fn set_bookmark(&mut self) {
-        self.bookmark = Bookmark::default(); // Two at once would take twice the memory.
-        self.bookmark = Bookmark {
+    /// Copies the recurrent states, so that [`Self::truncate`] can return to this point. It replaces any earlier
+    /// snapshot.
+    pub fn take_snapshot(&mut self) {
+        // Free the old snapshot first, since two at once would take twice the memory.
+        self.snapshot = Snapshot::default();
+        self.snapshot = Snapshot {
             len: self.len(),
-            states: recurrent(&mut self.states).map(|state| state.to_vec()).collect(),
+            states: recurrent_state_bytes(&mut self.layer_states)
+                .map(|state| state.to_vec())
+                .collect(),
         };
     }
 
-    /// How many tokens it has of the start of `prompt`. The last one never counts, since its logits are needed.
-    pub fn shared_with(&self, prompt: &[Token]) -> usize {
-        let pairs = self.tokens.iter().zip(&prompt[..prompt.len().saturating_sub(1)]);
-        pairs.take_while(|(held, new)| held == new).count()
+    /// Returns the length of the prefix that the session shares with `prompt`. The prompt's last token never counts,
+    /// because it must go through the model again to give its logits.
+    pub fn cached_prefix_len(&self, prompt: &[Token]) -> usize {
+        let reusable = &prompt[..prompt.len().saturating_sub(1)];
+        let pairs = self.tokens.iter().zip(reusable);
+        pairs.take_while(|(cached, new)| cached == new).count()
     }
 
-    /// Forgets the positions from `len` on. If a layer cannot go back to there, it forgets all from the bookmark on, or
-    /// else all.
+    /// Shortens the session to at most `len` tokens. The caller must read [`Self::len`] afterwards, since it may be
+    /// less.
+    ///
+    /// A recurrent session goes back to its snapshot, or to the start if the snapshot is beyond `len`. A session also
+    /// goes back to the start if a sliding window's cache has overwritten keys that it would need again.
     pub fn truncate(&mut self, mut len: usize) {
         if len < self.len() && self.is_recurrent() {
-            len = if self.bookmark.len <= len { self.bookmark.len } else { 0 };
+            len = if self.snapshot.len <= len { self.snapshot.len } else { 0 };
             if len > 0 {
-                recurrent(&mut self.states)
-                    .zip(&self.bookmark.states)
-                    .for_each(|(state, copy)| state.copy_from_slice(copy));
+                for (state, saved) in recurrent_state_bytes(&mut self.layer_states).zip(&self.snapshot.states) {
+                    state.copy_from_slice(saved);
+                }
             }
         }
-        let forgotten = self.reached.saturating_sub(len);
-        let can_go_back = self.states.iter().all(|state| state.can_forget(forgotten));
-        self.tokens.truncate(if can_go_back { len } else { 0 });
+        let rollback = self.peak_len.saturating_sub(len);
+        if !self.layer_states.iter().all(|state| state.can_roll_back(rollback)) {
+            len = 0;
+        }
+        self.tokens.truncate(len);
         if self.tokens.is_empty() {
-            self.reached = 0;
-            self.bookmark = Bookmark::default();
+            self.peak_len = 0;
+            self.snapshot = Snapshot::default();
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Runs a model in memory that does not grow with its number of layers.
+//! Runs a model one layer at a time, in memory that does not grow with the number of layers.
+//!
+//! The importance matrix, calibration and the search for a target size use this, since the unquantized model may be
+//! larger than memory. They load a layer, take all their tokens through it, and release it before they load the next.
 
 use super::forward::{Pass, SequenceInput};
 use super::layer::Layer;
@@ -9,12 +12,15 @@ use crate::ops::{Pool, Rows};
 use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
 
+/// A model whose layers are loaded from its source on demand.
 pub(crate) struct StreamedModel<'a> {
     pub source: &'a Source,
+    /// The weights outside the layers, such as the embedding and the LM head.
     pub model: Model,
 }
 
 impl<'a> StreamedModel<'a> {
+    /// Checks that `source` can be run, and loads everything but its layers.
     pub fn new(source: &'a Source) -> Result<Self> {
         Ok(Self {
             source,
@@ -26,36 +32,38 @@ impl<'a> StreamedModel<'a> {
         self.model.hyperparameters.layers.len()
     }
 
+    /// Loads layer `index`, with its weights in the types that the source has.
     pub fn layer(&self, index: usize) -> Layer {
         Layer::load(self.source, &self.model.hyperparameters, index)
     }
 
+    /// Loads layer `index` with its matrices copied, to about 12 bits, into the form that is fastest for very many
+    /// tokens.
     pub fn packed_layer(&self, index: usize) -> Layer {
         Layer::load_packed(self.source, &self.model.hyperparameters, index)
     }
 
-    /// For many short passes. The first layers stay in memory, up to `budget` bytes.
-    pub fn hold(&self, budget: u64) -> Held<'_> {
-        let mut bytes = 0;
-        let layers = (0..self.layer_count()).map(|index| {
-            bytes += self.source.tensors_of(Some(index)).map(Tensor::byte_len).sum::<u64>();
-            let is_mapped = self
-                .source
-                .tensors_of(Some(index))
-                .all(|tensor| tensor.as_stored().is_some());
-            // A layer that only points into its file costs nothing to keep, even while its pages are gone.
-            (
-                (bytes <= budget || is_mapped).then(|| self.layer(index)),
-                bytes <= budget,
-            )
-        });
-        Held {
-            paged: self,
-            layers: layers.collect(),
+    /// Prepares for many short passes through all the layers, as in sampling. The first layers stay in memory between
+    /// passes, up to `budget` bytes, and the others are read again in each pass.
+    pub fn hold(&self, budget: u64) -> LayerCache<'_> {
+        let mut layers = Vec::new();
+        let mut bytes_so_far = 0;
+        for index in 0..self.layer_count() {
+            let tensors = || self.source.tensors_of(Some(index));
+            bytes_so_far += tensors().map(Tensor::byte_len).sum::<u64>();
+            let is_mapped = tensors().all(|tensor| tensor.as_stored().is_some());
+            layers.push(if bytes_so_far <= budget {
+                CachedLayer::Resident(self.layer(index))
+            } else if is_mapped {
+                CachedLayer::Mapped(self.layer(index))
+            } else {
+                CachedLayer::NotLoaded
+            });
         }
+        LayerCache { streamed: self, layers }
     }
 
-    /// A session for each of `texts`, for [`StreamedModel::begin`].
+    /// Creates an empty session for each of `texts`, to pass to [`Self::begin`].
     pub fn sessions(&self, texts: &[Vec<Token>]) -> Result<Vec<Session>> {
         texts
             .iter()
@@ -63,52 +71,67 @@ impl<'a> StreamedModel<'a> {
             .collect()
     }
 
-    /// One pass over all of `texts`, with a result for every token, which the caller takes through the layers.
+    /// Starts one forward pass over all of `texts`, with an output for every token. The caller takes it through the
+    /// layers.
     pub fn begin<'b>(&'b self, pool: &'b Pool, sessions: &'b mut [Session], texts: &'b [Vec<Token>]) -> Pass<'b> {
-        let sequences = sessions.iter_mut().zip(texts);
-        let sequences = sequences.map(|(session, tokens)| SequenceInput {
-            session,
-            tokens,
-            wanted: tokens.len(),
-        });
-        Pass::begin(&self.model, pool, sequences.collect())
+        let mut sequences = Vec::new();
+        for (session, tokens) in sessions.iter_mut().zip(texts) {
+            sequences.push(SequenceInput {
+                session,
+                tokens,
+                wanted: tokens.len(),
+            });
+        }
+        Pass::begin(&self.model, pool, sequences)
     }
 
-    /// Frees what `pass` and the source hold of a layer that is done.
+    /// Frees the states that `pass` holds for the finished layer `index`, and the memory behind that layer's weights.
     pub fn release(&self, pass: &mut Pass, index: usize) {
         pass.release_states(index);
         self.source.release(Some(index));
     }
 }
 
-/// A model whose layers are loaded once, where that takes no memory or there is room.
-pub(crate) struct Held<'a> {
-    paged: &'a StreamedModel<'a>,
-    /// Each with whether its pages stay between passes.
-    layers: Vec<(Option<Layer>, bool)>,
+/// The layers of a [`StreamedModel`], kept between passes as far as a memory budget allows. Dropping it releases the
+/// memory behind all the model's weights.
+pub(crate) struct LayerCache<'a> {
+    streamed: &'a StreamedModel<'a>,
+    layers: Vec<CachedLayer>,
 }
 
-impl Held<'_> {
+/// How much of a layer is kept between passes.
+enum CachedLayer {
+    /// The layer is within the budget, so its weights stay in memory.
+    Resident(Layer),
+    /// The layer only points into its mapped file, so keeping it costs nothing. Its pages are released after each use.
+    Mapped(Layer),
+    /// Loading the layer copies its weights, so it is loaded for each pass and then dropped.
+    NotLoaded,
+}
+
+impl LayerCache<'_> {
+    /// Runs one forward pass, with the same result as [`Model::forward_batch`].
     pub fn forward_batch(&self, pool: &Pool, sequences: Vec<SequenceInput>) -> Rows {
-        let mut pass = Pass::begin(&self.paged.model, pool, sequences);
-        for (index, (layer, stays)) in self.layers.iter().enumerate() {
-            match layer {
-                Some(layer) => pass.layer(layer, &mut ()),
-                None => pass.layer(&self.paged.layer(index), &mut ()),
+        let mut pass = Pass::begin(&self.streamed.model, pool, sequences);
+        for (index, cached) in self.layers.iter().enumerate() {
+            match cached {
+                CachedLayer::Resident(layer) | CachedLayer::Mapped(layer) => pass.layer(layer, &mut ()),
+                CachedLayer::NotLoaded => pass.layer(&self.streamed.layer(index), &mut ()),
             }
-            if !stays {
-                self.paged.source.release(Some(index));
+            if !matches!(cached, CachedLayer::Resident(_)) {
+                self.streamed.source.release(Some(index));
             }
         }
         pass.end(&mut ())
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for LayerCache<'_> {
     fn drop(&mut self) {
-        (0..self.layers.len())
-            .map(Some)
-            .chain([None])
-            .for_each(|layer| self.paged.source.release(layer));
+        for index in 0..self.layers.len() {
+            self.streamed.source.release(Some(index));
+        }
+        // `None` stands for the tensors outside the layers.
+        self.streamed.source.release(None);
     }
 }

@@ -1,64 +1,79 @@
-//! Finds weights in a source. Matrices stay where they are mapped; only vectors are copied.
+//! Looks up a model's tensors by name, and turns them into the engine's linear layers, norms and vectors.
+//!
+//! Matrices stay where they are mapped, and only vectors are copied. A tensor's stem is its GGUF name without the
+//! layer's prefix and the suffix, so the stem of `blk.3.attn_q.weight` is `attn_q`.
 
 use std::ops::Range;
 
-use super::lora;
+use super::linear;
 use super::norm::Norm;
 use crate::arch::Hyperparameters;
 use crate::ops::{Linear, Rows};
 use crate::source::{Source, Tensor};
 
-/// Looks up tensors by stem. The source has been checked, so all that the hyperparameters require are there.
+/// Loads the tensors of one layer, or those outside all layers.
+///
+/// The source must have been checked against the hyperparameters, since loading a missing tensor panics.
 pub(super) struct TensorLoader<'a> {
     source: &'a Source,
+    /// The start of each tensor's name: `blk.N.` in a layer, and otherwise nothing.
     prefix: String,
+    /// The epsilon of the model's norms.
     epsilon: f32,
-    /// Whether matrices are copied into the form that is fastest for very many tokens.
-    pub packs: bool,
+    /// Whether matrices are copied into the packed, 12-bit form that is fastest for very many tokens.
+    pub packs_matrices: bool,
 }
 
 impl<'a> TensorLoader<'a> {
-    /// For the tensors of one layer, or for those of none.
+    /// Returns a loader for the tensors of `layer`, or, if that is `None`, for those outside the layers.
     pub fn new(source: &'a Source, hyperparameters: &Hyperparameters, layer: Option<usize>) -> Self {
-        let prefix = layer.map_or(String::new(), |layer| format!("blk.{layer}."));
+        let prefix = match layer {
+            Some(layer) => format!("blk.{layer}."),
+            None => String::new(),
+        };
         Self {
             source,
             prefix,
             epsilon: hyperparameters.epsilon,
-            packs: false,
+            packs_matrices: false,
         }
     }
 
+    /// Finds a tensor by its name without the layer's prefix.
     fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.source.tensor(&format!("{}{name}", self.prefix))
     }
 
+    /// Tells whether there is a tensor `{stem}.weight`.
     pub fn has(&self, stem: &str) -> bool {
         self.tensor(&format!("{stem}.weight")).is_some()
     }
 
-    pub fn required(&self, stem: &str) -> &Tensor {
+    /// Returns the tensor `{stem}.weight`.
+    pub fn weight(&self, stem: &str) -> &Tensor {
         self.tensor(&format!("{stem}.weight"))
             .expect("the tensors were checked")
     }
 
-    /// By its name with the ending, since vectors have several.
+    /// Dequantizes a vector, if it exists. `name` includes any suffix, since a vector's may be `.weight`, `.bias` or
+    /// `.scale`.
     pub fn optional_vector(&self, name: &str) -> Option<Vec<f32>> {
         self.tensor(name).map(|tensor| tensor.values(0..1))
     }
 
+    /// Dequantizes a vector that the model must have. `name` includes any suffix.
     pub fn vector(&self, name: &str) -> Vec<f32> {
         self.optional_vector(name).expect("the tensors were checked")
     }
 
-    /// A convolution's weights, with a row for each tap.
-    pub fn taps(&self, stem: &str) -> Rows {
-        let tensor = self.required(stem);
+    /// Loads the weights of a depthwise convolution, transposed to `[kernel size, channels]`.
+    pub fn conv_kernel(&self, stem: &str) -> Rows {
+        let tensor = self.weight(stem);
         Rows::from_values(tensor.values(0..tensor.row_count()), tensor.row_len()).transposed()
     }
 
     pub fn norm(&self, stem: &str) -> Norm {
-        let tensor = self.required(stem);
+        let tensor = self.weight(stem);
         Norm {
             name: tensor.name.clone(),
             weight: tensor.values(0..1),
@@ -67,11 +82,11 @@ impl<'a> TensorLoader<'a> {
     }
 
     pub fn optional_norm(&self, stem: &str) -> Option<Norm> {
-        self.has(stem).then(|| self.norm(stem))
+        if self.has(stem) { Some(self.norm(stem)) } else { None }
     }
 
-    /// A norm of `len` values that has no weight.
-    pub fn plain_norm(&self, len: usize) -> Norm {
+    /// Returns a norm over `len` values that has no learned weight.
+    pub fn unweighted_norm(&self, len: usize) -> Norm {
         Norm {
             name: String::new(),
             weight: vec![1.0; len],
@@ -79,36 +94,49 @@ impl<'a> TensorLoader<'a> {
         }
     }
 
-    pub fn rows(&self, stem: &str, rows: Range<usize>) -> Linear {
-        let tensor = self.required(stem);
-        // A stack of matrices has a row of biases for each.
-        let (matrix, first) = (rows.start / tensor.matrix_rows(), rows.start % tensor.matrix_rows());
-        let bias = self.tensor(&format!("{stem}.bias"));
-        Linear {
-            name: tensor.name.clone(),
-            first_row: rows.start,
-            bias: bias.map(|bias| bias.values(matrix..matrix + 1)[first..][..rows.len()].to_vec()),
-            ..if self.packs {
-                lora::packed_rows_of(tensor, rows)
-            } else {
-                lora::rows_of(tensor, rows)
-            }
-        }
-    }
-
-    /// Matrix number `index` of a tensor.
-    pub fn matrix(&self, stem: &str, index: usize) -> Linear {
-        let [whole] = self.equal_parts(stem, index);
-        whole
-    }
-
-    /// The same, cut by rows into the matrices that were fused in it.
-    pub fn equal_parts<const N: usize>(&self, stem: &str, index: usize) -> [Linear; N] {
-        let rows = self.required(stem).matrix_rows() / N;
-        std::array::from_fn(|part| (N * index + part) * rows).map(|start| self.rows(stem, start..start + rows))
+    /// Loads a tensor that holds a single matrix, with its bias if it has one.
+    pub fn matrix(&self, stem: &str) -> Linear {
+        self.stacked_matrix(stem, 0)
     }
 
     pub fn optional_matrix(&self, stem: &str) -> Option<Linear> {
-        self.has(stem).then(|| self.matrix(stem, 0))
+        if self.has(stem) { Some(self.matrix(stem)) } else { None }
+    }
+
+    /// Loads matrix `index` from a tensor that stacks one matrix for each expert.
+    pub fn stacked_matrix(&self, stem: &str, index: usize) -> Linear {
+        let [whole] = self.split_fused(stem, index);
+        whole
+    }
+
+    /// Loads matrix `index` of a tensor, and splits it by rows into the `N` equal projections that were fused in it.
+    pub fn split_fused<const N: usize>(&self, stem: &str, index: usize) -> [Linear; N] {
+        let rows_per_part = self.weight(stem).matrix_rows() / N;
+        std::array::from_fn(|part| {
+            let start = (N * index + part) * rows_per_part;
+            self.matrix_of_rows(stem, start..start + rows_per_part)
+        })
+    }
+
+    /// Loads some `rows` of a tensor as a linear layer, with the matching part of its bias. Rows are counted through
+    /// all the matrices of a stack, and must lie within one of them.
+    pub fn matrix_of_rows(&self, stem: &str, rows: Range<usize>) -> Linear {
+        let tensor = self.weight(stem);
+        // A stack of matrices has a row of biases for each matrix.
+        let (matrix, first_row) = (rows.start / tensor.matrix_rows(), rows.start % tensor.matrix_rows());
+        let bias = self
+            .tensor(&format!("{stem}.bias"))
+            .map(|biases| biases.values(matrix..matrix + 1)[first_row..][..rows.len()].to_vec());
+        let weights = if self.packs_matrices {
+            linear::packed_from_rows(tensor, rows.clone())
+        } else {
+            linear::from_rows(tensor, rows.clone())
+        };
+        Linear {
+            name: tensor.name.clone(),
+            first_row: rows.start,
+            bias,
+            ..weights
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the forward pass and of sessions, on tiny random models made from `testdata/configs`.
+
 use serde_json::Value as Json;
 
 use super::forward::Pass;
@@ -6,6 +8,7 @@ use crate::ops::{Pool, Rows};
 use crate::source::Source;
 use crate::toy;
 
+/// Writes a checkpoint for the configuration `name` to a temporary folder, opens it, and passes it to `load`.
 fn with_toy<T>(name: &str, load: impl Fn(&Source) -> T) -> T {
     let folder = tempfile::tempdir().unwrap();
     toy::checkpoint::write(&toy::config(name), folder.path()).unwrap();
@@ -16,11 +19,12 @@ fn toy_model(name: &str) -> Model {
     with_toy(name, |source| Model::load(source).unwrap())
 }
 
+/// Returns `count` arbitrary tokens that every toy vocabulary has.
 fn some_tokens(count: usize, seed: u32) -> Vec<u32> {
     (0..count as u32).map(|index| (index * 31 + seed * 7) % 290).collect()
 }
 
-/// NaN is close to nothing.
+/// Asserts that the slices are equally long, not empty, and within `tolerance` of each other. A NaN always fails.
 #[track_caller]
 fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, label: &str) {
     assert!(
@@ -43,26 +47,28 @@ fn the_comparison_notices_nan() {
     assert_close(&[0.0, f32::NAN, 0.0], &[0.0; 3], 1.0, "");
 }
 
+/// The golden file has, for each configuration, the logits that reference implementations such as llama.cpp and
+/// transformers give at some positions of one text.
 #[test]
-fn each_family_gives_the_logits_of_its_peers() {
+fn each_family_gives_the_logits_of_the_reference_implementations() {
     let mut golden: serde_json::Map<String, Json> =
         crate::common::text::read_json("testdata/golden/logits.json".as_ref()).unwrap();
     let tokens: Vec<u32> = serde_json::from_value(golden.remove("tokens").unwrap()).unwrap();
     let positions: Vec<usize> = serde_json::from_value(golden.remove("positions").unwrap()).unwrap();
     assert_eq!(golden.len(), std::fs::read_dir("testdata/configs").unwrap().count());
     let pool = Pool::new(2);
-    for (name, peers) in golden {
+    for (name, references) in golden {
         let model = toy_model(&name);
         let mut session = Session::new(&model.hyperparameters, tokens.len()).unwrap();
-        // Batches first, then single tokens, which take other kernels.
+        // Prefill most of the text, and then decode the rest token by token, which uses other kernels.
         let (batched, single) = tokens.split_at(405);
-        let mut states = model.forward(&pool, &mut session, batched, batched.len()).to_vec();
-        single
-            .chunks(1)
-            .for_each(|token| states.extend_from_slice(&model.forward(&pool, &mut session, token, 1)));
-        let logits = model.logits(&pool, &Rows::from_values(states, model.hyperparameters.width));
-        assert!(!peers.as_object().unwrap().is_empty(), "{name}");
-        for (peer, expected) in peers.as_object().unwrap() {
+        let mut hidden = model.forward(&pool, &mut session, batched, batched.len()).to_vec();
+        for &token in single {
+            hidden.extend_from_slice(&model.forward(&pool, &mut session, &[token], 1));
+        }
+        let logits = model.logits(&pool, &Rows::from_values(hidden, model.hyperparameters.width));
+        assert!(!references.as_object().unwrap().is_empty(), "{name}");
+        for (reference, expected) in references.as_object().unwrap() {
             let expected: Vec<Vec<f32>> = serde_json::from_value(expected.clone()).unwrap();
             assert_eq!(expected.len(), positions.len());
             for (&position, expected) in positions.iter().zip(&expected) {
@@ -71,7 +77,7 @@ fn each_family_gives_the_logits_of_its_peers() {
                     &logits.row(position)[..expected.len()],
                     expected,
                     0.03,
-                    &format!("{name} against {peer}"),
+                    &format!("{name} against {reference}"),
                 );
             }
         }
@@ -86,20 +92,23 @@ fn a_prompt_gives_the_same_logits_whole_in_pieces_and_token_by_token() {
         let path = entry.unwrap().path();
         let name = path.file_stem().unwrap().to_str().unwrap();
         let model = toy_model(name);
-        let [whole, in_pieces, one_by_one] = [150, 37, 1].map(|piece| {
-            let mut session = Session::new(&model.hyperparameters, 150).unwrap();
-            let states = tokens
-                .chunks(piece)
-                .map(|piece| model.forward(&pool, &mut session, piece, piece.len()));
-            Vec::from_iter(states.flat_map(|states| model.logits(&pool, &states).to_vec()))
-        });
-        assert_close(&in_pieces, &whole, 0.01, name);
-        assert_close(&one_by_one, &whole, 0.01, name);
+        let logits_in_batches_of = |batch_len: usize| {
+            let mut session = Session::new(&model.hyperparameters, tokens.len()).unwrap();
+            let mut logits = Vec::new();
+            for batch in tokens.chunks(batch_len) {
+                let hidden = model.forward(&pool, &mut session, batch, batch.len());
+                logits.extend_from_slice(&model.logits(&pool, &hidden));
+            }
+            logits
+        };
+        let whole = logits_in_batches_of(tokens.len());
+        assert_close(&logits_in_batches_of(37), &whole, 0.01, name);
+        assert_close(&logits_in_batches_of(1), &whole, 0.01, name);
     }
 }
 
 #[test]
-fn a_recurrent_conversation_reads_only_what_is_new() {
+fn a_recurrent_conversation_prefills_only_what_is_new() {
     for name in ["qwen35", "lfm2"] {
         let fresh = || {
             let greedy = Sampling {
@@ -110,20 +119,25 @@ fn a_recurrent_conversation_reads_only_what_is_new() {
             Conversation::new(engine, Some(400), Sampler::new(greedy, None)).unwrap()
         };
         let reply = |conversation: &mut Conversation, prompt: &[u32]| {
-            let rules = decoder::DecodeOptions {
+            let options = decoder::DecodeOptions {
                 limit: Some(12),
                 ..Default::default()
             };
-            conversation.reply(prompt, rules, |_| Ok(true)).unwrap()
+            conversation.reply(prompt, options, |_| Ok(true)).unwrap()
         };
         let mut conversation = fresh();
         reply(&mut conversation, &some_tokens(100, 0));
-        let held = conversation.session.len();
-        // First the whole past stays. Then the end of the last prompt is written otherwise, and then its start.
-        for (kept, most_read) in [(held, 30), (held + 25, 46), (10, 40)] {
+        let cached = conversation.session.len();
+        // The first prompt extends the whole session. The second differs near the end of the previous prompt, which
+        // the snapshot covers. The third differs near the start, so all of it is prefilled.
+        for (kept, max_prefilled) in [(cached, 30), (cached + 25, 46), (10, 40)] {
             let prompt = [&conversation.session.tokens()[..kept], &some_tokens(30, kept as u32)].concat();
             let found = reply(&mut conversation, &prompt);
-            assert!(found.prefill.tokens <= most_read, "{name}: {}", found.prefill.tokens);
+            assert!(
+                found.prefill.tokens <= max_prefilled,
+                "{name}: {}",
+                found.prefill.tokens
+            );
             assert_eq!(found.text, reply(&mut fresh(), &prompt).text);
         }
     }
@@ -132,8 +146,26 @@ fn a_recurrent_conversation_reads_only_what_is_new() {
 #[test]
 fn sessions_in_one_pass_give_what_each_gives_alone() {
     let pool = Pool::new(2);
-    // Each session's past, its new tokens, and how many of their results it wants.
-    let cases = [(0, 40, 40), (300, 1, 1), (17, 200, 3), (5, 9, 0), (64, 1, 1)];
+    /// One session in the batch.
+    struct Case {
+        /// The tokens that the session holds before the pass.
+        cached: Vec<u32>,
+        new: Vec<u32>,
+        /// The number of new tokens whose outputs are wanted.
+        wanted: usize,
+    }
+    let case = |seed, cached_len, new_len, wanted| {
+        let mut cached = some_tokens(cached_len + new_len, seed);
+        let new = cached.split_off(cached_len);
+        Case { cached, new, wanted }
+    };
+    let cases = [
+        case(0, 0, 40, 40),
+        case(1, 300, 1, 1),
+        case(2, 17, 200, 3),
+        case(3, 5, 9, 0),
+        case(4, 64, 1, 1),
+    ];
     for name in [
         "llama",
         "qwen3moe",
@@ -146,36 +178,32 @@ fn sessions_in_one_pass_give_what_each_gives_alone() {
         "gpt-oss",
     ] {
         let model = toy_model(name);
-        let texts = Vec::from_iter(
-            cases
-                .iter()
-                .zip(0..)
-                .map(|((past, new, _), seed)| some_tokens(past + new, seed)),
-        );
-        let started = |index: usize| {
+        let prefilled_session = |case: &Case| {
             let mut session = Session::new(&model.hyperparameters, 400).unwrap();
-            model.forward(&pool, &mut session, &texts[index][..cases[index].0], 0);
+            model.forward(&pool, &mut session, &case.cached, 0);
             session
         };
-        let mut together = Vec::from_iter((0..cases.len()).map(started));
-        let sequences = together.iter_mut().zip(&texts).zip(cases);
-        let sequences = sequences.map(|((session, text), (past, _, wanted))| SequenceInput {
+
+        let mut together: Vec<Session> = cases.iter().map(prefilled_session).collect();
+        let sequences = together.iter_mut().zip(&cases).map(|(session, case)| SequenceInput {
             session,
-            tokens: &text[past..],
-            wanted,
+            tokens: &case.new,
+            wanted: case.wanted,
         });
         let mut found = model.forward_batch(&pool, sequences.collect()).to_vec();
 
-        let mut alone = Vec::from_iter((0..cases.len()).map(started));
+        let mut alone: Vec<Session> = cases.iter().map(prefilled_session).collect();
         let mut expected = Vec::new();
-        for ((session, text), (past, _, wanted)) in alone.iter_mut().zip(&texts).zip(cases) {
-            expected.extend_from_slice(&model.forward(&pool, session, &text[past..], wanted));
+        for (session, case) in alone.iter_mut().zip(&cases) {
+            expected.extend_from_slice(&model.forward(&pool, session, &case.new, case.wanted));
         }
-        // One more token shows that the pass left the same states behind.
-        for (sessions, states) in [(&mut together, &mut found), (&mut alone, &mut expected)] {
-            sessions
-                .iter_mut()
-                .for_each(|session| states.extend_from_slice(&model.forward(&pool, session, &[7], 1)));
+
+        // One more token shows that both ways left the same states behind.
+        for session in &mut together {
+            found.extend_from_slice(&model.forward(&pool, session, &[7], 1));
+        }
+        for session in &mut alone {
+            expected.extend_from_slice(&model.forward(&pool, session, &[7], 1));
         }
         assert_close(&found, &expected, 5e-3, name);
     }
@@ -185,17 +213,19 @@ fn sessions_in_one_pass_give_what_each_gives_alone() {
 fn a_shortened_session_gives_what_a_fresh_one_does() {
     let pool = Pool::new(2);
     let tokens = some_tokens(700, 0);
-    for (name, kept, survives) in [
+    // A sliding window can roll back only a little, and a recurrent state with no snapshot not at all.
+    for (name, kept, can_roll_back) in [
         ("llama", 100, true),
         ("gemma4", 100, false),
         ("gemma4", 650, true),
         ("qwen35", 650, false),
     ] {
         let model = toy_model(name);
-        let [mut reused, mut fresh] = [(); 2].map(|()| Session::new(&model.hyperparameters, 700).unwrap());
+        let mut reused = Session::new(&model.hyperparameters, 700).unwrap();
+        let mut fresh = Session::new(&model.hyperparameters, 700).unwrap();
         model.forward(&pool, &mut reused, &tokens, 0);
         reused.truncate(kept);
-        assert_eq!(reused.len(), if survives { kept } else { 0 });
+        assert_eq!(reused.len(), if can_roll_back { kept } else { 0 });
         let rest = &tokens[reused.len()..kept + 5];
         let found = model.forward(&pool, &mut reused, rest, 1);
         let expected = model.forward(&pool, &mut fresh, &tokens[..kept + 5], 1);
@@ -205,8 +235,9 @@ fn a_shortened_session_gives_what_a_fresh_one_does() {
 
 #[test]
 fn an_observer_that_zeroes_what_joins_the_residual_leaves_only_the_embedding() {
-    struct Silencer;
-    impl Observer for Silencer {
+    /// Zeroes the inputs of all output projections and experts, so that no layer adds anything.
+    struct ZeroOutputs;
+    impl Observer for ZeroOutputs {
         fn see(&mut self, site: &Site, input: &mut Rows) {
             if !matches!(site.role, Role::ReadsResidual) {
                 input.fill(0.0);
@@ -226,13 +257,17 @@ fn an_observer_that_zeroes_what_joins_the_residual_leaves_only_the_embedding() {
             wanted: 20,
         }],
     );
-    model.layers.iter().for_each(|layer| pass.layer(layer, &mut Silencer));
+    for layer in &model.layers {
+        pass.layer(layer, &mut ZeroOutputs);
+    }
     assert_close(pass.residual(), &model.embed(&pool, &tokens), 1e-9, "the residual");
 }
 
 #[test]
 fn sliding_and_sharing_layers_need_no_cache_for_the_whole_context() {
-    // One head: a full layer of 32 + 64 padded numbers, and a sliding one of 16 + 64 for 24 + 256 + 64 positions.
+    // Two layers have a cache, each with one KV head in F16, and values are padded to 64 elements. The full layer keeps
+    // 32 + 64 elements for all 6400 positions. The sliding one keeps 16 + 64 for its window of 24, a batch of 256 and a
+    // strip of 64, which rounds up to 384 positions.
     assert_eq!(
         Session::bytes(&toy_model("gemma4").hyperparameters, 6400),
         2 * (6400 * 96 + 384 * 80)

@@ -1,204 +1,251 @@
-//! Causal attention, tiled, with an online softmax. The query heads that share a key-value head go as one batch.
+//! Causal grouped-query attention over a KV cache: `softmax(scale · Q·Kᵀ) · V`, with an optional sliding window.
 //!
-//! Sums are cut at fixed positions, so a token's result does not depend on the other tokens in its pass.
+//! The engine's attention layer calls [`attend`] once it has stored the batch's keys and values. As in FlashAttention
+//! (Dao et al., arXiv 2205.14135), the work is tiled and the softmax is computed online, so the whole matrix of scores
+//! never exists. The query heads that share a KV head are multiplied together, as the rows of one matrix.
+//!
+//! Sums over positions are split at fixed positions, so a token's result does not depend on the rest of its batch.
+//!
+//! In the shapes, T is the number of tokens, H the number of query heads, and D the dimension of a head. A strip is
+//! the [`STRIP`] columns that the GEMM kernel takes at a time. The cache is stored in strips of that many positions.
 
 use std::ops::Range;
 
-use super::{LayerCache, Pool, Rows};
-use crate::common::ranges;
 use ggmill_kernels::{Isa, STRIP, View, ViewMut};
 
-/// Query rows in a tile: its scores then about fill the first-level cache.
-const TILE_ROWS: usize = 24;
-/// Positions whose scores go through the softmax together.
-const CHUNK: usize = 4 * STRIP;
-/// Positions that are summed apart. A lone token has too few heads to keep all threads busy, so they share out these too.
-const SEGMENT: usize = 2 * CHUNK;
+use super::{KvCache, Pool, Rows, add_assign, scale};
+use crate::common::ranges;
 
-/// Consecutive tokens of one sequence, whose keys and values are already in the cache.
-pub(crate) struct Queries<'a> {
-    pub cache: &'a LayerCache,
+/// The number of query rows (tokens × heads) in a tile. A chunk of their scores then about fills the L1 cache.
+const TILE_ROWS: usize = 24;
+/// The number of cached positions whose scores go through one step of the online softmax.
+const CHUNK: usize = 4 * STRIP;
+/// The number of cached positions in a segment. Each segment has a softmax of its own, and these are merged at the end.
+/// In decode, a token has too few heads to keep all threads busy, so the threads divide the segments too.
+const SEGMENT: usize = 2 * CHUNK;
+/// Rows of scores are padded with −∞ to a multiple of this length, which is a whole number of SIMD vectors.
+const SCORE_PADDING: usize = 16;
+
+/// One sequence's queries in a batch. The keys and values of these tokens must already be in the cache.
+pub(crate) struct AttentionSequence<'a> {
+    pub cache: &'a KvCache,
+    /// The positions of the query tokens in their sequence.
     pub positions: Range<usize>,
 }
 
-/// How a layer weighs the positions.
+/// The settings of an attention layer that decide its scores.
 #[derive(Clone, Copy)]
-pub(crate) struct Scoring<'a> {
+pub(crate) struct AttentionOptions<'a> {
+    /// The factor on each query-key dot product, usually 1/√D.
     pub scale: f32,
+    /// The size of the sliding window, which includes the token's own position. `None` means full attention.
     pub window: Option<usize>,
-    /// For each head, a score that joins the softmax but has no value.
+    /// The attention sinks: for each query head, a score that joins the softmax's denominator but has no value. `[H]`
     pub sinks: Option<&'a [f32]>,
 }
 
-/// Some tokens' view of one key-value head.
+/// A unit of work: a few consecutive tokens of one sequence, with the query heads that share one KV head.
 struct Tile<'a> {
-    cache: &'a LayerCache,
+    cache: &'a KvCache,
     kv_head: usize,
-    /// A row for each token, with the heads of the group side by side.
+    /// The queries, with a row for each token and the heads side by side. `[tokens, group size · D]`
     queries: View<'a>,
+    /// The position of the tile's first token in its sequence.
     first_position: usize,
-    scoring: Scoring<'a>,
+    options: AttentionOptions<'a>,
 }
 
-/// The softmax over some positions, not yet divided by its mass. It has a row for each token and head of a tile.
-struct Partial {
-    /// The greatest score, which the others are counted from.
-    tops: Vec<f32>,
-    masses: Vec<f32>,
-    sums: Rows,
+/// The running state of the online softmax over some of the positions. It has a row for each token and head of a tile.
+struct OnlineSoftmax {
+    /// The greatest score so far, for each row.
+    max_scores: Vec<f32>,
+    /// `Σ exp(score − max score)`, for each row.
+    denominators: Vec<f32>,
+    /// `Σ exp(score − max score) · value`, for each row. `[rows, D padded to whole strips]`
+    numerators: Rows,
 }
 
-/// `queries` has the sequences' tokens one after another. So has the result.
-pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[Queries], scoring: Scoring) -> Rows {
-    let mut result = Rows::scratch(queries.count(), queries.width());
+/// Computes attention for a batch. `queries` and the result are both `[T, H·D]`, with the tokens of `sequences` one
+/// sequence after another.
+pub(crate) fn attend(pool: &Pool, queries: &Rows, sequences: &[AttentionSequence], options: AttentionOptions) -> Rows {
+    let mut output = Rows::scratch(queries.count(), queries.width());
+    let tiles = cut_into_tiles(queries, sequences, options, &mut output);
+
+    let is_decode = queries.count() == sequences.len();
+    if is_decode && tiles.iter().any(|(tile, _)| tile.segments().len() > 1) {
+        // There are few tiles and many positions, so each segment of each tile is a task of its own.
+        let tasks = tiles
+            .iter()
+            .flat_map(|(tile, _)| tile.segments().map(move |segment| (tile, segment)));
+        let mut partials = pool.map(tasks, |(tile, segment)| tile.attend_to(segment)).into_iter();
+        for (tile, out) in tiles {
+            tile.write_output(partials.by_ref().take(tile.segments().len()), out);
+        }
+    } else {
+        pool.for_each(tiles, |(tile, out)| {
+            let partials = tile.segments().map(|segment| tile.attend_to(segment));
+            tile.write_output(partials, out);
+        });
+    }
+    output
+}
+
+/// Cuts a batch into tiles, and pairs each tile with the part of `output` that it must fill.
+fn cut_into_tiles<'a>(
+    queries: &'a Rows,
+    sequences: &[AttentionSequence<'a>],
+    options: AttentionOptions<'a>,
+    mut output: &'a mut [f32],
+) -> Vec<(Tile<'a>, ViewMut<'a>)> {
+    let width = queries.width();
     let mut tiles = Vec::new();
     let mut first_row = 0;
-    let mut rest = &mut result[..];
-    for Queries { cache, positions } in sequences {
-        let group_width = queries.width() / cache.shape.heads;
-        let out = rest
-            .split_off_mut(..positions.len() * queries.width())
+    for AttentionSequence { cache, positions } in sequences {
+        let sequence_output = output
+            .split_off_mut(..positions.len() * width)
             .expect("the sequences have as many tokens as there are queries");
-        let tokens = (TILE_ROWS * cache.shape.head_dim / group_width).max(1);
+        let group_width = width / cache.shape.kv_heads;
+        let tokens_per_tile = (TILE_ROWS * cache.shape.head_dim / group_width).max(1);
         let first_tile = tiles.len();
-        for (token, column, out) in ViewMut::new(out, queries.width()).tiles(tokens, group_width) {
+        for (token, column, out) in ViewMut::new(sequence_output, width).tiles(tokens_per_tile, group_width) {
             let rows = first_row + token..first_row + token + out.rows();
             let tile = Tile {
                 cache,
                 kv_head: column / group_width,
                 queries: queries.view().part(rows, column..column + group_width),
                 first_position: positions.start + token,
-                scoring,
+                options,
             };
             tiles.push((tile, out));
         }
-        // A thread then stays with one head's keys and values, which its cache keeps.
+        // A thread takes consecutive tiles, so this order keeps one head's keys and values in its CPU cache.
         tiles[first_tile..].sort_by_key(|(tile, _)| tile.kv_head);
         first_row += positions.len();
     }
-
-    let are_lone = queries.count() == sequences.len();
-    if are_lone && tiles.iter().any(|(tile, _)| tile.segments().len() > 1) {
-        let pieces = tiles
-            .iter()
-            .flat_map(|(tile, _)| tile.segments().map(move |segment| (tile, segment)));
-        let mut partials = pool.map(pieces, |(tile, segment)| tile.partial(segment)).into_iter();
-        for (tile, out) in tiles {
-            tile.finish(partials.by_ref().take(tile.segments().len()), out);
-        }
-    } else {
-        pool.for_each(tiles, |(tile, out)| {
-            tile.finish(tile.segments().map(|segment| tile.partial(segment)), out)
-        });
-    }
-    result
+    tiles
 }
 
-impl Partial {
-    /// Makes `row` count from `top`, which is no less than its own.
-    fn raise(&mut self, row: usize, top: f32) {
-        if top > self.tops[row] && self.masses[row] > 0.0 {
-            let shrink = (self.tops[row] - top).exp();
-            self.masses[row] *= shrink;
-            self.sums.row_mut(row).iter_mut().for_each(|sum| *sum *= shrink);
+impl OnlineSoftmax {
+    /// Makes `new_max`, which is no less than the row's maximum so far, the maximum of `row`, and rescales its sums.
+    fn raise_max(&mut self, row: usize, new_max: f32) {
+        if new_max > self.max_scores[row] && self.denominators[row] > 0.0 {
+            let correction = (self.max_scores[row] - new_max).exp();
+            self.denominators[row] *= correction;
+            scale(self.numerators.row_mut(row), correction);
         }
-        self.tops[row] = top;
+        self.max_scores[row] = new_max;
     }
 
-    fn joined(mut self, mut other: Self) -> Self {
-        for row in 0..self.tops.len() {
-            let top = self.tops[row].max(other.tops[row]);
-            self.raise(row, top);
-            other.raise(row, top);
-            self.masses[row] += other.masses[row];
+    /// Combines the states for two disjoint sets of positions into the state for their union.
+    fn merge(mut self, mut other: Self) -> Self {
+        for row in 0..self.max_scores.len() {
+            let max = self.max_scores[row].max(other.max_scores[row]);
+            self.raise_max(row, max);
+            other.raise_max(row, max);
+            self.denominators[row] += other.denominators[row];
         }
-        self.sums.iter_mut().zip(&*other.sums).for_each(|(sum, x)| *sum += x);
+        add_assign(&mut self.numerators, &other.numerators);
         self
     }
 }
 
 impl Tile<'_> {
-    /// Query heads for each token.
-    fn group(&self) -> usize {
+    /// Returns the number of query heads that share the tile's KV head.
+    fn group_size(&self) -> usize {
         self.queries.columns() / self.cache.shape.head_dim
     }
 
-    fn seen_by(&self, token: usize) -> Range<usize> {
+    /// Returns the positions that the causal mask and the sliding window let the tile's `token` attend to.
+    fn visible_positions(&self, token: usize) -> Range<usize> {
         let end = self.first_position + token + 1;
-        self.scoring.window.map_or(0, |window| end.saturating_sub(window))..end
-    }
-
-    /// They cover what any of its tokens sees, from the start of a strip.
-    fn segments(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        let seen = self.seen_by(0).start / STRIP * STRIP..self.seen_by(self.queries.rows() - 1).end;
-        ranges::cut_at_multiples(seen, SEGMENT)
-    }
-
-    fn partial(&self, segment: Range<usize>) -> Partial {
-        let isa = Isa::best();
-        let shape = self.cache.shape;
-        let group = self.group();
-        let rows = self.queries.rows() * group;
-        let mut queries = Rows::scratch(rows, shape.head_dim);
-        for (token, scaled) in queries.chunks_exact_mut(self.queries.columns()).enumerate() {
-            scaled
-                .iter_mut()
-                .zip(self.queries.row(token))
-                .for_each(|(scaled, q)| *scaled = q * self.scoring.scale);
+        match self.options.window {
+            Some(window) => end.saturating_sub(window)..end,
+            None => 0..end,
         }
+    }
 
+    /// Returns the segments that cover every position that any of the tile's tokens attends to. The first one is
+    /// extended back to the start of a strip, since the cache is read in strips.
+    fn segments(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        let start = self.visible_positions(0).start / STRIP * STRIP;
+        let end = self.visible_positions(self.queries.rows() - 1).end;
+        ranges::cut_at_multiples(start..end, SEGMENT)
+    }
+
+    /// Returns the queries times the score scale, with a row for each token and head. `[tokens · group size, D]`
+    fn scaled_queries(&self) -> Rows {
+        let mut scaled = Rows::scratch(self.queries.rows() * self.group_size(), self.cache.shape.head_dim);
+        for (token, heads) in scaled.chunks_exact_mut(self.queries.columns()).enumerate() {
+            for (scaled, query) in heads.iter_mut().zip(self.queries.row(token)) {
+                *scaled = query * self.options.scale;
+            }
+        }
+        scaled
+    }
+
+    /// Runs the online softmax over the positions of one segment, a chunk at a time.
+    fn attend_to(&self, segment: Range<usize>) -> OnlineSoftmax {
+        let isa = Isa::best();
+        let group_size = self.group_size();
+        let rows = self.queries.rows() * group_size;
+        let queries = self.scaled_queries();
         let mut scores = Rows::scratch(rows, CHUNK);
-        let mut partial = Partial {
-            tops: vec![f32::MIN; rows],
-            masses: vec![0.0; rows],
-            sums: Rows::zeros(rows, shape.value_width()),
+        let mut softmax = OnlineSoftmax {
+            max_scores: vec![f32::MIN; rows],
+            denominators: vec![0.0; rows],
+            numerators: Rows::zeros(rows, self.cache.shape.padded_value_dim()),
         };
         for chunk in ranges::cut_at_multiples(segment, CHUNK) {
             let (start, len) = (chunk.start, chunk.len());
+
+            // scores = Q·Kᵀ
             scores.fill(0.0);
-            for at in (0..len).step_by(STRIP) {
-                let scores = &mut scores.view_mut();
-                self.cache.add_scores(
-                    self.kv_head,
-                    start + at,
-                    queries.view(),
-                    scores.part(0..rows, at..at + STRIP),
-                );
-            }
-            for (row, scores) in scores.rows_mut().enumerate() {
-                let seen = self.seen_by(row / group);
-                let scores = &mut scores[..len.next_multiple_of(16)];
-                scores[..seen.start.saturating_sub(start).min(len)].fill(f32::NEG_INFINITY);
-                scores[seen.end.saturating_sub(start).min(len)..].fill(f32::NEG_INFINITY);
-                let top = isa.max(scores, partial.tops[row]);
-                partial.raise(row, top);
-                partial.masses[row] += isa.exponentiate(scores, top);
-            }
-            for at in (0..len).step_by(STRIP) {
-                let weights = scores.view().part(0..rows, at..len.min(at + STRIP));
+            for offset in (0..len).step_by(STRIP) {
+                let mut all_scores = scores.view_mut();
+                let strip_scores = all_scores.part(0..rows, offset..offset + STRIP);
                 self.cache
-                    .add_values(self.kv_head, start + at, weights, partial.sums.view_mut());
+                    .add_scores(self.kv_head, start + offset, queries.view(), strip_scores);
+            }
+
+            // scores = exp(mask(scores) − max)
+            for (row, scores) in scores.rows_mut().enumerate() {
+                let visible = self.visible_positions(row / group_size);
+                let scores = &mut scores[..len.next_multiple_of(SCORE_PADDING)];
+                scores[..visible.start.saturating_sub(start).min(len)].fill(f32::NEG_INFINITY);
+                scores[visible.end.saturating_sub(start).min(len)..].fill(f32::NEG_INFINITY);
+                let max = isa.max(scores, softmax.max_scores[row]);
+                softmax.raise_max(row, max);
+                softmax.denominators[row] += isa.exponentiate(scores, max);
+            }
+
+            // numerators += scores·V
+            for offset in (0..len).step_by(STRIP) {
+                let weights = scores.view().part(0..rows, offset..len.min(offset + STRIP));
+                self.cache
+                    .add_weighted_values(self.kv_head, start + offset, weights, softmax.numerators.view_mut());
             }
         }
-        partial
+        softmax
     }
 
-    /// Fills `out` from the partials of all its segments, in order.
-    fn finish(&self, partials: impl Iterator<Item = Partial>, mut out: ViewMut) {
+    /// Merges the results of all the tile's segments, which must come in order, and writes the normalized sums to
+    /// `out`.
+    fn write_output(&self, partials: impl Iterator<Item = OnlineSoftmax>, mut out: ViewMut) {
         let head_dim = self.cache.shape.head_dim;
-        let group = self.group();
-        let mut whole = partials.reduce(Partial::joined).expect("a token sees itself");
-        for row in 0..whole.tops.len() {
-            if let Some(sinks) = self.scoring.sinks {
-                let sink = sinks[self.kv_head * group + row % group];
-                whole.raise(row, whole.tops[row].max(sink));
-                whole.masses[row] += (sink - whole.tops[row]).exp();
+        let group_size = self.group_size();
+        let mut softmax = partials.reduce(OnlineSoftmax::merge).expect("a token sees itself");
+        for row in 0..softmax.max_scores.len() {
+            let (token, head_in_group) = (row / group_size, row % group_size);
+            if let Some(sinks) = self.options.sinks {
+                let sink = sinks[self.kv_head * group_size + head_in_group];
+                softmax.raise_max(row, softmax.max_scores[row].max(sink));
+                softmax.denominators[row] += (sink - softmax.max_scores[row]).exp();
             }
-            let gain = 1.0 / whole.masses[row];
-            let out = &mut out.row(row / group)[row % group * head_dim..][..head_dim];
-            out.iter_mut()
-                .zip(whole.sums.row(row))
-                .for_each(|(out, sum)| *out = sum * gain);
+            let reciprocal = 1.0 / softmax.denominators[row];
+            let head_output = &mut out.row(token)[head_in_group * head_dim..][..head_dim];
+            for (output, numerator) in head_output.iter_mut().zip(softmax.numerators.row(row)) {
+                *output = numerator * reciprocal;
+            }
         }
     }
 }

@@ -1,68 +1,99 @@
-//! Weights times activations: rounds each input once, then cuts all products of a step into one burst of tiles.
+//! Linear layers: `output = input · weightsᵀ + bias`, for weights of any GGUF type, with any LoRA adapters.
+//!
+//! The engine hands [`matmul_batch`] all the independent products of a step, such as Q, K and V, or those of all active
+//! experts. Quantized weights need their input in 8 bits, so each distinct input is quantized once. The outputs are
+//! then cut into tiles, and the tiles of all products run as one parallel loop.
+//!
+//! In the shapes, T is the number of tokens. A weight matrix is `[rows, columns]`, which is PyTorch's
+//! `[out_features, in_features]`.
 
 use std::ops::Range;
-
 use std::sync::Arc;
 
-use super::{Packed, Pool, Rows, numa};
-use crate::sys::bytes::Bytes;
-use ggmill_kernels::{ActivationFormat, Codec, Isa, QuantizedGroup, STRIP, TOKEN_TILE, ViewMut};
+use ggmill_kernels::{ActivationFormat, Codec, Isa, QuantizedGroup, STRIP, TOKEN_TILE, View, ViewMut};
 
-/// Floats in one group of quantized activations, which borrow the buffers of [`Rows`].
+use super::{Packed, Pool, Rows, add_assign, numa};
+use crate::sys::bytes::Bytes;
+
+/// The number of activations in a [`QuantizedGroup`].
+const GROUP_LEN: usize = 32;
+/// The size of a [`QuantizedGroup`] in floats. The groups are kept in a [`Rows`], so as to use its recycled buffers.
 const GROUP_FLOATS: usize = size_of::<QuantizedGroup>() / size_of::<f32>();
-/// A tile has at least this many multiplications, so that handing it out costs little.
+/// The number of columns in the largest block of any format. Activations are split among threads at multiples of it.
+const SUPER_BLOCK_LEN: usize = 256;
+/// The fewest multiplications in a tile, so that the cost of handing it to a thread is small beside its work.
 const MIN_TILE_WORK: usize = 1 << 15;
 
-/// A matrix of weights, where it lies in its file, and its bias.
+/// A linear layer: a weight matrix, usually still in its mapped file, with its bias and LoRA adapters.
 #[derive(Clone)]
 pub(crate) struct Linear {
-    /// The tensor that it is part of, and its first row there.
+    /// The name of the GGUF tensor that holds the matrix. Fused projections and stacked experts share one tensor.
     pub name: String,
+    /// The row of that tensor at which this matrix starts.
     pub first_row: usize,
+    /// The kernels for the weights' type.
     pub codec: &'static Codec,
+    /// The number of input features.
     pub columns: usize,
+    /// The encoded weights. `[rows, columns]`
     pub bytes: Bytes,
     pub bias: Option<Vec<f32>>,
-    /// For each adapter, two narrow matrices of floats: the input goes through both in turn, and joins the result.
-    pub loras: Vec<[Linear; 2]>,
-    /// A copy that is faster for very many tokens, but less exact. It is used if it is there.
+    /// The adapters whose outputs are added to that of the matrix.
+    pub loras: Vec<Lora>,
+    /// A copy of the weights that is faster for very many tokens, but less exact. If present, it is used instead of
+    /// `bytes`.
     pub packed: Option<Arc<Packed>>,
 }
 
+/// A LoRA adapter (Hu et al., arXiv 2106.09685) on a [`Linear`], which adds `input · Aᵀ · Bᵀ` to its output.
+#[derive(Clone)]
+pub(crate) struct Lora {
+    /// The down-projection, in F32. `[rank, columns]`
+    pub a: Linear,
+    /// The up-projection, in F32, already multiplied by the adapter's scale. `[rows, rank]`
+    pub b: Linear,
+}
+
 impl Linear {
+    /// Returns the number of output features.
     pub fn rows(&self) -> usize {
         self.bytes.len() / self.row_bytes()
     }
 
+    /// Returns the size of one encoded row of weights.
     pub fn row_bytes(&self) -> usize {
         self.codec.layout.bytes_for(self.columns)
     }
 
+    /// Applies the layer to `input`, which is `[T, columns]`. Returns `[T, rows]`.
     pub fn apply(&self, pool: &Pool, input: &Rows) -> Rows {
-        multiply(pool, &[Product::plain(self, input)]).remove(0)
+        matmul_batch(pool, &[Matmul::new(self, input)]).remove(0)
     }
 
-    /// Several matrices on one input, which is rounded only once.
-    pub fn apply_all<const N: usize>(matrices: &[Self; N], pool: &Pool, input: &Rows) -> [Rows; N] {
-        let mut results =
-            multiply(pool, &matrices.each_ref().map(|weights| Product::plain(weights, input))).into_iter();
-        [(); N].map(|()| results.next().expect("each product has a result"))
+    /// Applies several layers to the same input, which is then quantized only once.
+    pub fn apply_all<const N: usize>(layers: &[Self; N], pool: &Pool, input: &Rows) -> [Rows; N] {
+        let matmuls = layers.each_ref().map(|weights| Matmul::new(weights, input));
+        let mut outputs = matmul_batch(pool, &matmuls).into_iter();
+        std::array::from_fn(|_| outputs.next().expect("each product has a result"))
     }
 }
 
-/// What turns a gate's and an up matrix's results into one.
+/// The activation of a gated feed-forward block, such as SwiGLU or GeGLU: `activation(gate) ⊙ (up + offset)`.
 #[derive(Clone, Copy)]
-pub(crate) struct Gate {
-    /// See [`Isa::gate`].
-    pub curve: [f32; 2],
+pub(crate) struct GatedActivation {
+    /// The pair `[a, b]` in `activation(z) = z · sigmoid(a·z + b·z³)`, a form that covers both SiLU and GELU.
+    pub coefficients: [f32; 2],
+    /// A limit that is applied first: `gate` is clamped from above, and `up` from both sides.
     pub clamp: Option<f32>,
-    /// Added to the up matrix's result, after the clamp.
+    /// The constant that is added to `up`, after any clamp.
     pub offset: f32,
 }
 
-impl Gate {
+impl GatedActivation {
+    /// The coefficients of SiLU, which is `z · sigmoid(z)`.
     pub const SILU: [f32; 2] = [1.0, 0.0];
 
+    /// Combines the outputs of the gate and up projections. The result replaces `gate`, and `up` may be overwritten.
     pub fn combine(self, gate: &mut [f32], up: &mut [f32]) {
         if let Some(limit) = self.clamp {
             for z in gate.iter_mut() {
@@ -76,216 +107,276 @@ impl Gate {
                 *z += self.offset;
             }
         }
-        Isa::best().gate(self.curve, gate, up);
+        Isa::best().gate(self.coefficients, gate, up);
     }
 }
 
-pub(crate) struct Product<'a> {
+/// One product for [`matmul_batch`] to compute.
+pub(crate) struct Matmul<'a> {
+    /// The activations. `[T, columns]`
     pub input: &'a Rows,
     pub weights: &'a Linear,
-    /// If given, `weights` is a gate, and this is the matrix that it lets through.
-    pub gated: Option<(Gate, &'a Linear)>,
+    /// An activation and an up projection to fuse with this product, in which case `weights` is the gate projection.
+    /// The two are combined tile by tile, so the up projection's whole output is never stored.
+    pub fused_up: Option<(GatedActivation, &'a Linear)>,
 }
 
-impl<'a> Product<'a> {
-    pub fn plain(weights: &'a Linear, input: &'a Rows) -> Self {
+impl<'a> Matmul<'a> {
+    /// Describes a plain product, with no activation.
+    pub fn new(weights: &'a Linear, input: &'a Rows) -> Self {
         Self {
             input,
             weights,
-            gated: None,
+            fused_up: None,
         }
     }
 }
 
-/// An input in 8 bits: one tile of tokens after another.
-struct Rounded<'a> {
-    input: &'a Rows,
+/// An input that has been quantized to 8 bits, in the format that some weight types need.
+struct QuantizedInput<'a> {
+    original: &'a Rows,
     format: ActivationFormat,
+    /// The [`QuantizedGroup`]s, for one tile of [`TOKEN_TILE`] tokens after another.
     groups: Rows,
 }
 
-impl Rounded<'_> {
-    fn serves(&self, input: &Rows, format: ActivationFormat) -> bool {
-        std::ptr::eq(self.input, input) && self.format == format
+impl QuantizedInput<'_> {
+    /// Tells whether this is the very matrix `input`, and not just an equal one, in `format`.
+    fn matches(&self, input: &Rows, format: ActivationFormat) -> bool {
+        std::ptr::eq(self.original, input) && self.format == format
     }
 }
 
-fn round_inputs<'a>(pool: &Pool, products: &[Product<'a>]) -> Vec<Rounded<'a>> {
-    let mut all: Vec<Rounded> = Vec::new();
-    for &Product { input, weights, gated } in products {
-        let matrices = [weights]
-            .into_iter()
-            .chain(gated.map(|(_, up)| up))
-            .filter(|matrix| matrix.packed.is_none());
-        for format in matrices.filter_map(|matrix| matrix.codec.activations()) {
-            if !all.iter().any(|rounded| rounded.serves(input, format)) {
-                all.push(Rounded {
-                    input,
-                    format,
-                    groups: Rows::scratch(input.len() / 32, GROUP_FLOATS),
+/// A unit of work in quantizing an input: a rectangle of its values, and the groups that receive them.
+struct QuantizeTask<'a> {
+    format: ActivationFormat,
+    values: View<'a>,
+    groups: &'a mut [QuantizedGroup],
+}
+
+/// Allocates a buffer, not yet filled, for each distinct pair of an input and a format that `matmuls` need.
+fn allocate_quantized_inputs<'a>(matmuls: &[Matmul<'a>]) -> Vec<QuantizedInput<'a>> {
+    let mut inputs: Vec<QuantizedInput> = Vec::new();
+    let mut allocate = |weights: &Linear, input: &'a Rows| {
+        // Packed weights and float weights read the input as floats.
+        if weights.packed.is_none()
+            && let Some(format) = weights.codec.activations()
+            && !inputs.iter().any(|quantized| quantized.matches(input, format))
+        {
+            inputs.push(QuantizedInput {
+                original: input,
+                format,
+                groups: Rows::scratch(input.len() / GROUP_LEN, GROUP_FLOATS),
+            });
+        }
+    };
+    for matmul in matmuls {
+        allocate(matmul.weights, matmul.input);
+        if let Some((_, up)) = matmul.fused_up {
+            allocate(up, matmul.input);
+        }
+    }
+    inputs
+}
+
+/// Quantizes each input of `matmuls` once for each format that is needed of it.
+fn quantize_inputs<'a>(pool: &Pool, matmuls: &[Matmul<'a>]) -> Vec<QuantizedInput<'a>> {
+    let mut inputs = allocate_quantized_inputs(matmuls);
+    let mut tasks = Vec::new();
+    for input in &mut inputs {
+        let original = input.original;
+        let width = original.width();
+        let all_groups: &mut [QuantizedGroup] = bytemuck::cast_slice_mut(&mut input.groups);
+        for (tile, tile_groups) in all_groups.chunks_mut(TOKEN_TILE * width / GROUP_LEN).enumerate() {
+            // Within a tile, groups are ordered by column and then by token, so a range of columns is contiguous.
+            let tokens = tile * TOKEN_TILE..original.count().min((tile + 1) * TOKEN_TILE);
+            let columns_per_task = (MIN_TILE_WORK / tokens.len()).next_multiple_of(SUPER_BLOCK_LEN);
+            let groups_per_task = tokens.len() * columns_per_task / GROUP_LEN;
+            for (index, groups) in tile_groups.chunks_mut(groups_per_task).enumerate() {
+                let columns = index * columns_per_task..width.min((index + 1) * columns_per_task);
+                let values = original.view().part(tokens.clone(), columns);
+                tasks.push(QuantizeTask {
+                    format: input.format,
+                    values,
+                    groups,
                 });
             }
         }
     }
-
-    let mut parts = Vec::new();
-    for Rounded { input, format, groups } in &mut all {
-        let (width, groups): (_, &mut [QuantizedGroup]) = (input.width(), bytemuck::cast_slice_mut(groups));
-        for (tile, groups) in groups.chunks_mut(TOKEN_TILE * width / 32).enumerate() {
-            let tokens = tile * TOKEN_TILE..input.count().min((tile + 1) * TOKEN_TILE);
-            let columns = (MIN_TILE_WORK / tokens.len()).next_multiple_of(256);
-            for (part, groups) in groups.chunks_mut(tokens.len() * columns / 32).enumerate() {
-                parts.push((
-                    *format,
-                    input
-                        .view()
-                        .part(tokens.clone(), part * columns..width.min((part + 1) * columns)),
-                    groups,
-                ));
-            }
-        }
-    }
-    pool.for_each(parts, |(format, values, groups)| {
-        Isa::best().quantize_activations(format, values, groups)
+    pool.for_each(tasks, |task| {
+        Isa::best().quantize_activations(task.format, task.values, task.groups);
     });
-    all
+    inputs
 }
 
-/// A matrix with its input in the form that its type needs.
+/// A linear layer with its input in the forms that it needs, ready to compute any tile of the output.
 struct Operands<'a> {
     weights: &'a Linear,
     input: &'a Rows,
-    groups: Option<&'a [QuantizedGroup]>,
-    /// The input after the first matrix of each detour.
-    narrowed: Vec<Rows>,
+    /// The input in 8 bits, if the weights are quantized.
+    quantized_input: Option<&'a [QuantizedGroup]>,
+    /// `input · Aᵀ` for each LoRA adapter. `[T, rank]`
+    lora_hidden: Vec<Rows>,
+    /// Whether float weights must use the kernel whose result for a token does not depend on the size of the batch.
     is_batch_invariant: bool,
 }
 
 impl<'a> Operands<'a> {
-    fn new(pool: &Pool, weights: &'a Linear, input: &'a Rows, all: &'a [Rounded]) -> Self {
+    /// Looks `input` up among `quantized_inputs`, and runs it through the A matrix of each LoRA adapter.
+    fn new(pool: &Pool, weights: &'a Linear, input: &'a Rows, quantized_inputs: &'a [QuantizedInput]) -> Self {
         assert_eq!(input.width(), weights.columns);
-        let rounded = weights
-            .codec
-            .activations()
-            .and_then(|format| all.iter().find(|rounded| rounded.serves(input, format)));
+        let quantized = match weights.codec.activations() {
+            Some(format) => quantized_inputs.iter().find(|other| other.matches(input, format)),
+            None => None,
+        };
         Self {
             weights,
             input,
-            groups: rounded.map(|rounded| bytemuck::cast_slice(&rounded.groups)),
-            narrowed: weights
-                .loras
-                .iter()
-                .map(|[first, _]| first.apply(pool, input))
-                .collect(),
+            quantized_input: quantized.map(|quantized| bytemuck::cast_slice(&quantized.groups)),
+            lora_hidden: weights.loras.iter().map(|lora| lora.a.apply(pool, input)).collect(),
             is_batch_invariant: pool.is_batch_invariant,
         }
     }
 
-    /// `tokens` starts at a multiple of the token tile.
-    fn fill(&self, tokens: Range<usize>, first_row: usize, out: &mut ViewMut) {
+    /// Returns the number of tokens, and the number of weight rows, in a tile of the output.
+    fn tile_shape(&self) -> (usize, usize) {
+        if self.weights.packed.is_some() {
+            // A tile packs its own tokens, so it takes them through all rows to pack them only once.
+            return (TOKEN_TILE, self.weights.rows());
+        }
+        // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
+        let tokens = if self.quantized_input.is_some() {
+            TOKEN_TILE
+        } else {
+            2 * TOKEN_TILE
+        };
+        let rows = (MIN_TILE_WORK / self.input.len().max(1)).max(1);
+        (tokens, rows.next_multiple_of(STRIP))
+    }
+
+    /// Computes one tile of the output, with adapters and bias. `out` has a row for each of `tokens`, and a column for
+    /// each weight row from `first_row` on. `tokens` must start at a multiple of [`TOKEN_TILE`].
+    fn compute_tile(&self, tokens: Range<usize>, first_row: usize, out: &mut ViewMut) {
+        let rows = out.columns();
+        self.multiply_weights(tokens.clone(), first_row, out.part(0..tokens.len(), 0..rows));
+
+        for (lora, hidden) in self.weights.loras.iter().zip(&self.lora_hidden) {
+            let up_projection = Operands {
+                weights: &lora.b,
+                input: hidden,
+                quantized_input: None,
+                lora_hidden: Vec::new(),
+                is_batch_invariant: self.is_batch_invariant,
+            };
+            let mut lora_output = Rows::scratch(tokens.len(), rows);
+            up_projection.compute_tile(tokens.clone(), first_row, &mut lora_output.view_mut());
+            for (token, lora_row) in lora_output.rows().enumerate() {
+                add_assign(out.row(token), lora_row);
+            }
+        }
+
+        if let Some(bias) = &self.weights.bias {
+            for token in 0..tokens.len() {
+                add_assign(out.row(token), &bias[first_row..]);
+            }
+        }
+    }
+
+    /// Writes a tile of `input · weightsᵀ` to `out`, with the kernel that suits the way the weights are stored.
+    fn multiply_weights(&self, tokens: Range<usize>, first_row: usize, mut out: ViewMut) {
         let isa = Isa::best();
-        let Linear {
-            codec,
-            columns,
-            bytes,
-            bias,
-            ..
-        } = self.weights;
+        let Linear { codec, columns, .. } = *self.weights;
         let rows = out.columns();
         let row_bytes = self.weights.row_bytes();
-        let bytes = &bytes[first_row * row_bytes..][..rows * row_bytes];
-        let mut whole = out.part(0..tokens.len(), 0..rows);
+        let weight_bytes = &self.weights.bytes[first_row * row_bytes..][..rows * row_bytes];
+
         if let Some(packed) = &self.weights.packed {
-            (0..tokens.len()).for_each(|token| whole.row(token).fill(0.0));
-            packed.multiply_add(self.input.view().part(tokens.clone(), 0..*columns), whole);
-        } else if let Some(float) = codec.as_float() {
-            let input = self.input.view().part(tokens.clone(), 0..*columns);
-            match self.is_batch_invariant {
-                true => isa.dot_floats(float, bytes, input, whole),
-                false => isa.multiply_floats(float, bytes, input, whole),
+            for token in 0..tokens.len() {
+                out.row(token).fill(0.0);
+            }
+            packed.multiply_add(self.input.view().part(tokens, 0..columns), out);
+        } else if let Some(float_type) = codec.as_float() {
+            let input = self.input.view().part(tokens, 0..columns);
+            if self.is_batch_invariant {
+                isa.dot_floats(float_type, weight_bytes, input, out);
+            } else {
+                isa.multiply_floats(float_type, weight_bytes, input, out);
             }
         } else {
-            let groups = self.groups.expect("the input was rounded for every block format");
-            let groups =
-                groups[tokens.start * columns / 32..tokens.end * columns / 32].chunks(TOKEN_TILE * columns / 32);
-            for (groups, (_, _, tile)) in groups.zip(whole.tiles(TOKEN_TILE, rows)) {
-                codec.multiply(isa, bytes, groups, tile);
-            }
-        }
-        for ([_, weights], input) in self.weights.loras.iter().zip(&self.narrowed) {
-            let mut changes = Rows::scratch(tokens.len(), rows);
-            let second = Operands {
-                weights,
-                input,
-                groups: None,
-                narrowed: Vec::new(),
-                ..*self
-            };
-            second.fill(tokens.clone(), first_row, &mut changes.view_mut());
-            for (token, changes) in changes.rows().enumerate() {
-                out.row(token)
-                    .iter_mut()
-                    .zip(changes)
-                    .for_each(|(x, change)| *x += change);
-            }
-        }
-        if let Some(bias) = bias {
-            for token in 0..tokens.len() {
-                out.row(token)
-                    .iter_mut()
-                    .zip(&bias[first_row..])
-                    .for_each(|(x, bias)| *x += bias);
+            let all_groups = self
+                .quantized_input
+                .expect("the input was rounded for every block format");
+            let groups = &all_groups[tokens.start * columns / GROUP_LEN..tokens.end * columns / GROUP_LEN];
+            let input_tiles = groups.chunks(TOKEN_TILE * columns / GROUP_LEN);
+            for (input_tile, (_, _, out_tile)) in input_tiles.zip(out.tiles(TOKEN_TILE, rows)) {
+                codec.multiply(isa, weight_bytes, input_tile, out_tile);
             }
         }
     }
 }
 
-/// The result of each product, with a row for each token.
-pub(crate) fn multiply(pool: &Pool, products: &[Product]) -> Vec<Rows> {
-    let rounded = round_inputs(pool, products);
-    let operands = products.iter().map(|&Product { input, weights, gated }| {
-        (
-            Operands::new(pool, weights, input, &rounded),
-            gated.map(|(gate, up)| (gate, Operands::new(pool, up, input, &rounded))),
-        )
-    });
-    let operands: Vec<_> = operands.collect();
-    let mut results: Vec<_> = products
-        .iter()
-        .map(|product| Rows::scratch(product.input.count(), product.weights.rows()))
-        .collect();
+/// A [`Matmul`] whose inputs have been prepared.
+struct PreparedMatmul<'a> {
+    main: Operands<'a>,
+    fused_up: Option<(GatedActivation, Operands<'a>)>,
+}
 
-    let mut teams = (0..pool.nodes).map(|_| Vec::new()).collect::<Vec<_>>();
-    for (operands, result) in operands.iter().zip(&mut results) {
-        // Laying out float weights costs more than unpacking quantized ones, so it is spread over more tokens.
-        let is_packed = operands.0.weights.packed.is_some();
-        let tokens = if is_packed || operands.0.groups.is_some() {
-            TOKEN_TILE
-        } else {
-            2 * TOKEN_TILE
-        };
-        let rows = (MIN_TILE_WORK / operands.0.input.len().max(1))
-            .max(1)
-            .next_multiple_of(STRIP);
-        let all_rows = result.width();
-        // A tile packs its own tokens, so it takes them through all rows.
-        let rows = if is_packed { all_rows } else { rows };
-        for tile in result.view_mut().tiles(tokens, rows) {
-            let owner = (1..pool.nodes).find(|&node| numa::share(node, pool.nodes, all_rows).contains(&tile.1));
-            teams[owner.unwrap_or(0)].push((operands, tile));
+/// A unit of work: one rectangle of the output of one product.
+struct Tile<'a> {
+    matmul: &'a PreparedMatmul<'a>,
+    first_token: usize,
+    /// The first row of the weights that the tile reads, which is also its first column in the output.
+    first_row: usize,
+    out: ViewMut<'a>,
+}
+
+impl Tile<'_> {
+    /// Fills the tile's part of the output, and applies any fused activation to it.
+    fn compute(mut self) {
+        let out = &mut self.out;
+        let tokens = self.first_token..self.first_token + out.rows();
+        self.matmul.main.compute_tile(tokens.clone(), self.first_row, out);
+        if let Some((activation, up)) = &self.matmul.fused_up {
+            let mut up_output = Rows::scratch(out.rows(), out.columns());
+            up.compute_tile(tokens, self.first_row, &mut up_output.view_mut());
+            for (token, up_row) in up_output.rows_mut().enumerate() {
+                activation.combine(out.row(token), up_row);
+            }
         }
     }
-    pool.for_each_in_teams(teams, |((main, gated), (first_token, first_row, mut out))| {
-        let tokens = first_token..first_token + out.rows();
-        main.fill(tokens.clone(), first_row, &mut out);
-        if let Some((gate, up)) = gated {
-            let mut passed = Rows::scratch(out.rows(), out.columns());
-            up.fill(tokens, first_row, &mut passed.view_mut());
-            passed
-                .rows_mut()
-                .enumerate()
-                .for_each(|(token, passed)| gate.combine(out.row(token), passed));
+}
+
+/// Computes independent products in one parallel loop. Returns the output of each, as `[T, rows]`.
+pub(crate) fn matmul_batch(pool: &Pool, matmuls: &[Matmul]) -> Vec<Rows> {
+    let quantized_inputs = quantize_inputs(pool, matmuls);
+    let mut prepared = Vec::with_capacity(matmuls.len());
+    for matmul in matmuls {
+        let operands = |weights| Operands::new(pool, weights, matmul.input, &quantized_inputs);
+        prepared.push(PreparedMatmul {
+            main: operands(matmul.weights),
+            fused_up: matmul.fused_up.map(|(activation, up)| (activation, operands(up))),
+        });
+    }
+    let mut outputs: Vec<Rows> = matmuls
+        .iter()
+        .map(|matmul| Rows::scratch(matmul.input.count(), matmul.weights.rows()))
+        .collect();
+
+    // Each tile goes to the threads of the NUMA node whose memory holds its rows of weights.
+    let mut tiles_by_node: Vec<Vec<Tile>> = (0..pool.nodes).map(|_| Vec::new()).collect();
+    for (matmul, output) in prepared.iter().zip(&mut outputs) {
+        let all_rows = output.width();
+        let (tile_tokens, tile_rows) = matmul.main.tile_shape();
+        for (first_token, first_row, out) in output.view_mut().tiles(tile_tokens, tile_rows) {
+            let node = numa::node_of_row(first_row, pool.nodes, all_rows);
+            tiles_by_node[node].push(Tile {
+                matmul,
+                first_token,
+                first_row,
+                out,
+            });
         }
-    });
-    results
+    }
+    pool.for_each_in_groups(tiles_by_node, Tile::compute);
+    outputs
 }

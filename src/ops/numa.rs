@@ -1,5 +1,8 @@
-//! Tensor parallelism across NUMA nodes: each node's pinned threads own a share of every matrix's rows, and that share
-//! lies in the node's memory.
+//! Tensor parallelism across NUMA nodes.
+//!
+//! The rows of every weight matrix are divided among the nodes. When a model is loaded, each node's rows are moved into
+//! its memory, and a matrix product gives those rows to threads that are pinned to that node. This file reads the
+//! machine's topology, holds the choice of nodes, and decides which rows each node owns.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -16,9 +19,9 @@ use crate::sys::affinity;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Node {
-    /// The system's number for it.
+    /// The operating system's number for the node.
     pub id: usize,
-    /// Its CPUs, as far as this process may use them.
+    /// Those of the node's CPUs that this process may use.
     pub cpus: Vec<usize>,
 }
 
@@ -27,24 +30,28 @@ pub struct Node {
 pub struct Nodes(Vec<Node>);
 
 thread_local! {
-    /// What [`Nodes::install`] has set for the job that runs on this thread.
+    /// The nodes that [`Nodes::install`] has set for the job that runs on this thread.
     static INSTALLED: RefCell<Nodes> = RefCell::default();
 }
 
-/// Parses a list such as "0-3,8".
+/// Parses a list of CPUs in Linux's `cpulist` format, such as "0-3,8". Returns `None` if it is malformed.
 fn parse_cpus(list: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
-    for run in list.trim().split_terminator(',') {
-        let (first, last) = run.split_once('-').unwrap_or((run, run));
+    for range in list.trim().split_terminator(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last): (u16, u16) = (first.parse().ok()?, last.parse().ok()?);
         cpus.extend(usize::from(first)..=usize::from(last));
     }
     Some(cpus)
 }
 
-/// The nodes that have CPUs which this process may use. `GGMILL_NODES_DIR` can stand in for the system's folder.
-fn topology() -> Result<Vec<Node>> {
-    let folder = std::env::var_os("GGMILL_NODES_DIR").map_or_else(|| "/sys/devices/system/node".into(), PathBuf::from);
+/// Reads, from sysfs, the nodes that have CPUs which this process may use, in the order of their ids.
+/// `GGMILL_NODES_DIR` can name another folder to read instead.
+fn read_topology() -> Result<Vec<Node>> {
+    let folder = match std::env::var_os("GGMILL_NODES_DIR") {
+        Some(folder) => PathBuf::from(folder),
+        None => PathBuf::from("/sys/devices/system/node"),
+    };
     let entries = std::fs::read_dir(&folder).io_context("read the NUMA nodes", &folder)?;
     let mut nodes = Vec::new();
     for entry in entries.flatten() {
@@ -52,8 +59,10 @@ fn topology() -> Result<Vec<Node>> {
         let Some(id) = name.to_str().and_then(|name| name.strip_prefix("node")?.parse().ok()) else {
             continue;
         };
-        let list = entry.path().join("cpulist");
-        let mut cpus = parse_cpus(&text::read(&list)?).ok_or_else(|| Error::file(&list, "not a list of CPUs"))?;
+        let list_path = entry.path().join("cpulist");
+        let Some(mut cpus) = parse_cpus(&text::read(&list_path)?) else {
+            return Err(Error::file(&list_path, "not a list of CPUs"));
+        };
         cpus.retain(|&cpu| affinity::may_use(cpu));
         if !cpus.is_empty() {
             nodes.push(Node { id, cpus });
@@ -64,9 +73,10 @@ fn topology() -> Result<Vec<Node>> {
 }
 
 impl Nodes {
-    /// The first `count` nodes of this machine, or all of them.
+    /// Returns the first `count` nodes of this machine, or all of them if `count` is `None`. It fails if this process
+    /// cannot use that many.
     pub fn first(count: Option<usize>) -> Result<Self> {
-        let mut nodes = topology()?;
+        let mut nodes = read_topology()?;
         let count = count.unwrap_or(nodes.len()).max(1);
         if count > nodes.len() {
             return Err(Error::Request(format!(
@@ -78,49 +88,62 @@ impl Nodes {
         Ok(Self(nodes))
     }
 
-    /// Runs `job` on the calling thread, and spreads any model that it loads over these nodes. Jobs on other threads are
-    /// not affected. The calling thread is one of those that get pinned, and it stays pinned afterwards.
+    /// Runs `job` on the calling thread, and spreads any model that it loads over these nodes. Jobs on other threads
+    /// are not affected. The calling thread is one of those that get pinned, and it stays pinned afterwards.
     pub fn install<T>(&self, job: impl FnOnce() -> T) -> T {
+        /// Puts the previous nodes back when it is dropped, even if `job` panics.
         struct Restore(Nodes);
         impl Drop for Restore {
             fn drop(&mut self) {
                 INSTALLED.set(std::mem::take(&mut self.0));
             }
         }
-        let _even_after_a_panic = Restore(INSTALLED.replace(self.clone()));
+        let _restore = Restore(INSTALLED.replace(self.clone()));
         job()
     }
 
-    /// For about `threads` threads, each node with the CPUs that its threads are pinned to. All get the same number.
+    /// Divides about `threads` threads among the nodes, and returns each node with only the CPUs that its threads are
+    /// pinned to. Every node gets the same number of threads, and at least one.
     pub fn binding(&self, threads: usize) -> Vec<Node> {
-        let even_share = threads / self.0.len().max(1);
-        let sizes = self.0.iter().map(|node| node.cpus.len());
-        let each = sizes.fold(even_share, usize::min).max(1);
+        let mut threads_per_node = threads / self.0.len().max(1);
+        for node in &self.0 {
+            threads_per_node = threads_per_node.min(node.cpus.len());
+        }
         let mut nodes = self.0.clone();
         for node in &mut nodes {
-            node.cpus.truncate(each);
+            node.cpus.truncate(threads_per_node.max(1));
         }
         nodes
     }
 
+    /// Returns the nodes that [`Self::install`] has set on this thread, which outside of it are none.
     pub(crate) fn installed() -> Self {
         INSTALLED.with_borrow(Self::clone)
     }
 
-    /// Moves each node's share of `matrix` into its memory. The system may decline, which costs only speed.
+    /// Moves each node's rows of `matrix` into that node's memory. The system may decline, which costs only speed.
     pub(crate) fn place(&self, matrix: &Linear) {
         for (index, node) in self.0.iter().enumerate() {
-            let rows = share(index, self.0.len(), matrix.rows());
+            let rows = rows_of_node(index, self.0.len(), matrix.rows());
             let row_bytes = matrix.row_bytes();
             affinity::move_to(node.id, &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes]);
         }
     }
 }
 
-/// The rows of a matrix that node `index` of `nodes` owns: whole strips, so that results are the same as with no nodes.
-pub(super) fn share(index: usize, nodes: usize, rows: usize) -> Range<usize> {
-    let edge = |index: usize| (index * rows.div_ceil(STRIP) / nodes * STRIP).min(rows);
-    edge(index)..edge(index + 1)
+/// Returns the rows that node `index` of `node_count` owns in a matrix of `row_count` rows. The boundaries are
+/// multiples of [`STRIP`], as those of a product's tiles are, so that results are the same as without NUMA.
+fn rows_of_node(index: usize, node_count: usize, row_count: usize) -> Range<usize> {
+    let strips = row_count.div_ceil(STRIP);
+    let first_row = |index: usize| (index * strips / node_count * STRIP).min(row_count);
+    first_row(index)..first_row(index + 1)
+}
+
+/// Returns the index of the node, among `node_count`, that owns `row` in a matrix of `row_count` rows.
+pub(super) fn node_of_row(row: usize, node_count: usize, row_count: usize) -> usize {
+    (1..node_count)
+        .find(|&index| rows_of_node(index, node_count, row_count).contains(&row))
+        .unwrap_or(0)
 }
 
 #[cfg(test)]

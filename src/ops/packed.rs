@@ -1,39 +1,42 @@
-//! A matrix in about 12 bits, for products that are large and need not be exact.
+//! A matrix packed into low-precision GEMM panels, for calibration's large products, which need not be exact.
+//!
+//! A [`Panel`] keeps about 12 bits of each value. On x86-64 it is multiplied as 16-bit integers, which is faster than
+//! floats.
 
 use ggmill_kernels::{Isa, Panel, STRIP, View, ViewMut};
 
 use crate::common::ranges;
 
-/// Vectors of equal length, a strip of them in each panel.
+/// A list of vectors of equal length, packed as the right-hand side of a product. Each panel holds [`STRIP`] of the
+/// vectors, except that the last may hold fewer.
 #[derive(Default)]
 pub(crate) struct Packed(pub Vec<Panel>);
 
 impl Packed {
-    pub fn of_rows(rows: View) -> Self {
-        let strips = ranges::cut(0..rows.rows(), STRIP);
-        Self(
-            strips
-                .map(|strip| Isa::best().pack_rows(rows.part(strip, 0..rows.columns())))
-                .collect(),
-        )
+    /// Packs each row of `matrix` as one vector.
+    pub fn of_rows(matrix: View) -> Self {
+        let panels = ranges::cut(0..matrix.rows(), STRIP)
+            .map(|rows| Isa::best().pack_rows(matrix.part(rows, 0..matrix.columns())))
+            .collect();
+        Self(panels)
     }
 
-    pub fn of_columns(columns: View) -> Self {
-        let ones = vec![1.0; columns.rows()];
-        let strips = ranges::cut(0..columns.columns(), STRIP);
-        Self(
-            strips
-                .map(|strip| Isa::best().pack_columns(columns.part(0..columns.rows(), strip), &ones))
-                .collect(),
-        )
+    /// Packs each column of `matrix` as one vector.
+    pub fn of_columns(matrix: View) -> Self {
+        let row_weights = vec![1.0; matrix.rows()];
+        let panels = ranges::cut(0..matrix.columns(), STRIP)
+            .map(|columns| Isa::best().pack_columns(matrix.part(0..matrix.rows(), columns), &row_weights))
+            .collect();
+        Self(panels)
     }
 
-    /// `sums[i][j] += rowᵢ·vectorⱼ`, on this thread.
-    pub fn multiply_add(&self, rows: View, mut sums: ViewMut) {
-        let left = Self::of_rows(rows);
-        for (right, columns) in self.0.iter().zip(ranges::cut(0..sums.columns(), STRIP)) {
-            for (left, rows) in left.0.iter().zip(ranges::cut(0..sums.rows(), STRIP)) {
-                Isa::best().multiply_add_panels(left, right, sums.part(rows, columns.clone()));
+    /// Adds the dot product of row `i` of `left` and packed vector `j` to `sums[i][j]`, on the calling thread. `left`
+    /// is packed first, so it loses precision too.
+    pub fn multiply_add(&self, left: View, mut sums: ViewMut) {
+        let left = Self::of_rows(left);
+        for (right_panel, columns) in self.0.iter().zip(ranges::cut(0..sums.columns(), STRIP)) {
+            for (left_panel, rows) in left.0.iter().zip(ranges::cut(0..sums.rows(), STRIP)) {
+                Isa::best().multiply_add_panels(left_panel, right_panel, sums.part(rows, columns.clone()));
             }
         }
     }

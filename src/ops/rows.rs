@@ -1,59 +1,74 @@
-//! A matrix of f32 in row-major order; in a forward pass, a row for each token.
+//! [`Rows`], the row-major f32 matrix that holds all activations, and calibration's working matrices.
+//!
+//! In a forward pass it has a row for each token. A pass makes and drops many such matrices, so each thread recycles
+//! their buffers.
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut, Range};
 
-use super::Pool;
-use crate::sys::memory;
 use ggmill_kernels::{View, ViewMut};
 
-/// Buffers of these lengths are reused. The allocator would hand them back to the system, and then pay a page fault
-/// for every page of the next one.
+use super::{Pool, add_assign};
+use crate::sys::memory;
+
+/// The lengths, in floats, of the buffers that are recycled. The allocator would hand such a buffer back to the system,
+/// and then pay a page fault for every page of the next one.
 const RECYCLED_LENGTHS: Range<usize> = 1 << 14..1 << 23;
-const MAX_SPARES: usize = 8;
-const HUGE_LEN: usize = 1 << 22;
+/// The most buffers that one thread keeps for reuse.
+const MAX_FREE_BUFFERS: usize = 8;
+/// The length, in floats, from which a new buffer asks the system for huge pages.
+const MIN_HUGE_PAGE_LEN: usize = 1 << 22;
+/// The approximate number of floats that [`Rows::update`] hands to a thread at a time.
+const FLOATS_PER_TASK: usize = 16_384;
 
 thread_local! {
-    static SPARES: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+    /// The buffers of the matrices that were last dropped on this thread, oldest first.
+    static FREE_BUFFERS: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
 }
 
+/// A row-major matrix of f32, of shape `[count, width]`. It dereferences to the slice of all its elements.
 pub(crate) struct Rows {
-    /// May be longer than `len`.
+    /// The storage, which may be longer than `len` if it was recycled.
     buffer: Vec<f32>,
+    /// The number of elements in the matrix.
     len: usize,
     width: usize,
 }
 
+/// Takes the shortest free buffer that holds `len` floats, provided that it is less than twice as long.
+fn take_free_buffer(len: usize) -> Option<Vec<f32>> {
+    FREE_BUFFERS.with_borrow_mut(|buffers| {
+        let best_fit = (0..buffers.len())
+            .filter(|&index| (len..2 * len).contains(&buffers[index].len()))
+            .min_by_key(|&index| buffers[index].len())?;
+        Some(buffers.remove(best_fit))
+    })
+}
+
+fn allocate_buffer(len: usize) -> Vec<f32> {
+    let mut buffer = vec![0.0; len];
+    if len >= MIN_HUGE_PAGE_LEN {
+        memory::prefer_huge_pages(&mut buffer);
+    }
+    buffer
+}
+
 impl Rows {
-    /// With arbitrary contents, to be overwritten.
+    /// Returns a `[count, width]` matrix with arbitrary contents, which the caller must overwrite.
     pub fn scratch(count: usize, width: usize) -> Self {
         let len = count * width;
-        let spare = SPARES.with_borrow_mut(|spares| {
-            let fitting = (0..spares.len()).filter(|&index| (len..2 * len).contains(&spares[index].len()));
-            fitting
-                .min_by_key(|&index| spares[index].len())
-                .map(|index| spares.remove(index))
-        });
-        let new = || {
-            let mut buffer = vec![0.0; len];
-            if len >= HUGE_LEN {
-                memory::prefer_huge_pages(&mut buffer);
-            }
-            buffer
-        };
-        Self {
-            buffer: spare.unwrap_or_else(new),
-            len,
-            width,
-        }
+        let buffer = take_free_buffer(len).unwrap_or_else(|| allocate_buffer(len));
+        Self { buffer, len, width }
     }
 
+    /// Returns a `[count, width]` matrix of zeros.
     pub fn zeros(count: usize, width: usize) -> Self {
         let mut rows = Self::scratch(count, width);
         rows.fill(0.0);
         rows
     }
 
+    /// Takes `values` as consecutive rows of `width` elements, without copying them.
     pub fn from_values(values: Vec<f32>, width: usize) -> Self {
         Self {
             len: values.len(),
@@ -62,10 +77,12 @@ impl Rows {
         }
     }
 
+    /// Returns the number of rows.
     pub fn count(&self) -> usize {
         self.len / self.width
     }
 
+    /// Returns the number of columns.
     pub fn width(&self) -> usize {
         self.width
     }
@@ -88,59 +105,64 @@ impl Rows {
         self.chunks_exact_mut(width)
     }
 
+    /// Borrows the matrix in the form that the kernels take.
     pub fn view(&self) -> View<'_> {
         View::new(self, self.width)
     }
 
+    /// Borrows the matrix in the form that the kernels write to.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         let width = self.width;
         ViewMut::new(self, width)
     }
 
+    /// Returns a copy with rows and columns exchanged. `[width, count]`
     pub fn transposed(&self) -> Self {
-        const BAND: usize = 16;
+        /// The number of rows that are read side by side, so that each run of writes is as long as a cache line.
+        const BAND_ROWS: usize = 16;
         let count = self.count();
-        let mut transposed = Self::scratch(self.width, self.count());
-        for (band, rows) in self.chunks(BAND * self.width).enumerate() {
-            for (column, to) in transposed.chunks_exact_mut(count).enumerate() {
-                to[band * BAND..]
-                    .iter_mut()
-                    .zip(rows.chunks_exact(self.width))
-                    .for_each(|(to, row)| *to = row[column]);
+        let mut transposed = Self::scratch(self.width, count);
+        for (band_index, band) in self.chunks(BAND_ROWS * self.width).enumerate() {
+            for (column, transposed_row) in transposed.chunks_exact_mut(count).enumerate() {
+                let targets = &mut transposed_row[band_index * BAND_ROWS..];
+                for (target, row) in targets.iter_mut().zip(band.chunks_exact(self.width)) {
+                    *target = row[column];
+                }
             }
         }
         transposed
     }
 
-    /// A copy of the given rows.
-    pub fn select(&self, rows: impl ExactSizeIterator<Item = usize>) -> Self {
-        let mut selected = Self::scratch(rows.len(), self.width);
-        for (to, from) in selected.rows_mut().zip(rows) {
-            to.copy_from_slice(self.row(from));
+    /// Gathers the rows with the given indices into a new matrix.
+    pub fn select(&self, indices: impl ExactSizeIterator<Item = usize>) -> Self {
+        let mut selected = Self::scratch(indices.len(), self.width);
+        for (target, index) in selected.rows_mut().zip(indices) {
+            target.copy_from_slice(self.row(index));
         }
         selected
     }
 
-    /// Calls `task` with each row and its number, on all threads.
+    /// Calls `task` with the index and the contents of each row, in parallel.
     pub fn update(&mut self, pool: &Pool, task: impl Fn(usize, &mut [f32]) + Sync) {
         let width = self.width;
-        let run = (16_384 / self.width).max(1);
-        pool.for_each(self.chunks_mut(run * width).enumerate(), |(index, rows)| {
-            rows.chunks_exact_mut(width)
-                .enumerate()
-                .for_each(|(offset, row)| task(index * run + offset, row));
+        let rows_per_task = (FLOATS_PER_TASK / width).max(1);
+        let chunks = self.chunks_mut(rows_per_task * width).enumerate();
+        pool.for_each(chunks, |(chunk_index, chunk)| {
+            for (offset, row) in chunk.chunks_exact_mut(width).enumerate() {
+                task(chunk_index * rows_per_task + offset, row);
+            }
         });
     }
 
+    /// Adds `other`, which has the same shape, element by element.
     pub fn add(&mut self, pool: &Pool, other: &Self) {
-        self.update(pool, |index, row| {
-            row.iter_mut().zip(other.row(index)).for_each(|(x, y)| *x += y)
-        });
+        self.update(pool, |index, row| add_assign(row, other.row(index)));
     }
 
+    /// Multiplies every element by `factor`, on the calling thread. A factor of 1 costs nothing.
     pub fn scale(&mut self, factor: f32) {
         if factor != 1.0 {
-            self.iter_mut().for_each(|x| *x *= factor);
+            super::scale(self, factor);
         }
     }
 }
@@ -167,14 +189,16 @@ impl DerefMut for Rows {
 
 impl Drop for Rows {
     fn drop(&mut self) {
-        if RECYCLED_LENGTHS.contains(&self.buffer.len()) {
-            let _thread_is_ending = SPARES.try_with(|spares| {
-                let mut spares = spares.borrow_mut();
-                spares.push(std::mem::take(&mut self.buffer));
-                if spares.len() > MAX_SPARES {
-                    spares.remove(0);
-                }
-            });
+        if !RECYCLED_LENGTHS.contains(&self.buffer.len()) {
+            return;
         }
+        // This fails only while the thread is ending, and the buffer is then simply freed.
+        let _ = FREE_BUFFERS.try_with(|buffers| {
+            let mut buffers = buffers.borrow_mut();
+            buffers.push(std::mem::take(&mut self.buffer));
+            if buffers.len() > MAX_FREE_BUFFERS {
+                buffers.remove(0);
+            }
+        });
     }
 }

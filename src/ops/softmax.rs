@@ -1,32 +1,37 @@
-//! Logits as probabilities.
+//! The softmax over a row of logits, for sampling, logprobs, perplexity and KL divergence.
 
 use ggmill_kernels::Isa;
 
-/// The softmax of a row of logits, short of its last division.
+/// The number of terms that are summed in f32 before the sum is carried on in f64. Sums this short lose no precision
+/// that shows.
+const F32_SUM_LEN: usize = 1024;
+
+/// The softmax of a row of logits, without the final division: the probability of token `i` is `odds[i] / mass`.
 pub(crate) struct Softmax {
-    /// Probabilities, times `mass`.
+    /// The unnormalized probabilities, `exp(logit − top)`.
     pub odds: Vec<f32>,
+    /// The sum of the unnormalized probabilities.
     pub mass: f64,
     /// The greatest logit.
     pub top: f32,
-    /// A logit less this is a log-probability.
+    /// The log-sum-exp of the logits. Subtracting it from a logit gives that token's logprob.
     pub offset: f32,
 }
 
 impl Softmax {
     pub fn of(logits: &[f32]) -> Self {
         let isa = Isa::best();
-        let mut odds = logits.to_vec();
-        let top = isa.max(logits, f32::MIN);
-        // Sums of f32 are kept short, so that they lose nothing that shows.
-        let parts = odds.chunks_mut(1024);
-        let mass: f64 = parts.map(|part| f64::from(isa.exponentiate(part, top))).sum();
-        let offset = top + mass.ln() as f32;
+        let mut exponentials = logits.to_vec();
+        let max_logit = isa.max(logits, f32::MIN);
+        let sum: f64 = exponentials
+            .chunks_mut(F32_SUM_LEN)
+            .map(|chunk| f64::from(isa.exponentiate(chunk, max_logit)))
+            .sum();
         Self {
-            odds,
-            mass,
-            top,
-            offset,
+            odds: exponentials,
+            mass: sum,
+            top: max_logit,
+            offset: max_logit + sum.ln() as f32,
         }
     }
 }

@@ -1,17 +1,22 @@
+//! Tests of the thread pool, and of each tiled or chunked operation against a naive form of its definition.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use half::f16;
 
 use super::*;
+use crate::arch::CacheType::{self, F16, Q8_0};
+use crate::arch::DeltaNet;
 
-fn noise(seed: u64, count: usize, width: usize) -> Rows {
+/// Returns a `[count, width]` matrix of random values from −2 to 2, which F16 holds exactly.
+fn random_rows(seed: u64, count: usize, width: usize) -> Rows {
     let mut random = fastrand::Rng::with_seed(seed);
-    Rows::from_values(
-        (0..count * width)
-            .map(|_| f16::from_f32(random.f32() * 4.0 - 2.0).to_f32())
-            .collect(),
-        width,
-    )
+    let values = (0..count * width)
+        .map(|_| f16::from_f32(random.f32() * 4.0 - 2.0).to_f32())
+        .collect();
+    Rows::from_values(values, width)
 }
 
 #[test]
@@ -19,239 +24,287 @@ fn a_pool_does_each_item_once_even_with_more_threads_than_cores() {
     let pool = Pool::start(8, &[]);
     for count in (0..40).cycle().take(2000) {
         let calls = AtomicUsize::new(0);
-        let squares = pool.map(0..count, |item| (calls.fetch_add(1, Ordering::Relaxed), item * item).1);
-        assert_eq!(
-            (calls.into_inner(), squares),
-            (count, Vec::from_iter((0..count).map(|item| item * item)))
-        );
+        let squares = pool.map(0..count, |item| {
+            calls.fetch_add(1, Ordering::Relaxed);
+            item * item
+        });
+        let expected: Vec<usize> = (0..count).map(|item| item * item).collect();
+        assert_eq!(calls.into_inner(), count);
+        assert_eq!(squares, expected);
     }
 }
 
 #[test]
 fn a_panic_in_a_task_reaches_the_caller_and_the_pool_lives_on() {
     let pool = Pool::start(3, &[]);
-    assert!(
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(
-            || pool.for_each(0..9, |item| assert_ne!(item, 7))
-        ))
-        .is_err()
-    );
+    let outcome = catch_unwind(AssertUnwindSafe(|| pool.for_each(0..9, |item| assert_ne!(item, 7))));
+    assert!(outcome.is_err());
     assert_eq!(pool.map(0..3, |item| item), [0, 1, 2]);
 }
 
 #[test]
-fn attention_follows_its_definition_in_batches_and_token_by_token() {
-    const LEN: usize = 1100;
-    let pool = Pool::start(3, &[]);
-    let some_sinks = [5.0, -1.0, 9.0, 0.0, 3.0, 7.0];
-    use crate::arch::CacheType::{F16, Q8_0};
-    for (head_dim, group, window, sinks, types) in [
-        (8, 3, None, Some(&some_sinks[..]), [F16; 2]),
-        (80, 1, Some(70), None, [F16; 2]),
-        (64, 2, Some(600), None, [F16; 2]),
-        (80, 2, None, None, [Q8_0; 2]),
-        (64, 1, Some(70), None, [F16, Q8_0]),
-    ] {
-        // What Q8_0 has rounded once, it holds exactly.
-        let [keys, values] = [0, 1].map(|part| {
-            let mut rows = noise(1 + part as u64, LEN, 2 * head_dim);
-            let heads = rows.chunks_exact_mut(head_dim).filter(|_| types[part] == Q8_0);
-            for block in heads.flat_map(|head| head.chunks_mut(32)) {
-                let peak = block.iter().fold(0.0f32, |most, x| most.max(x.abs()));
-                let step = f16::from_f32(peak / 127.0).to_f32();
-                block.iter_mut().for_each(|x| *x = (*x / step).round() * step);
+fn a_group_of_threads_runs_only_its_own_items() {
+    let pool = Pool::start(2, &[]);
+    let caller = std::thread::current().id();
+    let done = AtomicUsize::new(0);
+    pool.for_each_in_groups(vec![vec![true; 3], vec![false; 500]], |is_in_first_list| {
+        assert_eq!(std::thread::current().id() == caller, is_in_first_list);
+        done.fetch_add(1, Ordering::Relaxed);
+    });
+    assert_eq!(done.into_inner(), 503);
+}
+
+/// The length of the sequence in the attention tests, which spans three segments.
+const ATTENTION_TOKENS: usize = 1100;
+/// The number of KV heads in the attention tests.
+const KV_HEADS: usize = 2;
+
+/// Returns random keys or values that a cache of type `ty` holds exactly. `[ATTENTION_TOKENS, KV_HEADS · head_dim]`
+fn random_cache_rows(seed: u64, head_dim: usize, ty: CacheType) -> Rows {
+    let mut rows = random_rows(seed, ATTENTION_TOKENS, KV_HEADS * head_dim);
+    if ty == Q8_0 {
+        // Values that have been rounded to Q8_0 once do not change when they are quantized again.
+        for block in rows.chunks_exact_mut(head_dim).flat_map(|head| head.chunks_mut(32)) {
+            let max_magnitude = block.iter().fold(0.0f32, |max, x| max.max(x.abs()));
+            let scale = f16::from_f32(max_magnitude / 127.0).to_f32();
+            for x in block {
+                *x = (*x / scale).round() * scale;
             }
-            rows
-        });
-        let queries = noise(3, LEN, 2 * group * head_dim);
-        let mut cache = LayerCache::new(CacheShape {
-            types,
-            heads: 2,
-            head_dim,
-            slots: window.map_or(LEN, |window| window + 320),
-        })
-        .unwrap();
-        for positions in [
-            0..1,
-            1..200,
-            200..456,
-            456..700,
-            700..701,
-            701..900,
-            900..1099,
-            1099..1100,
-        ] {
-            cache.store(&pool, positions.start, positions.clone(), &keys, &values);
-            let found = attend(
-                &pool,
-                &queries.select(positions.clone()),
-                &[Queries {
-                    cache: &cache,
-                    positions: positions.clone(),
-                }],
-                Scoring {
-                    scale: 0.3,
-                    window,
-                    sinks,
-                },
-            );
-            for (position, head) in positions
-                .clone()
-                .step_by(37)
-                .flat_map(|position| (0..2 * group).map(move |head| (position, head)))
-            {
-                let own = head * head_dim..(head + 1) * head_dim;
-                let shared = head / group * head_dim;
-                let seen = (0..=position).filter(|&past| window.is_none_or(|window| position - past < window));
-                let score = |past| {
-                    queries.row(position)[own.clone()]
-                        .iter()
-                        .zip(&keys.row(past)[shared..])
-                        .map(|(q, k)| q * k)
-                        .sum::<f32>()
-                };
-                let odds = Vec::from_iter(seen.map(|past| (past, f64::from(0.3 * score(past)).exp())));
-                for (dimension, &found) in found.row(position - positions.start)[own.clone()].iter().enumerate() {
-                    let weighted: f64 = odds
-                        .iter()
-                        .map(|&(past, odds)| odds * f64::from(values.row(past)[shared + dimension]))
-                        .sum();
-                    let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
-                    let total = sink + odds.iter().map(|(_, odds)| odds).sum::<f64>();
-                    assert!((f64::from(found) - weighted / total).abs() < 1e-4);
+        }
+    }
+    rows
+}
+
+/// The queries, keys and values of a whole sequence, with the settings of its attention.
+struct AttentionCase<'a> {
+    head_dim: usize,
+    /// The number of query heads for each KV head.
+    group_size: usize,
+    options: AttentionOptions<'a>,
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+}
+
+impl AttentionCase<'_> {
+    /// Computes the output of one query head at one position, straight from the definition of attention.
+    fn expected_output(&self, position: usize, head: usize) -> Vec<f64> {
+        let query = &self.queries.row(position)[head * self.head_dim..][..self.head_dim];
+        let kv_column = head / self.group_size * self.head_dim;
+        let mut numerators = vec![0.0; self.head_dim];
+        let mut denominator = self.options.sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+        for past in 0..=position {
+            if self.options.window.is_some_and(|window| position - past >= window) {
+                continue;
+            }
+            let key = &self.keys.row(past)[kv_column..];
+            let score: f32 = query.iter().zip(key).map(|(q, k)| q * k).sum();
+            let weight = f64::from(self.options.scale * score).exp();
+            denominator += weight;
+            for (numerator, &value) in numerators.iter_mut().zip(&self.values.row(past)[kv_column..]) {
+                *numerator += weight * f64::from(value);
+            }
+        }
+        numerators.iter().map(|numerator| numerator / denominator).collect()
+    }
+}
+
+/// Feeds a random sequence through a cache of the given `types`, in batches of various sizes, and checks the outputs.
+fn check_attention(head_dim: usize, group_size: usize, options: AttentionOptions, types: [CacheType; 2]) {
+    let pool = Pool::start(3, &[]);
+    let case = AttentionCase {
+        head_dim,
+        group_size,
+        options,
+        queries: random_rows(3, ATTENTION_TOKENS, KV_HEADS * group_size * head_dim),
+        keys: random_cache_rows(1, head_dim, types[0]),
+        values: random_cache_rows(2, head_dim, types[1]),
+    };
+    let shape = KvCacheShape {
+        types,
+        kv_heads: KV_HEADS,
+        head_dim,
+        // A sliding layer needs room for its window, the largest batch (256) and one strip (64).
+        capacity: options.window.map_or(ATTENTION_TOKENS, |window| window + 320),
+    };
+    let mut cache = KvCache::new(shape).unwrap();
+    for bounds in [0, 1, 200, 456, 700, 701, 900, 1099, ATTENTION_TOKENS].windows(2) {
+        let positions = bounds[0]..bounds[1];
+        cache.store(&pool, positions.start, positions.clone(), &case.keys, &case.values);
+        let sequence = AttentionSequence {
+            cache: &cache,
+            positions: positions.clone(),
+        };
+        let output = attend(&pool, &case.queries.select(positions.clone()), &[sequence], options);
+        for position in positions.clone().step_by(37) {
+            let heads = output.row(position - positions.start).chunks_exact(head_dim);
+            for (head, found) in heads.enumerate() {
+                for (&found, expected) in found.iter().zip(case.expected_output(position, head)) {
+                    assert!((f64::from(found) - expected).abs() < 1e-4);
                 }
             }
         }
     }
 }
 
-/// Ends within a chunk, on its edge and beyond it; and has single tokens.
-const PIECES: [std::ops::Range<usize>; 6] = [0..1, 1..3, 3..67, 67..68, 68..220, 220..230];
+#[test]
+fn attention_follows_its_definition_in_batches_and_token_by_token() {
+    let full = AttentionOptions {
+        scale: 0.3,
+        window: None,
+        sinks: None,
+    };
+    let with_sinks = AttentionOptions {
+        sinks: Some(&[5.0, -1.0, 9.0, 0.0, 3.0, 7.0]),
+        ..full
+    };
+    let sliding = |window| AttentionOptions {
+        window: Some(window),
+        ..full
+    };
+    check_attention(8, 3, with_sinks, [F16; 2]);
+    check_attention(80, 1, sliding(70), [F16; 2]);
+    check_attention(64, 2, sliding(600), [F16; 2]);
+    check_attention(80, 2, full, [Q8_0; 2]);
+    check_attention(64, 1, sliding(70), [F16, Q8_0]);
+}
+
+/// The length of the sequence in the tests of the recurrent operations.
+const RECURRENT_TOKENS: usize = 230;
+/// The batches in which that sequence is fed. They include single tokens, and batches that are shorter than a chunk of
+/// the delta rule, exactly as long, and longer.
+const BATCHES: [Range<usize>; 6] = [0..1, 1..3, 3..67, 67..68, 68..220, 220..RECURRENT_TOKENS];
 
 #[test]
-fn a_convolution_in_pieces_follows_its_definition() {
+fn a_convolution_in_batches_follows_its_definition() {
+    const CHANNELS: usize = 21;
     let pool = Pool::start(3, &[]);
-    for taps in [1, 3, 4] {
-        let (input, weights) = (noise(1, 230, 21), noise(2, taps, 21));
-        let mut memory = vec![0.0; (taps - 1) * 21];
-        for piece in PIECES {
-            let sequence = Continuation {
-                tokens: piece.len(),
-                memory: &mut memory,
+    for kernel_size in [1, 3, 4] {
+        let input = random_rows(1, RECURRENT_TOKENS, CHANNELS);
+        let kernel = random_rows(2, kernel_size, CHANNELS);
+        let mut state = vec![0.0; (kernel_size - 1) * CHANNELS];
+        for batch in BATCHES {
+            let sequence = RecurrentSequence {
+                tokens: batch.len(),
+                state: &mut state,
             };
-            let found = convolve(&pool, &input.select(piece.clone()), &weights, vec![sequence]);
-            for (at, found) in found.iter().enumerate() {
-                let (token, channel) = (piece.start + at / 21, at % 21);
-                let term = |back: usize| weights.row(taps - 1 - back)[channel] * input.row(token - back)[channel];
-                assert!((found - (0..taps.min(token + 1)).map(term).sum::<f32>()).abs() < 1e-5);
+            let output = causal_conv1d(&pool, &input.select(batch.clone()), &kernel, vec![sequence]);
+            for (token, row) in batch.zip(output.rows()) {
+                for (channel, found) in row.iter().enumerate() {
+                    let expected: f32 = (0..kernel_size.min(token + 1))
+                        .map(|lag| kernel.row(kernel_size - 1 - lag)[channel] * input.row(token - lag)[channel])
+                        .sum();
+                    assert!((found - expected).abs() < 1e-5);
+                }
             }
         }
     }
 }
 
-/// One value head's results, token by token.
-fn delta_rule_by_definition(inputs: &DeltaInputs, head: usize) -> Vec<Vec<f64>> {
-    let DeltaInputs { net, channels, .. } = *inputs;
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let unit = |vector: Vec<f64>| Vec::from_iter(vector.iter().map(|x| x / dot(&vector, &vector).sqrt()));
-    let mut matrix = vec![vec![0.0; net.head_dim]; net.head_dim];
-    let step = |token: usize| {
-        let part = |index: usize| {
-            Vec::from_iter(
-                channels.row(token)[index * net.head_dim..][..net.head_dim]
-                    .iter()
-                    .map(|&x| f64::from(x)),
-            )
-        };
-        let [query, key] = [0, net.key_heads].map(|first| unit(part(first + head % net.key_heads)));
-        let [decay, strength] = [inputs.decays, inputs.strengths].map(|gates| f64::from(gates.row(token)[head]));
-        for (row, value) in matrix.iter_mut().zip(part(2 * net.key_heads + head)) {
-            let delta = strength * (value - decay * dot(row, &key));
-            row.iter_mut()
-                .zip(&key)
-                .for_each(|(x, key)| *x = decay * *x + delta * key);
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn l2_normalized(vector: &[f64]) -> Vec<f64> {
+    let length = dot(vector, vector).sqrt();
+    vector.iter().map(|x| x / length).collect()
+}
+
+/// Runs the recurrence of one value head token by token, in f64. Returns its outputs, as `[tokens, head_dim]`.
+fn naive_delta_rule(inputs: &DeltaInputs, head: usize) -> Vec<Vec<f64>> {
+    let shape = inputs.shape;
+    let key_head = head % shape.key_heads;
+    // The state is transposed here, with a row for each dimension of the values.
+    let mut state = vec![vec![0.0; shape.head_dim]; shape.head_dim];
+    let mut outputs = Vec::new();
+    for (token, qkv) in inputs.qkv.rows().enumerate() {
+        let qkv: Vec<f64> = qkv.iter().map(|&x| f64::from(x)).collect();
+        let heads: Vec<&[f64]> = qkv.chunks_exact(shape.head_dim).collect();
+        let query = l2_normalized(heads[key_head]);
+        let key = l2_normalized(heads[shape.key_heads + key_head]);
+        let value = heads[2 * shape.key_heads + head];
+        let alpha = f64::from(inputs.alphas.row(token)[head]);
+        let beta = f64::from(inputs.betas.row(token)[head]);
+        for (row, value) in state.iter_mut().zip(value) {
+            let delta = beta * (value - alpha * dot(row, &key));
+            for (x, key) in row.iter_mut().zip(&key) {
+                *x = alpha * *x + delta * key;
+            }
         }
-        Vec::from_iter(matrix.iter().map(|row| dot(row, &query) / (net.head_dim as f64).sqrt()))
+        let sqrt_dim = (shape.head_dim as f64).sqrt();
+        outputs.push(state.iter().map(|row| dot(row, &query) / sqrt_dim).collect());
+    }
+    outputs
+}
+
+/// Feeds a random sequence through the chunked delta rule, and checks the outputs. A greater `decay_rate` gives smaller
+/// gates α.
+fn check_delta_rule(shape: DeltaNet, decay_rate: f32) {
+    let pool = Pool::start(3, &[]);
+    let qkv = random_rows(1, RECURRENT_TOKENS, shape.channels());
+    let mut alphas = random_rows(2, RECURRENT_TOKENS, shape.value_heads);
+    for alpha in alphas.iter_mut() {
+        *alpha = (-decay_rate * alpha.abs()).exp();
+    }
+    let mut betas = random_rows(3, RECURRENT_TOKENS, shape.value_heads);
+    for beta in betas.iter_mut() {
+        *beta = sigmoid(3.0 * *beta);
+    }
+    let whole_sequence = DeltaInputs {
+        shape,
+        qkv: &qkv,
+        alphas: &alphas,
+        betas: &betas,
+        epsilon: 0.0,
     };
-    (0..channels.count()).map(step).collect()
+    let expected_by_head: Vec<_> = (0..shape.value_heads)
+        .map(|head| naive_delta_rule(&whole_sequence, head))
+        .collect();
+
+    let mut state = vec![0.0; delta_state_len(shape)];
+    for batch in BATCHES {
+        let inputs = DeltaInputs {
+            qkv: &qkv.select(batch.clone()),
+            alphas: &alphas.select(batch.clone()),
+            betas: &betas.select(batch.clone()),
+            ..whole_sequence
+        };
+        let sequence = RecurrentSequence {
+            tokens: batch.len(),
+            state: &mut state,
+        };
+        let output = gated_delta_rule(&pool, &inputs, vec![sequence]);
+        for (token, found) in batch.zip(output.rows()) {
+            let expected = expected_by_head.iter().flat_map(|head| &head[token]);
+            for (&found, expected) in found.iter().zip(expected) {
+                assert!((f64::from(found) - expected).abs() < 1e-5, "{token}");
+            }
+        }
+    }
 }
 
 #[test]
 fn the_delta_rule_in_chunks_follows_its_definition() {
-    let pool = Pool::start(3, &[]);
-    // The decays are near 1, then everywhere, then mostly all but 0.
-    for (key_heads, value_heads, head_dim, fading) in [(1, 1, 64, 0.01), (2, 6, 7, 1.0), (1, 2, 80, 30.0)] {
-        let net = crate::arch::DeltaNet {
-            key_heads,
-            value_heads,
-            head_dim,
-            taps: 1,
-        };
-        let channels = noise(1, 230, net.channels());
-        let [mut decays, mut strengths] = [2, 3].map(|seed| noise(seed, 230, value_heads));
-        decays.iter_mut().for_each(|x| *x = (-fading * x.abs()).exp());
-        strengths.iter_mut().for_each(|x| *x = sigmoid(3.0 * *x));
-        let whole = DeltaInputs {
-            net,
-            channels: &channels,
-            decays: &decays,
-            strengths: &strengths,
-            epsilon: 0.0,
-        };
-        let expected = Vec::from_iter((0..value_heads).map(|head| delta_rule_by_definition(&whole, head)));
-
-        let mut memory = vec![0.0; delta_memory_len(net)];
-        for piece in PIECES {
-            let [channels, decays, strengths] =
-                &[&channels, &decays, &strengths].map(|rows| rows.select(piece.clone()));
-            let inputs = DeltaInputs {
-                channels,
-                decays,
-                strengths,
-                ..whole
-            };
-            let found = delta_rule(
-                &pool,
-                &inputs,
-                vec![Continuation {
-                    tokens: piece.len(),
-                    memory: &mut memory,
-                }],
-            );
-            for (token, found) in piece.zip(found.rows()) {
-                let expected = expected.iter().flat_map(|head| &head[token]);
-                assert!(
-                    found
-                        .iter()
-                        .zip(expected)
-                        .all(|(&found, expected)| (f64::from(found) - expected).abs() < 1e-5),
-                    "{token}"
-                );
-            }
-        }
-    }
-}
-
-#[test]
-fn a_team_does_only_its_own_items() {
-    let pool = Pool::start(2, &[]);
-    let caller = std::thread::current().id();
-    let done = AtomicUsize::new(0);
-    pool.for_each_in_teams(vec![vec![true; 3], vec![false; 500]], |first_team| {
-        assert_eq!(std::thread::current().id() == caller, first_team);
-        done.fetch_add(1, Ordering::Relaxed);
-    });
-    assert_eq!(done.into_inner(), 503);
+    let shape = |key_heads, value_heads, head_dim| DeltaNet {
+        key_heads,
+        value_heads,
+        head_dim,
+        taps: 1,
+    };
+    // The gates α are first all near 1, then widely spread, and then mostly near 0.
+    check_delta_rule(shape(1, 1, 64), 0.01);
+    check_delta_rule(shape(2, 6, 7), 1.0);
+    check_delta_rule(shape(1, 2, 80), 30.0);
 }
 
 #[test]
 fn a_gate_follows_its_formula_with_and_without_a_clamp_and_an_offset() {
     // The values lie in [-2, 2), so a limit of 1 cuts some of them off at each end.
-    let (gates, ups) = (noise(1, 1, 101), noise(2, 1, 101));
+    let (gates, ups) = (random_rows(1, 1, 101), random_rows(2, 1, 101));
     for clamp in [None, Some(1.0)] {
         for offset in [0.0, 1.0] {
-            let activation = Gate {
-                curve: [1.702, 0.0],
+            let activation = GatedActivation {
+                coefficients: [1.702, 0.0],
                 clamp,
                 offset,
             };

@@ -1,90 +1,120 @@
-//! Which rows of a pass belong to which session.
+//! The layout of a batch: which rows of the activations belong to which sequence, and where that sequence's state is.
+//!
+//! A forward pass builds one [`Batch`]. Only the mixers read it, since every other step treats all tokens alike.
 
 use std::ops::Range;
 
-use super::state::State;
+use super::state::LayerState;
 use crate::arch::Rope;
-use crate::ops::{Angles, Continuation};
+use crate::ops::{RecurrentSequence, RopeSequence, RopeTable};
 
-/// One session's tokens in a pass.
-pub(in crate::engine) struct Span<'a> {
-    /// One for each layer.
-    pub states: &'a mut [State],
+/// One session's tokens in a batch.
+pub(in crate::engine) struct BatchSequence<'a> {
+    /// The session's KV cache or recurrent state for each layer.
+    pub layer_states: &'a mut [LayerState],
+    /// The positions of the tokens in their session.
     pub positions: Range<usize>,
-    /// For how many of the last tokens a result is wanted.
-    pub wanted: usize,
-    pub rope_divisors: Option<&'a [f32]>,
+    /// The number of tokens, counted from the end, whose final hidden states the caller wants.
+    pub output_count: usize,
+    /// The divisors of RoPE's frequencies, which may depend on the session's context length.
+    pub rope_freq_factors: Option<&'a [f32]>,
 }
 
-/// Activations have a row for each token of each span, in order.
+/// The sequences of one forward pass. Activations have a row for each of their tokens, one sequence after another.
 pub(in crate::engine) struct Batch<'a> {
-    pub(super) spans: Vec<Span<'a>>,
-    /// Layers that have the same RoPE share these.
-    angles: Vec<Angles>,
+    pub(super) sequences: Vec<BatchSequence<'a>>,
+    /// The RoPE tables that have been computed for these tokens. Layers with the same RoPE settings share one.
+    rope_tables: Vec<RopeTable>,
+}
+
+/// The two parts of one recurrent layer's state, each with an entry for every sequence of a batch.
+pub(super) struct RecurrentStates<'a> {
+    /// The last inputs of the convolution.
+    pub conv: Vec<RecurrentSequence<'a>>,
+    /// The state matrices of the delta rule, which are empty in a short convolution layer.
+    pub delta: Vec<RecurrentSequence<'a>>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(spans: Vec<Span<'a>>) -> Self {
+    pub fn new(sequences: Vec<BatchSequence<'a>>) -> Self {
         Self {
-            spans,
-            angles: Vec::new(),
+            sequences,
+            rope_tables: Vec::new(),
         }
     }
 
-    pub(super) fn angles(&mut self, rope: Rope) -> &Angles {
-        let known = self.angles.iter().position(|angles| angles.rope == rope);
-        let index = known.unwrap_or_else(|| {
-            let sequences = self
-                .spans
-                .iter()
-                .map(|span| (span.positions.clone(), span.rope_divisors));
-            self.angles.push(Angles::new(rope, &Vec::from_iter(sequences)));
-            self.angles.len() - 1
-        });
-        &self.angles[index]
+    /// Returns the cosines and sines of the batch's tokens for the settings `rope`. They are computed on first use.
+    pub(super) fn rope_table(&mut self, rope: Rope) -> &RopeTable {
+        if let Some(index) = self.rope_tables.iter().position(|table| table.rope == rope) {
+            return &self.rope_tables[index];
+        }
+        let sequences: Vec<RopeSequence> = self
+            .sequences
+            .iter()
+            .map(|sequence| RopeSequence {
+                positions: sequence.positions.clone(),
+                freq_factors: sequence.rope_freq_factors,
+            })
+            .collect();
+        self.rope_tables.push(RopeTable::new(rope, &sequences));
+        &self.rope_tables[self.rope_tables.len() - 1]
     }
 
-    /// For a recurrent layer, the spans with the last inputs of their convolutions, and with their matrices.
-    pub(super) fn continuations(&mut self, layer: usize) -> [Vec<Continuation<'_>>; 2] {
-        let parts = self.spans.iter_mut().map(|span| {
-            let State::Recurrent { memory, inputs_len } = &mut span.states[layer] else {
+    /// Borrows each sequence's state in the recurrent layer with index `layer`.
+    pub(super) fn recurrent_states(&mut self, layer: usize) -> RecurrentStates<'_> {
+        let mut states = RecurrentStates {
+            conv: Vec::with_capacity(self.sequences.len()),
+            delta: Vec::with_capacity(self.sequences.len()),
+        };
+        for sequence in &mut self.sequences {
+            let LayerState::Recurrent { memory, conv_len } = &mut sequence.layer_states[layer] else {
                 unreachable!("a recurrent layer has a state of its kind")
             };
-            // A session that starts again still holds its last text.
-            if span.positions.start == 0 {
+            // A session that starts again from position 0 still holds the state of its previous text.
+            if sequence.positions.start == 0 {
                 memory.fill(0);
             }
-            let (inputs, matrices) = bytemuck::cast_slice_mut(memory).split_at_mut(*inputs_len);
-            let tokens = span.positions.len();
-            let continuation = |memory| Continuation { tokens, memory };
-            (continuation(inputs), continuation(matrices))
-        });
-        let (inputs, matrices) = parts.unzip();
-        [inputs, matrices]
+            let (conv, delta) = bytemuck::cast_slice_mut(memory).split_at_mut(*conv_len);
+            let tokens = sequence.positions.len();
+            states.conv.push(RecurrentSequence { tokens, state: conv });
+            states.delta.push(RecurrentSequence { tokens, state: delta });
+        }
+        states
     }
 
-    /// Drops the tokens that are not wanted, and returns the rows that the others had. `None` if all are wanted.
-    pub fn keep_wanted(&mut self) -> Option<Vec<usize>> {
-        if self.spans.iter().all(|span| span.wanted == span.positions.len()) {
+    /// Drops the tokens whose outputs are not wanted. Returns the rows that the remaining tokens had, which the caller
+    /// must select from its activations, or `None` if all tokens remain.
+    pub fn keep_only_outputs(&mut self) -> Option<Vec<usize>> {
+        let keeps_all = self
+            .sequences
+            .iter()
+            .all(|sequence| sequence.output_count == sequence.positions.len());
+        if keeps_all {
             return None;
         }
-        let mut kept = Vec::new();
-        let mut end = 0;
-        for span in &mut self.spans {
-            end += span.positions.len();
-            kept.extend(end - span.wanted..end);
-            span.positions.start = span.positions.end - span.wanted;
+        let mut kept_rows = Vec::new();
+        let mut end_row = 0;
+        for sequence in &mut self.sequences {
+            end_row += sequence.positions.len();
+            kept_rows.extend(end_row - sequence.output_count..end_row);
+            sequence.positions.start = sequence.positions.end - sequence.output_count;
         }
-        self.angles.clear();
-        Some(kept)
+        // The tables have a row for each token that was in the batch.
+        self.rope_tables.clear();
+        Some(kept_rows)
     }
 
-    /// Those of the first `layers` layers, of each span.
-    pub fn states(&mut self, layers: usize) -> impl Iterator<Item = &mut State> {
-        self.spans.iter_mut().flat_map(move |span| &mut span.states[..layers])
+    /// Returns the states of the first `count` layers, one sequence after another.
+    pub fn states_of_first_layers(&mut self, count: usize) -> impl Iterator<Item = &mut LayerState> {
+        self.sequences
+            .iter_mut()
+            .flat_map(move |sequence| &mut sequence.layer_states[..count])
     }
 
-    pub fn release(&mut self, layer: usize) {
-        self.spans.iter_mut().for_each(|span| span.states[layer] = State::None);
+    /// Frees the state of the layer with index `layer`, in every sequence.
+    pub fn release_state(&mut self, layer: usize) {
+        for sequence in &mut self.sequences {
+            sequence.layer_states[layer] = LayerState::None;
+        }
     }
 }

@@ -1,4 +1,15 @@
-//! A gated delta net: a short convolution, then the delta rule, then a gated norm for each head.
+//! The Gated DeltaNet layer (Yang et al., arXiv 2412.06464), the linear attention that Qwen3.5 has in most layers.
+//!
+//! ```text
+//! q, k, v = silu(conv(x·Wqkvᵀ))                   [T, (2·G + H)·D]
+//! α = exp(A · softplus(x·Wαᵀ + dt bias))          [T, H]
+//! β = sigmoid(x·Wβᵀ)                              [T, H]
+//! heads = gated_delta_rule(q, k, v, α, β)         [T, H·D]   in ops/delta_rule.rs
+//! heads = norm(heads) ⊙ silu(x·Wzᵀ)               [T, H·D]
+//! ```
+//!
+//! T is the number of tokens, G the number of query and key heads, H the number of value heads, and D the dimension of
+//! a head. `forward.rs` applies the output projection.
 
 use ggmill_kernels::Isa;
 
@@ -6,75 +17,91 @@ use super::{Batch, Mixer};
 use crate::arch;
 use crate::engine::norm::Norm;
 use crate::engine::tensor_loader::TensorLoader;
-use crate::ops::{self, DeltaInputs, Gate, Linear, Pool, Rows};
+use crate::ops::{self, DeltaInputs, GatedActivation, Linear, Pool, Rows};
 
+/// The weights of one Gated DeltaNet layer.
 pub(super) struct DeltaNet {
+    /// The index of the layer, by which it finds its state in a session.
     layer: usize,
     shape: arch::DeltaNet,
-    /// For the convolution's channels, the output's gate, the steps and the strengths.
-    readers: [Linear; 4],
-    taps: Rows,
-    /// For each value head: what is added to its step, and the logarithm of its decay over a step of 1.
-    step_biases: Vec<f32>,
+    /// The projections Wqkv, Wz, Wα and Wβ, in that order.
+    input_projections: [Linear; 4],
+    /// The weights of the convolution. `[kernel size, (2·G + H)·D]`
+    conv_kernel: Rows,
+    /// The bias on each value head's time step. `[H]`
+    dt_bias: Vec<f32>,
+    /// The rates A: the logarithm of each value head's decay over a time step of 1, which is negative. `[H]`
     decay_rates: Vec<f32>,
+    /// The norm on the output of each head.
     norm: Norm,
     output: Linear,
 }
 
-/// `ln(1 + eᶻ)`, in a form that does not overflow.
+/// Computes `ln(1 + eᶻ)`, in a form that does not overflow.
 fn softplus(z: f32) -> f32 {
     z.max(0.0) + (-z.abs()).exp().ln_1p()
 }
 
 impl DeltaNet {
-    pub fn load(find: &TensorLoader, shape: arch::DeltaNet, layer: usize) -> Self {
+    pub fn load(loader: &TensorLoader, shape: arch::DeltaNet, layer: usize) -> Self {
         Self {
             layer,
             shape,
-            readers: ["attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"].map(|stem| find.matrix(stem, 0)),
-            taps: find.taps("ssm_conv1d"),
-            step_biases: find.vector("ssm_dt.bias"),
-            decay_rates: find.vector("ssm_a"),
-            norm: find.norm("ssm_norm"),
-            output: find.matrix("ssm_out", 0),
+            input_projections: ["attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"].map(|stem| loader.matrix(stem)),
+            conv_kernel: loader.conv_kernel("ssm_conv1d"),
+            dt_bias: loader.vector("ssm_dt.bias"),
+            decay_rates: loader.vector("ssm_a"),
+            norm: loader.norm("ssm_norm"),
+            output: loader.matrix("ssm_out"),
         }
     }
 }
 
 impl Mixer for DeltaNet {
-    fn readers(&self) -> Vec<&Linear> {
-        self.readers.iter().collect()
+    fn input_projections(&self) -> Vec<&Linear> {
+        self.input_projections.iter().collect()
     }
 
-    fn absorb(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
+    /// Runs the whole layer up to its output projection. Returns `[T, H·D]`.
+    fn update_state(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
         let isa = Isa::best();
-        let [projected, mut gates, mut decays, mut strengths] = Linear::apply_all(&self.readers, pool, input);
-        let [last_inputs, matrices] = batch.continuations(self.layer);
-        let mut channels = ops::convolve(pool, &projected, &self.taps, last_inputs);
-        drop(projected);
-        let ones = vec![1.0; channels.width()];
-        channels.update(pool, |_, row| isa.gate(Gate::SILU, row, &ones));
+        let [projected_qkv, mut z, mut alphas, mut betas] = Linear::apply_all(&self.input_projections, pool, input);
+        let states = batch.recurrent_states(self.layer);
 
-        decays.update(pool, |_, steps| {
-            for ((step, bias), rate) in steps.iter_mut().zip(&self.step_biases).zip(&self.decay_rates) {
-                *step = (rate * softplus(*step + bias)).exp();
+        // q, k, v = silu(conv(·)). The kernel computes silu(a) ⊙ b, so b is all ones.
+        let mut qkv = ops::causal_conv1d(pool, &projected_qkv, &self.conv_kernel, states.conv);
+        drop(projected_qkv);
+        let ones = vec![1.0; qkv.width()];
+        qkv.update(pool, |_, row| isa.gate(GatedActivation::SILU, row, &ones));
+
+        // α = exp(A · softplus(· + dt bias)), and β = sigmoid(·)
+        alphas.update(pool, |_, row| {
+            for ((alpha, bias), rate) in row.iter_mut().zip(&self.dt_bias).zip(&self.decay_rates) {
+                *alpha = (rate * softplus(*alpha + bias)).exp();
             }
         });
-        strengths.iter_mut().for_each(|z| *z = ops::sigmoid(*z));
+        for beta in betas.iter_mut() {
+            *beta = ops::sigmoid(*beta);
+        }
+
         let inputs = DeltaInputs {
-            net: self.shape,
-            channels: &channels,
-            decays: &decays,
-            strengths: &strengths,
+            shape: self.shape,
+            qkv: &qkv,
+            alphas: &alphas,
+            betas: &betas,
             epsilon: self.norm.epsilon,
         };
-        let mut heads = ops::delta_rule(pool, &inputs, matrices);
-        self.norm.apply_to_rows(pool, &mut heads);
-        gates.update(pool, |token, row| isa.gate(Gate::SILU, row, heads.row(token)));
-        gates
+        let mut heads = ops::gated_delta_rule(pool, &inputs, states.delta); // [T, H·D]
+
+        // silu(z) ⊙ norm(heads) is written over z.
+        self.norm.apply_in_place(pool, &mut heads);
+        z.update(pool, |token, row| {
+            isa.gate(GatedActivation::SILU, row, heads.row(token))
+        });
+        z
     }
 
-    fn output(&self) -> &Linear {
+    fn output_projection(&self) -> &Linear {
         &self.output
     }
 }

@@ -1,4 +1,7 @@
-//! The part of a layer that mixes tokens, and the state that it keeps in each session.
+//! The token mixers: the part of a layer through which a token reads from the tokens before it.
+//!
+//! A mixer is attention, a gated delta net or a short convolution. `forward.rs` runs them all through the [`Mixer`]
+//! trait. Each keeps a [`LayerState`] in every session, which is a KV cache or a recurrent state.
 
 mod attention;
 mod batch;
@@ -10,35 +13,42 @@ use super::observer::Producer;
 use super::tensor_loader::TensorLoader;
 use crate::arch::{self, Hyperparameters};
 use crate::ops::{Linear, Pool, Rows};
-pub(super) use batch::{Batch, Span};
-pub(super) use state::{Capacity, State};
+pub(super) use batch::{Batch, BatchSequence};
+pub(super) use state::{Capacity, LayerState};
 
-/// A mixer works in two halves, so that tokens whose results nobody wants can drop out between them.
+/// The weights and the computation of one layer's mixer.
+///
+/// The forward pass calls [`Self::update_state`], then [`Self::mix`], and then applies [`Self::output_projection`].
+/// Every token must enter the state, but in the last layer that has one, the tokens whose outputs are not wanted are
+/// dropped between the first two calls. In the shapes, T is the number of tokens and E the model's width.
 pub(super) trait Mixer: Send + Sync {
-    /// The matrices that read the input.
-    fn readers(&self) -> Vec<&Linear>;
+    /// Returns the matrices that multiply the mixer's input, such as Q, K and V.
+    fn input_projections(&self) -> Vec<&Linear>;
 
-    /// Takes the tokens into their sessions' states. Returns what [`Mixer::emit`] needs of each.
-    fn absorb(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows;
+    /// Adds the tokens of `input` (`[T, E]`) to their sessions' states. Returns a row for each token, with whatever
+    /// [`Self::mix`] needs of it.
+    fn update_state(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows;
 
-    /// What the output matrix reads.
-    fn emit(&self, _pool: &Pool, _input: Rows, absorbed: Rows, _batch: &Batch) -> Rows {
-        absorbed
+    /// Computes the input of the output projection, from the mixer's input and the result of [`Self::update_state`]. A
+    /// recurrent mixer has computed it already in updating its state, so the default passes that result on.
+    fn mix(&self, _pool: &Pool, _input: Rows, intermediate: Rows, _batch: &Batch) -> Rows {
+        intermediate
     }
 
-    /// The weights that scale the channels of that result.
+    /// Returns the weights into which calibration can fold a scale on each channel of the result of [`Self::mix`].
     fn producer(&self) -> Producer<'_> {
         Producer::None
     }
 
-    fn output(&self) -> &Linear;
+    /// Returns the matrix that projects the result of [`Self::mix`] back to the model's width.
+    fn output_projection(&self) -> &Linear;
 }
 
-/// The mixer of layer `index`.
-pub(super) fn load(find: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
+/// Loads the mixer of layer `index`, of the kind that the hyperparameters give for that layer.
+pub(super) fn load(loader: &TensorLoader, hyperparameters: &Hyperparameters, index: usize) -> Box<dyn Mixer> {
     match hyperparameters.layers[index].mixer {
-        arch::Mixer::Attention(shape) => Box::new(attention::Attention::load(find, hyperparameters, shape, index)),
-        arch::Mixer::DeltaNet(shape) => Box::new(delta_net::DeltaNet::load(find, shape, index)),
-        arch::Mixer::Convolution { .. } => Box::new(short_convolution::ShortConvolution::load(find, index)),
+        arch::Mixer::Attention(shape) => Box::new(attention::Attention::load(loader, hyperparameters, shape, index)),
+        arch::Mixer::DeltaNet(shape) => Box::new(delta_net::DeltaNet::load(loader, shape, index)),
+        arch::Mixer::Convolution { .. } => Box::new(short_convolution::ShortConvolution::load(loader, index)),
     }
 }

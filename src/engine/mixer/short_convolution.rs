@@ -1,58 +1,75 @@
-//! A convolution over a few tokens, with a gate before it and one after it.
+//! The gated short convolution that LFM2 has in place of attention in most layers.
+//!
+//! ```text
+//! B, C, h = x·Winᵀ           [T, E] each
+//! y = C ⊙ conv(B ⊙ h)        [T, E]
+//! ```
+//!
+//! T is the number of tokens, and E the model's width. The convolution is causal and depthwise, and spans a few tokens.
+//! `forward.rs` applies the output projection.
 
 use super::{Batch, Mixer};
 use crate::engine::observer::Producer;
 use crate::engine::tensor_loader::TensorLoader;
 use crate::ops::{self, Linear, Pool, Rows};
 
+/// The weights of one short convolution layer.
 pub(super) struct ShortConvolution {
+    /// The index of the layer, by which it finds its state in a session.
     layer: usize,
-    /// For the gate before, the gate after, and the signal.
-    readers: [Linear; 3],
-    taps: Rows,
+    /// The three parts of Win, which give the input gate B, the output gate C and the signal h. `[E, E]` each
+    input_projections: [Linear; 3],
+    /// The weights of the convolution. `[kernel size, E]`
+    kernel: Rows,
     output: Linear,
 }
 
-fn let_through(pool: &Pool, signal: &mut Rows, gates: &Rows) {
+/// Multiplies `signal` by `gates`, element by element.
+fn apply_gates(pool: &Pool, signal: &mut Rows, gates: &Rows) {
     signal.update(pool, |token, row| {
-        row.iter_mut().zip(gates.row(token)).for_each(|(x, gate)| *x *= gate)
+        for (x, gate) in row.iter_mut().zip(gates.row(token)) {
+            *x *= gate;
+        }
     });
 }
 
 impl ShortConvolution {
-    pub fn load(find: &TensorLoader, layer: usize) -> Self {
+    pub fn load(loader: &TensorLoader, layer: usize) -> Self {
         Self {
             layer,
-            readers: find.equal_parts("shortconv.in_proj", 0),
-            taps: find.taps("shortconv.conv"),
-            output: find.matrix("shortconv.out_proj", 0),
+            input_projections: loader.split_fused("shortconv.in_proj", 0),
+            kernel: loader.conv_kernel("shortconv.conv"),
+            output: loader.matrix("shortconv.out_proj"),
         }
     }
 }
 
 impl Mixer for ShortConvolution {
-    fn readers(&self) -> Vec<&Linear> {
-        self.readers.iter().collect()
+    fn input_projections(&self) -> Vec<&Linear> {
+        self.input_projections.iter().collect()
     }
 
-    fn absorb(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
-        let [before, after, mut signal] = Linear::apply_all(&self.readers, pool, input);
-        let [last_inputs, _] = batch.continuations(self.layer);
-        let_through(pool, &mut signal, &before);
-        let mut result = ops::convolve(pool, &signal, &self.taps, last_inputs);
-        let_through(pool, &mut result, &after);
-        result
+    /// Runs the whole layer up to its output projection. Returns `[T, E]`.
+    fn update_state(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
+        let [input_gates, output_gates, mut signal] = Linear::apply_all(&self.input_projections, pool, input);
+        let states = batch.recurrent_states(self.layer);
+        apply_gates(pool, &mut signal, &input_gates);
+        let mut convolved = ops::causal_conv1d(pool, &signal, &self.kernel, states.conv);
+        apply_gates(pool, &mut convolved, &output_gates);
+        convolved
     }
 
+    /// The output gate has no activation, so each row of its projection scales one channel of the result.
     fn producer(&self) -> Producer<'_> {
+        let [_, output_gate, _] = &self.input_projections;
         Producer::Rows {
-            matrix: &self.readers[1],
+            matrix: output_gate,
             head_dim: 1,
             repeats: 1,
         }
     }
 
-    fn output(&self) -> &Linear {
+    fn output_projection(&self) -> &Linear {
         &self.output
     }
 }

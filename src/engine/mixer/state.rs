@@ -1,102 +1,121 @@
-//! What a mixer remembers of a session's past.
+//! What one layer keeps of a session's earlier tokens: a KV cache, or a recurrent state of fixed size.
+//!
+//! A session owns a [`LayerState`] for each layer. This file sizes and allocates them, and the mixers fill them.
 
 use ggmill_kernels::STRIP;
-
 use memmap2::MmapMut;
 
 use crate::arch::{Attention, Hyperparameters, Mixer};
-use crate::ops::{self, CacheShape, LayerCache};
+use crate::ops::{self, KvCache, KvCacheShape};
 
-/// What a session has room for.
+/// The limits that a session's states are sized for.
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct Capacity {
+    /// The most tokens that the session can hold.
     pub context: usize,
-    /// The most of its tokens in one pass.
-    pub pass: usize,
+    /// The most tokens that one forward pass can add to it.
+    pub max_batch: usize,
 }
 
-pub(in crate::engine) enum State {
-    /// The layer reads another's, or its own has been released.
+/// One layer's state in one session.
+pub(in crate::engine) enum LayerState {
+    /// The layer reads the KV cache of another layer, or its own state has been released.
     None,
-    KeysAndValues {
-        cache: LayerCache,
-        /// How many positions can be forgotten before those that a window then needs have been overwritten.
-        slack: usize,
+    Attention {
+        cache: KvCache,
+        /// The most positions that can be rolled back. A sliding window's cache is a ring buffer, so further back the
+        /// keys that the window would need have been overwritten.
+        max_rollback: usize,
     },
-    /// Of a fixed size, and with no way back: the last inputs of a convolution, then any matrices.
-    Recurrent { memory: MmapMut, inputs_len: usize },
+    /// The state of a delta net or a short convolution. It has a fixed size, and cannot be rolled back.
+    Recurrent {
+        /// Floats: the last inputs of the convolution, followed by any state matrices of the delta rule.
+        memory: MmapMut,
+        /// The number of those floats that belong to the convolution.
+        conv_len: usize,
+    },
 }
 
-fn cache_shape(hyperparameters: &Hyperparameters, attention: Attention, capacity: Capacity) -> CacheShape {
-    // A pass is stored before it is read, so it must not overwrite the window of its own first token.
-    let slots = attention.window.map_or(capacity.context, |window| {
-        capacity.context.min(window + capacity.pass + STRIP)
-    });
-    CacheShape {
-        heads: attention.kv_heads,
+/// Returns the shape of the KV cache that `attention` needs in a session of this `capacity`.
+fn kv_cache_shape(hyperparameters: &Hyperparameters, attention: Attention, capacity: Capacity) -> KvCacheShape {
+    let positions = match attention.window {
+        // A whole batch is stored before any of it is read, so it must not overwrite the window of its own first token.
+        // The cache is read in whole strips of `STRIP` positions, so it needs one strip more.
+        Some(window) => capacity.context.min(window + capacity.max_batch + STRIP),
+        None => capacity.context,
+    };
+    KvCacheShape {
+        kv_heads: attention.kv_heads,
         head_dim: attention.head_dim,
-        slots,
+        capacity: positions,
         types: hyperparameters.cache_types,
     }
 }
 
-/// The numbers in the two parts of a recurrent state.
-fn recurrent_lens(hyperparameters: &Hyperparameters, index: usize) -> [usize; 2] {
+/// Returns the number of floats in the convolution's state, and in the delta rule's, for layer `index`.
+fn recurrent_state_lens(hyperparameters: &Hyperparameters, index: usize) -> (usize, usize) {
     match hyperparameters.layers[index].mixer {
-        Mixer::Attention(_) => [0, 0],
-        Mixer::DeltaNet(net) => [(net.taps - 1) * net.channels(), ops::delta_memory_len(net)],
-        Mixer::Convolution { taps } => [(taps - 1) * hyperparameters.width, 0],
+        Mixer::Attention(_) => (0, 0),
+        Mixer::DeltaNet(shape) => ((shape.taps - 1) * shape.channels(), ops::delta_state_len(shape)),
+        Mixer::Convolution { taps } => ((taps - 1) * hyperparameters.width, 0),
     }
 }
 
-impl State {
-    /// The memory that the state of layer `index` takes when it is full.
+impl LayerState {
+    /// Returns the memory that the state of layer `index` takes when the session is full.
     pub fn bytes(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> u64 {
         match hyperparameters.layers[index].mixer {
-            Mixer::Attention(attention) if attention.cache_layer == index => {
-                cache_shape(hyperparameters, attention, capacity).bytes()
-            }
-            _ => Self::recurrent_bytes(hyperparameters, index),
+            Mixer::Attention(attention) if attention.cache_layer != index => 0,
+            Mixer::Attention(attention) => kv_cache_shape(hyperparameters, attention, capacity).bytes(),
+            Mixer::DeltaNet(_) | Mixer::Convolution { .. } => Self::recurrent_bytes(hyperparameters, index),
         }
     }
 
+    /// Returns the size of the recurrent state of layer `index`, which is 0 for an attention layer.
     pub fn recurrent_bytes(hyperparameters: &Hyperparameters, index: usize) -> u64 {
-        (recurrent_lens(hyperparameters, index).iter().sum::<usize>() * size_of::<f32>()) as u64
+        let (conv_len, delta_len) = recurrent_state_lens(hyperparameters, index);
+        ((conv_len + delta_len) * size_of::<f32>()) as u64
     }
 
-    /// It takes memory only as it fills.
+    /// Allocates the empty state of layer `index`. It takes physical memory only as it fills.
     pub fn new(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> std::io::Result<Self> {
-        Ok(match hyperparameters.layers[index].mixer {
-            Mixer::Attention(attention) if attention.cache_layer != index => Self::None,
-            Mixer::Attention(attention) => Self::KeysAndValues {
-                cache: LayerCache::new(cache_shape(hyperparameters, attention, capacity))?,
-                slack: attention.window.map_or(usize::MAX, |_| capacity.pass),
-            },
-            _ => Self::Recurrent {
-                memory: MmapMut::map_anon(Self::recurrent_bytes(hyperparameters, index) as usize)?,
-                inputs_len: recurrent_lens(hyperparameters, index)[0],
-            },
-        })
+        match hyperparameters.layers[index].mixer {
+            Mixer::Attention(attention) if attention.cache_layer != index => Ok(Self::None),
+            Mixer::Attention(attention) => {
+                let cache = KvCache::new(kv_cache_shape(hyperparameters, attention, capacity))?;
+                let max_rollback = match attention.window {
+                    Some(_) => capacity.max_batch,
+                    None => usize::MAX,
+                };
+                Ok(Self::Attention { cache, max_rollback })
+            }
+            Mixer::DeltaNet(_) | Mixer::Convolution { .. } => {
+                let memory = MmapMut::map_anon(Self::recurrent_bytes(hyperparameters, index) as usize)?;
+                let (conv_len, _) = recurrent_state_lens(hyperparameters, index);
+                Ok(Self::Recurrent { memory, conv_len })
+            }
+        }
     }
 
     pub fn is_recurrent(&self) -> bool {
         matches!(self, Self::Recurrent { .. })
     }
 
-    /// All that it remembers.
+    /// Returns the raw contents of the state, so that they can be saved or restored.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
             Self::None => &mut [],
-            Self::KeysAndValues { cache, .. } => cache.bytes_mut(),
+            Self::Attention { cache, .. } => cache.bytes_mut(),
             Self::Recurrent { memory, .. } => memory,
         }
     }
 
-    /// Whether it can go on as if the last `positions` had never come. A recurrent state needs a copy of itself for that.
-    pub fn can_forget(&self, positions: usize) -> bool {
+    /// Tells whether the layer can go on as if the last `positions` had never been added. A recurrent state always says
+    /// that it can, because the session restores it from a snapshot instead.
+    pub fn can_roll_back(&self, positions: usize) -> bool {
         match self {
             Self::None | Self::Recurrent { .. } => true,
-            Self::KeysAndValues { slack, .. } => positions <= *slack,
+            Self::Attention { max_rollback, .. } => positions <= *max_rollback,
         }
     }
 }

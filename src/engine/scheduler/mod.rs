@@ -1,0 +1,221 @@
+//! The server's scheduler, which does continuous batching with chunked prefill.
+//!
+//! It receives jobs from the server's request handlers over a channel. Each job gets a slot, which has a session. Every
+//! forward pass then carries one token for each job that is decoding, and some tokens of the prompts that are still
+//! being prefilled.
+//!
+//! A reply does not depend on what runs beside it, or on what its slot held before.
+
+mod job;
+mod slot;
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use super::{BATCH, Engine, SequenceInput, Session};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, Result};
+use crate::common::setting::Setting;
+use crate::ops::DELTA_CHUNK;
+use crate::sys::memory;
+use crate::tokenizer::Token;
+pub(crate) use job::{Event, Job, Listener, Submission, Summary};
+use slot::Slot;
+
+/// Prompts are split between passes only at multiples of this many tokens. The delta rule splits them there anyway, so
+/// the split does not change any result. While any job is decoding, a pass prefills no more than this.
+const PREFILL_CHUNK: usize = DELTA_CHUNK;
+/// How long a pass waits for the token masks of grammars. A job whose mask takes longer is left out of that pass.
+const MASK_WAIT: Duration = Duration::from_millis(2);
+/// A cached prefix affects the choice of a slot only if it is longer than the prompt's length divided by this.
+const MIN_CACHED_DIVISOR: usize = 10;
+
+/// Runs the server's jobs on one engine, as many at once as it has slots.
+pub(crate) struct Scheduler<'a> {
+    engine: &'a Engine,
+    slots: Vec<Slot>,
+    /// The jobs that have no slot yet, oldest first.
+    waiting: VecDeque<Submission>,
+    /// The number of the current pass, which serves as a clock.
+    pass_number: u64,
+}
+
+/// One slot's part in a forward pass.
+struct BatchEntry<'a> {
+    slot: &'a mut Slot,
+    tokens: Vec<Token>,
+    /// The number of tokens, counted from the end, whose final hidden states the slot needs.
+    output_count: usize,
+}
+
+impl<'a> Scheduler<'a> {
+    /// Creates `slots` slots with room for `context` tokens each. It refuses if they would not all fit in memory when
+    /// full.
+    pub fn new(engine: &'a Engine, slots: usize, context: usize) -> Result<Self> {
+        let description = diagnostic![
+            format!("a context of {context} tokens in each of {slots} slots (set a smaller one with "),
+            Setting::Context,
+            ")"
+        ];
+        let bytes_per_slot = Session::bytes_with_snapshot(&engine.model.hyperparameters, context);
+        memory::check_free(description, bytes_per_slot.saturating_mul(slots as u64))?;
+        let mut scheduler = Self {
+            engine,
+            slots: Vec::new(),
+            waiting: VecDeque::new(),
+            pass_number: 0,
+        };
+        for id in 0..slots {
+            scheduler.slots.push(Slot::new(id, engine.session(Some(context))?));
+        }
+        Ok(scheduler)
+    }
+
+    /// Runs jobs until the channel is closed and all of them are done. Before each pass, `check_files` tells whether
+    /// the model's files are still as they were loaded.
+    pub fn run(mut self, jobs: &Receiver<Submission>, check_files: &dyn Fn() -> Result<()>) {
+        loop {
+            if self.waiting.is_empty() && self.slots.iter().all(Slot::is_idle) {
+                let Ok(job) = jobs.recv() else { return };
+                self.waiting.push_back(job);
+            }
+            self.waiting.extend(jobs.try_iter());
+            if let Err(error) = check_files() {
+                self.fail_all(&error);
+                continue;
+            }
+            // A panic must cost no more than the jobs that are running. It may have left their caches half written.
+            if catch_unwind(AssertUnwindSafe(|| self.step())).is_err() {
+                for slot in &mut self.slots {
+                    slot.session.truncate(0);
+                    slot.fail(Error::file(&self.engine.model.path, "running it met a bug in ggmill"));
+                }
+            }
+        }
+    }
+
+    /// Fails every running and waiting job, because the model's files have changed. It empties the sessions too, since
+    /// they may have been computed from the changed weights.
+    fn fail_all(&mut self, error: &Error) {
+        // Each job needs an error of its own, and `Error` cannot be cloned.
+        let copy_error = || match error {
+            Error::File { path, problem } => Error::file(path, problem),
+            other => Error::Request(other.to_string()),
+        };
+        for slot in &mut self.slots {
+            slot.session.truncate(0);
+            slot.fail(copy_error());
+        }
+        for (_, listener) in self.waiting.drain(..) {
+            listener.tell(Event::Failed(copy_error()));
+        }
+    }
+
+    /// Drops the jobs whose clients have gone, starts waiting jobs in the idle slots, and runs one forward pass.
+    fn step(&mut self) {
+        self.waiting.retain(|(_, listener)| !listener.is_gone());
+        for slot in &mut self.slots {
+            slot.drop_abandoned_job();
+        }
+        self.admit_waiting_jobs();
+        self.pass_number += 1;
+        self.run_pass();
+    }
+
+    /// Starts the waiting jobs in their order, for as long as there are idle slots.
+    fn admit_waiting_jobs(&mut self) {
+        while let Some((job, listener)) = self.waiting.pop_front() {
+            let Some(slot) = best_idle_slot(&mut self.slots, &job) else {
+                self.waiting.push_front((job, listener));
+                return;
+            };
+            slot.start(self.engine, job, listener);
+        }
+    }
+
+    /// Runs one forward pass for all the jobs that are ready, and decodes a token for each whose prompt is complete.
+    fn run_pass(&mut self) {
+        let engine = self.engine;
+        let Engine { model, pool, .. } = engine;
+        let mask_deadline = Instant::now() + MASK_WAIT;
+        let mut batch = build_batch(&mut self.slots, mask_deadline);
+        if batch.is_empty() {
+            // Jobs that are paused must not keep a core busy.
+            std::thread::sleep(mask_deadline.saturating_duration_since(Instant::now()));
+            return;
+        }
+        let sequences = batch.iter_mut().map(|entry| SequenceInput {
+            session: &mut entry.slot.session,
+            tokens: &entry.tokens,
+            wanted: entry.output_count,
+        });
+        let hidden = model.forward_batch(pool, sequences.collect());
+
+        // Find the slots that decode a token in this pass, and the last row that each has in `hidden`.
+        let mut decoding_slots = Vec::new();
+        let mut last_rows = Vec::new();
+        let mut end_row = 0;
+        for BatchEntry { slot, output_count, .. } in batch {
+            let rows = end_row..end_row + output_count;
+            end_row = rows.end;
+            if slot.is_prefilling() {
+                slot.last_prefill_pass = self.pass_number;
+                if let Err(error) = slot.after_prefill_pass(engine, &hidden.select(rows)) {
+                    slot.fail(error);
+                }
+            }
+            if slot.has_prefilled_prompt() {
+                decoding_slots.push(slot);
+                last_rows.push(end_row - 1);
+            }
+        }
+
+        let mut logits = model.logits(pool, &hidden.select(last_rows.into_iter()));
+        pool.for_each(decoding_slots.into_iter().zip(logits.rows_mut()), |(slot, logits)| {
+            if let Err(error) = slot.decode(engine, logits) {
+                slot.fail(error);
+            }
+        });
+    }
+}
+
+/// Chooses the idle slot that has the longest prefix of the job's prompt cached, if that is more than a tenth of the
+/// prompt. Otherwise it chooses the least recently used one. Returns `None` if no slot is idle.
+fn best_idle_slot<'a>(slots: &'a mut [Slot], job: &Job) -> Option<&'a mut Slot> {
+    slots.iter_mut().filter(|slot| slot.is_idle()).max_by_key(|slot| {
+        let cached = slot.cached_prefix_len(job);
+        let is_worth_reusing = cached > job.prompt.len() / MIN_CACHED_DIVISOR;
+        let benefit = if is_worth_reusing { cached } else { 0 };
+        (benefit, Reverse((slot.last_prefill_pass, slot.id)))
+    })
+}
+
+/// Collects the input of the next pass: one token from each job that is decoding, and prompt tokens up to a budget.
+fn build_batch(slots: &mut [Slot], mask_deadline: Instant) -> Vec<BatchEntry<'_>> {
+    // Prompts take turns: the one that has waited longest has the first claim on the budget.
+    slots.sort_by_key(|slot| slot.last_prefill_pass);
+    // A long prefill would delay the next token of every job that is decoding.
+    let mut prefill_budget = if slots.iter().any(Slot::is_decoding) {
+        PREFILL_CHUNK
+    } else {
+        BATCH
+    };
+    let mut batch = Vec::new();
+    for slot in slots {
+        if !slot.wait_until_ready(mask_deadline) {
+            continue;
+        }
+        let tokens = slot.next_input(&mut prefill_budget);
+        if !tokens.is_empty() {
+            batch.push(BatchEntry {
+                output_count: slot.output_count(tokens.len()),
+                tokens,
+                slot,
+            });
+        }
+    }
+    batch
+}

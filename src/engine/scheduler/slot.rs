@@ -1,0 +1,251 @@
+//! One slot of the scheduler: a session, and the job that is running in it, if any.
+//!
+//! A job is first prefilled, a chunk of its prompt in each forward pass, and then decodes one token in each pass. The
+//! session outlives the job, so that a later prompt with the same prefix can reuse its KV cache.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::PREFILL_CHUNK;
+use super::job::{Event, Job, Listener, Summary};
+use crate::common::error::{Error, Result};
+use crate::common::ranges;
+use crate::engine::decoder::{Decoder, Ending};
+use crate::engine::session::SNAPSHOT_MARGIN;
+use crate::engine::{Engine, Logprobs, Sampler, Session};
+use crate::ops::Rows;
+use crate::tokenizer::Token;
+
+/// The most rows of logits that are held at once when computing the logprobs of a prompt.
+const PROMPT_LOGPROB_ROWS: usize = 64;
+
+/// A job that has been given a slot.
+struct RunningJob {
+    prompt: Arc<[Token]>,
+    sampler: Sampler,
+    decoder: Decoder,
+    listener: Box<dyn Listener>,
+    /// If the prompt's tokens get logprobs, the number of likeliest tokens to report with each.
+    prompt_top_logprobs: Option<usize>,
+    /// The length at which prefill must stop for a snapshot of a recurrent session, from which the next prompt can
+    /// continue. It is `None` once the snapshot has been taken, or if none is needed.
+    snapshot_at: Option<usize>,
+    /// The number of prompt tokens that were already in the session.
+    cached_tokens: usize,
+    started: Instant,
+    /// The time that prefill took, once it is over.
+    prefill_time: Option<Duration>,
+    /// The token that was decoded last, which is the input of the next pass. It is `None` during prefill.
+    last_token: Option<Token>,
+}
+
+/// A session that runs one job at a time.
+pub(super) struct Slot {
+    /// The number by which clients know the slot. The scheduler reorders its slots, so this is not an index.
+    pub id: usize,
+    pub session: Session,
+    /// The number of the last pass in which the slot did some prefill. Prompts take turns by this, and it tells which
+    /// idle slot was least recently used.
+    pub last_prefill_pass: u64,
+    /// The tenant whose tokens the session holds.
+    tenant: usize,
+    job: Option<RunningJob>,
+}
+
+impl Slot {
+    pub fn new(id: usize, session: Session) -> Self {
+        Self {
+            id,
+            session,
+            last_prefill_pass: 0,
+            tenant: 0,
+            job: None,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.job.is_none()
+    }
+
+    /// Tells whether the slot has a job that has not decoded a token yet.
+    pub fn is_prefilling(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.last_token.is_none())
+    }
+
+    /// Tells whether the slot has a job that has decoded at least one token.
+    pub fn is_decoding(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.last_token.is_some())
+    }
+
+    /// Tells whether the slot has a job whose whole prompt has been through the model.
+    pub fn has_prefilled_prompt(&self) -> bool {
+        self.job
+            .as_ref()
+            .is_some_and(|job| self.session.len() >= job.prompt.len())
+    }
+
+    /// Returns how many tokens at the start of the job's prompt the session holds, or 0 if they are another tenant's.
+    /// This number shows in the choice of a slot, the counts and the timings, each of which would otherwise tell one
+    /// tenant about another's prompt.
+    pub fn cached_prefix_len(&self, job: &Job) -> usize {
+        if self.tenant == job.tenant {
+            self.session.cached_prefix_len(&job.prompt)
+        } else {
+            0
+        }
+    }
+
+    /// Starts `job` in this idle slot, and keeps as much of the session as its prompt can reuse.
+    pub fn start(&mut self, engine: &Engine, job: Job, listener: Box<dyn Listener>) {
+        let prompt_top_logprobs = if job.scores_prompt {
+            job.rules.alternatives
+        } else {
+            None
+        };
+        // The prompt's logprobs need the output of every token, which the cache does not have.
+        let mut reused_len = 0;
+        if job.may_use_cache && prompt_top_logprobs.is_none() {
+            reused_len = self.cached_prefix_len(&job);
+        }
+        let is_recurrent = self.session.is_recurrent();
+        if is_recurrent {
+            // Only at its snapshot does a recurrent session have exactly the sums that a fresh prefill would give.
+            // Dropping at least one token makes `truncate` go back there.
+            reused_len = reused_len.min(self.session.len().saturating_sub(1));
+        }
+        self.tenant = job.tenant;
+        self.session.truncate(reused_len);
+
+        let snapshot_len = job.prompt.len().saturating_sub(SNAPSHOT_MARGIN) / PREFILL_CHUNK * PREFILL_CHUNK;
+        let snapshot_at = if is_recurrent && snapshot_len > self.session.len() {
+            Some(snapshot_len)
+        } else {
+            None
+        };
+        listener.tell(Event::Started);
+        self.job = Some(RunningJob {
+            decoder: Decoder::new(&engine.tokenizer, &job.prompt, job.rules),
+            prompt: job.prompt,
+            sampler: job.sampler,
+            listener,
+            prompt_top_logprobs,
+            snapshot_at,
+            cached_tokens: self.session.len(),
+            started: Instant::now(),
+            prefill_time: None,
+            last_token: None,
+        });
+    }
+
+    /// Tells whether the slot has a job that can take part in the next pass. It cannot if its client is behind in
+    /// reading, or if its grammar's token mask is not ready by `deadline`, until which this waits.
+    pub fn wait_until_ready(&mut self, deadline: Instant) -> bool {
+        let Some(job) = &mut self.job else { return false };
+        !job.listener.is_behind() && job.decoder.wait_for_mask(deadline)
+    }
+
+    /// Returns the slot's input for the next pass: the last decoded token, or else the next part of the prompt. Prompt
+    /// tokens are subtracted from `prefill_budget`, and there may be none if too little of it is left.
+    pub fn next_input(&self, prefill_budget: &mut usize) -> Vec<Token> {
+        let Some(job) = &self.job else { return Vec::new() };
+        if let Some(token) = job.last_token {
+            return vec![token];
+        }
+        let start = self.session.len();
+        let budget_end = start + *prefill_budget;
+        let mut end = if budget_end >= job.prompt.len() {
+            job.prompt.len()
+        } else {
+            (budget_end / PREFILL_CHUNK * PREFILL_CHUNK).max(start)
+        };
+        if let Some(snapshot_at) = job.snapshot_at {
+            end = end.min(snapshot_at);
+        }
+        *prefill_budget -= end - start;
+        job.prompt[start..end].to_vec()
+    }
+
+    /// Returns for how many of the next `input_len` tokens the job needs an output: all of them if the prompt gets
+    /// logprobs, otherwise the last one if a token will be decoded from it, and otherwise none.
+    pub fn output_count(&self, input_len: usize) -> usize {
+        let Some(job) = &self.job else { return 0 };
+        if job.prompt_top_logprobs.is_some() {
+            input_len
+        } else if self.session.len() + input_len >= job.prompt.len() {
+            1
+        } else {
+            0
+        }
+    }
+
+    /// Follows up a pass that prefilled some of the prompt: takes the snapshot if it is due, and reports the logprobs
+    /// of those tokens if the job wants them. `hidden` has the final hidden states that [`Self::output_count`] asked
+    /// for.
+    pub fn after_prefill_pass(&mut self, engine: &Engine, hidden: &Rows) -> Result<()> {
+        let Some(job) = &mut self.job else { return Ok(()) };
+        if job.snapshot_at == Some(self.session.len()) {
+            job.snapshot_at = None;
+            self.session.take_snapshot();
+        }
+        let Some(top_count) = job.prompt_top_logprobs else {
+            return Ok(());
+        };
+        // Each row predicts the token after its own, so the row of the prompt's last token has no target.
+        let targets = &job.prompt[self.session.len() + 1 - hidden.count()..];
+        for rows in ranges::cut(0..hidden.count().min(targets.len()), PROMPT_LOGPROB_ROWS) {
+            let logits = engine.model.logits(&engine.pool, &hidden.select(rows.clone()));
+            engine.check_finite(&logits)?;
+            let logprobs = engine.pool.map(logits.rows().zip(&targets[rows]), |(logits, &target)| {
+                Logprobs::from_logits(logits, target, top_count)
+            });
+            job.listener.tell(Event::Scored(logprobs));
+        }
+        Ok(())
+    }
+
+    /// Decodes the job's next token from `logits` and reports it. If the reply ends there, the slot becomes idle.
+    pub fn decode(&mut self, engine: &Engine, logits: &mut [f32]) -> Result<()> {
+        let Some(job) = &mut self.job else { return Ok(()) };
+        let prefill_time = *job.prefill_time.get_or_insert_with(|| job.started.elapsed());
+        let ending = match job
+            .decoder
+            .next_token(engine, &self.session, &mut job.sampler, logits)?
+        {
+            Some(decoded) => {
+                job.last_token = Some(decoded.token);
+                let ending = decoded.ending.clone();
+                job.listener.tell(Event::Decoded(decoded));
+                ending
+            }
+            // The job asked for no tokens at all.
+            None => Some(Ending::Limit),
+        };
+        if let Some(ending) = ending {
+            engine.check_files()?;
+            job.listener.tell(Event::Ended(Summary {
+                ending,
+                slot: self.id,
+                cached: job.cached_tokens,
+                written: job.decoder.token_count,
+                prefill: prefill_time,
+                decode: job.started.elapsed() - prefill_time,
+            }));
+            self.job = None;
+        }
+        Ok(())
+    }
+
+    /// Drops the slot's job if nobody waits for its reply any more.
+    pub fn drop_abandoned_job(&mut self) {
+        if self.job.as_ref().is_some_and(|job| job.listener.is_gone()) {
+            self.job = None;
+        }
+    }
+
+    /// Ends the slot's job, if it has one, and reports `error` to its listener.
+    pub fn fail(&mut self, error: Error) {
+        if let Some(job) = self.job.take() {
+            job.listener.tell(Event::Failed(error));
+        }
+    }
+}
