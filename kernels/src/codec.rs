@@ -1,29 +1,39 @@
-//! A type's operations as plain function pointers, so that their code is compiled once, in this crate.
+//! A tensor type's operations as a table of function pointers, much like ggml's type traits.
+//!
+//! The table in `formats/mod.rs` builds one [`Codec`] for each type, and the root crate decodes, encodes and multiplies
+//! only through it. Since the pointers are not generic, the kernels behind them are compiled once, in this crate.
 
 use crate::block::{Codes, Layout};
 use crate::floats::Float;
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::Grid;
 use crate::isa::{Isa, Simd, with_simd};
-use crate::rounding::{Lanes, Scalar};
+use crate::rounding::{ScalarRounder, SimdRounder};
 use crate::tiles::{self, ActivationFormat, QuantizedGroup};
 use crate::view::ViewMut;
 
+/// Quantizes values, with an optional importance for each column, into bytes. See [`Codec::encode`].
 type Encode = fn(Isa, &[f32], Option<&[f32]>, &mut [u8]);
+/// Packs one unpacked block into its bytes. See [`Codec::pack`].
 type Pack = fn(&Codes, &mut [u8]);
+/// Multiplies quantized weights with 8-bit activations. See [`Codec::multiply`].
 type Multiply = fn(Isa, &[u8], &[QuantizedGroup], &mut ViewMut);
 
-/// A tensor type that ggmill can decode.
+/// A tensor type that ggmill can decode, with its operations.
 pub struct Codec {
+    /// ggml's name for the type, such as `Q4_K`.
     pub name: &'static str,
     pub layout: Layout,
-    /// `None` for a type that is only read.
+    /// How the type is written, or `None` if ggmill only reads it.
     pub encoder: Option<Encoder>,
     storage: Storage,
 }
 
+/// How a type stores its weights, with the kernels that read them.
 enum Storage {
+    /// Each weight is one float.
     Floats(Float),
+    /// The weights are quantized in blocks.
     Blocks {
         unpack: fn(&[u8], &mut Codes),
         activations: ActivationFormat,
@@ -31,34 +41,39 @@ enum Storage {
     },
 }
 
-/// How a type is written.
+/// How a type is written, and what a planner must know before it chooses the type.
 pub struct Encoder {
     /// Whether an importance matrix changes the rounding.
     pub uses_importance: bool,
-    /// The name of the type that stands in for this one in rows that its blocks do not divide.
+    /// The name of the fallback type, for rows whose length is no multiple of this type's block length.
     pub substitute: &'static str,
-    /// The smallest magnitude that the type cannot hold.
+    /// The smallest magnitude that the type cannot hold. For a block format, this is the limit of its f16 scales.
     pub limit: f32,
-    /// `None` for a type that is not calibrated.
+    /// The levels and scales that calibration may choose from, or `None` if the type cannot be calibrated.
     pub grid: Option<Grid>,
     method: Method,
 }
 
+/// How f32 values become a type's bytes.
 enum Method {
-    Narrow(Float),
-    Round { encode: Encode, pack: Option<Pack> },
+    /// Each value is converted to a float type.
+    Convert(Float),
+    /// The values are quantized in blocks. Only a format that can be calibrated has `pack`.
+    Quantize { encode: Encode, pack: Option<Pack> },
 }
 
+/// Runs the encoder of `F`, compiled for `isa`.
 fn encode<F: Writable>(isa: Isa, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
     match isa {
-        Isa::Portable(_) => F::encode(Scalar, values, importance, bytes),
-        _ => with_simd!(@vector isa, |s| F::encode(Lanes(s), values, importance, bytes)),
+        Isa::Portable(_) => F::encode(ScalarRounder, values, importance, bytes),
+        _ => with_simd!(@vector isa, |s| F::encode(SimdRounder(s), values, importance, bytes)),
     }
 }
 
 impl Codec {
+    /// Builds the codec of F32, F16 or BF16.
     pub(crate) const fn float(name: &'static str, float: Float) -> Self {
-        let method = Method::Narrow(float);
+        let method = Method::Convert(float);
         let encoder = Encoder {
             uses_importance: false,
             substitute: name,
@@ -74,6 +89,7 @@ impl Codec {
         }
     }
 
+    /// Builds the codec of a block format that ggmill decodes and multiplies, but does not write.
     pub(crate) const fn read_only<F: Format>(name: &'static str) -> Self {
         let activations = ActivationFormat::for_weights(&F::LAYOUT, F::CODES);
         let storage = Storage::Blocks {
@@ -89,10 +105,12 @@ impl Codec {
         }
     }
 
+    /// Builds the codec of a block format that ggmill also writes.
     pub(crate) const fn writable<F: Writable>(name: &'static str) -> Self {
         Self::with_encoder::<F>(name, None, None)
     }
 
+    /// Builds the codec of a block format that ggmill writes, and whose rounding calibration can improve.
     pub(crate) const fn calibrated<F: Calibrated>(name: &'static str) -> Self {
         Self::with_encoder::<F>(name, Some(F::GRID), Some(F::pack))
     }
@@ -103,7 +121,7 @@ impl Codec {
             substitute: F::SUBSTITUTE,
             limit: Float::F16.limit(),
             grid,
-            method: Method::Round {
+            method: Method::Quantize {
                 encode: encode::<F>,
                 pack,
             },
@@ -114,7 +132,7 @@ impl Codec {
         }
     }
 
-    /// `None` for a block format.
+    /// Returns the float type of the weights, or `None` for a block format.
     #[inline]
     pub fn as_float(&self) -> Option<Float> {
         match self.storage {
@@ -123,7 +141,8 @@ impl Codec {
         }
     }
 
-    /// How [`Codec::multiply`] wants its activations. `None` for floats, which go through [`Isa::multiply_floats`].
+    /// Returns how activations must be quantized for [`Codec::multiply`]. A float type gives `None`, since its products
+    /// go through [`Isa::multiply_floats`].
     #[inline]
     pub fn activations(&self) -> Option<ActivationFormat> {
         match self.storage {
@@ -132,7 +151,9 @@ impl Codec {
         }
     }
 
-    /// `out[token][row] = weights[row] · activations[token]`, for a block format.
+    /// Computes `out[token][row] = weights[row] · activations[token]` for a block format, and panics for a float type.
+    ///
+    /// `weights` are whole rows as they lie in the file, and `activations` come from [`Isa::quantize_activations`].
     pub fn multiply(&self, isa: Isa, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
         let Storage::Blocks { multiply, .. } = self.storage else {
             panic!("{} has no blocks", self.name)
@@ -140,7 +161,7 @@ impl Codec {
         multiply(isa, weights, activations, &mut out);
     }
 
-    /// Decodes whole blocks of plain rows.
+    /// Dequantizes `bytes` into `values`. The bytes are whole blocks of rows that are not interleaved.
     pub fn decode(&self, isa: Isa, bytes: &[u8], values: &mut [f32]) {
         let Layout {
             block_len,
@@ -155,26 +176,28 @@ impl Codec {
                 let mut codes = Codes::default();
                 for (block, values) in bytes.chunks_exact(block_bytes).zip(values.chunks_exact_mut(block_len)) {
                     unpack(block, &mut codes);
-                    codes.values(group_len, values);
+                    codes.dequantize(group_len, values);
                 }
             }
         }
     }
 
-    /// Encodes finite `values` as a type that has an encoder. With `importance` (one entry for each column), they are
-    /// whole rows; without, whole blocks.
+    /// Quantizes finite `values` into `bytes`, and panics if the type has no encoder.
+    ///
+    /// With `importance` (the importance matrix's entry for each column), the values are whole rows; without it, they
+    /// are whole blocks.
     pub fn encode(&self, isa: Isa, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
         assert_eq!(bytes.len(), self.layout.bytes_for(values.len()));
         let Some(encoder) = &self.encoder else {
             panic!("{} is only read", self.name)
         };
         match encoder.method {
-            Method::Narrow(float) => float.encode(isa, values, bytes),
-            Method::Round { encode, .. } => encode(isa, values, importance, bytes),
+            Method::Convert(float) => float.encode(isa, values, bytes),
+            Method::Quantize { encode, .. } => encode(isa, values, importance, bytes),
         }
     }
 
-    /// One block of a block format.
+    /// Unpacks one block into its scales and levels, and panics for a float type.
     pub fn unpack(&self, block: &[u8]) -> Codes {
         let Storage::Blocks { unpack, .. } = self.storage else {
             panic!("{} has no blocks", self.name)
@@ -184,10 +207,10 @@ impl Codec {
         codes
     }
 
-    /// The inverse of [`Codec::unpack`], for a format that has a grid.
+    /// Packs one block, as the inverse of [`Codec::unpack`]. It panics unless the type has an [`Encoder::grid`].
     pub fn pack(&self, codes: &Codes, block: &mut [u8]) {
         let Some(Encoder {
-            method: Method::Round { pack: Some(pack), .. },
+            method: Method::Quantize { pack: Some(pack), .. },
             ..
         }) = self.encoder
         else {

@@ -1,25 +1,31 @@
-//! Ways of packing codes into bytes that several formats share.
+//! Scalar readers and writers for the bit packings that several ggml block formats share.
+//!
+//! The files in `formats/` call these to unpack and pack one block. A code is the few bits that are stored for one
+//! weight, which ggml calls a quant.
 
 use half::f16;
 
+/// Reads the little-endian f16 at byte offset `at`.
 #[inline(always)]
 pub(crate) fn read_f16(block: &[u8], at: usize) -> f16 {
     f16::from_le_bytes([block[at], block[at + 1]])
 }
 
+/// Writes a little-endian f16 at byte offset `at`.
 #[inline(always)]
 pub(crate) fn write_f16(block: &mut [u8], at: usize, value: f16) {
     block[at..at + 2].copy_from_slice(&value.to_le_bytes());
 }
 
-/// The `width` bits that start at bit `at` of `bytes`, which are one little-endian number. They span at most two bytes.
+/// Reads the `width` bits that start at bit `at`, taking `bytes` as one little-endian number. The bits must lie within
+/// two bytes.
 #[inline(always)]
 pub(crate) fn read_bits(bytes: &[u8], at: usize, width: usize) -> u16 {
-    let two = u16::from_le_bytes([bytes[at / 8], bytes[(at + width - 1) / 8]]);
-    two >> (at % 8) & ((1 << width) - 1)
+    let two_bytes = u16::from_le_bytes([bytes[at / 8], bytes[(at + width - 1) / 8]]);
+    two_bytes >> (at % 8) & ((1 << width) - 1)
 }
 
-/// The inverse of [`read_bits`], for the low `width` bits of `value`. Those bits of `bytes` must still be zero.
+/// Writes the low `width` bits of `value` where [`read_bits`] finds them. Those bits of `bytes` must still be zero.
 #[inline(always)]
 pub(crate) fn write_bits(bytes: &mut [u8], at: usize, width: usize, value: u16) {
     let [low, high] = ((value & ((1 << width) - 1)) << (at % 8)).to_le_bytes();
@@ -27,13 +33,14 @@ pub(crate) fn write_bits(bytes: &mut [u8], at: usize, width: usize, value: u16) 
     bytes[(at + width - 1) / 8] |= high;
 }
 
-/// Code `i` of 32 in 16 bytes: the first 16 codes take the low halves, the others the high halves.
+/// Reads code `i` of the 32 four-bit codes in 16 bytes, as in Q4_0's `qs`: codes 0 to 15 are the low nibbles, and codes
+/// 16 to 31 the high nibbles.
 #[inline(always)]
 pub(crate) fn nibble(bytes: &[u8], i: usize) -> u8 {
     (bytes[i % 16] >> (i / 16 * 4)) & 15
 }
 
-/// The inverse of [`nibble`], for the low four bits of each code.
+/// Writes the low four bits of each code where [`nibble`] finds them.
 #[inline(always)]
 pub(crate) fn write_nibbles(codes: &[u8; 32], bytes: &mut [u8]) {
     for (i, byte) in bytes[..16].iter_mut().enumerate() {
@@ -41,13 +48,14 @@ pub(crate) fn write_nibbles(codes: &[u8; 32], bytes: &mut [u8]) {
     }
 }
 
-/// Code `i` of 256 two-bit codes: each run of 32 bytes holds four runs of 32 codes, lowest bits first.
+/// Reads code `i` of the 256 two-bit codes in 64 bytes, as in Q2_K's `qs`. Each 32 bytes hold 128 codes: the first 32
+/// in bits 0 and 1 of the bytes, the next 32 in bits 2 and 3, and so on.
 #[inline(always)]
 pub(crate) fn bit_pair(bytes: &[u8], i: usize) -> u8 {
     (bytes[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3
 }
 
-/// The inverse of [`bit_pair`], for the two bits of each code that start at bit `shift`.
+/// Writes the two bits of each code that start at bit `shift` where [`bit_pair`] finds them.
 #[inline(always)]
 pub(crate) fn write_bit_pairs(codes: &[u8; 256], shift: u32, bytes: &mut [u8]) {
     for (codes, bytes) in codes.as_chunks::<128>().0.iter().zip(bytes.as_chunks_mut::<32>().0) {

@@ -1,16 +1,26 @@
-//! One block with its bit packing undone. Every block format is a way to store this.
+//! One block of a quantized tensor, with its bit packing undone.
+//!
+//! Every block format unpacks into [`Codes`], so dequantization, the scalar matrix product and calibration are each
+//! written once for all formats. A group is a sub-block: the consecutive weights that share a scale.
 
 use half::f16;
 
-/// Weight `i`, in group `g`, is `(d·scales[g])·levels[i] + dmin·minimums[g]`.
+/// The scales and integer levels of one block of up to 256 weights.
 ///
-/// A format of one group leaves `scales` and `minimums` at 1; one with no minimum leaves `dmin` at 0.
+/// Weight `i`, in group `g`, is `(d·scales[g])·levels[i] + dmin·minimums[g]`. A format whose block is one group leaves
+/// `scales` and `minimums` at 1, and a format with no minimum leaves `dmin` at 0.
 #[derive(Clone)]
 pub struct Codes {
+    /// The scale of the block, which is ggml's `d`.
     pub d: f16,
+    /// The factor of the groups' minimums, which is ggml's `dmin`, or `m` in Q4_1 and Q5_1.
     pub dmin: f16,
+    /// Each group's scale, as a multiple of `d`.
     pub scales: [f32; 16],
+    /// Each group's minimum, as a multiple of `dmin`. The K-quants subtract their stored mins, so those are negated
+    /// here.
     pub minimums: [i8; 16],
+    /// The integer that each weight's stored code stands for, such as −8 to 7 in Q4_0.
     pub levels: [i8; 256],
 }
 
@@ -28,7 +38,7 @@ impl Default for Codes {
 }
 
 impl Codes {
-    /// The distance between a group's levels, and the value of its level 0.
+    /// Returns the distance between a group's levels, and the value of its level 0.
     #[inline]
     pub(crate) fn scale_and_minimum(&self, group: usize) -> (f32, f32) {
         let scale = self.d.to_f32() * self.scales[group];
@@ -36,8 +46,9 @@ impl Codes {
         (scale, minimum)
     }
 
+    /// Dequantizes the block into `values`, for a format whose groups have `group_len` weights.
     #[inline]
-    pub(crate) fn values(&self, group_len: usize, values: &mut [f32]) {
+    pub(crate) fn dequantize(&self, group_len: usize, values: &mut [f32]) {
         let groups = values
             .chunks_exact_mut(group_len)
             .zip(self.levels.chunks_exact(group_len));

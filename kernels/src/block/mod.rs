@@ -1,4 +1,12 @@
-//! What block formats are made of: their sizes, their unpacked form, and the ways in which they pack bits.
+//! The parts that the block formats in `formats/` are built from.
+//!
+//! | Module | What it holds |
+//! |---|---|
+//! | `layout` | The sizes of a type's blocks, and where their scales are |
+//! | `codes` | One block, unpacked into scales and integer levels |
+//! | `bits` | Scalar code that reads and writes bit fields |
+//! | `strip` | SIMD code that unpacks a block from each of several rows at once, for the matrix product |
+//! | `codebook` | The tables that IQ1, IQ2 and IQ3 index |
 
 pub(crate) mod bits;
 pub(crate) mod codebook;
@@ -7,5 +15,5 @@ mod layout;
 pub(crate) mod strip;
 
 pub use codes::Codes;
+pub(crate) use layout::Interleaving;
 pub use layout::Layout;
-pub(crate) use layout::Record;

@@ -1,10 +1,23 @@
-//! IQ1_S and IQ1_M: 256 weights as 32 codebook entries of eight numbers, each −1, 0 or 1, shifted by an eighth.
+//! IQ1_S and IQ1_M: super-blocks of 256 weights, of which each eight (an octet) are one of the 2048 entries of a
+//! codebook, ggml's `iq1s_grid`. ggmill reads these types but does not write them.
 //!
 //! ```text
-//! IQ1_S  | d: f16 | 32 index bytes | 8 × (4 × 3 high index bits, 3 scale bits, shift bit) |
-//! IQ1_M  | 32 index bytes | 32 × (3 high index bits, shift bit) | 4 × (4 × 3 scale bits, 4 bits of d) |
-//! weight = d·(2·scale + 1)·(entry + ⅛), or − ⅛ if the shift bit is set
+//! IQ1_S  | d: f16 | qs: [u8; 32] | qh: [u16; 8] |             50 bytes
+//! IQ1_M  | qs: [u8; 32] | qh: [u8; 16] | scales: [u16; 4] |   56 bytes
+//!
+//! weight = d·(2·scale + 1)·(entry[i] + ⅛), or with − ⅛ if the shift bit is set
 //! ```
+//!
+//! An entry's numbers are −1, 0 or 1, and `qs` has the low eight bits of each octet's index. From the lowest bit up:
+//!
+//! - In IQ1_S, each u16 of `qh` serves a sub-block (group) of 32 weights. It has three high index bits for each of
+//!   four octets, a 3-bit scale, and the shift bit.
+//! - In IQ1_M, each nibble of `qh` has an octet's three high index bits and its shift bit. Each u16 of `scales` has
+//!   the 3-bit scales of four groups of 16 weights, and then four bits of the f16 `d`.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
@@ -15,7 +28,7 @@ use crate::block::{Codes, Layout};
 use crate::format::Format;
 use crate::isa::Simd;
 
-/// In eighths. The flag is the shift bit.
+/// The codebook of both formats. Its levels are in eighths and include the shift, whose sign a nibble's flag gives.
 const CODEBOOK: &Codebook = &Codebook::new(
     &parse::<2048>(include_str!("codebooks/iq1_s.txt")),
     8,
@@ -25,32 +38,35 @@ const CODEBOOK: &Codebook = &Codebook::new(
 pub(super) struct IQ1_S;
 pub(super) struct IQ1_M;
 
-/// `places` gives, in bits, where an octet's high index bits and its shift bit are.
-fn unpack_levels(block: &[u8], indices_at: usize, places: impl Fn(usize) -> [usize; 2], codes: &mut Codes) {
+/// Sets the 256 levels of `codes`, in eighths. `qs_offset` is in bytes. `positions(octet)` returns the bit positions in
+/// the block of that octet's high index bits and of its shift bit.
+fn unpack_levels(block: &[u8], qs_offset: usize, positions: impl Fn(usize) -> [usize; 2], codes: &mut Codes) {
     for (octet, levels) in codes.levels.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-        let [high, shift] = places(octet);
-        let index = read_bits(block, high, 3) << 8 | u16::from(block[indices_at + octet]);
+        let [high, shift] = positions(octet);
+        let index = read_bits(block, high, 3) << 8 | u16::from(block[qs_offset + octet]);
         *levels = std::array::from_fn(|i| CODEBOOK.level(index, i, read_bits(block, shift, 1) == 1));
     }
 }
 
+/// Returns the multiple of `d` for the 3-bit scale at bit `at`, divided by 8 because the levels are in eighths.
 fn scale(block: &[u8], at: usize) -> f32 {
     f32::from(2 * read_bits(block, at, 3) + 1) / 8.0
 }
 
-/// The codes of a group. `places` gives those of an octet's high index bits and its shift bit in `extra`.
+/// Looks up the four octets of 32 weights, for the row in each lane. `indices` has their four bytes of `qs`, and
+/// `positions(octet)` returns where in `qh` an octet's high index bits and its shift bit are.
 #[inline(always)]
-fn strip_codes<S: Simd>(s: S, indices: S::I, extra: S::I, places: impl Fn(u32) -> [u32; 2]) -> [S::I; 8] {
+fn strip_codes<S: Simd>(s: S, indices: S::I, qh: S::I, positions: impl Fn(u32) -> [u32; 2]) -> [S::I; 8] {
     CODEBOOK.strip_codes(
         s,
         #[inline(always)]
         |octet| {
-            let [high, shift] = places(octet);
+            let [high, shift] = positions(octet);
             let index = s.or(
-                s.field(indices, 8 * octet, 255),
-                s.shift_left(s.shift_right(extra, high), 8),
+                s.bit_field(indices, 8 * octet, 255),
+                s.shift_left(s.shift_right(qh, high), 8),
             );
-            let flags = s.mul_ints(s.field(extra, shift, 1), s.splat_bits(FLAGS));
+            let flags = s.mul_ints(s.bit_field(qh, shift, 1), s.splat_bits(FLAGS));
             s.or(s.gather(CODEBOOK.entries, index), flags)
         },
     )
@@ -61,27 +77,30 @@ impl Format for IQ1_S {
     const CODES: CodeRange = CodeRange::around_zero(9);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        let extra_at = |group: usize| 8 * 34 + 16 * group;
+        let qh_at = |group: usize| 8 * 34 + 16 * group;
         codes.d = read_f16(block, 0);
-        (0..8).for_each(|group| codes.scales[group] = scale(block, extra_at(group) + 12));
-        let places = |octet: usize| [octet % 4 * 3, 15].map(|bit| extra_at(octet / 4) + bit);
-        unpack_levels(block, 2, places, codes);
+        for group in 0..8 {
+            codes.scales[group] = scale(block, qh_at(group) + 12);
+        }
+        let positions = |octet: usize| [octet % 4 * 3, 15].map(|bit| qh_at(octet / 4) + bit);
+        unpack_levels(block, 2, positions, codes);
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let unit = s.mul(blocks.first_f16(), s.splat(0.125));
-        let extras = blocks.words(34);
-        for (group, indices) in (0..).zip(blocks.run_of_32(2)) {
-            let extra = s.shift_right(extras[group as usize / 2], group % 2 * 16);
-            let codes = strip_codes(s, indices, extra, |octet| [3 * octet, 15]);
-            sink.take(blocks.group(codes, blocks.odd_multiple(unit, extra, 12, 7)));
+        let super_scale = s.mul(blocks.first_f16(), s.splat(0.125));
+        let qh_words = blocks.read_16_bytes(34);
+        for (group, indices) in (0..).zip(blocks.read_32_bytes(2)) {
+            let qh = s.shift_right(qh_words[group as usize / 2], group % 2 * 16);
+            let codes = strip_codes(s, indices, qh, |octet| [3 * octet, 15]);
+            sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, qh, 12, 7)));
         }
     }
 }
 
 impl IQ1_M {
+    /// Assembles `d` from the top four bits of each u16 of `scales`.
     fn d(block: &[u8]) -> f16 {
         f16::from_bits((0..4).map(|i| u16::from(block[49 + 2 * i] >> 4) << (4 * i)).sum())
     }
@@ -89,7 +108,7 @@ impl IQ1_M {
 
 impl Format for IQ1_M {
     const LAYOUT: Layout = Layout {
-        is_broken: Some(|block| !Self::d(block).is_finite()),
+        has_non_finite_scale: Some(|block| !Self::d(block).is_finite()),
         ..Layout::new(256, 56, &[]).in_groups_of(16)
     };
     const CODES: CodeRange = IQ1_S::CODES;
@@ -103,16 +122,17 @@ impl Format for IQ1_M {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let extras = blocks.words(32);
-        let tail = blocks.words(40);
-        let low_byte = s.or(s.field(tail[2], 12, 0x000f), s.field(tail[2], 24, 0x00f0));
-        let high_byte = s.or(s.field(tail[3], 4, 0x0f00), s.field(tail[3], 16, 0xf000));
-        let unit = s.mul(s.low_f16(s.or(low_byte, high_byte)), s.splat(0.125));
-        for (group, indices) in (0..).zip(blocks.run_of_32(0)) {
-            let extra = s.shift_right(extras[group as usize / 2], group % 2 * 16);
-            let codes = strip_codes(s, indices, extra, |octet| [4 * octet, 4 * octet + 3]);
+        let qh_words = blocks.read_16_bytes(32);
+        // The last 8 of these 16 bytes are the field `scales`, from whose top nibbles `d` is assembled.
+        let tail = blocks.read_16_bytes(40);
+        let low_byte = s.or(s.bit_field(tail[2], 12, 0x000f), s.bit_field(tail[2], 24, 0x00f0));
+        let high_byte = s.or(s.bit_field(tail[3], 4, 0x0f00), s.bit_field(tail[3], 16, 0xf000));
+        let super_scale = s.mul(s.low_f16(s.or(low_byte, high_byte)), s.splat(0.125));
+        for (group, indices) in (0..).zip(blocks.read_32_bytes(0)) {
+            let qh = s.shift_right(qh_words[group as usize / 2], group % 2 * 16);
+            let codes = strip_codes(s, indices, qh, |octet| [4 * octet, 4 * octet + 3]);
             let shift = group / 2 % 2 * 16 + group % 2 * 6;
-            sink.take(blocks.halves_with_odd_multiples(codes, unit, tail[2 + group as usize / 4], shift, 3));
+            sink.take(blocks.group_with_odd_sub_scales(codes, super_scale, tail[2 + group as usize / 4], shift, 3));
         }
     }
 }

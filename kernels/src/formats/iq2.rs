@@ -1,17 +1,35 @@
-//! IQ2_XXS, IQ2_XS and IQ2_S: 256 weights as 32 codebook entries of eight, with signs.
+//! IQ2_XXS, IQ2_XS and IQ2_S: super-blocks of 256 weights, of which each eight (an octet) are one entry of a codebook
+//! (ggml's grid), with a sign for each weight.
 //!
 //! ```text
-//! IQ2_XXS  | d: f16 | 8 × (4 index bytes, 4 × 7 signs, 4 scale bits) |
-//! IQ2_XS   | d: f16 | 32 × (9 index bits, 7 signs) | 16 × 4 scale bits |
-//! IQ2_S    | d: f16 | 32 index bytes | 32 sign bytes | 32 × 2 high index bits | 16 × 4 scale bits |
-//! weight = ±d·(2·scale + 1)/8·entry
+//! IQ2_XXS  | d: f16 | qs: [u16; 32] |                                    66 bytes
+//! IQ2_XS   | d: f16 | qs: [u16; 32] | scales: [u8; 8] |                  74 bytes
+//! IQ2_S    | d: f16 | qs: [u8; 64] | qh: [u8; 8] | scales: [u8; 8] |     82 bytes
+//!
+//! weight = ±d·(2·scale + 1)/8·entry[i]
 //! ```
+//!
+//! From the lowest bit up:
+//!
+//! - In IQ2_XXS, each 8 bytes of `qs` serve a sub-block (group) of 32 weights. They hold four 8-bit indices, seven
+//!   signs for each octet, and a 4-bit scale.
+//! - In IQ2_XS, each u16 of `qs` has an octet's 9-bit index and seven signs.
+//! - In IQ2_S, `qs` has the low byte of each of the 32 indices and then each octet's eight signs. `qh` has two more
+//!   bits for each index.
+//!
+//! `scales` has four bits for each group of 16 weights. Where seven signs are stored, the eighth makes the number of
+//! negative weights even.
+//!
+//! This file only says where the bits are, and `signed_entries.rs` decodes and encodes. Each `unpack_rows` reads one
+//! block of several rows for the matrix product, with one row in each SIMD lane, and passes 32 weights of each at a
+//! time to the `sink` that multiplies them.
 
-use super::signed_entries::{Packing, strip_unit, with_signs};
+use super::signed_entries::{Packing, read_super_scale, with_signs};
 use crate::block::codebook::{Codebook, parse};
 use crate::block::strip::{Blocks, Sink};
 use crate::isa::Simd;
 
+/// The three magnitudes that the numbers of an entry can have.
 const MAGNITUDES: &[i8] = &[8, 25, 43];
 
 pub(super) struct IQ2_XXS;
@@ -22,7 +40,7 @@ impl Packing for IQ2_XXS {
     const BLOCK_BYTES: usize = 66;
     const GROUP_LEN: usize = 32;
     const CODEBOOK: &Codebook = &Codebook::signed(&parse::<256>(include_str!("codebooks/iq2_xxs.txt")), 8, MAGNITUDES);
-    const UNIT: f32 = 0.125;
+    const D_FACTOR: f32 = 0.125;
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
@@ -38,11 +56,11 @@ impl Packing for IQ2_XXS {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let unit = strip_unit::<Self, S>(blocks);
+        let super_scale = read_super_scale::<Self, S>(blocks);
         for pair in 0..4 {
-            for &[indices, signs] in blocks.words(2 + 16 * pair).as_chunks().0 {
+            for &[indices, signs] in blocks.read_16_bytes(2 + 16 * pair).as_chunks().0 {
                 let codes = Self::CODEBOOK.strip_codes(
                     s,
                     #[inline(always)]
@@ -51,7 +69,7 @@ impl Packing for IQ2_XXS {
                         with_signs::<Self, S>(s, entry, signs, 7 * octet)
                     },
                 );
-                sink.take(blocks.group(codes, blocks.odd_multiple(unit, signs, 28, 15)));
+                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 15)));
             }
         }
     }
@@ -61,7 +79,7 @@ impl Packing for IQ2_XS {
     const BLOCK_BYTES: usize = 74;
     const GROUP_LEN: usize = 16;
     const CODEBOOK: &Codebook = &Codebook::signed(&parse::<512>(include_str!("codebooks/iq2_xs.txt")), 8, MAGNITUDES);
-    const UNIT: f32 = 0.125;
+    const D_FACTOR: f32 = 0.125;
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
@@ -77,12 +95,13 @@ impl Packing for IQ2_XS {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let unit = strip_unit::<Self, S>(blocks);
-        let tail = blocks.words(58);
+        let super_scale = read_super_scale::<Self, S>(blocks);
+        // The last 8 of these 16 bytes are the field `scales`.
+        let tail = blocks.read_16_bytes(58);
         for pair in 0..4 {
-            let words = blocks.words(2 + 16 * pair as usize);
+            let words = blocks.read_16_bytes(2 + 16 * pair as usize);
             for (group, words) in (2 * pair..).zip(words.as_chunks::<2>().0) {
                 let codes = Self::CODEBOOK.strip_codes(
                     s,
@@ -94,7 +113,7 @@ impl Packing for IQ2_XS {
                     },
                 );
                 let scales = tail[2 + group as usize / 4];
-                sink.take(blocks.halves_with_odd_multiples(codes, unit, scales, group % 4 * 8, 4));
+                sink.take(blocks.group_with_odd_sub_scales(codes, super_scale, scales, group % 4 * 8, 4));
             }
         }
     }
@@ -104,7 +123,7 @@ impl Packing for IQ2_S {
     const BLOCK_BYTES: usize = 82;
     const GROUP_LEN: usize = 16;
     const CODEBOOK: &Codebook = &Codebook::signed(&parse::<1024>(include_str!("codebooks/iq2_s.txt")), 8, MAGNITUDES);
-    const UNIT: f32 = 0.125;
+    const D_FACTOR: f32 = 0.125;
     const HAS_ALL_SIGNS: bool = true;
 
     fn index_at(entry: usize) -> [usize; 2] {
@@ -120,24 +139,28 @@ impl Packing for IQ2_S {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let unit = strip_unit::<Self, S>(blocks);
-        let tail = blocks.words(66);
+        let super_scale = read_super_scale::<Self, S>(blocks);
+        // The first 8 of these 16 bytes are the field `qh`, and the last 8 are `scales`.
+        let tail = blocks.read_16_bytes(66);
         for half in 0..2 {
-            let indices = blocks.words(2 + 16 * half);
-            let signs = blocks.words(34 + 16 * half);
+            let indices = blocks.read_16_bytes(2 + 16 * half);
+            let signs = blocks.read_16_bytes(34 + 16 * half);
             for (group, (indices, signs)) in (0..).zip(indices.into_iter().zip(signs)) {
                 let high_bits = s.shift_left(s.shift_right(tail[half], 8 * group), 8);
                 let codes = Self::CODEBOOK.strip_codes(
                     s,
                     #[inline(always)]
                     |octet| {
-                        let index = s.or(s.field(indices, 8 * octet, 255), s.field(high_bits, 2 * octet, 3 << 8));
+                        let index = s.or(
+                            s.bit_field(indices, 8 * octet, 255),
+                            s.bit_field(high_bits, 2 * octet, 3 << 8),
+                        );
                         with_signs::<Self, S>(s, s.gather(Self::CODEBOOK.entries, index), signs, 8 * octet)
                     },
                 );
-                sink.take(blocks.halves_with_odd_multiples(codes, unit, tail[2 + half], 8 * group, 4));
+                sink.take(blocks.group_with_odd_sub_scales(codes, super_scale, tail[2 + half], 8 * group, 4));
             }
         }
     }

@@ -1,12 +1,22 @@
-//! IQ3_XXS and IQ3_S: 256 weights as 64 codebook entries of four, with signs.
+//! IQ3_XXS and IQ3_S: super-blocks of 256 weights, of which each four are one entry of a codebook (ggml's grid), with a
+//! sign for each weight. Each sub-block (group) of 32 weights has a 4-bit scale.
 //!
 //! ```text
-//! IQ3_XXS  | d: f16 | 64 index bytes | 8 × (4 × 7 signs, 4 scale bits) |
-//! IQ3_S    | d: f16 | 64 index bytes | 64 high index bits | 32 sign bytes | 8 × 4 scale bits |
-//! weight = ±d·(2·scale + 1)·entry, and half of that in IQ3_XXS
+//! IQ3_XXS  | d: f16 | qs: [u8; 96] |                                                       98 bytes
+//! IQ3_S    | d: f16 | qs: [u8; 64] | qh: [u8; 8] | signs: [u8; 32] | scales: [u8; 4] |     110 bytes
+//!
+//! weight = ±d·(2·scale + 1)·entry[i], and half of that in IQ3_XXS
 //! ```
+//!
+//! - In IQ3_XXS, `qs` has the 64 indices and then 32 bits for each group: seven signs for each eight weights (an
+//!   octet), and the scale. An octet's eighth sign makes its number of negative weights even.
+//! - In IQ3_S, `qs` has the low byte of each index, and `qh` its ninth bit. `signs` has a bit for each weight.
+//!
+//! This file only says where the bits are, and `signed_entries.rs` decodes and encodes. Each `unpack_rows` reads one
+//! block of several rows for the matrix product, with one row in each SIMD lane, and passes 32 weights of each at a
+//! time to the `sink` that multiplies them.
 
-use super::signed_entries::{Packing, strip_unit, with_signs};
+use super::signed_entries::{Packing, read_super_scale, with_signs};
 use crate::block::codebook::{Codebook, parse};
 use crate::block::strip::{Blocks, Sink};
 use crate::isa::Simd;
@@ -14,18 +24,20 @@ use crate::isa::Simd;
 pub(super) struct IQ3_XXS;
 pub(super) struct IQ3_S;
 
-/// The codes of a group, from its eight index bytes, any eight high index bits, and its signs.
+/// Looks up the 32 weights of a group, for the row in each lane. `indices` has the group's eight bytes of `qs`,
+/// `high_bits` its byte of `qh` if the format has that, and `signs` its sign bits.
 #[inline(always)]
 fn strip_codes<P: Packing, S: Simd>(s: S, indices: [S::I; 2], high_bits: Option<S::I>, signs: S::I) -> [S::I; 8] {
     P::CODEBOOK.strip_codes(
         s,
         #[inline(always)]
         |octet| {
+            // An octet is two entries, of which the first takes the low nibbles of a word and the second the high ones.
             let mut nibbles = s.splat_bits(0);
             for entry in 2 * octet..2 * octet + 2 {
-                let mut index = s.field(indices[entry as usize / 4], entry % 4 * 8, 255);
+                let mut index = s.bit_field(indices[entry as usize / 4], entry % 4 * 8, 255);
                 if let Some(bits) = high_bits {
-                    index = s.or(index, s.field(s.shift_left(bits, 8 - entry), 0, 256));
+                    index = s.or(index, s.bit_field(s.shift_left(bits, 8 - entry), 0, 256));
                 }
                 nibbles = s.or(
                     nibbles,
@@ -45,7 +57,8 @@ impl Packing for IQ3_XXS {
         4,
         &[2, 6, 10, 14, 18, 22, 26, 31],
     );
-    const UNIT: f32 = 0.5;
+    /// The magnitudes above are half of those in ggml's grid, so this factor is twice ggml's.
+    const D_FACTOR: f32 = 0.5;
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
@@ -61,13 +74,13 @@ impl Packing for IQ3_XXS {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
-        let unit = strip_unit::<Self, S>(blocks);
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+        let super_scale = read_super_scale::<Self, S>(blocks);
         for half in 0..2 {
-            let indices = blocks.run_of_32(2 + 32 * half);
-            for (&indices, signs) in indices.as_chunks().0.iter().zip(blocks.words(66 + 16 * half)) {
+            let indices = blocks.read_32_bytes(2 + 32 * half);
+            for (&indices, signs) in indices.as_chunks().0.iter().zip(blocks.read_16_bytes(66 + 16 * half)) {
                 let codes = strip_codes::<Self, S>(blocks.s, indices, None, signs);
-                sink.take(blocks.group(codes, blocks.odd_multiple(unit, signs, 28, 15)));
+                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 15)));
             }
         }
     }
@@ -81,7 +94,7 @@ impl Packing for IQ3_S {
         4,
         &[1, 3, 5, 7, 9, 11, 13, 15],
     );
-    const UNIT: f32 = 1.0;
+    const D_FACTOR: f32 = 1.0;
     const HAS_ALL_SIGNS: bool = true;
 
     fn index_at(entry: usize) -> [usize; 2] {
@@ -97,17 +110,17 @@ impl Packing for IQ3_S {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let unit = strip_unit::<Self, S>(blocks);
-        let high_bits = blocks.words(66);
-        let scales = blocks.words(94)[3];
+        let super_scale = read_super_scale::<Self, S>(blocks);
+        let high_bits = blocks.read_16_bytes(66);
+        let scales = blocks.read_16_bytes(94)[3];
         for (half, &high_bits) in high_bits[..2].iter().enumerate() {
-            let indices = blocks.run_of_32(2 + 32 * half);
-            let groups = indices.as_chunks().0.iter().zip(blocks.words(74 + 16 * half));
+            let indices = blocks.read_32_bytes(2 + 32 * half);
+            let groups = indices.as_chunks().0.iter().zip(blocks.read_16_bytes(74 + 16 * half));
             for (group, (&indices, signs)) in (0..).zip(groups) {
                 let codes = strip_codes::<Self, S>(s, indices, Some(s.shift_right(high_bits, 8 * group)), signs);
-                let scale = blocks.odd_multiple(unit, scales, 16 * half as u32 + 4 * group, 15);
+                let scale = blocks.odd_scale_from_field(super_scale, scales, 16 * half as u32 + 4 * group, 15);
                 sink.take(blocks.group(codes, scale));
             }
         }

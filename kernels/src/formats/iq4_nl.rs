@@ -1,8 +1,17 @@
-//! IQ4_NL: 32 codes of 4 bits that index a table of unevenly spaced levels.
+//! IQ4_NL: blocks of 32 weights of 4 bits, whose codes index a table of unevenly spaced (non-linear) levels.
 //!
 //! ```text
-//! | d: f16 | 16 nibble bytes |      weight = d·LEVELS[code]
+//! | d: f16 | qs: [u8; 16] |      18 bytes
+//!
+//! weight = d·LEVELS[code]
 //! ```
+//!
+//! `qs[i]` has code i in its low nibble and code i + 16 in its high nibble. IQ4_XS packs its codes in the same way, and
+//! shares the two functions that do so.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
@@ -18,21 +27,21 @@ use crate::rounding::{Method, Rounder};
 
 pub(super) struct IQ4_NL;
 
-/// The levels of each 16 nibble bytes.
-pub(super) fn unpack_levels(nibbles: &[u8], levels: &mut [i8]) {
+/// Looks up the level of each code in `qs`, of which every 16 bytes hold 32 weights.
+pub(super) fn unpack_levels(qs: &[u8], levels: &mut [i8]) {
     for (i, level) in levels.iter_mut().enumerate() {
-        *level = LEVELS[usize::from(nibble(&nibbles[i / 32 * 16..], i % 32))];
+        *level = LEVELS[usize::from(nibble(&qs[i / 32 * 16..], i % 32))];
     }
 }
 
-/// Stores the codes of the levels that are nearest to `gain·x`.
+/// Rounds `inv_scale·x` to the nearest levels, and packs their codes into the first 16 bytes of `qs`.
 #[inline(always)]
-pub(super) fn write_nearest(x: &[f32; 32], gain: f32, nibbles: &mut [u8]) {
+pub(super) fn write_nearest(x: &[f32; 32], inv_scale: f32, qs: &mut [u8]) {
     let mut stored = [0; 32];
     for (code, x) in stored.iter_mut().zip(x) {
-        *code = nearest_code(gain * x);
+        *code = nearest_code(inv_scale * x);
     }
-    write_nibbles(&stored, nibbles);
+    write_nibbles(&stored, qs);
 }
 
 impl Format for IQ4_NL {
@@ -60,7 +69,7 @@ impl Writable for IQ4_NL {
             None => values.iter().map(|x| x * x).collect(),
             Some(importance) => error_weights(values, importance, 32, 2.0),
         };
-        let fits = rounder.fit::<32>(Method::Table, values, &weights);
+        let fits = rounder.fit::<32>(Method::Iq4, values, &weights);
         let blocks = bytes.chunks_exact_mut(Self::LAYOUT.block_bytes);
         for ((x, fit), block) in values.as_chunks::<32>().0.iter().zip(fits).zip(blocks) {
             write_f16(block, 0, f16::from_f32(fit.scale));
@@ -72,7 +81,9 @@ impl Writable for IQ4_NL {
 impl Calibrated for IQ4_NL {
     const GRID: Grid = Grid {
         levels: Levels::Iq4,
-        spacing: Spacing::Symmetric { reach: [100.0, 150.0] },
+        spacing: Spacing::Symmetric {
+            peak_range: [100.0, 150.0],
+        },
         storage: ScaleStorage::F16,
     };
 

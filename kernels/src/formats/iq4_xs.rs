@@ -1,9 +1,20 @@
-//! IQ4_XS: 256 of IQ4_NL's codes, in 8 groups with a 6-bit scale each.
+//! IQ4_XS: super-blocks of 256 weights with IQ4_NL's 4-bit codes and uneven levels, in 8 sub-blocks (groups) that each
+//! have a 6-bit scale.
 //!
 //! ```text
-//! | d: f16 | 8 × 2 high scale bits | 8 × 4 low scale bits | 8 × 16 nibble bytes |
+//! | d: f16 | scales_h: u16 | scales_l: [u8; 4] | qs: [u8; 128] |      136 bytes
+//! 0        2               4                   8
+//!
 //! weight = d·(scale − 32)·LEVELS[code]
 //! ```
+//!
+//! `scales_h` has the top two bits of each scale and `scales_l` the low four, both starting with group 0 at the lowest
+//! bit. Each group has 16 bytes of `qs`, in which byte i holds code i in its low nibble and code i + 16 in its high
+//! nibble.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
@@ -36,19 +47,20 @@ impl Format for IQ4_XS {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let head = blocks.words(0);
+        let head = blocks.read_16_bytes(0);
         let d = s.low_f16(head[0]);
         for group in 0..8 {
             let scale = s.or(
-                s.field(head[1], 4 * group, 15),
-                s.field(head[0], 12 + 2 * group, 3 << 4),
+                s.bit_field(head[1], 4 * group, 15),
+                s.bit_field(head[0], 12 + 2 * group, 3 << 4),
             );
             let levels = blocks.looked_up_nibbles(8 + 16 * group as usize, LEVELS);
-            sink.take(blocks.group(levels, blocks.multiple(d, scale, 0, 63, 32.0)));
+            sink.take(blocks.group(levels, blocks.scale_from_field(d, scale, 0, 63, 32.0)));
         }
     }
 }
 
+/// Writes `d`, `scales_h` and `scales_l`. The first eight of `scales` are integers from −32 to 31.
 #[inline(always)]
 fn write_scales(d: f16, scales: &[f32], block: &mut [u8]) {
     write_f16(block, 0, d);
@@ -70,21 +82,18 @@ impl Writable for IQ4_XS {
             None => values.iter().map(|x| x * x).collect(),
             Some(importance) => error_weights(values, importance, 256, 2.0),
         };
-        let fits = rounder.fit::<32>(Method::Table, values, &weights);
+        let fits = rounder.fit::<32>(Method::Iq4, values, &weights);
         let blocks = values.as_chunks::<256>().0.iter().zip(fits.as_chunks::<8>().0);
         for ((x, fits), block) in blocks.zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes)) {
-            let wanted = fits.map(|fit| fit.scale);
-            // The codes go by the unit before it is rounded to an f16.
-            let d = -peak(&wanted) / 32.0;
-            let gain = reciprocal(d).unwrap_or(0.0);
-            let scales = wanted.map(|scale| nearest(gain * scale).clamp(-32, 31) as f32);
+            let fitted = fits.map(|fit| fit.scale);
+            // As in llama-quantize, the scales and the codes are chosen with `d` before it is rounded to an f16.
+            let d = -peak(&fitted) / 32.0;
+            let inv_scale = reciprocal(d).unwrap_or(0.0);
+            let scales = fitted.map(|scale| nearest(inv_scale * scale).clamp(-32, 31) as f32);
             write_scales(f16::from_f32(d), &scales, block);
             for (group, x) in x.as_chunks().0.iter().enumerate() {
-                write_nearest(
-                    x,
-                    reciprocal(d * scales[group]).unwrap_or(0.0),
-                    &mut block[8 + 16 * group..],
-                );
+                let inv_group_scale = reciprocal(d * scales[group]).unwrap_or(0.0);
+                write_nearest(x, inv_group_scale, &mut block[8 + 16 * group..]);
             }
         }
     }
@@ -92,7 +101,7 @@ impl Writable for IQ4_XS {
 
 impl Calibrated for IQ4_XS {
     const GRID: Grid = Grid {
-        storage: ScaleStorage::Multiples([-32.0, 31.0]),
+        storage: ScaleStorage::SubScales([-32.0, 31.0]),
         ..IQ4_NL::GRID
     };
 

@@ -1,4 +1,7 @@
-//! A file for each block format and its close kin, and the one table that gives them their ids.
+//! ggml's block formats, and the table that maps a GGUF type id to a format's codec.
+//!
+//! Each file holds one format, or a few that differ little. Its header gives the layout of a block, with the field
+//! names of ggml's struct, and its code implements the traits of `format.rs`.
 #![allow(non_camel_case_types)]
 
 mod fp4;
@@ -22,8 +25,9 @@ mod tq2_0;
 use crate::codec::Codec;
 use crate::floats::Float;
 
-/// The codec of the type that has this id in a GGUF file.
-#[inline(never)] // Inlined into another crate, it would have every kernel compiled there.
+/// Returns the codec of the tensor type that has this id in a GGUF file (its `ggml_type`), or `None` if ggmill cannot
+/// decode that type.
+#[inline(never)] // If this were inlined into another crate, every kernel would be compiled there.
 pub fn codec(id: u32) -> Option<&'static Codec> {
     Some(match id {
         0 => &const { Codec::float("F32", Float::F32) },

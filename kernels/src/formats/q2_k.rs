@@ -1,29 +1,38 @@
-//! Q2_K: 256 weights of 2 bits, in 16 groups with a 4-bit scale and a 4-bit minimum each.
+//! Q2_K: super-blocks of 256 weights of 2 bits, in 16 sub-blocks (groups) that each have a 4-bit scale and a 4-bit min.
 //!
 //! ```text
-//! | 16 × (4 minimum bits, 4 scale bits) | 64 bit-pair bytes | d: f16 | dmin: f16 |
-//! weight = d·scale·code − dmin·minimum
+//! | scales: [u8; 16] | qs: [u8; 64] | d: f16 | dmin: f16 |      84 bytes
+//! 0                  16             80       82
+//!
+//! weight = d·scale·code − dmin·min
 //! ```
+//!
+//! `scales[g]` has group g's scale in its low nibble and its min in its high nibble. Each 32 bytes of `qs` hold 128
+//! codes: the first 32 in bits 0 and 1 of the bytes, the next 32 in bits 2 and 3, and so on.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use std::array::from_fn;
 
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Group, Scaling, Sink, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Group, Scaling, Sink, for_four_chunks};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
-use crate::rounding::multiples::{self, Negative};
-use crate::rounding::numbers::{error_weights, totals};
+use crate::rounding::numbers::{error_weights, group_totals};
+use crate::rounding::sub_scales::{self, Negative};
 use crate::rounding::{Loss, Method, Rounder, round_groups};
 
 pub(super) struct Q2_K;
 
 impl Format for Q2_K {
     const LAYOUT: Layout = Layout::new(256, 84, &[80, 82]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::with_minimum(3).scaled(Scaling::ByMultiples);
+    const CODES: CodeRange = CodeRange::with_minimum(3).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 80);
@@ -36,24 +45,26 @@ impl Format for Q2_K {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let scales = blocks.words(0);
-        let units = blocks.words(68)[3];
-        let d = s.low_f16(units);
-        let dmin = s.sub(s.splat(0.0), blocks.high_f16(units));
+        let scales = blocks.read_16_bytes(0);
+        let d_and_dmin = blocks.read_16_bytes(68)[3];
+        let d = s.low_f16(d_and_dmin);
+        let dmin = s.sub(s.splat(0.0), blocks.high_f16(d_and_dmin));
+        // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let pairs = blocks.run_of_32(16 + 32 * half);
-            four_runs::<S>(
+            let qs = blocks.read_32_bytes(16 + 32 * half);
+            for_four_chunks::<S>(
                 #[inline(always)]
-                |run| {
-                    let word = scales[2 * half + run as usize / 2];
-                    let at = run % 2 * 16;
-                    let multiples = [s.field(word, at, 15), s.field(word, at + 8, 15)];
+                |chunk| {
+                    // These 32 weights are two groups, whose two bytes of `scales` start at bit `shift` of this word.
+                    let word = scales[2 * half + chunk as usize / 2];
+                    let shift = chunk % 2 * 16;
+                    let sub_scales = [s.bit_field(word, shift, 15), s.bit_field(word, shift + 8, 15)];
                     sink.take(Group {
                         minimum: [
-                            blocks.multiple(dmin, word, at + 4, 15, 0.0),
-                            blocks.multiple(dmin, word, at + 12, 15, 0.0),
+                            blocks.scale_from_field(dmin, word, shift + 4, 15, 0.0),
+                            blocks.scale_from_field(dmin, word, shift + 12, 15, 0.0),
                         ],
-                        ..blocks.halves_with_multiples(blocks.fields(pairs, 2 * run, 3), d, multiples)
+                        ..blocks.group_with_sub_scales(blocks.byte_fields(qs, 2 * chunk, 3), d, sub_scales)
                     });
                 },
             );
@@ -67,8 +78,9 @@ impl Writable for Q2_K {
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
-        const PLAIN: Method = Method::Affine {
-            top: 3.0,
+        // llama-quantize uses this search when it has no importance matrix.
+        const WITHOUT_IMPORTANCE: Method = Method::Affine {
+            max_level: 3.0,
             first: -0.5,
             increment: 0.1,
             trials: 16,
@@ -79,18 +91,19 @@ impl Writable for Q2_K {
                 Method::weighted_affine(3.0),
                 error_weights(values, importance, 256, 1.0),
             ),
-            None => (PLAIN, values.iter().map(|x| x.abs()).collect()),
+            None => (WITHOUT_IMPORTANCE, values.iter().map(|x| x.abs()).collect()),
         };
         let fits = rounder.fit::<16>(method, values, &weights);
         let blocks = values.as_chunks::<256>().0.iter().zip(fits.as_chunks::<16>().0);
         let mut codes = Codes::default();
         for (index, ((x, fits), block)) in blocks.zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes)).enumerate() {
-            let wanted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
+            // Quantize the fitted scales and mins to 4 bits, and then round the weights again with those.
+            let fitted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
             let [(d, scales), (dmin, minimums)] = if importance.is_some() {
-                let totals = totals(&weights[256 * index..]);
-                wanted.map(|numbers| multiples::weighted(numbers, totals, 15, Negative::Wraps))
+                let group_totals = group_totals(&weights[256 * index..]);
+                fitted.map(|numbers| sub_scales::by_least_squares(numbers, group_totals, 15, Negative::Wraps))
             } else {
-                wanted.map(|numbers| multiples::plain(numbers, 15))
+                fitted.map(|numbers| sub_scales::by_maximum(numbers, 15))
             };
             codes.d = f16::from_f32(d);
             codes.dmin = f16::from_f32(dmin);
@@ -106,7 +119,7 @@ impl Writable for Q2_K {
 }
 
 impl Calibrated for Q2_K {
-    const GRID: Grid = Grid::affine(3.0, ScaleStorage::Multiples([1.0, 15.0]));
+    const GRID: Grid = Grid::affine(3.0, ScaleStorage::SubScales([1.0, 15.0]));
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {

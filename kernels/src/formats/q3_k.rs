@@ -1,28 +1,40 @@
-//! Q3_K: 256 weights of 3 bits, in 16 groups with a 6-bit scale each.
+//! Q3_K: super-blocks of 256 weights of 3 bits, in 16 sub-blocks (groups) that each have a 6-bit scale.
 //!
 //! ```text
-//! | 32 third-bit bytes | 64 bit-pair bytes | 8 low scale bytes | 4 high scale bytes | d: f16 |
+//! | hmask: [u8; 32] | qs: [u8; 64] | scales: [u8; 12] | d: f16 |      110 bytes
+//! 0                 32             96                 108
+//!
 //! weight = d·(scale − 32)·(code − 4)
 //! ```
+//!
+//! - `qs` has the low two bits of the codes. Each 32 bytes hold 128 codes: the first 32 in bits 0 and 1 of the bytes,
+//!   the next 32 in bits 2 and 3, and so on.
+//! - Bit j of `hmask[i]` is the third bit of code 32j + i.
+//! - For j below 8, `scales[j]` has the low four bits of scale j in its low nibble, and those of scale j + 8 in its
+//!   high nibble. For j below 4, `scales[8 + j]` has the top two bits of scales j, j + 4, j + 8 and j + 12.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use std::array::from_fn;
 
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, for_four_chunks};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage, Spacing};
 use crate::isa::Simd;
-use crate::rounding::numbers::{error_weights, nearest, peak, totals};
+use crate::rounding::numbers::{error_weights, group_totals, nearest, peak};
 use crate::rounding::{Method, Rounder, round_groups};
 
 pub(super) struct Q3_K;
 
 impl Format for Q3_K {
     const LAYOUT: Layout = Layout::new(256, 110, &[108]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::biased(7, 4).scaled(Scaling::ByMultiples);
+    const CODES: CodeRange = CodeRange::biased(7, 4).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 108);
@@ -40,43 +52,46 @@ impl Format for Q3_K {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let third_bits = blocks.run_of_32(0);
+        let hmask = blocks.read_32_bytes(0);
         let d = blocks.last_f16();
-        let [_, low_a, low_b, high] = blocks.words(92);
+        let [_, low_a, low_b, high] = blocks.read_16_bytes(92);
+        // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let pairs = blocks.run_of_32(32 + 32 * half as usize);
-            four_runs::<S>(
+            let qs = blocks.read_32_bytes(32 + 32 * half as usize);
+            for_four_chunks::<S>(
                 #[inline(always)]
-                |run| {
-                    let low = s.field(if run < 2 { low_a } else { low_b }, 4 * half, each_byte(15));
+                |chunk| {
+                    // Assemble four 6-bit scales, one in each byte. These 32 weights use the two from bit `shift` on.
+                    let low = s.bit_field(if chunk < 2 { low_a } else { low_b }, 4 * half, each_byte(15));
                     let scales = s.or(
                         low,
-                        s.shift_left(s.field(high, 4 * half + run / 2 * 2, each_byte(3)), 4),
+                        s.shift_left(s.bit_field(high, 4 * half + chunk / 2 * 2, each_byte(3)), 4),
                     );
-                    let at = run % 2 * 16;
+                    let shift = chunk % 2 * 16;
                     let codes =
-                        blocks.with_high_bits(blocks.fields(pairs, 2 * run, 3), &third_bits, 4 * half + run, 2, 1);
-                    let multiples = [
-                        blocks.whole_number(scales, at, 63, 32),
-                        blocks.whole_number(scales, at + 8, 63, 32),
+                        blocks.with_high_bits(blocks.byte_fields(qs, 2 * chunk, 3), &hmask, 4 * half + chunk, 2, 1);
+                    let sub_scales = [
+                        blocks.unbiased_field(scales, shift, 63, 32),
+                        blocks.unbiased_field(scales, shift + 8, 63, 32),
                     ];
-                    sink.take(blocks.halves_with_multiples(codes, d, multiples));
+                    sink.take(blocks.group_with_sub_scales(codes, d, sub_scales));
                 },
             );
         }
     }
 }
 
-/// Sets the unit and the scales so that the largest of `wanted` is −32 units.
+/// Sets `d` and the 6-bit scales so that the one of largest magnitude among `fitted` becomes −32. llama-quantize does
+/// this when it has no importance matrix.
 #[inline(always)]
-fn round_scales_plainly(wanted: &[f32; 16], codes: &mut Codes) {
-    let largest = peak(wanted);
+fn round_scales_by_maximum(fitted: &[f32; 16], codes: &mut Codes) {
+    let largest = peak(fitted);
     (codes.d, codes.scales) = if largest == 0.0 {
         (f16::ZERO, [-32.0; 16])
     } else {
-        let gain = -32.0 / largest;
-        let scales = wanted.map(|scale| nearest(gain * scale).clamp(-32, 31) as f32);
-        (f16::from_f32(1.0 / gain), scales)
+        let inv_scale = -32.0 / largest;
+        let scales = fitted.map(|scale| nearest(inv_scale * scale).clamp(-32, 31) as f32);
+        (f16::from_f32(1.0 / inv_scale), scales)
     };
 }
 
@@ -86,29 +101,31 @@ impl Writable for Q3_K {
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
-        const FOR_SCALES: Method = Method::Symmetric(32.0);
+        const SCALE_SEARCH: Method = Method::Symmetric(32.0);
         let (method, weights) = match importance {
             Some(importance) => (Method::Symmetric(4.0), error_weights(values, importance, 256, 2.0)),
-            None => (Method::Polished(4.0), values.iter().map(|x| x * x).collect()),
+            None => (Method::CoordinateDescent(4.0), values.iter().map(|x| x * x).collect()),
         };
         let fits = rounder.fit::<16>(method, values, &weights);
-        let wanted = Vec::from_iter(fits.iter().map(|fit| fit.scale));
-        // With importance, a block's scales are themselves rounded like a group.
-        let unit_fits = importance.map(|_| {
-            let totals = Vec::from_iter(weights.chunks_exact(256).flat_map(totals::<16>));
-            rounder.fit::<16>(FOR_SCALES, &wanted, &totals)
-        });
+        let fitted: Vec<f32> = fits.iter().map(|fit| fit.scale).collect();
+        // With an importance matrix, each block's 16 scales are themselves quantized by the search, as one group.
+        let scale_fits = if importance.is_some() {
+            let group_totals: Vec<f32> = weights.chunks_exact(256).flat_map(group_totals::<16>).collect();
+            Some(rounder.fit::<16>(SCALE_SEARCH, &fitted, &group_totals))
+        } else {
+            None
+        };
 
-        let blocks = values.as_chunks::<256>().0.iter().zip(wanted.as_chunks::<16>().0);
+        let blocks = values.as_chunks::<256>().0.iter().zip(fitted.as_chunks::<16>().0);
         let mut codes = Codes::default();
-        for (index, ((x, wanted), block)) in blocks.zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes)).enumerate() {
-            if let Some(unit_fits) = &unit_fits {
+        for (index, ((x, fitted), block)) in blocks.zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes)).enumerate() {
+            if let Some(scale_fits) = &scale_fits {
                 let mut scales = [0; 16];
-                unit_fits[index].levels(FOR_SCALES, wanted, &mut scales);
+                scale_fits[index].levels(SCALE_SEARCH, fitted, &mut scales);
                 codes.scales = scales.map(f32::from);
-                codes.d = f16::from_f32(unit_fits[index].scale);
+                codes.d = f16::from_f32(scale_fits[index].scale);
             } else {
-                round_scales_plainly(wanted, &mut codes);
+                round_scales_by_maximum(fitted, &mut codes);
             }
             round_groups::<16>(rounder, method, &fits[16 * index..], x, [-4, 3], &mut codes);
             Self::pack(&codes, block);
@@ -118,15 +135,15 @@ impl Writable for Q3_K {
 
 impl Calibrated for Q3_K {
     const GRID: Grid = Grid {
-        spacing: Spacing::Symmetric { reach: [2.8, 5.4] },
-        ..Grid::symmetric(-4.0, 3.0, ScaleStorage::Multiples([-32.0, 31.0]))
+        spacing: Spacing::Symmetric { peak_range: [2.8, 5.4] },
+        ..Grid::symmetric(-4.0, 3.0, ScaleStorage::SubScales([-32.0, 31.0]))
     };
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
         let stored = codes.levels.map(|level| (level + 4) as u8);
-        for (i, third_bits) in block[..32].iter_mut().enumerate() {
-            *third_bits = (0..8).fold(0, |bits, run| bits | (stored[32 * run + i] >> 2) << run);
+        for (i, hmask) in block[..32].iter_mut().enumerate() {
+            *hmask = (0..8).fold(0, |bits, chunk| bits | (stored[32 * chunk + i] >> 2) << chunk);
         }
         write_bit_pairs(&stored, 0, &mut block[32..96]);
         let scales = codes.scales.map(|scale| (scale + 32.0) as u8);
@@ -134,7 +151,7 @@ impl Calibrated for Q3_K {
             *byte = scales[j] & 15 | scales[j + 8] << 4;
         }
         for (j, byte) in block[104..108].iter_mut().enumerate() {
-            *byte = (0..4).fold(0, |bits, run| bits | (scales[4 * run + j] >> 4) << (2 * run));
+            *byte = (0..4).fold(0, |bits, chunk| bits | (scales[4 * chunk + j] >> 4) << (2 * chunk));
         }
         write_f16(block, 108, codes.d);
     }

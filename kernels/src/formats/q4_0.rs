@@ -1,11 +1,19 @@
-//! Q4_0, Q4_1, Q5_0 and Q5_1: 32 weights of 4 or 5 bits, with or without a minimum.
+//! Q4_0, Q4_1, Q5_0 and Q5_1: blocks of 32 weights of 4 or 5 bits, with one scale `d` and, in the `_1` types, a minimum
+//! `m`.
 //!
 //! ```text
-//! Q4_0  | d: f16 |                          | 16 nibble bytes |    weight = d·(code − 8)
-//! Q4_1  | d: f16 | m: f16 |                 | 16 nibble bytes |    weight = d·code + m
-//! Q5_0  | d: f16 |        | fifth bits: u32 | 16 nibble bytes |    weight = d·(code − 16)
-//! Q5_1  | d: f16 | m: f16 | fifth bits: u32 | 16 nibble bytes |    weight = d·code + m
+//! Q4_0  | d: f16 |                  | qs: [u8; 16] |    18 bytes    weight = d·(code − 8)
+//! Q4_1  | d: f16 | m: f16 |         | qs: [u8; 16] |    20 bytes    weight = d·code + m
+//! Q5_0  | d: f16 |        | qh: u32 | qs: [u8; 16] |    22 bytes    weight = d·(code − 16)
+//! Q5_1  | d: f16 | m: f16 | qh: u32 | qs: [u8; 16] |    24 bytes    weight = d·code + m
 //! ```
+//!
+//! `qs[i]` has the low four bits of code i in its low nibble, and those of code i + 16 in its high nibble. Bit i of
+//! `qh` is the fifth bit of code i.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
@@ -18,7 +26,7 @@ use crate::isa::Simd;
 use crate::rounding::numbers::error_weights;
 use crate::rounding::{Direct, Method, Rounder};
 
-/// `COUNT` is the number of codes.
+/// One of the four formats. `COUNT` is the number of different codes: 16 for 4 bits, or 32 for 5.
 pub(super) struct Nibbles<const COUNT: i8, const HAS_MINIMUM: bool>;
 
 pub(super) type Q4_0 = Nibbles<16, false>;
@@ -27,15 +35,18 @@ pub(super) type Q5_0 = Nibbles<32, false>;
 pub(super) type Q5_1 = Nibbles<32, true>;
 
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Nibbles<COUNT, HAS_MINIMUM> {
+    /// Whether a block has the field `qh`.
     const HAS_FIFTH_BITS: bool = COUNT == 32;
-    /// The stored code of level 0.
+    /// The stored code that stands for level 0.
     const BIAS: i8 = if HAS_MINIMUM { 0 } else { COUNT / 2 };
+    /// How a block is rounded when there is no importance matrix.
     const DIRECT: Direct = if HAS_MINIMUM {
         Direct::Affine(COUNT)
     } else {
         Direct::Symmetric(COUNT)
     };
-    const NIBBLES_AT: usize = Self::DIRECT.block_bytes() - 16;
+    /// The byte offset of `qs`.
+    const QS_OFFSET: usize = Self::DIRECT.block_bytes() - 16;
 }
 
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MINIMUM> {
@@ -46,40 +57,48 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MIN
     };
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        let (head, nibbles) = block.split_at(Self::NIBBLES_AT);
+        let (head, qs) = block.split_at(Self::QS_OFFSET);
         codes.d = read_f16(head, 0);
         if HAS_MINIMUM {
             codes.dmin = read_f16(head, 2);
         }
-        let fifth_bits = head
-            .last_chunk()
-            .filter(|_| Self::HAS_FIFTH_BITS)
-            .map_or(0, |&bits| u32::from_le_bytes(bits));
+        let qh = match head.last_chunk() {
+            Some(&bytes) if Self::HAS_FIFTH_BITS => u32::from_le_bytes(bytes),
+            _ => 0,
+        };
         for (i, level) in codes.levels[..32].iter_mut().enumerate() {
-            let fifth = (fifth_bits >> i & 1) as u8;
-            *level = (fifth << 4 | nibble(nibbles, i)) as i8 - Self::BIAS;
+            let fifth = (qh >> i & 1) as u8;
+            *level = (fifth << 4 | nibble(qs, i)) as i8 - Self::BIAS;
         }
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let head = blocks.words(0);
-        let mut group = blocks.group(blocks.nibbles(blocks.words(Self::NIBBLES_AT)), s.low_f16(head[0]));
+        let head = blocks.read_16_bytes(0);
+        let mut group = blocks.group(
+            blocks.nibbles(blocks.read_16_bytes(Self::QS_OFFSET)),
+            s.low_f16(head[0]),
+        );
         if HAS_MINIMUM {
             group.minimum[0] = blocks.high_f16(head[0]);
         }
         if Self::HAS_FIFTH_BITS {
+            // In Q5_1, `qh` is the block's second 32-bit word. In Q5_0, it straddles the first two.
             let bits = if HAS_MINIMUM {
                 head[1]
             } else {
                 s.or(s.shift_right(head[0], 16), s.shift_left(head[1], 16))
             };
             for (j, code) in group.codes.iter_mut().enumerate() {
-                // Copies of the four bits, 7 apart, put one of them at the foot of each byte.
-                let four = s.field(bits, 4 * j as u32, 15);
-                let twice = s.or(s.shift_left(four, 4), s.shift_left(four, 11));
-                *code = s.or(*code, s.field(s.or(twice, s.shift_left(twice, 14)), 0, each_byte(16)));
+                // Take the fifth bits of this word's four codes. Four copies of them, 7 bits apart, put a different one
+                // at bit 4 of each byte.
+                let four_bits = s.bit_field(bits, 4 * j as u32, 15);
+                let two_copies = s.or(s.shift_left(four_bits, 4), s.shift_left(four_bits, 11));
+                *code = s.or(
+                    *code,
+                    s.bit_field(s.or(two_copies, s.shift_left(two_copies, 14)), 0, each_byte(16)),
+                );
             }
         }
         sink.take(group);
@@ -117,9 +136,9 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Writable for Nibbles<COUNT, HAS_M
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Calibrated for Nibbles<COUNT, HAS_MINIMUM> {
     const GRID: Grid = match (COUNT, HAS_MINIMUM) {
         (_, true) => Grid::affine((COUNT - 1) as f32, ScaleStorage::F16),
-        // With so few levels, a wider search pays.
+        // Q4_0 has so few levels that a wider search pays.
         (16, false) => Grid {
-            spacing: Spacing::Symmetric { reach: [6.6, 9.7] },
+            spacing: Spacing::Symmetric { peak_range: [6.6, 9.7] },
             ..Grid::symmetric(-8.0, 7.0, ScaleStorage::F16)
         },
         (_, false) => Grid::symmetric(-16.0, 15.0, ScaleStorage::F16),
@@ -127,17 +146,21 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Calibrated for Nibbles<COUNT, HAS
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
-        let (head, nibbles) = block.split_at_mut(Self::NIBBLES_AT);
+        let (head, qs) = block.split_at_mut(Self::QS_OFFSET);
         let stored: [u8; 32] = std::array::from_fn(|i| (codes.levels[i] + Self::BIAS) as u8);
         write_f16(head, 0, codes.d);
         if HAS_MINIMUM {
             write_f16(head, 2, codes.dmin);
         }
-        if let Some(bits) = head.last_chunk_mut().filter(|_| Self::HAS_FIFTH_BITS) {
-            *bits = (0..32)
-                .fold(0u32, |bits, i| bits | u32::from(stored[i] >> 4 & 1) << i)
-                .to_le_bytes();
+        if Self::HAS_FIFTH_BITS
+            && let Some(qh) = head.last_chunk_mut()
+        {
+            let mut bits = 0u32;
+            for (i, code) in stored.iter().enumerate() {
+                bits |= u32::from(code >> 4 & 1) << i;
+            }
+            *qh = bits.to_le_bytes();
         }
-        write_nibbles(&stored, nibbles);
+        write_nibbles(&stored, qs);
     }
 }

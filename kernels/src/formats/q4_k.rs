@@ -1,17 +1,24 @@
-//! Q4_K and Q5_K: 256 weights of 4 or 5 bits, in 8 groups with a 6-bit scale and a 6-bit minimum each.
+//! Q4_K and Q5_K: super-blocks of 256 weights of 4 or 5 bits, in 8 sub-blocks (groups) that each have a 6-bit scale and
+//! a 6-bit min.
 //!
 //! ```text
-//! Q4_K  | d: f16 | dmin: f16 | 12 scale bytes |                    | 128 code bytes |
-//! Q5_K  | d: f16 | dmin: f16 | 12 scale bytes | 32 fifth-bit bytes | 128 code bytes |
-//! weight = d·scale·code − dmin·minimum
+//! Q4_K  | d: f16 | dmin: f16 | scales: [u8; 12] |              | qs: [u8; 128] |      144 bytes
+//! Q5_K  | d: f16 | dmin: f16 | scales: [u8; 12] | qh: [u8; 32] | qs: [u8; 128] |      176 bytes
 //!
-//! scale byte j      (j < 4):  | top 2 bits of scale[j+4]   | scale[j]   |
-//! scale byte j + 4:           | top 2 bits of minimum[j+4] | minimum[j] |
-//! scale byte j + 8:           | low 4 bits of minimum[j+4] | low 4 bits of scale[j+4] |
+//! weight = d·scale·code − dmin·min
+//!
+//! For j below 4, from the high bits to the low:
+//! scales[j]      | top 2 bits of scale j + 4 | scale j                   |
+//! scales[j + 4]  | top 2 bits of min j + 4   | min j                     |
+//! scales[j + 8]  | low 4 bits of min j + 4   | low 4 bits of scale j + 4 |
 //! ```
 //!
-//! Each 32 code bytes hold one group in their low halves and the next in their high halves. Bit g of fifth-bit byte i
-//! belongs to weight i of group g.
+//! Each 32 bytes of `qs` hold one group's codes in their low nibbles, and the next group's in their high nibbles. Bit g
+//! of `qh[i]` is the fifth bit of code i of group g.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
@@ -21,54 +28,56 @@ use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
 use crate::isa::Simd;
-use crate::rounding::multiples::{self, Negative};
-use crate::rounding::numbers::{error_weights, mean_square, totals};
+use crate::rounding::numbers::{error_weights, group_totals, mean_square};
+use crate::rounding::sub_scales::{self, Negative};
 use crate::rounding::{Loss, Method, Rounder, round_groups};
 
+/// Q5_K if `HAS_FIFTH_BITS`, and otherwise Q4_K.
 pub(super) struct EightGroups<const HAS_FIFTH_BITS: bool>;
 
 pub(super) type Q4_K = EightGroups<false>;
 pub(super) type Q5_K = EightGroups<true>;
 
 impl<const HAS_FIFTH_BITS: bool> EightGroups<HAS_FIFTH_BITS> {
-    const TOP: u8 = if HAS_FIFTH_BITS { 31 } else { 15 };
-    const CODES_AT: usize = if HAS_FIFTH_BITS { 48 } else { 16 };
+    /// The largest code.
+    const MAX_CODE: u8 = if HAS_FIFTH_BITS { 31 } else { 15 };
+    /// The byte offset of `qs`.
+    const QS_OFFSET: usize = if HAS_FIFTH_BITS { 48 } else { 16 };
 
-    /// The search, and how much each value's error counts in it, when there is no importance matrix.
+    /// Returns the search that llama-quantize uses when it has no importance matrix, and the weight of each value's
+    /// squared error in it.
     #[inline(always)]
-    fn plain_search(values: &[f32]) -> (Method, Vec<f32>) {
+    fn search_without_importance(values: &[f32]) -> (Method, Vec<f32>) {
         let mut weights = Vec::with_capacity(values.len());
         for x in values.as_chunks::<32>().0 {
             let rms = mean_square(x).sqrt();
             weights.extend(x.iter().map(|x| rms + x.abs()));
         }
         let (first, trials) = if HAS_FIFTH_BITS { (-0.5, 16) } else { (-1.0, 21) };
-        (
-            Method::Affine {
-                top: Self::TOP.into(),
-                first,
-                increment: 0.1,
-                trials,
-                loss: Loss::Squared,
-            },
-            weights,
-        )
+        let method = Method::Affine {
+            max_level: Self::MAX_CODE.into(),
+            first,
+            increment: 0.1,
+            trials,
+            loss: Loss::Squared,
+        };
+        (method, weights)
     }
 }
 
 impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
-    const LAYOUT: Layout = Layout::new(256, Self::CODES_AT + 128, &[0, 2]).in_groups_of(32);
-    const CODES: CodeRange = CodeRange::with_minimum(Self::TOP).scaled(Scaling::ByMultiples);
+    const LAYOUT: Layout = Layout::new(256, Self::QS_OFFSET + 128, &[0, 2]).in_groups_of(32);
+    const CODES: CodeRange = CodeRange::with_minimum(Self::MAX_CODE).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 0);
         codes.dmin = read_f16(block, 2);
         for j in 0..4 {
-            let [scale, minimum, shared] = [block[4 + j], block[8 + j], block[12 + j]];
+            let [scale, minimum, low_nibbles] = [block[4 + j], block[8 + j], block[12 + j]];
             codes.scales[j] = f32::from(scale & 63);
             codes.minimums[j] = -((minimum & 63) as i8);
-            codes.scales[j + 4] = f32::from(scale >> 6 << 4 | shared & 15);
-            codes.minimums[j + 4] = -((minimum >> 6 << 4 | shared >> 4) as i8);
+            codes.scales[j + 4] = f32::from(scale >> 6 << 4 | low_nibbles & 15);
+            codes.minimums[j + 4] = -((minimum >> 6 << 4 | low_nibbles >> 4) as i8);
         }
         codes.levels = std::array::from_fn(|i| {
             let fifth = if HAS_FIFTH_BITS {
@@ -76,7 +85,7 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
             } else {
                 0
             };
-            let low = block[Self::CODES_AT + i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
+            let low = block[Self::QS_OFFSET + i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
             (fifth << 4 | low) as i8
         });
     }
@@ -84,32 +93,37 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let [units, scales, minimums, shared] = blocks.words(0);
-        let d = s.low_f16(units);
-        let dmin = s.sub(s.splat(0.0), blocks.high_f16(units));
-        let later_scales = s.or(s.field(shared, 0, each_byte(15)), s.field(scales, 2, each_byte(3 << 4)));
-        let later_minimums = s.or(
-            s.field(shared, 4, each_byte(15)),
-            s.field(minimums, 2, each_byte(3 << 4)),
+        let [d_and_dmin, scales, minimums, low_nibbles] = blocks.read_16_bytes(0);
+        let d = s.low_f16(d_and_dmin);
+        let dmin = s.sub(s.splat(0.0), blocks.high_f16(d_and_dmin));
+        // Assemble the scales and mins of groups 4 to 7, one in each byte, as those of groups 0 to 3 already are.
+        let later_scales = s.or(
+            s.bit_field(low_nibbles, 0, each_byte(15)),
+            s.bit_field(scales, 2, each_byte(3 << 4)),
         );
-        let fifth_bits = blocks.run_of_32(16);
+        let later_minimums = s.or(
+            s.bit_field(low_nibbles, 4, each_byte(15)),
+            s.bit_field(minimums, 2, each_byte(3 << 4)),
+        );
+        // Q4_K has no `qh` and never uses this, so there the compiler drops the load.
+        let qh = blocks.read_32_bytes(16);
         for pair in 0..4 {
-            let bytes = blocks.run_of_32(Self::CODES_AT + 32 * pair as usize);
+            let bytes = blocks.read_32_bytes(Self::QS_OFFSET + 32 * pair as usize);
             let (scales, minimums) = if pair < 2 {
                 (scales, minimums)
             } else {
                 (later_scales, later_minimums)
             };
             for group in 2 * pair..2 * pair + 2 {
-                let mut codes = blocks.fields(bytes, group % 2 * 4, 15);
+                let mut codes = blocks.byte_fields(bytes, group % 2 * 4, 15);
                 if HAS_FIFTH_BITS {
-                    codes = blocks.with_high_bits(codes, &fifth_bits, group, 4, 1);
+                    codes = blocks.with_high_bits(codes, &qh, group, 4, 1);
                 }
-                let minimum = blocks.multiple(dmin, minimums, group % 4 * 8, 63, 0.0);
-                let multiple = s.field(scales, group % 4 * 8, 63);
+                let minimum = blocks.scale_from_field(dmin, minimums, group % 4 * 8, 63, 0.0);
+                let sub_scale = s.bit_field(scales, group % 4 * 8, 63);
                 sink.take(Group {
                     minimum: [minimum; 2],
-                    ..blocks.halves_with_multiples(codes, d, [multiple; 2])
+                    ..blocks.group_with_sub_scales(codes, d, [sub_scale; 2])
                 });
             }
         }
@@ -124,10 +138,10 @@ impl<const HAS_FIFTH_BITS: bool> Writable for EightGroups<HAS_FIFTH_BITS> {
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
         let (method, weights) = match importance {
             Some(importance) => (
-                Method::weighted_affine(Self::TOP.into()),
+                Method::weighted_affine(Self::MAX_CODE.into()),
                 error_weights(values, importance, 256, 2.0),
             ),
-            None => Self::plain_search(values),
+            None => Self::search_without_importance(values),
         };
         let fits = rounder.fit::<32>(method, values, &weights);
         let blocks = fits
@@ -137,12 +151,16 @@ impl<const HAS_FIFTH_BITS: bool> Writable for EightGroups<HAS_FIFTH_BITS> {
             .zip(bytes.chunks_exact_mut(Self::LAYOUT.block_bytes));
         let mut codes = Codes::default();
         for (index, (fits, block)) in blocks.enumerate() {
-            let wanted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
+            // Quantize the fitted scales and mins to 6 bits, and then round the weights again with those.
+            let fitted = [fits.map(|fit| fit.scale), fits.map(|fit| -fit.minimum)];
             let [(d, scales), (dmin, minimums)] = if importance.is_some() {
-                let totals = totals(&weights[256 * index..]);
-                wanted.map(|numbers| multiples::weighted(numbers, totals, 63, Negative::BecomesZero))
+                let group_totals = group_totals(&weights[256 * index..]);
+                fitted.map(|numbers| sub_scales::by_least_squares(numbers, group_totals, 63, Negative::BecomesZero))
             } else {
-                [multiples::plain(wanted[0], 63), multiples::plain(wanted[1], 63)]
+                [
+                    sub_scales::by_maximum(fitted[0], 63),
+                    sub_scales::by_maximum(fitted[1], 63),
+                ]
             };
             codes.d = f16::from_f32(d);
             codes.dmin = f16::from_f32(dmin);
@@ -151,14 +169,14 @@ impl<const HAS_FIFTH_BITS: bool> Writable for EightGroups<HAS_FIFTH_BITS> {
                 codes.minimums[group] = -(minimums[group].min(63) as i8);
             }
             let x = &values[256 * index..][..256];
-            round_groups::<32>(rounder, method, fits, x, [0, Self::TOP as i8], &mut codes);
+            round_groups::<32>(rounder, method, fits, x, [0, Self::MAX_CODE as i8], &mut codes);
             Self::pack(&codes, block);
         }
     }
 }
 
 impl<const HAS_FIFTH_BITS: bool> Calibrated for EightGroups<HAS_FIFTH_BITS> {
-    const GRID: Grid = Grid::affine(Self::TOP as f32, ScaleStorage::Multiples([1.0, 63.0]));
+    const GRID: Grid = Grid::affine(Self::MAX_CODE as f32, ScaleStorage::SubScales([1.0, 63.0]));
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
@@ -172,14 +190,14 @@ impl<const HAS_FIFTH_BITS: bool> Calibrated for EightGroups<HAS_FIFTH_BITS> {
             block[12 + j] = minimums[j + 4] << 4 | scales[j + 4] & 15;
         }
         let stored: &[u8; 256] = bytemuck::cast_ref(&codes.levels);
-        let (head, low_bits) = block.split_at_mut(Self::CODES_AT);
-        for (stored, low_bits) in stored.as_chunks::<64>().0.iter().zip(low_bits.as_chunks_mut::<32>().0) {
-            for (i, byte) in low_bits.iter_mut().enumerate() {
+        let (head, qs) = block.split_at_mut(Self::QS_OFFSET);
+        for (stored, qs) in stored.as_chunks::<64>().0.iter().zip(qs.as_chunks_mut::<32>().0) {
+            for (i, byte) in qs.iter_mut().enumerate() {
                 *byte = stored[i] & 15 | stored[i + 32] << 4;
             }
         }
-        for (i, fifth_bits) in head[16..].iter_mut().enumerate() {
-            *fifth_bits = (0..8).fold(0, |bits, group| bits | (stored[32 * group + i] >> 4) << group);
+        for (i, qh) in head[16..].iter_mut().enumerate() {
+            *qh = (0..8).fold(0, |bits, group| bits | (stored[32 * group + i] >> 4) << group);
         }
     }
 }

@@ -1,16 +1,25 @@
-//! Q6_K: 256 weights of 6 bits, in 16 groups with a signed 8-bit scale each.
+//! Q6_K: super-blocks of 256 weights of 6 bits, in 16 sub-blocks (groups) that each have a signed 8-bit scale.
 //!
 //! ```text
-//! | 128 low-bit bytes | 64 bit-pair bytes (the top two bits) | 16 × scale: i8 | d: f16 |
+//! | ql: [u8; 128] | qh: [u8; 64] | scales: [i8; 16] | d: f16 |      210 bytes
+//! 0               128            192                208
+//!
 //! weight = d·scale·(code − 32)
 //! ```
 //!
-//! Each 64 low-bit bytes hold 64 codes in their low halves and the next 64 in their high halves.
+//! - `ql` has the low four bits of the codes. Each 64 bytes hold 64 codes in their low nibbles, and the next 64 in
+//!   their high nibbles.
+//! - `qh` has the top two bits. Each 32 bytes hold 128 codes: the first 32 in bits 0 and 1 of the bytes, the next 32 in
+//!   bits 2 and 3, and so on.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, each_byte, for_four_chunks};
 use crate::block::{Codes, Layout};
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::{Grid, ScaleStorage};
@@ -22,7 +31,7 @@ pub(super) struct Q6_K;
 
 impl Format for Q6_K {
     const LAYOUT: Layout = Layout::new(256, 210, &[208]).in_groups_of(16);
-    const CODES: CodeRange = CodeRange::biased(63, 32).scaled(Scaling::ByMultiples);
+    const CODES: CodeRange = CodeRange::biased(63, 32).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 208);
@@ -36,24 +45,25 @@ impl Format for Q6_K {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let scales = blocks.words(192);
+        let scales = blocks.read_16_bytes(192);
         let d = blocks.last_f16();
+        // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let low = [blocks.run_of_32(64 * half), blocks.run_of_32(64 * half + 32)];
-            let high = blocks.run_of_32(128 + 32 * half);
-            four_runs::<S>(
+            let ql = [blocks.read_32_bytes(64 * half), blocks.read_32_bytes(64 * half + 32)];
+            let qh = blocks.read_32_bytes(128 + 32 * half);
+            for_four_chunks::<S>(
                 #[inline(always)]
-                |run| {
-                    let low = blocks.fields(low[run as usize % 2], run / 2 * 4, 15);
-                    let codes = blocks.with_high_bits(low, &high, 2 * run, 4, 3);
-                    // With its top bit flipped, a signed byte counts from −128.
-                    let word = s.xor(scales[2 * half + run as usize / 2], s.splat_bits(each_byte(128)));
-                    let at = run % 2 * 16;
-                    let multiples = [
-                        blocks.whole_number(word, at, 255, 128),
-                        blocks.whole_number(word, at + 8, 255, 128),
+                |chunk| {
+                    let low = blocks.byte_fields(ql[chunk as usize % 2], chunk / 2 * 4, 15);
+                    let codes = blocks.with_high_bits(low, &qh, 2 * chunk, 4, 3);
+                    // Flipping the top bit of a signed byte adds 128 to it, which is subtracted again in 32 bits.
+                    let word = s.xor(scales[2 * half + chunk as usize / 2], s.splat_bits(each_byte(128)));
+                    let shift = chunk % 2 * 16;
+                    let sub_scales = [
+                        blocks.unbiased_field(word, shift, 255, 128),
+                        blocks.unbiased_field(word, shift + 8, 255, 128),
                     ];
-                    sink.take(blocks.halves_with_multiples(codes, d, multiples));
+                    sink.take(blocks.group_with_sub_scales(codes, d, sub_scales));
                 },
             );
         }
@@ -74,21 +84,17 @@ impl Writable for Q6_K {
         let fits = rounder.fit::<16>(METHOD, values, &weights);
         let blocks = bytes.chunks_exact_mut(Self::LAYOUT.block_bytes);
         let mut codes = Codes::default();
-        for ((x, fits), block) in values
-            .as_chunks::<256>()
-            .0
-            .iter()
-            .zip(fits.as_chunks::<16>().0)
-            .zip(blocks)
-        {
+        let inputs = values.as_chunks::<256>().0.iter().zip(fits.as_chunks::<16>().0);
+        for ((x, fits), block) in inputs.zip(blocks) {
+            // The fitted scale of largest magnitude becomes −128, and the weights are then rounded again.
             let largest = peak(&fits.map(|fit| fit.scale));
             if largest.abs() < NEGLIGIBLE {
                 block.fill(0);
                 continue;
             }
-            let gain = -128.0 / largest;
-            codes.d = f16::from_f32(1.0 / gain);
-            codes.scales = fits.map(|fit| f32::from(nearest(gain * fit.scale).min(127) as i8));
+            let inv_scale = -128.0 / largest;
+            codes.d = f16::from_f32(1.0 / inv_scale);
+            codes.scales = fits.map(|fit| f32::from(nearest(inv_scale * fit.scale).min(127) as i8));
             round_groups::<16>(rounder, METHOD, fits, x, [-32, 31], &mut codes);
             Self::pack(&codes, block);
         }
@@ -96,13 +102,13 @@ impl Writable for Q6_K {
 }
 
 impl Calibrated for Q6_K {
-    const GRID: Grid = Grid::symmetric(-32.0, 31.0, ScaleStorage::Multiples([-128.0, 127.0]));
+    const GRID: Grid = Grid::symmetric(-32.0, 31.0, ScaleStorage::SubScales([-128.0, 127.0]));
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
         let stored = codes.levels.map(|level| (level + 32) as u8);
-        for (stored, low_bits) in stored.as_chunks::<128>().0.iter().zip(block.as_chunks_mut::<64>().0) {
-            for (i, byte) in low_bits.iter_mut().enumerate() {
+        for (stored, ql) in stored.as_chunks::<128>().0.iter().zip(block.as_chunks_mut::<64>().0) {
+            for (i, byte) in ql.iter_mut().enumerate() {
                 *byte = stored[i] & 15 | stored[i + 64] << 4;
             }
         }

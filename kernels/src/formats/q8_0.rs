@@ -1,8 +1,13 @@
-//! Q8_0: 32 weights of 8 bits.
+//! Q8_0: blocks of 32 weights, each a signed byte, with one scale.
 //!
 //! ```text
-//! | d: f16 | 32 × i8 |      weight = d·code
+//! | d: f16 | qs: [i8; 32] |      34 bytes
+//!
+//! weight[i] = d·qs[i]
 //! ```
+//!
+//! `unpack` defines the format in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes the result to the `sink` that multiplies it. See `format.rs` for the traits.
 
 use crate::block::bits::{read_f16, write_f16};
 use crate::block::strip::{Blocks, CodeRange, Sink};
@@ -25,7 +30,7 @@ impl Format for Q8_0 {
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
-        sink.take(blocks.group(blocks.run_of_32(2), blocks.first_f16()));
+        sink.take(blocks.group(blocks.read_32_bytes(2), blocks.first_f16()));
     }
 }
 

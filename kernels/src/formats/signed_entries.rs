@@ -1,5 +1,15 @@
-//! What IQ2 and IQ3 share: a weight is a number of a codebook's entry, with a sign of its own, times its group's scale.
-//! That scale is an odd multiple, from 1 to 31, of a unit. The formats differ only in how they pack these.
+//! The decoder and the encoder that IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS and IQ3_S share.
+//!
+//! In all five, a super-block has 256 weights, and each four or eight of them are one entry of a codebook (ggml's
+//! grid). Every weight has a sign of its own. A sub-block (group) of 16 or 32 weights has a 4-bit scale s:
+//!
+//! ```text
+//! weight = ±d·D_FACTOR·(2s + 1)·entry[i]
+//! ```
+//!
+//! The formats differ only in their codebooks and in where they put these bits. `iq2.rs` and `iq3.rs` describe that
+//! through [`Packing`], from which this file implements [`Format`] and [`Writable`]. An octet is eight consecutive
+//! weights, whose signs are stored together.
 
 use crate::block::bits::{read_bits, read_f16, write_bits, write_f16};
 use crate::block::codebook::{Codebook, FLAGS};
@@ -8,55 +18,65 @@ use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
 use crate::rounding::Rounder;
-use crate::rounding::codebook::Search;
+use crate::rounding::codebook::CodebookSearch;
 use crate::rounding::numbers::error_weights;
 
-/// Places are in bits from the start of the block, which is its f16 `d`.
+/// Where one format stores its indices, signs and scales. Positions are in bits from the start of the block, which
+/// begins with the f16 `d`.
 pub(super) trait Packing {
     const BLOCK_BYTES: usize;
+    /// How many weights share a scale.
     const GROUP_LEN: usize;
     const CODEBOOK: &'static Codebook;
-    /// The unit, over `d`.
-    const UNIT: f32;
-    /// If not, an octet stores seven signs, and the eighth makes the count of negative weights even.
+    /// The constant that `d` is multiplied by to give the super-scale, of which each group's scale is an odd multiple.
+    const D_FACTOR: f32;
+    /// Whether an octet stores all eight signs. If not, it stores seven, and the eighth makes the number of negative
+    /// weights even.
     const HAS_ALL_SIGNS: bool;
 
-    /// The low eight bits of an entry's index, and any further ones.
+    /// Returns the positions of the low eight bits of the codebook index of the block's entry number `entry`, and of
+    /// its higher bits. The second is not used if the codebook has only 256 entries.
     fn index_at(entry: usize) -> [usize; 2];
+    /// Returns the position of an octet's sign bits.
     fn signs_at(octet: usize) -> usize;
-    /// Four bits s, for the multiple 2s + 1.
+    /// Returns the position of a group's 4-bit scale.
     fn scale_at(group: usize) -> usize;
 
-    /// See [`Format::unpack_strip`].
-    fn strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>);
+    /// Implements [`Format::unpack_strip`]: it unpacks one block of several rows, with one row in each SIMD lane, and
+    /// passes 32 weights of each at a time to the `sink` that multiplies them.
+    fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>);
 }
 
+/// Returns how many bits a codebook index has beyond the low eight.
 const fn high_index_bits<P: Packing>() -> usize {
     P::CODEBOOK.entries.len().ilog2() as usize - 8
 }
 
+/// Returns how many sign bits an octet stores.
 const fn sign_bits<P: Packing>() -> usize {
     if P::HAS_ALL_SIGNS { 8 } else { 7 }
 }
 
-/// `octet` with the signs that start at bit `shift` of `word` as its flags.
+/// Adds signs to `octet`, which has one nibble for each weight, as `block/codebook.rs` describes. The signs start at
+/// bit `shift` of `word`, and each goes to the top bit (the flag) of its weight's nibble.
 #[inline(always)]
 pub(super) fn with_signs<P: Packing, S: Simd>(s: S, octet: S::I, word: S::I, shift: u32) -> S::I {
-    // Copies of seven bits, 7 apart, put each of them on its flag.
-    let copies = s.mul_ints(s.field(word, shift, 127), s.splat_bits(0x0102_0408));
-    let seven = s.field(copies, 0, FLAGS);
-    let at_top = if P::HAS_ALL_SIGNS {
+    // Four copies of the first seven signs, 7 bits apart, put each sign on its weight's flag.
+    let copies = s.mul_ints(s.bit_field(word, shift, 127), s.splat_bits(0x0102_0408));
+    let seven_flags = s.bit_field(copies, 0, FLAGS);
+    let eighth_at_top = if P::HAS_ALL_SIGNS {
         s.shift_left(word, 24 - shift)
     } else {
-        // This sums all flags into the last one.
-        s.mul_ints(seven, s.splat_bits(0x1111_1111))
+        // This product adds all seven flags into the top bit, which so becomes their parity.
+        s.mul_ints(seven_flags, s.splat_bits(0x1111_1111))
     };
-    s.or(s.or(octet, seven), s.field(at_top, 0, 1 << 31))
+    s.or(s.or(octet, seven_flags), s.bit_field(eighth_at_top, 0, 1 << 31))
 }
 
+/// Returns `d·D_FACTOR` for the block of each row.
 #[inline(always)]
-pub(super) fn strip_unit<P: Packing, S: Simd>(blocks: Blocks<S>) -> S::F {
-    blocks.s.mul(blocks.first_f16(), blocks.s.splat(P::UNIT))
+pub(super) fn read_super_scale<P: Packing, S: Simd>(blocks: Blocks<S>) -> S::F {
+    blocks.s.mul(blocks.first_f16(), blocks.s.splat(P::D_FACTOR))
 }
 
 impl<P: Packing> Format for P {
@@ -66,7 +86,7 @@ impl<P: Packing> Format for P {
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 0);
         for (group, scale) in codes.scales[..256 / P::GROUP_LEN].iter_mut().enumerate() {
-            *scale = P::UNIT * f32::from(2 * read_bits(block, P::scale_at(group), 4) + 1);
+            *scale = P::D_FACTOR * f32::from(2 * read_bits(block, P::scale_at(group), 4) + 1);
         }
         let entry_len = P::CODEBOOK.entry_len;
         for (entry, levels) in codes.levels.chunks_exact_mut(entry_len).enumerate() {
@@ -85,7 +105,7 @@ impl<P: Packing> Format for P {
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
-        P::strip(blocks, sink);
+        P::unpack_rows(blocks, sink);
     }
 }
 
@@ -95,13 +115,13 @@ impl<P: Packing> Writable for P {
 
     #[inline(always)]
     fn encode(rounder: impl Rounder, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
-        let search = Search::new(P::CODEBOOK, P::GROUP_LEN, P::HAS_ALL_SIGNS);
+        let search = CodebookSearch::new(P::CODEBOOK, P::GROUP_LEN, P::HAS_ALL_SIGNS);
         let weights = error_weights(values, importance.unwrap_or(&[1.0; 256]), 256, 2.0);
         let blocks = values.as_chunks().0.iter().zip(weights.as_chunks().0);
         bytes.fill(0);
         for ((x, w), block) in blocks.zip(bytes.chunks_exact_mut(P::BLOCK_BYTES)) {
             let found = rounder.search_codebook(&search, x, w);
-            write_f16(block, 0, half::f16::from_f32(found.unit / P::UNIT));
+            write_f16(block, 0, half::f16::from_f32(found.super_scale / P::D_FACTOR));
             for (entry, &index) in found.indices[..256 / P::CODEBOOK.entry_len].iter().enumerate() {
                 let [low, high] = P::index_at(entry);
                 write_bits(block, low, 8, index);
@@ -110,8 +130,8 @@ impl<P: Packing> Writable for P {
             for (octet, signs) in found.signs.into_iter().enumerate() {
                 write_bits(block, P::signs_at(octet), sign_bits::<P>(), signs.into());
             }
-            for (group, &multiple) in found.multiples[..256 / P::GROUP_LEN].iter().enumerate() {
-                write_bits(block, P::scale_at(group), 4, (multiple / 2).into());
+            for (group, &sub_scale) in found.sub_scales[..256 / P::GROUP_LEN].iter().enumerate() {
+                write_bits(block, P::scale_at(group), 4, (sub_scale / 2).into());
             }
         }
     }

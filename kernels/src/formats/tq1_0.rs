@@ -1,10 +1,19 @@
-//! TQ1_0: 256 weights that are each −d, 0 or d, five to a byte.
+//! TQ1_0: blocks of 256 ternary weights, each −d, 0 or d. A weight is a base-3 digit (a trit), and a byte holds five.
 //!
 //! ```text
-//! | 32 × 5 trits | 16 × 5 trits | 4 × 4 trits | d: f16 |      weight = d·(trit − 1)
+//! | qs: [u8; 48] | qh: [u8; 4] | d: f16 |      54 bytes
+//!
+//! weight = d·(trit − 1)
 //! ```
 //!
-//! A byte is a base-3 fraction of 256. Each run of bytes gives all its first digits, then all its second ones.
+//! A byte divided by 256 is a fraction whose base-3 digits are the trits, so multiplying the byte by 3 carries the next
+//! trit out of it. The bytes form three runs: the first 32 of `qs`, the last 16 of `qs`, and `qh`, whose bytes have
+//! only four trits each. Within a run, the weights are the first trit of every byte, then the second of every byte, and
+//! so on.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use super::tq2_0::round_to_trits;
 use crate::block::bits::{read_f16, write_f16};
@@ -16,37 +25,39 @@ use crate::rounding::Rounder;
 
 pub(super) struct TQ1_0;
 
-/// The low byte of each half of a word.
-const EVEN: u32 = 0x00ff_00ff;
+/// The mask of bytes 0 and 2 of a 32-bit word.
+const EVEN_BYTES: u32 = 0x00ff_00ff;
 
-/// The four fractions of a word, in two words that leave each a byte to overflow into.
+/// Four packed bytes of each row, split into the even and the odd ones, so that each has an empty byte above it to
+/// carry into.
 #[derive(Clone, Copy)]
 struct Fractions<S: Simd>([S::I; 2]);
 
 impl<S: Simd> Fractions<S> {
+    /// Splits each of `words`, which have four packed bytes in each lane.
     #[inline(always)]
-    fn of<const N: usize>(s: S, words: [S::I; N]) -> [Self; N] {
+    fn split<const N: usize>(s: S, words: [S::I; N]) -> [Self; N] {
         let mut all = [Self([words[0]; 2]); N];
         for (fractions, word) in all.iter_mut().zip(words) {
-            fractions.0 = [s.field(word, 0, EVEN), s.field(word, 8, EVEN)];
+            fractions.0 = [s.bit_field(word, 0, EVEN_BYTES), s.bit_field(word, 8, EVEN_BYTES)];
         }
         all
     }
 
-    /// Multiplies each by 3, and returns what overflowed: the next trits.
+    /// Multiplies each fraction by 3, and returns the carries, which are the next trit of each of the four bytes.
     #[inline(always)]
     fn next_trits(&mut self, s: S) -> S::I {
         let [even, odd] = self.0;
         let even = s.add_ints(even, s.add_ints(even, even));
         let odd = s.add_ints(odd, s.add_ints(odd, odd));
-        self.0 = [s.field(even, 0, EVEN), s.field(odd, 0, EVEN)];
-        s.or(s.field(even, 8, EVEN), s.field(odd, 0, !EVEN))
+        self.0 = [s.bit_field(even, 0, EVEN_BYTES), s.bit_field(odd, 0, EVEN_BYTES)];
+        s.or(s.bit_field(even, 8, EVEN_BYTES), s.bit_field(odd, 0, !EVEN_BYTES))
     }
 }
 
-/// Fills `codes` with the next trits of each of `fractions` in turn.
+/// Fills `codes` with trits, taking the next four from each of `fractions` in turn.
 #[inline(always)]
-fn take_turns<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::I]) {
+fn extract_trits<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::I]) {
     for (index, code) in codes.iter_mut().enumerate() {
         *code = fractions[index % fractions.len()].next_trits(s);
     }
@@ -54,7 +65,7 @@ fn take_turns<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::I])
 
 impl Format for TQ1_0 {
     const LAYOUT: Layout = Layout::new(256, 54, &[52]);
-    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::ByBlock);
+    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::PerBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 52);
@@ -73,24 +84,31 @@ impl Format for TQ1_0 {
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
         let d = blocks.last_f16();
-        let mut codes = blocks.run_of_32(0);
-        let mut first = Fractions::of(s, codes);
+        // The first run holds 160 weights, which go to the sink 32 at a time.
+        let mut codes = blocks.read_32_bytes(0);
+        let mut first_run = Fractions::split(s, codes);
         for _ in 0..5 {
-            take_turns(s, &mut first, &mut codes);
+            extract_trits(s, &mut first_run, &mut codes);
             sink.take(blocks.group(codes, d));
         }
-        let mut second = Fractions::of(s, blocks.words(32));
+        // The second run holds 80. Its last 16 go to the sink together with the 16 of `qh`.
+        let mut second_run = Fractions::split(s, blocks.read_16_bytes(32));
         for _ in 0..2 {
-            take_turns(s, &mut second, &mut codes);
+            extract_trits(s, &mut second_run, &mut codes);
             sink.take(blocks.group(codes, d));
         }
-        take_turns(s, &mut second, &mut codes[..4]);
-        take_turns(s, &mut Fractions::of(s, [blocks.words(36)[3]]), &mut codes[4..]);
+        extract_trits(s, &mut second_run, &mut codes[..4]);
+        extract_trits(
+            s,
+            &mut Fractions::split(s, [blocks.read_16_bytes(36)[3]]),
+            &mut codes[4..],
+        );
         sink.take(blocks.group(codes, d));
     }
 }
 
-/// Each of `N` bytes gets every `N`th of `trits`, as a base-3 fraction that is rounded up.
+/// Packs `trits` into a run of `N` bytes. Each byte gets every `N`th trit, as a base-3 fraction of 256. The fraction is
+/// rounded up, so that the decoder's truncation gives the same trits back.
 #[inline(always)]
 fn write_run<const N: usize>(trits: &[u8], bytes: &mut [u8]) {
     let mut numbers = [0u16; N];

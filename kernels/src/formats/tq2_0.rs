@@ -1,24 +1,33 @@
-//! TQ2_0: 256 weights that are each −d, 0 or d.
+//! TQ2_0: blocks of 256 ternary weights, each −d, 0 or d, stored in two bits.
 //!
 //! ```text
-//! | 64 bit-pair bytes | d: f16 |      weight = d·(code − 1)
+//! | qs: [u8; 64] | d: f16 |      66 bytes
+//!
+//! weight = d·(code − 1)
 //! ```
+//!
+//! Each 32 bytes of `qs` hold 128 codes: the first 32 in bits 0 and 1 of the bytes, the next 32 in bits 2 and 3, and so
+//! on.
+//!
+//! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
+//! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
+//! for the traits.
 
 use half::f16;
 
 use crate::block::bits::{bit_pair, read_f16, write_bit_pairs, write_f16};
-use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, four_runs};
+use crate::block::strip::{Blocks, CodeRange, Scaling, Sink, for_four_chunks};
 use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
 use crate::rounding::Rounder;
-use crate::rounding::numbers::{largest_bits, reciprocal};
+use crate::rounding::numbers::{largest_magnitude_bits, reciprocal};
 
 pub(super) struct TQ2_0;
 
 impl Format for TQ2_0 {
     const LAYOUT: Layout = Layout::new(256, 66, &[64]);
-    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::ByBlock);
+    const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::PerBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = read_f16(block, 64);
@@ -28,24 +37,26 @@ impl Format for TQ2_0 {
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let d = blocks.last_f16();
+        // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let pairs = blocks.run_of_32(32 * half);
-            four_runs::<S>(
+            let qs = blocks.read_32_bytes(32 * half);
+            for_four_chunks::<S>(
                 #[inline(always)]
-                |run| sink.take(blocks.group(blocks.fields(pairs, 2 * run, 3), d)),
+                |chunk| sink.take(blocks.group(blocks.byte_fields(qs, 2 * chunk, 3), d)),
             );
         }
     }
 }
 
-/// The scale, and each weight's level plus 1.
+/// Quantizes a block for TQ2_0 or TQ1_0. It returns the scale `d`, which is the largest magnitude, and each weight's
+/// code: 0 for −d, 1 for 0, and 2 for d.
 #[inline(always)]
 pub(super) fn round_to_trits(x: &[f32; 256]) -> (f16, [u8; 256]) {
-    let d = f32::from_bits(largest_bits(x));
-    let gain = reciprocal(d).unwrap_or(0.0);
+    let d = f32::from_bits(largest_magnitude_bits(x));
+    let inv_scale = reciprocal(d).unwrap_or(0.0);
     let mut trits = [0; 256];
     for (trit, x) in trits.iter_mut().zip(x) {
-        *trit = 1 + u8::from(x * gain >= 0.5) - u8::from(x * gain <= -0.5);
+        *trit = 1 + u8::from(x * inv_scale >= 0.5) - u8::from(x * inv_scale <= -0.5);
     }
     (f16::from_f32(d), trits)
 }

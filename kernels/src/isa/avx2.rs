@@ -1,11 +1,16 @@
-//! x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
+//! The [`Simd`] operations for x86-64 with AVX2, FMA and F16C (Haswell, Zen and later). A vector has eight 32-bit
+//! lanes.
+//!
+//! `simd.rs` and `x86.rs` say what each operation does.
 
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{PairSums, QuadSums, sums_in_16_bits};
+use super::x86::{Maddubs, VnniDot, max_i16_additions};
 
-/// `VNNI` adds AVX-VNNI: Alder Lake and later, which have no AVX-512.
+/// The AVX2 instruction set. Holding one proves that this CPU supports it.
+///
+/// `VNNI` adds AVX-VNNI, for Alder Lake and later CPUs that have no AVX-512.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool>(());
 
@@ -15,42 +20,43 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
             && (!VNNI || is_x86_feature_detected!("avxvnni"));
-        present.then_some(Self(()))
+        if present { Some(Self(())) } else { None }
     }
 }
 
 type F = __m256;
 type I = __m256i;
 
-/// `a`, computed by this point. The compiler would otherwise reorder a long sum, and run out of registers.
+/// Returns `a` through an optimization barrier, which forces it to be computed by this point. The compiler would
+/// otherwise reorder a long sum, and run out of registers.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn settled(mut a: I) -> I {
+fn compute_now(mut a: I) -> I {
     // SAFETY: there is no instruction, so the value stays what it was.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
     a
 }
 
-impl QuadSums for Avx2<true> {
+impl VnniDot for Avx2<true> {
     intrinsics! {
-        fn add_quads(sums: I, unsigned: I, signed: I) -> I { settled(_mm256_dpbusd_avx_epi32(sums, unsigned, signed)) }
+        fn dpbusd(sums: I, unsigned: I, signed: I) -> I { compute_now(_mm256_dpbusd_avx_epi32(sums, unsigned, signed)) }
     }
 }
 
-impl PairSums for Avx2<false> {
+impl Maddubs for Avx2<false> {
     intrinsics! {
-        fn add_pairs(sums: I, codes: I, word: u32) -> I {
-            settled(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(word as i32))))
+        fn add_maddubs(sums: I, codes: I, word: u32) -> I {
+            compute_now(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(word as i32))))
         }
-        fn twice_low_half(a: I) -> I { _mm256_shufflehi_epi16::<0xa0>(_mm256_shufflelo_epi16::<0xa0>(a)) }
+        fn duplicate_low_i16(a: I) -> I { _mm256_shufflehi_epi16::<0xa0>(_mm256_shufflelo_epi16::<0xa0>(a)) }
     }
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
-    const UNROLLS_RUNS: bool = true;
-    const MULTIPLIES_HALVES: bool = true;
+    const UNROLLS_UNPACKING: bool = true;
+    const MULTIPLIES_I16_PAIRS: bool = true;
     type F = F;
     type I = I;
     type Mask = F;
@@ -87,9 +93,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn and(a: I, b: I) -> I { _mm256_and_si256(a, b) }
         fn or(a: I, b: I) -> I { _mm256_or_si256(a, b) }
         fn xor(a: I, b: I) -> I { _mm256_xor_si256(a, b) }
-        fn even_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
-        fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
-        fn spread_halves(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
+        fn even_lanes(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn odd_lanes(a: I, b: I) -> I { bytemuck::cast(_mm256_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn widen_low_u16(a: I) -> I { _mm256_unpacklo_epi16(a, _mm256_setzero_si256()) }
         fn add_ints(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn mul_ints(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
         fn any(mask: F) -> bool { _mm256_movemask_ps(mask) != 0 }
@@ -110,18 +116,19 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }}
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
-        fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+        fn dot(max_code: u8, codes: &[I], activations: &[u32]) -> I {{
             let mut total = _mm256_setzero_si256();
-            let mut pairs = _mm256_setzero_si256();
+            // Products gather here in 16 bits, and move to `total` before they can overflow.
+            let mut sums_i16 = _mm256_setzero_si256();
             for i in 0..codes.len() {
                 let w = codes[i];
                 let a = _mm256_set1_epi32(activations[i] as i32);
-                // `maddubs` wants one side unsigned, so a signed code hands its sign to the activation.
-                let (w, a) = if top == SIGNED { (_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)) } else { (w, a) };
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, a));
-                if (i + 1) % sums_in_16_bits(top) == 0 || i + 1 == codes.len() {
-                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                    pairs = _mm256_setzero_si256();
+                // `maddubs` needs one unsigned operand, so a signed code passes its sign on to the activation.
+                let (w, a) = if max_code == SIGNED { (_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)) } else { (w, a) };
+                sums_i16 = _mm256_add_epi16(sums_i16, _mm256_maddubs_epi16(w, a));
+                if (i + 1) % max_i16_additions(max_code) == 0 || i + 1 == codes.len() {
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(sums_i16, _mm256_set1_epi16(1)));
+                    sums_i16 = _mm256_setzero_si256();
                 }
             }
             total
@@ -131,14 +138,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn gather(self, table: &[u32], indices: I) -> I {
         assert!(table.len().is_power_of_two() && table.len() < 1 << 31);
-        // SAFETY: the mask keeps each index within the table, and `self` vouches for the instructions.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.field(indices, 0, table.len() as u32 - 1)) }
+        // SAFETY: the mask keeps each index within the table, and `self` proves that the CPU has the instructions.
+        unsafe {
+            _mm256_i32gather_epi32::<4>(
+                table.as_ptr().cast(),
+                self.bit_field(indices, 0, table.len() as u32 - 1),
+            )
+        }
     }
 
     #[inline(always)]
-    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
-        // SAFETY: the caller vouches for 16 bytes of each row, and `self` for the instructions.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: the caller guarantees that 16 bytes of each row can be read, and `self` that the CPU has the
+        // instructions.
         unsafe {
+            // Vector r gets rows r and r + 4. The unpacks then transpose 4 × 4 words within each 128-bit half.
             let mut rows = [_mm256_setzero_si256(); 4];
             for (r, pair) in rows.iter_mut().enumerate() {
                 *pair = _mm256_loadu2_m128i(first.add((r + 4) * stride).cast(), first.add(r * stride).cast());
@@ -158,19 +172,19 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     unsafe fn read_quads(self, first: *const u8, near: usize, _far: usize) -> I {
-        // SAFETY: the caller vouches for both quads, and `self` for the instructions.
+        // SAFETY: the caller guarantees that both quads can be read, and `self` that the CPU has the instructions.
         unsafe { _mm256_loadu2_m128i(first.add(near).cast(), first.cast()) }
     }
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 16 bytes, and `self` for the instructions.
+        // SAFETY: the caller guarantees that 16 bytes can be read, and `self` that the CPU has the instructions.
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
     }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 16 bytes, and `self` for the instructions.
+        // SAFETY: the caller guarantees that 16 bytes can be read, and `self` that the CPU has the instructions.
         self.as_float(self.shift_left(unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }, 16))
     }
 }

@@ -1,11 +1,16 @@
-//! x86-64 with AVX-512 (F, BW, DQ and VL): Skylake servers, Zen 4 and later.
+//! The [`Simd`] operations for x86-64 with AVX-512 F, BW, DQ and VL (Skylake servers, Zen 4 and later). A vector has
+//! sixteen 32-bit lanes, and a quad is four of them (128 bits).
+//!
+//! `simd.rs` and `x86.rs` say what each operation does.
 
 use std::arch::x86_64::*;
 
 use super::simd::{SIGNED, Simd, intrinsics};
-use super::x86::{QuadSums, opaque, sums_in_16_bits};
+use super::x86::{VnniDot, max_i16_additions, opaque};
 
-/// `VNNI` adds `vpdpbusd`, which multiplies bytes and sums them in one step: Cascade Lake, Zen 4 and later.
+/// The AVX-512 instruction set. Holding one proves that this CPU supports it.
+///
+/// `VNNI` adds `vpdpbusd`, which multiplies bytes and sums them in one step, on Cascade Lake, Zen 4 and later.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512<const VNNI: bool>(());
 
@@ -16,61 +21,64 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        present.then_some(Self(()))
+        if present { Some(Self(())) } else { None }
     }
 }
 
 type F = __m512;
 type I = __m512i;
 
-/// `vector`, all of which the optimizer must take to be needed. Where only some words of each quad are, it would
-/// otherwise load those alone, and join them with more instructions, which all wait for the one shuffle port.
+/// Returns `vector` through an optimization barrier that makes all its lanes count as used. Where a format needs only
+/// some lanes of each quad, the optimizer would otherwise load those alone and join them with more instructions, which
+/// all wait for the one shuffle port.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn whole(mut vector: I) -> I {
+fn keep_all_lanes(mut vector: I) -> I {
     // SAFETY: there is no instruction, so the value stays what it was.
     unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(pure, nomem, nostack, preserves_flags)) };
     vector
 }
 
-/// The longest table that is searched by shuffles. Beyond it, the gather instruction is as fast.
+/// The longest table that [`Simd::gather`] reads with shuffles. For longer ones, the gather instruction is as fast.
 const MAX_SHUFFLED: usize = 256;
 
-/// [`Simd::gather`]: the low five bits of an index pick from each 32 entries, and each further bit halves the choice.
+/// Does [`Simd::gather`] with shuffles. The low five bits of an index pick one candidate from every 32 entries of
+/// `table`, and each higher bit then discards half of the candidates.
 ///
 /// # Safety
 /// The CPU has AVX-512.
 #[inline(always)]
-unsafe fn shuffled_entries(table: &[u32], indices: I) -> I {
-    // SAFETY: the caller vouches for the instructions, and they touch no memory.
+unsafe fn gather_by_shuffles(table: &[u32], indices: I) -> I {
+    // SAFETY: the caller guarantees that the CPU has the instructions, and they touch no memory.
     unsafe {
-        let mut picks = [indices; MAX_SHUFFLED / 32];
-        for (pick, &entries) in picks.iter_mut().zip(table.as_chunks::<32>().0) {
+        let mut candidates = [indices; MAX_SHUFFLED / 32];
+        for (candidate, &entries) in candidates.iter_mut().zip(table.as_chunks::<32>().0) {
             let [low, high] = bytemuck::cast(entries);
-            *pick = _mm512_permutex2var_epi32(low, indices, high);
+            *candidate = _mm512_permutex2var_epi32(low, indices, high);
         }
         for bit in [128, 64, 32] {
             let is_set = _mm512_test_epi32_mask(indices, _mm512_set1_epi32(bit as i32));
-            for i in 0..if bit < table.len() { bit / 32 } else { 0 } {
-                picks[i] = _mm512_mask_blend_epi32(is_set, picks[i], picks[i + bit / 32]);
+            let remaining = if bit < table.len() { bit / 32 } else { 0 };
+            for i in 0..remaining {
+                candidates[i] = _mm512_mask_blend_epi32(is_set, candidates[i], candidates[i + bit / 32]);
             }
         }
-        picks[0]
+        candidates[0]
     }
 }
 
-impl QuadSums for Avx512<true> {
+impl VnniDot for Avx512<true> {
     intrinsics! {
-        fn add_quads(sums: I, unsigned: I, signed: I) -> I { _mm512_dpbusd_epi32(sums, unsigned, signed) }
+        fn dpbusd(sums: I, unsigned: I, signed: I) -> I { _mm512_dpbusd_epi32(sums, unsigned, signed) }
     }
 }
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const UNROLLS_RUNS: bool = true;
-    const PAIRS_FOR_MANY: bool = true;
-    const MULTIPLIES_HALVES: bool = true;
+    const UNROLLS_UNPACKING: bool = true;
+    const TWO_VECTORS_FOR_MANY_TOKENS: bool = true;
+    const MULTIPLIES_I16_PAIRS: bool = true;
     type F = F;
     type I = I;
     type Mask = __mmask16;
@@ -107,9 +115,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
         fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
         fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
-        fn even_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
-        fn odd_words(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
-        fn spread_halves(a: I) -> I { _mm512_unpacklo_epi16(a, _mm512_setzero_si512()) }
+        fn even_lanes(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0x88>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn odd_lanes(a: I, b: I) -> I { bytemuck::cast(_mm512_shuffle_ps::<0xdd>(bytemuck::cast(a), bytemuck::cast(b))) }
+        fn widen_low_u16(a: I) -> I { _mm512_unpacklo_epi16(a, _mm512_setzero_si512()) }
         fn add_ints(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
         fn mul_ints(a: I, b: I) -> I { _mm512_mullo_epi32(a, b) }
         fn multiply_add_words(a: I, b: I, sum: I) -> I {
@@ -127,24 +135,25 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
-        fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+        fn dot(max_code: u8, codes: &[I], activations: &[u32]) -> I {{
             if VNNI {
-                return Avx512::<true>(()).dots(top, codes, [activations])[0];
+                return Avx512::<true>(()).dot_tokens(max_code, codes, [activations])[0];
             }
             let zero = _mm512_setzero_si512();
             let mut total = zero;
-            let mut pairs = zero;
+            // Products gather here in 16 bits, and move to `total` before they can overflow.
+            let mut sums_i16 = zero;
             for i in 0..codes.len() {
                 let mut w = codes[i];
                 let mut a = _mm512_set1_epi32(activations[i] as i32);
-                if top == SIGNED {
-                    // `maddubs` wants one side unsigned, so a signed code hands its sign to the activation.
+                if max_code == SIGNED {
+                    // `maddubs` needs one unsigned operand, so a signed code passes its sign on to the activation.
                     (w, a) = (_mm512_abs_epi8(w), _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), zero, a));
                 }
-                pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(w, a));
-                if (i + 1) % sums_in_16_bits(top) == 0 || i + 1 == codes.len() {
-                    total = _mm512_add_epi32(total, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-                    pairs = zero;
+                sums_i16 = _mm512_add_epi16(sums_i16, _mm512_maddubs_epi16(w, a));
+                if (i + 1) % max_i16_additions(max_code) == 0 || i + 1 == codes.len() {
+                    total = _mm512_add_epi32(total, _mm512_madd_epi16(sums_i16, _mm512_set1_epi16(1)));
+                    sums_i16 = zero;
                 }
             }
             total
@@ -160,26 +169,33 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn gather(self, table: &[u32], indices: I) -> I {
         assert!(table.len().is_power_of_two() && table.len() < 1 << 31);
         if (32..=MAX_SHUFFLED).contains(&table.len()) {
-            // SAFETY: `self` vouches for the instructions.
-            return unsafe { shuffled_entries(table, indices) };
+            // SAFETY: `self` proves that the CPU has the instructions.
+            return unsafe { gather_by_shuffles(table, indices) };
         }
-        // SAFETY: the mask keeps each index within the table, and `self` vouches for the instructions.
-        unsafe { _mm512_i32gather_epi32::<4>(self.field(indices, 0, table.len() as u32 - 1), table.as_ptr().cast()) }
+        // SAFETY: the mask keeps each index within the table, and `self` proves that the CPU has the instructions.
+        unsafe {
+            _mm512_i32gather_epi32::<4>(
+                self.bit_field(indices, 0, table.len() as u32 - 1),
+                table.as_ptr().cast(),
+            )
+        }
     }
 
     #[inline(always)]
-    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
-        // SAFETY: the caller vouches for 16 bytes of each row, and `self` for the instructions.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: the caller guarantees that 16 bytes of each row can be read, and `self` that the CPU has the
+        // instructions.
         unsafe {
+            // Vector r gets rows r, r + 4, r + 8 and r + 12. The unpacks then transpose 4 × 4 words within each quad.
             let mut rows = [_mm512_setzero_si512(); 4];
             let mut row = first;
-            let apart = 4 * stride;
-            for four in &mut rows {
-                *four = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
-                *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(row.add(apart).cast()));
-                *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(row.add(2 * apart).cast()));
-                *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(row.add(3 * apart).cast()));
-                *four = whole(*four);
+            let quad_stride = 4 * stride;
+            for four_rows in &mut rows {
+                *four_rows = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
+                *four_rows = _mm512_inserti32x4::<1>(*four_rows, _mm_loadu_si128(row.add(quad_stride).cast()));
+                *four_rows = _mm512_inserti32x4::<2>(*four_rows, _mm_loadu_si128(row.add(2 * quad_stride).cast()));
+                *four_rows = _mm512_inserti32x4::<3>(*four_rows, _mm_loadu_si128(row.add(3 * quad_stride).cast()));
+                *four_rows = keep_all_lanes(*four_rows);
                 row = opaque(row.wrapping_add(stride));
             }
             let a = _mm512_unpacklo_epi32(rows[0], rows[1]);
@@ -197,7 +213,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     unsafe fn read_quads(self, first: *const u8, near: usize, far: usize) -> I {
-        // SAFETY: the caller vouches for all four quads, and `self` for the instructions.
+        // SAFETY: the caller guarantees that all four quads can be read, and `self` that the CPU has the instructions.
         unsafe {
             let quads = _mm512_castsi128_si512(_mm_loadu_si128(first.cast()));
             let quads = _mm512_inserti32x4::<1>(quads, _mm_loadu_si128(first.add(near).cast()));
@@ -208,13 +224,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 32 bytes, and `self` for the instructions.
+        // SAFETY: the caller guarantees that 32 bytes can be read, and `self` that the CPU has the instructions.
         unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
     }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 32 bytes, and `self` for the instructions.
+        // SAFETY: the caller guarantees that 32 bytes can be read, and `self` that the CPU has the instructions.
         self.as_float(self.shift_left(unsafe { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }, 16))
     }
 }

@@ -1,11 +1,13 @@
-//! The instruction sets, of which the best that the CPU has is chosen at run time.
+//! The instruction sets that the kernels are compiled for, and the choice among them at run time.
 //!
-//! A kernel is written once against [`simd::Simd`], and compiled for each instruction set. Most put a different row,
-//! or group of weights, in each lane, so that every lane does the scalar steps in the scalar order.
+//! A kernel is written once, generic over the [`Simd`] trait, and `with_simd!` compiles and dispatches a copy of it for
+//! each instruction set. Most kernels put a different row, or a different sub-block of weights, in each lane (one
+//! 32-bit element of a vector), so that every lane does the scalar code's steps in the scalar code's order.
 
 #![allow(unsafe_code)]
 
-/// Runs `$body` with `$simd` bound to the instruction set, in a function that is compiled for it.
+/// Runs `$body` with `$simd` bound to the [`Simd`] implementation of `$isa`, inside a function that is compiled with
+/// that instruction set's target features.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
@@ -13,7 +15,7 @@ macro_rules! with_simd {
             vector => with_simd!(@vector vector, |$simd| $body),
         }
     };
-    // For a caller that has dealt with `Portable` itself, which spares compiling `$body` for it.
+    // This form is for a caller that handles `Portable` itself, and spares compiling `$body` for it.
     (@vector $isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             Isa::Portable(_) => unreachable!("the caller has scalar code for this"),
@@ -25,6 +27,7 @@ macro_rules! with_simd {
             Isa::Neon($simd) | Isa::Dotprod($simd, _) | Isa::I8mm($simd, ..) | Isa::Sve($simd, ..) => with_simd!(@run $simd, $body),
         }
     };
+    // This form is for a caller that already holds the `Simd` implementation.
     (@run $simd:ident, $body:expr) => {
         $simd.run(#[inline(always)] || $body)
     };
@@ -52,89 +55,123 @@ pub(crate) use pair::Pair;
 pub(crate) use portable::Portable;
 pub(crate) use simd::{MAX_LANES, SIGNED, Simd};
 #[cfg(target_arch = "x86_64")]
-pub(crate) use x86::{PairSums, QuadSums, sums_in_16_bits};
+pub(crate) use x86::{Maddubs, VnniDot, max_i16_additions};
 
-/// An instruction set. Holding one proves that this CPU runs it.
+/// An instruction set. Holding one proves that this CPU supports it.
 ///
-/// Later members are extensions. Only products gain from those, so all other kernels use the first member.
+/// A variant's first field is the base instruction set, and its other fields are extensions. Only matrix products gain
+/// from the extensions, so all other kernels are compiled for the base alone.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
+    /// Plain Rust, for any CPU.
     Portable(portable::Portable),
+    /// AVX2 with FMA and F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2<false>),
+    /// AVX2 with the byte dot products of AVX-VNNI.
     #[cfg(target_arch = "x86_64")]
     AvxVnni(avx2::Avx2<false>, avx2::Avx2<true>),
+    /// AVX-512 F, BW, DQ and VL.
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512<false>),
+    /// AVX-512 with the byte dot products of VNNI.
     #[cfg(target_arch = "x86_64")]
     Vnni(avx512::Avx512<false>, avx512::Avx512<true>),
+    /// AVX-512 with VNNI and BF16 dot products. It is chosen only when `GGMILL_ISA` asks for it.
     #[cfg(target_arch = "x86_64")]
     Bf16(avx512::Avx512<false>, avx512::Avx512<true>, bf16::Bf16),
+    /// NEON with no extension.
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<{ neon::PLAIN }>),
+    /// NEON with the byte dot product `sdot`.
     #[cfg(target_arch = "aarch64")]
     Dotprod(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>),
+    /// NEON with `sdot` and the byte matrix product `smmla`.
     #[cfg(target_arch = "aarch64")]
     I8mm(
         neon::Neon<{ neon::PLAIN }>,
         neon::Neon<{ neon::DOTPROD }>,
         neon::Neon<{ neon::I8MM }>,
     ),
+    /// NEON with `sdot`, and SVE for quantized products with several tokens.
     #[cfg(target_arch = "aarch64")]
     Sve(neon::Neon<{ neon::PLAIN }>, neon::Neon<{ neon::DOTPROD }>, sve::Sve),
 }
 
 impl Isa {
-    /// Block formats take their scalar code here, which defines what is correct.
+    /// The instruction set of any CPU. With it, block formats run their scalar code, which defines what is correct.
     pub const PORTABLE: Self = Self::Portable(portable::Portable);
-    /// All that this CPU runs, with the best last.
+
+    /// Returns every instruction set that this CPU supports, with the preferred one last.
     pub fn available() -> Vec<Self> {
-        let mut sets = vec![Some(Self::PORTABLE)];
-        #[cfg(target_arch = "x86_64")]
-        {
-            let avx2 = avx2::Avx2::detect();
-            let avx512 = avx512::Avx512::detect();
-            let vnni = avx512.zip(avx512::Avx512::detect());
-            sets.extend([
-                avx2.map(Self::Avx2),
-                avx2.zip(avx2::Avx2::detect()).map(|(plain, s)| Self::AvxVnni(plain, s)),
-                avx512.map(Self::Avx512),
-                // It costs precision, and most often in the model that others are judged against. So it must be asked for.
-                (vnni.zip(bf16::Bf16::detect())).map(|((plain, vnni), s)| Self::Bf16(plain, vnni, s)),
-                vnni.map(|(plain, s)| Self::Vnni(plain, s)),
-            ]);
-        }
-        #[cfg(target_arch = "aarch64")]
-        if let Some(plain) = neon::Neon::detect() {
-            let dotprod = neon::Neon::detect();
-            let i8mm = neon::Neon::detect();
-            sets.extend([
-                Some(Self::Neon(plain)),
-                dotprod.map(|s| Self::Dotprod(plain, s)),
-                dotprod.zip(i8mm).map(|(dotprod, s)| Self::I8mm(plain, dotprod, s)),
-            ]);
-            if let Some((dotprod, sve)) = dotprod.zip(sve::Sve::detect()) {
-                let place = if sve.beats_neon() { sets.len() } else { 2 };
-                sets.insert(place, Some(Self::Sve(plain, dotprod, sve)));
-            }
-        }
-        sets.into_iter().flatten().collect()
+        let mut sets = vec![Self::PORTABLE];
+        Self::detect_vector_sets(&mut sets);
+        sets
     }
 
-    /// The last of those, unless `GGMILL_ISA` names another that this CPU runs.
+    /// Adds the x86-64 instruction sets that this CPU supports to `sets`, with the preferred one last.
+    #[cfg(target_arch = "x86_64")]
+    fn detect_vector_sets(sets: &mut Vec<Self>) {
+        if let Some(base) = avx2::Avx2::detect() {
+            sets.push(Self::Avx2(base));
+            if let Some(vnni) = avx2::Avx2::detect() {
+                sets.push(Self::AvxVnni(base, vnni));
+            }
+        }
+        if let Some(base) = avx512::Avx512::detect() {
+            sets.push(Self::Avx512(base));
+            if let Some(vnni) = avx512::Avx512::detect() {
+                // BF16 products cost precision, and most often in the base model that quantized ones are compared
+                // with. So this set never comes last, and must be asked for by name.
+                if let Some(bf16) = bf16::Bf16::detect() {
+                    sets.push(Self::Bf16(base, vnni, bf16));
+                }
+                sets.push(Self::Vnni(base, vnni));
+            }
+        }
+    }
+
+    /// Adds the aarch64 instruction sets that this CPU supports to `sets`, with the preferred one last.
+    #[cfg(target_arch = "aarch64")]
+    fn detect_vector_sets(sets: &mut Vec<Self>) {
+        let Some(base) = neon::Neon::detect() else {
+            return;
+        };
+        sets.push(Self::Neon(base));
+        let Some(dotprod) = neon::Neon::detect() else {
+            return;
+        };
+        let dotprod_position = sets.len();
+        sets.push(Self::Dotprod(base, dotprod));
+        if let Some(i8mm) = neon::Neon::detect() {
+            sets.push(Self::I8mm(base, dotprod, i8mm));
+        }
+        if let Some(sve) = sve::Sve::detect() {
+            let position = if sve.beats_neon() { sets.len() } else { dotprod_position };
+            sets.insert(position, Self::Sve(base, dotprod, sve));
+        }
+    }
+
+    /// Adds nothing, since other architectures have only the portable code.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    fn detect_vector_sets(_sets: &mut Vec<Self>) {}
+
+    /// Returns the preferred instruction set, unless the environment variable `GGMILL_ISA` names another that this CPU
+    /// supports.
     pub fn best() -> Self {
         static BEST: std::sync::LazyLock<Isa> = std::sync::LazyLock::new(|| {
             let sets = Isa::available();
             let wanted = std::env::var("GGMILL_ISA").unwrap_or_default();
-            *sets
-                .iter()
-                .find(|isa| isa.name() == wanted)
-                .unwrap_or(&sets[sets.len() - 1])
+            match sets.iter().find(|isa| isa.name() == wanted) {
+                Some(&named) => named,
+                None => sets[sets.len() - 1],
+            }
         });
         *BEST
     }
 
-    /// Whether products sum a whole block in integers, where its groups have a common unit.
+    /// Tells whether quantized products sum a whole super-block in integers, for the formats whose scales allow it. See
+    /// `tiles/blockwise.rs`.
     pub(crate) fn sums_blocks(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         return matches!(self, Self::Avx2(_) | Self::AvxVnni(..));
@@ -142,7 +179,7 @@ impl Isa {
         false
     }
 
-    /// The name of the interleaved form of Q4_0 that llama.cpp uses with this instruction set.
+    /// Returns the name of the interleaved form of Q4_0 that llama.cpp uses with this instruction set.
     pub fn interleaved_layout(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -153,6 +190,7 @@ impl Isa {
         }
     }
 
+    /// Returns the name by which `GGMILL_ISA` selects this instruction set.
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable(_) => "portable",

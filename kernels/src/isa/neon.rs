@@ -1,16 +1,22 @@
-//! aarch64: NEON, which every such CPU has, and the two extensions that multiply bytes faster.
+//! The [`Simd`] operations for aarch64: NEON, which every such CPU has, and its dotprod and i8mm extensions, which
+//! multiply bytes faster. A vector has four 32-bit lanes.
+//!
+//! `simd.rs` says what each operation does. In the dot products, each lane holds the codes (ggml's quants) of a
+//! different weight row.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::simd::{SIGNED, Simd, intrinsics};
 
+/// The level of NEON with no extension.
 pub(crate) const PLAIN: u8 = 0;
-/// `sdot`: Cortex-A55 and A75, Neoverse N1, Apple M1 and later.
+/// The level that adds `sdot`, on Cortex-A55 and A75, Neoverse N1, Apple M1 and later.
 pub(crate) const DOTPROD: u8 = 1;
-/// `smmla`: Cortex-A510 and A710, Neoverse V1 and N2, Apple M2 and later.
+/// The level that also adds `smmla`, on Cortex-A510 and A710, Neoverse V1 and N2, Apple M2 and later.
 pub(crate) const I8MM: u8 = 2;
 
+/// NEON with the extensions up to `LEVEL`. Holding one proves that this CPU supports them.
 #[derive(Clone, Copy, Debug)]
 pub struct Neon<const LEVEL: u8>(());
 
@@ -18,16 +24,17 @@ impl<const LEVEL: u8> Neon<LEVEL> {
     pub(super) fn detect() -> Option<Self> {
         let present = (LEVEL < DOTPROD || is_aarch64_feature_detected!("dotprod"))
             && (LEVEL < I8MM || is_aarch64_feature_detected!("i8mm"));
-        present.then_some(Self(()))
+        if present { Some(Self(())) } else { None }
     }
 }
 
 type F = float32x4_t;
 type I = uint32x4_t;
 
-// The intrinsics for the next four instructions are not stable yet.
+// The next four functions use assembly, because Rust has no stable intrinsics for their instructions.
 
-/// To each lane of `sums`, adds its four bytes of `codes` times the four in lane `LANE` of `activations`.
+/// Adds to each lane of `sums` the dot product of its four bytes of `codes` with the four bytes in lane `LANE` of
+/// `activations`.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot<const LANE: u8>(mut sums: I, codes: I, activations: I) -> I {
@@ -38,7 +45,7 @@ fn sdot<const LANE: u8>(mut sums: I, codes: I, activations: I) -> I {
     sums
 }
 
-/// `sums += a·bᵀ`, where `a` and `b` each hold two rows of eight bytes.
+/// Returns the 2 × 2 matrix `sums + a·bᵀ`, where `a` and `b` each hold two rows of eight signed bytes.
 #[inline]
 #[target_feature(enable = "i8mm")]
 fn smmla(mut sums: I, a: I, b: I) -> I {
@@ -49,6 +56,7 @@ fn smmla(mut sums: I, a: I, b: I) -> I {
     sums
 }
 
+/// Converts four f16, given as their bits, to f32.
 #[inline(always)]
 fn widen_f16(halves: uint16x4_t) -> F {
     let floats;
@@ -57,6 +65,7 @@ fn widen_f16(halves: uint16x4_t) -> F {
     floats
 }
 
+/// Converts four f32 to the bits of four f16.
 #[inline(always)]
 fn narrow_to_f16(floats: F) -> uint16x4_t {
     let halves;
@@ -65,12 +74,13 @@ fn narrow_to_f16(floats: F) -> uint16x4_t {
     halves
 }
 
+/// Loads the first four of `words` as a vector.
 #[inline(always)]
 fn four_words(words: &[u32]) -> I {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[..4]))
 }
 
-/// The first halves of `a` and `b`, and their second halves.
+/// Returns one vector with the low 64 bits of `a` and of `b`, and one with their high 64 bits.
 #[inline(always)]
 fn zip_halves(a: I, b: I) -> [I; 2] {
     // SAFETY: every aarch64 CPU has NEON.
@@ -82,8 +92,8 @@ fn zip_halves(a: I, b: I) -> [I; 2] {
     }
 }
 
-/// `vector`, with its origin hidden from the optimizer. That would otherwise shrink a broadcast to half a vector, and
-/// then spend an instruction on moving the upper codes down for each `smlal2`.
+/// Returns `vector`, with its origin hidden from the optimizer. The optimizer would otherwise shrink a broadcast to
+/// half a vector, and then spend an instruction on moving the upper codes down for each `smlal2`.
 #[inline(always)]
 fn opaque(mut vector: I) -> I {
     // SAFETY: there is no instruction, so the value stays what it was.
@@ -91,10 +101,11 @@ fn opaque(mut vector: I) -> I {
     vector
 }
 
-/// Without `sdot`: products gather in 16 bits for as long as they cannot overflow.
+/// Computes [`Simd::dot`] without `sdot`. Products gather in 16 bits for as many steps as they cannot overflow, and are
+/// then added to 32-bit totals.
 #[inline(always)]
-fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
-    let run = i16::MAX as usize / (127 * if top == SIGNED { 128 } else { usize::from(top) });
+fn dot_by_widening(max_code: u8, codes: &[I], activations: &[u32]) -> I {
+    let safe_steps = i16::MAX as usize / (127 * if max_code == SIGNED { 128 } else { usize::from(max_code) });
     // SAFETY: every aarch64 CPU has NEON.
     unsafe {
         let mut totals = [vdupq_n_s32(0); 2];
@@ -106,7 +117,7 @@ fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
                 vmlal_s8(products[0], vget_low_s8(w), vget_low_s8(a)),
                 vmlal_high_s8(products[1], w, a),
             ];
-            if (i + 1) % run == 0 || i + 1 == codes.len() {
+            if (i + 1) % safe_steps == 0 || i + 1 == codes.len() {
                 totals = [vpadalq_s16(totals[0], products[0]), vpadalq_s16(totals[1], products[1])];
                 products = [vdupq_n_s16(0); 2];
             }
@@ -118,16 +129,18 @@ fn dot_by_widening(top: u8, codes: &[I], activations: &[u32]) -> I {
 impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
-    const UNROLLS_TILE: bool = false;
-    const TOKENS_IN_TWOS: bool = LEVEL == I8MM;
-    const PAIRS_FOR_MANY: bool = LEVEL != PLAIN;
-    const PAIRS_FOR_ONE: bool = LEVEL != PLAIN;
+    const UNROLLS_GEMM_TILE: bool = false;
+    const HAS_TWO_TOKEN_DOT: bool = LEVEL == I8MM;
+    const TWO_VECTORS_FOR_MANY_TOKENS: bool = LEVEL != PLAIN;
+    const TWO_VECTORS_FOR_ONE_TOKEN: bool = LEVEL != PLAIN;
     type F = F;
     type I = I;
     type Mask = I;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // NEON needs no target feature. As a function of its own, each kernel has a symbol, by which
+        // `tools/arm_loops.py` finds it.
         #[inline(never)]
         fn with_neon<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
@@ -177,23 +190,23 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
         fn shift_right(a: I, bits: u32) -> I { vshlq_u32(a, vdupq_n_s32(-(bits as i32))) }
         fn look_up(bytes: I, table: [i8; 16]) -> I { vreinterpretq_u32_u8(vqtbl1q_u8(bytemuck::cast(table), vreinterpretq_u8_u32(bytes))) }
         fn low_f16(a: I) -> F { widen_f16(vmovn_u32(a)) }
-        fn even_words(a: I, b: I) -> I { vuzp1q_u32(a, b) }
-        fn odd_words(a: I, b: I) -> I { vuzp2q_u32(a, b) }
-        fn spread_halves(a: I) -> I { vmovl_u16(vget_low_u16(vreinterpretq_u16_u32(a))) }
+        fn even_lanes(a: I, b: I) -> I { vuzp1q_u32(a, b) }
+        fn odd_lanes(a: I, b: I) -> I { vuzp2q_u32(a, b) }
+        fn widen_low_u16(a: I) -> I { vmovl_u16(vget_low_u16(vreinterpretq_u16_u32(a))) }
         fn store_bytes(a: I, to: &mut [i8]) -> () {{
             let bytes: [i8; 8] = bytemuck::cast(vmovn_u16(vcombine_u16(vmovn_u32(a), vdup_n_u16(0))));
             to[..4].copy_from_slice(&bytes[..4]);
         }}
-        fn settled(a: F) -> F {{
+        fn compute_now(a: F) -> F {{
             let mut a = a;
             asm!("/* {:v} */", inout(vreg) a, options(nomem, nostack, preserves_flags));
             a
         }}
         fn prefetch(address: *const u8) -> () { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
 
-        fn dot(top: u8, codes: &[I], activations: &[u32]) -> I {{
+        fn dot(max_code: u8, codes: &[I], activations: &[u32]) -> I {{
             if LEVEL == PLAIN {
-                return dot_by_widening(top, codes, activations);
+                return dot_by_widening(max_code, codes, activations);
             }
             let mut sums = vdupq_n_u32(0);
             for at in (0..codes.len()).step_by(4) {
@@ -203,13 +216,16 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
             sums
         }}
 
-        fn dot_two(_top: u8, codes: &[I], activations: [&[u32]; 2]) -> [I; 2] {{
-            assert!(Self::TOKENS_IN_TWOS);
-            // Each of these is two tokens by two rows. The zips of the codes leave the loop over tokens.
+        fn dot_two_tokens(_max_code: u8, codes: &[I], activations: [&[u32]; 2]) -> [I; 2] {{
+            assert!(Self::HAS_TWO_TOKEN_DOT);
+            // Each accumulator is a 2 × 2 matrix of two tokens by two rows. The zips of the codes do not depend on the
+            // tokens, so the compiler moves them out of the caller's loop over tokens.
             let mut first_rows = vdupq_n_u32(0);
             let mut last_rows = vdupq_n_u32(0);
             for at in (0..codes.len()).step_by(2) {
-                let tokens = zip_halves(four_words(&activations[0][at / 4 * 4..]), four_words(&activations[1][at / 4 * 4..]))[at / 2 % 2];
+                let first_token = four_words(&activations[0][at / 4 * 4..]);
+                let second_token = four_words(&activations[1][at / 4 * 4..]);
+                let tokens = zip_halves(first_token, second_token)[at / 2 % 2];
                 first_rows = smmla(first_rows, tokens, vzip1q_u32(codes[at], codes[at + 1]));
                 last_rows = smmla(last_rows, tokens, vzip2q_u32(codes[at], codes[at + 1]));
             }
@@ -223,8 +239,8 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
     }
 
     #[inline(always)]
-    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
-        // SAFETY: the caller vouches for 16 bytes of each row.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: the caller guarantees that 16 bytes of each row can be read.
         unsafe {
             let mut rows = [vdupq_n_u32(0); 4];
             for (r, row) in rows.iter_mut().enumerate() {
@@ -238,19 +254,19 @@ impl<const LEVEL: u8> Simd for Neon<LEVEL> {
 
     #[inline(always)]
     unsafe fn read_quads(self, first: *const u8, _near: usize, _far: usize) -> I {
-        // SAFETY: the caller vouches for 16 bytes.
+        // SAFETY: the caller guarantees that 16 bytes can be read.
         unsafe { first.cast::<I>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 8 bytes.
+        // SAFETY: the caller guarantees that 8 bytes can be read.
         widen_f16(unsafe { from.cast::<uint16x4_t>().read_unaligned() })
     }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for 8 bytes.
+        // SAFETY: the caller guarantees that 8 bytes can be read.
         self.as_float(unsafe { vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned()) })
     }
 }

@@ -1,11 +1,16 @@
-//! Two vectors as one. Where registers allow, this halves the loads of activations for each multiplication.
+//! [`Pair`], which makes two SIMD vectors act as one vector of twice the width.
+//!
+//! The quantized matrix products keep one weight row in each lane. With a pair they work on twice as many rows at once,
+//! so each activation that they load is used twice. They do that wherever the instruction set has the registers for it.
 
 use super::simd::Simd;
 
+/// The instruction set `S`, with vectors that are arrays of two of its own. The first holds the lower lanes.
 #[derive(Clone, Copy)]
 pub(crate) struct Pair<S>(pub S);
 
-/// Defines methods that apply to each half. The arguments after `;` go to both as they are.
+/// Defines methods that call the same method of `S` on each half. An argument after `;` is no vector, and goes to both
+/// calls unchanged.
 macro_rules! by_halves {
     ($(fn $name:ident($($vector:ident: $kind:ident),* $(; $shared:ident: $ty:ty)?) -> $result:ident;)*) => {$(
         #[inline(always)]
@@ -15,7 +20,7 @@ macro_rules! by_halves {
     )*};
 }
 
-/// Up to eight pairs, as their first and their second halves.
+/// Splits up to eight pairs into an array of their first halves and an array of their second halves.
 #[inline(always)]
 fn halves<V: Copy>(pairs: &[[V; 2]]) -> [[V; 8]; 2] {
     let mut halves = [[pairs[0][0]; 8]; 2];
@@ -28,7 +33,7 @@ fn halves<V: Copy>(pairs: &[[V; 2]]) -> [[V; 8]; 2] {
 impl<S: Simd> Simd for Pair<S> {
     const LANES: usize = 2 * S::LANES;
     const TILE_VECTORS: usize = S::TILE_VECTORS / 2;
-    const TOKENS_IN_TWOS: bool = S::TOKENS_IN_TWOS;
+    const HAS_TWO_TOKEN_DOT: bool = S::HAS_TWO_TOKEN_DOT;
     type F = [S::F; 2];
     type I = [S::I; 2];
     type Mask = [S::Mask; 2];
@@ -56,9 +61,9 @@ impl<S: Simd> Simd for Pair<S> {
         fn and(a: I, b: I) -> I;
         fn or(a: I, b: I) -> I;
         fn xor(a: I, b: I) -> I;
-        fn even_words(a: I, b: I) -> I;
-        fn odd_words(a: I, b: I) -> I;
-        fn spread_halves(a: I) -> I;
+        fn even_lanes(a: I, b: I) -> I;
+        fn odd_lanes(a: I, b: I) -> I;
+        fn widen_low_u16(a: I) -> I;
         fn add_ints(a: I, b: I) -> I;
         fn mul_ints(a: I, b: I) -> I;
         fn multiply_add_words(a: I, b: I, sum: I) -> I;
@@ -79,31 +84,31 @@ impl<S: Simd> Simd for Pair<S> {
     }
 
     #[inline(always)]
-    fn dot(self, top: u8, codes: &[Self::I], activations: &[u32]) -> Self::I {
+    fn dot(self, max_code: u8, codes: &[Self::I], activations: &[u32]) -> Self::I {
         let [first, second] = halves(codes);
         let len = codes.len();
         [
-            self.0.dot(top, &first[..len], activations),
-            self.0.dot(top, &second[..len], activations),
+            self.0.dot(max_code, &first[..len], activations),
+            self.0.dot(max_code, &second[..len], activations),
         ]
     }
 
     #[inline(always)]
-    fn dot_two(self, top: u8, codes: &[Self::I], activations: [&[u32]; 2]) -> [Self::I; 2] {
+    fn dot_two_tokens(self, max_code: u8, codes: &[Self::I], activations: [&[u32]; 2]) -> [Self::I; 2] {
         let [first, second] = halves(codes);
         let len = codes.len();
-        let a = self.0.dot_two(top, &first[..len], activations);
-        let b = self.0.dot_two(top, &second[..len], activations);
+        let a = self.0.dot_two_tokens(max_code, &first[..len], activations);
+        let b = self.0.dot_two_tokens(max_code, &second[..len], activations);
         [[a[0], b[0]], [a[1], b[1]]]
     }
 
     #[inline(always)]
-    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [Self::I; 4] {
-        // SAFETY: the caller vouches for the rows of both halves.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [Self::I; 4] {
+        // SAFETY: the caller guarantees that the rows of both halves can be read.
         let (a, b) = unsafe {
             (
-                self.0.read_columns(first, stride),
-                self.0.read_columns(first.add(S::LANES * stride), stride),
+                self.0.read_transposed(first, stride),
+                self.0.read_transposed(first.add(S::LANES * stride), stride),
             )
         };
         [[a[0], b[0]], [a[1], b[1]], [a[2], b[2]], [a[3], b[3]]]
@@ -112,7 +117,7 @@ impl<S: Simd> Simd for Pair<S> {
     #[inline(always)]
     unsafe fn read_quads(self, first: *const u8, near: usize, far: usize) -> Self::I {
         let quads = S::LANES / 4;
-        // SAFETY: the caller vouches for the quads of both halves.
+        // SAFETY: the caller guarantees that the quads of both halves can be read.
         unsafe {
             [
                 self.0.read_quads(first, near, far),
@@ -124,13 +129,13 @@ impl<S: Simd> Simd for Pair<S> {
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const u8) -> Self::F {
-        // SAFETY: the caller vouches for the numbers of both halves.
+        // SAFETY: the caller guarantees that the numbers of both halves can be read.
         unsafe { [self.0.read_f16(from), self.0.read_f16(from.add(2 * S::LANES))] }
     }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const u8) -> Self::F {
-        // SAFETY: the caller vouches for the numbers of both halves.
+        // SAFETY: the caller guarantees that the numbers of both halves can be read.
         unsafe { [self.0.read_bf16(from), self.0.read_bf16(from.add(2 * S::LANES))] }
     }
 

@@ -1,4 +1,8 @@
-//! Plain Rust for any CPU: four lanes in an array.
+//! The [`Simd`] operations in plain Rust, for CPUs that have none of the supported instruction sets. A vector is an
+//! array of four lanes.
+//!
+//! The float kernels and the codebook search run on this implementation. The other encoders and the quantized matrix
+//! product have scalar code of their own.
 
 use std::array::from_fn;
 
@@ -6,10 +10,11 @@ use half::{bf16, f16};
 
 use super::simd::Simd;
 
+/// The instruction set that every CPU supports.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
-/// Defines methods that treat each lane alike.
+/// Defines methods whose result is computed lane by lane, by a closure that takes the lane's index.
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty { |$lane:pat_param| $body:expr })*) => {$(
         #[inline(always)]
@@ -51,9 +56,9 @@ impl Simd for Portable {
         fn and(a: I, b: I) -> I { |i| a[i] & b[i] }
         fn or(a: I, b: I) -> I { |i| a[i] | b[i] }
         fn xor(a: I, b: I) -> I { |i| a[i] ^ b[i] }
-        fn even_words(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2] }
-        fn odd_words(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2 + 1] }
-        fn spread_halves(a: I) -> I { |i| a[i / 2] >> (i % 2 * 16) & 0xffff }
+        fn even_lanes(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2] }
+        fn odd_lanes(a: I, b: I) -> I { |i| [a, b][i / 2][i % 2 * 2 + 1] }
+        fn widen_low_u16(a: I) -> I { |i| a[i / 2] >> (i % 2 * 16) & 0xffff }
         fn add_ints(a: I, b: I) -> I { |i| a[i].wrapping_add(b[i]) }
         fn mul_ints(a: I, b: I) -> I { |i| a[i].wrapping_mul(b[i]) }
         fn shift_left(a: I, bits: u32) -> I { |i| a[i] << bits }
@@ -69,7 +74,7 @@ impl Simd for Portable {
         bytemuck::cast(bytemuck::cast::<I, [u8; 16]>(bytes).map(|byte| table[usize::from(byte)]))
     }
 
-    fn dot(self, _top: u8, codes: &[I], activations: &[u32]) -> I {
+    fn dot(self, _max_code: u8, codes: &[I], activations: &[u32]) -> I {
         let mut sums = [0i32; 4];
         for (&codes, &activations) in codes.iter().zip(activations) {
             let (codes, activations): ([i8; 16], [i8; 4]) = (bytemuck::cast(codes), bytemuck::cast(activations));
@@ -81,26 +86,26 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn read_columns(self, first: *const u8, stride: usize) -> [I; 4] {
-        // SAFETY: the caller vouches for 16 bytes of each row.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: the caller guarantees that 16 bytes of each row can be read.
         from_fn(|j| from_fn(|row| unsafe { first.add(row * stride + 4 * j).cast::<u32>().read_unaligned() }))
     }
 
     #[inline(always)]
     unsafe fn read_quads(self, first: *const u8, _near: usize, _far: usize) -> I {
-        // SAFETY: the caller vouches for 16 bytes.
+        // SAFETY: the caller guarantees that 16 bytes can be read.
         unsafe { first.cast::<I>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for four numbers.
+        // SAFETY: the caller guarantees that four numbers can be read.
         unsafe { from.cast::<[f16; 4]>().read_unaligned() }.map(f16::to_f32)
     }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const u8) -> F {
-        // SAFETY: the caller vouches for four numbers.
+        // SAFETY: the caller guarantees that four numbers can be read.
         unsafe { from.cast::<[bf16; 4]>().read_unaligned() }.map(bf16::to_f32)
     }
 

@@ -1,19 +1,33 @@
-//! The Scalable Vector Extension. Rust has no stable intrinsics for it, so its one loop is in assembly.
+//! The inner loop of the quantized matrix product for ARM's Scalable Vector Extension. It is in assembly, because Rust
+//! has no stable intrinsics for SVE.
 //!
-//! NEON unpacks a group of 16 rows. The loop then passes all tokens over as many of those rows at a time as a vector holds.
-//! Each lane does NEON's steps in NEON's order, so the results are the same at any length.
+//! `tiles/sve.rs` uses NEON to unpack a group: 32 weights from each of 16 rows. The loop here loads as many of those
+//! rows as an SVE vector has 32-bit lanes, multiplies them with every token, and repeats until all 16 are done. Each
+//! lane does NEON's steps in NEON's order, so the results are the same at any vector length.
+//!
+//! | Registers | Contents |
+//! |---|---|
+//! | z0, z1 | The token's first and last 16 activations, repeated in every 128 bits |
+//! | z2, z3 | The scale of the token's activations, and their precomputed sum |
+//! | z4 | The dot product of the codes and the activations |
+//! | z5 | The token's running sum for each row |
+//! | z16 to z23 | The weights' codes |
+//! | z24 to z27 | The weights' two scales, and then their two minimums |
+//! | p0 | The lanes that hold a row |
 
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use crate::tiles::QuantizedGroup;
 
-/// As many as a vector of 512 bits has lanes.
+/// How many rows are unpacked at a time, which is as many as a vector of 512 bits has lanes.
 pub(crate) const ROWS: usize = 16;
 
+/// The Scalable Vector Extension. Holding one proves that this CPU supports it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sve(());
 
-/// 32 weights of each row, as [`crate::block::strip::Group`] has them.
+/// A [`crate::block::strip::Group`] of 32 weights of each row, stored in memory. The assembly loads its twelve arrays
+/// in order, into z16 to z27.
 #[repr(C)]
 pub(crate) struct Unpacked {
     pub codes: [[u32; ROWS]; 8],
@@ -21,14 +35,16 @@ pub(crate) struct Unpacked {
     pub minimums: [[f32; ROWS]; 2],
 }
 
-/// Four products of a word of codes with a word of the token's half in `$token`.
+/// Expands to `sdot` instructions that add to z4. Each multiplies the register `$codes` with the four activations that
+/// are word number `$word` of the register `$token`.
 macro_rules! dot {
     ($token:literal, $($codes:literal $word:literal),*) => {
         concat!($("sdot z4.s, ", $codes, ".b, ", $token, ".b[", $word, "]\n"),*)
     };
 }
 
-/// Adds to the sum in z5 what the dot in z4 stands for. The token's scale is in z2.
+/// Expands to instructions that scale the integer dot product in z4 and add it to z5, as `add_dot` in
+/// `tiles/quantized.rs` does. `$token_sum_at` is the byte offset of the activations' sum in a `QuantizedGroup`.
 macro_rules! add_dot {
     ($token_sum_at:literal, $scale:literal, $minimum:literal) => {
         concat!(
@@ -55,7 +71,10 @@ macro_rules! add_dot {
     };
 }
 
-/// The constants say whether the halves of a group are scaled apart, whether codes have a bias, and whether groups have a minimum.
+/// Adds the product of `group` with each of `tokens` to that token's `sums`, which has one sum for each row.
+///
+/// Each constant is 0 or 1. They say whether each 16 weights have a scale of their own, whether the codes have a bias,
+/// and whether the weights have a minimum.
 #[target_feature(enable = "sve")]
 #[inline(never)]
 fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
@@ -70,6 +89,7 @@ fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
         asm!(
             "ptrue p1.b",
             "whilelt p0.s, {row}, {rows}",
+            // The outer loop takes one vector of rows, and loads their weights.
             "2:",
             "add {sum}, {group}, {row}, lsl #2",
             ".irp register, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27",
@@ -78,6 +98,7 @@ fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
             ".endr",
             "add {sum}, {sums}, {row}, lsl #2",
             "mov {token}, {first}",
+            // The inner loop takes one token.
             "3:",
             "ld1rqb z0.b, p1/z, [{token}]",
             "ld1rqb z1.b, p1/z, [{token}, #16]",
@@ -124,6 +145,7 @@ fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
     }
 }
 
+/// Returns the length of this CPU's SVE vectors in bytes.
 #[target_feature(enable = "sve")]
 fn vector_bytes() -> usize {
     let bytes;
@@ -134,16 +156,22 @@ fn vector_bytes() -> usize {
 
 impl Sve {
     pub(super) fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("sve").then_some(Self(()))
+        if is_aarch64_feature_detected!("sve") {
+            Some(Self(()))
+        } else {
+            None
+        }
     }
 
-    /// With 128 bits, the loop takes more instructions than NEON's `smmla` does.
+    /// Tells whether SVE should be preferred to NEON. With vectors of 128 bits, its loop takes more instructions than
+    /// NEON's `smmla` does.
     pub(super) fn beats_neon(self) -> bool {
         // SAFETY: `detect` found the feature.
         unsafe { vector_bytes() > 16 }
     }
 
-    /// Adds each token's product with `group` to its sums.
+    /// Adds each token's product with `group` to that token's `sums`, using the variant of the loop that suits format
+    /// `F`.
     #[inline(always)]
     pub(crate) fn add_products<F: crate::format::Format>(
         self,

@@ -1,17 +1,24 @@
-//! What a format's encoder asks of an instruction set, and the scalar code that defines the answers.
+//! The [`Rounder`] trait, through which a format's encoder runs the searches that take most of its time, and the
+//! trait's scalar implementation.
+//!
+//! The scalar code defines the results. `SimdRounder` in `simd/` gives the same bits faster, and `codec.rs` passes one
+//! or the other to the encoder. A group is a sub-block: the `N` weights that share a scale. A level is the integer that
+//! a weight is rounded to.
 
-use super::codebook::{Found, Search};
+use super::codebook::{BlockChoice, CodebookSearch};
 use super::direct::Direct;
 use super::numbers::nearest;
 use super::search::{Fit, Method};
 use crate::block::Codes;
 use crate::isa::Portable;
 
+/// The steps of quantization that have both a scalar and a SIMD implementation.
 pub(crate) trait Rounder: Copy {
-    /// One fit for each `N` of `values`, whose squared errors count `weights` times.
+    /// Fits a scale, and any minimum, to each group of `N` `values`. `weights` has the weight of each value's squared
+    /// error.
     fn fit<const N: usize>(self, method: Method, values: &[f32], weights: &[f32]) -> Vec<Fit>;
 
-    /// The levels, from `low` to `high`, that put a group nearest on the grid `scale·level + minimum`.
+    /// Rounds the group `x` to the `levels`, from `low` to `high`, for which `scale·level + minimum` is nearest.
     fn round<const N: usize>(
         self,
         x: &[f32; N],
@@ -20,14 +27,18 @@ pub(crate) trait Rounder: Copy {
         levels: &mut [i8],
     );
 
-    /// For one block, whose squared errors count `w` times.
-    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found;
+    /// Finds the codebook entries, signs and scales of one super-block `x` of IQ2 or IQ3. `w` has the weight of each
+    /// value's squared error.
+    fn search_codebook(self, search: &CodebookSearch, x: &[f32; 256], w: &[f32; 256]) -> BlockChoice;
 
-    /// Encodes blocks of 32 with no search.
+    /// Encodes `values` in blocks of 32, with no search. `pack` is the format's function that packs one block.
     fn direct(self, direct: Direct, values: &[f32], bytes: &mut [u8], pack: fn(&Codes, &mut [u8]));
 }
 
-/// Rounds each `N` of `x` on the grid that `codes` has for it. A group whose scale came to zero keeps the levels of its fit.
+/// Sets the levels of a K-quant's super-block `x`, once `codes` holds its quantized scales and minimums.
+///
+/// Each group of `N` is rounded again, since those differ from the fitted ones. As in llama-quantize, a group whose
+/// scale was quantized to zero keeps the levels of its fit.
 #[inline(always)]
 pub(crate) fn round_groups<const N: usize>(
     rounder: impl Rounder,
@@ -45,20 +56,17 @@ pub(crate) fn round_groups<const N: usize>(
         if scale == 0.0 {
             fits[group].levels(method, x, levels);
         } else {
-            rounder.round(
-                x,
-                (scale, dmin * f32::from(codes.minimums[group])),
-                low_and_high,
-                levels,
-            );
+            let minimum = dmin * f32::from(codes.minimums[group]);
+            rounder.round(x, (scale, minimum), low_and_high, levels);
         }
     }
 }
 
+/// The [`Rounder`] in scalar code, which defines the results.
 #[derive(Clone, Copy)]
-pub(crate) struct Scalar;
+pub(crate) struct ScalarRounder;
 
-impl Rounder for Scalar {
+impl Rounder for ScalarRounder {
     #[inline(never)]
     fn fit<const N: usize>(self, method: Method, values: &[f32], weights: &[f32]) -> Vec<Fit> {
         values
@@ -81,19 +89,15 @@ impl Rounder for Scalar {
     }
 
     #[inline(never)]
-    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found {
+    fn search_codebook(self, search: &CodebookSearch, x: &[f32; 256], w: &[f32; 256]) -> BlockChoice {
         search.block(Portable, x, w)
     }
 
     #[inline(never)]
     fn direct(self, direct: Direct, values: &[f32], bytes: &mut [u8], pack: fn(&Codes, &mut [u8])) {
         let mut codes = Codes::default();
-        for (x, block) in values
-            .as_chunks()
-            .0
-            .iter()
-            .zip(bytes.chunks_exact_mut(direct.block_bytes()))
-        {
+        let blocks = bytes.chunks_exact_mut(direct.block_bytes());
+        for (x, block) in values.as_chunks().0.iter().zip(blocks) {
             direct.round(x, &mut codes);
             pack(&codes, block);
         }

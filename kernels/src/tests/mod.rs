@@ -1,4 +1,7 @@
-//! Every kernel, on every instruction set that this CPU runs, against scalar code. All cases are seeded.
+//! The crate's unit tests, and the helpers that they share.
+//!
+//! They compare every kernel with scalar code, on every instruction set that this CPU supports. One test in `tiles.rs`
+//! prints the sets that it does not support. All random cases are seeded.
 
 mod formats;
 mod tiles;
@@ -7,10 +10,12 @@ use fastrand::Rng;
 
 use crate::{Codec, Isa, codec};
 
+/// Returns the codec of every tensor type.
 fn codecs() -> impl Iterator<Item = &'static Codec> {
     (0..256).filter_map(codec)
 }
 
+/// Returns the codec of the type with this name.
 fn named(name: &str) -> &'static Codec {
     codecs().find(|codec| codec.name == name).unwrap()
 }
@@ -23,16 +28,19 @@ fn for_seeds(count: u64, case: impl Fn(&mut Rng)) {
     }
 }
 
+/// Returns `len` values that are spread evenly from −1 to 1.
 fn noise(random: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| random.f32() * 2.0 - 1.0).collect()
 }
 
+/// Encodes `values` with the scalar code, which is the reference.
 fn encoded(codec: &Codec, values: &[f32], importance: Option<&[f32]>) -> Vec<u8> {
     let mut bytes = vec![0; codec.layout.bytes_for(values.len())];
     codec.encode(Isa::PORTABLE, values, importance, &mut bytes);
     bytes
 }
 
+/// Decodes `bytes` with the scalar code, which is the reference.
 fn decoded(codec: &Codec, bytes: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; bytes.len() / codec.layout.block_bytes * codec.layout.block_len];
     codec.decode(Isa::PORTABLE, bytes, &mut values);

@@ -1,11 +1,46 @@
-//! Products, norms, activations and softmax.
+//! Tests of the matrix products, norms, activations and softmax, on every instruction set that this CPU supports.
+
+use std::io::Write;
 
 use half::f16;
 
 use super::*;
 use crate::{STRIP, View, ViewMut};
 
-/// Checks `out[token][row] = weights[row] · x[token]` in f64, to within rounding of the terms' magnitudes.
+/// The names of all instruction sets that the kernels have for the target architecture.
+const INSTRUCTION_SETS: &[&str] = if cfg!(target_arch = "x86_64") {
+    &["portable", "avx2", "avxvnni", "avx512", "vnni", "bf16"]
+} else if cfg!(target_arch = "aarch64") {
+    &["portable", "neon", "dotprod", "i8mm", "sve"]
+} else {
+    &["portable"]
+};
+
+/// The other tests pass without running the kernels that this CPU cannot run, so this one says which those are.
+#[test]
+fn skipped_instruction_sets_are_named() {
+    let tested: Vec<&str> = Isa::available().into_iter().map(Isa::name).collect();
+    for name in &tested {
+        assert!(INSTRUCTION_SETS.contains(name), "add {name} to INSTRUCTION_SETS");
+    }
+    let mut skipped = INSTRUCTION_SETS.to_vec();
+    skipped.retain(|name| !tested.contains(name));
+    let summary = if skipped.is_empty() {
+        "no instruction set was skipped".to_string()
+    } else {
+        format!(
+            "instruction sets SKIPPED because this CPU lacks them: {}",
+            skipped.join(", ")
+        )
+    };
+    // The test harness captures `eprintln!`, but not what is written to the stream itself. A single write keeps the
+    // line whole among the output of other tests.
+    let line = format!("\nggmill-kernels: {summary} (tested: {})\n", tested.join(", "));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Checks `out[token][row] = weights[row] · x[token]` against f64, with a tolerance in proportion to the magnitudes of
+/// the terms.
 fn assert_product(label: &str, out: &[f32], weights: &[f32], x: &[f32], columns: usize) {
     let pairs = x
         .chunks(columns)
@@ -22,20 +57,20 @@ fn assert_product(label: &str, out: &[f32], weights: &[f32], x: &[f32], columns:
     }
 }
 
-/// Activations as Q8_0 or Q8_K hold them.
+/// Returns the activations `x` as they are after quantization to 8 bits, with one scale for each `block_len`.
 fn rounded_to_8_bits(x: &[f32], block_len: usize) -> Vec<f32> {
-    let round = |block: &[f32]| {
+    let mut rounded = Vec::with_capacity(x.len());
+    for block in x.chunks(block_len) {
         let largest = block.iter().fold(1e-30f32, |largest, x| largest.max(x.abs()));
-        Vec::from_iter(
-            block
-                .iter()
-                .map(|x| (x * (127.0 / largest)).round_ties_even() * largest / 127.0),
-        )
-    };
-    x.chunks(block_len).flat_map(round).collect()
+        for x in block {
+            rounded.push((x * (127.0 / largest)).round_ties_even() * largest / 127.0);
+        }
+    }
+    rounded
 }
 
-/// `plain` holds the weights row by row.
+/// Checks the product of quantized weights with the tokens `x` on every instruction set, and that the first and the
+/// last token get the same results alone as in the batch. `plain` holds the weights row by row, not interleaved.
 fn check_quantized_product(codec: &Codec, plain: &[u8], x: &[f32], columns: usize) {
     let values = decoded(codec, plain);
     let rows = values.len() / columns;
@@ -50,39 +85,32 @@ fn check_quantized_product(codec: &Codec, plain: &[u8], x: &[f32], columns: usiz
             codec.multiply(isa, &weights, &groups, ViewMut::new(&mut out, rows));
             out
         };
+        let label = format!("{} on {}", codec.name, isa.name());
         let out = product(x);
-        let last_alone = product(&x[x.len() - columns..]);
-        assert!(out.ends_with(&last_alone), "{} on {}", codec.name, isa.name());
-        assert!(
-            out.starts_with(&product(&x[..columns])),
-            "{} on {}",
-            codec.name,
-            isa.name()
-        );
-        assert_product(
-            &format!("{} on {}", codec.name, isa.name()),
-            &out,
-            &values,
-            &rounded,
-            columns,
-        );
+        assert!(out.ends_with(&product(&x[x.len() - columns..])), "{label}");
+        assert!(out.starts_with(&product(&x[..columns])), "{label}");
+        assert_product(&label, &out, &values, &rounded, columns);
     }
 }
 
+/// Returns the codecs of the quantized types.
 fn block_formats() -> impl Iterator<Item = &'static Codec> {
     codecs().filter(|codec| codec.as_float().is_none())
 }
 
-/// Plain blocks of arbitrary bytes, but with finite scales.
+/// Returns `count` blocks, not interleaved, of the bytes that `byte` gives, with their scales changed to be finite.
 fn blocks(codec: &Codec, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> {
     let plain = if codec.layout.interleaved_rows() > 1 {
         named("Q4_0").layout
     } else {
         codec.layout
     };
-    let mut bytes = Vec::from_iter((0..count * plain.block_bytes).map(|_| byte()));
+    let mut bytes: Vec<u8> = (0..count * plain.block_bytes).map(|_| byte()).collect();
     for block in bytes.chunks_mut(plain.block_bytes) {
-        plain.f16_scales.iter().for_each(|at| block[at + 1] &= 0xbf);
+        // Clearing the top bit of an f16's exponent makes it finite.
+        for at in plain.f16_scales {
+            block[at + 1] &= 0xbf;
+        }
         match codec.name {
             "IQ1_M" => block[55] &= 0xbf,
             "MXFP4" => block[0] = 112 + block[0] % 32,
@@ -94,6 +122,7 @@ fn blocks(codec: &Codec, count: usize, mut byte: impl FnMut() -> u8) -> Vec<u8> 
 
 #[test]
 fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
+    // Each case has the byte that fills the weights, the sign of the activations, and the number of tokens.
     let cases = [
         (0xff, 1.0, 1),
         (0xff, -1.0, 3),
@@ -105,7 +134,7 @@ fn the_largest_codes_times_the_largest_activations_do_not_overflow() {
     for codec in block_formats() {
         for (byte, sign, tokens) in cases {
             let weights = blocks(codec, 40 * 256 / codec.layout.block_len, || byte);
-            // One format's extreme is another's zero, which has no magnitude to hold rounding errors against.
+            // In some formats this byte makes all weights zero, which would leave no tolerance for rounding errors.
             if decoded(codec, &weights).iter().any(|&weight| weight != 0.0) {
                 check_quantized_product(codec, &weights, &vec![sign * 1e6; tokens * 256], 256);
             }
@@ -133,30 +162,24 @@ fn quantized_products_match() {
 fn float_products_match() {
     for_seeds(12, |random| {
         let [rows, columns, tokens] = [140, 210, 14].map(|end| random.usize(1..end));
-        // Every other case has whole runs of BF16 pairs.
+        // About half of the cases have a multiple of 32 columns, which the BF16 dot product needs.
         let columns = if random.bool() {
             columns.next_multiple_of(32)
         } else {
             columns
         };
         let x = noise(random, tokens * columns);
-        let narrowed = Vec::from_iter(x.iter().map(|&x| half::bf16::from_f32(x).to_f32()));
+        let narrowed: Vec<_> = x.iter().map(|&x| half::bf16::from_f32(x).to_f32()).collect();
         for (codec, float) in codecs().filter_map(|codec| Some((codec, codec.as_float()?))) {
             let weights = encoded(codec, &noise(random, rows * columns), None);
             for isa in Isa::available() {
                 let mut out = vec![f32::NAN; tokens * rows];
                 isa.multiply_floats(float, &weights, View::new(&x, columns), ViewMut::new(&mut out, rows));
-                assert_product(
-                    &format!("{} on {}", codec.name, isa.name()),
-                    &out,
-                    &decoded(codec, &weights),
-                    if tokens >= 5 && isa.multiplies_pairs(float, columns) {
-                        &narrowed
-                    } else {
-                        &x
-                    },
-                    columns,
-                );
+                // With enough tokens for the GEMM, the BF16 dot product rounds the activations to BF16.
+                let is_rounded = tokens >= 5 && isa.multiplies_pairs(float, columns);
+                let activations = if is_rounded { &narrowed } else { &x };
+                let label = format!("{} on {}", codec.name, isa.name());
+                assert_product(&label, &out, &decoded(codec, &weights), activations, columns);
             }
         }
     });
@@ -167,8 +190,10 @@ fn products_with_f16_columns_match() {
     for_seeds(12, |random| {
         let [rows, depth] = [14, 40].map(|end| random.usize(1..end));
         let a = noise(random, rows * depth);
-        let b = Vec::from_iter(noise(random, depth * STRIP).into_iter().map(f16::from_f32));
-        let transposed = Vec::from_iter((0..STRIP * depth).map(|i| b[i % depth * STRIP + i / depth].to_f32()));
+        let b: Vec<_> = noise(random, depth * STRIP).into_iter().map(f16::from_f32).collect();
+        let transposed: Vec<_> = (0..STRIP * depth)
+            .map(|i| b[i % depth * STRIP + i / depth].to_f32())
+            .collect();
         for isa in Isa::available() {
             let mut c = vec![0.0; rows * STRIP];
             isa.multiply_add_f16(View::new(&a, depth), View::new(&b, STRIP), ViewMut::new(&mut c, STRIP));
@@ -182,7 +207,7 @@ fn row_operations_match() {
     for_seeds(12, |random| {
         let len = random.usize(1..80);
         let range = if random.bool() { 3.0 } else { 200.0 };
-        let x = Vec::from_iter(noise(random, len).iter().map(|x| x * range));
+        let x: Vec<_> = noise(random, len).iter().map(|x| x * range).collect();
         let y = noise(random, len);
         let max = x.iter().copied().fold(f32::MIN, f32::max);
         let rms = (x.iter().map(|x| x * x).sum::<f32>() / len as f32 + 0.5).sqrt();
@@ -202,10 +227,8 @@ fn row_operations_match() {
             assert_eq!(isa.max(&x, f32::MIN), max);
             assert!(close(&normed, &|x, y| x / rms * y));
             assert!(close(&silu, &|x, y| x / (1.0 + (-x).exp()) * y));
-            assert!(close(&gelu, &|x, y| 0.5
-                * x
-                * (1.0 + (0.8 * x + 0.04 * x * x * x).tanh())
-                * y));
+            let tanh_gelu = |x: f32| 0.5 * x * (1.0 + (0.8 * x + 0.04 * x * x * x).tanh());
+            assert!(close(&gelu, &|x, y| tanh_gelu(x) * y));
             assert!(close(&powers, &|x, _| (x - max).exp()));
             assert!((total / powers.iter().sum::<f32>() - 1.0).abs() < 1e-5);
         }
@@ -220,14 +243,16 @@ fn panels_multiply_to_about_12_bits_and_never_overflow() {
         // Equal magnitudes give the largest sums that a block can have.
         let is_extreme = random.bool();
         let mut vectors = |count: usize| {
-            Vec::from_iter(
-                noise(random, count * len)
-                    .iter()
-                    .map(|&x| if is_extreme { 3.0 } else { x }),
-            )
+            let mut values = noise(random, count * len);
+            if is_extreme {
+                values.fill(3.0);
+            }
+            values
         };
         let [left, right] = [vectors(left_count), vectors(right_count)];
-        let columns = Vec::from_iter((0..right.len()).map(|at| right[at % right_count * len + at / right_count] / 2.0));
+        let columns: Vec<_> = (0..right.len())
+            .map(|at| right[at % right_count * len + at / right_count] / 2.0)
+            .collect();
         for isa in Isa::available() {
             let a = isa.pack_rows(View::new(&left, len));
             let b = isa.pack_columns(View::new(&columns, right_count), &vec![2.0; len]);

@@ -1,44 +1,61 @@
-//! Rounds activations to 8 bits, as llama.cpp does before it multiplies them with quantized weights.
+//! Quantizes activations to 8 bits, as llama.cpp does before it multiplies them with quantized weights.
+//!
+//! The input is a matrix of f32 with one row for each token. The output is one [`QuantizedGroup`] for every 32
+//! activations, which the products in `quantized.rs` read. Besides its codes and its scale, a group holds sums of its
+//! activations: a weight is `scale·(code − bias) + minimum`, and with those sums the bias and the minimum cost one
+//! multiply-add for the whole group.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::block::Layout;
 use crate::block::strip::{CodeRange, Scaling};
 use crate::isa::{Isa, Simd, with_simd};
-use crate::rounding::numbers::largest_bits;
+use crate::rounding::numbers::largest_magnitude_bits;
 use crate::view::View;
 
-/// 32 activations of one token. A matrix of them is stored by group, and within a group by token.
+/// 32 consecutive activations of one token, quantized to 8 bits.
+///
+/// A matrix of them has the shape `[columns / 32][tokens]`, so the groups that meet the same weights are adjacent.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct QuantizedGroup {
-    /// Signed bytes, four to a word.
+    /// The 32 codes as signed bytes, four to a word. An activation is `scale·code`.
     pub(super) codes: [u32; 8],
     pub(super) scale: f32,
-    /// What a weight group's minimum or bias multiplies: the sum of all 32 values, or of each 16. Where whole blocks
-    /// are summed, a bias has [`BiasSums`] instead.
+    /// The sum of all 32 activations followed by 0, or the sum of each 16 if the weights have a scale for each 16. They
+    /// are already multiplied by [`ActivationFormat::sum_factor`].
+    ///
+    /// Where whole super-blocks are summed in integers and the weights have a bias, this holds what [`BiasSums`] says.
     pub(super) sums: [f32; 2],
 }
 
-/// How activations are prepared for one type of weights. Types with equal formats can share them.
+/// How activations are quantized for one type of weights. Types with equal formats can share the same activations.
 #[derive(Clone, Copy, PartialEq)]
 pub struct ActivationFormat {
-    /// How many share a scale: 32 as in Q8_0, or 256 as in Q8_K.
+    /// How many activations share a scale: 32 as in Q8_0, or 256 as in Q8_K.
     block_len: usize,
+    /// Whether each 16 activations get their own sum, because each 16 weights have their own scale.
     sums_of_16: bool,
+    /// The factor of the sums: minus the bias of the weights' codes, or 1 if they have none.
     sum_factor: f32,
+    /// The form of the sums on instruction sets that use `blockwise.rs`, if it differs from the usual one.
     bias_sums: Option<BiasSums>,
 }
 
+/// The forms in which `blockwise.rs` needs [`QuantizedGroup::sums`] to correct for the bias of the weights' codes.
 #[derive(Clone, Copy, PartialEq)]
 enum BiasSums {
-    /// The first sum of a block's first group is that of the whole block.
-    OfBlock,
-    /// Each half has the bits of two i16, not yet scaled: from the first two bytes of its words, and from the last two.
-    InPairs,
+    /// The first sum of a super-block's first group is the sum over the whole super-block. The ternary formats use
+    /// this.
+    WholeBlock,
+    /// The sum of each 16 activations holds the bits of two i16, which are sums of codes times minus the bias, with no
+    /// scale. One covers the first two bytes of each word, and the other the last two, as `vpmaddubsw` pairs them. Q3_K
+    /// and Q6_K use this.
+    I16Pairs,
 }
 
 impl ActivationFormat {
+    /// Returns the format that weights with this layout and these codes are multiplied with.
     pub(crate) const fn for_weights(layout: &Layout, codes: CodeRange) -> Self {
         let sum_factor = if codes.bias == 0 { 1.0 } else { -(codes.bias as f32) };
         Self {
@@ -46,8 +63,8 @@ impl ActivationFormat {
             sums_of_16: layout.group_len == 16,
             sum_factor,
             bias_sums: match codes.scaling {
-                Scaling::ByBlock if codes.bias != 0 => Some(BiasSums::OfBlock),
-                Scaling::ByMultiples if codes.bias != 0 => Some(BiasSums::InPairs),
+                Scaling::PerBlock if codes.bias != 0 => Some(BiasSums::WholeBlock),
+                Scaling::SubScales if codes.bias != 0 => Some(BiasSums::I16Pairs),
                 _ => None,
             },
         }
@@ -55,28 +72,29 @@ impl ActivationFormat {
 }
 
 impl Isa {
-    /// Quantizes `x` (tokens × columns, in whole blocks) into `groups` (groups × tokens).
+    /// Quantizes `x`, of shape `[tokens][columns]`, into `groups`, of shape `[columns / 32][tokens]`. The columns must
+    /// fill whole blocks of the format.
     pub fn quantize_activations(self, format: ActivationFormat, x: View, groups: &mut [QuantizedGroup]) {
         assert_eq!(groups.len() * 32, x.rows() * x.columns());
-        let bias_sums = format.bias_sums.filter(|_| self.sums_blocks());
+        let bias_sums = if self.sums_blocks() { format.bias_sums } else { None };
         with_simd!(self, |s| {
             for token in 0..x.rows() {
                 for (block, values) in x.row(token).chunks_exact(format.block_len).enumerate() {
                     let largest = largest_magnitude(values);
-                    // Anything smaller is as good as zero, and would make the gain overflow.
-                    let gain = 127.0 / largest.max(1e-30);
+                    // Anything smaller is as good as zero, and would make the inverse of the scale overflow.
+                    let inv_scale = 127.0 / largest.max(1e-30);
                     let first = block * (format.block_len / 32) * x.rows() + token;
                     let mut total = 0.0;
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
                         let group = &mut groups[first + group * x.rows()];
                         group.scale = largest * (1.0 / 127.0);
-                        fill_group(s, format, values, gain, group);
+                        fill_group(s, format, values, inv_scale, group);
                         total += group.sums[0];
-                        if bias_sums == Some(BiasSums::InPairs) {
+                        if bias_sums == Some(BiasSums::I16Pairs) {
                             group.sum_in_pairs(format.sum_factor as i16);
                         }
                     }
-                    if bias_sums == Some(BiasSums::OfBlock) {
+                    if bias_sums == Some(BiasSums::WholeBlock) {
                         groups[first].sums[0] = total;
                     }
                 }
@@ -86,10 +104,11 @@ impl Isa {
 }
 
 impl QuantizedGroup {
+    /// Replaces the sums by the form of [`BiasSums::I16Pairs`]. `factor` is minus the bias of the weights' codes.
     #[inline(always)]
     fn sum_in_pairs(&mut self, factor: i16) {
-        let halves: [[[i8; 4]; 4]; 2] = bytemuck::cast(self.codes);
-        for (sums, words) in self.sums.iter_mut().zip(halves) {
+        let half_sums: [[[i8; 4]; 4]; 2] = bytemuck::cast(self.codes);
+        for (sums, words) in self.sums.iter_mut().zip(half_sums) {
             let mut pairs = [0i16; 2];
             for [a, b, c, d] in words {
                 pairs[0] += i16::from(a) + i16::from(b);
@@ -100,29 +119,31 @@ impl QuantizedGroup {
     }
 }
 
-/// NaN if a value is, so that it reaches the scale and shows in the result.
+/// Returns the largest magnitude in `block`. It is NaN if any value is, so that a NaN reaches the scale and shows in
+/// the product.
 #[inline(always)]
 fn largest_magnitude(block: &[f32]) -> f32 {
     let mut largest = 0;
-    // A group at a time, since a known length compiles to whole vectors and nothing else.
+    // This takes 32 values at a time, since a known length compiles to whole vectors with no loop for a remainder.
     for group in block.as_chunks::<32>().0 {
-        largest = largest.max(largest_bits(group));
+        largest = largest.max(largest_magnitude_bits(group));
     }
     f32::from_bits(largest)
 }
 
-/// Sets the codes and sums of a group that has its scale.
+/// Sets the codes and the sums of `group`, whose scale is already set. `inv_scale` is the inverse of that scale.
 #[inline(always)]
-fn fill_group<S: Simd>(s: S, format: ActivationFormat, values: &[f32; 32], gain: f32, group: &mut QuantizedGroup) {
-    let mut halves = [s.splat(0.0); 2];
+fn fill_group<S: Simd>(s: S, format: ActivationFormat, values: &[f32; 32], inv_scale: f32, group: &mut QuantizedGroup) {
+    let mut half_sums = [s.splat(0.0); 2];
     for at in (0..32).step_by(S::LANES) {
-        let codes = s.round(s.mul(s.load(&values[at..]), s.splat(gain)));
+        let codes = s.round(s.mul(s.load(&values[at..]), s.splat(inv_scale)));
         s.store_bytes(s.truncate(codes), &mut bytemuck::cast_slice_mut(&mut group.codes)[at..]);
-        halves[at / 16] = s.add(halves[at / 16], codes);
+        half_sums[at / 16] = s.add(half_sums[at / 16], codes);
     }
     let factor = group.scale * format.sum_factor;
-    group.sums = match format.sums_of_16 {
-        true => [s.sum(halves[0]) * factor, s.sum(halves[1]) * factor],
-        false => [s.sum(s.add(halves[0], halves[1])) * factor, 0.0],
+    group.sums = if format.sums_of_16 {
+        [s.sum(half_sums[0]) * factor, s.sum(half_sums[1]) * factor]
+    } else {
+        [s.sum(s.add(half_sums[0], half_sums[1])) * factor, 0.0]
     };
 }

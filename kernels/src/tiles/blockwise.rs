@@ -1,7 +1,14 @@
-//! The quantized product for formats whose groups share a unit: a block of 256 is summed in integers, and scaled once.
+//! The AVX2 product for the K-quants and the ternary formats, which sums a super-block of 256 weights in integers and
+//! scales it once.
 //!
-//! Integer sums are exact, so a lone token, which takes each group as it is unpacked, gets the same result as one of many,
-//! which pass over a whole unpacked block.
+//! In these formats every scale of a super-block is its `d` (the super-scale), times a small integer (the sub-scale) in
+//! the K-quants. The 256 activations share one scale too, as in Q8_K. So the sub-scales can be applied in integers, and
+//! only the block's total is converted to a float.
+//!
+//! `quantized.rs` dispatches here, and provides the loop over the weights. As there, each lane holds one weight row,
+//! and the format unpacks a block as groups of 32 weights a row, which it passes to a [`Sink`]. A single token is
+//! multiplied with each group as it is unpacked. For many tokens, the whole block is unpacked into memory first.
+//! Integer sums are exact, so a token gets the same result either way.
 
 use std::marker::PhantomData;
 
@@ -9,16 +16,20 @@ use super::activations::QuantizedGroup;
 use super::quantized::{Products, for_each_block};
 use crate::block::strip::{Blocks, Group, Scaling, Sink};
 use crate::format::Format;
-use crate::isa::{Pair, PairSums, sums_in_16_bits};
+use crate::isa::{Maddubs, Pair, max_i16_additions};
 use crate::view::ViewMut;
 
+/// How many groups of 32 weights a super-block has.
 const GROUPS: usize = 8;
 
-const fn has_multiples<F: Format>() -> bool {
-    matches!(F::CODES.scaling, Scaling::ByMultiples)
+/// Tells whether `F` has integer sub-scales, as the K-quants do, or only one scale for the block, as the ternary
+/// formats do.
+const fn has_sub_scales<F: Format>() -> bool {
+    matches!(F::CODES.scaling, Scaling::SubScales)
 }
 
-pub(super) fn multiply<F: Format>(s: impl PairSums, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+/// Computes `out[token][row] = weights[row] · activations[token]`.
+pub(super) fn multiply<F: Format>(s: impl Maddubs, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
     if out.rows() == 1 {
         s.run(
             #[inline(always)]
@@ -29,7 +40,7 @@ pub(super) fn multiply<F: Format>(s: impl PairSums, weights: &[u8], activations:
                     activations,
                     out,
                     #[inline(always)]
-                    |blocks, products| add_for_one(blocks, products),
+                    |blocks, products| add_block_for_one_token(blocks, products),
                 )
             },
         );
@@ -38,210 +49,228 @@ pub(super) fn multiply<F: Format>(s: impl PairSums, weights: &[u8], activations:
             #[inline(always)]
             || {
                 let s = Pair(s);
-                let mut panel = [Group::blank(s); GROUPS];
+                let mut unpacked = [Group::zero(s); GROUPS];
                 for_each_block::<F, _, false>(
                     s,
                     weights,
                     activations,
                     out,
                     #[inline(always)]
-                    |blocks, products| add_for_many(blocks, products, &mut panel),
+                    |blocks, products| add_block_for_many_tokens(blocks, products, &mut unpacked),
                 );
             },
         );
     }
 }
 
-/// The sums of one block, for `T` tokens.
-struct Tally<F, S: PairSums, const T: usize> {
+/// The sums of one super-block for `T` tokens, with one weight row in each lane.
+struct BlockSums<F, S: Maddubs, const T: usize> {
     s: S,
     format: PhantomData<F>,
-    /// In 16 bits, not yet added to `totals`.
-    pairs: [S::I; T],
+    /// The latest products, as two 16-bit sums in each lane. They are not yet in `totals`.
+    sums_i16: [S::I; T],
+    /// The 32-bit sums of the products, multiplied by their sub-scales.
     totals: [S::I; T],
-    /// What the groups' minimums add.
-    offsets: [S::F; T],
+    /// What the groups' minimums contribute to the result.
+    minimum_terms: [S::F; T],
 }
 
-impl<F: Format, S: PairSums, const T: usize> Tally<F, S, T> {
+impl<F: Format, S: Maddubs, const T: usize> BlockSums<F, S, T> {
     #[inline(always)]
     fn new(s: S) -> Self {
         Self {
             s,
             format: PhantomData,
-            pairs: [s.splat_bits(0); T],
+            sums_i16: [s.splat_bits(0); T],
             totals: [s.splat_bits(0); T],
-            offsets: [s.splat(0.0); T],
+            minimum_terms: [s.splat(0.0); T],
         }
     }
 
-    /// `group` has its multiples in both halves of a lane.
+    /// Adds the products of `group`, which is number `index` of the block, with each token. The group must have passed
+    /// through [`with_duplicated_sub_scales`].
     #[inline(always)]
     fn add_codes(&mut self, index: usize, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
         self.add_half(0, group, tokens);
         self.add_half(1, group, tokens);
-        // Only ternary formats have no multiples, and four groups of their sums fit.
-        if !has_multiples::<F>() && index % 4 == 3 {
-            self.widen(self.s.splat_bits(0x0001_0001));
+        // Only the ternary formats have no sub-scales. The sums of four of their groups fit in 16 bits.
+        if !has_sub_scales::<F>() && index % 4 == 3 {
+            self.flush(self.s.splat_bits(0x0001_0001));
         }
     }
 
+    /// Adds the products of the first or the last 16 weights of `group` with each token.
     #[inline(always)]
     fn add_half(&mut self, half: usize, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
         let s = self.s;
-        // From here the sums may wrap on their way, but those of the signed levels fit.
-        if const { has_multiples::<F>() && F::CODES.bias != 0 } {
-            for (pairs, token) in self.pairs.iter_mut().zip(tokens) {
-                *pairs = s.splat_bits(token.sums[half].to_bits());
+        // Start from the correction for the codes' bias. The 16-bit sums may then wrap on the way, but their final
+        // values are sums over the signed levels, which fit.
+        if const { has_sub_scales::<F>() && F::CODES.bias != 0 } {
+            for (sums_i16, token) in self.sums_i16.iter_mut().zip(tokens) {
+                *sums_i16 = s.splat_bits(token.sums[half].to_bits());
             }
         }
         for word in 4 * half..4 * half + 4 {
             let codes = group.codes[word];
-            for (pairs, token) in self.pairs.iter_mut().zip(tokens) {
-                *pairs = s.add_pairs(*pairs, codes, token.codes[word]);
+            for (sums_i16, token) in self.sums_i16.iter_mut().zip(tokens) {
+                *sums_i16 = s.add_maddubs(*sums_i16, codes, token.codes[word]);
             }
         }
-        let is_halved = const { F::LAYOUT.group_len == 16 || sums_in_16_bits(F::CODES.top) < 8 };
-        if has_multiples::<F>() && (is_halved || half == 1) {
-            self.widen(group.multiples[half]);
+        // The first half is flushed on its own if it has its own sub-scale, or if a whole group could overflow 16 bits.
+        let flushes_each_half = const { F::LAYOUT.group_len == 16 || max_i16_additions(F::CODES.max_code) < 8 };
+        if has_sub_scales::<F>() && (flushes_each_half || half == 1) {
+            self.flush(group.sub_scales[half]);
         }
     }
 
+    /// Multiplies the 16-bit sums by `sub_scales`, adds them to the 32-bit totals, and clears them.
     #[inline(always)]
-    fn widen(&mut self, multiples: S::I) {
-        for (total, pairs) in self.totals.iter_mut().zip(&mut self.pairs) {
-            *total = self.s.multiply_add_words(*pairs, multiples, *total);
-            *pairs = self.s.splat_bits(0);
+    fn flush(&mut self, sub_scales: S::I) {
+        for (total, sums_i16) in self.totals.iter_mut().zip(&mut self.sums_i16) {
+            *total = self.s.multiply_add_words(*sums_i16, sub_scales, *total);
+            *sums_i16 = self.s.splat_bits(0);
         }
     }
 
+    /// Adds the group's minimums times the sums of each token's activations, if the format has minimums.
     #[inline(always)]
     fn add_minimums(&mut self, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
         let s = self.s;
-        for half in 0..if F::CODES.has_minimum {
+        let minimums_in_group = if F::CODES.has_minimum {
             32 / F::LAYOUT.group_len
         } else {
             0
-        } {
-            for (offset, token) in self.offsets.iter_mut().zip(tokens) {
+        };
+        for half in 0..minimums_in_group {
+            for (offset, token) in self.minimum_terms.iter_mut().zip(tokens) {
                 *offset = s.mul_add(s.splat(token.sums[half]), group.minimum[half], *offset);
             }
         }
     }
 
-    /// `firsts` are the tokens' first groups in the block.
+    /// Scales the block's totals, and adds them to the tokens' `sums`. `first_groups` has each token's first group of
+    /// the block, which holds the activations' scale and, for a ternary format, the correction for the codes' bias.
     #[inline(always)]
-    fn finish(self, unit: S::F, firsts: &[QuantizedGroup; T], sums: &mut [S::F; T]) {
+    fn finish(self, super_scale: S::F, first_groups: &[QuantizedGroup; T], sums: &mut [S::F; T]) {
         let s = self.s;
-        for (token, (sum, first)) in sums.iter_mut().zip(firsts).enumerate() {
-            let bias = if has_multiples::<F>() { 0.0 } else { first.sums[0] };
+        for (token, (sum, first)) in sums.iter_mut().zip(first_groups).enumerate() {
+            let bias = if has_sub_scales::<F>() { 0.0 } else { first.sums[0] };
             let product = s.mul_add(s.to_float(self.totals[token]), s.splat(first.scale), s.splat(bias));
-            *sum = s.mul_add(product, unit, *sum);
+            *sum = s.mul_add(product, super_scale, *sum);
             if F::CODES.has_minimum {
-                *sum = s.add(*sum, self.offsets[token]);
+                *sum = s.add(*sum, self.minimum_terms[token]);
             }
         }
     }
 }
 
+/// Copies each sub-scale into both 16-bit halves of its lane, so that `vpmaddwd` applies it to both of the lane's sums.
 #[inline(always)]
-fn with_paired_multiples<S: PairSums>(s: S, group: Group<S>) -> Group<S> {
+fn with_duplicated_sub_scales<S: Maddubs>(s: S, group: Group<S>) -> Group<S> {
     Group {
-        multiples: [
-            s.twice_low_half(group.multiples[0]),
-            s.twice_low_half(group.multiples[1]),
+        sub_scales: [
+            s.duplicate_low_i16(group.sub_scales[0]),
+            s.duplicate_low_i16(group.sub_scales[1]),
         ],
         ..group
     }
 }
 
-struct Lone<'a, 'b, F, S: PairSums> {
+/// The consumer of a block's groups when there is one token. It multiplies each group as it is unpacked.
+struct OneTokenSink<'a, 'b, F, S: Maddubs> {
     products: &'b mut Products<'a, F, S>,
-    tally: Tally<F, S, 1>,
+    block_sums: BlockSums<F, S, 1>,
+    /// The token's activations for each group of the block.
     tokens: &'a [QuantizedGroup; GROUPS],
+    /// The number of the next group within the block.
     index: usize,
-    unit: S::F,
+    /// The block's `d`, kept from the latest group.
+    super_scale: S::F,
 }
 
-impl<F: Format, S: PairSums> Sink<S> for Lone<'_, '_, F, S> {
+impl<F: Format, S: Maddubs> Sink<S> for OneTokenSink<'_, '_, F, S> {
     #[inline(always)]
     fn take(&mut self, group: Group<S>) {
         self.products.prefetch();
         let token = std::array::from_ref(&self.tokens[self.index % GROUPS]);
-        let group = with_paired_multiples(self.tally.s, group);
-        self.tally.add_codes(self.index, &group, token);
-        self.tally.add_minimums(&group, token);
-        self.unit = group.unit;
+        let group = with_duplicated_sub_scales(self.block_sums.s, group);
+        self.block_sums.add_codes(self.index, &group, token);
+        self.block_sums.add_minimums(&group, token);
+        self.super_scale = group.super_scale;
         self.index += 1;
     }
 }
 
+/// Adds the product of one block of each row with the only token to that token's sum.
 #[inline(always)]
-fn add_for_one<F: Format, S: PairSums>(blocks: Blocks<S>, products: &mut Products<F, S>) {
+fn add_block_for_one_token<F: Format, S: Maddubs>(blocks: Blocks<S>, products: &mut Products<F, S>) {
     let tokens = products.next_groups(GROUPS).try_into().expect("there is one token");
-    let mut lone = Lone {
+    let mut sink = OneTokenSink {
         products,
-        tally: Tally::new(blocks.s),
+        block_sums: BlockSums::new(blocks.s),
         tokens,
         index: 0,
-        unit: blocks.s.splat(0.0),
+        super_scale: blocks.s.splat(0.0),
     };
-    F::unpack_strip(blocks, &mut lone);
-    let sum = std::array::from_mut(&mut lone.products.sums[0]);
-    lone.tally.finish(lone.unit, std::array::from_ref(&tokens[0]), sum);
+    F::unpack_strip(blocks, &mut sink);
+    let sum = std::array::from_mut(&mut sink.products.sums[0]);
+    sink.block_sums
+        .finish(sink.super_scale, std::array::from_ref(&tokens[0]), sum);
 }
 
-/// Takes a block's groups, to be kept.
-struct Panel<'a, 'b, F, S: PairSums> {
+/// The consumer of a block's groups when there are many tokens. It only stores them.
+struct StoringSink<'a, 'b, F, S: Maddubs> {
     s: S,
     products: &'b mut Products<'a, F, S>,
     groups: &'b mut [Group<S>; GROUPS],
+    /// The number of the next group within the block.
     index: usize,
 }
 
-impl<F: Format, S: PairSums> Sink<S> for Panel<'_, '_, F, S> {
+impl<F: Format, S: Maddubs> Sink<S> for StoringSink<'_, '_, F, S> {
     #[inline(always)]
     fn take(&mut self, group: Group<S>) {
         self.products.prefetch();
-        let kept = &mut self.groups[self.index % GROUPS];
-        *kept = Group {
-            // These are never read, so no work is spent on them.
-            scale: kept.scale,
-            ..with_paired_multiples(self.s, group)
+        let stored = &mut self.groups[self.index % GROUPS];
+        *stored = Group {
+            // The float scales are never read. Keeping the old ones lets the compiler drop the work of computing them.
+            scale: stored.scale,
+            ..with_duplicated_sub_scales(self.s, group)
         };
         self.index += 1;
     }
 }
 
+/// Adds the product of one block of each row with every token to the tokens' sums. `groups` is scratch space for the
+/// unpacked block.
 #[inline(always)]
-fn add_for_many<F: Format, S: PairSums>(
+fn add_block_for_many_tokens<F: Format, S: Maddubs>(
     blocks: Blocks<S>,
     products: &mut Products<F, S>,
     groups: &mut [Group<S>; GROUPS],
 ) {
     let s = blocks.s;
-    let index = 0;
-    F::unpack_strip(
-        blocks,
-        &mut Panel {
-            s,
-            products,
-            groups,
-            index,
-        },
-    );
+    let mut sink = StoringSink {
+        s,
+        products,
+        groups,
+        index: 0,
+    };
+    F::unpack_strip(blocks, &mut sink);
     let activations = products.next_groups(GROUPS);
-    // Without multiples, the totals can wait in memory, which leaves registers for more tokens.
-    let done = match has_multiples::<F>() {
-        true => add_tokens::<F, S, 2>(s, groups, activations, products.sums, 0),
-        false => add_tokens::<F, S, 4>(s, groups, activations, products.sums, 0),
+    // Without sub-scales, the totals are seldom touched and can stay in memory, which leaves registers for more tokens.
+    let done = if has_sub_scales::<F>() {
+        add_tokens::<F, S, 2>(s, groups, activations, products.sums, 0)
+    } else {
+        add_tokens::<F, S, 4>(s, groups, activations, products.sums, 0)
     };
     add_tokens::<F, S, 1>(s, groups, activations, products.sums, done);
 }
 
-/// Takes the tokens from `first` on, `T` at a time. Returns the first that is left.
+/// Multiplies an unpacked block with the tokens from number `first` on, `T` at a time, and returns the number of the
+/// first token that is left over. `activations` has the shape `[GROUPS][tokens]`.
 #[inline(always)]
-fn add_tokens<F: Format, S: PairSums, const T: usize>(
+fn add_tokens<F: Format, S: Maddubs, const T: usize>(
     s: S,
     groups: &[Group<S>; GROUPS],
     activations: &[QuantizedGroup],
@@ -252,15 +281,15 @@ fn add_tokens<F: Format, S: PairSums, const T: usize>(
     assert!(activations.len() == GROUPS * tokens);
     for sums in sums[first..].as_chunks_mut::<T>().0 {
         // SAFETY: each group has an activation for each sum, as asserted, and these `T` sums start at `first`.
-        let of_group = |index: usize| unsafe { &*activations.as_ptr().add(index * tokens + first).cast() };
-        let mut tally = Tally::<F, S, T>::new(s);
+        let activations_of = |index: usize| unsafe { &*activations.as_ptr().add(index * tokens + first).cast() };
+        let mut block_sums = BlockSums::<F, S, T>::new(s);
         for (index, group) in groups.iter().enumerate() {
-            tally.add_codes(index, group, of_group(index));
+            block_sums.add_codes(index, group, activations_of(index));
         }
         for (index, group) in groups.iter().enumerate() {
-            tally.add_minimums(group, of_group(index));
+            block_sums.add_minimums(group, activations_of(index));
         }
-        tally.finish(groups[0].unit, of_group(0), sums);
+        block_sums.finish(groups[0].super_scale, activations_of(0), sums);
         first += T;
     }
     first

@@ -1,15 +1,19 @@
-//! Norms, activations and softmax over one row.
+//! Kernels that work along one row of f32: the dot product, RMSNorm, gated activations and the steps of softmax. The
+//! dequantization of a Q8_0 KV cache is here too.
+//!
+//! Each is a method of [`Isa`], which the root crate's engine and its `ops` module call. A row of the f32 kernels may
+//! have any length: its last SIMD vector is padded.
 
 use super::float::STRIP;
 use crate::isa::{Isa, MAX_LANES, Simd, with_simd};
-use crate::rounding::numbers::largest_bits;
+use crate::rounding::numbers::largest_magnitude_bits;
 
-/// In generation, a cache in bytes streams from memory, and is fetched this far ahead.
-const WIDEN_AHEAD: usize = 2048;
+/// How many bytes ahead a quantized KV cache is prefetched. During decoding, it streams from memory.
+const PREFETCH_BYTES: usize = 2048;
 
-/// A row cut into vectors. The last is filled up with `filler`.
+/// Loads the vector at index `at` of `row`. Lanes beyond the end of the row get `filler`.
 #[inline(always)]
-fn load_part<S: Simd>(s: S, row: &[f32], at: usize, filler: f32) -> S::F {
+fn load_padded<S: Simd>(s: S, row: &[f32], at: usize, filler: f32) -> S::F {
     if at + S::LANES <= row.len() {
         return s.load(&row[at..]);
     }
@@ -18,27 +22,32 @@ fn load_part<S: Simd>(s: S, row: &[f32], at: usize, filler: f32) -> S::F {
     s.load(&lanes)
 }
 
+/// Stores `vector` at index `at` of `row`, leaving out the lanes beyond the end of the row.
 #[inline(always)]
-fn store_part<S: Simd>(s: S, vector: S::F, row: &mut [f32], at: usize) {
+fn store_clipped<S: Simd>(s: S, vector: S::F, row: &mut [f32], at: usize) {
     match row.len() - at {
         left if left >= S::LANES => s.store(vector, &mut row[at..]),
         left => row[at..].copy_from_slice(&s.lanes(vector)[..left]),
     }
 }
 
-/// eˣ to about one part in 10⁷. Exactly 0 below −87, and finite however large x is. NaN stays NaN.
+/// Returns eˣ, to about one part in 10⁷. The result is exactly 0 below −87, and finite however large x is. NaN stays
+/// NaN.
 #[inline(always)]
 fn exp<S: Simd>(s: S, x: S::F) -> S::F {
-    // x = n·ln 2 + r. Ln 2 comes in two parts, so that n times the first is exact.
+    // Write x as n·ln 2 + r with a whole n, so that eˣ = 2ⁿ·eʳ and r is small.
     let clamped = s.max(s.splat(-87.0), s.min(s.splat(88.0), x));
+    // Adding 1.5·2²³ rounds to an integer, and the 127 leaves n in the low bits as the biased exponent of 2ⁿ.
     let shifter = s.splat(12_582_912.0 + 127.0);
     let biased = s.mul_add(clamped, s.splat(std::f32::consts::LOG2_E), shifter);
     let n = s.sub(biased, shifter);
+    // ln 2 is split into two parts, so that n times the larger part is exact.
     let r = s.mul_add(
         n,
         s.splat(2.121_944_4e-4),
         s.mul_add(n, s.splat(-355.0 / 512.0), clamped),
     );
+    // This is the Taylor series of eʳ up to r⁶, by Horner's rule.
     let mut series = s.splat(1.0 / 720.0);
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
         series = s.mul_add(series, r, s.splat(coefficient));
@@ -51,49 +60,51 @@ fn exp<S: Simd>(s: S, x: S::F) -> S::F {
 fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
     let mut sum = s.splat(0.0);
     for at in (0..a.len()).step_by(S::LANES) {
-        sum = s.mul_add(load_part(s, a, at, 0.0), load_part(s, b, at, 0.0), sum);
+        sum = s.mul_add(load_padded(s, a, at, 0.0), load_padded(s, b, at, 0.0), sum);
     }
     s.sum(sum)
 }
 
 impl Isa {
+    /// Returns the dot product of two rows of equal length.
     pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
         assert_eq!(a.len(), b.len());
         with_simd!(self, |s| dot(s, a, b))
     }
 
-    /// `x = weight ⊙ x / sqrt(mean(x²) + epsilon)`
+    /// Applies RMSNorm in place: `x = weight ⊙ x / sqrt(mean(x²) + epsilon)`.
     pub fn rms_norm(self, x: &mut [f32], weight: &[f32], epsilon: f32) {
         assert_eq!(x.len(), weight.len());
         with_simd!(self, |s| {
-            let gain = 1.0 / (dot(s, x, x) / x.len() as f32 + epsilon).sqrt();
+            let inv_rms = 1.0 / (dot(s, x, x) / x.len() as f32 + epsilon).sqrt();
             for (x, weight) in x.iter_mut().zip(weight) {
-                *x = *x * gain * weight;
+                *x = *x * inv_rms * weight;
             }
         })
     }
 
-    /// `gate = gate·sigmoid(linear·gate + cubic·gate³) ⊙ up`, which is the form of both SiLU and GELU.
+    /// Applies a gated activation in place: `gate = gate·sigmoid(linear·gate + cubic·gate³) ⊙ up`. Both SiLU and the
+    /// tanh approximation of GELU have this form, with different coefficients.
     pub fn gate(self, [linear, cubic]: [f32; 2], gate: &mut [f32], up: &[f32]) {
         #[inline(always)]
         fn apply<S: Simd>(s: S, linear: f32, cubic: f32, gate: &mut [f32], up: &[f32]) {
             for at in (0..gate.len()).step_by(S::LANES) {
-                let z = load_part(s, gate, at, 0.0);
+                let z = load_padded(s, gate, at, 0.0);
                 let negated = s.mul(z, s.mul_add(s.mul(z, s.splat(-cubic)), z, s.splat(-linear)));
                 let activated = s.div(z, s.add(s.splat(1.0), exp(s, negated)));
-                store_part(s, s.mul(activated, load_part(s, up, at, 0.0)), gate, at);
+                store_clipped(s, s.mul(activated, load_padded(s, up, at, 0.0)), gate, at);
             }
         }
         assert_eq!(gate.len(), up.len());
         with_simd!(self, |s| apply(s, linear, cubic, gate, up))
     }
 
-    /// Each run of 32 `codes` times the next of `scales`.
+    /// Dequantizes 8-bit `codes` in which each 32 consecutive codes share a scale: `out[i] = codes[i]·scales[i / 32]`.
     pub fn widen_by_blocks(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
         with_simd!(self, |s| {
             let blocks = codes.as_chunks::<32>().0.iter().zip(scales);
             for (out, (codes, scale)) in out.as_chunks_mut::<32>().0.iter_mut().zip(blocks) {
-                s.prefetch(codes.as_ptr().wrapping_add(WIDEN_AHEAD).cast());
+                s.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
                 for (out, &code) in out.iter_mut().zip(codes) {
                     *out = f32::from(code) * scale;
                 }
@@ -101,7 +112,8 @@ impl Isa {
         })
     }
 
-    /// For rows of [`STRIP`] numbers: each 32 rows of `codes` times the next row of `scales`.
+    /// Dequantizes 8-bit `codes` whose blocks of 32 run down the columns. All three slices are matrices with [`STRIP`]
+    /// columns, and `out[row][column] = codes[row][column]·scales[row / 32][column]`.
     pub fn widen_by_columns(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
         with_simd!(self, |s| {
             let rows = out
@@ -110,7 +122,7 @@ impl Isa {
                 .iter_mut()
                 .zip(codes.as_chunks::<STRIP>().0);
             for (row, (out, codes)) in rows.enumerate() {
-                s.prefetch(codes.as_ptr().wrapping_add(WIDEN_AHEAD).cast());
+                s.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES).cast());
                 let scales = &scales.as_chunks::<STRIP>().0[row / 32];
                 for column in 0..STRIP {
                     out[column] = f32::from(codes[column]) * scales[column];
@@ -119,32 +131,33 @@ impl Isa {
         })
     }
 
-    /// The largest magnitude; NaN if there is one.
+    /// Returns the largest magnitude among `values`, or NaN if any value is NaN.
     pub fn largest_magnitude(self, values: &[f32]) -> f32 {
-        with_simd!(self, |_s| f32::from_bits(largest_bits(values)))
+        with_simd!(self, |_s| f32::from_bits(largest_magnitude_bits(values)))
     }
 
-    /// The greatest of `x` and `floor`.
+    /// Returns the greatest element of `x`, or `floor` if that is greater.
     pub fn max(self, x: &[f32], floor: f32) -> f32 {
         #[inline(always)]
         fn find<S: Simd>(s: S, x: &[f32], floor: f32) -> f32 {
             let mut max = s.splat(floor);
             for at in (0..x.len()).step_by(S::LANES) {
-                max = s.max(load_part(s, x, at, floor), max);
+                max = s.max(load_padded(s, x, at, floor), max);
             }
             s.reduce(max, |a, b| if a > b { a } else { b })
         }
         with_simd!(self, |s| find(s, x, floor))
     }
 
-    /// `x = exp(x − shift)`. Returns the sum.
+    /// Replaces each element by `exp(x − shift)`, and returns their sum. With the maximum as `shift`, these are the
+    /// numerators and the denominator of softmax.
     pub fn exponentiate(self, x: &mut [f32], shift: f32) -> f32 {
         #[inline(always)]
         fn apply<S: Simd>(s: S, x: &mut [f32], shift: f32) -> f32 {
             let mut sum = s.splat(0.0);
             for at in (0..x.len()).step_by(S::LANES) {
-                let power = exp(s, s.sub(load_part(s, x, at, f32::NEG_INFINITY), s.splat(shift)));
-                store_part(s, power, x, at);
+                let power = exp(s, s.sub(load_padded(s, x, at, f32::NEG_INFINITY), s.splat(shift)));
+                store_clipped(s, power, x, at);
                 sum = s.add(sum, power);
             }
             s.sum(sum)

@@ -1,4 +1,12 @@
-//! Products of floats: F32, F16 and BF16 weights, attention, and calibration's statistics.
+//! Matrix products in f32: with weights in F32, F16 or BF16, and for attention and calibration's statistics.
+//!
+//! There are two kernels:
+//!
+//! - [`gemm`] computes `c += a·b`. Its micro-kernel keeps a tile of `c` in registers: six rows (MR) by a few SIMD
+//!   vectors (NR). To multiply weights with many tokens, it is given one panel at a time: a piece of the weight matrix,
+//!   64 rows (a strip) by 96 columns, transposed and converted to f32.
+//! - [`dot_rows`] computes one dot product for each weight row and token. It reads the weights in place and in order,
+//!   which is faster for the few tokens of decoding.
 
 use std::cell::RefCell;
 
@@ -9,16 +17,17 @@ use crate::floats::Float;
 use crate::isa::{Isa, Simd, with_simd};
 use crate::view::{View, ViewMut};
 
-/// The right-hand side of [`Isa::multiply_add`] is a whole number of strips wide, on every instruction set.
+/// How many weight rows, or columns of a result, the float kernels take at a time. On every instruction set, the width
+/// of `b` and `c` in [`Isa::multiply_add`] must be a multiple of it.
 pub const STRIP: usize = 64;
-/// Six rows of sums, times `TILE_VECTORS`, leave just enough registers for the operands.
+/// The height of a GEMM tile. Six rows of `TILE_VECTORS` sums leave just enough registers for the operands.
 pub(super) const TILE_ROWS: usize = 6;
-/// Columns of the weights that are laid out for the tile at a time. The panel then fits the first-level cache.
+/// How many columns of the weights go into one panel. With so many, the panel fits in the L1 cache.
 pub(super) const PANEL_DEPTH: usize = 96;
-/// With fewer tokens, laying out a panel costs more than it saves.
+/// The fewest tokens for which weights go through the GEMM. With fewer, packing a panel costs more than it saves.
 const MIN_PANEL_TOKENS: usize = 5;
 
-/// A number that the right-hand side can be stored as.
+/// A type in which the right operand of the GEMM can be stored.
 pub(super) trait Element: Copy {
     const TYPE: Float;
 }
@@ -37,25 +46,26 @@ impl Element for f16 {
 struct PanelRow([f32; STRIP]);
 
 thread_local! {
-    /// A panel of weights, and below it the sums of all tokens.
+    /// Each thread's scratch space: [`PANEL_DEPTH`] rows for a panel of weights, and then a row of sums for each token.
     static SCRATCH: RefCell<Vec<PanelRow>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Isa {
-    /// `c += a·b`. The columns of `b` and `c` are a multiple of [`STRIP`].
+    /// Computes `c += a·b`, where `a` is m × k, `b` is k × n and `c` is m × n. n must be a multiple of [`STRIP`].
     pub fn multiply_add(self, a: View, b: View, c: ViewMut) {
         self.multiply_add_any(a, b, c);
     }
 
-    /// The same with `b` in F16.
+    /// Computes `c += a·b` as [`Isa::multiply_add`] does, with `b` stored in F16.
     pub fn multiply_add_f16(self, a: View, b: View<f16>, c: ViewMut) {
         self.multiply_add_any(a, b, c);
     }
 
+    /// Checks the shapes, and runs the GEMM for either type of `b`.
     fn multiply_add_any<B: Element>(self, a: View, b: View<B>, mut c: ViewMut) {
         assert!(a.columns() == b.rows() && a.rows() == c.rows() && b.columns() == c.columns());
         assert!(c.columns().is_multiple_of(STRIP));
-        with_simd!(self, |s| tiles(
+        with_simd!(self, |s| gemm(
             s,
             #[inline(always)]
             |a, b, sum| s.mul_add(a, b, sum),
@@ -65,7 +75,8 @@ impl Isa {
         ))
     }
 
-    /// `out[token][row] = weights[row] · x[token]`, for weights of a float type.
+    /// Computes `out[token][row] = weights[row] · x[token]` for weights of the float type `ty`, with the kernel that is
+    /// faster for this number of tokens.
     pub fn multiply_floats(self, ty: Float, weights: &[u8], x: View, out: ViewMut) {
         if x.rows() < MIN_PANEL_TOKENS {
             return self.dot_floats(ty, weights, x, out);
@@ -74,7 +85,8 @@ impl Isa {
         SCRATCH.with_borrow_mut(|scratch| self.multiply_by_panels(ty, weights, x, out, scratch));
     }
 
-    /// The same, slower for many tokens, but with a result for each that does not depend on how many there are.
+    /// Computes the product of [`Isa::multiply_floats`], always by dot products. That is slower for many tokens, but a
+    /// token's result does not depend on how many there are.
     pub fn dot_floats(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut) {
         assert!(x.rows() == out.rows() && weights.len() == out.columns() * ty.bytes_for(x.columns()));
         match ty {
@@ -84,23 +96,24 @@ impl Isa {
         }
     }
 
+    /// Computes the product of [`Isa::multiply_floats`] with the GEMM, packing the weights one panel at a time.
     fn multiply_by_panels(self, ty: Float, weights: &[u8], x: View, mut out: ViewMut, scratch: &mut Vec<PanelRow>) {
         let tokens = x.rows();
         let row_bytes = ty.bytes_for(x.columns());
         let in_pairs = self.multiplies_pairs(ty, x.columns());
-        // A pair goes into the panel as it is, like one F32.
-        let (word, per_word) = if in_pairs { (Float::F32, 2) } else { (ty, 1) };
+        // For the BF16 dot product, a pair of weights goes into the panel unconverted, as if it were one F32.
+        let (panel_type, weights_per_word) = if in_pairs { (Float::F32, 2) } else { (ty, 1) };
         scratch.resize(scratch.len().max(PANEL_DEPTH + tokens), PanelRow::zeroed());
         let (panel, sums) =
             bytemuck::cast_slice_mut(&mut scratch[..PANEL_DEPTH + tokens]).split_at_mut(PANEL_DEPTH * STRIP);
         for (index, strip) in weights.chunks(STRIP * row_bytes).enumerate() {
             sums.fill(0.0);
-            for start in (0..x.columns()).step_by(PANEL_DEPTH * per_word) {
-                let end = x.columns().min(start + PANEL_DEPTH * per_word);
-                let panel = &mut panel[..(end - start) / per_word * STRIP];
+            for start in (0..x.columns()).step_by(PANEL_DEPTH * weights_per_word) {
+                let end = x.columns().min(start + PANEL_DEPTH * weights_per_word);
+                let panel = &mut panel[..(end - start) / weights_per_word * STRIP];
                 let columns = View::new(strip, row_bytes)
                     .part(0..strip.len() / row_bytes, ty.bytes_for(start)..ty.bytes_for(end));
-                with_simd!(self, |s| transpose(s, word, columns, panel));
+                with_simd!(self, |s| transpose(s, panel_type, columns, panel));
                 let multiply_add = if in_pairs {
                     Self::multiply_add_pairs
                 } else {
@@ -121,18 +134,19 @@ impl Isa {
     }
 }
 
-/// Writes up to [`STRIP`] rows of `weights` as the columns of `panel`. Columns beyond them keep what they held.
+/// Converts up to [`STRIP`] rows of `weights`, which are the bytes of numbers of type `ty`, to f32, and writes them as
+/// the columns of `panel`. Any further columns of the panel keep what they held.
 #[inline(always)]
 fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
     let width = ty.bytes();
-    let per_read = 16 / ty.bytes();
+    let columns_per_read = 16 / ty.bytes();
     let whole_rows = weights.rows() / S::LANES * S::LANES;
-    let whole_columns = weights.columns() / 16 * per_read;
+    let whole_columns = weights.columns() / 16 * columns_per_read;
     for row in (0..whole_rows).step_by(S::LANES) {
-        for column in (0..whole_columns).step_by(per_read) {
+        for column in (0..whole_columns).step_by(columns_per_read) {
             // SAFETY: `LANES` rows from `row`, and 16 bytes from `column`, lie within `weights`.
             let words = unsafe {
-                s.read_columns(
+                s.read_transposed(
                     weights.as_ptr().add(row * weights.stride + column * width),
                     weights.stride,
                 )
@@ -143,11 +157,12 @@ fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
                     s.store(s.as_float(word), &mut panel[j * STRIP..]);
                     continue;
                 }
+                // Each 32-bit word holds the weights of two adjacent columns.
                 let (first, second) = match ty {
                     Float::F16 => (s.low_f16(word), s.low_f16(s.shift_right(word, 16))),
                     _ => (
                         s.as_float(s.shift_left(word, 16)),
-                        s.as_float(s.field(word, 0, 0xffff << 16)),
+                        s.as_float(s.bit_field(word, 0, 0xffff << 16)),
                     ),
                 };
                 s.store(first, &mut panel[2 * j * STRIP..]);
@@ -155,8 +170,10 @@ fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
             }
         }
     }
+    // Scalar code converts the rows and columns that did not fill a whole vector.
     for row in 0..weights.rows() {
-        for column in if row < whole_rows { whole_columns } else { 0 }..weights.columns() / width {
+        let first_column = if row < whole_rows { whole_columns } else { 0 };
+        for column in first_column..weights.columns() / width {
             ty.decode(
                 Isa::PORTABLE,
                 &weights.row(row)[column * width..][..width],
@@ -166,13 +183,15 @@ fn transpose<S: Simd>(s: S, ty: Float, weights: View<u8>, panel: &mut [f32]) {
     }
 }
 
-/// Adds the product of its first two arguments to the third.
+/// The GEMM's multiply-add, which adds the product of its first two arguments to the third. It is a parameter so that
+/// `bf16.rs` can put its own instruction in.
 pub(super) trait MulAdd<S: Simd>: Copy + Fn(S::F, S::F, S::F) -> S::F {}
 
 impl<S: Simd, T: Copy + Fn(S::F, S::F, S::F) -> S::F> MulAdd<S> for T {}
 
+/// Computes `c += a·b`, by cutting `c` into tiles of up to [`TILE_ROWS`] rows by `TILE_VECTORS` vectors.
 #[inline(always)]
-pub(super) fn tiles<S: Simd, B: Element>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, c: &mut ViewMut) {
+pub(super) fn gemm<S: Simd, B: Element>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, c: &mut ViewMut) {
     let width = S::TILE_VECTORS * S::LANES;
     for column in (0..c.columns()).step_by(width) {
         let b = b.part(0..b.rows(), column..column + width);
@@ -181,34 +200,35 @@ pub(super) fn tiles<S: Simd, B: Element>(s: S, mul_add: impl MulAdd<S>, a: View,
             let a = a.part(rows.clone(), 0..a.columns());
             let c = c.part(rows.clone(), column..column + width);
             match rows.len() {
-                1 => tile::<S, B, 1>(s, mul_add, a, b, c),
-                2 => tile::<S, B, 2>(s, mul_add, a, b, c),
-                3 => tile::<S, B, 3>(s, mul_add, a, b, c),
-                4 => tile::<S, B, 4>(s, mul_add, a, b, c),
-                5 => tile::<S, B, 5>(s, mul_add, a, b, c),
-                _ => tile::<S, B, 6>(s, mul_add, a, b, c),
+                1 => gemm_tile::<S, B, 1>(s, mul_add, a, b, c),
+                2 => gemm_tile::<S, B, 2>(s, mul_add, a, b, c),
+                3 => gemm_tile::<S, B, 3>(s, mul_add, a, b, c),
+                4 => gemm_tile::<S, B, 4>(s, mul_add, a, b, c),
+                5 => gemm_tile::<S, B, 5>(s, mul_add, a, b, c),
+                _ => gemm_tile::<S, B, 6>(s, mul_add, a, b, c),
             }
         }
     }
 }
 
-/// `c += a·b` for `M` rows and `TILE_VECTORS` vectors.
+/// The micro-kernel, which computes `c += a·b` for a `c` of `M` rows by `TILE_VECTORS` vectors, with all sums in
+/// registers.
 #[inline(always)]
-fn tile<S: Simd, B: Element, const M: usize>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, mut c: ViewMut) {
+fn gemm_tile<S: Simd, B: Element, const M: usize>(s: S, mul_add: impl MulAdd<S>, a: View, b: View<B>, mut c: ViewMut) {
     let width = S::TILE_VECTORS * S::LANES;
     assert!(a.rows() == M && c.rows() == M && b.rows() == a.columns() && b.columns() == width && c.columns() == width);
     let mut sums = [[s.splat(0.0); 4]; M];
     // SAFETY: every index stays within the shapes that were just asserted.
     unsafe {
-        // Four steps to a turn of the loop, since its own instructions compete with the multiplications.
-        let whole = if S::UNROLLS_TILE { a.columns() / 4 * 4 } else { 0 };
-        for k in (0..whole).step_by(4) {
+        // The loop is unrolled four times, since its own instructions compete with the multiplications.
+        let main_columns = if S::UNROLLS_GEMM_TILE { a.columns() / 4 * 4 } else { 0 };
+        for k in (0..main_columns).step_by(4) {
             for k in [k, k + 1, k + 2, k + 3] {
-                tile_step(s, mul_add, a, b, k, &mut sums);
+                gemm_step(s, mul_add, a, b, k, &mut sums);
             }
         }
-        for k in whole..a.columns() {
-            tile_step(s, mul_add, a, b, k, &mut sums);
+        for k in main_columns..a.columns() {
+            gemm_step(s, mul_add, a, b, k, &mut sums);
         }
         for (m, sums) in sums.iter().enumerate() {
             for (v, &sum) in sums[..S::TILE_VECTORS].iter().enumerate() {
@@ -219,12 +239,12 @@ fn tile<S: Simd, B: Element, const M: usize>(s: S, mul_add: impl MulAdd<S>, a: V
     }
 }
 
-/// Adds column `k` of `a` times row `k` of `b`.
+/// Adds the outer product of column `k` of `a` and row `k` of `b` to `sums`.
 ///
 /// # Safety
 /// `a` has `M` rows and a column `k`; `b` has a row `k`, of `TILE_VECTORS` vectors.
 #[inline(always)]
-unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
+unsafe fn gemm_step<S: Simd, B: Element, const M: usize>(
     s: S,
     mul_add: impl MulAdd<S>,
     a: View,
@@ -234,17 +254,17 @@ unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
 ) {
     let mut right = [s.splat(0.0); 4];
     for (v, right) in right[..S::TILE_VECTORS].iter_mut().enumerate() {
-        // SAFETY: the caller vouches for this row of `b`.
+        // SAFETY: the caller guarantees that this row of `b` can be read.
         *right = unsafe { B::TYPE.read(s, b.as_ptr().add(k * b.stride + v * S::LANES).cast()) };
     }
     if B::TYPE == Float::F16 && M < TILE_ROWS {
-        // So few rows means generation, where the key-value cache streams from memory.
+        // So few rows with an F16 operand mean attention during decoding, where the KV cache streams from memory.
         for line in 0..(S::TILE_VECTORS * S::LANES).div_ceil(32) {
             s.prefetch(b.as_ptr().wrapping_add((k + 24) * b.stride + 32 * line).cast());
         }
     }
     for (m, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: the caller vouches for this column of `a`.
+        // SAFETY: the caller guarantees that this column of `a` can be read.
         let left = s.splat(unsafe { *a.as_ptr().add(m * a.stride + k) });
         for v in 0..S::TILE_VECTORS {
             sums[v] = mul_add(left, right[v], sums[v]);
@@ -252,7 +272,8 @@ unsafe fn tile_step<S: Simd, B: Element, const M: usize>(
     }
 }
 
-/// Whole dot products, which read the weights in order. Three tokens' sums leave just enough registers.
+/// Computes `out[token][row] = weights[row] · x[token]` by whole dot products, which read the weights in order. It
+/// takes three tokens at a time, whose sums leave just enough registers.
 #[inline(always)]
 fn dot_rows<S: Simd>(s: S, ty: Float, weights: &[u8], x: View, out: &mut ViewMut) {
     let in_threes = x.rows() / 3 * 3;
@@ -264,14 +285,15 @@ fn dot_rows<S: Simd>(s: S, ty: Float, weights: &[u8], x: View, out: &mut ViewMut
     }
 }
 
-/// For `T` tokens from `first` on.
+/// Computes the dot product of every weight row with each of the `T` tokens from number `first` on.
 #[inline(always)]
 fn dot_tokens<S: Simd, const T: usize>(s: S, ty: Float, weights: &[u8], x: View, first: usize, out: &mut ViewMut) {
+    // Each token has four vectors of sums. Scalar code does the tail of a row that does not fill four vectors.
     let step = 4 * S::LANES;
-    let whole = x.columns() / step * step;
+    let main_columns = x.columns() / step * step;
     let tokens: [&[f32]; T] = std::array::from_fn(|token| x.row(first + token));
     let mut tail = [0.0; 64];
-    let tail = &mut tail[..x.columns() - whole];
+    let tail = &mut tail[..x.columns() - main_columns];
     for (index, row) in weights.chunks_exact(ty.bytes_for(x.columns())).enumerate() {
         let mut sums = [[s.splat(0.0); 4]; T];
         for (run, w) in row.chunks_exact(ty.bytes_for(step)).enumerate() {
@@ -294,10 +316,10 @@ fn dot_tokens<S: Simd, const T: usize>(s: S, ty: Float, weights: &[u8], x: View,
             *total = s.sum(s.add(s.add(a, b), s.add(c, d)));
         }
         if !tail.is_empty() {
-            ty.decode(Isa::PORTABLE, &row[ty.bytes_for(whole)..], tail);
+            ty.decode(Isa::PORTABLE, &row[ty.bytes_for(main_columns)..], tail);
         }
         for (token, (total, x)) in totals.into_iter().zip(tokens).enumerate() {
-            let rest: f32 = tail.iter().zip(&x[whole..]).map(|(w, x)| w * x).sum();
+            let rest: f32 = tail.iter().zip(&x[main_columns..]).map(|(w, x)| w * x).sum();
             out.row(first + token)[index] = total + rest;
         }
     }

@@ -1,14 +1,25 @@
-//! One tile of a forward pass, on one thread.
+//! The compute kernels of the forward pass and of calibration. Each call does one tile, a piece of a larger operation,
+//! on the calling thread. The root crate's `ops` module cuts operations into tiles and spreads them over threads.
+//!
+//! | Module | What it computes |
+//! |---|---|
+//! | `activations` | The rounding of activations to 8 bits, for the quantized products |
+//! | `quantized` | The product of quantized weights with those activations |
+//! | `blockwise`, `avx_vnni`, `sve` | Variants of that product for AVX2, AVX-VNNI and SVE |
+//! | `float` | Matrix products in f32, with weights in F32, F16 or BF16 |
+//! | `bf16` | A variant of that product for AVX-512 BF16 |
+//! | `panel` | Large matrix products at about 12 bits of precision |
+//! | `elementwise` | RMSNorm, gated activations, the steps of softmax, and dequantization of the KV cache |
 #![allow(unsafe_code)]
 
 mod activations;
 #[cfg(target_arch = "x86_64")]
+mod avx_vnni;
+mod bf16;
+#[cfg(target_arch = "x86_64")]
 mod blockwise;
 mod elementwise;
 mod float;
-#[cfg(target_arch = "x86_64")]
-mod fused;
-mod pairs;
 mod panel;
 mod quantized;
 #[cfg(target_arch = "aarch64")]

@@ -1,7 +1,15 @@
-//! Quantized weights times 8-bit activations, for one token or many.
+//! The matrix product of quantized weights with 8-bit activations, for one token (decode) or many (prefill).
 //!
-//! A group of weights is unpacked into registers, with a row in each lane, and stays there while every token passes by.
+//! `Codec::multiply` calls [`multiply_quantized`] with whole weight rows, as they lie in the file, and with activations
+//! from `activations.rs`. The loops, from the outermost in, go over:
+//!
+//! 1. Strips: as many consecutive rows as a vector has 32-bit lanes, with one row in each lane.
+//! 2. The blocks of those rows.
+//! 3. Groups: 32 weights of each row, which the format unpacks into registers and passes to a [`Sink`].
+//! 4. Tokens: the sink multiplies the group with each token, while the group stays in registers.
+//!
 //! So no weight is copied, no sum crosses lanes, and a token's result does not depend on the batch that it is in.
+//! `blockwise.rs`, `avx_vnni.rs` and `sve.rs` reuse the outer loops with sinks of their own.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -13,11 +21,12 @@ use crate::format::Format;
 use crate::isa::{Isa, MAX_LANES, Pair, Simd};
 use crate::view::ViewMut;
 
-/// The most tokens in one quantized product. Their sums take at most half of the first-level cache, and unpacking is
-/// then a small share of the work.
+/// The most tokens that one quantized product takes. Their sums fill at most half of the L1 cache, and with so many,
+/// unpacking the weights is a small share of the work.
 pub const TOKEN_TILE: usize = 128;
 
-/// `out[token][row] = weights[row] · activations[token]`. The activations have the format for `F`.
+/// Computes `out[token][row] = weights[row] · activations[token]` with the kernel that suits `isa` and the number of
+/// tokens. The activations must have been quantized in the format for `F`.
 pub(crate) fn multiply_quantized<F: Format>(
     isa: Isa,
     weights: &[u8],
@@ -25,38 +34,39 @@ pub(crate) fn multiply_quantized<F: Format>(
     out: &mut ViewMut,
 ) {
     match isa {
-        Isa::Portable(_) => scalar(&F::LAYOUT, F::unpack, weights, activations, out),
+        Isa::Portable(_) => multiply_scalar(&F::LAYOUT, F::unpack, weights, activations, out),
         #[cfg(target_arch = "aarch64")]
-        Isa::Neon(s) => by_tokens::<F>(s, s, weights, activations, out),
+        Isa::Neon(s) => dispatch_by_token_count::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "aarch64")]
-        Isa::Dotprod(_, s) => by_tokens::<F>(s, s, weights, activations, out),
-        // `smmla` needs two tokens.
+        Isa::Dotprod(_, s) => dispatch_by_token_count::<F>(s, s, weights, activations, out),
+        // `smmla` needs two tokens, so a single token uses `sdot`.
         #[cfg(target_arch = "aarch64")]
-        Isa::I8mm(_, lone, many) => by_tokens::<F>(lone, many, weights, activations, out),
+        Isa::I8mm(_, for_one, for_many) => dispatch_by_token_count::<F>(for_one, for_many, weights, activations, out),
         #[cfg(target_arch = "aarch64")]
-        Isa::Sve(_, lone, _) if out.rows() == 1 => kernel::<F, _, true>(lone, weights, activations, out),
+        Isa::Sve(_, for_one, _) if out.rows() == 1 => kernel::<F, _, true>(for_one, weights, activations, out),
         #[cfg(target_arch = "aarch64")]
         Isa::Sve(plain, _, sve) => super::sve::multiply::<F>(plain, sve, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(s) | Isa::AvxVnni(s, _) => {
-            if const { !matches!(F::CODES.scaling, crate::block::strip::Scaling::Apart) } {
+            if const { !matches!(F::CODES.scaling, crate::block::strip::Scaling::Independent) } {
                 super::blockwise::multiply::<F>(s, weights, activations, out)
             } else if let (Isa::AvxVnni(_, s), 2..) = (isa, out.rows()) {
-                super::fused::multiply::<F>(s, weights, activations, out)
+                super::avx_vnni::multiply::<F>(s, weights, activations, out)
             } else {
-                by_tokens::<F>(s, s, weights, activations, out)
+                dispatch_by_token_count::<F>(s, s, weights, activations, out)
             }
         }
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512(s) => by_tokens::<F>(s, s, weights, activations, out),
+        Isa::Avx512(s) => dispatch_by_token_count::<F>(s, s, weights, activations, out),
         #[cfg(target_arch = "x86_64")]
-        Isa::Vnni(_, s) | Isa::Bf16(_, s, _) => by_tokens::<F>(s, s, weights, activations, out),
+        Isa::Vnni(_, s) | Isa::Bf16(_, s, _) => dispatch_by_token_count::<F>(s, s, weights, activations, out),
     }
 }
 
-/// One copy serves all formats, on CPUs that have none of the instruction sets.
+/// Computes the product in scalar code, for CPUs that have none of the vector instruction sets. It is not generic, so
+/// one copy serves all formats.
 #[inline(never)]
-fn scalar(
+fn multiply_scalar(
     layout: &Layout,
     unpack: fn(&[u8], &mut Codes),
     weights: &[u8],
@@ -67,20 +77,20 @@ fn scalar(
     let columns = activations.len() / tokens * 32;
     let mut plain = vec![0; weights.len()];
     layout.deinterleave(columns, weights, &mut plain);
-    // A group of 16 has a sum of its own. Longer ones have one for each 32 activations.
-    let run = layout.group_len.min(32);
+    // One dot product covers a sub-block of 16 weights, or otherwise the 32 of one group of activations.
+    let dot_len = layout.group_len.min(32);
     let mut codes = Codes::default();
     let mut sums = vec![0.0; tokens];
     for (row, blocks) in plain.chunks_exact(layout.bytes_for(columns)).enumerate() {
         sums.fill(0.0);
         for (index, block) in blocks.chunks_exact(layout.block_bytes).enumerate() {
             unpack(block, &mut codes);
-            for at in (0..layout.block_len).step_by(run) {
+            for at in (0..layout.block_len).step_by(dot_len) {
                 let (scale, minimum) = codes.scale_and_minimum(at / layout.group_len);
                 let group = (index * layout.block_len + at) / 32;
                 for (sum, token) in sums.iter_mut().zip(&activations[group * tokens..]) {
                     let bytes: &[i8] = bytemuck::cast_slice(&token.codes);
-                    let pairs = codes.levels[at..at + run]
+                    let pairs = codes.levels[at..at + dot_len]
                         .as_chunks()
                         .0
                         .iter()
@@ -96,39 +106,45 @@ fn scalar(
     }
 }
 
+/// Returns the dot product of 16 signed bytes. The fixed length lets the compiler vectorize it.
 #[inline(always)]
 fn dot_16(a: &[i8; 16], b: &[i8; 16]) -> i32 {
     a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum()
 }
 
-/// A lone token gets its own copy of the kernel, with no loop over tokens and its sum in a register.
-fn by_tokens<F: Format>(
-    lone: impl Simd,
-    many: impl Simd,
+/// Runs [`kernel`] with the instruction set for one token, or with that for many. A single token gets its own copy of
+/// the kernel, which has no loop over tokens and keeps its sum in a register.
+fn dispatch_by_token_count<F: Format>(
+    for_one: impl Simd,
+    for_many: impl Simd,
     weights: &[u8],
     groups: &[QuantizedGroup],
     out: &mut ViewMut,
 ) {
     if out.rows() == 1 {
-        kernel::<F, _, true>(lone, weights, groups, out);
+        kernel::<F, _, true>(for_one, weights, groups, out);
     } else {
-        kernel::<F, _, false>(many, weights, groups, out);
+        kernel::<F, _, false>(for_many, weights, groups, out);
     }
 }
 
-/// Whether a strip is two vectors of rows. They share the loads of activations, but need twice the registers.
-const fn in_pairs<F: Format, S: Simd>(is_lone: bool) -> bool {
-    // For a lone token, unpacking is inside the loop, and only the simplest kinds leave enough registers.
-    let unpacks_simply = F::LAYOUT.block_len == 32 && F::CODES.top == 15;
-    let has_registers = if is_lone {
-        S::PAIRS_FOR_ONE && unpacks_simply
+/// Tells whether a strip is two vectors of rows instead of one. The two share each load of activations, but need twice
+/// the registers. An interleaved format needs two if one vector has fewer lanes than it interleaves rows.
+const fn uses_two_vectors<F: Format, S: Simd>(is_one_token: bool) -> bool {
+    // With one token, unpacking is part of the inner loop, and only the 4-bit blocks of 32 leave enough registers.
+    let unpacks_simply = F::LAYOUT.block_len == 32 && F::CODES.max_code == 15;
+    let has_registers = if is_one_token {
+        S::TWO_VECTORS_FOR_ONE_TOKEN && unpacks_simply
     } else {
-        S::PAIRS_FOR_MANY
+        S::TWO_VECTORS_FOR_MANY_TOKENS
     };
     has_registers || S::LANES < F::LAYOUT.interleaved_rows()
 }
 
-fn kernel<F: Format, S: Simd, const LONE: bool>(
+/// Computes the product in a function that is compiled for `S`. `ONE_TOKEN` says that there is exactly one token.
+///
+/// `tools/arm_loops.py` finds the compiled copies by this function's name and generic arguments.
+fn kernel<F: Format, S: Simd, const ONE_TOKEN: bool>(
     s: S,
     weights: &[u8],
     activations: &[QuantizedGroup],
@@ -137,8 +153,8 @@ fn kernel<F: Format, S: Simd, const LONE: bool>(
     s.run(
         #[inline(always)]
         || {
-            if const { in_pairs::<F, S>(LONE) } {
-                for_each_block::<F, _, LONE>(
+            if const { uses_two_vectors::<F, S>(ONE_TOKEN) } {
+                for_each_block::<F, _, ONE_TOKEN>(
                     Pair(s),
                     weights,
                     activations,
@@ -147,7 +163,7 @@ fn kernel<F: Format, S: Simd, const LONE: bool>(
                     |blocks, products| F::unpack_strip(blocks, products),
                 );
             } else {
-                for_each_block::<F, _, LONE>(
+                for_each_block::<F, _, ONE_TOKEN>(
                     s,
                     weights,
                     activations,
@@ -160,29 +176,32 @@ fn kernel<F: Format, S: Simd, const LONE: bool>(
     );
 }
 
-/// Adds each group's products to the tokens' sums.
+/// The state of the product for one strip of rows. As a [`Sink`], it adds each group's products to the tokens' sums.
 pub(super) struct Products<'a, F, S: Simd> {
+    /// The instruction set.
     pub s: S,
     format: PhantomData<F>,
+    /// The running sums: one vector for each token, with one row in each lane.
     pub sums: &'a mut [S::F],
-    /// The activations of the groups still to come: one for each token, and for each call of `take` that will follow.
+    /// The activations of the groups still to come, in the shape `[groups][tokens]`.
     activations: &'a [QuantizedGroup],
-    /// The weights to fetch next, a group's worth at a time.
-    ahead: *const u8,
+    /// The address of the weights to prefetch next.
+    prefetch_at: *const u8,
 }
 
 impl<'a, F: Format, S: Simd> Products<'a, F, S> {
-    /// Called once for each group.
+    /// Prefetches as many bytes of later weights as one group of the strip takes. A sink calls it once for each group.
     #[inline(always)]
     pub fn prefetch(&mut self) {
         let group_bytes = const { S::LANES * F::LAYOUT.block_bytes * 32 / F::LAYOUT.block_len };
         for line in 0..group_bytes.div_ceil(64) {
-            self.s.prefetch(self.ahead.wrapping_add(64 * line));
+            self.s.prefetch(self.prefetch_at.wrapping_add(64 * line));
         }
-        self.ahead = self.ahead.wrapping_add(group_bytes);
+        self.prefetch_at = self.prefetch_at.wrapping_add(group_bytes);
     }
 
-    /// The activations of the next `count` groups, which are within the block that is being unpacked.
+    /// Takes all tokens' activations for the next `count` groups, which must lie within the block that is being
+    /// unpacked.
     #[inline(always)]
     pub fn next_groups(&mut self, count: usize) -> &'a [QuantizedGroup] {
         let groups;
@@ -197,18 +216,19 @@ impl<F: Format, S: Simd> Sink<S> for Products<'_, F, S> {
     fn take(&mut self, group: Group<S>) {
         let s = self.s;
         let range = F::CODES;
-        let words = const { if F::LAYOUT.group_len == 16 { 4 } else { 8 } };
+        // One scale covers this many words of four codes: half of the group, or all of it.
+        let words_per_scale = const { if F::LAYOUT.group_len == 16 { 4 } else { 8 } };
         self.prefetch();
         let tokens = self.next_groups(1);
-        let in_twos = if S::TOKENS_IN_TWOS { tokens.len() / 2 * 2 } else { 0 };
-        let (paired, single) = self.sums.split_at_mut(in_twos);
-        // As a constant, this keeps the loop from being compiled at all for most instruction sets.
-        if S::TOKENS_IN_TWOS {
+        let paired_len = if S::HAS_TWO_TOKEN_DOT { tokens.len() / 2 * 2 } else { 0 };
+        let (paired, single) = self.sums.split_at_mut(paired_len);
+        // The condition is a constant, so for most instruction sets this loop is not compiled at all.
+        if S::HAS_TWO_TOKEN_DOT {
             for (sums, [first, second]) in paired.as_chunks_mut::<2>().0.iter_mut().zip(tokens.as_chunks().0) {
-                for half in 0..8 / words {
-                    let at = half * words..(half + 1) * words;
-                    let dots = s.dot_two(
-                        range.top,
+                for half in 0..8 / words_per_scale {
+                    let at = half * words_per_scale..(half + 1) * words_per_scale;
+                    let dots = s.dot_two_tokens(
+                        range.max_code,
                         &group.codes[at.clone()],
                         [&first.codes[at.clone()], &second.codes[at]],
                     );
@@ -219,19 +239,23 @@ impl<F: Format, S: Simd> Sink<S> for Products<'_, F, S> {
                 }
             }
         }
-        for (sum, token) in single.iter_mut().zip(&tokens[in_twos..]) {
+        for (sum, token) in single.iter_mut().zip(&tokens[paired_len..]) {
             let mut total = *sum;
-            for half in 0..8 / words {
-                let at = half * words..(half + 1) * words;
-                let dot = s.dot(range.top, &group.codes[at.clone()], &token.codes[at]);
+            for half in 0..8 / words_per_scale {
+                let at = half * words_per_scale..(half + 1) * words_per_scale;
+                let dot = s.dot(range.max_code, &group.codes[at.clone()], &token.codes[at]);
                 total = add_dot(s, &range, &group, half, token, dot, total);
             }
-            *sum = s.settled(total);
+            *sum = s.compute_now(total);
         }
     }
 }
 
-/// `sum` plus what the `dot` of codes stands for.
+/// Scales `dot`, the integer dot product of a group's codes with a token's, and adds it to `sum`. `half` says which of
+/// the group's two scales applies.
+///
+/// A weight is `scale·(code − bias) + minimum`. The terms of the bias and of the minimum need only the sum of the
+/// token's activations, which `token.sums` holds, already multiplied by minus the bias if there is one.
 #[inline(always)]
 pub(super) fn add_dot<S: Simd>(
     s: S,
@@ -258,17 +282,18 @@ pub(super) fn add_dot<S: Simd>(
     }
 }
 
-/// Goes through the weights, a strip of rows at a time. `add` takes a block of each row into the sums.
+/// Runs the outer loops of the product. For each strip of rows, it clears the sums, calls `add_block` for each column
+/// of blocks, and stores the sums in `out`, whose shape is `[tokens][rows]`.
 #[inline(always)]
-pub(super) fn for_each_block<F: Format, S: Simd, const LONE: bool>(
+pub(super) fn for_each_block<F: Format, S: Simd, const ONE_TOKEN: bool>(
     s: S,
     weights: &[u8],
     activations: &[QuantizedGroup],
     out: &mut ViewMut,
-    mut add: impl FnMut(Blocks<S>, &mut Products<F, S>),
+    mut add_block: impl FnMut(Blocks<S>, &mut Products<F, S>),
 ) {
     let layout = const { &F::LAYOUT };
-    let tokens = if LONE { 1 } else { out.rows() };
+    let tokens = if ONE_TOKEN { 1 } else { out.rows() };
     let blocks = activations.len() / tokens * 32 / layout.block_len;
     let row_bytes = blocks * layout.block_bytes;
     let record_rows = const { F::LAYOUT.interleaved_rows() };
@@ -278,9 +303,10 @@ pub(super) fn for_each_block<F: Format, S: Simd, const LONE: bool>(
     let mut padded;
     for (index, mut strip) in weights.chunks(S::LANES * row_bytes).enumerate() {
         let rows = strip.len() / row_bytes;
-        // The rows of a strip are read side by side, which the CPU cannot foresee. Fetch the next strip in file order,
-        // and a page further, or its last row would come just as it is needed.
-        let ahead = strip.as_ptr().wrapping_add(strip.len() + 4096);
+        // The rows of a strip are read side by side, which the hardware prefetcher cannot foresee. So prefetch the next
+        // strip in file order, and start a page into it, or its last row would arrive only just as it is needed.
+        let prefetch_at = strip.as_ptr().wrapping_add(strip.len() + 4096);
+        // The last strip may be short. Rows of zeros fill it up, so that every lane has a row to read.
         if rows < S::LANES {
             padded = strip.to_vec();
             padded.resize(S::LANES * row_bytes, 0);
@@ -288,14 +314,14 @@ pub(super) fn for_each_block<F: Format, S: Simd, const LONE: bool>(
         }
 
         storage[..tokens].fill(MaybeUninit::new(s.splat(0.0)));
-        // SAFETY: these were filled just now.
+        // SAFETY: the line above initialized these elements.
         let sums = unsafe { storage[..tokens].assume_init_mut() };
         let mut products = Products {
             s,
             format: PhantomData::<F>,
             sums,
             activations,
-            ahead,
+            prefetch_at,
         };
         for block in 0..blocks {
             // SAFETY: `strip` has `LANES` rows of `blocks` blocks each, in whole records if they are interleaved.
@@ -307,7 +333,7 @@ pub(super) fn for_each_block<F: Format, S: Simd, const LONE: bool>(
                     row_bytes,
                 )
             };
-            add(blocks, &mut products);
+            add_block(blocks, &mut products);
         }
 
         for (token, &sum) in products.sums.iter().enumerate() {

@@ -1,4 +1,7 @@
-//! The quantized product for many tokens, with SVE.
+//! The product of quantized weights with several tokens (prefill), on ARM CPUs with SVE.
+//!
+//! `quantized.rs` dispatches here, and provides the loop over the weights. NEON unpacks a strip of 16 rows, 32 weights
+//! of each at a time (a group), and the assembly loop in `isa/sve.rs` multiplies each group with all tokens.
 
 use super::activations::QuantizedGroup;
 use super::quantized::{Products, for_each_block};
@@ -8,7 +11,8 @@ use crate::isa::sve::{Sve, Unpacked};
 use crate::isa::{Pair, Simd};
 use crate::view::ViewMut;
 
-/// `s` has four lanes, and unpacks.
+/// Computes `out[token][row] = weights[row] · activations[token]`. `s` is NEON, of whose four-lane vectors two pairs
+/// hold the 16 rows.
 pub(super) fn multiply<F: Format>(
     s: impl Simd,
     sve: Sve,
@@ -25,18 +29,19 @@ pub(super) fn multiply<F: Format>(
                 activations,
                 out,
                 #[inline(always)]
-                |blocks, products| F::unpack_strip(blocks, &mut Passing { sve, products }),
+                |blocks, products| F::unpack_strip(blocks, &mut SveSink { sve, products }),
             )
         },
     );
 }
 
-struct Passing<'a, 'b, F, S: Simd> {
+/// The consumer of unpacked weights, which stores each group in memory and runs the SVE loop on it.
+struct SveSink<'a, 'b, F, S: Simd> {
     sve: Sve,
     products: &'b mut Products<'a, F, S>,
 }
 
-impl<F: Format, S: Simd> Sink<S> for Passing<'_, '_, F, S> {
+impl<F: Format, S: Simd> Sink<S> for SveSink<'_, '_, F, S> {
     #[inline(always)]
     fn take(&mut self, group: Group<S>) {
         self.products.prefetch();

@@ -1,23 +1,27 @@
-//! The rounding of [`Scalar`], with a group in each lane. Every lane does the same operations in the same order as the
-//! scalar code, so the results are the same to the bit.
+//! The SIMD implementation of [`Rounder`], which runs the encoders' searches on many sub-blocks (groups) at once.
+//!
+//! Each 32-bit lane of a vector holds a different group. Every lane does the same operations in the same order as
+//! [`ScalarRounder`], so the results are the same to the bit. Groups that are left over after the last whole vector go
+//! to the scalar code.
 
+mod coordinate_descent;
 mod direct;
-mod polish;
 mod search;
 
 use bytemuck::Zeroable;
 
-use super::codebook::{Found, Search};
+use super::codebook::{BlockChoice, CodebookSearch};
 use super::direct::Direct;
-use super::rounder::{Rounder, Scalar};
+use super::rounder::{Rounder, ScalarRounder};
 use super::search::{Fit, Method};
 use crate::block::Codes;
 use crate::isa::Simd;
 
+/// The [`Rounder`] for the instruction set `S`.
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes<S>(pub S);
+pub(crate) struct SimdRounder<S>(pub S);
 
-impl<S: Simd> Rounder for Lanes<S> {
+impl<S: Simd> Rounder for SimdRounder<S> {
     #[inline(never)]
     fn fit<const N: usize>(self, method: Method, values: &[f32], weights: &[f32]) -> Vec<Fit> {
         let s = self.0;
@@ -28,7 +32,7 @@ impl<S: Simd> Rounder for Lanes<S> {
             .chunks_exact(N * S::LANES)
             .zip(weights.chunks_exact(N * S::LANES))
         {
-            let [scale, minimum, trial_gain, trial_minimum] = s.run(
+            let [scale, minimum, trial_inv_scale, trial_minimum] = s.run(
                 #[inline(always)]
                 || {
                     s.load_groups(values, &mut x);
@@ -37,7 +41,7 @@ impl<S: Simd> Rounder for Lanes<S> {
                     [
                         s.lanes(fit.scale),
                         s.lanes(fit.minimum),
-                        s.lanes(fit.trial_gain),
+                        s.lanes(fit.trial_inv_scale),
                         s.lanes(fit.trial_minimum),
                     ]
                 },
@@ -45,12 +49,12 @@ impl<S: Simd> Rounder for Lanes<S> {
             fits.extend((0..S::LANES).map(|lane| Fit {
                 scale: scale[lane],
                 minimum: minimum[lane],
-                trial_gain: trial_gain[lane],
+                trial_inv_scale: trial_inv_scale[lane],
                 trial_minimum: trial_minimum[lane],
             }));
         }
         let done = fits.len() * N;
-        fits.extend(Scalar.fit::<N>(method, &values[done..], &weights[done..]));
+        fits.extend(ScalarRounder.fit::<N>(method, &values[done..], &weights[done..]));
         fits
     }
 
@@ -62,6 +66,7 @@ impl<S: Simd> Rounder for Lanes<S> {
         [low, high]: [i8; 2],
         levels: &mut [i8],
     ) {
+        // This step has no sums, so the lanes hold consecutive weights of one group.
         const { assert!(N.is_multiple_of(S::LANES)) };
         let s = self.0;
         for at in (0..N).step_by(S::LANES) {
@@ -72,7 +77,7 @@ impl<S: Simd> Rounder for Lanes<S> {
     }
 
     #[inline(never)]
-    fn search_codebook(self, search: &Search, x: &[f32; 256], w: &[f32; 256]) -> Found {
+    fn search_codebook(self, search: &CodebookSearch, x: &[f32; 256], w: &[f32; 256]) -> BlockChoice {
         self.0.run(
             #[inline(always)]
             || search.block(self.0, x, w),
@@ -82,11 +87,7 @@ impl<S: Simd> Rounder for Lanes<S> {
     #[inline(always)]
     fn direct(self, direct: Direct, values: &[f32], bytes: &mut [u8], pack: fn(&Codes, &mut [u8])) {
         let done = direct::encode(self.0, direct, values, bytes);
-        Scalar.direct(
-            direct,
-            &values[done..],
-            &mut bytes[done / 32 * direct.block_bytes()..],
-            pack,
-        );
+        let remaining_bytes = &mut bytes[done / 32 * direct.block_bytes()..];
+        ScalarRounder.direct(direct, &values[done..], remaining_bytes, pack);
     }
 }
