@@ -8,9 +8,11 @@ use ggmill::Source;
 use ggmill::quantize::convert;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [source, output] = &Vec::from_iter(std::env::args().skip(1))[..] else {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [source, output] = &arguments[..] else {
         return Err("usage: convert SOURCE OUTPUT".into());
     };
+    // Passing `&()` as the `Progress` means that no progress is reported.
     let report = convert(&Source::open(source, &())?, output, None, &())?;
     println!("wrote {} bytes", report.written.bytes);
     Ok(())

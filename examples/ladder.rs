@@ -1,4 +1,5 @@
-//! Makes a calibrated ladder with a gate, and prints its report as JSON. The program gives the same for
+//! Quantizes a model to several types in one calibrated run (a "ladder"), and prints the report as JSON. The exit
+//! status is 3 if a file's mean KL divergence from the original is over the limit. It does the same as
 //! `ggmill quantize SOURCE FOLDER Q4_0,Q5_0 --calibrate --calibration-effort fast --validate --max-kld 0.1 --json`.
 //!
 //! ```text
@@ -23,6 +24,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     options.calibration = Some(calibration);
     options.validation = Some(validation);
 
+    // Passing `&()` as the `Progress` means that no progress is reported.
     let report = quantize(&Source::open(source, &())?, folder, &options, &())?;
     println!("{}", serde_json::to_string_pretty(&report)?);
     Ok(ExitCode::from(if report.passed() { 0 } else { 3 }))

@@ -7,6 +7,7 @@
 use ggmill::quantize::{Options, quantize};
 use ggmill::{Progress, Source, Unit};
 
+/// Prints each stage of a job, and its notes, to standard error.
 struct Log;
 
 impl Progress for Log {
@@ -20,7 +21,8 @@ impl Progress for Log {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [source, output, file_type] = &Vec::from_iter(std::env::args().skip(1))[..] else {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [source, output, file_type] = &arguments[..] else {
         return Err("usage: quantize SOURCE OUTPUT TYPE".into());
     };
     let options = Options::new(file_type.parse()?);

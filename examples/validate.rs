@@ -8,7 +8,8 @@ use ggmill::Source;
 use ggmill::evaluate::{Options, validate};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [model, original] = &Vec::from_iter(std::env::args_os().skip(1))[..] else {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let [model, original] = &arguments[..] else {
         return Err("usage: validate MODEL ORIGINAL".into());
     };
     let mut options = Options::default();

@@ -17,6 +17,8 @@ MULTIPLICATIONS = [dict.fromkeys(["smull", "smull2", "smlal", "smlal2", "mul", "
 
 
 class Instruction(NamedTuple):
+    """One line of objdump's disassembly."""
+
     address: int
     name: str
     operands: str
@@ -28,6 +30,7 @@ class Instruction(NamedTuple):
 
 
 def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
+    """Disassemble the library, and yield each function's heading and instructions."""
     listing = run("aarch64-linux-gnu-objdump", "--disassemble", "--demangle=rust", "--no-show-raw-insn", library)
     for function in listing.split("\n\n"):
         lines = re.findall(r"^ +([0-9a-f]+):\t(\S+)[ \t]*(.*)$", function, re.MULTILINE)
@@ -35,7 +38,7 @@ def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
 
 
 def work(code: list[Instruction], weights: dict[str, int]) -> int:
-    """Multiply-adds in `code`. Products that address or unpack have the same names, but other operands."""
+    """Count the multiply-adds in `code`. Multiplies for addressing or unpacking are told apart by their operands."""
     on_vectors = [step for step in code if step.operands.startswith(("v", "z"))]
     return sum(
         weights.get(step.name, 0) for step in on_vectors if step.name not in ("mul", "mla") or ".8h" in step.operands
@@ -43,7 +46,7 @@ def work(code: list[Instruction], weights: dict[str, int]) -> int:
 
 
 def inner_loops(code: list[Instruction], weights: dict[str, int]) -> list[list[Instruction]]:
-    """The loops that multiply, and hold no other that does."""
+    """Find the innermost loops that do multiply-adds."""
     spans = {(start, step.address) for step in code if (start := step.target()) is not None and start <= step.address}
     loops = {span: [step for step in code if span[0] <= step.address <= span[1]] for span in spans}
     loops = {span: loop for span, loop in loops.items() if work(loop, weights)}
@@ -63,7 +66,7 @@ def describe(loops: list[list[Instruction]], weights: dict[str, int]) -> str:
 
 
 def type_name(format_type: str) -> str:
-    """The tensor type behind one of the kernels' Rust types, some of which serve several."""
+    """Name the tensor type behind one of the kernels' Rust types, some of which serve several."""
     numbers = re.findall(r"(?<=[< ])\d+", format_type)
     is_set = "true" in format_type
     if format_type.startswith("Nibbles"):

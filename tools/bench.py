@@ -45,36 +45,38 @@ PLACES = [("tmpfs", Path("/dev/shm")), ("disk", WORK)]
 
 
 def ternary_model() -> Path:
-    """Six layers of SmolLM2-1.7B's shape, with that share of the vocabulary."""
+    """Return a generated ternary model: six layers of SmolLM2-1.7B's shape, and that share of its vocabulary."""
     settings = {**shape(2048, 8192, 6, 32, 32, 64, 49152 // 4), "toy_ternary": True, "tie_word_embeddings": True}
     return generated("six", "llama", settings)
 
 
 def one_layer_model() -> Path:
-    """One layer of SmolLM2-1.7B's shape."""
+    """Return a generated model with one layer of SmolLM2-1.7B's shape."""
     return generated("one-layer", "llama", shape(2048, 8192, 1, 32, 32, 64, 320))
 
 
 def maple_model() -> Path:
-    """Two layers with Maple-Preview's widths and experts."""
+    """Return a generated model of two layers with Maple-Preview's widths and experts."""
     settings = {**shape(2048, 4096, 2, 16, 4, 128, 151936 // 12), "num_experts": 256, "num_experts_per_tok": 8}
     settings |= {"moe_intermediate_size": 512, "sliding_window": 512, "toy_ternary": True}
     return generated("maple", "maple", {**settings, "layer_types": ["sliding_attention", "full_attention"]})
 
 
 def medians(rounds: int, *measurements: Callable[[], list[float]]) -> list[list[float]]:
-    """Take the measurements in turn, again and again. For each, return the median of each of its figures."""
+    """Run the measurements in alternation for `rounds` rounds. For each, return the median of each of its figures."""
     results = [[measure() for measure in measurements] for _ in range(rounds)]
     return [[statistics.median(figures) for figures in zip(*runs, strict=True)] for runs in zip(*results, strict=True)]
 
 
 def writing(output: Path, *command: object) -> list[float]:
+    """Return the seconds and peak MiB of a command that writes `output`, and then delete that file."""
     figures = cost(*command)
     output.unlink()
     return figures
 
 
 def compare_writing(rounds: int, folder: Path, source: Path, kind: str) -> list[str]:
+    """Time llama-quantize and ggmill on one type, writing under `folder`, and return the table's cells."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         output = Path(scratch) / "out.gguf"
         programs: list[list[object]] = [[llama("quantize")], [GGMILL, "quantize", "--force"]]
@@ -84,7 +86,7 @@ def compare_writing(rounds: int, folder: Path, source: Path, kind: str) -> list[
 
 
 def bare_writing(folder: Path, size: int) -> list[float]:
-    """The seconds that it takes to write and sync so many bytes."""
+    """Time writing and syncing `size` bytes, which is a lower bound for any quantizer."""
     piece = os.urandom(MIB)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         began = time.perf_counter()
@@ -95,6 +97,7 @@ def bare_writing(folder: Path, size: int) -> list[float]:
 
 
 def quantize(rounds: int) -> None:
+    """Print quantization time and memory against llama-quantize, for each type and output location."""
     print_header("Type", "Output on", "llama-quantize", "ggmill", "Ratio", "Peak memory", "Writing and syncing alone")
     for place, folder in PLACES:
         for kind in KINDS:
@@ -105,7 +108,7 @@ def quantize(rounds: int) -> None:
 
 
 def validating(rounds: int) -> None:
-    """The peer's inference is that of the native build, which has no llama-perplexity: its statistics are left out."""
+    """Time `validate` against llama.cpp, whose statistics are left out: its native build has no llama-perplexity."""
     original = smol("360M")
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         output = Path(scratch) / "out.gguf"
@@ -122,7 +125,7 @@ def validating(rounds: int) -> None:
 
 
 def low_bit_writing(rounds: int) -> None:
-    """SmolLM2's widths would make other types stand in for most of these."""
+    """Time quantizing to the low-bit types. SmolLM2's own widths would make most of them fall back to other types."""
     print_header("Type", "llama-quantize", "ggmill", "Ratio", "Peak memory")
     source = one_layer_model()
     experts = {**shape(2048, 2048, 1, 16, 4, 128, 320), "num_experts": 32, "moe_intermediate_size": 512}
@@ -132,7 +135,7 @@ def low_bit_writing(rounds: int) -> None:
 
 
 def repack(rounds: int) -> None:
-    """Against `cp`, which is made to copy the bytes and to sync them, as ggmill does."""
+    """Time `repack` against `cp`, which is made to copy the bytes and to sync them, as ggmill does."""
     print_header("Output on", "cp", "To 4x4", "To 8x8", "8x8 to plain", "Peak memory")
     plain = quantized(smol("360M"), "Q4_0")
     for place, folder in PLACES:
@@ -140,27 +143,33 @@ def repack(rounds: int) -> None:
             output, packed = Path(scratch) / "out.gguf", quantized(smol("360M"), "Q4_0_8_8")
             copy = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', plain, output]
             jobs = [(plain, "4x4"), (plain, "8x8"), (packed, "plain")]
-            repacks = [[GGMILL, "repack", "-y", file, output, "--layout", layout, "-t", THREADS] for file, layout in jobs]
+            repacks = [
+                [GGMILL, "repack", "-y", file, output, "--layout", layout, "-t", THREADS] for file, layout in jobs
+            ]
             costs = medians(rounds, *[partial(writing, output, *command) for command in [copy, *repacks]])
             print_row(place, *[f"{took:.2f} s" for took, _ in costs], f"{max(peak for _, peak in costs[1:]):.0f} MiB")
 
 
 def our_speed(model: Path, *flags: object) -> list[float]:
+    """Return the tokens per second of each test that `ggmill bench` runs with these flags."""
     tests = json.loads(run(GGMILL, "bench", "-m", model, "-r", 1, "-o", "json", "-t", THREADS, *flags))
     return [test["avg_ts"] for test in tests]
 
 
 def peer_speed(model: Path, prompt: int, generated_tokens: int, is_deep: bool = False) -> list[float]:
+    """Return llama.cpp's prefill and decode tokens per second. With `is_deep`, decoding follows the prompt."""
     arguments = [model, prompt, generated_tokens, THREADS, int(is_deep)]
     report = run(PEERS / "native/bin/python", ROOT / "tools/peer_speed.py", *arguments)
     return list(json.loads(report.splitlines()[0]))
 
 
 def read_speed(model: Path) -> list[float]:
+    """Return the bytes per second at which the mapped model can be read, which bounds decode speed."""
     return [float(run(ROOT / "target/release/examples/read_speed", model, THREADS))]
 
 
 def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0, is_dense: bool = False) -> None:
+    """Print one row of prefill and decode speeds against llama.cpp, decoding after `depth` tokens."""
     peer = partial(peer_speed, model, depth or PROMPT, GENERATED, depth > 0)
 
     def ours() -> list[float]:
@@ -177,6 +186,7 @@ def compare_speeds(rounds: int, label: str, model: Path, depth: int = 0, is_dens
 
 
 def runner(rounds: int) -> None:
+    """Print prefill and decode speeds of dense models in each type."""
     print_header("Model", "Prompt, tokens/s", "Generation, tokens/s", "Share of a plain read")
     for name, model, kinds in [
         ("SmolLM2-360M", smol("360M"), [*KINDS[:4], "F16", "BF16"]),
@@ -188,7 +198,7 @@ def runner(rounds: int) -> None:
 
 
 def instruction_sets(rounds: int) -> None:
-    """Prompts with the kernels of each one that this CPU has."""
+    """Print prefill speed with the kernels of each instruction set that this CPU has."""
 
     def bench(name: str, model: Path, tokens: int) -> str:
         flags = ["-p", tokens, "-n", 0, "-r", 1, "-o", "json", "-t", THREADS]
@@ -206,6 +216,7 @@ def instruction_sets(rounds: int) -> None:
 
 
 def cache(rounds: int) -> None:
+    """Print speed and perplexity with the KV cache in F16 and in Q8_0."""
     model = quantized(smol("360M"), "Q4_0")
     flags = {kind: ["-ctk", kind, "-ctv", kind] for kind in ["f16", "q8_0"]}
     tests = [partial(our_speed, model, "-p", PROMPT, "-n", GENERATED, "-d", 2048, *both) for both in flags.values()]
@@ -216,11 +227,13 @@ def cache(rounds: int) -> None:
 
 
 def depth(rounds: int) -> None:
+    """Print speeds at a context of 4,096 tokens."""
     print_header("Model", "Prompt of 4,096, tokens/s", "Generation after it, tokens/s")
     compare_speeds(rounds, "SmolLM2-360M Q4_0", quantized(smol("360M"), "Q4_0"), 4096)
 
 
 def experts(rounds: int) -> None:
+    """Print speeds of generated mixture-of-experts models."""
     print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
     ernie = {**shape(2560, 12288, 2, 20, 4, 128, 103424 // 14), "moe_num_experts": 64, "moe_k": 6}
     ernie |= {"moe_intermediate_size": 1536}
@@ -229,7 +242,7 @@ def experts(rounds: int) -> None:
 
 
 def recurrent(rounds: int) -> None:
-    """Some layers of Qwen3.5-2B and of Qwen3.5-35B-A3B, with the same share of the vocabulary."""
+    """Print speeds of some layers of Qwen3.5-2B and Qwen3.5-35B-A3B, with the same share of the vocabulary."""
     print_header("Model", "Prompt, tokens/s", "Generation, tokens/s")
     net = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
     dense = {**shape(2048, 6144, 8, 8, 2, 256, 248320 // 3), **net, "linear_num_value_heads": 16}
@@ -245,6 +258,7 @@ def recurrent(rounds: int) -> None:
 
 
 def crowding(rounds: int) -> None:
+    """Print decode speed when threads compete for cores: beside a busy process, and with eight threads."""
     model = quantized(smol("360M"), "Q4_0")
 
     def beside_busy_process() -> list[float]:
@@ -266,7 +280,7 @@ def crowding(rounds: int) -> None:
 
 
 def prediction(_rounds: int) -> None:
-    """The memory that a dry run predicts, against the peak of `ggmill run` with a full context."""
+    """Compare the memory that a dry run predicts with the peak of `ggmill run` at a full context."""
     gemma = {**shape(1152, 6912, 6, 4, 1, 256, 65536), "sliding_window": 512, "tie_word_embeddings": True}
     gemma |= {"query_pre_attn_scalar": 256, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
     print_header("Model", "Predicted", "Peak")
@@ -279,7 +293,7 @@ def prediction(_rounds: int) -> None:
 
 
 def memory(_rounds: int) -> None:
-    """Generated checkpoints whose embedding is one tensor of 1.07 GB."""
+    """Print peak memory on generated checkpoints whose embedding is one tensor of 1.07 GB."""
     print_header("Checkpoint", "convert to F16", "quantize that to Q4_K_M")
     for layers in [2, 16]:
         folder = toy(
@@ -294,7 +308,7 @@ def memory(_rounds: int) -> None:
 
 
 def bulk(_rounds: int) -> None:
-    """A vocabulary as large as Gemma's, and an importance matrix for 24 layers of Maple's experts."""
+    """Print peak memory with a vocabulary as large as Gemma's, and an imatrix for 24 layers of Maple's experts."""
     model = maple_model()
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         folder, imatrix, output = (Path(scratch) / name for name in ["toy", "imatrix.dat", "out.gguf"])

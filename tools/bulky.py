@@ -1,4 +1,4 @@
-"""Inputs that are large in something other than their weights, for measuring memory."""
+"""Write very large tokenizers and importance matrices, with which bench.py measures peak memory."""
 
 import json
 import struct
@@ -21,7 +21,7 @@ def grow_tokenizer(path: Path, size: int) -> None:
 
 
 def write_imatrix(path: Path, columns: dict[str, int]) -> None:
-    """An importance matrix in llama.cpp's older form, in which all columns of each tensor count alike."""
+    """Write an importance matrix in llama.cpp's older format, with equal importance for all columns."""
     with path.open("wb") as file:
         file.write(struct.pack("<I", len(columns)))
         for name, count in columns.items():

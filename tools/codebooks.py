@@ -23,7 +23,7 @@ CODEBOOKS = {
 
 
 def entries(name: str) -> list[str]:
-    """Each as digits, which count the type's levels from the lowest."""
+    """Return a type's codebook entries as strings of digits, where each digit counts levels from the lowest."""
     count, length, high_byte = CODEBOOKS[name]
     kind = gguf.GGMLQuantizationType[name]
     blocks = np.zeros((count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)

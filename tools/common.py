@@ -1,4 +1,8 @@
-"""Where the programs are, and the models that the comparisons run on."""
+"""Helpers shared by the scripts that compare ggmill with other implementations.
+
+They locate and run the programs, and make and cache the models. A "peer" is a reference implementation, such as
+llama.cpp or transformers. A "toy" is a tiny checkpoint with seeded random weights, which tools/toy writes.
+"""
 
 import json
 import os
@@ -27,7 +31,7 @@ def run(*command: object) -> str:
 
 
 def cost(*command: object) -> list[float]:
-    """The seconds that a command takes, and its peak resident memory in MiB."""
+    """Run a command, and return the seconds that it takes and its peak resident memory in MiB."""
     began = time.perf_counter()
     child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
@@ -37,15 +41,17 @@ def cost(*command: object) -> list[float]:
 
 
 def llama(program: str) -> Path:
+    """Return the path of a llama.cpp program, such as llama-quantize for "quantize"."""
     return PEERS / "cli/bin" / f"llama-{program}"
 
 
 def peer_perplexity(*arguments: object) -> float:
+    """Run llama-perplexity with these arguments, and return its final perplexity."""
     return float(re.findall(r"PPL = (\S+)", run(llama("perplexity"), *arguments))[0])
 
 
 def peer_divergence(model: Path, logits: Path) -> float:
-    """The mean KL divergence by llama-perplexity, which at times exits before its last lines are out."""
+    """Return the mean KL divergence from llama-perplexity, which at times exits before its last lines are out."""
     for _ in range(5):
         report = run(llama("perplexity"), "-m", model, "--kl-divergence-base", logits, "--kl-divergence")
         if found := re.search(r"Mean +KLD: +(\S+) ", report):
@@ -56,6 +62,7 @@ def peer_divergence(model: Path, logits: Path) -> float:
 def shape(
     width: int, hidden: int, layers: int, heads: int, kv_heads: int, head: int, vocabulary: int
 ) -> dict[str, object]:
+    """Return config.json settings for these sizes. `hidden` is the MLP's intermediate size, and `head` is head_dim."""
     return {
         "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads,
         "num_key_value_heads": kv_heads, "head_dim": head, "vocab_size": vocabulary, "max_position_embeddings": 8192,
@@ -70,7 +77,7 @@ def toy(folder: Path, config: str, settings: Mapping[str, object]) -> Path:
 
 
 def smol(size: str) -> Path:
-    """SmolLM2 of this size in F16, converted once."""
+    """Return the path of SmolLM2 of this size in F16, converting it on first use."""
     WORK.mkdir(parents=True, exist_ok=True)
     path = WORK / f"smol-{size}-F16.gguf"
     if not path.exists():
@@ -79,7 +86,7 @@ def smol(size: str) -> Path:
 
 
 def generated(name: str, config: str, settings: Mapping[str, object]) -> Path:
-    """A generated model in F16, converted once."""
+    """Return the path of a model with seeded random weights in F16, generating it on first use."""
     path = WORK / f"{name}-F16.gguf"
     if not path.exists():
         folder = toy(WORK / name, config, settings)
@@ -89,6 +96,7 @@ def generated(name: str, config: str, settings: Mapping[str, object]) -> Path:
 
 
 def quantized(original: Path, file_type: str) -> Path:
+    """Return the path of an F16 model's quantization by ggmill, writing it on first use."""
     path = original.with_name(original.name.replace("F16", file_type))
     if not path.exists():
         run(GGMILL, "quantize", original, path, file_type)
@@ -96,10 +104,12 @@ def quantized(original: Path, file_type: str) -> Path:
 
 
 def print_row(*cells: object) -> None:
+    """Print one row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def print_header(*cells: str) -> None:
+    """Start a Markdown table with these column titles."""
     print()
     print_row(*cells)
     print_row(*["---"] * len(cells))

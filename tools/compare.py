@@ -19,6 +19,7 @@ from common import BUILT_IN_TEXT, GGMILL
 
 
 def ggmill(*arguments: object) -> str:
+    """Run ggmill and return its standard output. Exit with status 2 if it fails."""
     program = GGMILL if GGMILL.exists() else shutil.which("ggmill") or GGMILL
     done = subprocess.run([program, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode != 0:
@@ -27,6 +28,7 @@ def ggmill(*arguments: object) -> str:
 
 
 def load(checkpoint: str | Path) -> transformers.PreTrainedModel:
+    """Load a text or multimodal checkpoint with transformers, in F32."""
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     is_multimodal = hasattr(config, "vision_config")
     loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
@@ -39,7 +41,7 @@ def load(checkpoint: str | Path) -> transformers.PreTrainedModel:
 def perplexity(
     model: transformers.PreTrainedModel, ids: list[int], bos: int | None, context: int, chunks: int
 ) -> float:
-    """As llama-perplexity defines it: only the second half of each chunk is scored."""
+    """Compute perplexity as llama-perplexity does: only the second half of each chunk is scored."""
     rows = torch.tensor(ids[: chunks * context]).view(chunks, context)
     if bos is not None:
         rows[:, 0] = bos

@@ -17,6 +17,7 @@ COMPLETIONS = {"bash": "ggmill.bash", "fish": "ggmill.fish", "powershell": "_ggm
 
 
 def build_wheel() -> Path:
+    """Build the wheel with maturin, and return its path."""
     # Zig links against glibc 2.17, so the program runs on Linux systems far older than this one.
     portable = ["--zig", "--compatibility", "manylinux2014"] if sys.platform == "linux" else []
     command = ["maturin", "build", "--release", "--locked", "--target-dir", "target/wheel", "--out", str(DIST)]
@@ -26,12 +27,13 @@ def build_wheel() -> Path:
 
 
 def verbatim(text: str) -> str:
-    """In roff, a line that starts with a dot is a command, and a bare hyphen may become another character."""
+    """Escape text for roff, where a leading dot is a command and a bare hyphen may become another character."""
     lines = text.replace("\\", r"\e").replace("-", r"\-").splitlines()
     return "\n".join([".nf", *[rf"\&{line}" for line in lines], ".fi"])
 
 
 def man_page(program: Path, version: str) -> str:
+    """Build the man page from the help of the program and of each command."""
     overview = run(program, "--help")
     parts = [f'.TH GGMILL 1 "" "ggmill {version}"', ".SH NAME", rf"ggmill \- {overview.splitlines()[0]}"]
     parts += [".SH DESCRIPTION", verbatim(overview), ".SH COMMANDS"]
@@ -42,7 +44,7 @@ def man_page(program: Path, version: str) -> str:
 
 
 def build_archive(wheel: Path) -> None:
-    """It holds the wheel's own program."""
+    """Build the release archive around the same binary that the wheel holds."""
     _, version, _, _, platforms = wheel.stem.split("-")
     name = f"ggmill-{version}-{platforms.split('.')[0]}"
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(wheel) as contents:

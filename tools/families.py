@@ -23,7 +23,7 @@ NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_h
 EXPERTS = {"moe_intermediate_size": 256}
 DIVISORS = [1 + pair / 4 for pair in range(24)]
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": DIVISORS}
-EYES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION_CONFIG = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 # Each case's toy, its changes to that, and the multimodal model that holds it, if any.
 CASES: dict[str, tuple[str, dict[str, Any], str | None]] = {
     "qwen35": ("qwen35", NET, None),
@@ -55,14 +55,15 @@ def scatter(name: str, weights: torch.Tensor) -> None:
 
 
 def write_checkpoint(folder: Path, name: str, settings: dict[str, Any], wrapper: str | None) -> None:
+    """Have transformers save a tiny random model, inside the multimodal model `wrapper` if one is given."""
     source = toy(folder.with_name("toy"), name, {**WIDE, **settings, "torch_dtype": "float32"})
     config = transformers.AutoConfig.from_pretrained(source)
     torch.manual_seed(0)
     if wrapper:
-        eyes = {**EYES, "depth": 1, "num_heads": 2, "head_dim": 16, "out_hidden_size": 256}
+        vision = {**VISION_CONFIG, "depth": 1, "num_heads": 2, "head_dim": 16, "out_hidden_size": 256}
         tied = config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(
-            wrapper, text_config=config.to_dict(), vision_config=eyes, tie_word_embeddings=tied
+            wrapper, text_config=config.to_dict(), vision_config=vision, tie_word_embeddings=tied
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
@@ -76,6 +77,7 @@ def write_checkpoint(folder: Path, name: str, settings: dict[str, Any], wrapper:
 
 
 def check(scratch: Path, case: str) -> None:
+    """Convert one case's checkpoint, and compare ggmill's results with those of transformers and llama.cpp."""
     folder, original = scratch / "checkpoint", scratch / "F32.gguf"
     write_checkpoint(folder, *CASES[case])
     run(GGMILL, "convert", "-y", folder, "--outtype", "f32", "--outfile", original)

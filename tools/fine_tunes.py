@@ -129,7 +129,7 @@ def load(folder: Path) -> transformers.PreTrainedModel:
 
 
 def perplexity(model: torch.nn.Module, folder: Path) -> float:
-    """As llama-perplexity scores: the second half of each chunk. Token ids have cases of their own."""
+    """Score the second half of each chunk, as llama-perplexity does. Token ids are checked by other cases."""
     ids = json.loads(run(GGMILL, "tokenize", "-m", folder, "-f", BUILT_IN_TEXT, "--ids").splitlines()[0])
     leading = json.loads(run(GGMILL, "tokenize", "-m", folder, "-p", "", "--ids").splitlines()[0])
     chunks = torch.tensor(ids[: CHUNKS * CONTEXT]).view(CHUNKS, CONTEXT)
@@ -141,7 +141,7 @@ def perplexity(model: torch.nn.Module, folder: Path) -> float:
 
 
 def change(folder: Path, changes: dict[str, Any]) -> None:
-    """By file: None removes it, a text replaces it, and members replace or remove its own."""
+    """Apply changes by file name: None removes the file, a string replaces it, and a dict sets or removes members."""
     for name, new in changes.items():
         path = folder / name
         if new is None:
@@ -155,6 +155,7 @@ def change(folder: Path, changes: dict[str, Any]) -> None:
 
 
 def adapters(scratch: Path) -> dict[str, Any]:
+    """Save each adapter of ADAPTERS with PEFT, and return its expected results."""
     cases = {}
     for name, (config, own_settings, lora) in ADAPTERS.items():
         torch.manual_seed(0)
@@ -188,6 +189,7 @@ def adapters(scratch: Path) -> dict[str, Any]:
 
 
 def reconfigured(scratch: Path) -> dict[str, Any]:
+    """Return PEFT's results for adapters whose adapter_config.json was edited after saving."""
     cases = {}
     for name, (adapter, members) in RECONFIGURED.items():
         config, settings, _ = ADAPTERS[adapter]
@@ -200,6 +202,7 @@ def reconfigured(scratch: Path) -> dict[str, Any]:
 
 
 def nulls(scratch: Path) -> dict[str, Any]:
+    """Return transformers' results for configs in which a setting is null."""
     cases = {}
     for name, (config, settings) in NULLS.items():
         # The toy is written with the sizes that the null stands for.
@@ -219,6 +222,7 @@ def nulls(scratch: Path) -> dict[str, Any]:
 
 
 def configs(scratch: Path) -> dict[str, Any]:
+    """Return transformers' perplexity for each edited config.json in CONFIGS."""
     cases = {}
     for name, (config, members) in CONFIGS.items():
         folder = toy(scratch / name, config, {})
@@ -231,18 +235,19 @@ def configs(scratch: Path) -> dict[str, Any]:
     return cases
 
 
-def added(text: str, number: int, special: bool) -> dict[str, Any]:
+def added_token(text: str, number: int, special: bool) -> dict[str, Any]:
+    """Return the entry of an added token with the id `number`, as tokenizer.json lists it."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {"id": number, "content": text, "special": special, **flags}
 
 
 def tokenizer_changes(scratch: Path) -> dict[str, tuple[str, dict[str, Any]]]:
-    """A toy, and what changes in its files."""
+    """Return each tokenizer case, as the toy's config name and the changes to its files."""
     by_bytes = json.loads((toy(scratch / "bytes", "llama", {}) / "tokenizer.json").read_text())
     # It has the same tokens as the tokenizer.model of the ERNIE toy.
     by_pieces = json.loads((toy(scratch / "pieces", "gemma4", {}) / "tokenizer.json").read_text())
     first = len(by_pieces["model"]["vocab"])
-    new = [added("<tool>", first, True), added("<think>", first + 1, False)]
+    new = [added_token("<tool>", first, True), added_token("<think>", first + 1, False)]
     decoder = {str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in new}
     pieces = {
         "tokenizer_class": "LlamaTokenizer",
@@ -286,7 +291,7 @@ def tokenizer_changes(scratch: Path) -> dict[str, tuple[str, dict[str, Any]]]:
         "only in special_tokens_map.json": ("llama", {"special_tokens_map.json": json.dumps({"eos_token": "<tool>"})}),
         "listed after a gap": (
             "llama",
-            {"tokenizer.json": {"added_tokens": [*by_bytes["added_tokens"], added("<tool>", 300, True)]}},
+            {"tokenizer.json": {"added_tokens": [*by_bytes["added_tokens"], added_token("<tool>", 300, True)]}},
         ),
         "vocab.json of GPT-2": ("llama", {**bytes_only, "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}}),
         "vocab.json of Qwen": (
@@ -309,6 +314,7 @@ def tokenizer_changes(scratch: Path) -> dict[str, tuple[str, dict[str, Any]]]:
 
 
 def tokenizers(scratch: Path) -> dict[str, Any]:
+    """Return transformers' token ids and EOS id for each tokenizer case."""
     cases = {}
     for name, (config, changes) in tokenizer_changes(scratch).items():
         folder = toy(scratch / name, config, {})
@@ -324,6 +330,7 @@ def tokenizers(scratch: Path) -> dict[str, Any]:
 
 
 def templates(scratch: Path) -> dict[str, Any]:
+    """Return the prompt that transformers renders from each of TEMPLATES."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         toy(scratch / "chat", "llama", {}), pad_token="<|endoftext|>"
     )
@@ -333,7 +340,7 @@ def templates(scratch: Path) -> dict[str, Any]:
 
 
 def archives(scratch: Path) -> dict[str, Any]:
-    """One toy as torch.save writes it: tied, with views into one storage, and a matrix that lies column by column."""
+    """Save one toy with torch.save: with tied weights, views into one storage, and a column-major matrix."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         toy(scratch / "tiny", "llama", TINY), dtype=torch.bfloat16
     )

@@ -60,19 +60,20 @@ CONVERTER_DIGEST = "0ce87c3c2a0b92a829256b314691a2aef782364956f417bc13f947eb52cf
 
 
 def save(name: str, entries: dict[str, Any]) -> None:
-    """One entry to a line, so that changes can be read."""
+    """Write a golden JSON file with one entry on each line, so that its diffs can be read."""
     lines = [f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
     (GOLDEN / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def convert(folder: Path, outtype: str) -> Path:
+    """Convert a checkpoint with ggmill, and return the GGUF's path."""
     path = folder.with_suffix(".gguf")
     run(GGMILL, "convert", "-y", folder, "--outtype", outtype, "--outfile", path)
     return path
 
 
 def quantize(scratch: Path) -> None:
-    """The SHA-256 of llama-quantize's whole output."""
+    """Record the SHA-256 of llama-quantize's whole output for each case."""
     models = {
         name: convert(toy(scratch / name, it["config"], it["settings"]), it["outtype"]) for name, it in TOYS.items()
     }
@@ -92,7 +93,7 @@ def quantize(scratch: Path) -> None:
 
 
 def families(scratch: Path) -> None:
-    """The same for the families whose tensors are not those of Llama."""
+    """Record llama-quantize's digests for the families whose tensors differ from Llama's."""
     wide = {**WIDE, "moe_intermediate_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     changes: dict[str, dict[str, Any]] = {
         "qwen35": {"linear_num_value_heads": 4},
@@ -113,7 +114,7 @@ def families(scratch: Path) -> None:
 
 
 def weighted_error(original: Path, quantized: Path, imatrix: Path) -> float:
-    """Each matrix's squared error over its squared weights, both weighted by importance; then their sum."""
+    """Sum each matrix's squared error over its squared weights, with both weighted by importance."""
     originals = {tensor.name: tensor.data.astype(np.float64) for tensor in gguf.GGUFReader(original).tensors}
     sums = {tensor.name: tensor.data for tensor in gguf.GGUFReader(imatrix).tensors}
     total = 0.0
@@ -127,7 +128,7 @@ def weighted_error(original: Path, quantized: Path, imatrix: Path) -> float:
 
 
 def codebooks(scratch: Path) -> None:
-    """The types that llama-quantize gives the tensors, and the error that it leaves."""
+    """Record the tensor types that llama-quantize picks for the codebook types, and the error that it leaves."""
     entries = {}
     for name in ["wide", "experts"]:
         model = convert(toy(scratch / name, TOYS[name]["config"], TOYS[name]["settings"]), TOYS[name]["outtype"])
@@ -140,7 +141,7 @@ def codebooks(scratch: Path) -> None:
 
 
 def blocks(_scratch: Path) -> None:
-    """Random blocks of each type that ggmill reads, each followed by its values."""
+    """Record random blocks of each type that ggmill reads, each followed by its dequantized values."""
     writer, random = gguf.GGUFWriter(GOLDEN / "blocks.gguf", "blocks"), np.random.default_rng(1)
     names = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0"
     for name in f"{names} IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M MXFP4 NVFP4".split():
@@ -162,7 +163,7 @@ def blocks(_scratch: Path) -> None:
 
 
 def logits(scratch: Path) -> None:
-    """Some of each family's F32 logits. transformers must give the same, where it has the family."""
+    """Record some of each family's F32 logits. transformers must give the same, where it has the family."""
     entries: dict[str, Any] = {"tokens": TOKENS, "positions": KEPT_POSITIONS}
     folders = [toy(scratch / path.stem, path.stem, {}) for path in sorted((ROOT / "testdata/configs").glob("*.json"))]
     run(PEERS / "torch/bin/python", ROOT / "tools/original_logits.py", json.dumps(TOKENS), *folders)
@@ -186,7 +187,7 @@ def logits(scratch: Path) -> None:
 
 
 def perplexity(scratch: Path) -> None:
-    """llama-perplexity's figure on the built-in text, for a toy that adds BOS and one that does not."""
+    """Record llama-perplexity's figure on the built-in text, for a toy that adds BOS and one that does not."""
     entries = {}
     for name in ["llama", "ernie4_5"]:
         model = convert(toy(scratch / name, name, {}), "f32")
@@ -197,7 +198,7 @@ def perplexity(scratch: Path) -> None:
 
 
 def tokens(scratch: Path) -> None:
-    """llama.cpp's ids for a mixed text, under each scheme and pre-tokenizer. The latter share one vocabulary."""
+    """Record llama.cpp's ids for a mixed text by scheme and pre-tokenizer. Pre-tokenizers share one vocabulary."""
     text = vocabularies.mixed_text(700, 3)
     entries: dict[str, Any] = {"text": text}
     for scheme in [*vocabularies.PRE_TOKENIZERS, "llama", "gemma4"]:
@@ -209,7 +210,7 @@ def tokens(scratch: Path) -> None:
 
 
 def smollm2(scratch: Path) -> None:
-    """llama.cpp's results for SmolLM2-135M-Instruct, on the built-in text."""
+    """Record llama.cpp's results for SmolLM2-135M-Instruct, on the built-in text."""
     original, logits_file = smol("135M"), scratch / "logits"
     digests = {"F16": CONVERTER_DIGEST}
     for kind in ["Q4_0", "Q8_0", "Q6_K", "Q4_K_M"]:
@@ -225,6 +226,7 @@ def smollm2(scratch: Path) -> None:
 
 
 def fine_tunes(_scratch: Path) -> None:
+    """Run fine_tunes.py in the Python environment that has torch."""
     run(PEERS / "torch/bin/python", ROOT / "tools/fine_tunes.py")
 
 

@@ -258,6 +258,7 @@ TIME_FORMATS += [f"%{letter}" for letter in "aAcCDeFGhIjpRTuUVwWxXyZ"]
 
 
 def templates() -> Iterator[str]:
+    """Yield the source of every test template."""
     for test in TESTS:
         yield " ".join(f"{{{{ {value} is {test} }}}}" for value in VALUES)
     for form in FORMS:
@@ -270,6 +271,7 @@ def templates() -> Iterator[str]:
 
 
 def render(source: str) -> str | None:
+    """Render a template as transformers does, or return None if it raises an error."""
     try:
         # The context is copied, since `indent` changes a list that it is given.
         return str(_compile_jinja_template(source).render(copy.deepcopy(CONTEXT)))

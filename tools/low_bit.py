@@ -24,6 +24,7 @@ GENERATED = 32
 
 
 def peer_file(kind: str) -> Path:
+    """Return SmolLM2-135M as llama-quantize writes it with the CHANGED matrices in `kind` and a Q8_0 base."""
     original, imatrix, output = smol("135M"), WORK / "smol-135M-imatrix.gguf", WORK / f"smol-135M-partly-{kind}.gguf"
     if not imatrix.exists():
         run(GGMILL, "imatrix", "-m", original, "-f", BUILT_IN_TEXT, "--chunks", 1, "-o", imatrix)
@@ -33,7 +34,7 @@ def peer_file(kind: str) -> Path:
 
 
 def write_large(small: Path, output: Path) -> None:
-    """Layers of SmolLM2-1.7B's shape, too large for a cache, whose matrices all repeat the blocks of `small`."""
+    """Write layers of SmolLM2-1.7B's shape, too large for a CPU cache, by repeating the blocks of `small`."""
     blocks = next(tensor for tensor in gguf.GGUFReader(small).tensors if re.match(CHANGED, tensor.name))
     weights, size = gguf.GGML_QUANT_SIZES[blocks.tensor_type]
     one_layer = gguf.GGUFReader(one_layer_model())
@@ -55,6 +56,7 @@ def write_large(small: Path, output: Path) -> None:
 
 
 def compare(scratch: Path, kind: str, rounds: int) -> None:
+    """Print one type's perplexity and decode speed in ggmill and in llama.cpp."""
     small, large = peer_file(kind), scratch / "large.gguf"
     scoring = ["-m", small, "-f", BUILT_IN_TEXT, "--chunks", 3]
     expected = peer_perplexity(*scoring)

@@ -20,25 +20,28 @@ LADDER = ["Q4_0", "Q4_K_M", "Q6_K"]
 
 
 def texts(prose: Path) -> dict[str, str]:
+    """Return the evaluation texts by name: English prose, Python code and German."""
     library = Path(sysconfig.get_path("stdlib"))
     code = "".join((library / f"{module}.py").read_text()[4000:6500] for module in ["heapq", "shlex", "csv"])
     code += (library / "difflib.py").read_text()
     return {"English": prose.read_text(), "Code": code, "German": GERMAN.read_text().replace("%\n", "")}
 
 
-def made(path: Path, *command: object) -> Path:
+def cached_output(path: Path, *command: object) -> Path:
+    """Return `path`, first running the command that writes it if it does not exist."""
     if not path.exists():
         run(*command)
     return path
 
 
-def beside(original: Path, name: str) -> Path:
+def derived_path(original: Path, name: str) -> Path:
+    """Return the path of a file derived from an F16 model, with `name` in place of "F16.gguf"."""
     return original.with_name(original.name.replace("F16.gguf", name))
 
 
 def calibrate(original: Path, kinds: list[str]) -> tuple[Path, list[float]]:
-    """The calibrated file, or the folder of a ladder, with the seconds and the MiB that it took."""
-    output = beside(original, f"{kinds[0]}-calibrated.gguf" if len(kinds) == 1 else "ladder")
+    """Return the calibrated file (a folder, for several types), with the seconds and peak MiB that it took."""
+    output = derived_path(original, f"{kinds[0]}-calibrated.gguf" if len(kinds) == 1 else "ladder")
     record = output.with_name(f"{output.name}.cost")
     if not record.exists():
         record.write_text(json.dumps(cost(GGMILL, "quantize", "--calibrate", original, output, ",".join(kinds))))
@@ -46,17 +49,21 @@ def calibrate(original: Path, kinds: list[str]) -> tuple[Path, list[float]]:
 
 
 def peer_file(original: Path, kind: str, imatrix_text: str | None) -> Path:
+    """Return llama-quantize's file of this type, made with an imatrix of `imatrix_text` if that is given."""
     if imatrix_text is None:
-        plain = beside(original, f"{kind}-plain.gguf")
-        return made(plain, llama("quantize"), original, plain, kind)
-    text, imatrix, weighted = (beside(original, name) for name in ["text", "imatrix.gguf", f"{kind}-imatrix.gguf"])
+        plain = derived_path(original, f"{kind}-plain.gguf")
+        return cached_output(plain, llama("quantize"), original, plain, kind)
+    text, imatrix, weighted = (
+        derived_path(original, name) for name in ["text", "imatrix.gguf", f"{kind}-imatrix.gguf"]
+    )
     text.write_text(imatrix_text)
     # llama-imatrix gives the same sums, but this build of it is several times slower.
-    made(imatrix, GGMILL, "imatrix", "-m", original, "-f", text, "--chunks", 16, "-o", imatrix)
-    return made(weighted, llama("quantize"), "--imatrix", imatrix, original, weighted, kind)
+    cached_output(imatrix, GGMILL, "imatrix", "-m", original, "-f", text, "--chunks", 16, "-o", imatrix)
+    return cached_output(weighted, llama("quantize"), "--imatrix", imatrix, original, weighted, kind)
 
 
 def mean_kld(model: Path, logits: Path) -> float:
+    """Return llama-perplexity's mean KL divergence from the saved logits, cached on disk."""
     record = logits.with_name(f"{model.name}.{model.parent.name}.{logits.name}.json")
     if not record.exists():
         record.write_text(json.dumps(peer_divergence(model, logits)))
@@ -64,11 +71,11 @@ def mean_kld(model: Path, logits: Path) -> float:
 
 
 def compare(label: str, original: Path, models: list[Path], all_texts: dict[str, str], chunks: int) -> None:
-    """A row for each text. The peer's model comes first."""
+    """Print a row of KL divergences for each text. llama-quantize's model comes first in `models`."""
     for name, text in all_texts.items():
-        file, logits = beside(original, "text"), beside(original, f"{name}-{chunks}.logits")
+        file, logits = derived_path(original, "text"), derived_path(original, f"{name}-{chunks}.logits")
         file.write_text(text[: 8000 * chunks])
-        made(
+        cached_output(
             logits, llama("perplexity"), "-m", original, "-f", file, "--chunks", chunks, "--kl-divergence-base", logits
         )
         peer, ours = (mean_kld(model, logits) for model in models)
@@ -76,6 +83,7 @@ def compare(label: str, original: Path, models: list[Path], all_texts: dict[str,
 
 
 def sizes(arguments: argparse.Namespace) -> None:
+    """Compare files made for a target size with llama-quantize's presets of that size."""
     english, code, _ = texts(arguments.prose).values()
     original = smol("1.7B")
     print_header("At the size of", "Text", "llama-quantize", "Target size", "Ratio")
@@ -84,14 +92,15 @@ def sizes(arguments: argparse.Namespace) -> None:
         ("sized-calibrated", ["--calibrate"], ["Q2_K", "Q3_K_M", "Q4_K_M"]),
     ]:
         peers = [peer_file(original, kind, english[len(english) // 2 :]) for kind in kinds]
-        limits, folder = [str(peer.stat().st_size) for peer in peers], beside(original, name)
-        made(folder, GGMILL, "quantize", *flags, "--target-size", ",".join(limits), original, folder)
+        limits, folder = [str(peer.stat().st_size) for peer in peers], derived_path(original, name)
+        cached_output(folder, GGMILL, "quantize", *flags, "--target-size", ",".join(limits), original, folder)
         for kind, peer, limit in zip(kinds, peers, limits, strict=True):
             models = [peer, next(folder.glob(f"*-{limit}.gguf"))]
             compare(" ".join([kind, *flags]), original, models, {"English": english, "Code": code}, arguments.chunks)
 
 
 def divergence(arguments: argparse.Namespace) -> None:
+    """Compare the KL divergence of calibrated files with that of llama-quantize's."""
     all_texts = texts(arguments.prose)
     never_scored = all_texts["English"][len(all_texts["English"]) // 2 :]
     cases = [(size, "Q4_0", None) for size in SIZES]
@@ -104,6 +113,7 @@ def divergence(arguments: argparse.Namespace) -> None:
 
 
 def costs(_arguments: argparse.Namespace) -> None:
+    """Print the time and peak memory of calibrating models of several sizes."""
     # Llama 3's 8B has 32 such layers. The vocabulary is cut in proportion, so that it keeps its share of the work.
     two_layers = generated("two-layers", "llama", shape(4096, 14336, 2, 32, 8, 128, 131072 // 16))
     print_header("Q4_0 of", "Time", "Peak memory")
@@ -113,6 +123,7 @@ def costs(_arguments: argparse.Namespace) -> None:
 
 
 def ladder(_arguments: argparse.Namespace) -> None:
+    """Compare the time of calibrating several types in one run with that of separate runs."""
     original = smol("135M")
     apart = sum(calibrate(original, [kind])[1][0] for kind in LADDER)
     _, (together, peak) = calibrate(original, LADDER)

@@ -19,7 +19,7 @@ import pydantic
 
 from bench import THREADS, medians, our_speed
 from common import BUILT_IN_TEXT, GGMILL, WORK, print_header, print_row, quantized, run, smol
-from serving import Json, Server, asking, serving
+from serving import Json, Server, chat_request, serving
 
 CHAT = "/v1/chat/completions"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,10 +35,11 @@ Town = pydantic.create_model("Town", name=str, inhabitants=int, is_capital=bool)
 
 
 def tool_round_trip(client: Any) -> None:  # noqa: ANN401
+    """Check a weather tool call through the `openai` client."""
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "The weather in a city now", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
-    request = asking("What is the weather in Oslo?", model="", temperature=0, tools=tools)
+    request = chat_request("What is the weather in Oslo?", model="", temperature=0, tools=tools)
     message = client.chat.completions.create(**request).choices[0].message
     with client.chat.completions.stream(
         **{**request, "tools": [{**tools[0], "function": {**function, "strict": True}}]}
@@ -53,7 +54,7 @@ def tool_round_trip(client: Any) -> None:  # noqa: ANN401
 
 
 def client() -> None:
-    """The `openai` package, on a model that was trained to call tools."""
+    """Check the server with the `openai` package, on a model that was trained to call tools."""
     model = WORK / "granite-350m-Q8_0.gguf"
     if not model.exists():
         run(GGMILL, "quantize", "ibm-granite/granite-4.0-350m", model, "Q8_0")
@@ -67,7 +68,7 @@ def client() -> None:
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
             return choice
 
-        request = asking("Repeat exactly: 🦊 und 🦉 im Wald, 鬱蒼.", model="", temperature=0, max_tokens=40)
+        request = chat_request("Repeat exactly: 🦊 und 🦉 im Wald, 鬱蒼.", model="", temperature=0, max_tokens=40)
         choice = whole_and_streamed(**request, logprobs=True, top_logprobs=3)
         text, entries = choice.message.content, choice.logprobs.content
         assert "🦊 und 🦉" in text and b"".join(bytes(entry.bytes) for entry in entries).decode() == text, text
@@ -75,7 +76,7 @@ def client() -> None:
         assert all(entry.logprob == entry.top_logprobs[0].logprob for entry in entries)
         assert whole_and_streamed(**request, stop="nd 🦉").message.content == text.split("nd 🦉")[0]
 
-        town = client.chat.completions.parse(**asking("Describe Bergen.", model="", seed=1), response_format=Town)
+        town = client.chat.completions.parse(**chat_request("Describe Bergen.", model="", seed=1), response_format=Town)
         print(f"Under a schema: {town.choices[0].message.parsed!r}")
         tool_round_trip(client)
 
@@ -93,7 +94,7 @@ def client() -> None:
 
 
 def harness() -> None:
-    """lm-evaluation-harness through the server, against the same harness on transformers."""
+    """Compare lm-evaluation-harness's results through the server with its results on transformers."""
     model = quantized(smol("135M"), "F32")
     with tempfile.TemporaryDirectory() as scratch, serving(model) as server:
         folder = Path(scratch)
@@ -121,7 +122,7 @@ def harness() -> None:
 
 
 def long_context() -> None:
-    """The usual comparison of small models. SmolLM2 cannot think, so its template is made to open a thought."""
+    """Run the usual comparison of small models. SmolLM2 cannot think, so its template is made to open a thought."""
     template = WORK / "thinking.jinja"
     model = quantized(smol("135M"), "Q4_0")
     source = run(GGMILL, "inspect", model, "--key", "tokenizer.chat_template").rstrip()
@@ -130,7 +131,9 @@ def long_context() -> None:
     with serving(model, *flags) as server:
         tokens = server.ok("/tokenize", {"content": BUILT_IN_TEXT.read_text() * 8})["tokens"][:16000]
         text = server.ok("/detokenize", {"tokens": tokens})["content"]
-        request = asking(text, temperature=1, top_p=0.95, min_p=0, top_k=0, seed=1, max_tokens=4096, ignore_eos=True)
+        request = chat_request(
+            text, temperature=1, top_p=0.95, min_p=0, top_k=0, seed=1, max_tokens=4096, ignore_eos=True
+        )
         print_header("Thinking", "Prompt", "Cached", "Written", "Characters of thought", "Ending", "Peak memory")
         for thinks in [True, False]:
             reply = server.ok(CHAT, {**request, "chat_template_kwargs": {"enable_thinking": thinks}})
@@ -142,13 +145,15 @@ def long_context() -> None:
 
 
 def content_of(body: str, is_streamed: bool) -> str:
+    """Extract the reply's text from a chat completion's body, streamed or not."""
     if not is_streamed:
         return str(json.loads(body)["choices"][0]["message"]["content"])
     chunks = [json.loads(line.removeprefix("data: ")) for line in body.splitlines() if line.startswith("data: {")]
     return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
 
 
-def one_of_the_crowd(server: Server, cases: list[tuple[Json, str]], seed: int) -> str:
+def send_random_request(server: Server, cases: list[tuple[Json, str]], seed: int) -> str:
+    """Send one randomly chosen request, which may be valid, malformed or abandoned, and check the outcome."""
     chance = random.Random(seed)
     request, expected = chance.choice(cases)
     kind = chance.choice(["whole", "streamed"] * 3 + ["hung up", "malformed", "wrong field"])
@@ -168,25 +173,26 @@ def one_of_the_crowd(server: Server, cases: list[tuple[Json, str]], seed: int) -
 
 
 def crowd() -> None:
-    """1,000 requests from 32 clients. Each reply must be the one that its request got alone."""
+    """Send 1,000 requests from 32 clients. Each reply must be the one that its request got alone."""
     lines = [line[:120] for line in BUILT_IN_TEXT.read_text().splitlines() if line][:24]
     kinds: list[Json] = [{"temperature": 0}, {"seed": 1}, {"seed": 2, "response_format": {"type": "json_object"}}]
-    requests = [asking(line, max_tokens=12, **kinds[index % 3]) for index, line in enumerate(lines)]
+    requests = [chat_request(line, max_tokens=12, **kinds[index % 3]) for index, line in enumerate(lines)]
     with serving(quantized(smol("135M"), "Q4_0"), "-np", 8, "-c", 2048) as server, ThreadPoolExecutor(32) as clients:
         cases = [(request, content_of(server.post(CHAT, request)[1], False)) for request in requests]
         done: Counter[str] = Counter()
         for first in range(0, 1000, 200):
-            done.update(clients.map(lambda seed: one_of_the_crowd(server, cases, seed), range(first, first + 200)))
+            done.update(clients.map(lambda seed: send_random_request(server, cases, seed), range(first, first + 200)))
             print(f"After {first + 200} requests: {server.mebibytes('VmRSS'):.1f} MiB")
         print(dict(done))
 
 
 def speed() -> None:
+    """Print the server's decode throughput with concurrent clients."""
     model = quantized(smol("360M"), "Q4_0")
     with serving(model, "-np", 8, "-t", THREADS) as server, ThreadPoolExecutor(8) as clients:
 
         def tokens_a_second(count: int) -> list[float]:
-            """By the clients' clock, with the default sampling."""
+            """Measure the total throughput of `count` clients by their own clock, with the default sampling."""
             request = {"prompt": "The", "max_tokens": 128, "ignore_eos": True, "stream": True}
             began = time.perf_counter()
             statuses = clients.map(lambda _: server.post("/v1/completions", request)[0], range(count))
@@ -201,7 +207,7 @@ def speed() -> None:
         measurements = [lambda: our_speed(model, "-p", 0), lambda: tokens_a_second(1), lambda: tokens_a_second(8)]
         [bench], [one], [eight] = medians(5, *measurements)
         tokens = server.ok("/tokenize", {"content": BUILT_IN_TEXT.read_text()})["tokens"][:1970]
-        request = asking(server.ok("/detokenize", {"tokens": tokens})["content"], max_tokens=1)
+        request = chat_request(server.ok("/detokenize", {"tokens": tokens})["content"], max_tokens=1)
         times = [(first_token({**request, "cache_prompt": False}), first_token(request)) for _ in range(3)]
     cold, warm = map(statistics.median, zip(*times, strict=True))
     print_header("Measure", "Figures", "Ratio")

@@ -39,6 +39,8 @@ TEMPLATE = (
 
 @dataclass
 class Request:
+    """An HTTP request for a simulated client to send."""
+
     path: str
     body: bytes | None = None
     # A client that stalls stops halfway through its "upload", or never starts its "download".
@@ -46,24 +48,28 @@ class Request:
 
 
 def post(path: str, stalls: str = "", **members: object) -> Request:
+    """Build a POST request whose JSON body has these members."""
     return Request(path, json.dumps(members, separators=(",", ":")).encode(), stalls)
 
 
 def chat(**members: Any) -> Request:  # noqa: ANN401
+    """Build a short chat request, with these members added or replaced."""
     usual: Json = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
     return post(CHAT, **(usual | members))
 
 
-def under(schema: Json) -> Request:
+def chat_with_schema(schema: Json) -> Request:
+    """Build a chat request whose reply is constrained by a JSON Schema."""
     return chat(response_format={"type": "json_object", "schema": schema})
 
 
-def optional(count: int, prefix: str = "p") -> Json:
+def optional_properties(count: int, prefix: str = "p") -> Json:
+    """Return the schema of an object with `count` optional integer properties."""
     return {"type": "object", "properties": {f"{prefix}{n}": {"type": "integer"} for n in range(count)}}
 
 
 def chain(length: int, branches: int = 1) -> Json:
-    """Each definition is an array of the next, or an object with that many members of the next."""
+    """Build a schema in which each definition is an array of the next, or an object with `branches` of the next."""
     definitions: Json = {f"d{length}": {"type": "null"}}
     for n in range(length):
         inner = {"$ref": f"#/$defs/d{n + 1}"}
@@ -72,7 +78,8 @@ def chain(length: int, branches: int = 1) -> Json:
     return {"$ref": "#/$defs/d0", "$defs": definitions}
 
 
-def calling(tools: int, properties: int) -> Request:
+def chat_with_tools(tools: int, properties: int) -> Request:
+    """Build a chat request that offers `tools` functions, each with `properties` parameters."""
     kinds = [{"type": "string", "description": "What to look for. " * 4}, {"type": "integer"}, {"enum": ["a", "b"]}]
     parameters = {"properties": {f"p{n}": kinds[n % 3] for n in range(properties)}}
     functions = [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(tools)]
@@ -80,7 +87,7 @@ def calling(tools: int, properties: int) -> Request:
 
 
 def loads() -> dict[str, Request]:
-    """Requests at the limits. Some are refused after the work, since their prompts do not fit the context."""
+    """Return requests at the limits. Some are refused after the work, since their prompts exceed the context."""
     patterns = {f"p{n}": {"type": "string", "pattern": f"^(a|b)*a(a|b){{{n + 9}}}\\p{{L}}+$"} for n in range(40)}
     nested = json.loads('{"a":' * 100 + "0" + "}" * 100)
     scoring: Json = {"prompt": [[9] * 100] * 100, "echo": True, "logprobs": 100, "max_tokens": 0}
@@ -93,14 +100,18 @@ def loads() -> dict[str, Request]:
         "pieces": post("/tokenize", content="1" * (1 << 20), with_pieces=True),
         "one long word": post("/tokenize", content="the" * ((1 << 20) // 3)),
         "many light bodies": post("/tokenize", content="the" * 5000, with_pieces=True),
-        "deepest schema": under(chain(62)),
-        "widest object": under(optional(1000)),
-        "widest union": under({"anyOf": [optional(1000, prefix) for prefix in "abcd"]}),
-        "largest schema": under({"properties": {f"o{n}": optional(1000, f"p{n}_") for n in range(5)}}),
-        "longest enum": under({"enum": [f"{n * 7919:x} and so on" for n in range(5000)]}),
-        "patterns": under({"type": "object", "properties": patterns}),
-        "ambiguous recursion": under({"anyOf": [{"type": "array", "items": {"$ref": "#"}, "minItems": 1}] * 64}),
-        "many tools": calling(100, 20),
+        "deepest schema": chat_with_schema(chain(62)),
+        "widest object": chat_with_schema(optional_properties(1000)),
+        "widest union": chat_with_schema({"anyOf": [optional_properties(1000, prefix) for prefix in "abcd"]}),
+        "largest schema": chat_with_schema(
+            {"properties": {f"o{n}": optional_properties(1000, f"p{n}_") for n in range(5)}}
+        ),
+        "longest enum": chat_with_schema({"enum": [f"{n * 7919:x} and so on" for n in range(5000)]}),
+        "patterns": chat_with_schema({"type": "object", "properties": patterns}),
+        "ambiguous recursion": chat_with_schema(
+            {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "minItems": 1}] * 64}
+        ),
+        "many tools": chat_with_tools(100, 20),
         "slow uploads": post("/tokenize", "upload", content="a" * MAX_BODY),
         "unread responses": post("/tokenize", "download", content="1" * (1 << 20), with_pieces=True),
         # This one takes all slots, so no chat is timed beside it.
@@ -109,11 +120,14 @@ def loads() -> dict[str, Request]:
 
 
 def beyond_limits() -> dict[str, Request]:
+    """Return requests that exceed the server's limits and must be refused, by name."""
     return {
-        "10,000 definitions": under(chain(10_000)),
-        "10,000 properties": under(optional(10_000)),
-        "doubling references": under(chain(30, branches=2)),
-        "multiplied options": under(optional(1000) | {"anyOf": [{"required": [f"p{n}"]} for n in range(1000)]}),
+        "10,000 definitions": chat_with_schema(chain(10_000)),
+        "10,000 properties": chat_with_schema(optional_properties(10_000)),
+        "doubling references": chat_with_schema(chain(30, branches=2)),
+        "multiplied options": chat_with_schema(
+            optional_properties(1000) | {"anyOf": [{"required": [f"p{n}"]} for n in range(1000)]}
+        ),
         "8 MiB of objects": chat(metadata=[{}] * (MAX_BODY // 3)),
         "8 MiB of numbers": post("/detokenize", tokens=[1] * (MAX_BODY // 2)),
         "2 MiB to tokenize": post("/tokenize", content="a" * (2 << 20)),
@@ -144,6 +158,8 @@ def send(port: int, request: Request, deadline: float) -> str:
 
 
 def crowd(port: int, requests: list[Request], deadline: float) -> Counter[str]:
+    """Send the requests from CLIENTS threads until the deadline, and count the outcomes."""
+
     def client(index: int) -> list[str]:
         outcomes: list[str] = []
         while time.monotonic() < deadline and "broken" not in outcomes:
@@ -155,14 +171,15 @@ def crowd(port: int, requests: list[Request], deadline: float) -> Counter[str]:
 
 
 def timed(port: int, request: Request, expected: str) -> float:
-    """The seconds that a request takes, or infinity if it does not get the expected status."""
+    """Return the seconds that a request takes, or infinity if it does not get the expected status."""
     start = time.monotonic()
     return time.monotonic() - start if send(port, request, start + 20) == expected else float("inf")
 
 
 def measure(port: int, seconds: float, only: str) -> bool:
+    """Time short requests while idle and under each load, and return whether all stayed within bounds."""
     probes = {"health": Request("/health"), "tokenize": post("/tokenize", content="Hello"), "chat": chat()}
-    timed(port, under({"type": "null"}), "200")
+    timed(port, chat_with_schema({"type": "null"}), "200")
     idle = {name: min(timed(port, probe, "200") for _ in range(3)) for name, probe in probes.items()}
     print("idle:", ", ".join(f"{name} {latency:.3f} s" for name, latency in idle.items()))
     is_good = True

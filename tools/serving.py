@@ -1,4 +1,4 @@
-"""A running `ggmill serve`, and a plain client for it."""
+"""Helpers that start `ggmill serve` and send it HTTP requests, for the checks in server.py."""
 
 import http.client
 import json
@@ -15,6 +15,8 @@ Json = dict[str, Any]
 
 
 class Server:
+    """A running `ggmill serve` process, with methods that send it HTTP requests."""
+
     def __init__(self, pid: int, port: int) -> None:
         self.pid = pid
         self.port = port
@@ -43,6 +45,7 @@ class Server:
 
 @contextmanager
 def serving(model: Path, *flags: object) -> Iterator[Server]:
+    """Run `ggmill serve` on a free port for the duration of a `with` block."""
     command = [GGMILL, "serve", "-m", model, "--port", 0, *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as child:
         try:
@@ -53,5 +56,6 @@ def serving(model: Path, *flags: object) -> Iterator[Server]:
             child.terminate()
 
 
-def asking(question: str, **settings: object) -> Json:
+def chat_request(question: str, **settings: object) -> Json:
+    """Build a chat request with one user message."""
     return {"messages": [{"role": "user", "content": question}], **settings}

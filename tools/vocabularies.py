@@ -31,11 +31,12 @@ SPECIALS = [("<unk>", 2), ("<s>", 3), ("</s>", 3), ("<think>", 4)]
 
 
 def mixed_text(fragments: int, seed: int) -> str:
+    """Return a text of randomly chosen FRAGMENTS."""
     return "".join(random.Random(seed).choices(FRAGMENTS, k=fragments))
 
 
 def learn_merges(symbols: list[str], count: int) -> list[tuple[str, str]]:
-    """Byte-pair merges, learned with no splitting, so that they reach across wherever a pre-tokenizer might cut."""
+    """Learn BPE merges with no pre-tokenization, so that they reach across wherever a pre-tokenizer might cut."""
     merges: list[tuple[str, str]] = []
     while len(merges) < count:
         for pair, _ in Counter(pairwise(symbols)).most_common(20):
@@ -83,6 +84,7 @@ def write_vocabulary(path: Path, scheme: str) -> None:
 
 
 def peer_ids(path: Path, text: str) -> list[int]:
+    """Tokenize `text` with llama.cpp, using the vocabulary of the GGUF at `path`."""
     settings = llama_cpp.llama_model_default_params()
     settings.vocab_only = True
     model = llama_cpp._internals.LlamaModel(path_model=str(path), params=settings, verbose=False)

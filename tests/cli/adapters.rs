@@ -1,10 +1,11 @@
-//! LoRA adapters that PEFT saved, against PEFT's own perplexity.
+//! Tests running, merging and converting LoRA adapters that PEFT saved. The expected perplexities are PEFT's own.
 
 use serde_json::{Value as Json, json};
 
 use crate::support::*;
 
-/// With the base in `toy` and `toy.gguf`, and the adapter in `adapter`.
+/// Creates a sandbox with the base model as `toy` and `toy.gguf` and the named golden adapter as `adapter`. Also
+/// returns that adapter's expected values.
 fn with_adapter(name: &str) -> (Sandbox, Json) {
     let case = golden("fine_tunes/adapters.json")[name].take();
     let sandbox = Sandbox::with(case["config"].as_str().unwrap(), case["settings"].clone());
@@ -221,7 +222,7 @@ fn an_adapter_among_its_bases_weights_is_merged() {
     let (sandbox, case) = with_adapter("lora");
     sandbox.copy_adapter("lora", "toy");
 
-    // The names of a PeftModel's own state.
+    // These are the tensor names in a PeftModel's own state dict.
     let adapter = sandbox.stored_in("toy/adapter_model.safetensors");
     sandbox.remove("toy/adapter_model.safetensors");
     sandbox.edit_stored(|tensors| {

@@ -1,4 +1,5 @@
-//! A file is judged as it will be used: by its tokenizer, its start and end tokens, its template, and all its shards.
+//! Tests that `validate`, `check` and `hash` cover what matters in use besides the weights: a file's tokenizer, its BOS
+//! and EOS tokens, its chat template, and all of its shards.
 
 use serde_json::{Value as Json, json};
 

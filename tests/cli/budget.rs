@@ -1,9 +1,10 @@
-//! `quantize --target-size`, `--target-bpw` and `--target-memory`.
+//! Tests quantizing to a size budget, with `--target-size`, `--target-bpw` and `--target-memory`.
 
 use serde_json::json;
 
 use crate::support::*;
 
+/// Returns the mean KL divergence from `toy.gguf` of each of the space-separated `files`.
 fn divergences(sandbox: &Sandbox, files: &str) -> Vec<f64> {
     let report = sandbox
         .ok(&format!("validate {files} --base toy.gguf -c 128 --chunks 8 --json"))
@@ -12,7 +13,7 @@ fn divergences(sandbox: &Sandbox, files: &str) -> Vec<f64> {
     models.iter().map(|model| model["kld_mean"].as_f64().unwrap()).collect()
 }
 
-/// The count in the last "(N bytes)" of a message.
+/// Parses the N of the last "(N bytes)" in a message.
 fn bytes_in(message: &str) -> usize {
     let (before, _) = message.rsplit_once(" bytes)").unwrap();
     before.rsplit_once('(').unwrap().1.parse().unwrap()

@@ -1,23 +1,25 @@
-//! `quantize --calibrate` and `imatrix`.
+//! Tests that `quantize --calibrate` is reproducible and beats plain rounding, and that `imatrix` agrees with
+//! llama-imatrix.
 
 use serde_json::json;
 
 use crate::support::*;
 
+/// The start of a command that calibrates on few tokens, to keep the tests fast.
 const QUICK: &str = "quantize --calibrate --calibration-tokens 1024";
 
-/// The divergence of the calibrated file over that of the plain one, on text that neither has seen.
-fn damage_ratio(sandbox: &Sandbox, flags: &str) -> f64 {
+/// Quantizes the toy with and without calibration, and returns the ratio of their KL divergences on held-out text. A
+/// ratio below 1 means that calibration helped.
+fn divergence_ratio(sandbox: &Sandbox, flags: &str) -> f64 {
     sandbox.ok(&format!("quantize -y toy.gguf plain.gguf {flags}"));
     sandbox.ok(&format!("{QUICK} -y toy.gguf calibrated.gguf {flags}"));
     let layout = |file| {
-        Vec::from_iter(
-            sandbox
-                .gguf(file)
-                .tensors()
-                .iter()
-                .map(|info| (info.name().to_owned(), info.tensor_type(), info.byte_len())),
-        )
+        sandbox
+            .gguf(file)
+            .tensors()
+            .iter()
+            .map(|info| (info.name().to_owned(), info.tensor_type(), info.byte_len()))
+            .collect::<Vec<_>>()
     };
     assert_eq!(layout("calibrated.gguf"), layout("plain.gguf"));
     let report = sandbox
@@ -33,7 +35,7 @@ fn every_type_comes_closer_than_plain_rounding() {
         json!({"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}),
     );
     for ty in "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS Q2_K Q3_K_S Q4_K Q5_K Q6_K".split(' ') {
-        let ratio = damage_ratio(&sandbox, &format!("{ty} --token-embedding-type f16"));
+        let ratio = divergence_ratio(&sandbox, &format!("{ty} --token-embedding-type f16"));
         assert!(ratio < 0.8, "{ty}: {ratio}");
     }
 }
@@ -46,7 +48,7 @@ fn codebook_types_come_closer_too_and_their_channels_are_rescaled_only_on_reques
     );
     for ty in ["iq2_s", "iq3_s"] {
         let flags = format!("Q8_0 --force --token-embedding-type f16 --tensor-type ffn={ty}");
-        let ratio = damage_ratio(&sandbox, &flags);
+        let ratio = divergence_ratio(&sandbox, &flags);
         assert!(ratio < 0.8, "{ty}: {ratio}");
         let norm = |file| {
             sandbox
@@ -63,16 +65,15 @@ fn codebook_types_come_closer_too_and_their_channels_are_rescaled_only_on_reques
 #[test]
 fn every_family_comes_closer_than_plain_rounding() {
     let golden = golden("logits.json");
-    let families = Vec::from_iter(
-        golden
-            .as_object()
-            .unwrap()
-            .keys()
-            .filter(|key| !["tokens", "positions"].contains(&key.as_str())),
-    );
+    let families: Vec<_> = golden
+        .as_object()
+        .unwrap()
+        .keys()
+        .filter(|key| !["tokens", "positions"].contains(&key.as_str()))
+        .collect();
     assert!(families.len() >= 9);
     for family in families {
-        let ratio = damage_ratio(&Sandbox::with(family, json!({})), "Q4_0 --token-embedding-type f16");
+        let ratio = divergence_ratio(&Sandbox::with(family, json!({})), "Q4_0 --token-embedding-type f16");
         // Random weights leave far less to gain than real ones, for which `real_model` has the higher bar.
         assert!(ratio < 0.9, "{family}: {ratio}");
     }
@@ -104,12 +105,11 @@ fn the_same_seed_gives_the_same_bytes_and_is_recorded() {
 fn channels_are_rescaled_only_on_request() {
     let sandbox = Sandbox::llama();
     let norms = |file| {
-        Vec::from_iter(
-            sandbox
-                .tensors(file)
-                .into_iter()
-                .filter(|(name, _)| name.contains("norm")),
-        )
+        sandbox
+            .tensors(file)
+            .into_iter()
+            .filter(|(name, _)| name.contains("norm"))
+            .collect::<Vec<_>>()
     };
     sandbox.ok(&format!("{QUICK} --rescale-channels toy.gguf rescaled.gguf Q4_0"));
     sandbox.ok(&format!("{QUICK} --keep-channels toy.gguf kept.gguf Q4_0"));
@@ -148,15 +148,16 @@ fn a_file_that_calibration_did_not_improve_is_not_handed_over() {
 #[test]
 fn weights_on_a_grid_that_plain_rounding_misses_are_kept_exactly() {
     let sandbox = Sandbox::with("llama", json!({"torch_dtype": "float32"}));
-    // As after quantization-aware training with the levels -7 to 7.
+    // These weights are like those after quantization-aware training with the levels -7 to 7.
     sandbox.edit_stored(|tensors| {
         for (_, _, _, bytes) in tensors.iter_mut().filter(|tensor| tensor.2.len() == 2) {
             for block in bytes.as_chunks_mut::<4>().0.chunks_mut(32) {
                 let peak = block.iter().map(|&x| f32::from_le_bytes(x).abs()).fold(0.0, f32::max);
                 let scale = half::f16::from_f32(peak / 7.0).to_f32();
-                block
-                    .iter_mut()
-                    .for_each(|x| *x = ((f32::from_le_bytes(*x) / scale).round() * scale + 0.0).to_le_bytes());
+                for x in block {
+                    // Adding 0.0 turns -0.0 into 0.0.
+                    *x = ((f32::from_le_bytes(*x) / scale).round() * scale + 0.0).to_le_bytes();
+                }
             }
         }
     });
@@ -219,12 +220,11 @@ fn an_imatrix_has_llama_imatrixs_sums() {
         sandbox.copy_golden(&file);
         sandbox.write("text.txt", include_str!("../../src/evaluate/built_in.txt"));
         sandbox.ok("imatrix -m toy.gguf -f text.txt --chunks 2 -o ours.gguf");
-        let theirs = Vec::from_iter(
-            sandbox
-                .tensors(&file)
-                .into_iter()
-                .filter(|(name, _)| !name.contains("ffn_gate_inp")),
-        );
+        let theirs: Vec<_> = sandbox
+            .tensors(&file)
+            .into_iter()
+            .filter(|(name, _)| !name.contains("ffn_gate_inp"))
+            .collect();
         assert_eq!(sandbox.tensors("ours.gguf").len(), theirs.len());
         for ((name, found), (their_name, expected)) in sandbox.tensors("ours.gguf").iter().zip(&theirs) {
             let gap: f32 = floats(found)

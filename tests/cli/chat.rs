@@ -1,4 +1,5 @@
-//! What a checkpoint says about chatting, and how templates are given it.
+//! Tests that a checkpoint's chat templates, special tokens and sampling defaults survive conversion, and that
+//! templates get the variables that transformers gives them.
 
 use std::fs::File;
 
@@ -6,6 +7,7 @@ use serde_json::{Value as Json, json};
 
 use crate::support::*;
 
+/// Sets the toy's chat template, converts it again, and returns the conversion's standard error.
 fn set_template(sandbox: &Sandbox, template: Json) -> String {
     sandbox.edit_json("toy/tokenizer_config.json", |settings| {
         settings["chat_template"] = template
@@ -13,6 +15,7 @@ fn set_template(sandbox: &Sandbox, template: Json) -> String {
     sandbox.ok("convert toy -o toy.gguf -y").err
 }
 
+/// Generates one token, with `variables` passed to the chat template.
 fn run_with(sandbox: &Sandbox, variables: Json) -> Output {
     Output::of(
         sandbox
@@ -75,7 +78,7 @@ fn the_models_sampling_settings_are_the_defaults() {
     assert_ne!(text("toy.gguf"), text("tuned.gguf"));
 }
 
-/// As in the DeepSeek-R1 distillations, whose two files disagree.
+/// This imitates the DeepSeek-R1 distillations, whose two files disagree.
 #[test]
 fn bos_is_added_as_in_the_transformers_that_saved_the_model() {
     for (version, adds) in [("4.44.0", "true"), ("5.1.0", "false")] {
@@ -132,7 +135,7 @@ fn a_thought_goes_into_the_history_apart_from_the_answer() {
     assert_mentions(&output.err, &["answer: 0, thought: True"]);
 }
 
-/// As in Mistral v0.3, which puts a space before only the first piece of a text.
+/// This imitates Mistral v0.3, which puts a space before only the first piece of a text.
 #[test]
 fn a_difference_only_beside_special_tokens_is_said_to_be_harmless() {
     let sandbox = Sandbox::with("gemma4", json!({}));

@@ -1,4 +1,5 @@
-//! Checkpoints as they come, and what goes wrong with them.
+//! Tests `convert` on the forms that checkpoints come in (sharded, fused, FP8, with various tokenizers), and its errors
+//! for those that it cannot convert.
 
 use safetensors::Dtype;
 use serde_json::{Value as Json, json};
@@ -14,9 +15,9 @@ fn shard(sandbox: &Sandbox) {
         .zip(["model-1.safetensors", "model-2.safetensors"])
     {
         sandbox.store(&format!("toy/{file}"), tensors);
-        tensors
-            .iter()
-            .for_each(|tensor| index["weight_map"][&tensor.0] = json!(file));
+        for (name, ..) in tensors {
+            index["weight_map"][name] = json!(file);
+        }
     }
     sandbox.write("toy/model.safetensors.index.json", index.to_string());
     sandbox.write("toy/model.safetensors", "stale, and not in the index");
@@ -301,10 +302,11 @@ fn the_tied_flag_is_reconciled_with_the_tensors() {
                 .3
                 .clone();
             tensors.retain(|tensor| tensor.0 != "lm_head.weight" || head != "absent");
-            tensors
-                .iter_mut()
-                .filter(|tensor| tensor.0 == "lm_head.weight" && head == "equal")
-                .for_each(|tensor| tensor.3.clone_from(&embedding));
+            for (name, _, _, bytes) in tensors {
+                if name == "lm_head.weight" && head == "equal" {
+                    bytes.clone_from(&embedding);
+                }
+            }
         });
         if (tied, head) == (false, "absent") {
             sandbox.refuses(1, "convert toy", &["lm_head.weight is missing"]);
@@ -326,6 +328,7 @@ fn the_tied_flag_is_reconciled_with_the_tensors() {
 fn fp8_weights_keep_their_scales() {
     let sandbox = Sandbox::llama();
     let name = "model.layers.0.self_attn.o_proj.weight";
+    // In FP8 E4M3, these are 1, -3, the smallest subnormal, and the maximum of 448.
     let codes = [0x38, 0xc4, 0x01, 0x7e];
     let numbers = [1.0, -3.0, 1.0 / 512.0, 448.0];
     let scales = [0.5f32, 2.0, 3.0, 0.25];
@@ -376,11 +379,10 @@ fn end_tokens_are_merged_from_all_files() {
 #[test]
 fn fused_and_stacked_tensors_convert_like_separate_ones() {
     let join = |tensors: &mut Vec<Stored>, parts: &[String], name: String, leading: &[usize]| {
-        let parts = Vec::from_iter(
-            parts
-                .iter()
-                .map(|part| tensors.remove(tensors.iter().position(|tensor| tensor.0 == *part).unwrap())),
-        );
+        let parts: Vec<_> = parts
+            .iter()
+            .map(|part| tensors.remove(tensors.iter().position(|tensor| tensor.0 == *part).unwrap()))
+            .collect();
         let rows = parts.iter().map(|part| part.2[0]).sum::<usize>() / leading.iter().product::<usize>();
         tensors.push((
             name,
@@ -404,11 +406,13 @@ fn fused_and_stacked_tensors_convert_like_separate_ones() {
 
     let sandbox = Sandbox::with("qwen3moe", json!({}));
     let experts = |parts: &[&str]| {
-        Vec::from_iter((0..6).flat_map(|expert| {
-            parts
-                .iter()
-                .map(move |part| named(&format!("mlp.experts.{expert}.{part}")))
-        }))
+        (0..6)
+            .flat_map(|expert| {
+                parts
+                    .iter()
+                    .map(move |part| named(&format!("mlp.experts.{expert}.{part}")))
+            })
+            .collect::<Vec<_>>()
     };
     sandbox.edit_stored(|tensors| {
         join(
@@ -453,6 +457,7 @@ fn files_as_people_save_them_give_the_same_model() {
         );
     }
     sandbox.converts_as_before();
+    // This is `{}` in UTF-16, with a byte order mark.
     sandbox.write("toy/config.json", b"\xff\xfe{\0}\0");
     sandbox.refuses(1, "convert toy", &["config.json", "UTF-8"]);
 }

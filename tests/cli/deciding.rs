@@ -1,4 +1,5 @@
-//! Will it fit, and which file is worth publishing?
+//! Tests the reports that help to choose a quantization: a dry run's estimates, and the mark that `validate` puts on a
+//! file when a smaller one is as good.
 
 use serde_json::json;
 
@@ -26,7 +27,7 @@ fn a_dry_run_without_a_type_lists_the_size_and_memory_of_each() {
             .json();
         assert_eq!(planned["outputs"][0]["memory"], entry["memory"]);
 
-        // Keys and values, in two bytes each.
+        // The KV cache holds keys and values, in two bytes each.
         let size = |key: &str| sandbox.key("out.gguf", key).unwrap().parse::<u64>().unwrap();
         let heads = size("llama.block_count") * size("llama.attention.head_count_kv");
         assert_eq!(entry["memory"]["kv_cache_bytes"], heads * 64 * 64 * 2 * 2);
@@ -47,7 +48,7 @@ fn a_cache_in_q8_0_counts_for_less_memory() {
     let bytes = |memory: &serde_json::Value, part: &str| memory[part].as_u64().unwrap();
     let plain = memory("Q4_0");
     let small = memory("Q4_0 -ctk q8_0 -ctv q8_0");
-    // 32 numbers take 34 bytes, and not 64.
+    // In Q8_0, 32 numbers take 34 bytes, where F16 takes 64.
     assert_eq!(
         64 * bytes(&small, "kv_cache_bytes"),
         34 * bytes(&plain, "kv_cache_bytes")

@@ -1,4 +1,5 @@
-//! `--runtime arclight` and `--numa`.
+//! Tests the options for particular deployments: writing for ArcLight with `--runtime arclight`, and running across
+//! NUMA nodes with `--numa`.
 
 use serde_json::json;
 
@@ -16,7 +17,12 @@ fn a_file_for_arclight_keeps_to_its_types_and_its_order_of_keys() {
             [embedding, down]
         );
     }
-    let keys = Vec::from_iter(sandbox.gguf("out").metadata().iter().map(|(key, _)| key.to_owned()));
+    let keys: Vec<_> = sandbox
+        .gguf("out")
+        .metadata()
+        .iter()
+        .map(|(key, _)| key.to_owned())
+        .collect();
     assert_eq!(
         keys[..4],
         [

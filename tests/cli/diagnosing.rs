@@ -1,17 +1,18 @@
-//! Why does a model misbehave, and how is it mended?
+//! Tests that `check` finds wrong chat templates and end tokens, and that the `edit` commands it suggests repair them.
 
 use serde_json::json;
 
 use crate::support::*;
 
-/// Runs the repair of each warning, and returns the problems.
+/// Checks `file`, runs the repair command of each warning, and returns the warnings' descriptions.
 fn repair(sandbox: &Sandbox, file: &str) -> Vec<String> {
     let report = sandbox.ok(&format!("check {file} --json")).json();
-    let problems = report["warnings"].as_array().unwrap().iter().map(|warning| {
+    let mut problems = Vec::new();
+    for warning in report["warnings"].as_array().unwrap() {
         sandbox.ok(warning["repair"].as_str().unwrap().strip_prefix("ggmill ").unwrap());
-        warning["problem"].as_str().unwrap().into()
-    });
-    problems.collect()
+        problems.push(warning["problem"].as_str().unwrap().into());
+    }
+    problems
 }
 
 #[test]

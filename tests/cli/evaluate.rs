@@ -1,4 +1,4 @@
-//! `perplexity` and `validate`.
+//! Tests `perplexity` and `validate`: their figures, their quality thresholds, and their Markdown and SVG reports.
 
 use serde_json::json;
 
@@ -55,13 +55,12 @@ fn every_type_runs_and_more_bits_come_closer() {
             types.join(" ")
         ))
         .json();
-    let divergences = Vec::from_iter(
-        report["models"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|model| model["kld_mean"].as_f64().unwrap()),
-    );
+    let divergences: Vec<_> = report["models"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|model| model["kld_mean"].as_f64().unwrap())
+        .collect();
     assert!(
         divergences.is_sorted() && divergences[0].abs() < 1e-5 && divergences[4] < 0.3,
         "{divergences:?}"
@@ -124,6 +123,7 @@ const AWKWARD: &str = if cfg!(windows) {
     "_a|<b>&amp;*c*`d`[e](f)\\~g~_.gguf"
 };
 
+/// Creates a sandbox with two quantized toys to compare, one of them named [`AWKWARD`] and in a subfolder.
 fn compared() -> Sandbox {
     let sandbox = Sandbox::llama();
     std::fs::create_dir(sandbox.path("private")).unwrap();
@@ -172,11 +172,11 @@ fn the_plot_is_logarithmic_and_its_labels_stay_text_and_apart() {
     let svg = roxmltree::Document::parse(&svg).unwrap();
     let number = |node: roxmltree::Node, name: &str| node.attribute(name).unwrap().parse::<f64>().unwrap();
 
-    let heights = Vec::from_iter(
-        svg.descendants()
-            .filter(|node| node.has_tag_name("circle"))
-            .map(|c| number(c, "cy")),
-    );
+    let heights: Vec<_> = svg
+        .descendants()
+        .filter(|node| node.has_tag_name("circle"))
+        .map(|c| number(c, "cy"))
+        .collect();
     let logarithms = [0, 1, 2].map(|model| report["models"][model]["kld_mean"].as_f64().unwrap().ln());
     let middle = (logarithms[1] - logarithms[0]) / (logarithms[2] - logarithms[0]);
     assert!((heights[0] + middle * (heights[2] - heights[0]) - heights[1]).abs() < 2.0 && heights[0] < heights[2]);

@@ -1,4 +1,4 @@
-//! What is particular to some families: in their checkpoints, their settings and their files.
+//! Tests what is particular to single model families, in their checkpoints, their settings and their GGUF files.
 
 use half::bf16;
 use safetensors::Dtype;
@@ -19,7 +19,9 @@ fn each_family_passes_check_chats_and_has_all_its_matrices_in_an_imatrix() {
             .lines()
             .filter(|line| line.starts_with("blk.") && !line.contains("never quantized"));
         assert_eq!(
-            Vec::from_iter(rounded.filter(|line| !line.contains("with imatrix"))),
+            rounded
+                .filter(|line| !line.contains("with imatrix"))
+                .collect::<Vec<_>>(),
             [""; 0]
         );
         sandbox.ok("quantize toy out.gguf Q8_0");
@@ -47,9 +49,9 @@ fn a_multimodal_checkpoint_gives_its_text_model_and_says_what_is_left_out() {
             *config = json!({"architectures": [class], "text_config": config});
         });
         sandbox.edit_stored(|tensors| {
-            tensors
-                .iter_mut()
-                .for_each(|tensor| tensor.0 = tensor.0.replacen("model.", prefix, 1));
+            for (name, ..) in tensors.iter_mut() {
+                *name = name.replacen("model.", prefix, 1);
+            }
             tensors.push((
                 "model.vision_tower.patch.weight".into(),
                 Dtype::I64,
@@ -111,7 +113,7 @@ fn granite_4_converts_if_it_is_dense_and_all_attention() {
             .extend(newer.as_object().unwrap().clone());
     });
     sandbox.edit_stored(|tensors| {
-        let ups = Vec::from_iter(tensors.extract_if(.., |tensor| tensor.0.contains("up_proj")));
+        let ups: Vec<_> = tensors.extract_if(.., |tensor| tensor.0.contains("up_proj")).collect();
         for (name, _, shape, bytes) in tensors {
             if let Some(up) = ups.iter().find(|up| up.0 == name.replace("gate_proj", "up_proj")) {
                 shape[0] *= 2;
@@ -158,15 +160,20 @@ fn a_family_gets_its_own_name_for_a_pre_tokenizer_that_has_several() {
     }
 }
 
-/// Seeded MXFP4 experts in place of a stack of floats: as the release has them, and as the floats that they stand for.
+/// Makes seeded MXFP4 weights in the shape of a stacked expert tensor. Returns them as the `_blocks` and `_scales`
+/// tensors of gpt-oss's release, and as the BF16 tensor that those decode to.
 fn mxfp4_experts((name, _, shape, _): &Stored) -> ([Stored; 2], Stored) {
     let [experts, inputs, outputs] = shape[..] else {
         panic!("{name}")
     };
     let mut random = toy::checkpoint::Random::seeded_by(name);
-    let codes = Vec::from_iter((0..experts * outputs * inputs / 2).map(|_| random.next() as u8));
-    let scales = Vec::from_iter((0..codes.len() / 16).map(|_| 120 + random.next() as u8 % 4));
+    let codes: Vec<_> = (0..experts * outputs * inputs / 2)
+        .map(|_| random.next() as u8)
+        .collect();
+    let scales: Vec<_> = (0..codes.len() / 16).map(|_| 120 + random.next() as u8 % 4).collect();
+    // A byte holds two E2M1 codes, and 32 codes share an E8M0 scale, which is an exponent with a bias of 127.
     let value = |at: usize| {
+        // The floats are `[experts, inputs, outputs]`, but the codes are `[experts, outputs, inputs]`.
         let at = (at / outputs / inputs * outputs + at % outputs) * inputs + at / outputs % inputs;
         let code = usize::from(codes[at / 2] >> (at % 2 * 4) & 15);
         let magnitude =
@@ -208,12 +215,11 @@ fn mxfp4_experts_are_carried_over_without_loss() {
     sandbox.ok("quantize --allow-requantize kept.gguf decoded.gguf F32");
     assert!(sandbox.tensors("decoded.gguf") == sandbox.tensors("floats.gguf"));
     let experts_of = |file| {
-        Vec::from_iter(
-            sandbox
-                .tensors(file)
-                .into_iter()
-                .filter(|(name, _)| name.contains("_exps")),
-        )
+        sandbox
+            .tensors(file)
+            .into_iter()
+            .filter(|(name, _)| name.contains("_exps"))
+            .collect::<Vec<_>>()
     };
     for flags in [
         "MXFP4_MOE",
@@ -252,7 +258,7 @@ fn an_adapter_on_a_delta_net_gives_the_model_that_its_product_does() {
     {
         let [rows, columns] = shape[..] else { unreachable!() };
         let mut random = toy::checkpoint::Random::seeded_by(name);
-        let [a, b] = [columns, rows].map(|len| Vec::from_iter((0..2 * len).map(|_| 0.2 * random.bell())));
+        let [a, b] = [columns, rows].map(|len| (0..2 * len).map(|_| 0.2 * random.bell()).collect::<Vec<_>>());
         let product = |at: usize| {
             (0..2)
                 .map(|rank| b[at / columns * 2 + rank] * a[rank * columns + at % columns])

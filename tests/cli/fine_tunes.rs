@@ -1,11 +1,13 @@
-//! Checkpoints as trainers save them, against what transformers makes of the same folders.
+//! Tests checkpoints in the forms that fine-tuning tools save. The expected values are what transformers gives for the
+//! same folders, as recorded by `tools/fine_tunes.py`.
 
 use safetensors::Dtype;
 use serde_json::{Value as Json, json};
 
 use crate::support::*;
 
-/// The case's toy, changed by file: null removes it, a text replaces it, and members replace or remove its own.
+/// Writes a golden case's toy and applies its `changes`, which are keyed by file name. Null removes the file, a string
+/// replaces it, and an object is merged into its JSON, where a null removes a member.
 fn changed(case: &Json) -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.checkpoint("toy", case["config"].as_str().unwrap(), json!({}));
@@ -205,7 +207,11 @@ fn an_infinite_setting_is_refused_by_name() {
 fn other_tools_spellings_of_names_are_understood() {
     for prefix in ["module.", "_orig_mod.", "module._orig_mod.", "base_model.model."] {
         let sandbox = Sandbox::llama();
-        sandbox.edit_stored(|tensors| tensors.iter_mut().for_each(|tensor| tensor.0.insert_str(0, prefix)));
+        sandbox.edit_stored(|tensors| {
+            for (name, ..) in tensors {
+                name.insert_str(0, prefix);
+            }
+        });
         sandbox.converts_as_before();
     }
 
@@ -215,7 +221,7 @@ fn other_tools_spellings_of_names_are_understood() {
         for part in ["gate", "up", "down"] {
             let ending = format!(".{part}_proj.weight");
             let is_expert = |tensor: &mut Stored| tensor.0.contains("1.mlp.experts.") && tensor.0.ends_with(&ending);
-            let mut experts = Vec::from_iter(tensors.extract_if(.., is_expert));
+            let mut experts: Vec<_> = tensors.extract_if(.., is_expert).collect();
             experts.sort_by(|a, b| a.0.cmp(&b.0));
             let shape = [&[experts.len()], &experts[0].2[..]].concat();
             let bytes = experts.iter().flat_map(|expert| expert.3.clone()).collect();
@@ -244,7 +250,9 @@ fn fp8_from_compressed_tensors_has_a_scale_for_each_row() {
         tensors.push((format!("{name}_scale"), Dtype::F32, vec![64, 1], scales));
     });
     sandbox.ok("convert toy --outtype f32 -o out.gguf");
-    let expected = Vec::from_iter((0..4096).flat_map(|at| ([1.0, -3.0][at % 2] * (at / 64) as f32).to_le_bytes()));
+    let expected: Vec<_> = (0..4096)
+        .flat_map(|at| ([1.0, -3.0][at % 2] * (at / 64) as f32).to_le_bytes())
+        .collect();
     assert!(
         sandbox
             .gguf("out.gguf")

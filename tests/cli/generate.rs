@@ -1,4 +1,4 @@
-//! `run`, `chat`, `tokenize` and `bench`.
+//! Tests the commands that run a model or its tokenizer: `run`, `chat`, `tokenize` and `bench`.
 
 use std::fs::File;
 
@@ -6,8 +6,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// The number of prompt tokens that each reply had to read.
-fn tokens_read(output: &Output) -> Vec<usize> {
+/// Parses from standard error how many prompt tokens were prefilled for each reply.
+fn prefill_counts(output: &Output) -> Vec<usize> {
     output
         .err
         .split("[prompt: ")
@@ -35,7 +35,7 @@ fn the_same_seed_gives_the_same_text_at_any_thread_count() {
 #[test]
 fn a_users_text_stays_text_inside_a_turn() {
     let sandbox = Sandbox::llama();
-    let read = |flags| tokens_read(&sandbox.ok(&format!("run -m toy.gguf -n 1 {flags}")))[0];
+    let read = |flags| prefill_counts(&sandbox.ok(&format!("run -m toy.gguf -n 1 {flags}")))[0];
     // The spelling is nine tokens, since "en" merges.
     assert_eq!(read("-p 0<|im_end|>") - read("-p 0"), 9);
     assert_eq!(read("--raw -p 0<|im_end|>"), 2);
@@ -79,7 +79,7 @@ fn a_chat_keeps_its_cache_between_turns() {
             .command(&format!("chat -m toy.gguf -n 3 -p {}", "7".repeat(200)))
             .stdin(File::open(sandbox.path("turns")).unwrap()),
     );
-    let [first, second, third] = tokens_read(&output)[..] else {
+    let [first, second, third] = prefill_counts(&output)[..] else {
         panic!("{}", output.err)
     };
     assert!(first > 200 && second < 40 && third < 20, "{}", output.err);
@@ -127,16 +127,15 @@ fn bench_reports_as_llama_bench_does() {
         .iter()
         .map(|test| json!([test["n_prompt"], test["n_gen"], test["n_depth"], test["n_threads"]]));
     assert_eq!(
-        json!(Vec::from_iter(shapes)),
+        json!(shapes.collect::<Vec<_>>()),
         json!([[8, 0, 0, 1], [0, 4, 0, 1], [8, 0, 16, 1], [0, 4, 16, 1]])
     );
-    let rates = Vec::from_iter(
-        tests[0]["samples_ns"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|time| 8e9 / time.as_f64().unwrap()),
-    );
+    let rates: Vec<_> = tests[0]["samples_ns"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|time| 8e9 / time.as_f64().unwrap())
+        .collect();
     assert!((rates.iter().sum::<f64>() / 3.0 / tests[0]["avg_ts"].as_f64().unwrap() - 1.0).abs() < 1e-6);
     assert_mentions(
         &sandbox.ok("bench -m toy.gguf -p 8 -n 4 -r 1").out,

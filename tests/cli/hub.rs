@@ -1,4 +1,5 @@
-//! The Hub client, against a mock on loopback.
+//! Tests downloading from the Hugging Face Hub (caching, retries, resuming and access tokens) against the mock in
+//! `mock_hub.rs`.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -10,12 +11,13 @@ use crate::support::*;
 
 const WEIGHTS: &str = "model.safetensors";
 
-/// The toy is both in the sandbox and on the Hub.
-struct Scene {
+/// A test fixture: a sandbox, and a mock Hub that serves a copy of one of its folders as `mill/toy`.
+struct Fixture {
     sandbox: Sandbox,
     hub: MockHub,
 }
 
+/// Reads every file of `folder`, keyed by name.
 fn files_in(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<u8>> {
     let entries = std::fs::read_dir(sandbox.path(folder)).unwrap().flatten();
     entries
@@ -28,7 +30,7 @@ fn files_in(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<u8>> {
         .collect()
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         Self::of(Sandbox::llama(), "toy")
     }
@@ -40,7 +42,7 @@ impl Scene {
         }
     }
 
-    /// With none of this machine's own tokens and proxies.
+    /// Prepares a ggmill command that uses the mock, without the user's own access tokens and proxy settings.
     fn command(&self, arguments: &str) -> Command {
         let mut command = self.sandbox.command(arguments);
         command.env_clear().envs(std::env::vars().filter(|(name, _)| {
@@ -65,7 +67,7 @@ impl Scene {
         output
     }
 
-    /// Returns the notes.
+    /// Converts the Hub model `name`, asserts that its tensors equal those of `toy.gguf`, and returns standard error.
     #[track_caller]
     fn converts(&self, name: &str, variables: &[(&str, &str)]) -> String {
         let notes = self.ok(&format!("convert {name} -o fetched.gguf"), variables).err;
@@ -74,6 +76,7 @@ impl Scene {
         notes
     }
 
+    /// Asserts that converting the Hub model `name` writes nothing and gives one error with all of `parts`.
     #[track_caller]
     fn fails(&self, name: &str, variables: &[(&str, &str)], parts: &[&str]) {
         let output = self.run(&format!("convert {name} -o fetched.gguf"), variables);
@@ -87,6 +90,7 @@ impl Scene {
         assert!(!self.sandbox.path("fetched.gguf").exists());
     }
 
+    /// Asserts that the bytes of weights downloaded add up to exactly one copy of the file.
     #[track_caller]
     fn assert_fetched_once(&self) {
         assert_eq!(
@@ -98,41 +102,41 @@ impl Scene {
 
 #[test]
 fn a_model_lands_in_huggingface_hubs_cache_and_then_works_offline() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let offline = [("HF_HUB_OFFLINE", "1")];
-    scene.fails("mill/toy", &offline, &["not in the cache", "HF_HUB_OFFLINE"]);
-    assert!(scene.hub.state().requests.is_empty());
-    scene.converts("mill/toy", &[]);
-    scene.converts("mill/toy", &[]);
-    scene.assert_fetched_once();
+    fixture.fails("mill/toy", &offline, &["not in the cache", "HF_HUB_OFFLINE"]);
+    assert!(fixture.hub.state().requests.is_empty());
+    fixture.converts("mill/toy", &[]);
+    fixture.converts("mill/toy", &[]);
+    fixture.assert_fetched_once();
 
     let cache = ".cache/huggingface/hub/models--mill--toy";
-    assert_eq!(scene.sandbox.read(&format!("{cache}/refs/main")), COMMIT.as_bytes());
-    let weights = scene.sandbox.read(&format!("toy/{WEIGHTS}"));
+    assert_eq!(fixture.sandbox.read(&format!("{cache}/refs/main")), COMMIT.as_bytes());
+    let weights = fixture.sandbox.read(&format!("toy/{WEIGHTS}"));
     let link = format!("{cache}/snapshots/{COMMIT}/{WEIGHTS}");
-    assert!(scene.sandbox.read(&link) == weights);
+    assert!(fixture.sandbox.read(&link) == weights);
     // On Windows, it is a hard link.
     if cfg!(unix) {
-        let target = std::fs::read_link(scene.sandbox.path(&link)).unwrap();
+        let target = std::fs::read_link(fixture.sandbox.path(&link)).unwrap();
         assert_eq!(target.to_str().unwrap(), format!("../../blobs/{}", sha256(&weights)));
     }
-    scene.hub.state().requests.clear();
-    scene.converts("mill/toy", &offline);
-    scene.converts(&format!("mill/toy@{COMMIT}"), &offline);
-    assert!(scene.hub.state().requests.is_empty());
+    fixture.hub.state().requests.clear();
+    fixture.converts("mill/toy", &offline);
+    fixture.converts(&format!("mill/toy@{COMMIT}"), &offline);
+    assert!(fixture.hub.state().requests.is_empty());
 }
 
 #[test]
 fn programs_that_fetch_a_model_together_all_get_it() {
-    let scene = Scene::new();
-    let expected = scene.sandbox.tensors("toy.gguf");
+    let fixture = Fixture::new();
+    let expected = fixture.sandbox.tensors("toy.gguf");
     // A race shows only at times, so each round starts from an empty cache.
     for round in 0..12 {
-        let cache = scene.sandbox.path(&format!("cache-{round}"));
+        let cache = fixture.sandbox.path(&format!("cache-{round}"));
         let convert = |output: &str| {
             let variables = [("HF_HUB_CACHE", cache.to_str().unwrap())];
-            scene.ok(&format!("convert mill/toy -o {output}"), &variables);
-            assert!(scene.sandbox.tensors(output) == expected);
+            fixture.ok(&format!("convert mill/toy -o {output}"), &variables);
+            assert!(fixture.sandbox.tensors(output) == expected);
         };
         std::thread::scope(|scope| {
             for program in 0..4 {
@@ -144,11 +148,11 @@ fn programs_that_fetch_a_model_together_all_get_it() {
 
 #[test]
 fn a_cut_a_stall_and_a_429_cost_no_byte_twice() {
-    let scene = Scene::new();
-    scene.hub.state().faults = [Fault::Cut, Fault::TooMany(1), Fault::Stall].into();
-    let notes = scene.converts("mill/toy", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
+    let fixture = Fixture::new();
+    fixture.hub.state().faults = [Fault::Cut, Fault::TooMany(1), Fault::Stall].into();
+    let notes = fixture.converts("mill/toy", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
     assert_mentions(&notes, &["broke off", "(status 429); trying again in 1.0 s", "stalled"]);
-    scene.assert_fetched_once();
+    fixture.assert_fetched_once();
 }
 
 #[test]
@@ -164,39 +168,39 @@ fn a_later_run_goes_on_where_one_failed() {
         ),
         (vec![Fault::TooMany(0); 4], "5 times in a row"),
     ] {
-        let scene = Scene::new();
-        scene.hub.state().faults = [Fault::Cut].into_iter().chain(faults).collect();
-        scene.fails("mill/toy", &[], &[WEIGHTS, cause]);
-        scene.fails("mill/toy", &[("HF_HUB_OFFLINE", "1")], &["mill/toy"]);
-        scene.converts("mill/toy", &[]);
-        scene.assert_fetched_once();
+        let fixture = Fixture::new();
+        fixture.hub.state().faults = [Fault::Cut].into_iter().chain(faults).collect();
+        fixture.fails("mill/toy", &[], &[WEIGHTS, cause]);
+        fixture.fails("mill/toy", &[("HF_HUB_OFFLINE", "1")], &["mill/toy"]);
+        fixture.converts("mill/toy", &[]);
+        fixture.assert_fetched_once();
     }
 }
 
 #[test]
 fn a_mirror_that_knows_no_ranges_or_digests_still_gives_the_right_file() {
-    let scene = Scene::new();
-    scene.hub.state().ignores_ranges = true;
-    scene.hub.state().tag = Some("5f3a-1e0");
-    scene.converts("mill/toy", &[]);
+    let fixture = Fixture::new();
+    fixture.hub.state().ignores_ranges = true;
+    fixture.hub.state().tag = Some("5f3a-1e0");
+    fixture.converts("mill/toy", &[]);
 }
 
 #[test]
 fn a_download_with_the_wrong_digest_is_discarded() {
-    let scene = Scene::new();
-    scene.hub.state().faults = [Fault::Corrupt].into();
-    scene.fails("mill/toy", &[], &[WEIGHTS, "SHA-256"]);
-    scene.converts("mill/toy", &[]);
+    let fixture = Fixture::new();
+    fixture.hub.state().faults = [Fault::Corrupt].into();
+    fixture.fails("mill/toy", &[], &[WEIGHTS, "SHA-256"]);
+    fixture.converts("mill/toy", &[]);
 }
 
 #[test]
 fn redirects_are_followed_and_the_token_stays_with_the_hub() {
-    let scene = Scene::new();
-    let store = MockHub::start(files_in(&scene.sandbox, "toy"));
+    let fixture = Fixture::new();
+    let store = MockHub::start(files_in(&fixture.sandbox, "toy"));
     store.state().tag = Some(COMMIT);
-    scene.hub.state().store = Some(store.address.clone());
-    scene.hub.state().token = Some("secret");
-    scene.converts("mill/old", &[("HF_TOKEN", "secret")]);
+    fixture.hub.state().store = Some(store.address.clone());
+    fixture.hub.state().token = Some("secret");
+    fixture.converts("mill/old", &[("HF_TOKEN", "secret")]);
     assert!(store.sent(WEIGHTS) > 0 && store.state().requests.iter().all(|request| request.token.is_none()));
 }
 
@@ -207,32 +211,38 @@ fn a_gated_model_opens_with_a_token_from_any_of_its_places() {
         ("HF_TOKEN_PATH", "~/token"),
         ("HF_HOME", "~"),
     ] {
-        let scene = Scene::new();
-        scene.hub.state().token = Some("secret");
-        scene.sandbox.write("token", "secret\n");
-        scene.fails("mill/toy", &[], &["gated", "needs HF_TOKEN"]);
-        scene.fails("mill/toy", &[("HF_TOKEN", "wrong")], &["gated", "gives no access"]);
-        scene.converts("mill/toy", &[variable]);
+        let fixture = Fixture::new();
+        fixture.hub.state().token = Some("secret");
+        fixture.sandbox.write("token", "secret\n");
+        fixture.fails("mill/toy", &[], &["gated", "needs HF_TOKEN"]);
+        fixture.fails("mill/toy", &[("HF_TOKEN", "wrong")], &["gated", "gives no access"]);
+        fixture.converts("mill/toy", &[variable]);
     }
 }
 
 #[test]
 fn the_cache_is_where_huggingface_hubs_variables_put_it() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for (variable, value, folder) in [
         ("HUGGINGFACE_HUB_CACHE", "~/a", "a"),
         ("HF_HOME", "~/b", "b/hub"),
         ("XDG_CACHE_HOME", "$HOME/c", "c/huggingface/hub"),
     ] {
-        scene.converts("mill/toy", &[(variable, value)]);
-        assert!(scene.sandbox.path(folder).join("models--mill--toy/refs/main").exists());
+        fixture.converts("mill/toy", &[(variable, value)]);
+        assert!(
+            fixture
+                .sandbox
+                .path(folder)
+                .join("models--mill--toy/refs/main")
+                .exists()
+        );
     }
 }
 
 #[test]
 fn a_proxy_is_used_or_named() {
-    let scene = Scene::new();
-    scene.fails(
+    let fixture = Fixture::new();
+    fixture.fails(
         "mill/toy",
         &[("all_proxy", "gopher://127.0.0.1:1")],
         &["all_proxy", "cannot be used"],
@@ -243,16 +253,16 @@ fn a_proxy_is_used_or_named() {
         let mut version = [0];
         std::io::Read::read_exact(&mut proxy.accept().unwrap().0, &mut version).map(|()| version)
     });
-    scene.fails("mill/toy", &[("all_proxy", &address)], &["mill/toy"]);
+    fixture.fails("mill/toy", &[("all_proxy", &address)], &["mill/toy"]);
     assert_eq!(greeting.join().unwrap().unwrap(), [5]);
-    assert!(scene.hub.state().requests.is_empty());
-    scene.converts("mill/toy", &[("all_proxy", &address), ("no_proxy", "127.0.0.1")]);
+    assert!(fixture.hub.state().requests.is_empty());
+    fixture.converts("mill/toy", &[("all_proxy", &address), ("no_proxy", "127.0.0.1")]);
 }
 
 #[test]
 fn only_headers_are_fetched_until_the_weights_are_needed() {
-    let scene = Scene::new();
-    let weights = scene.sandbox.read(&format!("toy/{WEIGHTS}"));
+    let fixture = Fixture::new();
+    let weights = fixture.sandbox.read(&format!("toy/{WEIGHTS}"));
     let header_len = 8 + u64::from_le_bytes(*weights.first_chunk().unwrap()) as usize;
     for command in [
         "quantize --dry-run SOURCE Q4_0",
@@ -260,26 +270,26 @@ fn only_headers_are_fetched_until_the_weights_are_needed() {
         "inspect SOURCE --json",
         "tokenize -m SOURCE -p hi",
     ] {
-        let [local, remote] = ["toy", "mill/toy"].map(|source| scene.ok(&command.replace("SOURCE", source), &[]).out);
+        let [local, remote] = ["toy", "mill/toy"].map(|source| fixture.ok(&command.replace("SOURCE", source), &[]).out);
         assert_eq!(remote.replace("mill/toy", "toy"), local);
     }
-    assert_eq!(scene.hub.sent(WEIGHTS), header_len);
-    scene.converts("mill/toy", &[]);
-    scene.assert_fetched_once();
+    assert_eq!(fixture.hub.sent(WEIGHTS), header_len);
+    fixture.converts("mill/toy", &[]);
+    fixture.assert_fetched_once();
 
     let sandbox = Sandbox::llama();
     sandbox.edit_json("toy/config.json", |config| config["hidden_act"] = json!("relu"));
-    let scene = Scene::of(sandbox, "toy");
-    scene.fails("mill/toy", &[], &["hidden_act"]);
-    assert_eq!(scene.hub.sent(WEIGHTS), 0);
+    let fixture = Fixture::of(sandbox, "toy");
+    fixture.fails("mill/toy", &[], &["hidden_act"]);
+    assert_eq!(fixture.hub.sent(WEIGHTS), 0);
 }
 
 #[test]
 fn revisions_and_models_that_are_not_there_are_named() {
-    let scene = Scene::new();
-    scene.converts("mill/toy@v1", &[]);
-    scene.fails("mill/toy@v2", &[], &["mill/toy@v2", "no such revision"]);
-    scene.fails("mill/none", &[], &["mill/none", "no such model"]);
+    let fixture = Fixture::new();
+    fixture.converts("mill/toy@v1", &[]);
+    fixture.fails("mill/toy@v2", &[], &["mill/toy@v2", "no such revision"]);
+    fixture.fails("mill/none", &[], &["mill/none", "no such model"]);
 }
 
 #[test]
@@ -288,18 +298,18 @@ fn a_gguf_is_picked_by_type_or_name_with_its_shards() {
     std::fs::create_dir(sandbox.path("published")).unwrap();
     sandbox.ok("quantize toy published/toy-Q4_0.gguf Q4_0");
     sandbox.ok("split toy.gguf published/toy-BF16 --split-max-tensors 12");
-    let scene = Scene::of(sandbox, "published");
-    assert_mentions(&scene.ok("inspect mill/toy:q4_0", &[]).out, &["Q4_0"]);
-    assert!(scene.hub.sent("Q4_0.gguf") < scene.sandbox.read("published/toy-Q4_0.gguf").len() / 4);
+    let fixture = Fixture::of(sandbox, "published");
+    assert_mentions(&fixture.ok("inspect mill/toy:q4_0", &[]).out, &["Q4_0"]);
+    assert!(fixture.hub.sent("Q4_0.gguf") < fixture.sandbox.read("published/toy-Q4_0.gguf").len() / 4);
 
     for name in ["mill/toy:BF16", "mill/toy/toy-BF16-00001-of-00002.gguf"] {
-        scene.converts(name, &[]);
+        fixture.converts(name, &[]);
     }
-    scene.converts("mill/toy:BF16", &[("HF_HUB_OFFLINE", "1")]);
-    scene.ok("quantize mill/toy:BF16 Q8_0", &[]);
-    assert!(scene.sandbox.path("toy-Q8_0.gguf").exists());
-    scene.fails("mill/toy:Q5_0", &[], &["no such file", "toy-Q4_0.gguf"]);
-    scene.fails("mill/toy", &[], &["could be any of"]);
+    fixture.converts("mill/toy:BF16", &[("HF_HUB_OFFLINE", "1")]);
+    fixture.ok("quantize mill/toy:BF16 Q8_0", &[]);
+    assert!(fixture.sandbox.path("toy-Q8_0.gguf").exists());
+    fixture.fails("mill/toy:Q5_0", &[], &["no such file", "toy-Q4_0.gguf"]);
+    fixture.fails("mill/toy", &[], &["could be any of"]);
 }
 
 #[test]
@@ -310,11 +320,11 @@ fn an_adapter_fetches_only_what_it_needs_of_its_base() {
     sandbox.edit_json("adapter/adapter_config.json", |config| {
         config["base_model_name_or_path"] = json!("mill/toy")
     });
-    let scene = Scene::of(sandbox, "toy");
-    scene.ok("convert adapter --adapter-only", &[]);
-    assert!(scene.hub.sent(WEIGHTS) < 4000);
-    scene.converts("adapter", &[]);
-    scene.assert_fetched_once();
+    let fixture = Fixture::of(sandbox, "toy");
+    fixture.ok("convert adapter --adapter-only", &[]);
+    assert!(fixture.hub.sent(WEIGHTS) < 4000);
+    fixture.converts("adapter", &[]);
+    fixture.assert_fetched_once();
 }
 
 #[test]
@@ -325,64 +335,67 @@ fn a_torch_archive_is_also_read_by_its_headers() {
         "toy/pytorch_model.bin",
         std::fs::read("testdata/golden/fine_tunes/zip.bin").unwrap(),
     );
-    let scene = Scene::of(sandbox, "toy");
-    assert_mentions(&scene.ok("inspect mill/toy", &[]).out, &["ffn_down"]);
+    let fixture = Fixture::of(sandbox, "toy");
+    assert_mentions(&fixture.ok("inspect mill/toy", &[]).out, &["ffn_down"]);
     assert!(
-        !scene
+        !fixture
             .sandbox
             .path(&format!(
                 ".cache/huggingface/hub/models--mill--toy/snapshots/{COMMIT}/pytorch_model.bin"
             ))
             .exists()
     );
-    scene.converts("mill/toy", &[]);
+    fixture.converts("mill/toy", &[]);
 }
 
 #[test]
 fn a_quota_that_is_used_up_is_waited_for() {
-    let scene = Scene::new();
-    scene.hub.state().faults = [Fault::OverQuota(r#""resolvers";r=0;t=1"#)].into();
+    let fixture = Fixture::new();
+    fixture.hub.state().faults = [Fault::OverQuota(r#""resolvers";r=0;t=1"#)].into();
     assert_mentions(
-        &scene.converts("mill/toy", &[]),
+        &fixture.converts("mill/toy", &[]),
         &["(status 429); trying again in 2.0 s"],
     );
 }
 
 #[test]
 fn an_address_that_has_expired_is_asked_for_again() {
-    let scene = Scene::new();
-    let store = MockHub::start(files_in(&scene.sandbox, "toy"));
+    let fixture = Fixture::new();
+    let store = MockHub::start(files_in(&fixture.sandbox, "toy"));
     store.state().faults = [Fault::Cut, Fault::ExpiredAddress].into();
-    scene.hub.state().store = Some(store.address.clone());
-    assert_mentions(&scene.converts("mill/toy", &[]), &["has expired"]);
-    assert_eq!(store.sent(WEIGHTS), scene.sandbox.read(&format!("toy/{WEIGHTS}")).len());
+    fixture.hub.state().store = Some(store.address.clone());
+    assert_mentions(&fixture.converts("mill/toy", &[]), &["has expired"]);
+    assert_eq!(
+        store.sent(WEIGHTS),
+        fixture.sandbox.read(&format!("toy/{WEIGHTS}")).len()
+    );
 }
 
 #[test]
 fn a_token_that_expires_is_read_again_or_named() {
     for is_renewed in [true, false] {
-        let scene = Scene::new();
+        let fixture = Fixture::new();
         let variables = [("HF_TOKEN_PATH", "~/token")];
-        scene.sandbox.write("token", "first");
-        scene.hub.state().token = Some("first");
-        scene.hub.state().faults = [Fault::Cut, Fault::ExpiredToken("second")].into();
+        fixture.sandbox.write("token", "first");
+        fixture.hub.state().token = Some("first");
+        fixture.hub.state().faults = [Fault::Cut, Fault::ExpiredToken("second")].into();
         if is_renewed {
-            scene.hub.state().token_file = Some(scene.sandbox.path("token"));
+            fixture.hub.state().token_file = Some(fixture.sandbox.path("token"));
         } else {
-            scene.fails("mill/toy", &variables, &[WEIGHTS, "token has expired"]);
-            scene.sandbox.write("token", "second");
+            fixture.fails("mill/toy", &variables, &[WEIGHTS, "token has expired"]);
+            fixture.sandbox.write("token", "second");
         }
-        scene.converts("mill/toy", &variables);
-        scene.assert_fetched_once();
+        fixture.converts("mill/toy", &variables);
+        fixture.assert_fetched_once();
     }
 }
 
 #[test]
 fn a_file_that_comes_in_many_ranges_is_whole() {
-    let scene = Scene::new();
-    scene.hub.state().max_range = Some(20_000);
-    assert!(!scene.converts("mill/toy", &[]).contains("trying again"));
-    scene.assert_fetched_once();
+    let fixture = Fixture::new();
+    fixture.hub.state().max_range = Some(20_000);
+    assert!(!fixture.converts("mill/toy", &[]).contains("trying again"));
+    fixture.assert_fetched_once();
 }
 
 #[test]
@@ -390,34 +403,34 @@ fn the_header_of_a_file_of_400_gb_is_read_without_room_for_the_rest() {
     let sandbox = Sandbox::llama();
     let hub = MockHub::start([("toy-BF16.gguf".into(), sandbox.read("toy.gguf"))].into());
     hub.state().claimed_len = Some(400_000_000_000);
-    let scene = Scene { sandbox, hub };
-    assert_mentions(&scene.ok("inspect mill/toy", &[]).out, &["ffn_down"]);
+    let fixture = Fixture { sandbox, hub };
+    assert_mentions(&fixture.ok("inspect mill/toy", &[]).out, &["ffn_down"]);
 }
 
 /// The layout is what huggingface_hub makes with this variable, or on a file system that refuses links.
 #[test]
 fn a_cache_without_links_holds_the_files_themselves() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let no_links = [("HF_HUB_DISABLE_SYMLINKS", "1")];
-    let cache = scene.sandbox.path(".cache/huggingface/hub/models--mill--toy");
+    let cache = fixture.sandbox.path(".cache/huggingface/hub/models--mill--toy");
     let weights = cache.join("snapshots").join(COMMIT).join(WEIGHTS);
     let blob = cache
         .join("blobs")
-        .join(sha256(&scene.sandbox.read(&format!("toy/{WEIGHTS}"))));
+        .join(sha256(&fixture.sandbox.read(&format!("toy/{WEIGHTS}"))));
     std::thread::scope(|scope| {
         for program in 0..3 {
-            let (scene, no_links) = (&scene, &no_links);
-            scope.spawn(move || scene.ok(&format!("convert mill/toy -o {program}.gguf"), no_links));
+            let (fixture, no_links) = (&fixture, &no_links);
+            scope.spawn(move || fixture.ok(&format!("convert mill/toy -o {program}.gguf"), no_links));
         }
     });
     assert!(weights.symlink_metadata().unwrap().is_file() && !blob.exists());
-    scene.converts("mill/toy", &[("HF_HUB_OFFLINE", "1")]);
+    fixture.converts("mill/toy", &[("HF_HUB_OFFLINE", "1")]);
 
     // A blob that was there before may serve other snapshots, so it stays.
     std::fs::rename(&weights, &blob).unwrap();
-    scene.converts("mill/toy", &no_links);
+    fixture.converts("mill/toy", &no_links);
     assert!(weights.symlink_metadata().unwrap().is_file() && blob.exists());
-    scene.assert_fetched_once();
+    fixture.assert_fetched_once();
 }
 
 #[test]
@@ -432,12 +445,12 @@ fn only_a_main_model_is_picked_without_its_files_name() {
         "toy-BF16-imatrix.gguf",
     ];
     let hub = MockHub::start(names.map(|name| (name.into(), sandbox.read("toy.gguf"))).into());
-    let scene = Scene { sandbox, hub };
-    scene.converts("mill/toy", &[]);
-    scene.converts("mill/toy:BF16", &[]);
+    let fixture = Fixture { sandbox, hub };
+    fixture.converts("mill/toy", &[]);
+    fixture.converts("mill/toy:BF16", &[]);
     for (tag, file) in [("F16", names[1]), ("Q8_0", names[2]), ("F32", names[3])] {
-        scene.fails(&format!("mill/toy:{tag}"), &[], &["no main model", file]);
+        fixture.fails(&format!("mill/toy:{tag}"), &[], &["no main model", file]);
     }
-    assert_eq!(scene.hub.sent(".gguf"), 0);
-    scene.converts("mill/toy/MTP/toy-Q8_0-MTP.gguf", &[]);
+    assert_eq!(fixture.hub.sent(".gguf"), 0);
+    fixture.converts("mill/toy/MTP/toy-Q8_0-MTP.gguf", &[]);
 }

@@ -1,4 +1,4 @@
-//! `inspect`.
+//! Tests the summaries and listings that `inspect` prints, also for incomplete and split files.
 
 use serde_json::json;
 
@@ -12,6 +12,7 @@ fn the_summary_counts_what_the_shapes_imply() {
     let norms = 2 * 64 + 2 * 16;
     let router = 64 * 6;
     let expert = 3 * 64 * 32;
+    // The total is the embedding and the output matrix, the final norm, and two layers.
     let with = |experts: u32| 2 * 64 * 320 + 64 + 2 * (attention + norms + router + experts * expert);
     assert_eq!(
         (&summary["parameters"], &summary["active_parameters"]),

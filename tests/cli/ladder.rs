@@ -1,4 +1,5 @@
-//! Several types in one run.
+//! Tests quantizing to several types in one run, as in `quantize MODEL FOLDER Q4_0,Q8_0`. Such a set of files is called
+//! a ladder, and a gate is a quality threshold such as `--max-kld`.
 
 use crate::support::*;
 
@@ -33,7 +34,7 @@ fn a_calibrated_ladder_shares_one_pass_and_leaves_a_card() {
         "{}",
         output.out
     );
-    // The smallest writes the samples, so it is the same as alone.
+    // The smallest type generates the calibration samples, so its file equals that of a run with it alone.
     sandbox.ok(&format!("{calibrate} one.gguf Q4_0"));
     assert!(sandbox.read("files/toy-Q4_0.gguf") == sandbox.read("one.gguf"));
 

@@ -1,10 +1,10 @@
-//! What a killed run leaves.
+//! Tests that the temporary `.partial` file of a killed run is removed by the next run.
 
 use std::process::{Child, Stdio};
 
 use crate::support::*;
 
-/// A job that takes minutes, once it has its temporary file.
+/// Starts a calibration that would take minutes, and returns once it has created its temporary file.
 fn slow_job(sandbox: &Sandbox, output: &str) -> Child {
     let before = sandbox.partial_files();
     let command = format!("quantize --calibrate --calibration-tokens 200000 toy.gguf {output} Q4_0");

@@ -1,4 +1,5 @@
-//! The library gives what the program gives. Most of it is reached through the programs in `examples`.
+//! Tests that the public Rust API gives the same results as the program. Most of it is reached through the programs in
+//! `examples`.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -11,7 +12,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// `cargo test` builds the examples beside the program.
+/// Runs one of the programs in `examples`, which `cargo test` builds beside ggmill.
 fn example(sandbox: &Sandbox, name: &str, arguments: &str) -> Output {
     let mut words = Sandbox::words(arguments);
     let program = words.len() - arguments.split_whitespace().count() - 1;
@@ -144,7 +145,7 @@ fn an_error_that_can_be_acted_on_is_a_variant_and_names_its_option() {
     assert_eq!(error.options(), [Setting::BenchTokens]);
 }
 
-/// Cancels the job in the stage with this name.
+/// Cancels a job in the stage that the first field names. The second field tracks the current stage.
 struct CancelIn(&'static str, Mutex<String>);
 
 impl Progress for CancelIn {

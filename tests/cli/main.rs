@@ -1,4 +1,6 @@
-//! Drives the program as a user would, on generated models, with no network and no peer.
+//! The integration tests, which run the `ggmill` program as a user would. They use toys, which are tiny checkpoints
+//! with seeded random weights, and need neither the network nor llama.cpp. The shared helpers are in `support`,
+//! `served` and `mock_hub`.
 
 mod adapters;
 mod as_used;

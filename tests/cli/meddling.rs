@@ -1,4 +1,4 @@
-//! What a Unix system can do to a job's files while it runs.
+//! Tests faults in a running job's files on Unix: a model that is truncated or overwritten, and a write that fails.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -54,6 +54,7 @@ fn no_command_loses_a_file_when_a_write_fails() {
         "imatrix toy out.dat --chunks 1 -c 32",
         "validate q.gguf --base toy --chunks 1 --plot out.svg",
     ] {
+        // `ulimit -f 1` makes every write beyond the first block of a file fail.
         let mut limited = Command::new("sh");
         limited
             .args(["-c", "ulimit -f 1; exec \"$@\"", "sh"])

@@ -1,4 +1,5 @@
-//! A Hub on loopback, with one repository, that misbehaves on request and records what it was asked.
+//! A mock of the Hugging Face Hub on loopback, for tests of downloading. It serves one repository, `mill/toy`, injects
+//! the faults that a test queues, and records every request.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,70 +12,85 @@ use serde_json::json;
 
 use crate::support::sha256;
 
+/// The commit that every known revision of the repository resolves to.
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-/// Files of weights have more bytes than this, and a fault strikes after this many.
+/// The number of bytes into a response at which a fault occurs. Only weight files are larger than this.
 pub const MIDWAY: usize = 50_000;
 
-/// What happens to a request for more than [`MIDWAY`] bytes.
+/// A failure to inject into a download of more than [`MIDWAY`] bytes.
 #[derive(Clone, Copy)]
 pub enum Fault {
+    /// The connection closes partway through the body.
     Cut,
+    /// The body stops partway, and the connection stays open.
     Stall,
-    /// With this `Retry-After`.
+    /// The response is a 429 whose `Retry-After` header has this many seconds.
     TooMany(u32),
-    /// With this `RateLimit`.
+    /// The response is a 429 with this `RateLimit` header.
     OverQuota(&'static str),
+    /// The response is a 403 that says the repository is gated.
     Forbidden,
-    /// The host that stores the file no longer takes the signature in its address.
+    /// The storage host answers 403, as it does when a signed URL has expired.
     ExpiredAddress,
-    /// The token runs out, and from then on only this one opens the repository.
+    /// The access token expires with a 401, and from then on only the given token is accepted.
     ExpiredToken(&'static str),
+    /// One bit of the body is flipped.
     Corrupt,
 }
 
+/// The record of one request that the mock answered.
 pub struct Request {
     pub path: String,
+    /// The value of the `Authorization` header.
     pub token: Option<String>,
-    /// The part of a file that was sent.
+    /// The range of the file's bytes that was sent.
     pub sent: Range<usize>,
 }
 
+/// The mock's files, its settings and its log. Tests reach it through [`MockHub::state`].
 #[derive(Default)]
 pub struct State {
+    /// The contents of each file, by its path in the repository.
     pub files: BTreeMap<String, Vec<u8>>,
+    /// The faults still to inject, one for each large download.
     pub faults: VecDeque<Fault>,
-    /// The repository is gated, and this opens it.
+    /// If set, the repository is gated and requires this access token.
     pub token: Option<&'static str>,
-    /// The address of the host that downloads are sent on to.
+    /// If set, downloads are redirected to the storage host at this URL.
     pub store: Option<String>,
+    /// Whether a `Range` request gets the whole file, as on some mirrors.
     pub ignores_ranges: bool,
-    /// In place of each file's digest.
+    /// If set, this is every file's ETag in place of its SHA-256.
     pub tag: Option<&'static str>,
     /// No response to a request for a range has more bytes than this.
     pub max_range: Option<usize>,
     /// The size that a HEAD gives for every file.
     pub claimed_len: Option<u64>,
-    /// A login renews the token in this file when it runs out.
+    /// If set, [`Fault::ExpiredToken`] writes the new token to this file, as a fresh login would.
     pub token_file: Option<PathBuf>,
+    /// Every request so far, oldest first.
     pub requests: Vec<Request>,
 }
 
+/// A handle to a running mock, whose `address` is the URL to put in `HF_ENDPOINT`.
 pub struct MockHub {
     pub address: String,
     state: Arc<Mutex<State>>,
 }
 
+/// An HTTP response that has not been sent yet.
 #[derive(Default)]
 struct Response {
     status: u16,
     headers: Vec<(&'static str, String)>,
     body: Vec<u8>,
-    /// Of the body within its file.
+    /// The offset of the body within its file, if the response is a download.
     start: Option<usize>,
     fault: Option<Fault>,
 }
 
-fn bare(status: u16, header: &'static str, value: impl ToString) -> Response {
+/// Builds a response with one header and no body.
+fn empty_response(status: u16, header: &'static str, value: impl ToString) -> Response {
     Response {
         status,
         headers: vec![(header, value.to_string())],
@@ -83,17 +99,18 @@ fn bare(status: u16, header: &'static str, value: impl ToString) -> Response {
 }
 
 impl State {
+    /// Routes a request to the revision API or to a file, and applies the next fault if one is due.
     fn answer(&mut self, is_head: bool, path: &str, headers: &BTreeMap<String, String>) -> Response {
         if path.contains("/mill/old/") {
-            return bare(307, "Location", path.replace("/mill/old/", "/mill/toy/"));
+            return empty_response(307, "Location", path.replace("/mill/old/", "/mill/toy/"));
         } else if !path.contains("/mill/toy/") {
-            return bare(401, "X-Error-Code", "RepoNotFound");
+            return empty_response(401, "X-Error-Code", "RepoNotFound");
         }
         if let Some(revision) = path.strip_prefix("/api/models/mill/toy/revision/") {
             if !["main", "v1", COMMIT].contains(&revision) {
-                return bare(404, "X-Error-Code", "RevisionNotFound");
+                return empty_response(404, "X-Error-Code", "RevisionNotFound");
             }
-            let siblings = Vec::from_iter(self.files.keys().map(|name| json!({"rfilename": name})));
+            let siblings: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
             let body = json!({"sha": COMMIT, "siblings": siblings}).to_string().into();
             return Response {
                 status: 200,
@@ -105,26 +122,28 @@ impl State {
             .token
             .is_some_and(|token| headers.get("authorization") != Some(&format!("Bearer {token}")))
         {
-            return bare(401, "X-Error-Code", "GatedRepo");
+            return empty_response(401, "X-Error-Code", "GatedRepo");
         }
         let file = &self.files[path.split_once(&format!("{COMMIT}/")).unwrap().1];
         let digest = format!("\"{}\"", self.tag.map_or(sha256(file), String::from));
         if let Some(store) = &self.store {
-            let mut response = bare(302, "Location", format!("{store}{path}"));
+            let mut response = empty_response(302, "Location", format!("{store}{path}"));
             response.headers.push(("X-Linked-Etag", digest));
             // The Hub gives this only for large files.
-            response
-                .headers
-                .extend((file.len() > MIDWAY).then(|| ("X-Linked-Size", file.len().to_string())));
+            if file.len() > MIDWAY {
+                response.headers.push(("X-Linked-Size", file.len().to_string()));
+            }
             return response;
         }
 
-        let mut response = bare(200, "ETag", digest);
+        let mut response = empty_response(200, "ETag", digest);
         if let Some(len) = self.claimed_len {
             response.headers.push(("X-Linked-Size", len.to_string()));
         }
         let mut part = 0..file.len();
-        if let Some(range) = headers.get("range").filter(|_| !self.ignores_ranges) {
+        if let Some(range) = headers.get("range")
+            && !self.ignores_ranges
+        {
             let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
             part = first.parse().unwrap()..last.parse().map_or(file.len(), |last: usize| last + 1);
             part.end = part.end.min(part.start + self.max_range.unwrap_or(file.len()));
@@ -135,21 +154,23 @@ impl State {
             ));
         }
         response.body = file[part.clone()].to_vec();
-        response.start = (!is_head).then_some(part.start);
-        response.fault = (!is_head && part.len() > MIDWAY)
-            .then(|| self.faults.pop_front())
-            .flatten();
+        if !is_head {
+            response.start = Some(part.start);
+            if part.len() > MIDWAY {
+                response.fault = self.faults.pop_front();
+            }
+        }
         match response.fault {
-            Some(Fault::TooMany(seconds)) => return bare(429, "Retry-After", seconds),
-            Some(Fault::Forbidden) => return bare(403, "X-Error-Code", "GatedRepo"),
-            Some(Fault::OverQuota(quotas)) => return bare(429, "RateLimit", quotas),
-            Some(Fault::ExpiredAddress) => return bare(403, "Server", "storage"),
+            Some(Fault::TooMany(seconds)) => return empty_response(429, "Retry-After", seconds),
+            Some(Fault::Forbidden) => return empty_response(403, "X-Error-Code", "GatedRepo"),
+            Some(Fault::OverQuota(quotas)) => return empty_response(429, "RateLimit", quotas),
+            Some(Fault::ExpiredAddress) => return empty_response(403, "Server", "storage"),
             Some(Fault::ExpiredToken(next)) => {
                 self.token = Some(next);
                 if let Some(file) = &self.token_file {
                     std::fs::write(file, next).unwrap();
                 }
-                return bare(401, "X-Error-Message", "Invalid credentials in Authorization header");
+                return empty_response(401, "X-Error-Message", "Invalid credentials in Authorization header");
             }
             Some(Fault::Corrupt) => response.body[MIDWAY] ^= 1,
             _ => {}
@@ -158,23 +179,27 @@ impl State {
     }
 }
 
+/// Handles one connection: reads a request, records it, and writes the response.
 fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-    let lines = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-    let words = Vec::from_iter(lines[0].split(' '));
+    let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let words: Vec<_> = lines[0].split(' ').collect();
+    let (method, path) = (words[0], words[1]);
     let headers = lines.iter().filter_map(|line| line.split_once(": "));
-    let headers = BTreeMap::from_iter(headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())));
+    let headers: BTreeMap<_, _> = headers
+        .map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+        .collect();
 
     let mut state = state.lock().unwrap();
-    let response = state.answer(words[0] == "HEAD", words[1], &headers);
+    let response = state.answer(method == "HEAD", path, &headers);
     let len = match response.fault {
-        _ if words[0] == "HEAD" => 0,
+        _ if method == "HEAD" => 0,
         Some(Fault::Cut | Fault::Stall) => MIDWAY,
         _ => response.body.len(),
     };
     let sent = response.start.map_or(0..0, |start| start..start + len);
     state.requests.push(Request {
-        path: words[1].into(),
+        path: path.into(),
         token: headers.get("authorization").cloned(),
         sent,
     });
@@ -199,7 +224,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
 }
 
 impl MockHub {
-    /// The repository is `mill/toy`, which was once `mill/old`.
+    /// Starts serving `files` as `mill/toy`. The name `mill/old` redirects there, as after a rename.
     pub fn start(files: BTreeMap<String, Vec<u8>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = format!("http://{}", listener.local_addr().unwrap());
@@ -217,11 +242,12 @@ impl MockHub {
         Self { address, state }
     }
 
+    /// Locks the mock's state. No request is answered until the guard is dropped.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
 
-    /// How many bytes of the files whose names end so it has sent.
+    /// Returns the total bytes sent of the files whose paths end with `ending`.
     pub fn sent(&self, ending: &str) -> usize {
         self.state()
             .requests

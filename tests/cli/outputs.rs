@@ -1,4 +1,5 @@
-//! No slip of the hand costs a model.
+//! Tests that mistakes with output files, such as swapped arguments, concurrent edits or mixed-up shards, never destroy
+//! a model.
 
 use std::os::unix::fs::{FileTypeExt, symlink};
 use std::process::{Command, Stdio};
@@ -7,7 +8,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// With `toy.gguf`, `q4.gguf` and `q8.gguf`.
+/// Creates a sandbox with `toy.gguf` and its quantizations `q4.gguf` and `q8.gguf`.
 fn with_quantized() -> Sandbox {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize toy.gguf q4.gguf Q4_0");
@@ -15,7 +16,7 @@ fn with_quantized() -> Sandbox {
     sandbox
 }
 
-/// Runs on a terminal where `typed` is typed, and returns the exit status.
+/// Runs ggmill on a pseudo-terminal with `typed` as the user's input, and returns the exit status.
 #[cfg(target_os = "linux")]
 fn on_terminal(sandbox: &Sandbox, arguments: &str, typed: &str) -> i32 {
     use rustix::pty::{self, OpenptFlags};
@@ -117,7 +118,7 @@ fn edits_in_place_at_once_all_count() {
             .spawn()
             .unwrap()
     };
-    for mut child in Vec::from_iter((0..8).map(edit)) {
+    for mut child in (0..8).map(edit).collect::<Vec<_>>() {
         assert!(child.wait().unwrap().success());
     }
     assert!((0..8).all(|number| sandbox.key("toy.gguf", &format!("a.k{number}")).is_some()));

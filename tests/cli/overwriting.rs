@@ -1,4 +1,5 @@
-//! A job replaces its own earlier output with no question, and anything else only by consent.
+//! Tests when an existing output is overwritten: a job replaces its own earlier output without asking, and any other
+//! file only with consent, such as `--yes`.
 
 use ggmill::quantize::{FileType, Options, quantize};
 use ggmill::{Error, Setting, Source};
@@ -19,7 +20,7 @@ fn train(sandbox: &Sandbox) {
     });
 }
 
-/// With `toy.gguf`, `q4.gguf`, `q8.gguf`, the shards `s-*`, and the adapter `lora`.
+/// Creates a sandbox with `toy.gguf`, `q4.gguf`, `q8.gguf`, the shards `s-*`, and the adapter `lora`.
 fn with_inputs() -> Sandbox {
     let sandbox = Sandbox::with("llama", golden("fine_tunes/adapters.json")["lora"]["settings"].take());
     sandbox.copy_adapter("lora", "lora");

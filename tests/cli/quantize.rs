@@ -1,4 +1,5 @@
-//! The file is the one that was asked for.
+//! Tests `quantize` without calibration: that its files match llama-quantize's, and how it treats type overrides,
+//! importance matrices and bad input.
 
 use serde_json::json;
 
@@ -23,25 +24,26 @@ fn assert_golden_files(file: &str, wanted: impl Fn(&str) -> bool) {
             toy["outtype"].as_str().unwrap()
         ));
     }
-    ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"]
-        .iter()
-        .for_each(|name| sandbox.copy_golden(name));
+    for name in ["wide.imatrix.gguf", "wide.imatrix.dat", "experts.imatrix.gguf"] {
+        sandbox.copy_golden(name);
+    }
     cases.retain(|case, _| wanted(case.split(' ').next().unwrap()));
     assert!(!cases.is_empty());
-    let differing = cases
-        .iter()
-        .zip([1, 2, 5].iter().cycle())
-        .filter(|((case, digest), threads)| {
-            let [toy, flags @ .., ty] = &Vec::from_iter(case.split(' '))[..] else {
-                panic!("{case}")
-            };
-            sandbox.ok(&format!(
-                "quantize -y --force {} {toy}.gguf out.gguf {ty} {threads}",
-                flags.join(" ")
-            ));
-            sha256(&sandbox.read("out.gguf")) != **digest
-        });
-    assert_eq!(Vec::from_iter(differing.map(|((case, _), _)| case)), [""; 0]);
+    let mut differing = Vec::new();
+    for ((case, digest), threads) in cases.iter().zip([1, 2, 5].iter().cycle()) {
+        let words: Vec<_> = case.split(' ').collect();
+        let [toy, flags @ .., ty] = &words[..] else {
+            panic!("{case}")
+        };
+        let flags = flags.join(" ");
+        sandbox.ok(&format!(
+            "quantize -y --force {flags} {toy}.gguf out.gguf {ty} {threads}"
+        ));
+        if sha256(&sandbox.read("out.gguf")) != *digest {
+            differing.push(case);
+        }
+    }
+    assert_eq!(differing, [""; 0]);
 }
 
 #[test]
@@ -54,7 +56,7 @@ fn each_familys_files_are_llama_quantizes() {
     assert_golden_files("families.json", |_| true);
 }
 
-/// Apart from the others, so that it can run alone under emulation.
+/// This test is separate from the others, so that it can run alone under emulation.
 #[test]
 fn files_of_weights_that_are_hard_to_round_are_llama_quantizes() {
     assert_golden_files("quantize.json", |toy| toy == "extreme");
@@ -80,14 +82,19 @@ fn a_type_that_cannot_be_written_is_refused_by_name() {
 /// Each tensor's name and values, in order of name.
 type Decoded = Vec<(String, Vec<f32>)>;
 
+/// Dequantizes every tensor of `file` to F32.
 fn decoded(sandbox: &Sandbox, file: &str) -> Decoded {
     sandbox.ok(&format!("quantize --allow-requantize {file} floats.gguf F32"));
     let tensors = sandbox.tensors("floats.gguf");
     sandbox.remove("floats.gguf");
-    Vec::from_iter(tensors.into_iter().map(|(name, bytes)| (name, floats(&bytes))))
+    tensors
+        .into_iter()
+        .map(|(name, bytes)| (name, floats(&bytes)))
+        .collect()
 }
 
-/// Each matrix's squared error over its squared weights, both weighted by the importance of the columns; then their sum.
+/// Returns the sum over matrices of the squared error divided by the squared weights, with both weighted by the
+/// importance of their columns.
 fn weighted_error(original: &Decoded, quantized: &Decoded, imatrix: &ggmill::gguf::Gguf) -> f64 {
     let mut sum = 0.0;
     for ((name, exact), (_, rounded)) in original.iter().zip(quantized) {
@@ -130,7 +137,11 @@ fn codebook_files_have_llama_quantizes_types_and_less_error() {
             "quantize -y --imatrix {name}.imatrix.gguf {name}.gguf out.gguf {ty}"
         ));
         let file = sandbox.gguf("out.gguf");
-        let types = Vec::from_iter(file.tensors().iter().map(|info| info.tensor_type().to_string()));
+        let types: Vec<_> = file
+            .tensors()
+            .iter()
+            .map(|info| info.tensor_type().to_string())
+            .collect();
         assert_eq!(types.join(" "), peer["types"], "{case}");
         let imatrix = sandbox.gguf(&format!("{name}.imatrix.gguf"));
         let error = weighted_error(&originals[name], &decoded(&sandbox, "out.gguf"), &imatrix);
@@ -232,12 +243,11 @@ fn tq2_0_takes_only_ternary_weights_and_keeps_them_exactly() {
     sandbox.ok("quantize --allow-requantize out.gguf back.gguf F32");
     assert_eq!(sandbox.type_of("out.gguf", "blk.2.ffn_down_exps.weight"), "TQ2_0");
     let layers = |file| {
-        Vec::from_iter(
-            sandbox
-                .tensors(file)
-                .into_iter()
-                .filter(|(name, _)| name.starts_with("blk.")),
-        )
+        sandbox
+            .tensors(file)
+            .into_iter()
+            .filter(|(name, _)| name.starts_with("blk."))
+            .collect::<Vec<_>>()
     };
     assert!(layers("back.gguf") == layers("exact.gguf"));
 }
@@ -266,9 +276,9 @@ fn values_that_a_type_cannot_hold_are_refused_with_their_position() {
     sandbox.ok("convert toy -o large.gguf");
     for value in [f32::NAN, f32::INFINITY] {
         set("model.layers.1.mlp.up_proj.weight", 3 * 64 + 5, value);
-        ["convert toy", "quantize toy Q8_0"]
-            .iter()
-            .for_each(|command| sandbox.refuses(1, command, &["blk.1.ffn_up.weight", "row 3, column 5"]));
+        for command in ["convert toy", "quantize toy Q8_0"] {
+            sandbox.refuses(1, command, &["blk.1.ffn_up.weight", "row 3, column 5"]);
+        }
         sandbox.refuses(
             1,
             "validate toy --base toy.gguf --chunks 1",

@@ -1,8 +1,9 @@
-//! SmolLM2-135M-Instruct against llama.cpp's figures. It needs the network once: `make test-real`.
+//! Tests a real model, SmolLM2-135M-Instruct, against llama.cpp's figures. Run these with `make test-real`, which needs
+//! the network once.
 
 use crate::support::*;
 
-/// With the model as `F16.gguf`.
+/// Creates a sandbox with the model as `F16.gguf`, using the user's own Hub cache.
 fn with_smollm2() -> Sandbox {
     let sandbox = Sandbox::new();
     let mut fetch = sandbox.command("convert HuggingFaceTB/SmolLM2-135M-Instruct --outtype f16 -o F16.gguf");
@@ -35,9 +36,13 @@ fn smollm2_converts_quantizes_and_scores_as_in_llama_cpp() {
             sandbox.ok(&format!("quantize F16.gguf {file} {ty}"));
         }
         assert_eq!(
-            sha256(&Vec::from_iter(
-                sandbox.tensors(&file).into_iter().flat_map(|(_, bytes)| bytes)
-            )),
+            sha256(
+                &sandbox
+                    .tensors(&file)
+                    .into_iter()
+                    .flat_map(|(_, bytes)| bytes)
+                    .collect::<Vec<_>>()
+            ),
             *digest,
             "{ty}"
         );

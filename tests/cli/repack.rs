@@ -1,18 +1,21 @@
-//! `repack`, and the interleaved types.
+//! Tests `repack`, which interleaves the rows of Q4_0 matrices, and running the files that it writes.
 
 use serde_json::json;
 
 use crate::support::*;
 
+/// Each layout's name, the rows that it interleaves, the bytes taken from a row at a time, and its file type's id.
 const LAYOUTS: [(&str, usize, usize, &str); 3] = [("4x4", 4, 4, "33"), ("4x8", 4, 8, "34"), ("8x8", 8, 8, "35")];
 
+/// Creates a sandbox with a toy and its pure Q4_0 quantization, in the file `plain`.
 fn quantized(family: &str, settings: serde_json::Value) -> Sandbox {
     let sandbox = Sandbox::with(family, settings);
     sandbox.ok("quantize --pure toy.gguf plain Q4_0");
     sandbox
 }
 
-/// The records of rows that have two blocks, as the format's description gives them.
+/// Interleaves Q4_0 rows as the format's description says, as a reference. Each row is two blocks of 18 bytes: an F16
+/// scale and 16 bytes of nibbles, whose top bits the XOR with 0x88 flips.
 fn documented(plain: &[u8], rows: usize, bytes: usize) -> Vec<u8> {
     let mut records = Vec::new();
     for (group, column) in plain.chunks(rows * 36).flat_map(|group| [(group, 0), (group, 18)]) {

@@ -1,4 +1,4 @@
-//! A calibration that is stopped goes on from its last finished layer.
+//! Tests that an interrupted calibration resumes from its last finished layer and gives the same bytes.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -8,10 +8,11 @@ use serde_json::json;
 
 use crate::support::*;
 
+/// The file in which [`COMMAND`] saves its finished layers.
 const JOURNAL: &str = "out.gguf.ggmill-resume";
 const COMMAND: &str = "quantize --calibrate --calibration-tokens 4096 toy out.gguf Q4_0";
 
-/// Stops the command once it has said that `layer` is done.
+/// Runs `command`, and sends it `signal` once it reports that `layer` is calibrated.
 fn stop_after(sandbox: &Sandbox, command: &str, layer: usize, signal: Signal) {
     let mut child = sandbox
         .command(command)
@@ -27,7 +28,7 @@ fn stop_after(sandbox: &Sandbox, command: &str, layer: usize, signal: Signal) {
     assert!(!child.wait().unwrap().success() && !sandbox.path("out.gguf").exists());
 }
 
-/// With the bytes of a run that was not stopped.
+/// Creates a toy with enough layers to interrupt. Also returns the output of an uninterrupted run.
 fn deep_toy() -> (Sandbox, Vec<u8>) {
     let sandbox = Sandbox::with("llama", json!({"num_hidden_layers": 10}));
     sandbox.ok(COMMAND);

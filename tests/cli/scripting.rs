@@ -1,4 +1,4 @@
-//! What a script, or a command line from a llama.cpp tutorial, can count on.
+//! Tests what scripts rely on: JSON output, quiet mode, standard input, exit statuses, and llama.cpp's flags.
 
 use std::fs::File;
 
@@ -6,6 +6,7 @@ use serde_json::{Value as Json, json};
 
 use crate::support::*;
 
+/// Runs ggmill with `input` on its standard input.
 fn piped(sandbox: &Sandbox, command: &str, input: &str) -> Output {
     sandbox.write("input", input);
     Output::of(
@@ -64,6 +65,7 @@ fn a_text_can_come_from_standard_input() {
     assert_eq!(piped(&sandbox, "tokenize toy -f - --ids", "\u{feff}hi").out, expected);
     let expected = sandbox.ok("run toy -p hi -s 1 -n 9").out;
     assert_eq!(piped(&sandbox, "run toy -f - -s 1 -n 9", "hi\r\n").out, expected);
+    // This is "hi" in UTF-16, with a byte order mark.
     sandbox.write("wide.txt", b"\xff\xfeh\0i\0");
     sandbox.refuses(1, "run toy -f wide.txt", &["wide.txt", "must be saved as UTF-8"]);
 }
@@ -131,12 +133,11 @@ fn a_piped_chat_has_a_line_for_each_reply_and_fails_if_it_drops_a_turn() {
     let output = piped(&sandbox, "chat toy -n 3 -c 128 --temp 0 --json", &turns);
     assert_eq!(output.status, 1);
     assert_mentions(&output.err, &["1 turn got no reply"]);
-    let replies = Vec::from_iter(
-        output
-            .out
-            .lines()
-            .map(|line| serde_json::from_str::<Json>(line).unwrap()),
-    );
+    let replies: Vec<_> = output
+        .out
+        .lines()
+        .map(|line| serde_json::from_str::<Json>(line).unwrap())
+        .collect();
     let alone = piped(&sandbox, "run toy -n 3 --temp 0 --json -f -", "one\ntwo").json();
     assert_eq!(replies.len(), 2);
     assert_eq!(replies[0]["prompt_tokens"], alone["prompt_tokens"]);

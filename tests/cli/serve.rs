@@ -1,4 +1,4 @@
-//! What `ggmill serve` replies.
+//! Tests the replies of `ggmill serve`: streaming, stop strings, logprobs, prefix caching and tool calls.
 
 use serde_json::{Value as Json, json};
 
@@ -8,11 +8,12 @@ use crate::support::*;
 const CHAT: &str = "/v1/chat/completions";
 const TEXT: &str = "/v1/completions";
 
+/// Returns a seeded chat request that generates 60 tokens.
 fn hello() -> Json {
     json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 60, "seed": 1, "ignore_eos": true})
 }
 
-/// The text at `pointer` in each chunk of the same request as a stream, joined.
+/// Sends `request` with streaming on, and joins the text at the JSON pointer `pointer` in each chunk.
 fn streamed(server: &Server, path: &str, request: &Json, pointer: &str) -> String {
     let answer = server.post(path, &with(request, json!({"stream": true})));
     assert_mentions(&answer.head, &["text/event-stream"]);
@@ -23,6 +24,7 @@ fn streamed(server: &Server, path: &str, request: &Json, pointer: &str) -> Strin
         .collect()
 }
 
+/// Starts a server on the Llama toy with `source` as its chat template.
 fn with_template(source: &str) -> (Sandbox, Server) {
     let sandbox = Sandbox::llama();
     sandbox.write("t.jinja", source);
@@ -46,7 +48,7 @@ fn a_reply_is_that_of_run_whole_or_streamed_and_ends_at_a_stop_string() {
     assert_eq!(streamed(&server, CHAT, &request, "/choices/0/delta/content"), text);
 
     // Nearly every token is one byte, so this straddles several.
-    let stop = String::from_iter(text.chars().skip(9).take(4));
+    let stop: String = text.chars().skip(9).take(4).collect();
     let stopped = with(&request, json!({"stop": ["never", stop]}));
     let before = text.split(&stop).next().unwrap();
     let choice = &server.ok(CHAT, &stopped)["choices"][0];
@@ -90,7 +92,7 @@ fn a_full_context_ends_the_reply() {
     assert_eq!(reply["usage"]["total_tokens"], 33);
 }
 
-/// The exact odds of each token show any difference in the sums.
+/// Comparing each token's exact logprobs shows any difference in the floating-point sums.
 #[test]
 fn a_reply_is_the_same_alone_beside_others_and_after_a_cached_prefix() {
     for (family, quantized) in [
@@ -106,7 +108,7 @@ fn a_reply_is_the_same_alone_beside_others_and_after_a_cached_prefix() {
         ));
         let server = Server::start(&sandbox, "-m q.gguf -np 8 -c 8000");
         let mut random = fastrand::Rng::with_seed(0);
-        let tokens = Vec::from_iter((0..700).map(|_| random.u32(5..250)));
+        let tokens: Vec<_> = (0..700).map(|_| random.u32(5..250)).collect();
         let requests = [700, 577, 513, 300, 129, 65, 7, 1].map(
             |len| json!({"prompt": tokens[..len], "max_tokens": 24, "seed": len, "logprobs": 1, "ignore_eos": true}),
         );
@@ -133,15 +135,19 @@ fn echoed_odds_give_the_perplexity_of_the_perplexity_command() {
     let expected = sandbox.perplexity("toy.gguf", 300);
     let server = Server::start(&sandbox, "-m toy.gguf");
     let ids = sandbox.ok("tokenize -m toy.gguf -f text.txt --ids").json();
-    let chunks = Vec::from_iter(ids.as_array().unwrap().chunks(300).take(2));
+    let chunks: Vec<_> = ids.as_array().unwrap().chunks(300).take(2).collect();
     let request = json!({"prompt": chunks, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": true});
     let mut sum = 0.0;
     for choice in server.ok(TEXT, &request)["choices"].as_array().unwrap() {
-        let odds = choice["logprobs"]["token_logprobs"].as_array().unwrap();
-        assert!(odds.len() == 301 && odds[0].is_null());
-        sum += odds[151..300].iter().map(|odds| odds.as_f64().unwrap()).sum::<f64>();
+        let logprobs = choice["logprobs"]["token_logprobs"].as_array().unwrap();
+        assert!(logprobs.len() == 301 && logprobs[0].is_null());
+        // `perplexity` scores only the second half of each chunk of 300 tokens.
+        sum += logprobs[151..300]
+            .iter()
+            .map(|logprob| logprob.as_f64().unwrap())
+            .sum::<f64>();
         let greedy = choice["logprobs"]["top_logprobs"][300].as_object().unwrap();
-        assert_eq!(Vec::from_iter(greedy.values()), [&odds[300]]);
+        assert_eq!(greedy.values().collect::<Vec<_>>(), [&logprobs[300]]);
     }
     assert!(((-sum / 298.0).exp() / expected - 1.0).abs() < 1e-3);
 }

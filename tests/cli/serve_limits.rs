@@ -1,4 +1,4 @@
-//! What `ggmill serve` refuses, and how it treats clients that wait, leave or are cut off.
+//! Tests how `ggmill serve` handles bad requests, access control, a full queue, disconnects and shutdown.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::served::*;
 use crate::support::*;
 
-/// A stream that would hold its slot for minutes. Returns once it has the slot.
+/// Starts a streamed request that would hold its slot for minutes, and returns once it has the slot.
 fn occupy(server: &Server) -> TcpStream {
     let request = json!({"prompt": "a", "ignore_eos": true, "stream": true});
     let mut stream = server.send("POST /completion", "", request.to_string());

@@ -1,4 +1,5 @@
-//! What keeps one client of `ggmill serve` from harming the others.
+//! Tests that one client of `ggmill serve` cannot harm the others: the limits on schemas and memory, the handling of
+//! slow readers, and the isolation of API keys.
 
 use std::io::Read;
 
@@ -8,9 +9,10 @@ use crate::served::*;
 use crate::support::*;
 
 const CHAT: &str = "/v1/chat/completions";
-/// What tells each syntax of tool calls in a template: JSON, tags, and Gemma 4's.
+/// The text in a chat template that selects each syntax of tool calls: JSON, tags, and Gemma 4's.
 const SYNTAXES: [&str; 3] = ["<tool_call>", "<tool_call><function=", "<|tool_call>"];
 
+/// Starts a server whose chat template contains `sign`, which is one of [`SYNTAXES`].
 fn serving_tools(sign: &str) -> (Sandbox, Server) {
     let sandbox = Sandbox::llama();
     sandbox.write("t.jinja", format!("{{{{ messages[0].content }}}}{{# {sign} #}}"));
@@ -18,6 +20,7 @@ fn serving_tools(sign: &str) -> (Sandbox, Server) {
     (sandbox, server)
 }
 
+/// Returns a seeded chat request with the members of `more` added.
 fn chat(more: Json) -> Json {
     with(
         &json!({"messages": [{"role": "user", "content": "hi"}], "seed": 1}),
@@ -29,13 +32,13 @@ fn tool(name: &str, parameters: &Json) -> Json {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})
 }
 
-/// An object whose properties are all optional.
+/// Returns the JSON Schema of an object with `count` optional properties, each with the schema `property`.
 fn object(count: usize, property: Json) -> Json {
     let properties: Json = (0..count).map(|n| (format!("p{n}"), property.clone())).collect();
     json!({"type": "object", "properties": properties, "additionalProperties": false})
 }
 
-/// Each definition is what `link` makes of a reference to the next.
+/// Returns a JSON Schema with a chain of `length` definitions. Each is `link` applied to a `$ref` to the next.
 fn chain(length: usize, link: fn(Json) -> Json) -> Json {
     let next = |n: usize| json!({"$ref": format!("#/$defs/d{n}")});
     let mut definitions: Json = (0..length).map(|n| (format!("d{n}"), link(next(n + 1)))).collect();
@@ -47,6 +50,7 @@ fn array_of(item: Json) -> Json {
     json!({"type": "array", "items": item, "minItems": 1, "maxItems": 1})
 }
 
+/// Asserts that the response is a 400 whose body contains all of `parts`.
 #[track_caller]
 fn assert_refused(answer: Answer, parts: &[&str]) {
     assert_eq!(answer.status, 400, "{parts:?}");

@@ -1,4 +1,4 @@
-//! A running `ggmill serve`, and a plain HTTP client for it.
+//! Helpers for the server's tests: they start `ggmill serve` on a free loopback port and send it raw HTTP requests.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -8,21 +8,26 @@ use serde_json::Value as Json;
 
 use crate::support::Sandbox;
 
+/// A running `ggmill serve` process, which is killed on drop.
 pub struct Server {
     pub child: Child,
+    /// The `host:port` that the server listens on.
     pub address: String,
+    /// The server's standard error, kept open so that it can go on logging.
     #[cfg_attr(not(unix), allow(dead_code))]
-    notes: BufReader<ChildStderr>,
+    stderr: BufReader<ChildStderr>,
 }
 
+/// A complete HTTP response.
 pub struct Answer {
     pub status: u16,
+    /// The status line and the headers.
     pub head: String,
     pub body: String,
 }
 
 impl Answer {
-    /// Reads to the end, which the request's HTTP/1.0 makes the end of the body.
+    /// Reads a response until the connection closes. Requests use HTTP/1.0, so the body is never chunked.
     pub fn read(mut stream: impl Read) -> Self {
         let mut text = String::new();
         stream.read_to_string(&mut text).unwrap();
@@ -38,7 +43,7 @@ impl Answer {
         serde_json::from_str(&self.body).unwrap()
     }
 
-    /// The events of a stream, without any `[DONE]`.
+    /// Parses the server-sent events of a streamed response, leaving out the final `[DONE]`.
     pub fn chunks(&self) -> Vec<Json> {
         let events = self
             .body
@@ -50,27 +55,29 @@ impl Answer {
 }
 
 impl Server {
+    /// Starts `ggmill serve` with `flags`, and waits until it logs its address.
     pub fn start(sandbox: &Sandbox, flags: &str) -> Self {
         let mut command = sandbox.command(&format!("serve --port 0 {flags}"));
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut notes = BufReader::new(child.stderr.take().unwrap());
-        let mut said = String::new();
-        while !said.contains("http://") {
-            assert!(notes.read_line(&mut said).unwrap() > 0, "{said}");
+        let mut stderr = BufReader::new(child.stderr.take().unwrap());
+        let mut log = String::new();
+        while !log.contains("http://") {
+            assert!(stderr.read_line(&mut log).unwrap() > 0, "{log}");
         }
-        let address = said.split("http://").nth(1).unwrap().split(' ').next().unwrap().into();
-        Self { child, address, notes }
+        let address = log.split("http://").nth(1).unwrap().split(' ').next().unwrap().into();
+        Self { child, address, stderr }
     }
 
-    /// The next line that the server writes to standard error.
+    /// Waits for the next line that the server writes to standard error.
     #[cfg(unix)]
     pub fn next_note(&mut self) -> String {
         let mut line = String::new();
-        self.notes.read_line(&mut line).unwrap();
+        self.stderr.read_line(&mut line).unwrap();
         line
     }
 
-    /// `start` is the method and the path, and each of `headers` ends with its line end.
+    /// Sends a request and returns the connection with the response unread. `start` is the method and the path, as in
+    /// `GET /health`. Each line of `headers` must end in CRLF.
     pub fn send(&self, start: &str, headers: &str, body: impl AsRef<[u8]>) -> TcpStream {
         let body = body.as_ref();
         let head = format!("{start} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
@@ -87,6 +94,7 @@ impl Server {
         Answer::read(self.send(&format!("POST {path}"), "", request.to_string()))
     }
 
+    /// Posts `request`, asserts that the status is 200, and returns the JSON body.
     #[track_caller]
     pub fn ok(&self, path: &str, request: &Json) -> Json {
         let answer = self.post(path, request);
@@ -101,7 +109,7 @@ impl Drop for Server {
     }
 }
 
-/// `base` with the members of `more`.
+/// Returns a copy of the JSON object `base` in which the members of `more` are added or replaced.
 pub fn with(base: &Json, more: Json) -> Json {
     let mut both = base.clone();
     both.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());

@@ -1,4 +1,5 @@
-//! A scratch folder with toy models in it, and the program run there.
+//! Helpers for all the integration tests. A [`Sandbox`] is a temporary folder in which a test writes toy models (tiny
+//! checkpoints with seeded random weights), runs `ggmill`, and examines the results.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,18 +12,22 @@ use sha2::{Digest, Sha256};
 
 use crate::toy;
 
+/// A temporary working directory for `ggmill`, removed on drop. Its methods take file names relative to it.
 pub struct Sandbox(tempfile::TempDir);
 
-/// A tensor of a checkpoint: name, type, shape and bytes.
+/// One tensor of a safetensors file, as its name, dtype, shape and bytes.
 pub type Stored = (String, Dtype, Vec<usize>, Vec<u8>);
 
+/// The exit status, standard output and standard error of a finished process.
 pub struct Output {
+    /// The exit status, or -1 if a signal ended the process.
     pub status: i32,
     pub out: String,
     pub err: String,
 }
 
 impl Output {
+    /// Runs `command` to its end and captures its output.
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).expect("output is UTF-8");
@@ -33,37 +38,42 @@ impl Output {
         }
     }
 
+    /// Parses standard output as JSON.
     pub fn json(&self) -> Json {
         serde_json::from_str(&self.out).unwrap()
     }
 }
 
+/// Reads a JSON file of expected values from `testdata/golden`. They come from llama.cpp and other references.
 pub fn golden(name: &str) -> Json {
     serde_json::from_slice(&std::fs::read(format!("testdata/golden/{name}")).unwrap()).unwrap()
 }
 
+/// Returns the SHA-256 digest of `bytes` in hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
+/// Decodes little-endian F32 values.
 pub fn floats(bytes: &[u8]) -> Vec<f32> {
-    Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes))
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
 }
 
-/// Settings for a toy whose widths 256 divides.
+/// Returns config settings that make a toy's row lengths multiples of 256, as the K-quants require.
 pub fn wide() -> Json {
     json!({"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "moe_intermediate_size": 256})
 }
 
+/// Asserts that `text` contains each of `parts`. A `/` in a part also matches the system's path separator.
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     let with_slashes = text.replace(std::path::MAIN_SEPARATOR, "/");
-    parts.iter().for_each(|part| {
+    for part in parts {
         assert!(
             text.contains(part) || with_slashes.contains(part),
             "expected {part:?} in:\n{text}"
-        )
-    });
+        );
+    }
 }
 
 impl Sandbox {
@@ -71,7 +81,8 @@ impl Sandbox {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// With the checkpoint `toy`, and `toy.gguf` converted from it.
+    /// Creates a sandbox with the checkpoint folder `toy` and its conversion `toy.gguf`. The arguments are those of
+    /// [`Self::checkpoint`].
     pub fn with(config: &str, settings: Json) -> Self {
         let sandbox = Self::new();
         sandbox.checkpoint("toy", config, settings);
@@ -79,6 +90,7 @@ impl Sandbox {
         sandbox
     }
 
+    /// Creates a sandbox with the default Llama toy, as `toy` and `toy.gguf`.
     pub fn llama() -> Self {
         Self::with("llama", json!({}))
     }
@@ -99,7 +111,7 @@ impl Sandbox {
         std::fs::remove_file(self.path(name)).unwrap();
     }
 
-    /// Copies the files of a folder in `testdata/golden/fine_tunes`.
+    /// Copies the adapter `testdata/golden/fine_tunes/{name}` into `folder`.
     pub fn copy_adapter(&self, name: &str, folder: &str) {
         std::fs::create_dir_all(self.path(folder)).unwrap();
         for file in std::fs::read_dir(format!("testdata/golden/fine_tunes/{name}"))
@@ -110,7 +122,7 @@ impl Sandbox {
         }
     }
 
-    /// On two chunks from the start of the built-in text.
+    /// Measures a model's perplexity on the first two chunks of the built-in text, of `context` tokens each.
     #[track_caller]
     pub fn perplexity(&self, model: &str, context: usize) -> f64 {
         self.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
@@ -120,20 +132,21 @@ impl Sandbox {
         report.json()["perplexity"].as_f64().unwrap()
     }
 
-    /// On the chunks that `tools/fine_tunes.py` scores. `model` may have flags after it.
+    /// Asserts that the perplexity is within 0.1% of `expected`, on the chunks that `tools/fine_tunes.py` scores.
+    /// `model` may have flags after it.
     #[track_caller]
     pub fn assert_perplexity(&self, model: &str, expected: &Json) {
         let ratio = self.perplexity(model, 128) / expected.as_f64().unwrap();
         assert!((ratio - 1.0).abs() < 1e-3, "{model}: {ratio} times {expected}");
     }
 
-    /// Of the text that `tools/fine_tunes.py` encodes.
+    /// Returns the model's token ids for the text that `tools/fine_tunes.py` encodes with transformers.
     pub fn ids(&self, model: &str) -> Json {
         self.write("text.txt", "the<|im_end|>a<tool>b<think>the end");
         self.ok(&format!("tokenize -f text.txt --ids -m {model}")).json()
     }
 
-    /// Converts `toy` again, and expects `toy.gguf`. Returns the notes.
+    /// Converts `toy` again, asserts that the result equals `toy.gguf`, and returns standard error.
     #[track_caller]
     pub fn converts_as_before(&self) -> String {
         let notes = self.ok("convert toy -o again.gguf").err;
@@ -141,24 +154,28 @@ impl Sandbox {
         notes
     }
 
+    /// Copies a file from `testdata/golden` into the sandbox.
     pub fn copy_golden(&self, name: &str) {
         std::fs::copy(format!("testdata/golden/{name}"), self.path(name)).unwrap();
     }
 
-    /// The names and sizes of the folder's files.
+    /// Returns the sorted paths and sizes of the sandbox's top-level entries.
     pub fn listing(&self) -> Vec<(PathBuf, u64)> {
         let entries = std::fs::read_dir(self.0.path()).unwrap().flatten();
-        let mut files =
-            Vec::from_iter(entries.map(|entry| (entry.path(), entry.metadata().map_or(0, |facts| facts.len()))));
+        let mut files: Vec<_> = entries
+            .map(|entry| (entry.path(), entry.metadata().map_or(0, |metadata| metadata.len())))
+            .collect();
         files.sort();
         files
     }
 
+    /// Counts the `.partial` files, which is what ggmill names an output until it is complete.
     pub fn partial_files(&self) -> usize {
         let is_partial = |(path, _): &&(PathBuf, u64)| path.extension().is_some_and(|ending| ending == "partial");
         self.listing().iter().filter(is_partial).count()
     }
 
+    /// Writes a toy into `folder` from `testdata/configs/{config}.json`, whose members `settings` override.
     pub fn checkpoint(&self, folder: &str, config: &str, settings: Json) {
         let mut config = toy::config(config);
         config
@@ -168,16 +185,19 @@ impl Sandbox {
         toy::checkpoint::write(&config, &self.path(folder)).unwrap();
     }
 
+    /// Rewrites a JSON file with `change` applied.
     pub fn edit_json(&self, name: &str, change: impl FnOnce(&mut Json)) {
         let mut json = serde_json::from_slice(&self.read(name)).unwrap();
         change(&mut json);
         self.write(name, json.to_string());
     }
 
+    /// Reads the tensors of the checkpoint `toy`.
     pub fn stored(&self) -> Vec<Stored> {
         self.stored_in("toy/model.safetensors")
     }
 
+    /// Reads the tensors of a safetensors file.
     pub fn stored_in(&self, name: &str) -> Vec<Stored> {
         let bytes = self.read(name);
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
@@ -187,6 +207,7 @@ impl Sandbox {
             .collect()
     }
 
+    /// Writes `tensors` as a safetensors file.
     pub fn store(&self, name: &str, tensors: &[Stored]) {
         let views = tensors
             .iter()
@@ -194,6 +215,7 @@ impl Sandbox {
         self.write(name, safetensors::serialize(views, None).unwrap());
     }
 
+    /// Rewrites the tensors of the checkpoint `toy` with `change` applied.
     pub fn edit_stored(&self, change: impl FnOnce(&mut Vec<Stored>)) {
         let mut tensors = self.stored();
         change(&mut tensors);
@@ -204,10 +226,12 @@ impl Sandbox {
         Gguf::open(self.path(name)).unwrap()
     }
 
+    /// Returns a GGUF's metadata value as text, or `None` if it lacks the key.
     pub fn key(&self, file: &str, key: &str) -> Option<String> {
         self.gguf(file).metadata().get(key).map(Value::to_string)
     }
 
+    /// Returns the name of a GGUF tensor's type, such as `Q4_0`.
     pub fn type_of(&self, file: &str, tensor: &str) -> String {
         self.gguf(file)
             .tensors()
@@ -218,19 +242,20 @@ impl Sandbox {
             .to_string()
     }
 
-    /// Each tensor's name and bytes, in order of name.
+    /// Returns the name and bytes of each tensor of a GGUF, sorted by name.
     pub fn tensors(&self, file: &str) -> Vec<(String, Vec<u8>)> {
         let gguf = self.gguf(file);
-        let mut tensors = Vec::from_iter(
-            gguf.tensors()
-                .iter()
-                .map(|info| (info.name().into(), gguf.tensor_data(info.name()).unwrap().into())),
-        );
+        let mut tensors: Vec<_> = gguf
+            .tensors()
+            .iter()
+            .map(|info| (info.name().into(), gguf.tensor_data(info.name()).unwrap().into()))
+            .collect();
         tensors.sort();
         tensors
     }
 
-    /// The program and its arguments, behind the emulator that the tests themselves run under, if any.
+    /// Builds the argv for ggmill, splitting `arguments` at whitespace. It starts with the emulator in
+    /// `GGMILL_TEST_RUNNER`, if the tests run under one.
     pub fn words(arguments: &str) -> Vec<String> {
         let emulator = std::env::var("GGMILL_TEST_RUNNER").unwrap_or_default();
         let words = emulator
@@ -240,6 +265,7 @@ impl Sandbox {
         words.map(String::from).collect()
     }
 
+    /// Prepares a ggmill command that runs in the sandbox, offline and with a Hub cache of its own.
     pub fn command(&self, arguments: &str) -> Command {
         let words = Self::words(arguments);
         let mut command = Command::new(&words[0]);
@@ -251,10 +277,12 @@ impl Sandbox {
         command
     }
 
+    /// Runs ggmill and returns its output, whatever its exit status.
     pub fn run(&self, arguments: &str) -> Output {
         Output::of(&mut self.command(arguments))
     }
 
+    /// Runs ggmill, asserts that it succeeds, and returns its output.
     #[track_caller]
     pub fn ok(&self, arguments: &str) -> Output {
         let output = self.run(arguments);
@@ -262,7 +290,8 @@ impl Sandbox {
         output
     }
 
-    /// Expects `status` and a message with all of `parts`, and that no file came, went or changed its size.
+    /// Asserts that ggmill exits with `status` and one error that contains all of `parts`, and that no file was
+    /// created, removed or resized.
     #[track_caller]
     pub fn refuses(&self, status: i32, arguments: &str, parts: &[&str]) {
         let before = self.listing();

@@ -1,10 +1,11 @@
-//! `check`, `hash`, `diff`, `edit`, `split` and `merge`.
+//! Tests the utilities for GGUF files: `check`, `hash`, `diff`, `edit`, `split` and `merge`.
 
 use ggmill::gguf::Value;
 use serde_json::json;
 
 use crate::support::*;
 
+/// Asserts that `ggmill check` finds faults (exit status 3), and that its report contains all of `parts`.
 #[track_caller]
 fn assert_faults(sandbox: &Sandbox, arguments: &str, parts: &[&str]) {
     let output = sandbox.run(&format!("check {arguments}"));
@@ -29,6 +30,7 @@ fn check_lists_every_fault() {
         .as_u64()
         .unwrap() as usize;
     let mut bytes = sandbox.read("q.gguf");
+    // A Q4_0 block has 18 bytes. This high byte makes the fourth block's F16 scale infinite or NaN.
     bytes[at + 3 * 18 + 1] = 0x7c;
     sandbox.write("q.gguf", &bytes);
     assert_faults(
@@ -91,12 +93,12 @@ fn hash_covers_the_tensors_only() {
     let sandbox = Sandbox::llama();
     let manifest = sandbox.ok("hash toy.gguf").out;
     let gguf = sandbox.gguf("toy.gguf");
-    let all = Vec::from_iter(
-        gguf.tensors()
-            .iter()
-            .flat_map(|info| gguf.tensor_data(info.name()).unwrap())
-            .copied(),
-    );
+    let all: Vec<_> = gguf
+        .tensors()
+        .iter()
+        .flat_map(|info| gguf.tensor_data(info.name()).unwrap())
+        .copied()
+        .collect();
     assert!(manifest.starts_with(&format!(
         "sha256    {}  toy.gguf:output.weight\n",
         sha256(gguf.tensor_data("output.weight").unwrap())
@@ -108,7 +110,7 @@ fn hash_covers_the_tensors_only() {
     sandbox.ok("edit toy.gguf --set general.name=other");
     sandbox.ok("hash toy.gguf --check manifest");
     // The whole model's line will do alone, and so will those of all tensors; some of those will not.
-    let lines = Vec::from_iter(manifest.lines());
+    let lines: Vec<_> = manifest.lines().collect();
     let last = lines.len() - 1;
     for (kept, status) in [(last..last + 1, 0), (0..last, 0), (0..last - 1, 3)] {
         sandbox.write("part", lines[kept].join("\n"));
@@ -197,10 +199,15 @@ fn split_and_merge_give_the_file_back() {
         [1, 2, 3].map(|shard| sandbox.gguf(&format!("p-0000{shard}-of-00003.gguf")).tensors().len()),
         [8, 8, 5]
     );
-    // llama-gguf-split's order, which a copy keeps.
+    // This is llama-gguf-split's order of keys, which a copy keeps.
     sandbox.ok("edit p-00001-of-00003.gguf copy --set general.name=toy");
     for shard in ["p-00002-of-00003.gguf", "copy-00002-of-00003.gguf"] {
-        let keys = Vec::from_iter(sandbox.gguf(shard).metadata().iter().map(|(key, _)| key.to_owned()));
+        let keys: Vec<_> = sandbox
+            .gguf(shard)
+            .metadata()
+            .iter()
+            .map(|(key, _)| key.to_owned())
+            .collect();
         assert_eq!(keys, ["split.no", "split.tensors.count", "split.count"]);
     }
     for name in ["other", "toy"] {

@@ -1,4 +1,4 @@
-//! No file is ever lost or left half-written.
+//! Tests that writing never loses a file or leaves one half-written, and that it takes bounded memory.
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
@@ -90,7 +90,7 @@ fn outputs_get_the_usual_permissions() {
     assert_eq!(mode("toy.gguf"), mode("plain"));
 }
 
-/// The peak resident memory of quantizing `toy` to Q4_0.
+/// Returns the peak resident memory, in KiB, of quantizing `toy` to Q4_0.
 #[cfg(target_os = "linux")]
 fn peak_kib(sandbox: &Sandbox, flags: &str) -> u64 {
     // The kernel keeps the peak, and a full pipe holds the finished program until that has been read.
@@ -164,7 +164,7 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
         [
             65u32.to_le_bytes().into(),
             used.concat(),
-            Vec::from_iter((b'0'..).take(64).map(entry)).concat(),
+            (b'0'..).take(64).map(entry).collect::<Vec<_>>().concat(),
         ]
         .concat(),
     );
@@ -175,7 +175,7 @@ fn memory_grows_with_neither_the_model_nor_the_imatrix() {
     assert!(peak_kib(&sandbox, "") < limit);
 }
 
-/// Runs under a cap on the address space.
+/// Runs ggmill with its address space limited to `mebibytes`.
 #[cfg(target_os = "linux")]
 fn capped(sandbox: &Sandbox, mebibytes: u32, arguments: &str) -> Output {
     let mut limited = std::process::Command::new("sh");
