@@ -1,5 +1,12 @@
-//! A model as metadata and named tensors whose rows can be read, wherever it comes from: a GGUF file, its shards, or
-//! a Hugging Face checkpoint seen through the conversion rules; with any adapters merged into it.
+//! Opens a model as GGUF metadata and named tensors, whatever form it is stored in.
+//!
+//! Every job starts from a [`Source`], which may be a GGUF file, a set of GGUF shards, or a Hugging Face checkpoint, on
+//! this machine or on the Hub, with any LoRA adapters applied. A source is a lazy view. Opening one records how a
+//! checkpoint's tensors are renamed, split and permuted, and what the adapters add, and that work is done when rows are
+//! read.
+//!
+//! `open` is the entry point. It calls `shards` for a GGUF, `checkpoint` for a checkpoint, `adapter` for LoRA, and
+//! `hub` for downloads. `tensor`, `segment` and `patch` read the rows.
 
 mod adapter;
 pub(crate) mod checkpoint;
@@ -8,8 +15,8 @@ mod folder;
 mod hub;
 mod open;
 mod options;
-mod part;
 mod patch;
+mod segment;
 pub(crate) mod shards;
 mod tensor;
 #[cfg(test)]
@@ -32,26 +39,31 @@ pub(crate) use tensor::Tensor;
 /// A model that jobs can read. Opening one reads its headers, but none of its weights.
 #[derive(Clone)]
 pub struct Source {
-    /// As the caller gave it.
+    /// The path or Hub name of the model, as the caller wrote it.
     pub(crate) path: PathBuf,
     pub(crate) metadata: Metadata,
+    /// The tensors, under their GGUF names and in the order in which a GGUF file holds them.
     pub(crate) tensors: Vec<Tensor>,
-    /// Every file behind it, which no output may replace.
+    /// Every file that the model is read from. No output may replace one of them.
     pub(crate) files: Vec<PathBuf>,
+    /// Whether the model is a Hugging Face checkpoint, as opposed to a GGUF.
     pub(crate) is_checkpoint: bool,
-    /// The bytes of each file of a GGUF.
+    /// The contents of each file of a GGUF model. A checkpoint has none.
     pub(crate) shards: Vec<Bytes>,
-    /// False if only the headers were fetched. The weights then read as zeros.
+    /// Whether the weights are available. If only the headers were fetched from the Hub, the weights read as zeros.
     pub(crate) has_weights: bool,
-    /// Whether an adapter made an output matrix of its own for a model that had none.
+    /// Whether an adapter gave a model with tied embeddings a separate output matrix.
     pub(crate) was_untied: bool,
-    /// What the checkpoint has beside the text model, and the bytes of each.
+    /// The components of a checkpoint that are not part of the text model, such as "vision", with their sizes in bytes.
     pub(crate) left_out: BTreeMap<&'static str, u64>,
-    /// The kinds of text that get other token ids than from the checkpoint's own tokenizer, each as a short phrase.
+    /// The kinds of text for which the GGUF vocabulary gives other token ids than the checkpoint's own tokenizer, each
+    /// as a short phrase.
     pub(crate) tokenizer_differences: Vec<String>,
+    /// The total size of `files`.
     file_bytes: u64,
-    positions: HashMap<String, usize>,
-    /// How it was opened, so that it can be opened again once its weights are fetched.
+    /// Maps each tensor's name to its index in `tensors`.
+    tensor_indices: HashMap<String, usize>,
+    /// The options that the model was opened with, so that it can be opened again to download its weights.
     options: SourceOptions,
 }
 
@@ -64,8 +76,8 @@ impl std::fmt::Debug for Source {
 }
 
 impl Source {
-    /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, the folder of a PEFT adapter, or a Hugging
-    /// Face Hub name, which is fetched into the standard cache: `owner/name`, `owner/name@revision`,
+    /// Opens a GGUF file (the first shard of a split one), a checkpoint folder, the folder of a PEFT adapter, or a
+    /// Hugging Face Hub name, which is fetched into the standard cache: `owner/name`, `owner/name@revision`,
     /// `owner/name-GGUF:Q4_K_M` or `owner/name/file.gguf`. An existing path always wins.
     pub fn open(path: impl AsRef<Path>, progress: &dyn Progress) -> Result<Self> {
         Self::open_with(path, &SourceOptions::default(), progress)
@@ -79,12 +91,12 @@ impl Source {
         })
     }
 
-    /// The keys and values, as a GGUF file of this model has them.
+    /// Returns the metadata that a GGUF file of this model has.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
-    /// Refuses a GGUF adapter, for a job that needs a whole model.
+    /// Fails if this is a GGUF adapter. Jobs that need a whole model call it.
     fn refuse_adapter(&self) -> Result<()> {
         if adapter::is_adapter(&self.metadata) {
             let message = diagnostic![
@@ -96,16 +108,17 @@ impl Source {
         Ok(())
     }
 
-    /// The model's structure, or the reason why ggmill cannot run it.
+    /// Reads the model's hyperparameters from its metadata. The error says why ggmill cannot run the model.
     pub(crate) fn hyperparameters(&self) -> Result<Hyperparameters> {
         self.refuse_adapter()?;
         Hyperparameters::read(&self.metadata).in_file(&self.path)
     }
 
+    /// Builds a source from its parts. It fails if two tensors have the same name.
     pub(crate) fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>, files: Vec<PathBuf>) -> Result<Self> {
-        let mut positions = HashMap::new();
-        for (position, tensor) in tensors.iter().enumerate() {
-            if positions.insert(tensor.name.clone(), position).is_some() {
+        let mut tensor_indices = HashMap::new();
+        for (index, tensor) in tensors.iter().enumerate() {
+            if tensor_indices.insert(tensor.name.clone(), index).is_some() {
                 return Err(Error::file(
                     &tensor.file,
                     format!("tensor {} appears twice in the model", tensor.name),
@@ -124,56 +137,67 @@ impl Source {
             left_out: BTreeMap::new(),
             tokenizer_differences: Vec::new(),
             file_bytes: 0,
-            positions,
+            tensor_indices,
             options: SourceOptions::default(),
         })
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.positions.get(name).map(|&position| &self.tensors[position])
+        self.tensor_indices.get(name).map(|&index| &self.tensors[index])
     }
 
-    /// A layer's tensors; with `None`, those of no layer.
+    /// Returns the tensors of one layer. For `None`, it returns those outside all layers, such as the token embedding.
     pub(crate) fn tensors_of(&self, layer: Option<usize>) -> impl Iterator<Item = &Tensor> {
         self.tensors
             .iter()
             .filter(move |tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer)
     }
 
-    /// Lets the memory behind those tensors go.
+    /// Drops the mapped pages of the tensors that [`Self::tensors_of`] returns. They are paged in again if they are
+    /// read.
     pub(crate) fn release(&self, layer: Option<usize>) {
-        self.tensors_of(layer)
-            .for_each(|tensor| tensor.release(0..tensor.row_count()));
+        for tensor in self.tensors_of(layer) {
+            tensor.release(0..tensor.row_count());
+        }
     }
 
+    /// Whether ggmill quantized this model with calibration.
     pub(crate) fn is_calibrated(&self) -> bool {
         self.metadata.get("quantize.calibration.method").is_some()
     }
 
-    /// Whether calibration moved factors between its matrices and its norms.
+    /// Whether calibration moved per-channel scales between the matrices and the norms. The model computes the same
+    /// function, but its weights are not comparable with the original's.
     pub(crate) fn is_rescaled(&self) -> bool {
         self.metadata.optional("quantize.calibration.rescaled") == Ok(Some(true))
     }
 
-    /// Such as Q4_K_M.
+    /// Returns the name of the file type in `general.file_type`, such as "Q4_K_M".
     pub(crate) fn file_type(&self) -> Option<String> {
-        FileType::name_of(self.metadata.optional(FileType::KEY).ok()??)
+        let Ok(Some(id)) = self.metadata.optional(FileType::KEY) else {
+            return None;
+        };
+        FileType::name_of(id)
     }
 
+    /// Returns the number of GGUF files. A checkpoint counts as one.
     pub(crate) fn shard_count(&self) -> usize {
         self.shards.len().max(1)
     }
 
+    /// Returns each tensor's name and shape.
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors
             .iter()
             .map(|tensor| (tensor.name.as_str(), tensor.shape.as_slice()))
     }
 
+    /// Returns the number of parameters in all tensors.
     pub(crate) fn weight_count(&self) -> u64 {
         self.tensors.iter().map(|tensor| tensor.weight_count() as u64).sum()
     }
 
+    /// Returns the size of the tensor data in a GGUF file, without the header or any padding.
     pub(crate) fn tensor_bytes(&self) -> u64 {
         self.tensors.iter().map(Tensor::byte_len).sum()
     }
@@ -182,6 +206,7 @@ impl Source {
         8.0 * self.tensor_bytes() as f64 / self.weight_count().max(1) as f64
     }
 
+    /// Returns the total size of the files that the model is read from.
     pub(crate) fn file_bytes(&self) -> u64 {
         self.file_bytes
     }

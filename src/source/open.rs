@@ -1,12 +1,16 @@
-//! From a name to a [`Source`]: finds its files, merges adapters into it, and fetches what is missing.
+//! Turns a path or a Hub name into a [`Source`]. This is the body of [`Source::open_with`].
+//!
+//! The steps are to find the model's files, follow an adapter to its base model, apply the adapters, and convert the
+//! tokenizer. A model on the Hub goes through them twice. The first pass has only the headers of the weight files, so
+//! it finds any error before the download. The second pass maps the downloaded files.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::adapter::{self, Adapter};
-use super::checkpoint::{self, roles, vocabulary};
+use super::adapter::{self, ADAPTER_CONFIG, Adapter};
+use super::checkpoint::{self, Checkpoint, TokenizerFiles, special_tokens, vocabulary};
 use super::folder::Folder;
-use super::hub::{self, Hub};
+use super::hub::{Hub, HubName};
 use super::{Needs, Source, SourceOptions, Tensor, shards};
 use crate::arch::{Config, Hyperparameters};
 use crate::common::diagnostic::diagnostic;
@@ -17,28 +21,60 @@ use crate::common::text;
 use crate::gguf::Metadata;
 use crate::sys::bytes::Bytes;
 
-/// An adapter's base may be another adapter, but not for ever.
-const MAX_BASES: usize = 8;
+/// An adapter's base may be another adapter. A chain that is longer than this is taken for a cycle.
+const MAX_ADAPTER_CHAIN: usize = 8;
 
-enum Place<'a> {
+/// What a path or a Hub name resolves to.
+enum Location<'a> {
+    /// The folder of a checkpoint or of a PEFT adapter.
     Folder(Folder<'a>),
-    /// A GGUF, which lies in the folder if it is from the Hub.
-    File(PathBuf, Option<Folder<'a>>),
+    Gguf(GgufFile<'a>),
 }
 
-/// A model whose adapters and vocabulary are still to come.
-struct Draft<'a> {
+/// A GGUF file, or the first shard of a split one, that has been found but not opened.
+struct GgufFile<'a> {
+    path: PathBuf,
+    /// The snapshot folder that the file is fetched through, if it is on the Hub.
+    hub_folder: Option<Folder<'a>>,
+}
+
+impl GgufFile<'_> {
+    /// Opens the file with its other shards. `given_path` is the name that the caller wrote, which messages use.
+    fn open(&self, given_path: &Path) -> Result<Source> {
+        let map_file = |file: &Path| match &self.hub_folder {
+            Some(folder) => {
+                let name = file.strip_prefix(&folder.root).unwrap_or(file);
+                folder.map_weights(&name.to_string_lossy())
+            }
+            None => Bytes::map(file),
+        };
+        Ok(Source {
+            path: given_path.into(),
+            ..shards::open_with(&self.path, &map_file)?
+        })
+    }
+}
+
+/// A base model whose adapters have not been applied yet. If it is a checkpoint, it has no vocabulary yet either.
+struct UnmergedModel<'a> {
     source: Source,
-    /// Of a checkpoint.
-    files: Option<(Folder<'a>, Config)>,
+    /// The folder and config.json of a checkpoint. A GGUF has neither.
+    checkpoint_files: Option<CheckpointFiles<'a>>,
+    /// The adapters to apply, in order.
     adapters: Vec<Adapter<'a>>,
 }
 
-/// Holds notes back, since a model may be opened a second time once its weights are there.
-#[derive(Default)]
-struct HeldNotes(Mutex<Vec<String>>);
+/// What the conversion of the tokenizer needs from a checkpoint.
+struct CheckpointFiles<'a> {
+    folder: Folder<'a>,
+    config: Config,
+}
 
-impl Progress for HeldNotes {
+/// Collects the notes of the first pass, so that the user does not see them twice if a second pass follows.
+#[derive(Default)]
+struct BufferedNotes(Mutex<Vec<String>>);
+
+impl Progress for BufferedNotes {
     fn note(&self, message: &str) {
         if let Ok(mut notes) = self.0.lock() {
             notes.push(message.into());
@@ -46,8 +82,9 @@ impl Progress for HeldNotes {
     }
 }
 
-/// Opens a model, and finds all that can be wrong with its settings, vocabulary and headers before any weight is
-/// fetched. Downloads report to `downloads`, and remarks on the model go to `notes`.
+/// Opens a model. Its config, vocabulary and headers are all checked before any weight is downloaded.
+///
+/// Downloads report their progress to `downloads`, and notes about the model go to `notes`.
 pub(super) fn open(
     path: &Path,
     options: &SourceOptions,
@@ -55,26 +92,29 @@ pub(super) fn open(
     notes: &dyn Progress,
 ) -> Result<Source> {
     let hub = Hub::new(downloads);
-    let held = HeldNotes::default();
+    let buffered_notes = BufferedNotes::default();
     let mut opener = Opener {
         options,
         hub: &hub,
-        progress: &held,
+        progress: &buffered_notes,
     };
-    let mut source = opener.open(path);
-    if source.is_ok() && options.needs == Needs::Weights && hub.complete(None)? {
-        opener.progress = notes;
-        return opener.open(path);
+    let first_pass = opener.open(path);
+    if first_pass.is_ok() && options.needs == Needs::Weights {
+        let downloaded_weights = hub.finish_downloads(None)?;
+        if downloaded_weights {
+            opener.progress = notes;
+            return opener.open(path);
+        }
     }
-    for note in held.0.into_inner().unwrap_or_default() {
+    for note in buffered_notes.0.into_inner().unwrap_or_default() {
         notes.note(&note);
     }
-    if let Ok(source) = &mut source {
-        source.has_weights = !hub.has_previews();
-    }
-    source
+    let mut source = first_pass?;
+    source.has_weights = !hub.has_pending_downloads();
+    Ok(source)
 }
 
+/// The context that the steps of one pass share.
 struct Opener<'a> {
     options: &'a SourceOptions,
     hub: &'a Hub<'a>,
@@ -82,114 +122,178 @@ struct Opener<'a> {
 }
 
 impl<'a> Opener<'a> {
-    fn locate(&self, path: &Path) -> Result<Place<'a>> {
-        if path.is_dir() {
-            return Ok(Place::Folder(Folder::new(path.into(), path, None, self.progress)));
+    /// Runs one pass over the model at `path`.
+    fn open(&self, path: &Path) -> Result<Source> {
+        let UnmergedModel {
+            mut source,
+            checkpoint_files,
+            mut adapters,
+        } = self.open_unmerged(path, self.options.base_model.as_deref(), 0)?;
+        if self.options.base_model.is_some() && adapters.is_empty() {
+            let message = diagnostic!["it is not an adapter, so ", Setting::BaseModel, " does not apply"];
+            return Err(Error::refused(Refusal::InvalidOptions, path, message));
         }
-        let Some(name) = hub::Name::in_path(path) else {
-            let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
-            if is_weights && path.is_file() {
+        for (adapter_path, strength) in &self.options.adapters {
+            let mut adapter = self.open_adapter(adapter_path)?;
+            adapter.strength = *strength;
+            adapters.push(adapter);
+        }
+        if checkpoint_files.is_none() && adapters.is_empty() {
+            // A GGUF with no adapters is complete as it is.
+            return Ok(source);
+        }
+        source.refuse_adapter()?;
+
+        let base_embedding_rows = embedding_rows(&source)?;
+        self.apply_adapters(&adapters, &mut source)?;
+
+        // A trainer saves the tokenizer that it used beside the adapter, so the last adapter's files take precedence.
+        let mut folders: Vec<&Folder> = adapters
+            .iter()
+            .rev()
+            .filter_map(|adapter| adapter.folder.as_ref())
+            .collect();
+        let mut checkpoint_config = None;
+        if let Some(files) = &checkpoint_files {
+            folders.push(&files.folder);
+            checkpoint_config = Some(&files.config);
+        }
+        self.convert_tokenizer(&mut source, &folders, checkpoint_config, base_embedding_rows)?;
+        check_tensors(&source.metadata, &source.tensors).in_file(path)?;
+
+        record_input_files(&mut source, &folders, &adapters);
+        source.path = path.into();
+        Ok(source)
+    }
+
+    /// Resolves a path or a Hub name. A path that exists is never taken for a Hub name.
+    fn locate(&self, path: &Path) -> Result<Location<'a>> {
+        if path.is_dir() {
+            return Ok(Location::Folder(Folder::new(path.into(), path, None, self.progress)));
+        }
+        let Some(name) = HubName::from_path(path) else {
+            let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
+            if is_safetensors && path.is_file() {
                 return Err(Error::file(
                     path,
                     "not a GGUF file; for a checkpoint or an adapter, give the folder that holds it",
                 ));
             }
-            return Ok(Place::File(path.into(), None));
+            return Ok(Location::Gguf(GgufFile {
+                path: path.into(),
+                hub_folder: None,
+            }));
         };
         let folder = self.hub.folder(&name, path)?;
-        Ok(match name.file_in(&folder)? {
-            Some(file) => Place::File(folder.path(&file), Some(folder)),
-            None => Place::Folder(folder),
-        })
-    }
-
-    fn gguf(path: &Path, folder: Option<&Folder>, given: &Path) -> Result<Source> {
-        let map = |file: &Path| match folder {
-            Some(folder) => folder.map(&file.strip_prefix(&folder.root).unwrap_or(file).to_string_lossy()),
-            None => Bytes::map(file),
-        };
-        Ok(Source {
-            path: given.into(),
-            ..shards::open_by(path, &map)?
-        })
-    }
-
-    fn adapter(&self, path: &Path) -> Result<Adapter<'a>> {
-        let read = || match self.locate(path)? {
-            Place::Folder(folder) => Adapter::from_folder(folder, Vec::new()),
-            Place::File(file, folder) => Adapter::from_gguf(Self::gguf(&file, folder.as_ref(), path)?),
-        };
-        let adapter = read()?;
-        let own_name = hub::Name::in_path(path).filter(|_| self.options.needs == Needs::Adapter);
-        if own_name.is_some() && self.hub.complete(own_name.as_ref())? {
-            read()
-        } else {
-            Ok(adapter)
+        match name.select_gguf(&folder)? {
+            Some(file_name) => Ok(Location::Gguf(GgufFile {
+                path: folder.path(&file_name),
+                hub_folder: Some(folder),
+            })),
+            None => Ok(Location::Folder(folder)),
         }
     }
 
-    /// `base_model` is the caller's choice of a base, which counts only for the model that the caller named.
-    fn draft(&self, path: &Path, base_model: Option<&Path>, depth: usize) -> Result<Draft<'a>> {
+    /// Opens the model at `path`. If that is an adapter, this opens its base model and queues the adapter for it.
+    ///
+    /// `base_model` is the caller's choice of a base, which applies only to the model that the caller named. `depth` is
+    /// the number of adapters that have been followed to get here.
+    fn open_unmerged(&self, path: &Path, base_model: Option<&Path>, depth: usize) -> Result<UnmergedModel<'a>> {
         let folder = match self.locate(path)? {
-            Place::Folder(folder) => folder,
-            Place::File(file, folder) => {
-                let source = Self::gguf(&file, folder.as_ref(), path)?;
-                if let Some(base) = base_model.filter(|_| adapter::is_adapter(&source.metadata)) {
-                    let mut draft = self.draft(base, None, depth + 1)?;
-                    draft.adapters.push(self.adapter(path)?);
-                    return Ok(draft);
-                }
-                return Ok(Draft {
-                    source,
-                    files: None,
-                    adapters: Vec::new(),
-                });
-            }
+            Location::Folder(folder) => folder,
+            Location::Gguf(file) => return self.open_gguf(path, &file, base_model, depth),
         };
-        let is_own_base = base_model.is_some_and(|base| is_same_place(base, path));
+        let is_own_base = base_model.is_some_and(|base| is_same_location(base, path));
         let has_other_base = base_model.is_some() && !is_own_base;
-        if folder.has(adapter::CONFIG) && (has_other_base || !checkpoint::is_whole(&folder)) {
-            let adapter = self.adapter(path)?;
-            let base = base_model.map_or_else(|| adapter.base(), |base| Ok(base.into()))?;
-            if depth == MAX_BASES {
+        if folder.has(ADAPTER_CONFIG) && (has_other_base || !checkpoint::has_full_model(&folder)) {
+            return self.open_peft_adapter_and_base(path, base_model, depth);
+        }
+        self.open_checkpoint(path, folder, is_own_base)
+    }
+
+    /// Opens a GGUF model, or a GGUF adapter together with the base model that the caller chose for it.
+    fn open_gguf(
+        &self,
+        path: &Path,
+        file: &GgufFile,
+        base_model: Option<&Path>,
+        depth: usize,
+    ) -> Result<UnmergedModel<'a>> {
+        let source = file.open(path)?;
+        if let Some(base) = base_model
+            && adapter::is_adapter(&source.metadata)
+        {
+            let mut model = self.open_unmerged(base, None, depth + 1)?;
+            model.adapters.push(self.open_adapter(path)?);
+            return Ok(model);
+        }
+        Ok(UnmergedModel {
+            source,
+            checkpoint_files: None,
+            adapters: Vec::new(),
+        })
+    }
+
+    /// Opens the PEFT adapter at `path` and its base, which is `base_model` or else the one in its adapter_config.json.
+    fn open_peft_adapter_and_base(
+        &self,
+        path: &Path,
+        base_model: Option<&Path>,
+        depth: usize,
+    ) -> Result<UnmergedModel<'a>> {
+        let adapter = self.open_adapter(path)?;
+        let base = match base_model {
+            Some(base) => base.to_owned(),
+            None => adapter.base_model()?,
+        };
+        if depth == MAX_ADAPTER_CHAIN {
+            let message = diagnostic![
+                "its chain of base models has no end; name one with ",
+                Setting::BaseModel
+            ];
+            return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
+        }
+        let mut model = match self.open_unmerged(&base, None, depth + 1) {
+            Ok(model) => model,
+            Err(Error::Cancelled) => return Err(Error::Cancelled),
+            // The user did not name this base, so the message says where it came from and how to choose another.
+            Err(error) if base_model.is_none() && !base.exists() => {
                 let message = diagnostic![
-                    "its chain of base models has no end; name one with ",
-                    Setting::BaseModel
+                    "its base, ",
+                    error.message(),
+                    "; ",
+                    Setting::BaseModel,
+                    " names another"
                 ];
                 return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
             }
-            let mut draft = match self.draft(&base, None, depth + 1) {
-                Err(Error::Cancelled) => return Err(Error::Cancelled),
-                Err(error) if base_model.is_none() && !base.exists() => {
-                    let message = diagnostic![
-                        "its base, ",
-                        error.message(),
-                        "; ",
-                        Setting::BaseModel,
-                        " names another"
-                    ];
-                    return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
-                }
-                draft => draft?,
-            };
-            draft
-                .source
-                .metadata
-                .replace("general.name", checkpoint::name_from_path(path));
-            draft.adapters.push(adapter);
-            return Ok(draft);
-        }
-        self.checkpoint(path, folder, is_own_base)
+            Err(error) => return Err(error),
+        };
+        let name = checkpoint::name_from_path(path);
+        model.source.metadata.replace("general.name", name);
+        model.adapters.push(adapter);
+        Ok(model)
     }
 
-    /// A folder with weights of its own, and any adapter that lies among or beside them.
-    fn checkpoint(&self, path: &Path, folder: Folder<'a>, is_own_base: bool) -> Result<Draft<'a>> {
-        let (source, config, unmerged) = checkpoint::read(&folder, self.progress)?;
-        let has_adapter = folder.has(adapter::CONFIG);
-        let is_applied_later = self.options.adapters.iter().any(|(own, _)| is_same_place(own, path));
-        let is_left_out = self.options.already_merged || is_applied_later;
+    /// Opens a folder that has weights of its own, with any adapter that is saved among or beside them.
+    ///
+    /// `is_own_base` says that the caller gave this folder as the base model too, to ask for its adapter to be merged.
+    fn open_checkpoint(&self, path: &Path, folder: Folder<'a>, is_own_base: bool) -> Result<UnmergedModel<'a>> {
+        let Checkpoint {
+            source,
+            config,
+            adapter_tensors,
+        } = checkpoint::read(&folder, self.progress)?;
+        let has_adapter_config = folder.has(ADAPTER_CONFIG);
+        let weights_are_unmerged = is_own_base || !adapter_tensors.is_empty();
+        let is_listed_as_adapter = self
+            .options
+            .adapters
+            .iter()
+            .any(|(adapter_path, _)| is_same_location(adapter_path, path));
+
         // Merged weights look like any others, and may have been saved over the very base that the adapter names.
-        if has_adapter && unmerged.is_empty() && !is_own_base && !is_left_out {
+        if has_adapter_config && !weights_are_unmerged && !self.options.already_merged && !is_listed_as_adapter {
             let message = diagnostic![
                 "it holds both weights and an adapter, and nothing shows whether the adapter is in those weights; ",
                 "if it is, give ",
@@ -200,7 +304,7 @@ impl<'a> Opener<'a> {
             ];
             return Err(Error::refused(Refusal::MaybeMerged, path, message));
         }
-        if self.options.already_merged && (is_own_base || !unmerged.is_empty()) {
+        if self.options.already_merged && weights_are_unmerged {
             let message = diagnostic![
                 "its weights are the base of its adapter, so ",
                 Setting::AlreadyMerged,
@@ -208,44 +312,47 @@ impl<'a> Opener<'a> {
             ];
             return Err(Error::refused(Refusal::InvalidOptions, path, message));
         }
+
         let mut adapters = Vec::new();
-        if (has_adapter && is_own_base) || !unmerged.is_empty() {
-            let Place::Folder(again) = self.locate(path)? else {
+        if (has_adapter_config && is_own_base) || !adapter_tensors.is_empty() {
+            // The adapter needs a `Folder` of its own for the same files.
+            let Location::Folder(adapter_folder) = self.locate(path)? else {
                 unreachable!("it was a folder just now")
             };
-            adapters.push(Adapter::from_folder(again, unmerged)?);
+            adapters.push(Adapter::from_folder(adapter_folder, adapter_tensors)?);
         }
-        Ok(Draft {
+        Ok(UnmergedModel {
             source,
-            files: Some((folder, config)),
+            checkpoint_files: Some(CheckpointFiles { folder, config }),
             adapters,
         })
     }
 
-    fn open(&self, path: &Path) -> Result<Source> {
-        let Draft {
-            mut source,
-            files,
-            mut adapters,
-        } = self.draft(path, self.options.base_model.as_deref(), 0)?;
-        if self.options.base_model.is_some() && adapters.is_empty() {
-            let message = diagnostic!["it is not an adapter, so ", Setting::BaseModel, " does not apply"];
-            return Err(Error::refused(Refusal::InvalidOptions, path, message));
+    /// Opens an adapter. With [`Needs::Adapter`], it also downloads the weights of one that is on the Hub.
+    fn open_adapter(&self, path: &Path) -> Result<Adapter<'a>> {
+        let adapter = self.read_adapter(path)?;
+        if self.options.needs == Needs::Adapter
+            && let Some(name) = HubName::from_path(path)
+        {
+            let downloaded_weights = self.hub.finish_downloads(Some(&name))?;
+            if downloaded_weights {
+                return self.read_adapter(path);
+            }
         }
-        for (path, strength) in &self.options.adapters {
-            adapters.push(Adapter {
-                strength: *strength,
-                ..self.adapter(path)?
-            });
-        }
-        if files.is_none() && adapters.is_empty() {
-            return Ok(source);
-        }
-        source.refuse_adapter()?;
+        Ok(adapter)
+    }
 
-        let rows_before = embedding_rows(&source.tensors).in_file(&source.path)?;
-        for adapter in &adapters {
-            adapter.apply(&mut source, self.progress)?;
+    fn read_adapter(&self, path: &Path) -> Result<Adapter<'a>> {
+        match self.locate(path)? {
+            Location::Folder(folder) => Adapter::from_folder(folder, Vec::new()),
+            Location::Gguf(file) => Adapter::from_gguf(file.open(path)?),
+        }
+    }
+
+    fn apply_adapters(&self, adapters: &[Adapter], source: &mut Source) -> Result<()> {
+        for adapter in adapters {
+            adapter.apply(source, self.progress)?;
+            // With `Needs::Adapter`, the job writes the adapter by itself and merges nothing.
             if self.options.needs != Needs::Adapter {
                 self.progress.note(&format!(
                     "merging the adapter {} into {}",
@@ -254,66 +361,68 @@ impl<'a> Opener<'a> {
                 ));
             }
         }
-        let rows = embedding_rows(&source.tensors).in_file(&source.path)?;
+        Ok(())
+    }
 
-        // A trainer saves the tokenizer that it used beside the adapter.
-        let mut folders = Vec::from_iter(adapters.iter().rev().filter_map(|adapter| adapter.folder.as_ref()));
-        folders.extend(files.as_ref().map(|(folder, _)| folder));
-        let of_gguf;
-        let config = match &files {
-            Some((_, config)) => config,
-            None => {
-                of_gguf = roles::as_config(&source.metadata);
-                &of_gguf
-            }
+    /// Writes the `tokenizer.*` metadata of `source` from the tokenizer files in `folders`.
+    ///
+    /// `checkpoint_config` is `None` if the base is a GGUF. Such a base keeps its vocabulary, unless an adapter brings
+    /// its own or has changed the embedding's row count from `base_embedding_rows`.
+    fn convert_tokenizer(
+        &self,
+        source: &mut Source,
+        folders: &[&Folder],
+        checkpoint_config: Option<&Config>,
+        base_embedding_rows: usize,
+    ) -> Result<()> {
+        let rows = embedding_rows(source)?;
+        let config = match checkpoint_config {
+            Some(config) => config,
+            None => &special_tokens::config_from_gguf(&source.metadata),
         };
-        let tokenizer_files = vocabulary::Files {
-            folders: &folders,
-            config,
-        };
-        if files.is_some() || rows != rows_before || tokenizer_files.has_vocabulary() {
-            source.tokenizer_differences = vocabulary::write(
-                &tokenizer_files,
-                rows,
-                self.options,
-                &mut source.metadata,
-                self.progress,
-            )?;
+        let files = TokenizerFiles { folders, config };
+        if checkpoint_config.is_some() || rows != base_embedding_rows || files.has_vocabulary() {
+            source.tokenizer_differences =
+                vocabulary::convert(&files, rows, self.options, &mut source.metadata, self.progress)?;
+            Ok(())
         } else {
-            vocabulary::amend(&tokenizer_files, &mut source.metadata, self.progress)?;
+            vocabulary::update_settings(&files, &mut source.metadata, self.progress)
         }
-        check_tensors(&source.metadata, &source.tensors).in_file(path)?;
-
-        let used = folders.iter().flat_map(|folder| folder.used());
-        for (file, bytes) in used.chain(adapters.iter().flat_map(|adapter| adapter.files.clone())) {
-            if !source.files.contains(&file) {
-                source.files.push(file);
-                source.file_bytes += bytes;
-            }
-        }
-        Ok(Source {
-            path: path.into(),
-            ..source
-        })
     }
 }
 
-/// Whether two paths or Hub names stand for one folder.
-fn is_same_place(a: &Path, b: &Path) -> bool {
+/// Whether two paths or Hub names refer to the same folder.
+fn is_same_location(a: &Path, b: &Path) -> bool {
     a == b || matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
 }
 
-fn embedding_rows(tensors: &[Tensor]) -> Result<usize, String> {
-    let embedding = tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
-    embedding
-        .map(Tensor::row_count)
-        .ok_or_else(|| "the token embedding is missing".into())
+/// Returns the number of rows in the token embedding, which is the size that the vocabulary must have.
+fn embedding_rows(source: &Source) -> Result<usize> {
+    match source.tensor("token_embd.weight") {
+        Some(embedding) => Ok(embedding.row_count()),
+        None => Err(Error::file(&source.path, "the token embedding is missing")),
+    }
 }
 
+/// Checks that the tensors are those that the hyperparameters call for, with the right shapes.
 fn check_tensors(metadata: &Metadata, tensors: &[Tensor]) -> Result<(), String> {
     let shapes = tensors.iter().map(|tensor| (&*tensor.name, &*tensor.shape));
-    match &Hyperparameters::read(metadata)?.tensor_faults(shapes)[..] {
-        [] => Ok(()),
-        faults => Err(text::some_of(faults)),
+    let problems = Hyperparameters::read(metadata)?.tensor_faults(shapes);
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        Err(text::some_of(&problems))
+    }
+}
+
+/// Adds the files that were read from `folders`, and those of GGUF adapters, to the files of `source`.
+fn record_input_files(source: &mut Source, folders: &[&Folder], adapters: &[Adapter]) {
+    let in_folders = folders.iter().flat_map(|folder| folder.files_read());
+    let gguf_adapters = adapters.iter().flat_map(|adapter| adapter.gguf_files.clone());
+    for (file, size) in in_folders.chain(gguf_adapters) {
+        if !source.files.contains(&file) {
+            source.files.push(file);
+            source.file_bytes += size;
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! How a [`Source`](super::Source) is opened.
+//! The public options for opening a [`Source`](super::Source): what to download, which LoRA adapters to apply, and how
+//! to treat a tokenizer that does not convert cleanly.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -11,12 +12,12 @@ use crate::tokenizer::pre_tokenizer::Rule;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Needs {
-    /// All of its weights.
+    /// Download all of the weights.
     #[default]
     Weights,
-    /// The weights of its adapters, but only the headers of their base.
+    /// Download the weights of the adapters, but only the headers of their base model.
     Adapter,
-    /// Only its settings, its tokenizer and the headers of its weights.
+    /// Download only the config, the tokenizer and the headers of the weight files.
     Headers,
 }
 
@@ -37,13 +38,14 @@ impl FromStr for PreTokenizer {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SourceOptions {
-    /// How much to download now.
+    /// How much of a model on the Hub to download while opening it.
     pub needs: Needs,
-    /// LoRA adapters to apply, each with the scale of its changes: PEFT folders, GGUF adapters or Hub names.
+    /// The LoRA adapters to apply, in order. Each is a PEFT folder, a GGUF adapter or a Hub name, with the factor that
+    /// its changes are multiplied by.
     pub adapters: Vec<(PathBuf, f32)>,
-    /// If the source is an adapter, the model to apply it to. By default, the one that the adapter names.
+    /// The model to apply the source to, if the source is an adapter. The default is the model that the adapter names.
     pub base_model: Option<PathBuf>,
-    /// The pre-tokenizer of a checkpoint whose own is not recognised.
+    /// The pre-tokenizer to use in place of the one detected in a checkpoint's tokenizer.json.
     pub pre_tokenizer: Option<PreTokenizer>,
     /// Leaves out a checkpoint's added tokens that have no row in its embedding.
     pub drop_extra_tokens: bool,

@@ -1,4 +1,11 @@
-//! What an adapter changes in one matrix. It is worked out as rows are read, so no merged copy is ever held.
+//! The change that an adapter makes to one matrix of a model.
+//!
+//! `adapter` attaches a [`Patch`] to a [`Tensor`], which applies it to each range of rows as that is decoded. So no
+//! merged copy of the model is ever held in memory.
+//!
+//! The methods are LoRA (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", arXiv 2106.09685) and DoRA
+//! (Liu et al., "DoRA: Weight-Decomposed Low-Rank Adaptation", arXiv 2402.09353). In this file, W is the matrix, with
+//! the shape `rows × columns`. For a linear layer, a row is an output feature and a column is an input feature.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -7,39 +14,55 @@ use ggmill_kernels::{Isa, STRIP, View, ViewMut};
 
 use super::Tensor;
 
+/// The floor on a norm that DoRA divides by. It keeps a row or column of zeros from becoming NaN.
+pub(super) const MIN_NORM: f32 = 1e-30;
+
+/// One adapter's change to one matrix.
 #[derive(Clone)]
 pub(crate) struct Patch {
-    /// The matrix's rows within its tensor.
+    /// The rows of the tensor that the matrix occupies. These are all of them, or one expert's in a stack of experts.
     pub rows: Range<usize>,
     pub change: Change,
-    /// The weights move this share of the way to what the change makes of them.
+    /// The user's scale for the adapter. The result is `W + strength · (changed W − W)`.
     pub strength: f32,
 }
 
+/// The ways in which an adapter can change a matrix.
 #[derive(Clone)]
 pub(crate) enum Change {
-    /// LoRA.
+    /// LoRA adds a low-rank update.
     Add(LowRank),
-    /// DoRA: the same, and then each row is given this length.
+    /// DoRA on a linear layer adds the update, and then rescales each row so that its L2 norm is the row's entry in the
+    /// vector of magnitudes.
     AddAndSetLengths(LowRank, Vec<f32>),
-    /// DoRA on an embedding: the same, and then each column is multiplied by this.
+    /// DoRA on an embedding adds the update, and then multiplies each column by its entry in the vector. A column's
+    /// norm depends on all rows, so these factors are computed once, when the adapter is applied.
     AddAndScaleColumns(LowRank, Vec<f32>),
+    /// The adapter has a whole new matrix of the same shape, as with PEFT's `modules_to_save`.
     Replace(Tensor),
-    /// Marks a tensor that an adapter has exchanged for one with another number of rows.
+    /// The adapter changed the size of the vocabulary, so its tensor has already taken the place of the model's. This
+    /// patch changes no values, and only marks the tensor as coming from an adapter.
     Resize,
-    /// The rows with these numbers become the tensor's rows.
+    /// The rows of W with these indices are replaced by the rows of the tensor, as with PEFT's trainable tokens.
     ReplaceRows(Vec<usize>, Tensor),
 }
 
-/// `scale·left·right`
+/// The low-rank update `scale · left · right`.
+///
+/// For a linear layer, `left` is LoRA's B and `right` is its A. For an embedding, they are the transposes of PEFT's
+/// `lora_embedding_A` and `lora_embedding_B`.
 #[derive(Clone)]
 pub(crate) struct LowRank {
-    /// A row for each of the matrix's, as long as the rank. PEFT's B.
+    /// The left factor, with the shape `rows × rank`. For stacked experts, it is `rows × (rank · expert_count)`, and
+    /// column `k` of this update is column `k · expert_count + expert`.
     left: Tensor,
-    /// Several products may take turns in the columns of `left`: this one's number, and how many there are.
-    turn: [usize; 2],
-    /// As many rows as the rank, as long as the matrix's. PEFT's A.
+    /// Which of the experts that share `left` this update is for.
+    expert: usize,
+    /// How many experts share `left`. It is 1 if the update has `left` to itself.
+    expert_count: usize,
+    /// The right factor, with the shape `rank × columns`.
     pub right: Tensor,
+    /// LoRA's scaling factor, which is usually `alpha / rank`.
     pub scale: f32,
 }
 
@@ -47,112 +70,130 @@ impl LowRank {
     pub(super) fn new(left: Tensor, right: Tensor, scale: f32) -> Self {
         Self {
             left,
-            turn: [0, 1],
+            expert: 0,
+            expert_count: 1,
             right,
             scale,
         }
     }
 
-    /// One expert's product, from PEFT's two matrices for all `count` of them.
-    pub(super) fn of_expert(left: Tensor, right: &Tensor, scale: f32, [expert, count]: [usize; 2]) -> Self {
-        let rank = right.row_count() / count;
+    /// Takes one expert's update out of the two matrices in which PEFT stores those of all experts of a layer. The
+    /// experts' columns are interleaved in `left`, and their rows are in consecutive blocks in `right`.
+    pub(super) fn for_expert(left: Tensor, right: &Tensor, scale: f32, expert: usize, expert_count: usize) -> Self {
+        let rank = right.row_count() / expert_count;
         Self {
             left,
-            turn: [expert, count],
-            right: right.part(expert * rank..(expert + 1) * rank),
+            expert,
+            expert_count,
+            right: right.submatrix(expert * rank..(expert + 1) * rank),
             scale,
         }
     }
 
     pub fn rank(&self) -> usize {
-        self.left.row_len() / self.turn[1]
+        self.left.row_len() / self.expert_count
     }
 
-    /// Rows of the left factor, times `factor`.
+    /// Returns `rows` of the left factor, multiplied by `factor`, with the shape `rows.len() × rank`.
     pub fn left(&self, rows: Range<usize>, factor: f32) -> Vec<f32> {
-        let [first, step] = self.turn;
         self.left
             .values(rows)
             .into_iter()
-            .skip(first)
-            .step_by(step)
+            .skip(self.expert)
+            .step_by(self.expert_count)
             .map(|x| factor * x)
             .collect()
     }
 
-    /// Adds `factor` times these rows of the product to `values`.
-    pub(super) fn add(&self, rows: Range<usize>, factor: f32, values: &mut [f32]) {
+    /// Adds `factor` times these `rows` of the update to `values`, which has the shape `rows.len() × columns`.
+    pub(super) fn add_to(&self, rows: Range<usize>, factor: f32, values: &mut [f32]) {
+        let rank = self.rank();
         let columns = self.right.row_len();
         let left = self.left(rows.clone(), self.scale * factor);
-        let right = self
-            .right
-            .as_floats()
-            .map_or_else(|| Cow::Owned(self.right.values(0..self.rank())), Cow::Borrowed);
-
-        let in_strips = columns / STRIP * STRIP;
-        let left = View::new(&left, self.rank());
+        let right = match self.right.as_floats() {
+            Some(floats) => Cow::Borrowed(floats),
+            None => Cow::Owned(self.right.values(0..rank)),
+        };
+        let left = View::new(&left, rank);
         let right = View::new(&right, columns);
         let mut sums = ViewMut::new(values, columns);
+
+        // The GEMM kernel takes a multiple of `STRIP` columns. A scalar loop does any that are left over.
+        let gemm_columns = columns / STRIP * STRIP;
         Isa::best().multiply_add(
             left,
-            right.part(0..self.rank(), 0..in_strips),
-            sums.part(0..rows.len(), 0..in_strips),
+            right.part(0..rank, 0..gemm_columns),
+            sums.part(0..rows.len(), 0..gemm_columns),
         );
-        for row in 0..if in_strips < columns { rows.len() } else { 0 } {
-            for (k, share) in left.row(row).iter().enumerate() {
-                sums.row(row)[in_strips..]
-                    .iter_mut()
-                    .zip(&right.row(k)[in_strips..])
-                    .for_each(|(sum, x)| *sum += share * x);
+        if gemm_columns == columns {
+            return;
+        }
+        for row in 0..rows.len() {
+            for (k, coefficient) in left.row(row).iter().enumerate() {
+                let remaining_sums = &mut sums.row(row)[gemm_columns..];
+                for (sum, x) in remaining_sums.iter_mut().zip(&right.row(k)[gemm_columns..]) {
+                    *sum += coefficient * x;
+                }
             }
         }
+    }
+
+    /// Whether the factors have a rank above zero, and multiply to a matrix of this shape.
+    fn fits(&self, rows: usize, columns: usize) -> bool {
+        self.left.row_count() == rows
+            && self.right.row_len() == columns
+            && self.right.row_count() == self.rank()
+            && self.rank() > 0
     }
 }
 
 impl Patch {
-    /// Those of the tensor's `rows` that it changes.
+    /// Returns the intersection of the tensor's `rows` with those that this patch changes, which may be empty.
     pub fn shared_with(&self, rows: &Range<usize>) -> Range<usize> {
         rows.start.max(self.rows.start)..rows.end.min(self.rows.end)
     }
-    /// `values` hold the tensor's `rows`, of which some, all or none may be the patch's.
+
+    /// Applies the patch to `values`, which hold `rows` of the tensor. Rows outside the patch are left as they are.
     pub(super) fn apply(&self, rows: Range<usize>, values: &mut [f32]) {
-        let shared = self.shared_with(&rows);
-        if shared.is_empty() {
+        let overlap = self.shared_with(&rows);
+        if overlap.is_empty() {
             return;
         }
         let columns = values.len() / rows.len();
-        let values = &mut values[(shared.start - rows.start) * columns..][..shared.len() * columns];
-        let own = shared.start - self.rows.start..shared.end - self.rows.start;
-        match &self.change {
-            Change::Add(update) => update.add(own, self.strength, values),
-            change if self.strength == 1.0 => change.make(own, columns, values),
-            change => {
-                let mut changed = values.to_vec();
-                change.make(own, columns, &mut changed);
-                values
-                    .iter_mut()
-                    .zip(changed)
-                    .for_each(|(x, changed)| *x += self.strength * (changed - *x));
+        let values = &mut values[(overlap.start - rows.start) * columns..][..overlap.len() * columns];
+        let matrix_rows = overlap.start - self.rows.start..overlap.end - self.rows.start;
+        if let Change::Add(update) = &self.change {
+            // LoRA is linear, so the strength can go into its scale.
+            update.add_to(matrix_rows, self.strength, values);
+        } else if self.strength == 1.0 {
+            self.change.apply(matrix_rows, columns, values);
+        } else {
+            let mut changed_values = values.to_vec();
+            self.change.apply(matrix_rows, columns, &mut changed_values);
+            for (value, changed) in values.iter_mut().zip(changed_values) {
+                *value += self.strength * (changed - *value);
             }
         }
     }
 
-    /// Lets the memory behind the adapter's weights go.
+    /// Drops the mapped pages of the adapter's weights. They are paged in again if they are read.
     pub(super) fn release(&self) {
-        let tensors = match &self.change {
+        let release = |tensor: &Tensor| tensor.release(0..tensor.row_count());
+        match &self.change {
             Change::Add(update) | Change::AddAndSetLengths(update, _) | Change::AddAndScaleColumns(update, _) => {
-                [&update.left, &update.right]
+                release(&update.left);
+                release(&update.right);
             }
-            Change::Replace(tensor) | Change::ReplaceRows(_, tensor) => [tensor; 2],
-            Change::Resize => return,
-        };
-        tensors.iter().for_each(|tensor| tensor.release(0..tensor.row_count()));
+            Change::Replace(tensor) | Change::ReplaceRows(_, tensor) => release(tensor),
+            Change::Resize => {}
+        }
     }
 }
 
 impl Change {
-    /// The tensor that has a column for each of the matrix's.
-    pub(super) fn columns_mut(&mut self) -> Option<&mut Tensor> {
+    /// Returns the adapter's tensor whose columns correspond to those of W. If conversion permutes the columns of W, it
+    /// must permute this tensor's too.
+    pub(super) fn column_tensor_mut(&mut self) -> Option<&mut Tensor> {
         match self {
             Self::Add(update) | Self::AddAndSetLengths(update, _) | Self::AddAndScaleColumns(update, _) => {
                 Some(&mut update.right)
@@ -162,50 +203,52 @@ impl Change {
         }
     }
 
-    /// Whether it is for a matrix of these columns and rows.
-    pub(super) fn fits(&self, [columns, rows]: [usize; 2]) -> bool {
-        let fits = |update: &LowRank| {
-            let LowRank { left, right, .. } = update;
-            [right.row_len(), left.row_count(), right.row_count()] == [columns, rows, update.rank()]
-                && update.rank() > 0
-        };
+    /// Whether the change can be applied to a matrix of this shape.
+    pub(super) fn fits(&self, rows: usize, columns: usize) -> bool {
         match self {
-            Self::Add(update) => fits(update),
-            Self::AddAndSetLengths(update, lengths) => fits(update) && lengths.len() == rows,
-            Self::AddAndScaleColumns(update, gains) => fits(update) && gains.len() == columns,
-            Self::Replace(tensor) => [tensor.row_len(), tensor.row_count()] == [columns, rows],
+            Self::Add(update) => update.fits(rows, columns),
+            Self::AddAndSetLengths(update, magnitudes) => update.fits(rows, columns) && magnitudes.len() == rows,
+            Self::AddAndScaleColumns(update, scales) => update.fits(rows, columns) && scales.len() == columns,
+            Self::Replace(tensor) => tensor.row_len() == columns && tensor.row_count() == rows,
             Self::Resize => true,
-            Self::ReplaceRows(numbers, tensor) => {
-                [tensor.row_len(), tensor.row_count()] == [columns, numbers.len()]
-                    && numbers.iter().all(|&row| row < rows)
+            Self::ReplaceRows(indices, tensor) => {
+                tensor.row_len() == columns
+                    && tensor.row_count() == indices.len()
+                    && indices.iter().all(|&row| row < rows)
             }
         }
     }
-    fn make(&self, rows: Range<usize>, columns: usize, values: &mut [f32]) {
+
+    /// Applies the change at full strength to `values`, which hold `rows` of W.
+    fn apply(&self, rows: Range<usize>, columns: usize, values: &mut [f32]) {
         match self {
-            Self::Add(update) => update.add(rows, 1.0, values),
-            Self::AddAndSetLengths(update, lengths) => {
-                update.add(rows.clone(), 1.0, values);
-                for (row, length) in values.chunks_exact_mut(columns).zip(&lengths[rows]) {
-                    // A row of zeros has no direction to keep.
-                    let gain = length / Isa::best().dot(row, row).sqrt().max(1e-30);
-                    row.iter_mut().for_each(|x| *x *= gain);
+            Self::Add(update) => update.add_to(rows, 1.0, values),
+            Self::AddAndSetLengths(update, magnitudes) => {
+                update.add_to(rows.clone(), 1.0, values);
+                for (row, magnitude) in values.chunks_exact_mut(columns).zip(&magnitudes[rows]) {
+                    let norm = Isa::best().dot(row, row).sqrt().max(MIN_NORM);
+                    let scale = magnitude / norm;
+                    for value in row {
+                        *value *= scale;
+                    }
                 }
             }
-            Self::AddAndScaleColumns(update, gains) => {
-                update.add(rows, 1.0, values);
+            Self::AddAndScaleColumns(update, scales) => {
+                update.add_to(rows, 1.0, values);
                 for row in values.chunks_exact_mut(columns) {
-                    row.iter_mut().zip(gains).for_each(|(x, gain)| *x *= gain);
+                    for (value, scale) in row.iter_mut().zip(scales) {
+                        *value *= scale;
+                    }
                 }
             }
             Self::Replace(tensor) => tensor.decode_rows(rows, values),
             Self::Resize => {}
-            Self::ReplaceRows(numbers, tensor) => {
-                for (index, number) in numbers.iter().enumerate().filter(|(_, number)| rows.contains(number)) {
-                    tensor.decode_rows(
-                        index..index + 1,
-                        &mut values[(number - rows.start) * columns..][..columns],
-                    );
+            Self::ReplaceRows(indices, new_rows) => {
+                for (new_row, row) in indices.iter().enumerate() {
+                    if rows.contains(row) {
+                        let destination = &mut values[(row - rows.start) * columns..][..columns];
+                        new_rows.decode_rows(new_row..new_row + 1, destination);
+                    }
                 }
             }
         }

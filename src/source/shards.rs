@@ -1,4 +1,8 @@
-//! A GGUF model in one file, or in several named `PREFIX-00001-of-00003.gguf`.
+//! Opens a GGUF model that is in one file, or split into shards as llama.cpp's `gguf-split` does it.
+//!
+//! Shards are named `PREFIX-00001-of-00003.gguf`. The first holds the model's metadata, and each holds some of the
+//! tensors. This file joins them into one [`Source`], and has the functions for their names, which the writer uses too.
+//! A shard's index counts from 0, while the number in its name counts from 1.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -13,60 +17,78 @@ use crate::gguf::{Gguf, Metadata, TensorType, split_keys};
 use crate::sys::atomic;
 use crate::sys::bytes::Bytes;
 
-/// The name of shard `index`, which counts from 0.
+/// GGUF stores the number of shards in 16 bits.
+const MAX_SHARDS: usize = u16::MAX as usize;
+
+/// The parts of a shard's path.
+struct ShardName {
+    prefix: PathBuf,
+    index: usize,
+    count: usize,
+}
+
+impl ShardName {
+    /// Parses a path that has exactly the form that [`shard_path`] gives.
+    fn parse(path: &Path) -> Option<Self> {
+        let (rest, count) = path.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (prefix, number) = rest.rsplit_once('-')?;
+        let name = Self {
+            prefix: prefix.into(),
+            index: number.parse::<usize>().ok()?.checked_sub(1)?,
+            count: count.parse().ok()?,
+        };
+        if shard_path(&name.prefix, name.index, name.count) != path {
+            return None;
+        }
+        Some(name)
+    }
+}
+
+/// Returns the path of shard `index` in a set of `count`.
 pub(crate) fn shard_path(prefix: &Path, index: usize, count: usize) -> PathBuf {
     let mut name = prefix.as_os_str().to_owned();
     name.push(format!("-{:05}-of-{count:05}.gguf", index + 1));
     name.into()
 }
 
-/// The names of all shards of a set.
+/// Returns the paths of all shards in a set of `count`.
 pub(crate) fn set_paths(prefix: &Path, count: usize) -> Vec<PathBuf> {
     (0..count).map(|index| shard_path(prefix, index, count)).collect()
 }
 
-/// The prefix that shards get from an output's name: that name, less any `.gguf`.
+/// Returns the prefix for the shards of an output, which is the output's path without any `.gguf`.
 pub(crate) fn prefix_of(output: &Path) -> PathBuf {
-    if output
+    let has_gguf_extension = output
         .extension()
-        .is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
-    {
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    if has_gguf_extension {
         output.with_extension("")
     } else {
         output.into()
     }
 }
 
-/// The prefix, the index and the count in a shard's name. The index counts from 0.
-pub(crate) fn parse_name(path: &Path) -> Option<(PathBuf, usize, usize)> {
-    let (rest, count) = path.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (prefix, number) = rest.rsplit_once('-')?;
-    let index = number.parse::<usize>().ok()?.checked_sub(1)?;
-    let count = count.parse().ok()?;
-    (shard_path(Path::new(prefix), index, count) == path).then(|| (prefix.into(), index, count))
-}
-
-/// The paths of each set of shards that has a file with this prefix now.
+/// Finds the sets with this prefix of which at least one shard is on disk, and returns all the paths of each set.
 pub(crate) fn existing_sets(prefix: &Path) -> Vec<Vec<PathBuf>> {
+    let Ok(entries) = std::fs::read_dir(atomic::folder_of(prefix)) else {
+        return Vec::new();
+    };
     let mut counts = BTreeSet::new();
-    for entry in std::fs::read_dir(atomic::folder_of(prefix))
-        .into_iter()
-        .flatten()
-        .flatten()
-    {
-        if let Some((own, _, count)) = parse_name(entry.file_name().as_ref())
-            && Some(own.as_os_str()) == prefix.file_name()
-            && (1..=u16::MAX.into()).contains(&count)
+    for entry in entries.flatten() {
+        if let Some(name) = ShardName::parse(entry.file_name().as_ref())
+            && Some(name.prefix.as_os_str()) == prefix.file_name()
+            && (1..=MAX_SHARDS).contains(&name.count)
         {
-            counts.insert(count);
+            counts.insert(name.count);
         }
     }
     counts.into_iter().map(|count| set_paths(prefix, count)).collect()
 }
 
-/// A first shard is missing after a run was killed while it replaced the set. This completes the new set.
+/// Recovers from a run that was killed while it renamed new shards over an old set, which leaves the first shard
+/// missing. If `path` names a shard that does not exist, this finishes any such renames in its folder.
 pub(crate) fn complete_if_interrupted(path: &Path) {
-    if parse_name(path).is_some() && !path.exists() {
+    if ShardName::parse(path).is_some() && !path.exists() {
         atomic::finish_interrupted(path);
     }
 }
@@ -75,35 +97,32 @@ pub(crate) fn complete_if_interrupted(path: &Path) {
 pub fn without_later_shards(paths: &[PathBuf]) -> Vec<PathBuf> {
     let mut models = Vec::new();
     for path in paths {
-        let is_covered = parse_name(path)
-            .is_some_and(|(prefix, index, count)| index > 0 && paths.contains(&shard_path(&prefix, 0, count)));
-        if !is_covered {
-            models.push(path.clone());
+        if let Some(name) = ShardName::parse(path)
+            && name.index > 0
+            && paths.contains(&shard_path(&name.prefix, 0, name.count))
+        {
+            continue;
         }
+        models.push(path.clone());
     }
     models
 }
 
-/// All files of the model whose first file is `path`.
+/// Returns the paths of all files of a model, given the path and metadata of its first. It fails for a later shard.
 pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, String> {
     let count = metadata.optional(split_keys::COUNT)?.unwrap_or(0usize);
     if count <= 1 {
         return Ok(vec![path.into()]);
     }
-    if count > u16::MAX.into() {
+    if count > MAX_SHARDS {
         return Err(format!("{} is {count}, more than a model can have", split_keys::COUNT));
     }
     let index: usize = metadata.required(split_keys::NUMBER)?;
-    let suffix = shard_path(Path::new(""), index, count);
-    let Some(prefix) = path
-        .to_str()
-        .zip(suffix.to_str())
-        .and_then(|(path, suffix)| path.strip_suffix(suffix))
-    else {
+    let suffix = shard_path(Path::new(""), index, count).display().to_string();
+    let Some(prefix) = path.to_str().and_then(|path| path.strip_suffix(&suffix)) else {
         return Err(format!(
-            "this is shard {} of {count}, so its name must end in {}",
-            index + 1,
-            suffix.display()
+            "this is shard {} of {count}, so its name must end in {suffix}",
+            index + 1
         ));
     };
     let paths = set_paths(Path::new(prefix), count);
@@ -117,19 +136,24 @@ pub(crate) fn paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, St
     Ok(paths)
 }
 
+/// Opens a local GGUF file, or the first shard of a split model together with the others.
 pub(crate) fn open(path: &Path) -> Result<Source> {
-    open_by(path, &Bytes::map)
+    open_with(path, &Bytes::map)
 }
 
-/// `map` gives each file's bytes.
-pub(super) fn open_by(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
-    let source = open_trusting(path, map)?;
-    let placed = source
+/// Opens a GGUF model as [`open`] does, but gets the bytes of each file from `map_file`. It refuses shards that seem to
+/// come from two different quantizations.
+pub(super) fn open_with(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+    let source = open_trusting(path, map_file)?;
+    let types_are_meant_to_change = source.metadata.get(split_keys::TYPES_CHANGE).is_some();
+    if source.shard_count() == 1 || types_are_meant_to_change {
+        return Ok(source);
+    }
+    let tensors = source
         .tensors
         .iter()
         .map(|tensor| (&*tensor.name, tensor.ty, tensor.shard));
-    let is_suspect = source.shard_count() > 1 && source.metadata.get(split_keys::TYPES_CHANGE).is_none();
-    let Some((shard, before, after)) = is_suspect.then(|| seam(placed)).flatten() else {
+    let Some(TypeChange { shard, before, after }) = seam(tensors) else {
         return Ok(source);
     };
     let message = diagnostic![
@@ -143,101 +167,145 @@ pub(super) fn open_by(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Resu
     Err(Error::refused(Refusal::MixedShards, path, message))
 }
 
-/// The same, without asking whether the shards belong together.
-pub(crate) fn open_trusting(path: &Path, map: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+/// Opens a GGUF model without checking whether its shards come from the same quantization. `map_file` returns the bytes
+/// of each file.
+pub(crate) fn open_trusting(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
     complete_if_interrupted(path);
-    let first = Gguf::whole(map(path)?).in_file(path)?;
+    let first = Gguf::whole(map_file(path)?).in_file(path)?;
     let files = paths(path, &first.metadata).in_file(path)?;
-    let rest = files[1..]
-        .iter()
-        .map(|file| Gguf::whole(map(file)?).in_file(file))
-        .collect::<Result<Vec<_>>>()?;
-    join(first, rest, files)
-}
-
-/// From each file's name and bytes.
-pub(crate) fn assemble(files: Vec<(PathBuf, Bytes)>) -> Result<Source> {
-    let mut shards = files
-        .iter()
-        .map(|(path, bytes)| Gguf::whole(bytes.clone()).in_file(path))
-        .collect::<Result<Vec<_>>>()?;
-    join(
-        shards.remove(0),
-        shards,
-        files.into_iter().map(|(path, _)| path).collect(),
-    )
-}
-
-fn join(first: Gguf, rest: Vec<Gguf>, files: Vec<PathBuf>) -> Result<Source> {
-    let path = &files[0].clone();
-    let mut tensors = tensors_of(&first, path, 0);
-    for ((index, file), shard) in files.iter().enumerate().skip(1).zip(&rest) {
-        let number: usize = shard.metadata.required(split_keys::NUMBER).in_file(file)?;
-        if number != index {
-            return Err(Error::file(
-                file,
-                format!("named as shard {}, but it holds shard {}", index + 1, number + 1),
-            ));
-        }
-        tensors.extend(tensors_of(shard, file, index));
+    let mut later_shards = Vec::new();
+    for file in &files[1..] {
+        later_shards.push(Gguf::whole(map_file(file)?).in_file(file)?);
     }
-    if files.len() > 1 {
-        let announced: usize = first.metadata.required(split_keys::TENSORS).in_file(path)?;
-        if announced != tensors.len() {
+    join(first, later_shards, files)
+}
+
+/// Builds a source from the path and contents of each shard, in order, without touching the disk. There must be at
+/// least one.
+pub(crate) fn assemble(files: Vec<(PathBuf, Bytes)>) -> Result<Source> {
+    let mut shards = Vec::new();
+    let mut paths = Vec::new();
+    for (path, bytes) in files {
+        shards.push(Gguf::whole(bytes).in_file(&path)?);
+        paths.push(path);
+    }
+    let first = shards.remove(0);
+    join(first, shards, paths)
+}
+
+/// Joins parsed shards into one source, after checking their numbers and the total count of tensors. `files` has the
+/// path of each shard, including the first.
+fn join(first: Gguf, later_shards: Vec<Gguf>, files: Vec<PathBuf>) -> Result<Source> {
+    let first_path = files[0].clone();
+    let mut tensors = tensors_in_shard(&first, &first_path, 0);
+    let mut shard_bytes = vec![first.bytes.clone()];
+    for (index, shard) in (1..).zip(&later_shards) {
+        let path = &files[index];
+        let stated_index: usize = shard.metadata.required(split_keys::NUMBER).in_file(path)?;
+        if stated_index != index {
             return Err(Error::file(
                 path,
-                format!("the shards should hold {announced} tensors, but hold {}", tensors.len()),
+                format!("named as shard {}, but it holds shard {}", index + 1, stated_index + 1),
+            ));
+        }
+        tensors.extend(tensors_in_shard(shard, path, index));
+        shard_bytes.push(shard.bytes.clone());
+    }
+    if files.len() > 1 {
+        let expected: usize = first.metadata.required(split_keys::TENSORS).in_file(&first_path)?;
+        if expected != tensors.len() {
+            return Err(Error::file(
+                &first_path,
+                format!("the shards should hold {expected} tensors, but hold {}", tensors.len()),
             ));
         }
     }
-    let shards = Vec::from_iter([&first].into_iter().chain(&rest).map(|shard| shard.bytes.clone()));
-    let file_bytes = shards.iter().map(|shard| shard.len() as u64).sum();
+    let file_bytes = shard_bytes.iter().map(|bytes| bytes.len() as u64).sum();
     Ok(Source {
-        shards,
+        shards: shard_bytes,
         file_bytes,
-        ..Source::new(path, first.metadata, tensors, files)?
+        ..Source::new(&first_path, first.metadata, tensors, files)?
     })
 }
 
-/// A shard before which no kind of matrix has any of the types that it has from there on, with an example. Shards carry
-/// no mark of the run that wrote them, so this is the one sign that they are from two. `tensors` are given as name, type
-/// and shard.
-pub(crate) fn seam<'a>(
-    tensors: impl Iterator<Item = (&'a str, TensorType, usize)>,
-) -> Option<(usize, TensorType, TensorType)> {
-    /// A mix, or a rule of the user's, may well change one or two.
-    const MIN_KINDS: usize = 3;
-    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+fn tensors_in_shard(gguf: &Gguf, path: &Path, shard: usize) -> Vec<Tensor> {
+    let file = Arc::<Path>::from(path);
+    gguf.tensors
+        .iter()
+        .map(|info| Tensor {
+            shard,
+            ..Tensor::new(&info.name, &info.shape, info.ty, gguf.data(info), file.clone())
+        })
+        .collect()
+}
+
+/// A boundary between shards at which every kind of matrix changes its type.
+pub(crate) struct TypeChange {
+    /// The index of the first shard after the boundary.
+    shard: usize,
+    /// The type of one kind of matrix before the boundary, as an example for the message.
+    before: TensorType,
+    /// The type of the same kind of matrix after the boundary.
+    after: TensorType,
+}
+
+/// The shard and type of one layer's tensor.
+struct Placement {
+    shard: usize,
+    ty: TensorType,
+}
+
+/// Looks for a sign that shards come from two different quantizations of a model. `tensors` yields the name, type and
+/// shard index of each tensor, in file order.
+///
+/// Shards carry no mark of the run that wrote them. So the only sign is a boundary across which no kind of matrix
+/// (`attn_q.weight`, `ffn_down.weight` and so on) keeps any of its types.
+pub(crate) fn seam<'a>(tensors: impl Iterator<Item = (&'a str, TensorType, usize)>) -> Option<TypeChange> {
+    let mut by_kind = BTreeMap::<&str, Vec<Placement>>::new();
     for (name, ty, shard) in tensors {
         if let Some((_, kind)) = layer_of(name) {
-            kinds.entry(kind).or_default().push((shard, ty));
+            by_kind.entry(kind).or_default().push(Placement { shard, ty });
         }
     }
-    // Norms and biases are F32 in every file.
-    kinds.retain(|_, places| places.iter().any(|&(_, ty)| ty != TensorType::F32));
+    // Norms and biases are F32 in every file, so they show nothing.
+    by_kind.retain(|_, placements| placements.iter().any(|placement| placement.ty != TensorType::F32));
 
-    let changes = kinds
-        .values()
-        .flat_map(|places| places.windows(2))
-        .filter(|pair| pair[0].1 != pair[1].1);
-    let suspects = BTreeSet::from_iter(changes.flat_map(|pair| pair[0].0 + 1..=pair[1].0));
-    suspects.into_iter().find_map(|shard| {
-        let sides = kinds
-            .values()
-            .map(|places| places.split_at(places.partition_point(|&(own, _)| own < shard)));
-        let sides = Vec::from_iter(sides.filter(|(before, after)| !before.is_empty() && !after.is_empty()));
-        let all_change = sides
-            .iter()
-            .all(|(before, after)| before.iter().all(|old| after.iter().all(|new| old.1 != new.1)));
-        (all_change && sides.len() >= MIN_KINDS).then(|| (shard, sides[0].0[0].1, sides[0].1[0].1))
-    })
+    // Only a boundary at which some kind changes its type needs a closer look.
+    let mut candidates = BTreeSet::new();
+    for placements in by_kind.values() {
+        for pair in placements.windows(2) {
+            if pair[0].ty != pair[1].ty {
+                candidates.extend(pair[0].shard + 1..=pair[1].shard);
+            }
+        }
+    }
+    candidates.into_iter().find_map(|shard| type_change_at(shard, &by_kind))
 }
 
-fn tensors_of(gguf: &Gguf, path: &Path, shard: usize) -> Vec<Tensor> {
-    let file = Arc::<Path>::from(path);
-    let tensors = gguf
-        .tensors
-        .iter()
-        .map(|info| Tensor::new(&info.name, &info.shape, info.ty, gguf.data(info), file.clone()));
-    tensors.map(|tensor| Tensor { shard, ..tensor }).collect()
+/// Checks whether every kind of matrix that occurs on both sides of the start of `shard` has different types on each.
+fn type_change_at(shard: usize, by_kind: &BTreeMap<&str, Vec<Placement>>) -> Option<TypeChange> {
+    /// A mixed quantization such as Q4_K_M, or a user's rule, may well change the type of one or two kinds.
+    const MIN_CHANGED_KINDS: usize = 3;
+
+    let mut changes = Vec::new();
+    for placements in by_kind.values() {
+        let boundary = placements.partition_point(|placement| placement.shard < shard);
+        let (before, after) = placements.split_at(boundary);
+        if before.is_empty() || after.is_empty() {
+            continue;
+        }
+        let keeps_a_type = before.iter().any(|old| after.iter().any(|new| old.ty == new.ty));
+        if keeps_a_type {
+            return None;
+        }
+        changes.push(TypeChange {
+            shard,
+            before: before[0].ty,
+            after: after[0].ty,
+        });
+    }
+    if changes.len() < MIN_CHANGED_KINDS {
+        return None;
+    }
+    changes.into_iter().next()
 }

@@ -1,11 +1,15 @@
-//! One tensor of a source. Its rows are converted only when they are read.
+//! One tensor of a [`Source`](super::Source), as a lazy view of the bytes in a mapped file.
+//!
+//! Callers read a tensor by ranges of rows, either as `f32` values or in the bytes of its GGUF type. Whatever a
+//! checkpoint's tensor needs to become a GGUF tensor is done during that read: dequantizing FP8, gathering experts,
+//! permuting rows or columns, and applying adapters. So memory use does not grow with the size of the tensor.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::part::{Encoding, Part};
 use super::patch::Patch;
+use super::segment::{Encoding, Segment};
 use crate::arch::without_trailing_ones;
 use crate::common::diagnostic::{Diagnostic, diagnostic};
 use crate::common::error::{Error, Refusal, Result};
@@ -13,65 +17,71 @@ use crate::common::ranges;
 use crate::gguf::TensorType;
 use crate::sys::bytes::Bytes;
 
+/// Roughly how many weights are in each chunk when a whole tensor is read piece by piece.
+const WEIGHTS_PER_CHUNK: usize = 1 << 18;
+
+/// A named tensor whose rows can be read. A clone shares the bytes of the original.
 #[derive(Clone)]
 pub(crate) struct Tensor {
     pub name: String,
-    /// Row length first.
+    /// The dimensions in GGUF's order, which is the reverse of PyTorch's: `[columns, rows, experts]`.
     pub shape: Vec<usize>,
-    /// The type that a GGUF file holds this tensor in with no loss, patches aside.
+    /// The GGUF type that holds this tensor without loss, not counting any patches.
     pub ty: TensorType,
+    /// The file that the tensor comes from, for messages.
     pub file: Arc<Path>,
-    /// Which shard of a split GGUF it is in.
+    /// The index of the tensor's shard in a split GGUF, and otherwise 0.
     pub shard: usize,
-    /// Of equal size. A checkpoint has a part for each expert, or for each head that moves.
-    pub(super) parts: Vec<Part>,
-    /// Within each head of this many rows, the two halves are to be interleaved.
-    pub(super) reordered_head: Option<usize>,
-    /// For each of as many equal runs of a row, which of the file's runs it is.
-    pub(super) column_order: Option<Arc<[usize]>>,
-    /// What adapters change, in order.
+    /// The stored rows, in segments that all have the same number of rows. A GGUF tensor has one segment. A
+    /// checkpoint's may have one for each expert, or one for each head if the heads are reordered.
+    pub(super) segments: Vec<Segment>,
+    /// The head size, if the rows are permuted for RoPE. Within each head, rows `2i` and `2i + 1` of this tensor are
+    /// then the stored rows `i` and `i + head_dim / 2`.
+    pub(super) rope_permutation_head_dim: Option<usize>,
+    /// The permutation of the columns, if there is one. A row is divided into as many equal groups as this has entries,
+    /// and group `i` of this tensor is the stored group `column_group_order[i]`.
+    pub(super) column_group_order: Option<Arc<[usize]>>,
+    /// The changes that adapters make, in the order in which they are applied.
     pub patches: Vec<Arc<Patch>>,
 }
 
 impl Tensor {
+    /// Wraps `bytes` that hold the rows one after another in the type `ty`.
     pub fn new(name: &str, shape: &[usize], ty: TensorType, bytes: Bytes, file: Arc<Path>) -> Self {
-        let parts = vec![Part {
+        let segment = Segment {
             bytes,
             encoding: Encoding::Plain(ty),
-        }];
+        };
         Self {
             name: name.into(),
             shape: shape.into(),
             ty,
             file,
             shard: 0,
-            parts,
-            reordered_head: None,
-            column_order: None,
+            segments: vec![segment],
+            rope_permutation_head_dim: None,
+            column_group_order: None,
             patches: Vec::new(),
         }
     }
 
+    /// Copies `values` into an F32 tensor in memory.
     pub fn from_values(name: &str, shape: &[usize], values: &[f32], file: Arc<Path>) -> Self {
-        Self::new(
-            name,
-            shape,
-            TensorType::F32,
-            bytemuck::cast_slice(values).to_vec().into(),
-            file,
-        )
+        let bytes: Vec<u8> = bytemuck::cast_slice(values).to_vec();
+        Self::new(name, shape, TensorType::F32, bytes.into(), file)
     }
 
+    /// Returns the number of columns. A vector is a single row.
     pub fn row_len(&self) -> usize {
         self.shape.first().copied().unwrap_or(1)
     }
 
-    /// Of all matrices together.
+    /// Returns the total number of rows. In a stack of experts, it counts the rows of all of them.
     pub fn row_count(&self) -> usize {
         self.shape.iter().skip(1).product()
     }
 
-    /// Of one matrix: a tensor of experts has several.
+    /// Returns the number of rows in one matrix. In a stack of experts, it counts the rows of one expert.
     pub fn matrix_rows(&self) -> usize {
         self.shape.get(1).copied().unwrap_or(1)
     }
@@ -80,15 +90,17 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// Returns the tensor's size in a GGUF file. For a type that ggmill does not know, that is the size it is stored
+    /// in.
     pub fn byte_len(&self) -> u64 {
         if self.ty.is_known() {
             self.ty.bytes_for(self.weight_count()) as u64
         } else {
-            self.parts[0].bytes.len() as u64
+            self.segments[0].bytes.len() as u64
         }
     }
 
-    /// The shape without its trailing sizes of 1.
+    /// Returns the shape without its trailing dimensions of size 1, but with at least one dimension.
     pub fn trimmed_shape(&self) -> Vec<usize> {
         match without_trailing_ones(&self.shape) {
             [] => vec![1],
@@ -96,11 +108,12 @@ impl Tensor {
         }
     }
 
+    /// Builds an error that names this tensor and its file.
     pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(&self.file, format!("tensor {}: {problem}", self.name))
     }
 
-    /// An error about this tensor that an option would get past.
+    /// Builds an error about this tensor that the user can override with the option that `message` names.
     pub fn refusal(&self, reason: Refusal, message: Diagnostic) -> Error {
         Error::refused(
             reason,
@@ -109,11 +122,12 @@ impl Tensor {
         )
     }
 
-    /// Where the weight with this index is, in words.
-    pub fn position(&self, weight: usize) -> String {
-        format!("row {}, column {}", weight / self.row_len(), weight % self.row_len())
+    /// Describes a flat index into the tensor for a message, as in "row 3, column 17".
+    pub fn position(&self, index: usize) -> String {
+        format!("row {}, column {}", index / self.row_len(), index % self.row_len())
     }
 
+    /// Fails unless ggmill can decode the tensor's type.
     pub fn check_readable(&self) -> Result<()> {
         if self.ty.is_readable() {
             Ok(())
@@ -122,24 +136,29 @@ impl Tensor {
         }
     }
 
-    /// The whole tensor, if a file holds it exactly as a GGUF of its type would.
+    /// Returns the bytes of the whole tensor without copying, if they are stored exactly as a GGUF file would hold
+    /// them.
     pub fn as_stored(&self) -> Option<&Bytes> {
-        match &self.parts[..] {
-            [only] if self.needs_no_conversion(only) => Some(&only.bytes),
+        match &self.segments[..] {
+            [segment] if self.needs_no_conversion(segment) => Some(&segment.bytes),
             _ => None,
         }
     }
 
-    /// All values, if a file holds them as aligned F32.
+    /// Returns all values without copying, if they are stored as aligned F32 and need no conversion.
     pub fn as_floats(&self) -> Option<&[f32]> {
-        bytemuck::try_cast_slice(self.as_stored().filter(|_| self.ty == TensorType::F32)?).ok()
+        if self.ty != TensorType::F32 {
+            return None;
+        }
+        bytemuck::try_cast_slice(self.as_stored()?).ok()
     }
 
+    /// Whether any adapter changes this tensor.
     pub fn is_patched(&self) -> bool {
         !self.patches.is_empty()
     }
 
-    /// The tensor as its file has it.
+    /// Returns the base model's tensor, without the changes of any adapter.
     pub fn unpatched(&self) -> Self {
         Self {
             patches: Vec::new(),
@@ -147,84 +166,85 @@ impl Tensor {
         }
     }
 
-    /// Some rows as a matrix of their own.
-    pub fn part(&self, rows: Range<usize>) -> Self {
-        Self::new(
-            &self.name,
-            &[self.row_len(), rows.len()],
-            self.ty,
-            self.encoded_rows(rows),
-            self.file.clone(),
-        )
+    /// Returns some rows as a matrix of their own.
+    pub fn submatrix(&self, rows: Range<usize>) -> Self {
+        let shape = [self.row_len(), rows.len()];
+        Self::new(&self.name, &shape, self.ty, self.encoded_rows(rows), self.file.clone())
     }
 
-    /// A copy of a matrix in memory, with rows and columns exchanged.
+    /// Returns the transpose of a matrix, as an F32 copy in memory.
     pub fn transposed(&self) -> Self {
-        let [columns, rows] = [self.row_len(), self.row_count()];
+        let columns = self.row_len();
+        let rows = self.row_count();
         let values = self.values(0..rows);
         self.release(0..rows);
-        let transposed = Vec::from_iter((0..values.len()).map(|at| values[at % rows * columns + at / rows]));
+        let transposed: Vec<f32> = (0..values.len())
+            .map(|index| {
+                let (column, row) = (index / rows, index % rows);
+                values[row * columns + column]
+            })
+            .collect();
         Self::from_values(&self.name, &[rows, columns], &transposed, self.file.clone())
     }
 
-    fn needs_no_conversion(&self, part: &Part) -> bool {
+    /// Whether the bytes of `segment` are already this tensor's rows in its GGUF type.
+    fn needs_no_conversion(&self, segment: &Segment) -> bool {
         !self.is_patched()
-            && self.reordered_head.is_none()
-            && self.column_order.is_none()
-            && matches!(part.encoding, Encoding::Plain(ty) if ty == self.ty)
+            && self.rope_permutation_head_dim.is_none()
+            && self.column_group_order.is_none()
+            && matches!(segment.encoding, Encoding::Plain(ty) if ty == self.ty)
     }
 
-    /// `rows` as runs that lie together in a file.
-    fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = (Part, usize)> {
-        let part_rows = self.row_count() / self.parts.len();
-        let mut next = rows.start;
+    /// Finds where `rows` are stored. It yields, in order, each run of them that is consecutive in the file, with the
+    /// number of rows in that run.
+    fn stored_runs(&self, rows: Range<usize>) -> impl Iterator<Item = (Segment, usize)> {
+        let segment_rows = self.row_count() / self.segments.len();
+        let mut row = rows.start;
         std::iter::from_fn(move || {
-            if next == rows.end {
+            if row == rows.end {
                 return None;
             }
-            let (start, len) = match self.reordered_head {
-                Some(head) => (next / head * head + next % head / 2 + next % 2 * (head / 2), 1),
-                None => (next, (rows.end - next).min(part_rows - next % part_rows)),
+            let (stored_row, run_len) = match self.rope_permutation_head_dim {
+                Some(head_dim) => (row_before_rope_permutation(row, head_dim), 1),
+                None => (row, (rows.end - row).min(segment_rows - row % segment_rows)),
             };
-            next += len;
-            Some((
-                self.parts[start / part_rows].rows(start % part_rows..start % part_rows + len, self.row_len()),
-                len,
-            ))
+            row += run_len;
+            let segment = &self.segments[stored_row / segment_rows];
+            let first = stored_row % segment_rows;
+            Some((segment.rows(first..first + run_len, self.row_len()), run_len))
         })
     }
 
-    /// The tensor's type must be readable.
+    /// Decodes `rows` into `values`, which has the shape `rows.len() × row_len`, and applies any patches. The tensor's
+    /// type must be readable.
     pub fn decode_rows(&self, rows: Range<usize>, values: &mut [f32]) {
         if self.ty.is_interleaved() {
             self.ty.plain().decode(&self.plain_rows(rows.clone()), values);
         } else {
-            let mut rest = &mut *values;
-            for (run, len) in self.runs(rows.clone()) {
-                run.decode(
-                    rest.split_off_mut(..len * self.row_len())
-                        .expect("there is room for all rows"),
-                );
+            let mut unfilled = &mut *values;
+            for (run, run_len) in self.stored_runs(rows.clone()) {
+                let destination = unfilled
+                    .split_off_mut(..run_len * self.row_len())
+                    .expect("there is room for all rows");
+                run.decode(destination);
             }
         }
-        if let Some(order) = &self.column_order {
-            let run = self.row_len() / order.len();
-            for row in values.chunks_exact_mut(self.row_len()) {
-                let stored = row.to_vec();
-                let runs = row.chunks_exact_mut(run).zip(order.iter());
-                runs.for_each(|(to, from)| to.copy_from_slice(&stored[from * run..][..run]));
-            }
+        if let Some(order) = &self.column_group_order {
+            permute_column_groups(values, self.row_len(), order);
         }
-        self.patches.iter().for_each(|patch| patch.apply(rows.clone(), values));
+        for patch in &self.patches {
+            patch.apply(rows.clone(), values);
+        }
     }
 
+    /// Decodes `rows` into a new vector, as [`Self::decode_rows`] does.
     pub fn values(&self, rows: Range<usize>) -> Vec<f32> {
         let mut values = vec![0.0; rows.len() * self.row_len()];
         self.decode_rows(rows, &mut values);
         values
     }
 
-    /// All values, a few rows at a time, in memory that does not grow with the tensor.
+    /// Decodes the whole tensor one chunk of rows at a time, in memory that does not grow with the tensor.
     pub fn runs_of_values(&self) -> impl Iterator<Item = Vec<f32>> {
         self.runs_of_rows().map(|rows| {
             let values = self.values(rows.clone());
@@ -233,64 +253,91 @@ impl Tensor {
         })
     }
 
-    /// All rows, in runs of bounded size that split no interleaved record.
+    /// Divides all rows into chunks of bounded size. Rows that a repacked type interleaves stay in the same chunk.
     pub fn runs_of_rows(&self) -> impl Iterator<Item = Range<usize>> {
-        let rows = if self.row_len() == 0 { 0 } else { self.row_count() };
-        ranges::cut(
-            0..rows,
-            ((1 << 18) / self.row_len().max(1) + 1).next_multiple_of(self.ty.interleaved_rows()),
-        )
+        let row_count = if self.row_len() == 0 { 0 } else { self.row_count() };
+        let chunk_rows = WEIGHTS_PER_CHUNK / self.row_len().max(1) + 1;
+        ranges::cut(0..row_count, chunk_rows.next_multiple_of(self.ty.interleaved_rows()))
     }
 
-    /// `rows` in the tensor's own type, with no copy where the file allows. If it is patched, that type must be writable.
+    /// Returns `rows` as bytes of the tensor's own type, without copying if the file has them in that form. If the
+    /// tensor is patched, the rows are encoded again, so its type must be writable.
     pub fn encoded_rows(&self, rows: Range<usize>) -> Bytes {
-        let only_run = self.runs(rows.clone()).next().filter(|(_, len)| *len == rows.len());
-        let rearranged = match only_run {
-            Some((run, _)) if self.needs_no_conversion(&run) => return run.bytes,
-            Some((run, _)) if !self.is_patched() => run.rearranged(),
-            _ => None,
-        };
-        let bytes = rearranged.unwrap_or_else(|| {
-            let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
-            self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
-            bytes
-        });
+        if let Some((run, run_len)) = self.stored_runs(rows.clone()).next()
+            && run_len == rows.len()
+        {
+            if self.needs_no_conversion(&run) {
+                return run.bytes;
+            }
+            if !self.is_patched()
+                && let Some(blocks) = run.to_mxfp4_blocks()
+            {
+                self.release(rows);
+                return blocks.into();
+            }
+        }
+        let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
+        self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
         self.release(rows);
         bytes.into()
     }
 
-    /// `rows` in the plain form of the tensor's type, which if it is interleaved come without patches.
+    /// Returns `rows` as [`Self::encoded_rows`] does, except that a repacked type, which interleaves groups of rows, is
+    /// turned back into its plain type. Patches are not applied in that case.
     pub fn plain_rows(&self, rows: Range<usize>) -> Bytes {
         if !self.ty.is_interleaved() {
             return self.encoded_rows(rows);
         }
-        let together = self.ty.interleaved_rows();
+        let group_rows = self.ty.interleaved_rows();
         let row_bytes = self.ty.bytes_for(self.row_len());
-        let first = rows.start / together * together;
-        let records = self.parts[0]
-            .rows(first..rows.end.next_multiple_of(together), self.row_len())
-            .bytes;
-        let mut plain = vec![0; records.len()];
-        self.ty.layout().deinterleave(self.row_len(), &records, &mut plain);
+        let whole_groups = round_outward(&rows, group_rows);
+        let first = whole_groups.start;
+        let interleaved = self.segments[0].rows(whole_groups, self.row_len()).bytes;
+        let mut plain = vec![0; interleaved.len()];
+        self.ty.layout().deinterleave(self.row_len(), &interleaved, &mut plain);
         Bytes::from(plain).slice((rows.start - first) * row_bytes..(rows.end - first) * row_bytes)
     }
 
-    /// Lets the memory behind `rows` go.
+    /// Drops the mapped pages that hold `rows`. They are paged in again if they are read.
     pub fn release(&self, rows: Range<usize>) {
-        // All rows of a matrix read the same patch, so it stays until the last of them.
-        self.patches
-            .iter()
-            .filter(|patch| rows.contains(&(patch.rows.end - 1)))
-            .for_each(|patch| patch.release());
-        match self.reordered_head {
-            Some(head) => self.parts[0]
-                .rows(
-                    rows.start / head * head..rows.end.next_multiple_of(head),
-                    self.row_len(),
-                )
-                .bytes
-                .release(),
-            None => self.runs(rows).for_each(|(run, len)| run.release(len)),
+        for patch in &self.patches {
+            // All rows of a matrix read the same patch, so its pages are kept until the last row is released.
+            if rows.contains(&(patch.rows.end - 1)) {
+                patch.release();
+            }
+        }
+        if let Some(head_dim) = self.rope_permutation_head_dim {
+            let whole_heads = round_outward(&rows, head_dim);
+            self.segments[0].rows(whole_heads, self.row_len()).bytes.release();
+        } else {
+            for (run, run_len) in self.stored_runs(rows) {
+                run.release(run_len);
+            }
         }
     }
+}
+
+/// Maps a row of a Q or K matrix in GGUF to the checkpoint's row. RoPE rotates pairs of dimensions, which are adjacent
+/// in GGUF and half a head apart in the checkpoint.
+fn row_before_rope_permutation(row: usize, head_dim: usize) -> usize {
+    let head_start = row / head_dim * head_dim;
+    let pair = row % head_dim / 2;
+    let half = row % 2;
+    head_start + pair + half * (head_dim / 2)
+}
+
+/// Reorders equal groups of columns in each row of `values`, so that group `i` becomes what group `order[i]` was.
+fn permute_column_groups(values: &mut [f32], row_len: usize, order: &[usize]) {
+    let group_len = row_len / order.len();
+    for row in values.chunks_exact_mut(row_len) {
+        let stored = row.to_vec();
+        for (group, stored_group) in row.chunks_exact_mut(group_len).zip(order) {
+            group.copy_from_slice(&stored[stored_group * group_len..][..group_len]);
+        }
+    }
+}
+
+/// Widens `rows` until both of its ends are multiples of `multiple`.
+fn round_outward(rows: &Range<usize>, multiple: usize) -> Range<usize> {
+    rows.start / multiple * multiple..rows.end.next_multiple_of(multiple)
 }

@@ -1,10 +1,12 @@
+//! Tests that opening a checkpoint reports the kinds of text whose token ids change in the conversion to GGUF.
+
 use serde_json::{Value as Json, json};
 
 use super::{Source, SourceOptions};
 use crate::common::text;
 use crate::toy;
 
-/// Of a toy whose tokenizer.json has this normalizer.
+/// Opens a toy checkpoint whose tokenizer.json has this normalizer, and returns the differences that are reported.
 fn differences(normalizer: Json) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
     toy::checkpoint::write(&toy::config("qwen3"), folder.path()).unwrap();

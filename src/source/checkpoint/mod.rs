@@ -1,36 +1,57 @@
-//! A Hugging Face checkpoint, seen as the GGUF that it converts to.
+//! Presents a Hugging Face checkpoint as the GGUF model that it converts to. This does the job of llama.cpp's
+//! `convert_hf_to_gguf.py`, except that no matrix is read until a job asks for its rows.
+//!
+//! [`read`] turns config.json into GGUF metadata, and the weight files into tensors with GGUF's names and layout. The
+//! tokenizer is converted afterwards by [`vocabulary`], since an adapter may bring its own or resize the embedding.
+//!
+//! | Step | Modules |
+//! |---|---|
+//! | Finding and parsing the weight files | `weight_files`, `safetensors`, `torch`, `pickle`, `zip`, `dtype` |
+//! | Joining quantized weights to their scales | `fp8`, `mxfp4` |
+//! | Renaming, stacking, splitting and permuting tensors | `tensor_names`, `layout` |
+//! | Reading the tokenizer | `tokenizer_files`, `tokenizer_json`, `sentencepiece`, `added_tokens` |
+//! | Writing its GGUF keys | `vocabulary`, `original_tokenizer`, `token_table`, `special_tokens`, `generation_settings` |
+//! | Comparing the result with the original tokenizer | `tokenizer_check` |
 
 mod added_tokens;
-pub(super) mod arrange;
-mod card;
+mod dtype;
 pub(super) mod fp8;
-pub(super) mod names;
+mod generation_settings;
+pub(super) mod layout;
+mod model_card;
+mod mxfp4;
+mod original_tokenizer;
 mod pickle;
-mod probe;
-pub(super) mod roles;
 mod safetensors;
 mod sentencepiece;
+pub(super) mod special_tokens;
+pub(super) mod tensor_names;
 mod token_table;
+mod tokenizer_check;
 mod tokenizer_files;
 mod tokenizer_json;
 pub(crate) mod torch;
 pub(super) mod vocabulary;
-pub(super) mod weights;
+pub(super) mod weight_files;
 pub(super) mod zip;
+
+use std::path::Path;
 
 use serde::Deserialize;
 
 use super::folder::Folder;
 use super::{Source, Tensor};
-use crate::arch::{Config, Hyperparameters, NewKeys};
+use crate::arch::{Config, Family, Hyperparameters, NewKeys};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
-pub(super) use card::name_from_path;
+pub(super) use model_card::name_from_path;
+use tensor_names::TensorsByTarget;
+pub(super) use tokenizer_files::TokenizerFiles;
 
-const CONFIG: &str = "config.json";
+const MODEL_CONFIG: &str = "config.json";
 
-/// A checkpoint's files write a list of one as the item itself.
+/// A setting that may be a list or a single item, as `eos_token_id` may.
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub(super) enum OneOrMany<T> {
@@ -39,8 +60,9 @@ pub(super) enum OneOrMany<T> {
 }
 
 impl<T> OneOrMany<T> {
-    pub fn list(items: Option<Self>) -> Vec<T> {
-        match items {
+    /// Returns the items of a setting. One that is absent has none.
+    pub fn into_vec(setting: Option<Self>) -> Vec<T> {
+        match setting {
             None => Vec::new(),
             Some(Self::One(item)) => vec![item],
             Some(Self::Many(items)) => items,
@@ -48,82 +70,119 @@ impl<T> OneOrMany<T> {
     }
 }
 
-/// Whether the folder has a model of its own, as opposed to only an adapter for one.
-pub(super) fn is_whole(folder: &Folder) -> bool {
-    folder.has(CONFIG) && weights::any_in(folder)
+/// A checkpoint that has been opened.
+pub(super) struct Checkpoint {
+    /// The model, which has no `tokenizer.*` metadata yet.
+    pub source: Source,
+    /// The text model's settings from config.json, with the defaults of transformers filled in.
+    pub config: Config,
+    /// The tensors of a PEFT adapter that was saved among the model's own without being merged.
+    pub adapter_tensors: Vec<Tensor>,
 }
 
-/// The model without its vocabulary; its config; and the tensors of an adapter that was saved among its own.
-pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<(Source, Config, Vec<Tensor>)> {
-    let config_path = folder.path(CONFIG);
-    let config: Config = folder
-        .json(CONFIG)?
-        .ok_or_else(|| Error::file(&folder.given, "not a checkpoint: it has no config.json"))?;
+/// Whether the folder has a model of its own, as opposed to only an adapter for one.
+pub(super) fn has_full_model(folder: &Folder) -> bool {
+    folder.has(MODEL_CONFIG) && weight_files::has_weights(folder)
+}
+
+/// Opens the checkpoint in `folder`, and checks that its config and its tensors agree.
+pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoint> {
+    let config_path = folder.path(MODEL_CONFIG);
+    let Some(config) = folder.read_json::<Config>(MODEL_CONFIG)? else {
+        return Err(Error::file(
+            &folder.given_path,
+            "not a checkpoint: it has no config.json",
+        ));
+    };
     let config = config.for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
     let config = config.with_defaults(family).in_file(&config_path)?;
-    let scale_block = fp8::scale_block(&config).in_file(&config_path)?;
+    let fp8_block_shape = fp8::read_block_shape(&config).in_file(&config_path)?;
 
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", family.name);
     metadata.set("general.type", "model");
-    card::describe(folder, &mut metadata, progress);
+    model_card::write_metadata(folder, &mut metadata, progress);
+    let rope_tensors = convert_config(&config, &config_path, family, &mut metadata, progress)?;
+    // The size of the vocabulary is not known yet, and no tensor's layout depends on it, so 1 stands in for it.
+    let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
+
+    let weights_name: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
+    let stored_tensors = weight_files::read_all(folder, weights_name.as_deref(), fp8_block_shape, progress)?;
+    let left_out = tensor_names::non_text_component_sizes(&stored_tensors);
+    let (adapter_tensors, model_tensors) = stored_tensors
+        .into_iter()
+        .partition(|tensor| tensor_names::belongs_to_adapter(&tensor.name));
+
+    let mut by_target = TensorsByTarget::new(family, model_tensors)?;
+    let tie_word_embeddings = config.optional("tie_word_embeddings").in_file(&config_path)?;
+    by_target
+        .resolve_tied_embeddings(tie_word_embeddings, progress)
+        .in_file(&folder.given_path)?;
+    let mut tensors = by_target.into_gguf_tensors(&hyperparameters)?;
+    check_bias_settings(&config, &tensors).in_file(&config_path)?;
+    check_k_eq_v_setting(&config, &hyperparameters, &tensors).in_file(&config_path)?;
+    tensors.splice(..0, rope_tensors);
+
+    let source = Source {
+        left_out,
+        is_checkpoint: true,
+        ..Source::new(&folder.given_path, metadata, tensors, Vec::new())?
+    };
+    Ok(Checkpoint {
+        source,
+        config,
+        adapter_tensors,
+    })
+}
+
+/// Writes the hyperparameters in `config` as GGUF keys. Some kinds of RoPE scaling have no keys, and are stored as
+/// tensors of frequency factors such as `rope_freqs.weight`. Those tensors are returned.
+fn convert_config(
+    config: &Config,
+    config_path: &Path,
+    family: &'static Family,
+    metadata: &mut Metadata,
+    progress: &dyn Progress,
+) -> Result<Vec<Tensor>> {
     let mut keys = NewKeys {
-        metadata: &mut metadata,
+        metadata,
         architecture: family.name,
         rope_tensors: Vec::new(),
         notes: Vec::new(),
     };
-    config.write_keys(family, &mut keys).in_file(&config_path)?;
-    let NewKeys {
-        rope_tensors, notes, ..
-    } = keys;
-    notes
-        .iter()
-        .for_each(|note| progress.note(&format!("{}: {note}", config_path.display())));
-    // The size of the vocabulary is not known yet, and no tensor's layout depends on it.
-    let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
-
-    let named: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
-    let stored = weights::read(folder, named.as_deref(), scale_block, progress)?;
-    let left_out = names::left_out(&stored);
-    let (unmerged, stored) = stored
-        .into_iter()
-        .partition(|tensor| names::belongs_to_adapter(&tensor.name));
-    let mut mapped = names::map(family, stored)?;
-    let tied = config.optional("tie_word_embeddings").in_file(&config_path)?;
-    mapped.reconcile_output(tied, progress).in_file(&folder.given)?;
-    let mut tensors = mapped.into_tensors(&hyperparameters)?;
-    check_biases(&config, &tensors).in_file(&config_path)?;
-    check_values(&config, &hyperparameters, &tensors).in_file(&config_path)?;
-    let rope_tensors = rope_tensors.iter().map(|(stem, divisors)| {
-        Tensor::from_values(
-            &format!("{stem}.weight"),
-            &[divisors.len()],
-            divisors,
-            config_path.as_path().into(),
-        )
-    });
-    tensors.splice(..0, rope_tensors);
-    let source = Source {
-        left_out,
-        is_checkpoint: true,
-        ..Source::new(&folder.given, metadata, tensors, Vec::new())?
-    };
-    Ok((source, config, unmerged))
+    config.write_keys(family, &mut keys).in_file(config_path)?;
+    for note in &keys.notes {
+        progress.note(&format!("{}: {note}", config_path.display()));
+    }
+    let mut tensors = Vec::new();
+    for (stem, factors) in &keys.rope_tensors {
+        let name = format!("{stem}.weight");
+        tensors.push(Tensor::from_values(
+            &name,
+            &[factors.len()],
+            factors,
+            config_path.into(),
+        ));
+    }
+    Ok(tensors)
 }
 
-/// transformers follows the setting, and llama.cpp the tensors.
-fn check_biases(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
-    // Qwen2 has biases whatever the setting says.
+/// Refuses a checkpoint that has biases which its config turns off. transformers follows the config and llama.cpp
+/// follows the tensors, so the two would run different models.
+fn check_bias_settings(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
+    // Qwen2 has biases whatever the config says.
     if config.family()?.name == "qwen2" {
         return Ok(());
     }
-    for (setting, part) in [("attention_bias", ".attn_"), ("mlp_bias", ".ffn_")] {
+    for (setting, name_part) in [("attention_bias", ".attn_"), ("mlp_bias", ".ffn_")] {
+        if config.switch(setting)? != Some(false) {
+            continue;
+        }
         let bias = tensors
             .iter()
-            .find(|tensor| tensor.name.contains(part) && tensor.name.ends_with(".bias"));
-        if let (Some(false), Some(bias)) = (config.switch(setting)?, bias) {
+            .find(|tensor| tensor.name.contains(name_part) && tensor.name.ends_with(".bias"));
+        if let Some(bias) = bias {
             return Err(format!(
                 "{setting} is false, but the weights have {}; set it to true if the biases count",
                 bias.name
@@ -133,20 +192,26 @@ fn check_biases(config: &Config, tensors: &[Tensor]) -> Result<(), String> {
     Ok(())
 }
 
-/// The same holds for whether keys serve as values.
-fn check_values(config: &Config, hyperparameters: &Hyperparameters, tensors: &[Tensor]) -> Result<(), String> {
-    let keys_are_values = config.optional("attention_k_eq_v")? == Some(true);
+/// Refuses a checkpoint whose V projections contradict `attention_k_eq_v`, the setting by which a layer uses its K
+/// projection for V too. transformers follows the setting, and llama.cpp looks at whether the tensor exists.
+fn check_k_eq_v_setting(config: &Config, hyperparameters: &Hyperparameters, tensors: &[Tensor]) -> Result<(), String> {
+    let k_eq_v = config.optional("attention_k_eq_v")? == Some(true);
+    if !hyperparameters.family.keys_as_values {
+        return Ok(());
+    }
     for (index, layer) in hyperparameters.layers.iter().enumerate() {
-        let has_choice = layer
+        // The setting applies only to layers that have full attention and a KV cache of their own.
+        let setting_applies = layer
             .attention()
-            .is_some_and(|own| own.window.is_none() && own.cache_layer == index);
+            .is_some_and(|attention| attention.window.is_none() && attention.cache_layer == index);
+        if !setting_applies {
+            continue;
+        }
         let name = format!("blk.{index}.attn_v.weight");
-        let has_values = || tensors.iter().any(|tensor| tensor.name == name);
-        if hyperparameters.family.keys_as_values && has_choice && has_values() == keys_are_values {
-            let verb = if keys_are_values { "have" } else { "lack" };
-            return Err(format!(
-                "attention_k_eq_v is {keys_are_values}, but the weights {verb} {name}"
-            ));
+        let has_v_projection = tensors.iter().any(|tensor| tensor.name == name);
+        if has_v_projection == k_eq_v {
+            let verb = if k_eq_v { "have" } else { "lack" };
+            return Err(format!("attention_k_eq_v is {k_eq_v}, but the weights {verb} {name}"));
         }
     }
     Ok(())

@@ -1,167 +1,288 @@
-//! Reads a Python pickle as data. Whatever it says to call is only written down, and never run.
+//! Parses a Python pickle as plain data, for `torch` to find the tensors in.
+//!
+//! A pickle is a program for a small stack machine, and Python's own loader calls whatever functions it names. This
+//! parser only records each such call as an [`Object`], and never runs anything. It supports the opcodes that a
+//! `state_dict` needs.
 
 use rustc_hash::FxHashMap;
 
 use crate::gguf::cursor::Cursor;
 
-/// An object's place in [`Pickle::objects`]. With no object inside another, no depth of nesting costs any stack.
-pub(super) type Id = usize;
+/// The supported opcodes, under the names that Python's `pickletools` has for them.
+mod opcode {
+    pub const PROTO: u8 = 0x80;
+    pub const FRAME: u8 = 0x95;
+    pub const STOP: u8 = b'.';
+    pub const MARK: u8 = b'(';
 
-/// A model of 100,000 tensors has about two million.
+    pub const NONE: u8 = b'N';
+    pub const NEWTRUE: u8 = 0x88;
+    pub const NEWFALSE: u8 = 0x89;
+    pub const BINFLOAT: u8 = b'G';
+    pub const BININT1: u8 = b'K';
+    pub const BININT2: u8 = b'M';
+    pub const BININT: u8 = b'J';
+    pub const LONG1: u8 = 0x8a;
+    pub const BINUNICODE: u8 = b'X';
+    pub const SHORT_BINUNICODE: u8 = 0x8c;
+    pub const SHORT_BINSTRING: u8 = b'U';
+
+    pub const EMPTY_DICT: u8 = b'}';
+    pub const EMPTY_LIST: u8 = b']';
+    pub const EMPTY_TUPLE: u8 = b')';
+    pub const TUPLE: u8 = b't';
+    pub const TUPLE1: u8 = 0x85;
+    pub const TUPLE2: u8 = 0x86;
+    pub const TUPLE3: u8 = 0x87;
+    pub const APPEND: u8 = b'a';
+    pub const APPENDS: u8 = b'e';
+    pub const SETITEM: u8 = b's';
+    pub const SETITEMS: u8 = b'u';
+
+    pub const GLOBAL: u8 = b'c';
+    pub const STACK_GLOBAL: u8 = 0x93;
+    pub const REDUCE: u8 = b'R';
+    pub const NEWOBJ: u8 = 0x81;
+    pub const BUILD: u8 = b'b';
+    pub const BINPERSID: u8 = b'Q';
+
+    pub const BINPUT: u8 = b'q';
+    pub const LONG_BINPUT: u8 = b'r';
+    pub const MEMOIZE: u8 = 0x94;
+    pub const BINGET: u8 = b'h';
+    pub const LONG_BINGET: u8 = b'j';
+}
+
+/// The limit on the objects in a pickle, which bounds its memory. A model of 100,000 tensors has about two million.
 const MAX_OBJECTS: usize = 1 << 22;
-
-pub(super) enum Object<'a> {
-    /// None, a float, or an integer too large to be a size.
-    Other,
-    Integer(i64),
-    Text(&'a str),
-    /// A tuple or a list; or a dictionary's keys and values, in turn.
-    Items(Vec<Id>),
-    /// A function or a class: its module and its name.
-    Global(&'a str, &'a str),
-    Call {
-        function: Id,
-        arguments: Id,
-    },
-    /// Stands for something that is stored outside the pickle.
-    Persistent(Id),
-}
-
-#[derive(Default)]
-pub(super) struct Pickle<'a> {
-    pub objects: Vec<Object<'a>>,
-    stack: Vec<Id>,
-    /// Heights of the stack.
-    marks: Vec<usize>,
-    memo: FxHashMap<u32, Id>,
-}
 
 const DAMAGED: &str = "its pickle is damaged";
 
-fn text<'a>(cursor: &mut Cursor<'a>, len: u64) -> Result<&'a str, String> {
-    str::from_utf8(cursor.take(len)?).map_err(|_| DAMAGED.into())
+/// An object's index in [`Pickle::objects`]. Objects refer to each other by index and do not contain each other, so
+/// deep nesting in a file cannot overflow the call stack.
+pub(super) type ObjectId = usize;
+
+/// A Python object, in as much detail as is needed to find tensors.
+pub(super) enum Object<'a> {
+    /// A value that cannot be part of a tensor's description: `None`, a float, or a long integer that is no valid size.
+    Other,
+    /// An integer or a bool.
+    Integer(i64),
+    Text(&'a str),
+    /// The items of a tuple or a list, or the alternating keys and values of a dict.
+    Items(Vec<ObjectId>),
+    /// A function or a class, given as its module and its name.
+    Global(&'a str, &'a str),
+    /// A call that Python would have made, with the tuple of its arguments.
+    Call {
+        function: ObjectId,
+        arguments: ObjectId,
+    },
+    /// A reference to data outside the pickle, which is how PyTorch refers to a tensor's storage.
+    PersistentId(ObjectId),
 }
 
-fn line<'a>(cursor: &mut Cursor<'a>) -> Result<&'a str, String> {
-    let start = cursor.position;
-    while cursor.u8()? != b'\n' {}
-    str::from_utf8(cursor.since(start))
-        .map(str::trim_end)
-        .map_err(|_| DAMAGED.into())
+/// The state of the stack machine, with every object that it has built.
+#[derive(Default)]
+pub(super) struct Pickle<'a> {
+    pub objects: Vec<Object<'a>>,
+    stack: Vec<ObjectId>,
+    /// The height of the stack at each MARK opcode that has not been consumed yet.
+    marks: Vec<usize>,
+    /// The objects that the pickle has saved under a number, so that it can refer to them again.
+    memo: FxHashMap<u32, ObjectId>,
 }
 
 impl<'a> Pickle<'a> {
-    /// Reads up to the next STOP, and returns the object that was built.
-    pub fn read(&mut self, cursor: &mut Cursor<'a>) -> Result<Id, String> {
+    /// Reads one pickle, up to its STOP opcode, and returns its top-level object. It may be called again for a pickle
+    /// that follows, and the objects of earlier ones stay valid.
+    pub fn read(&mut self, cursor: &mut Cursor<'a>) -> Result<ObjectId, String> {
         loop {
             if self.objects.len() + self.stack.len() + self.marks.len() + self.memo.len() > 2 * MAX_OBJECTS {
                 return Err(format!("its pickle has more than {MAX_OBJECTS} objects"));
             }
-            let opcode = cursor.u8()?;
-            if opcode == b'.' {
+            let code = cursor.u8()?;
+            if code == opcode::STOP {
                 self.memo.clear();
                 return self.pop();
             }
-            if let Some(object) = self.step(opcode, cursor)? {
-                self.stack.push(self.objects.len());
-                self.objects.push(object);
-            }
+            self.execute(code, cursor)?;
         }
     }
 
-    fn pop(&mut self) -> Result<Id, String> {
-        self.stack.pop().ok_or_else(|| DAMAGED.into())
-    }
+    /// Carries out one opcode, whose operands follow it in `cursor`.
+    fn execute(&mut self, code: u8, cursor: &mut Cursor<'a>) -> Result<(), String> {
+        match code {
+            opcode::PROTO => {
+                let _version = cursor.u8()?;
+            }
+            opcode::FRAME => {
+                let _frame_len = cursor.u64()?;
+            }
+            opcode::MARK => self.marks.push(self.stack.len()),
 
-    /// The top `count` of the stack, or all since the last mark.
-    fn pop_many(&mut self, count: Option<usize>) -> Result<Vec<Id>, String> {
-        let start = count.map_or_else(|| self.marks.pop(), |count| self.stack.len().checked_sub(count));
-        Ok(self
-            .stack
-            .split_off(start.filter(|&start| start <= self.stack.len()).ok_or(DAMAGED)?))
-    }
+            opcode::NONE => self.push(Object::Other),
+            opcode::NEWTRUE => self.push(Object::Integer(1)),
+            opcode::NEWFALSE => self.push(Object::Integer(0)),
+            opcode::BINFLOAT => {
+                let _float = cursor.take(8)?;
+                self.push(Object::Other);
+            }
+            opcode::BININT1 => self.push(Object::Integer(cursor.u8()?.into())),
+            opcode::BININT2 => self.push(Object::Integer(cursor.u16()?.into())),
+            opcode::BININT => self.push(Object::Integer((cursor.u32()? as i32).into())),
+            opcode::LONG1 => {
+                let len = cursor.u8()?;
+                self.push(long_integer(cursor.take(len.into())?));
+            }
+            opcode::BINUNICODE => {
+                let len = cursor.u32()?;
+                self.push(Object::Text(read_text(cursor, len.into())?));
+            }
+            opcode::SHORT_BINUNICODE | opcode::SHORT_BINSTRING => {
+                let len = cursor.u8()?;
+                self.push(Object::Text(read_text(cursor, len.into())?));
+            }
 
-    fn extend_top(&mut self, count: Option<usize>) -> Result<(), String> {
-        let more = self.pop_many(count)?;
-        let Some(Object::Items(items)) = self.stack.last().map(|&top| &mut self.objects[top]) else {
-            return Err(DAMAGED.into());
-        };
-        items.extend(more);
+            opcode::EMPTY_DICT | opcode::EMPTY_LIST | opcode::EMPTY_TUPLE => self.push(Object::Items(Vec::new())),
+            opcode::TUPLE => {
+                let items = self.pop_to_mark()?;
+                self.push(Object::Items(items));
+            }
+            opcode::TUPLE1 | opcode::TUPLE2 | opcode::TUPLE3 => {
+                let items = self.pop_many(usize::from(code - opcode::TUPLE1) + 1)?;
+                self.push(Object::Items(items));
+            }
+            opcode::APPEND => {
+                let item = self.pop_many(1)?;
+                self.extend_top(item)?;
+            }
+            opcode::SETITEM => {
+                let key_and_value = self.pop_many(2)?;
+                self.extend_top(key_and_value)?;
+            }
+            opcode::APPENDS | opcode::SETITEMS => {
+                let items = self.pop_to_mark()?;
+                self.extend_top(items)?;
+            }
+
+            opcode::GLOBAL => {
+                let module = read_line(cursor)?;
+                let name = read_line(cursor)?;
+                self.push(Object::Global(module, name));
+            }
+            opcode::STACK_GLOBAL => {
+                let name = self.pop_text()?;
+                let module = self.pop_text()?;
+                self.push(Object::Global(module, name));
+            }
+            opcode::REDUCE | opcode::NEWOBJ => {
+                let arguments = self.pop()?;
+                let function = self.pop()?;
+                match self.objects[function] {
+                    // A `state_dict` is an `OrderedDict`, which is made empty and then filled like a plain dict.
+                    Object::Global("collections", "OrderedDict") => self.push(Object::Items(Vec::new())),
+                    _ => self.push(Object::Call { function, arguments }),
+                }
+            }
+            opcode::BUILD => {
+                let _attributes = self.pop()?;
+            }
+            opcode::BINPERSID => {
+                let id = self.pop()?;
+                self.push(Object::PersistentId(id));
+            }
+
+            opcode::BINPUT => self.memoize_top(cursor.u8()?.into())?,
+            opcode::LONG_BINPUT => self.memoize_top(cursor.u32()?)?,
+            opcode::MEMOIZE => self.memoize_top(self.memo.len() as u32)?,
+            opcode::BINGET => self.push_memoized(cursor.u8()?.into())?,
+            opcode::LONG_BINGET => self.push_memoized(cursor.u32()?)?,
+
+            _ => {
+                return Err(format!(
+                    "its pickle has the opcode {code:#04x} at offset {}, which no file of tensors needs",
+                    cursor.position - 1
+                ));
+            }
+        }
         Ok(())
     }
 
-    fn remember(&mut self, key: u32) -> Result<(), String> {
+    /// Stores a new object, and pushes it onto the stack.
+    fn push(&mut self, object: Object<'a>) {
+        self.stack.push(self.objects.len());
+        self.objects.push(object);
+    }
+
+    fn pop(&mut self) -> Result<ObjectId, String> {
+        self.stack.pop().ok_or_else(|| DAMAGED.into())
+    }
+
+    /// Pops an object that must be a string.
+    fn pop_text(&mut self) -> Result<&'a str, String> {
+        let id = self.pop()?;
+        match self.objects[id] {
+            Object::Text(text) => Ok(text),
+            _ => Err(DAMAGED.into()),
+        }
+    }
+
+    /// Pops the top `count` objects, and returns them in the order in which they were pushed.
+    fn pop_many(&mut self, count: usize) -> Result<Vec<ObjectId>, String> {
+        let height = self.stack.len().checked_sub(count).ok_or(DAMAGED)?;
+        Ok(self.stack.split_off(height))
+    }
+
+    /// Pops every object that was pushed since the last mark, and the mark itself.
+    fn pop_to_mark(&mut self) -> Result<Vec<ObjectId>, String> {
+        match self.marks.pop() {
+            Some(height) if height <= self.stack.len() => Ok(self.stack.split_off(height)),
+            _ => Err(DAMAGED.into()),
+        }
+    }
+
+    /// Appends `new_items` to the list or dict on top of the stack.
+    fn extend_top(&mut self, new_items: Vec<ObjectId>) -> Result<(), String> {
+        let top = *self.stack.last().ok_or(DAMAGED)?;
+        let Object::Items(items) = &mut self.objects[top] else {
+            return Err(DAMAGED.into());
+        };
+        items.extend(new_items);
+        Ok(())
+    }
+
+    fn memoize_top(&mut self, key: u32) -> Result<(), String> {
         self.memo.insert(key, *self.stack.last().ok_or(DAMAGED)?);
         Ok(())
     }
 
-    fn recall(&mut self, key: u32) -> Result<(), String> {
+    fn push_memoized(&mut self, key: u32) -> Result<(), String> {
         self.stack.push(*self.memo.get(&key).ok_or(DAMAGED)?);
         Ok(())
     }
+}
 
-    /// Returns the object that the opcode makes, if it makes one.
-    fn step(&mut self, opcode: u8, cursor: &mut Cursor<'a>) -> Result<Option<Object<'a>>, String> {
-        Ok(Some(match opcode {
-            b'N' => Object::Other,
-            b'G' => cursor.take(8).map(|_float| Object::Other)?,
-            0x88 | 0x89 => Object::Integer((opcode == 0x88).into()),
-            b'K' => Object::Integer(cursor.u8()?.into()),
-            b'M' => Object::Integer(cursor.u16()?.into()),
-            b'J' => Object::Integer((cursor.u32()? as i32).into()),
-            0x8a => {
-                let len = cursor.u8()?;
-                match cursor.take(len.into())? {
-                    digits if digits.len() < 8 && digits.last() < Some(&0x80) => {
-                        Object::Integer(digits.iter().rfold(0, |number, &digit| number << 8 | i64::from(digit)))
-                    }
-                    _ => Object::Other,
-                }
-            }
-            b'X' => Object::Text(cursor.u32().and_then(|len| text(cursor, len.into()))?),
-            b'U' | 0x8c => Object::Text(cursor.u8().and_then(|len| text(cursor, len.into()))?),
-            b'}' | b']' | b')' => Object::Items(Vec::new()),
-            b't' => Object::Items(self.pop_many(None)?),
-            0x85..=0x87 => Object::Items(self.pop_many(Some(usize::from(opcode - 0x84)))?),
-            b'c' => Object::Global(line(cursor)?, line(cursor)?),
-            0x93 => match [self.pop()?, self.pop()?].map(|id| &self.objects[id]) {
-                [Object::Text(name), Object::Text(module)] => Object::Global(module, name),
-                _ => return Err(DAMAGED.into()),
-            },
-            b'R' | 0x81 => {
-                let [arguments, function] = [self.pop()?, self.pop()?];
-                match self.objects[function] {
-                    Object::Global("collections", "OrderedDict") => Object::Items(Vec::new()),
-                    _ => Object::Call { function, arguments },
-                }
-            }
-            b'Q' => Object::Persistent(self.pop()?),
-            _ => return self.rearrange(opcode, cursor).map(|()| None),
-        }))
+/// Decodes an integer of any length in little-endian two's complement. One that is negative, or has eight bytes or
+/// more, cannot be a size and becomes [`Object::Other`].
+fn long_integer(bytes: &[u8]) -> Object<'static> {
+    let is_negative = bytes.last().is_some_and(|&highest| highest >= 0x80);
+    if is_negative || bytes.len() >= 8 {
+        return Object::Other;
     }
+    let mut padded = [0; 8];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    Object::Integer(i64::from_le_bytes(padded))
+}
 
-    /// The opcodes that make no object.
-    fn rearrange(&mut self, opcode: u8, cursor: &mut Cursor) -> Result<(), String> {
-        match opcode {
-            0x80 => cursor.u8().map(|_protocol| ()),
-            0x95 => cursor.u64().map(|_frame_length| ()),
-            b'(' => {
-                self.marks.push(self.stack.len());
-                Ok(())
-            }
-            b'q' => self.remember(cursor.u8()?.into()),
-            b'r' => self.remember(cursor.u32()?),
-            0x94 => self.remember(self.memo.len() as u32),
-            b'h' => self.recall(cursor.u8()?.into()),
-            b'j' => self.recall(cursor.u32()?),
-            b'a' => self.extend_top(Some(1)),
-            b's' => self.extend_top(Some(2)),
-            b'e' | b'u' => self.extend_top(None),
-            b'b' => self.pop().map(|_attributes| ()),
-            _ => Err(format!(
-                "its pickle has the opcode {opcode:#04x} at offset {}, which no file of tensors needs",
-                cursor.position - 1
-            )),
-        }
-    }
+fn read_text<'a>(cursor: &mut Cursor<'a>, len: u64) -> Result<&'a str, String> {
+    str::from_utf8(cursor.take(len)?).map_err(|_| DAMAGED.into())
+}
+
+/// Reads up to and including a newline, and returns the text before it.
+fn read_line<'a>(cursor: &mut Cursor<'a>) -> Result<&'a str, String> {
+    let start = cursor.position;
+    while cursor.u8()? != b'\n' {}
+    let line = str::from_utf8(cursor.since(start)).map_err(|_| DAMAGED)?;
+    Ok(line.trim_end())
 }

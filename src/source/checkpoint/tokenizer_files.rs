@@ -1,23 +1,51 @@
-//! The files that describe a tokenizer, and the settings that they spread among themselves.
+//! Finds the files that describe a model's tokenizer, and reads its settings and chat templates from them.
+//!
+//! transformers has spread these over different files in different versions, and an adapter's folder may override its
+//! base model's. The rest of the conversion asks [`TokenizerFiles`], and need not know which folder or file an answer
+//! is from.
 
-use serde_json::Value as Json;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json, json};
 
 use crate::arch::Config;
 use crate::common::error::{Error, Result};
 use crate::source::folder::Folder;
 
-pub(super) const SETTINGS: &str = "tokenizer_config.json";
-const VOCABULARIES: [&str; 3] = ["tokenizer.json", "tokenizer.model", "vocab.json"];
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const TOKENIZER_JSON: &str = "tokenizer.json";
+pub(super) const SENTENCEPIECE_MODEL: &str = "tokenizer.model";
+pub(super) const VOCAB_JSON: &str = "vocab.json";
+/// The files that each hold a whole vocabulary.
+const VOCABULARY_FILES: [&str; 3] = [TOKENIZER_JSON, SENTENCEPIECE_MODEL, VOCAB_JSON];
 
-/// The folders of any adapters, and then that of the base if it is a checkpoint.
-pub(in crate::source) struct Files<'a> {
+/// The subfolder that has a file `NAME.jinja` for each chat template but the default one.
+const NAMED_TEMPLATES_FOLDER: &str = "additional_chat_templates/";
+/// The name that transformers gives a model's main chat template.
+pub(super) const DEFAULT_TEMPLATE_NAME: &str = "default";
+
+/// One of a model's chat templates.
+pub(super) struct NamedTemplate {
+    /// [`DEFAULT_TEMPLATE_NAME`], or a name such as "tool_use".
+    pub name: String,
+    /// The template's Jinja source.
+    pub text: String,
+}
+
+/// The places in which to look for a model's tokenizer.
+pub(in crate::source) struct TokenizerFiles<'a> {
+    /// The folders in order of precedence: those of any PEFT adapters, and then the base model's if it is a checkpoint.
     pub folders: &'a [&'a Folder<'a>],
+    /// The base model's config.json, or a stand-in with its special token ids if it is a GGUF.
     pub config: &'a Config,
 }
 
-impl<'a> Files<'a> {
-    /// The first folder that has any of `names`.
-    pub(super) fn with_any(&self, names: &[&str]) -> Option<&'a Folder<'a>> {
+impl<'a> TokenizerFiles<'a> {
+    /// Returns the first folder that has any of the files `names`.
+    pub(super) fn first_folder_with(&self, names: &[&str]) -> Option<&'a Folder<'a>> {
         self.folders
             .iter()
             .copied()
@@ -25,62 +53,63 @@ impl<'a> Files<'a> {
     }
 
     pub fn has_vocabulary(&self) -> bool {
-        self.with_any(&VOCABULARIES).is_some()
+        self.first_folder_with(&VOCABULARY_FILES).is_some()
     }
 
+    /// Returns the first folder that has a vocabulary. It is an error if none has.
     pub(super) fn vocabulary_folder(&self) -> Result<&'a Folder<'a>> {
-        let path = self
-            .folders
-            .last()
-            .map_or("the adapter".as_ref(), |folder| &*folder.given);
-        self.with_any(&VOCABULARIES)
-            .ok_or_else(|| Error::file(path, "it has no tokenizer.json, tokenizer.model or vocab.json"))
+        if let Some(folder) = self.first_folder_with(&VOCABULARY_FILES) {
+            return Ok(folder);
+        }
+        let path = match self.folders.last() {
+            Some(folder) => &folder.given_path,
+            None => Path::new("the adapter"),
+        };
+        Err(Error::file(
+            path,
+            "it has no tokenizer.json, tokenizer.model or vocab.json",
+        ))
     }
 
-    pub(super) fn json<T: serde::de::DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        self.with_any(&[name]).map_or(Ok(None), |folder| folder.json(name))
+    /// Parses the JSON file `name` from the first folder that has it.
+    pub(super) fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        match self.first_folder_with(&[name]) {
+            Some(folder) => folder.read_json(name),
+            None => Ok(None),
+        }
     }
 
-    /// tokenizer_config.json. As in transformers, the older files count only if it has no list of added tokens.
-    pub(super) fn settings(&self) -> Result<Json> {
-        let Some(folder) = self.with_any(&[&[SETTINGS][..], &VOCABULARIES].concat()) else {
+    /// Reads the tokenizer's settings, in the form of tokenizer_config.json.
+    ///
+    /// As in transformers, the older special_tokens_map.json and added_tokens.json are merged in only if that file has
+    /// no `added_tokens_decoder`.
+    pub(super) fn read_settings(&self) -> Result<Json> {
+        let tokenizer_files = [TOKENIZER_CONFIG, TOKENIZER_JSON, SENTENCEPIECE_MODEL, VOCAB_JSON];
+        let Some(folder) = self.first_folder_with(&tokenizer_files) else {
             return Ok(Json::Null);
         };
-        let mut settings: serde_json::Map<String, Json> = self.json(SETTINGS)?.unwrap_or_default();
+        let mut settings: Map<String, Json> = self.read_json(TOKENIZER_CONFIG)?.unwrap_or_default();
         if !settings.contains_key("added_tokens_decoder") {
-            settings.extend(
-                folder
-                    .json::<serde_json::Map<_, _>>("special_tokens_map.json")?
-                    .unwrap_or_default(),
-            );
-            let listed: std::collections::BTreeMap<String, u32> = folder.json("added_tokens.json")?.unwrap_or_default();
-            let listed = listed
+            let special_tokens: Map<String, Json> = folder.read_json("special_tokens_map.json")?.unwrap_or_default();
+            settings.extend(special_tokens);
+
+            let added_tokens: BTreeMap<String, u32> = folder.read_json("added_tokens.json")?.unwrap_or_default();
+            let decoder = added_tokens
                 .into_iter()
-                .map(|(text, id)| (id.to_string(), serde_json::json!({"content": text})));
-            settings.insert("added_tokens_decoder".into(), listed.collect());
+                .map(|(text, id)| (id.to_string(), json!({"content": text})))
+                .collect();
+            settings.insert("added_tokens_decoder".into(), decoder);
         }
         Ok(settings.into())
     }
 
-    /// The template that has no name, as "default", and any others.
-    pub(super) fn chat_templates(&self) -> Result<Vec<(String, String)>> {
-        const NAMED: &str = "additional_chat_templates/";
+    /// Reads the chat templates of the first folder that has any. In a folder, `.jinja` files take precedence over
+    /// JSON.
+    pub(super) fn read_chat_templates(&self) -> Result<Vec<NamedTemplate>> {
         for folder in self.folders {
-            let mut templates = Vec::from_iter(
-                folder
-                    .text("chat_template.jinja")?
-                    .map(|text| ("default".to_owned(), text)),
-            );
-            for file in folder.names_in(NAMED) {
-                if let Some(name) = file[NAMED.len()..].strip_suffix(".jinja") {
-                    templates.extend(folder.text(&file)?.map(|text| (name.to_owned(), text)));
-                }
-            }
+            let mut templates = read_jinja_templates(folder)?;
             if templates.is_empty() {
-                let holder: Option<Json> = folder
-                    .json("chat_template.json")?
-                    .map_or_else(|| folder.json(SETTINGS), |own| Ok(Some(own)))?;
-                templates = templates_in(&holder.unwrap_or_default()["chat_template"]);
+                templates = read_json_templates(folder)?;
             }
             if !templates.is_empty() {
                 return Ok(templates);
@@ -90,25 +119,61 @@ impl<'a> Files<'a> {
     }
 }
 
-fn templates_in(setting: &Json) -> Vec<(String, String)> {
-    let entry = |name: Option<&str>, template: &Json| Some((name?.to_owned(), template.as_str()?.to_owned()));
-    match setting {
-        Json::Array(list) => list
-            .iter()
-            .filter_map(|named| entry(named["name"].as_str(), &named["template"]))
-            .collect(),
-        Json::Object(map) => map
-            .iter()
-            .filter_map(|(name, template)| entry(Some(name), template))
-            .collect(),
-        only => entry(Some("default"), only).into_iter().collect(),
+/// Reads chat_template.jinja, and the templates in [`NAMED_TEMPLATES_FOLDER`].
+fn read_jinja_templates(folder: &Folder) -> Result<Vec<NamedTemplate>> {
+    let mut templates = Vec::new();
+    if let Some(text) = folder.read_text("chat_template.jinja")? {
+        let name = DEFAULT_TEMPLATE_NAME.into();
+        templates.push(NamedTemplate { name, text });
     }
+    for file in folder.list_files(NAMED_TEMPLATES_FOLDER) {
+        if let Some(name) = file[NAMED_TEMPLATES_FOLDER.len()..].strip_suffix(".jinja")
+            && let Some(text) = folder.read_text(&file)?
+        {
+            let name = name.into();
+            templates.push(NamedTemplate { name, text });
+        }
+    }
+    Ok(templates)
 }
 
-/// A token in the settings is its text, or an object with that as `content`.
+/// Reads the setting `chat_template` from chat_template.json, or else from tokenizer_config.json. It is one template, a
+/// list of objects with a `name` and a `template`, or an object that maps names to templates.
+fn read_json_templates(folder: &Folder) -> Result<Vec<NamedTemplate>> {
+    let settings: Json = match folder.read_json("chat_template.json")? {
+        Some(settings) => settings,
+        None => folder.read_json(TOKENIZER_CONFIG)?.unwrap_or_default(),
+    };
+    let mut templates = Vec::new();
+    let mut add_template = |name: &str, template: &Json| {
+        if let Some(text) = template.as_str() {
+            templates.push(NamedTemplate {
+                name: name.into(),
+                text: text.into(),
+            });
+        }
+    };
+    match &settings["chat_template"] {
+        Json::Array(entries) => {
+            for entry in entries {
+                if let Some(name) = entry["name"].as_str() {
+                    add_template(name, &entry["template"]);
+                }
+            }
+        }
+        Json::Object(by_name) => {
+            for (name, template) in by_name {
+                add_template(name, template);
+            }
+        }
+        template => add_template(DEFAULT_TEMPLATE_NAME, template),
+    }
+    Ok(templates)
+}
+
+/// Returns the text of a token in the settings, where it is a string or an object with that string as its `content`. An
+/// empty text counts as no token.
 pub(super) fn token_text(token: &Json) -> Option<&str> {
-    token
-        .as_str()
-        .or(token["content"].as_str())
-        .filter(|text| !text.is_empty())
+    let text = token.as_str().or(token["content"].as_str())?;
+    if text.is_empty() { None } else { Some(text) }
 }

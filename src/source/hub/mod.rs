@@ -1,4 +1,15 @@
-//! Models from the Hugging Face Hub, kept in the cache that the Hub's own clients use.
+//! Models on the Hugging Face Hub, downloaded into the same cache that the `huggingface_hub` library uses.
+//!
+//! `open` parses a [`HubName`] and asks the [`Hub`] for a [`Folder`], through which files are fetched as they are read.
+//! Without the `hub` feature there is no network code, and only models that are already in the cache can be opened.
+//!
+//! Each repository has a folder `models--OWNER--NAME` in the cache, with this layout:
+//!
+//! | Path | Contents |
+//! |---|---|
+//! | `refs/REVISION` | The commit hash that a branch or tag had when it was last fetched |
+//! | `snapshots/COMMIT/FILE` | The files of that commit, as links to blobs |
+//! | `blobs/DIGEST` | The contents of each file, under its digest |
 
 #[cfg(feature = "hub")]
 mod client;
@@ -7,10 +18,14 @@ mod companions;
 mod download;
 mod environment;
 #[cfg(feature = "hub")]
-mod headers;
+mod header_only;
 mod name;
 #[cfg(feature = "hub")]
+mod proxy;
+#[cfg(feature = "hub")]
 mod repository;
+#[cfg(feature = "hub")]
+mod retry;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,15 +35,21 @@ use std::rc::Rc;
 use super::folder::{Folder, Remote};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
-pub(super) use name::Name;
+pub(super) use name::HubName;
 
-/// A commit's folder in the cache, and where to get what it lacks.
-type Snapshot = (PathBuf, Option<Rc<dyn Remote>>);
+/// One commit of a repository in the cache.
+#[derive(Clone)]
+struct Snapshot {
+    folder: PathBuf,
+    /// Where to fetch the files that the folder lacks. It is `None` if the Hub is not being used.
+    remote: Option<Rc<dyn Remote>>,
+}
 
-/// The repositories that one model draws on. Each is asked for its commit only once.
+/// The Hub repositories that one model and its adapters come from. Each revision is resolved to a commit only once, so
+/// all files come from the same commit.
 pub(super) struct Hub<'a> {
     progress: &'a dyn Progress,
-    /// By repository and revision.
+    /// The snapshots that have been resolved, by repository and revision.
     snapshots: RefCell<BTreeMap<(String, String), Snapshot>>,
 }
 
@@ -40,61 +61,92 @@ impl<'a> Hub<'a> {
         }
     }
 
-    /// `given` is the name as the caller wrote it.
-    pub fn folder(&self, name: &Name, given: &Path) -> Result<Folder<'a>> {
-        let known = self.snapshots.borrow().get(&name.key()).cloned();
-        let (root, remote) = known.map_or_else(|| self.snapshot(name, given), Ok)?;
-        self.snapshots
-            .borrow_mut()
-            .insert(name.key(), (root.clone(), remote.clone()));
-        Ok(Folder::new(root, given, remote, self.progress))
+    /// Returns the folder of a repository's snapshot. `given_path` is the name as the caller wrote it, for messages.
+    pub fn folder(&self, name: &HubName, given_path: &Path) -> Result<Folder<'a>> {
+        let key = name.repository_and_revision();
+        let known = self.snapshots.borrow().get(&key).cloned();
+        let snapshot = match known {
+            Some(snapshot) => snapshot,
+            None => self.resolve(name, given_path)?,
+        };
+        self.snapshots.borrow_mut().insert(key, snapshot.clone());
+        Ok(Folder::new(snapshot.folder, given_path, snapshot.remote, self.progress))
     }
 
-    fn snapshot(&self, name: &Name, given: &Path) -> Result<Snapshot> {
-        let cache = environment::cache().join(format!("models--{}", name.repository.replace('/', "--")));
-        let cached = || {
-            let commit =
-                std::fs::read_to_string(cache.join("refs").join(name.revision)).unwrap_or(name.revision.into());
-            Some(cache.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
+    /// Asks the Hub for the commit that `name` refers to. If the Hub cannot be used, it falls back on the cache.
+    fn resolve(&self, name: &HubName, given_path: &Path) -> Result<Snapshot> {
+        let cache = environment::cache_folder().join(format!("models--{}", name.repository.replace('/', "--")));
+        let not_found = |reason: &str| {
+            Error::file(
+                given_path,
+                format!("no such file or folder, and as a Hub name: {reason}"),
+            )
         };
-        let missing = |reason: &str| Error::file(given, format!("no such file or folder, and as a Hub name: {reason}"));
-        if let Some(variable) = environment::offline_by() {
-            return Ok((
-                cached().ok_or_else(|| missing(&format!("it is not in the cache, and {variable} is set")))?,
-                None,
-            ));
+        if let Some(variable) = environment::offline_variable() {
+            return cached_snapshot(&cache, name.revision)
+                .ok_or_else(|| not_found(&format!("it is not in the cache, and {variable} is set")));
         }
+
         #[cfg(feature = "hub")]
-        let reason = match repository::Repository::list(name, &cache, cached().is_some(), self.progress) {
-            Ok(repository) => return Ok((repository.snapshot(), Some(Rc::new(repository)))),
-            Err(reason) => reason,
+        let reason = {
+            let is_cached = cached_snapshot(&cache, name.revision).is_some();
+            match repository::Repository::resolve(name, &cache, is_cached, self.progress) {
+                Ok(repository) => {
+                    return Ok(Snapshot {
+                        folder: repository.snapshot_folder(),
+                        remote: Some(Rc::new(repository)),
+                    });
+                }
+                Err(reason) => reason,
+            }
         };
         #[cfg(not(feature = "hub"))]
         let reason = "this ggmill was built without network code".to_owned();
-        let folder = cached().ok_or_else(|| missing(&reason))?;
-        self.progress
-            .note(&format!("using the cached copy of {}, since {reason}", given.display()));
-        Ok((folder, None))
+
+        let snapshot = cached_snapshot(&cache, name.revision).ok_or_else(|| not_found(&reason))?;
+        self.progress.note(&format!(
+            "using the cached copy of {}, since {reason}",
+            given_path.display()
+        ));
+        Ok(snapshot)
     }
 
-    fn remotes(&self, only: Option<&Name>) -> Vec<Rc<dyn Remote>> {
-        let snapshots = self.snapshots.borrow();
-        let wanted = snapshots
-            .iter()
-            .filter(|(key, _)| only.is_none_or(|name| name.key() == **key));
-        wanted.filter_map(|(_, (_, remote))| remote.clone()).collect()
+    /// Returns the remote of the repository `only`, or those of all repositories if that is `None`.
+    fn remotes(&self, only: Option<&HubName>) -> Vec<Rc<dyn Remote>> {
+        let mut remotes = Vec::new();
+        for (key, snapshot) in self.snapshots.borrow().iter() {
+            if only.is_none_or(|name| name.repository_and_revision() == *key)
+                && let Some(remote) = &snapshot.remote
+            {
+                remotes.push(remote.clone());
+            }
+        }
+        remotes
     }
 
-    /// Whether any file was read by its header alone.
-    pub fn has_previews(&self) -> bool {
-        self.remotes(None).iter().any(|remote| remote.has_previews())
+    /// Whether there is a weight file of which only the header has been fetched.
+    pub fn has_pending_downloads(&self) -> bool {
+        self.remotes(None).iter().any(|remote| remote.has_pending_downloads())
     }
 
-    /// Fetches the rest of those files, of one repository or of all. Returns whether there were any.
-    pub fn complete(&self, only: Option<&Name>) -> Result<bool> {
+    /// Downloads the rest of every weight file of which only the header has been fetched, in the repository `only` or
+    /// else in all of them. Returns whether there was any such file.
+    pub fn finish_downloads(&self, only: Option<&HubName>) -> Result<bool> {
         let remotes = self.remotes(only);
-        let had_previews = remotes.iter().any(|remote| remote.has_previews());
-        remotes.iter().try_for_each(|remote| remote.complete(self.progress))?;
-        Ok(had_previews)
+        let had_pending_downloads = remotes.iter().any(|remote| remote.has_pending_downloads());
+        for remote in remotes {
+            remote.finish_downloads(self.progress)?;
+        }
+        Ok(had_pending_downloads)
     }
+}
+
+/// Looks for `revision` in a repository's `cache` folder. A revision with no file in `refs` is taken as a commit hash.
+fn cached_snapshot(cache: &Path, revision: &str) -> Option<Snapshot> {
+    let commit = std::fs::read_to_string(cache.join("refs").join(revision)).unwrap_or(revision.into());
+    let folder = cache.join("snapshots").join(commit.trim());
+    if !folder.is_dir() {
+        return None;
+    }
+    Some(Snapshot { folder, remote: None })
 }

@@ -1,4 +1,7 @@
-//! One commit of a repository on the Hub, and its snapshot in the cache.
+//! One commit of a model repository on the Hub, as the [`Remote`] behind a snapshot folder in the cache.
+//!
+//! It lists the commit's files through the Hub's API, and starts a [`Download`] for each one that is read. Small files
+//! are downloaded at once. A weight file gets only its header at first, and the rest when the model has been checked.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,154 +12,177 @@ use std::rc::Rc;
 use serde::Deserialize;
 use ureq::http::Method;
 
-use super::client::{Client, Outlook, retrying};
-use super::download::{Download, create_parent, is_hash};
-use super::headers;
-use super::name::{Name, stays_inside};
+use super::client::Client;
+use super::download::{Download, create_parent_folder, is_hex_hash};
+use super::header_only;
+use super::name::{HubName, is_safe_relative_path};
+use super::retry::{Retry, with_retries};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
-use crate::source::folder::{MAX_TEXT_FILE, Remote};
+use crate::source::folder::{MAX_SMALL_FILE_BYTES, Remote};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
 
+/// A repository whose revision has been resolved to a commit.
 pub(super) struct Repository {
     client: Rc<Client>,
-    name: String,
+    /// The repository's id, `owner/name`.
+    id: String,
+    /// The branch, tag or commit that the user asked for.
     revision: String,
+    /// The hash of the commit that the revision refers to.
     commit: String,
+    /// The paths of all files in the commit.
     files: Vec<String>,
-    /// Its folder in the cache.
+    /// The repository's own folder in the cache.
     cache: PathBuf,
-    /// The files of which only the headers have been fetched, by name.
-    previews: RefCell<BTreeMap<String, Download>>,
+    /// The files of which only the header has been fetched, by name.
+    pending_downloads: RefCell<BTreeMap<String, Download>>,
 }
 
-/// For a URL's path.
-fn escaped(text: &str, keeps_slashes: bool) -> String {
-    let is_plain =
-        |byte: u8| byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) || (keeps_slashes && byte == b'/');
-    text.bytes()
-        .map(|byte| {
-            if is_plain(byte) {
-                char::from(byte).to_string()
-            } else {
-                format!("%{byte:02X}")
-            }
-        })
-        .collect()
+/// The members that we need of the Hub's answer to `api/models/ID/revision/REVISION`.
+#[derive(Deserialize)]
+struct ModelInfo {
+    /// The hash of the commit.
+    sha: String,
+    /// The files of the commit.
+    siblings: Vec<Sibling>,
+}
+
+/// One file in a [`ModelInfo`].
+#[derive(Deserialize)]
+struct Sibling {
+    /// The file's path, relative to the root of the repository.
+    rfilename: String,
 }
 
 impl Repository {
-    /// Asks which commit the revision is now, and which files that has.
-    pub fn list(name: &Name, cache: &Path, is_cached: bool, progress: &dyn Progress) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
-        }
-        #[derive(Deserialize)]
-        struct Listing {
-            sha: String,
-            siblings: Vec<Sibling>,
-        }
+    /// Asks the Hub which commit the revision in `name` refers to, and which files that commit has.
+    ///
+    /// `cache` is the repository's folder in the cache, and `is_cached` says whether that has a copy of the revision.
+    pub fn resolve(name: &HubName, cache: &Path, is_cached: bool, progress: &dyn Progress) -> Result<Self, String> {
         let client = Client::new()?;
         let path = format!(
             "api/models/{}/revision/{}",
             name.repository,
-            escaped(name.revision, false)
+            percent_encode(name.revision)
         );
-        // Neither a copy that will do, nor a mistyped path on a machine with no network, is worth a wait.
-        let is_worth = |outlook| !is_cached && outlook != Outlook::Unreachable;
-        let answer = retrying(progress, is_worth, || {
-            Ok(client.request(Method::GET, &path, None)?.body_mut().read_to_vec()?)
+        // The user should not wait for retries if a cached copy will do, or if the name may be only a mistyped path on
+        // a machine with no network.
+        let should_retry = |retry| !is_cached && retry != Retry::Unreachable;
+        let body = with_retries(progress, should_retry, || {
+            let mut response = client.request(Method::GET, &path, None)?;
+            Ok(response.body_mut().read_to_vec()?)
         })?;
-        let listing = serde_json::from_slice::<Listing>(&answer)
-            .ok()
-            .filter(|listing| is_hash(&listing.sha));
-        let listing = listing.ok_or_else(|| format!("{} did not answer with a list of files", client.endpoint))?;
+        let info = match serde_json::from_slice::<ModelInfo>(&body) {
+            Ok(info) if is_hex_hash(&info.sha) => info,
+            _ => return Err(format!("{} did not answer with a list of files", client.endpoint)),
+        };
+        let files = info.siblings.into_iter().map(|sibling| sibling.rfilename);
         Ok(Self {
             client: Rc::new(client),
-            name: name.repository.into(),
+            id: name.repository.into(),
             revision: name.revision.into(),
-            commit: listing.sha,
-            files: listing
-                .siblings
-                .into_iter()
-                .map(|sibling| sibling.rfilename)
-                .filter(|name| stays_inside(name))
-                .collect(),
+            commit: info.sha,
+            files: files.filter(|name| is_safe_relative_path(name)).collect(),
             cache: cache.into(),
-            previews: RefCell::default(),
+            pending_downloads: RefCell::default(),
         })
     }
 
-    pub fn snapshot(&self) -> PathBuf {
+    /// Returns the folder in the cache for this commit's files.
+    pub fn snapshot_folder(&self) -> PathBuf {
         self.cache.join("snapshots").join(&self.commit)
     }
 
-    fn download(&self, name: &str, progress: &dyn Progress) -> Result<Download> {
-        let label = Path::new(&self.name).join(name);
-        if !self.files.iter().any(|own| own == name) {
-            return Err(Error::file(&label, "the model has no such file on the Hub"));
+    /// Asks the Hub for the size and digest of the file `name`, without fetching any of it.
+    fn prepare_download(&self, name: &str, progress: &dyn Progress) -> Result<Download> {
+        let display_path = Path::new(&self.id).join(name);
+        if !self.files.iter().any(|listed| listed == name) {
+            return Err(Error::file(&display_path, "the model has no such file on the Hub"));
         }
-        let url = format!("{}/resolve/{}/{}", self.name, self.commit, escaped(name, true));
-        let pointer = self.snapshot().join(name);
-        Download::new(self.client.clone(), url, label, &self.cache, pointer, progress)
+        let components: Vec<String> = name.split('/').map(percent_encode).collect();
+        let url_path = format!("{}/resolve/{}/{}", self.id, self.commit, components.join("/"));
+        let snapshot_path = self.snapshot_folder().join(name);
+        Download::new(
+            self.client.clone(),
+            url_path,
+            display_path,
+            &self.cache,
+            snapshot_path,
+            progress,
+        )
+    }
+
+    /// Records in `refs/REVISION` which commit the revision refers to, so that the snapshot can be found offline.
+    fn write_ref(&self) -> Result<()> {
+        let path = self.cache.join("refs").join(&self.revision);
+        if self.revision == self.commit || fs::read_to_string(&path).is_ok_and(|commit| commit == self.commit) {
+            return Ok(());
+        }
+        create_parent_folder(&path)?;
+        PendingFile::write_whole(&path, self.commit.as_bytes())
     }
 }
 
 impl Remote for Repository {
-    fn names(&self) -> &[String] {
+    fn file_names(&self) -> &[String] {
         &self.files
     }
 
-    fn fetch(&self, name: &str, progress: &dyn Progress) -> Result<()> {
-        let download = self.download(name, progress)?;
-        if download.len > MAX_TEXT_FILE {
+    fn download_small_file(&self, name: &str, progress: &dyn Progress) -> Result<()> {
+        let download = self.prepare_download(name, progress)?;
+        if download.len > MAX_SMALL_FILE_BYTES {
             return Err(Error::file(
-                &download.label,
-                format!("larger than the limit of {}", text::size(MAX_TEXT_FILE)),
+                &download.display_path,
+                format!("larger than the limit of {}", text::size(MAX_SMALL_FILE_BYTES)),
             ));
         }
-        download.complete(progress)
+        download.finish(progress)
     }
 
-    fn preview(&self, name: &str, progress: &dyn Progress) -> Result<Bytes> {
-        let download = self.download(name, progress)?;
-        // An earlier commit may have had the same file.
-        let preview = if download.cached().is_some() {
-            None
+    fn fetch_header(&self, name: &str, progress: &dyn Progress) -> Result<Bytes> {
+        let download = self.prepare_download(name, progress)?;
+        if download.cached_path().is_none()
+            && let Some(header) = header_only::fetch(&download, name, progress)?
+        {
+            self.pending_downloads.borrow_mut().insert(name.into(), download);
+            return Ok(header);
+        }
+        // Either the cache has the whole file from an earlier commit, or its header cannot be fetched by itself.
+        atomic::check_free_space(&self.cache, download.remaining_bytes())?;
+        download.finish(progress)?;
+        Bytes::map(&download.snapshot_path)
+    }
+
+    fn has_pending_downloads(&self) -> bool {
+        !self.pending_downloads.borrow().is_empty()
+    }
+
+    fn finish_downloads(&self, progress: &dyn Progress) -> Result<()> {
+        let downloads = self.pending_downloads.take();
+        if !downloads.is_empty() {
+            let sizes = downloads.values().map(Download::remaining_bytes);
+            atomic::check_free_space(&self.cache, sizes.fold(0, u64::saturating_add))?;
+        }
+        for download in downloads.values() {
+            download.finish(progress)?;
+        }
+        // The ref is written last, so that a cache that has it also has every file that the model needs.
+        self.write_ref()
+    }
+}
+
+/// Percent-encodes one component of a URL's path, including any slash in it.
+fn percent_encode(component: &str) -> String {
+    let mut encoded = String::new();
+    for byte in component.bytes() {
+        if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) {
+            encoded.push(char::from(byte));
         } else {
-            headers::preview(&download, name, progress)?
-        };
-        let Some(preview) = preview else {
-            atomic::check_free_space(&self.cache, download.remaining())?;
-            download.complete(progress)?;
-            return Bytes::map(&download.pointer);
-        };
-        self.previews.borrow_mut().insert(name.into(), download);
-        Ok(preview)
-    }
-
-    fn has_previews(&self) -> bool {
-        !self.previews.borrow().is_empty()
-    }
-
-    fn complete(&self, progress: &dyn Progress) -> Result<()> {
-        let previews = self.previews.take();
-        if !previews.is_empty() {
-            let needed = previews.values().map(Download::remaining).fold(0, u64::saturating_add);
-            atomic::check_free_space(&self.cache, needed)?;
+            encoded.push_str(&format!("%{byte:02X}"));
         }
-        for download in previews.values() {
-            download.complete(progress)?;
-        }
-        // Written last, so that a cache with this reference has all that the model needs.
-        let reference = self.cache.join("refs").join(&self.revision);
-        if self.revision != self.commit && fs::read_to_string(&reference).ok().as_ref() != Some(&self.commit) {
-            create_parent(&reference)?;
-            PendingFile::write_whole(&reference, self.commit.as_bytes())?;
-        }
-        Ok(())
     }
+    encoded
 }
