@@ -1,4 +1,6 @@
-//! Who may use the server.
+//! Decides who may use the server, from a request's `Host`, `Origin` and API key headers.
+//!
+//! The router runs these checks before it reads a request's body.
 
 use std::net::IpAddr;
 
@@ -6,60 +8,81 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::uri::Authority;
 use sha2::{Digest, Sha256};
 
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 
-pub(super) struct Access {
-    /// With none, no key is asked for.
-    pub keys: Vec<String>,
-    /// Web pages that may call the server. `*` is any.
-    pub origins: Vec<String>,
+/// The tenant of every request that is not asked for an API key.
+pub(super) const DEFAULT_TENANT: usize = 0;
+
+/// The rules for which clients are let in.
+pub(super) struct AccessPolicy {
+    /// The accepted API keys. If there are none, requests need no key.
+    pub api_keys: Vec<String>,
+    /// The origins of the web pages that may call the server. `*` allows every origin.
+    pub cors_origins: Vec<String>,
+    /// Whether the server listens on a loopback address, in which case the `Host` header must name this machine.
     pub is_on_loopback: bool,
 }
 
-fn is_local(host: &HeaderValue) -> bool {
-    Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-    })
+/// Returns whether a `Host` header is `localhost` or a loopback address, with or without a port.
+fn is_local_host(host: &HeaderValue) -> bool {
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else {
+        return false;
+    };
+    // An IPv6 address comes in brackets.
+    let name = authority.host().trim_matches(['[', ']']);
+    name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
-impl Access {
-    /// Keeps out web pages: those that say where they are from, and those whose own name was pointed at this machine.
-    /// Returns the origin, if there is one.
-    pub(super) fn check_caller(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, Refusal> {
-        if self.is_on_loopback && !headers.get_all(header::HOST).iter().all(is_local) {
+/// Returns the key in an `Authorization: Bearer KEY` header.
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"Bearer ";
+    let value = headers.get(header::AUTHORIZATION)?;
+    let (scheme, key) = value.as_bytes().split_at_checked(SCHEME.len())?;
+    if scheme.eq_ignore_ascii_case(SCHEME) {
+        Some(key)
+    } else {
+        None
+    }
+}
+
+impl AccessPolicy {
+    /// Rejects requests from web pages that are not allowed, and returns the `Origin` header, if there is one.
+    ///
+    /// The check of `Origin` stops cross-origin requests. The check of `Host` stops DNS rebinding, in which a page's
+    /// own domain name is pointed at this machine.
+    pub fn check_host_and_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, ApiError> {
+        if self.is_on_loopback && !headers.get_all(header::HOST).iter().all(is_local_host) {
             let problem = "the Host header names another machine; to serve other names, listen on another address";
-            return Err(Refusal::forbidden(problem));
+            return Err(ApiError::forbidden(problem));
         }
-        let origin = headers.get(header::ORIGIN);
-        let is_named = |origin: &HeaderValue| self.origins.iter().any(|named| named == "*" || origin == named);
-        if !origin.is_none_or(is_named) {
-            let problem = "the Origin header is not among --cors-origins";
-            return Err(Refusal::forbidden(problem));
+        let Some(origin) = headers.get(header::ORIGIN) else {
+            return Ok(None);
+        };
+        if !self
+            .cors_origins
+            .iter()
+            .any(|allowed| allowed == "*" || origin == allowed)
+        {
+            return Err(ApiError::forbidden("the Origin header is not among --cors-origins"));
         }
-        Ok(origin.cloned())
+        Ok(Some(origin.clone()))
     }
 
-    /// Returns the caller's tenant, which is the index of its key. Without keys, all callers are one tenant.
-    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<usize, Refusal> {
-        if self.keys.is_empty() {
-            return Ok(0);
+    /// Checks the request's API key, and returns the caller's tenant, which is the index of that key.
+    ///
+    /// The scheduler reuses a cached prompt only within one tenant. Without keys, all callers are the same tenant.
+    pub fn authenticate(&self, headers: &HeaderMap) -> Result<usize, ApiError> {
+        if self.api_keys.is_empty() {
+            return Ok(DEFAULT_TENANT);
         }
-        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-            let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
-            scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
-        });
-        let mut given = bearer
-            .into_iter()
-            .chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        // How long two digests take to compare says nothing about the key.
-        let index_of = |given: &[u8]| {
-            self.keys
-                .iter()
-                .position(|key| Sha256::digest(key) == Sha256::digest(given))
-        };
-        given
-            .find_map(index_of)
-            .ok_or_else(|| Refusal::new(401, "authentication_error", "Invalid API Key"))
+        let x_api_key = headers.get("x-api-key").map(HeaderValue::as_bytes);
+        for given in [bearer_token(headers), x_api_key].into_iter().flatten() {
+            // Digests are compared instead of keys, so that the time of the comparison reveals nothing about a key.
+            let digest = Sha256::digest(given);
+            if let Some(index) = self.api_keys.iter().position(|key| Sha256::digest(key) == digest) {
+                return Ok(index);
+            }
+        }
+        Err(ApiError::new(401, "authentication_error", "Invalid API Key"))
     }
 }

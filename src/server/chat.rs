@@ -1,263 +1,180 @@
-//! Reads a conversation: `/v1/chat/completions` and `/apply-template`.
+//! The handlers of the routes that take a conversation.
+//!
+//! `/v1/chat/completions` renders the chat template, tokenizes the prompt, and sets up any grammar and the parsing of
+//! reasoning and tool calls. `/apply-template` only returns the rendered prompt.
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value as Json, json};
-
 use super::Service;
+use super::api_error::ApiError;
 use super::choices::Choice;
 use super::constraint::GrammarRequest;
+use super::conversation::Conversation;
 use super::fields::Fields;
-use super::forms::{self, Envelope};
+use super::formats::{ChatFormat, FormatContext};
 use super::generation::GenerationRequest;
-use super::json_limits::{LimitedParser, MAX_VALUES, bytes_in_memory};
+use super::json_limits::estimated_heap_bytes;
 use super::lazy_json::LazyJson;
-use super::refusal::Refusal;
-use super::settings::{MAX_ALTERNATIVES, Settings};
-use super::tools::{self, Tools};
-use crate::chat::calls::{CallParser, Syntax};
+use super::params::{GenerationParams, MAX_TOP_LOGPROBS};
+use super::response_schema::ResponseSchema;
+use super::tools::Tools;
+use crate::chat::calls::{CallParser, Syntax, Tool};
 use crate::chat::grammar::Demand;
 use crate::chat::schema_limits::SchemaLimits;
 use crate::chat::thought::Splitter;
-use crate::chat::{ChatTemplate, Message};
+use crate::tokenizer::Token;
 
-fn read_content(message: &mut Fields) -> Result<Option<String>, Refusal> {
-    let parts = match message.any("content") {
-        None => return Ok(None),
-        Some(Json::String(text)) => return Ok(Some(text)),
-        Some(Json::Array(parts)) => message.each_of("content", parts)?,
-        Some(_) => return Err(message.refuse("content", "expected a string or a list of parts")),
-    };
-    let text = |mut part: Fields| match part.required::<String>("type")?.as_str() {
-        "text" => part.required::<String>("text"),
-        _ => Err(part.refuse("type", "only text is supported")),
-    };
-    Ok(Some(
-        parts.into_iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"),
-    ))
-}
-
-/// Templates expect the arguments as an object.
-fn read_call(mut call: Fields, parser: &mut LimitedParser) -> Result<Json, Refusal> {
-    let id: Option<String> = call.optional("id")?;
-    let mut function = tools::function_of(call)?;
-    let name: String = function.required("name")?;
-    let arguments = match function.any("arguments").filter(|arguments| arguments != "") {
-        None => Ok(Map::new()),
-        Some(Json::Object(arguments)) => Ok(arguments),
-        Some(Json::String(text)) => parser.parse_object(text.as_bytes()),
-        Some(_) => Err("is not a JSON object".into()),
-    };
-    let arguments = arguments.map_err(|problem| function.refuse("arguments", format!("it {problem}")))?;
-    Ok(json!({"id": id.unwrap_or_default(), "type": "function", "function": {"name": name, "arguments": arguments}}))
-}
-
-/// `parser` reads the arguments of calls, which are JSON within a string.
-fn read_message(mut fields: Fields, parser: &mut LimitedParser) -> Result<Message, Refusal> {
-    let role = match fields.required::<String>("role")?.as_str() {
-        "system" | "developer" => "system",
-        "user" => "user",
-        "assistant" => "assistant",
-        "tool" => "tool",
-        _ => return Err(fields.refuse("role", "expected system, developer, user, assistant or tool")),
-    };
-    let content = read_content(&mut fields)?.or((role == "assistant").then(String::new));
-    let mut message = Message::new(role, content.ok_or_else(|| fields.refuse("content", "it is missing"))?);
-    message.reasoning_content = fields.optional("reasoning_content")?.or(fields.optional("reasoning")?);
-    let calls = fields
-        .objects("tool_calls")?
-        .into_iter()
-        .map(|call| read_call(call, parser));
-    let calls = calls.collect::<Result<Vec<_>, _>>()?;
-    if !calls.is_empty() {
-        message.more.insert("tool_calls".into(), calls.into());
-    }
-    for name in ["name", "tool_call_id"] {
-        let text: Option<String> = fields.optional(name)?;
-        message.more.extend(text.map(|text| (name.into(), text.into())));
-    }
-    // Clients send back whole replies, so other members are let pass, unless they say something.
-    match ["function_call", "audio"]
-        .into_iter()
-        .find(|name| fields.any(name).is_some())
-    {
-        Some(name) => Err(fields.refuse(name, "it is not supported")),
-        None => Ok(message),
-    }
-}
-
-/// All that decides the prompt.
-struct Conversation {
-    template: ChatTemplate,
-    messages: Vec<Message>,
-    /// The words of a last turn by the assistant, which the reply goes on from.
-    begun: String,
-    tools: Tools,
-}
-
-impl Conversation {
-    fn read(service: &Service, fields: &mut Fields) -> Result<Self, Refusal> {
-        let mut parser = LimitedParser::new(MAX_VALUES);
-        let messages = fields
-            .objects("messages")?
-            .into_iter()
-            .map(|message| read_message(message, &mut parser));
-        let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
-        let begun = messages.pop_if(|last| last.role == "assistant" && !last.more.contains_key("tool_calls"));
-        if messages.is_empty() {
-            return Err(fields.refuse("messages", "expected a list with a message to reply to"));
-        }
-        let thought = begun.as_ref().and_then(|last| last.reasoning_content.as_ref());
-        if thought.is_some_and(|thought| !thought.is_empty()) {
-            let problem =
-                "a last turn by the assistant is continued from its content, and cannot have reasoning_content";
-            return Err(fields.refuse("messages", problem));
-        }
-        let mut tools = Tools::read(fields)?;
-        let template = match tools.is_empty() {
-            true => &service.config.template,
-            false => &service.config.tool_template,
-        };
-        let mut template = template.clone().ok_or_else(|| {
-            let problem = "the model has no chat template; use /v1/completions, or start with --chat-template-file";
-            fields.refuse("messages", problem)
-        })?;
-        template.variables.extend(read_variables(fields)?);
-        if !tools.is_empty() {
-            template
-                .variables
-                .insert("tools".into(), std::mem::take(&mut tools.as_given).into());
-        }
-        Ok(Self {
-            template,
-            messages,
-            begun: begun.map(|message| message.content).unwrap_or_default(),
-            tools,
-        })
-    }
-}
-
-fn read_variables(fields: &mut Fields) -> Result<Map<String, Json>, Refusal> {
-    let mut variables = Map::new();
-    if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
-        variables.insert("enable_thinking".into(), json!(effort != "none"));
-        variables.insert("reasoning_effort".into(), json!(effort));
-    }
-    let thinks: Option<bool> = fields.optional("enable_thinking")?;
-    variables.extend(thinks.map(|thinks| ("enable_thinking".into(), json!(thinks))));
-    variables.extend(
-        fields
-            .optional::<Map<String, Json>>("chat_template_kwargs")?
-            .unwrap_or_default(),
-    );
-    match variables.get("enable_thinking") {
-        None | Some(Json::Bool(_)) => Ok(variables),
-        Some(_) => Err(fields.refuse("chat_template_kwargs.enable_thinking", "expected true or false")),
-    }
-}
-
-/// The other fields of a chat request are let pass, since they do not change the prompt.
-pub(super) fn apply_template(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
+/// Answers `/apply-template` with `{"prompt": "..."}`. The other fields of a chat request are ignored instead of
+/// rejected, since they do not change the prompt.
+pub(super) fn apply_template(service: &Service, mut fields: Fields) -> Result<LazyJson, ApiError> {
     let conversation = Conversation::read(service, &mut fields)?;
-    let open_reply = fields.flag("add_generation_prompt", true)?;
-    let text = conversation
+    let add_generation_prompt = fields.bool_or("add_generation_prompt", true)?;
+    let mut prompt = conversation
         .template
-        .render(&service.engine.tokenizer, &conversation.messages, open_reply)
-        .map_err(|problem| fields.refuse("messages", problem))?;
-    service.text_reply("prompt", text + &conversation.begun)
+        .render(&service.engine.tokenizer, &conversation.messages, add_generation_prompt)
+        .map_err(|problem| fields.error("messages", problem))?;
+    prompt += &conversation.assistant_prefix;
+    let reservation = service.memory.reserve(prompt.capacity())?;
+    Ok(LazyJson::object(vec![("prompt", LazyJson::string(prompt))]).holding(reservation))
 }
 
-fn read_alternatives(fields: &mut Fields) -> Result<Option<usize>, Refusal> {
-    let count = fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?;
-    match fields.flag("logprobs", false)? {
-        true => Ok(Some(count.unwrap_or(0))),
-        false if count.unwrap_or(0) == 0 => Ok(None),
-        false => Err(fields.refuse("top_logprobs", "it needs logprobs to be true")),
-    }
-}
+/// Parses a request to `/v1/chat/completions`.
+pub(super) fn parse_request(service: &Service, mut fields: Fields) -> Result<GenerationRequest, ApiError> {
+    let conversation = Conversation::read(service, &mut fields)?;
+    let mut params = GenerationParams::read(service, &mut fields)?;
+    params.top_logprobs = read_top_logprobs(&mut fields)?;
+    // As in llama-server, the server's own reasoning budget overrides that of the request.
+    let requested_budget = fields.limit_or("thinking_budget_tokens", None)?;
+    params.reasoning_budget = service.config.defaults.reasoning_budget.or(requested_budget);
+    let split_reasoning = read_split_reasoning(service, &mut fields)?;
+    let response_schema = ResponseSchema::read(&mut fields)?;
+    fields.reject_unknown()?;
 
-fn read_splitting(service: &Service, fields: &mut Fields) -> Result<bool, Refusal> {
-    match fields.optional::<String>("reasoning_format")?.as_deref() {
-        None => Ok(service.config.defaults.splits_thoughts),
-        Some("auto" | "deepseek") => Ok(true),
-        Some("none") => Ok(false),
-        Some(_) => Err(fields.refuse("reasoning_format", "expected auto, deepseek or none")),
-    }
-}
-
-pub(super) fn order(service: &Service, mut fields: Fields) -> Result<GenerationRequest, Refusal> {
-    let tokenizer = &service.engine.tokenizer;
-    let Conversation {
-        mut template,
-        messages,
-        begun,
-        tools,
-    } = Conversation::read(service, &mut fields)?;
-    let mut settings = Settings::read(service, &mut fields)?;
-    settings.alternatives = read_alternatives(&mut fields)?;
-    // As in llama-server, the flag wins.
-    let thought_budget = fields.limit("thinking_budget_tokens")?.flatten();
-    settings.thought_budget = service.config.defaults.thought_budget.or(thought_budget);
-    let splits_thoughts = read_splitting(service, &mut fields)?;
-    let (schema_field, schema) = tools::read_schema(&mut fields)?.unzip();
-    fields.finish()?;
-
-    let syntax = Syntax::of(&template);
-    if syntax.is_none() && !tools.is_empty() {
+    // Tools and schemas are checked first, because rendering and tokenizing the prompt costs more.
+    let call_syntax = Syntax::of(&conversation.template);
+    if call_syntax.is_none() && !conversation.tools.is_empty() {
         let problem =
             "the chat template has no tool calls in a syntax that ggmill knows: Qwen's, Llama 3's or Gemma 4's";
-        return Err(Refusal::field("tools", problem));
+        return Err(ApiError::invalid_field("tools", problem));
     }
-    // Schemas are held to their limits before the costly work on the prompt.
-    let calls = syntax.and_then(|syntax| tools.demand(syntax, schema.is_some()));
-    let is_guided = schema.is_some() || calls.is_some();
-    let callable: Arc<[_]> = tools.callable().into();
-    let mut grammar = None;
-    if is_guided {
-        grammar = Some(GrammarRequest::new(
-            schema_field.unwrap_or("tools"),
-            Demand { schema, calls },
-        )?);
-    } else if syntax == Some(Syntax::Tagged) {
-        // Calls in this syntax are read with the help of their schemas, even where nothing is enforced.
-        for tool in &*callable {
-            let checked = SchemaLimits::default().check(&tool.parameters);
-            checked.map_err(|problem| Refusal::field("tools", problem))?;
-        }
+    let grammar = grammar_request(&conversation.tools, call_syntax, response_schema)?;
+    let callable_tools: Arc<[Tool]> = conversation.tools.callable().into();
+    if grammar.is_none() && call_syntax == Some(Syntax::Tagged) {
+        // The parser of this syntax reads the tools' schemas, even where no grammar enforces them.
+        check_tool_schemas(&callable_tools)?;
     }
-    settings.held_bytes = callable
+    params.extra_bytes = callable_tools
         .iter()
-        .map(|tool| tool.name.len() + bytes_in_memory(&tool.parameters))
+        .map(|tool| tool.name.len() + estimated_heap_bytes(&tool.parameters))
         .sum();
-    settings.opening_bytes = begun.len();
 
-    // A template may leave out earlier turns, but not the one to reply to.
-    if let Some(last) = messages.last() {
-        service.check_length("messages", &last.content)?;
-    }
-    let text = template.shielded_text(tokenizer, &messages);
-    let text = text.map_err(|problem| Refusal::field("messages", problem))?;
-    let thoughts = Splitter::after_text(&text);
-    let prompt = service.encoded_prompt("messages", &(text + &tokenizer.shield(&begun)))?;
-    settings.thoughts.insert(thoughts.clone()).push(&begun);
-
-    if !begun.is_empty() && (is_guided || thoughts.open_thought().is_some()) {
+    let (prompt, splitter) = render_prompt(service, &conversation)?;
+    let Conversation {
+        mut template,
+        assistant_prefix,
+        ..
+    } = conversation;
+    if !assistant_prefix.is_empty() && (grammar.is_some() || splitter.open_thought().is_some()) {
         let problem =
             "the assistant's last turn cannot be continued under a schema, a required call or an open thought";
-        return Err(Refusal::field("messages", problem));
+        return Err(ApiError::invalid_field("messages", problem));
     }
-    template.variables.clear();
-    settings.grammar = grammar.map(|grammar| grammar.after(template, &prompt));
+    params.initial_text_bytes = assistant_prefix.len();
 
-    let finder = syntax
-        .filter(|_| !callable.is_empty())
-        .map(|syntax| CallParser::new(syntax, callable));
-    let form = forms::Chat(Envelope::new(service, &settings));
-    settings.order(service, std::slice::from_ref(&prompt), Box::new(form), |_| {
-        let mut choice = Choice::new(&prompt);
-        choice.thoughts = splits_thoughts.then(|| thoughts.clone());
-        choice.calls = finder.clone();
-        choice.add_text(&begun, false);
+    // The decoder sees only generated text, so its splitter must already be past the assistant's prefix.
+    let mut decoder_splitter = splitter.clone();
+    decoder_splitter.push(&assistant_prefix);
+    params.reasoning_splitter = Some(decoder_splitter);
+
+    if let Some(grammar) = grammar {
+        // The template is kept until the grammar is compiled, which does not need its variables. They may be large.
+        template.variables.clear();
+        params.grammar = Some(grammar.for_chat(template, &prompt));
+    }
+    let call_parser = match call_syntax {
+        Some(syntax) if !callable_tools.is_empty() => Some(CallParser::new(syntax, callable_tools)),
+        _ => None,
+    };
+    let format = ChatFormat {
+        context: FormatContext::new(service, &params),
+    };
+    params.into_request(service, &[prompt], Box::new(format), |prompt| {
+        let mut choice = Choice::new(prompt);
+        if split_reasoning {
+            choice.reasoning_splitter = Some(splitter.clone());
+        }
+        choice.call_parser = call_parser.clone();
+        // The response repeats the assistant's prefix before the generated text.
+        choice.push_text(&assistant_prefix, false);
         choice
     })
+}
+
+/// Reads `logprobs` and `top_logprobs`. Returns how many of the likeliest tokens to report at each position, or `None`
+/// if no logprobs are wanted.
+fn read_top_logprobs(fields: &mut Fields) -> Result<Option<usize>, ApiError> {
+    let count = fields.number_in("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    if fields.bool_or("logprobs", false)? {
+        return Ok(Some(count));
+    }
+    if count > 0 {
+        return Err(fields.error("top_logprobs", "it needs logprobs to be true"));
+    }
+    Ok(None)
+}
+
+/// Reads `reasoning_format`. Returns true if reasoning goes to `reasoning_content`, and false if it stays in `content`.
+fn read_split_reasoning(service: &Service, fields: &mut Fields) -> Result<bool, ApiError> {
+    match fields.optional::<String>("reasoning_format")?.as_deref() {
+        None => Ok(service.config.defaults.split_reasoning),
+        Some("auto" | "deepseek") => Ok(true),
+        Some("none") => Ok(false),
+        Some(_) => Err(fields.error("reasoning_format", "expected auto, deepseek or none")),
+    }
+}
+
+/// Returns the grammar that the response's schema and the tools call for, or `None` if sampling is unconstrained.
+/// `call_syntax` is the way that the model writes tool calls, if ggmill knows it.
+fn grammar_request(
+    tools: &Tools,
+    call_syntax: Option<Syntax>,
+    response_schema: Option<ResponseSchema>,
+) -> Result<Option<GrammarRequest>, ApiError> {
+    let calls = call_syntax.and_then(|syntax| tools.calls_to_enforce(syntax, response_schema.is_some()));
+    let (field, schema) = match response_schema {
+        Some(ResponseSchema { field, schema }) => (field, Some(schema)),
+        None if calls.is_some() => ("tools", None),
+        None => return Ok(None),
+    };
+    Ok(Some(GrammarRequest::new(field, Demand { schema, calls })?))
+}
+
+/// Rejects any tool whose schema is over the limits on size and complexity.
+fn check_tool_schemas(tools: &[Tool]) -> Result<(), ApiError> {
+    for tool in tools {
+        SchemaLimits::default()
+            .check(&tool.parameters)
+            .map_err(|problem| ApiError::invalid_field("tools", problem))?;
+    }
+    Ok(())
+}
+
+/// Renders and tokenizes the conversation, with the assistant's prefix at its end.
+///
+/// Also returns a reasoning splitter in the state at which the assistant's turn begins. That state depends on the
+/// prompt, because some templates open the reasoning block themselves.
+fn render_prompt(service: &Service, conversation: &Conversation) -> Result<(Arc<[Token]>, Splitter), ApiError> {
+    let tokenizer = &service.engine.tokenizer;
+    // A template may leave out earlier messages but not the last, so only that one can be rejected before rendering.
+    if let Some(last) = conversation.messages.last() {
+        service.check_text_could_fit("messages", &last.content)?;
+    }
+    // The client's text is escaped, so that only the template's own text can become control tokens.
+    let mut text = conversation
+        .template
+        .shielded_text(tokenizer, &conversation.messages)
+        .map_err(|problem| ApiError::invalid_field("messages", problem))?;
+    let splitter = Splitter::after_text(&text);
+    text += &tokenizer.shield(&conversation.assistant_prefix);
+    Ok((service.prompt_from_text("messages", &text)?, splitter))
 }

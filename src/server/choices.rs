@@ -1,44 +1,56 @@
-//! Gathers what the jobs of a request write, with each reply's thought and tool calls taken apart.
+//! Accumulates the output of a request's jobs, between the scheduler's events and the JSON of the response.
+//!
+//! As in OpenAI's API, a choice is one generated sequence, and a request has `n` of them for each prompt. In a chat,
+//! each choice's text is split into reasoning, content and tool calls as it arrives.
 
 use std::sync::Arc;
 
-use super::forms::{Form, Usage};
+use super::api_error::ApiError;
+use super::formats::{OutputFormat, StreamEnd, Usage};
 use super::lazy_json::LazyJson;
-use super::refusal::Refusal;
 use crate::chat::calls::{Call, CallParser};
 use crate::chat::thought::{Parts, Splitter};
 use crate::engine::Logprobs;
 use crate::engine::scheduler::{Event, Summary};
 use crate::tokenizer::Token;
 
-/// What a reply has that the client has not been told yet. For one that is not streamed, that is all.
+/// The output of a choice that has not been sent to the client yet. Without streaming, that is all of its output.
 #[derive(Default)]
 pub(super) struct Delta {
-    pub thought: String,
-    pub text: String,
-    pub calls: Vec<Call>,
+    /// The text of the model's reasoning, such as what it writes between `<think>` and `</think>`.
+    pub reasoning: String,
+    /// The text that is neither reasoning nor a tool call.
+    pub content: String,
+    pub tool_calls: Vec<Call>,
+    /// The generated tokens, without those of the prompt.
     pub tokens: Vec<Token>,
-    /// Those of a scored prompt come first.
-    pub odds: Vec<Logprobs>,
+    /// The logprobs of each token, if they were asked for. Those of an echoed prompt come first.
+    pub logprobs: Vec<Logprobs>,
 }
 
+/// The state of one generated sequence.
 #[derive(Default)]
 pub(super) struct Choice {
+    /// The position of this choice in the response.
     pub index: usize,
     pub prompt: Arc<[Token]>,
-    /// Without it, nothing is told apart from the answer.
-    pub thoughts: Option<Splitter>,
-    pub calls: Option<CallParser>,
-    pub news: Delta,
-    /// Whether any chunk has been sent.
-    pub has_begun: bool,
-    pub calls_told: usize,
-    /// Of the tokens whose odds have been told.
-    pub characters_told: usize,
+    /// This separates the reasoning from the answer. Without it, any reasoning stays in the content.
+    pub reasoning_splitter: Option<Splitter>,
+    /// This extracts tool calls from the answer. Without it, they stay in the content.
+    pub call_parser: Option<CallParser>,
+    pub delta: Delta,
+    /// Whether any chunk of this choice has been streamed.
+    pub has_sent_chunk: bool,
+    /// How many tool calls have been sent, which is also the `index` of the next one.
+    pub tool_calls_sent: usize,
+    /// The number of characters in the tokens whose logprobs have been sent, which is the next `text_offset`.
+    pub text_offset: usize,
+    /// The job's finish reason, token counts and timings. It is `None` until the job has ended.
     pub summary: Option<Summary>,
 }
 
 impl Choice {
+    /// Makes a choice with no output yet, whose text is all taken as content.
     pub fn new(prompt: &Arc<[Token]>) -> Self {
         Self {
             prompt: Arc::clone(prompt),
@@ -46,54 +58,63 @@ impl Choice {
         }
     }
 
-    pub fn add_text(&mut self, piece: &str, is_last: bool) {
-        let Parts { thought, answer } = match &mut self.thoughts {
-            Some(thoughts) if is_last => thoughts.finish(piece),
-            Some(thoughts) => thoughts.push(piece),
+    /// Adds a piece of text to the delta. The parsers hold back what may be the start of a marker or of a tool call,
+    /// until more text settles that or `is_last` flushes them.
+    pub fn push_text(&mut self, piece: &str, is_last: bool) {
+        let Parts { thought, answer } = match &mut self.reasoning_splitter {
+            Some(splitter) if is_last => splitter.finish(piece),
+            Some(splitter) => splitter.push(piece),
             None => Parts {
                 answer: piece.into(),
                 ..Parts::default()
             },
         };
-        self.news.thought += &thought;
-        let (text, calls) = match &mut self.calls {
-            Some(finder) => finder.push(&answer, is_last),
+        self.delta.reasoning += &thought;
+        let (content, tool_calls) = match &mut self.call_parser {
+            Some(parser) => parser.push(&answer, is_last),
             None => (answer, Vec::new()),
         };
-        self.news.text += &text;
-        self.news.calls.extend(calls);
+        self.delta.content += &content;
+        self.delta.tool_calls.extend(tool_calls);
     }
 }
 
+/// All the choices of one request, with the format in which its route reports them.
 pub(super) struct Choices {
-    all: Vec<Choice>,
-    /// So many in a row have the same prompt.
-    for_each_prompt: usize,
-    form: Box<dyn Form>,
+    choices: Vec<Choice>,
+    /// The request's `n`. This many consecutive choices have the same prompt.
+    choices_per_prompt: usize,
+    format: Box<dyn OutputFormat>,
 }
 
 impl Choices {
-    pub fn new(mut all: Vec<Choice>, for_each_prompt: usize, form: Box<dyn Form>) -> Self {
-        all.iter_mut().zip(0..).for_each(|(choice, index)| choice.index = index);
+    /// Takes over `choices`, and numbers them in order.
+    pub fn new(mut choices: Vec<Choice>, choices_per_prompt: usize, format: Box<dyn OutputFormat>) -> Self {
+        for (index, choice) in choices.iter_mut().enumerate() {
+            choice.index = index;
+        }
         Self {
-            all,
-            for_each_prompt,
-            form,
+            choices,
+            choices_per_prompt,
+            format,
         }
     }
 
-    pub fn take(&mut self, index: usize, event: Event) -> Result<(), Refusal> {
-        let choice = &mut self.all[index];
+    /// Adds an event from the scheduler to the choice at `index`. A job that has failed fails the whole request.
+    pub fn apply_event(&mut self, index: usize, event: Event) -> Result<(), ApiError> {
+        let choice = &mut self.choices[index];
         match event {
             Event::Started => {}
-            Event::Scored(odds) => choice.news.odds.extend(odds),
-            Event::Decoded(written) => {
-                choice.add_text(&written.text, false);
-                choice.news.tokens.push(written.token);
-                choice.news.odds.extend(written.logprobs);
+            Event::Scored(prompt_logprobs) => choice.delta.logprobs.extend(prompt_logprobs),
+            Event::Decoded(decoded) => {
+                choice.push_text(&decoded.text, false);
+                choice.delta.tokens.push(decoded.token);
+                if let Some(logprobs) = decoded.logprobs {
+                    choice.delta.logprobs.push(logprobs);
+                }
             }
             Event::Ended(summary) => {
-                choice.add_text("", true);
+                choice.push_text("", true);
                 choice.summary = Some(summary);
             }
             Event::Failed(error) => return Err(error.into()),
@@ -101,31 +122,41 @@ impl Choices {
         Ok(())
     }
 
-    /// `None` until all have ended.
-    fn usage(&self) -> Option<Usage> {
+    /// Returns the token counts and timings of the whole request, or `None` if any choice has not ended yet.
+    fn total_usage(&self) -> Option<Usage> {
         let mut usage = Usage::default();
-        for choice in &self.all {
-            usage.add(choice, choice.index.is_multiple_of(self.for_each_prompt))?;
+        for choice in &self.choices {
+            let summary = choice.summary.as_ref()?;
+            // A prompt counts once, however many choices share it.
+            if choice.index.is_multiple_of(self.choices_per_prompt) {
+                usage.add_prompt(&choice.prompt, summary);
+            }
+            usage.add_completion(summary);
         }
         Some(usage)
     }
 
-    /// Tells the news of one choice.
-    pub fn chunks(&mut self, index: usize) -> Vec<LazyJson> {
-        let usage = self.all[index].summary.as_ref().and_then(|_| self.usage());
-        let choice = &mut self.all[index];
-        let chunks = self.form.chunks(choice, usage.as_ref());
-        choice.has_begun |= !chunks.is_empty();
+    /// Turns the delta of the choice at `index` into chunks to stream. There are none if it has nothing to send yet.
+    pub fn take_chunks(&mut self, index: usize) -> Vec<LazyJson> {
+        let has_ended = self.choices[index].summary.is_some();
+        let usage = if has_ended { self.total_usage() } else { None };
+        let choice = &mut self.choices[index];
+        let chunks = self.format.take_chunks(choice, usage.as_ref());
+        if !chunks.is_empty() {
+            choice.has_sent_chunk = true;
+        }
         chunks
     }
 
-    /// The last chunks of a stream, and the text that ends it.
-    pub fn closing(&self) -> Result<(Vec<LazyJson>, &'static str), Refusal> {
-        Ok(self.form.closing(&self.usage().ok_or_else(Refusal::bug)?))
+    /// Returns what ends the stream. All the choices must have ended.
+    pub fn stream_end(&self) -> Result<StreamEnd, ApiError> {
+        let usage = self.total_usage().ok_or_else(ApiError::internal)?;
+        Ok(self.format.stream_end(&usage))
     }
 
-    pub fn whole(self) -> Result<LazyJson, Refusal> {
-        let usage = self.usage().ok_or_else(Refusal::bug)?;
-        Ok(self.form.whole(self.all, &usage))
+    /// Returns the JSON of a response that is not streamed. All the choices must have ended.
+    pub fn into_full_response(self) -> Result<LazyJson, ApiError> {
+        let usage = self.total_usage().ok_or_else(ApiError::internal)?;
+        Ok(self.format.full_response(self.choices, &usage))
     }
 }

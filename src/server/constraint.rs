@@ -1,5 +1,7 @@
-//! Holds a reply to a grammar while it is sampled. Grammars are compiled, and their masks computed, on threads of their
-//! own, so a costly one slows only its own reply.
+//! Constrained decoding for the server: keeps a choice within a grammar by masking its logits before each sample.
+//!
+//! `grammar.rs` does the actual compiling and computes the token masks. This file runs that work on worker threads, so
+//! that a costly grammar slows only its own choice, and not the forward passes that all choices share.
 
 use std::io;
 use std::pin::pin;
@@ -8,51 +10,61 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::Service;
-use super::json_limits::bytes_in_memory;
-use super::matcher::{Compiler, MaskTimer, Matcher};
-use super::refusal::Refusal;
-use super::workers::{Ticket, Workers};
+use super::api_error::ApiError;
+use super::grammar::{GrammarCompiler, GrammarState, MaskWatchdog};
+use super::json_limits::estimated_heap_bytes;
+use super::worker_pool::{TaskHandle, WorkerPool};
 use crate::chat::ChatTemplate;
 use crate::chat::grammar::Demand;
 use crate::chat::schema_limits::SchemaLimits;
 use crate::engine::decoder::Constraint;
 use crate::sys::cpu::usable_cpus;
-use crate::tokenizer::Token;
+use crate::tokenizer::{Token, Tokenizer};
 
-/// Schemas of up to this many values, written out, compile within milliseconds.
+/// Compiling is a light task if the schemas have at most this many values, with their references expanded. Such
+/// schemas compile within milliseconds.
 const LIGHT_SCHEMA_SIZE: usize = 500;
-/// A mask counts as heavy if the one before it took more microseconds than this.
+/// Computing a mask is a light task if the choice's previous mask took at most this many microseconds.
 const LIGHT_MASK_MICROSECONDS: usize = 5000;
+/// The most threads that compute light masks.
 const MAX_MASK_THREADS: usize = 8;
+/// While a grammar is compiled, this is how often its first mask is checked for being over the time limit.
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A grammar whose schemas are within the limits, and which is yet to be compiled.
+/// A grammar that is yet to be compiled. Its schemas are known to be within the limits on size and complexity.
 pub(super) struct GrammarRequest {
-    /// The field to blame if it cannot be.
+    /// The request's field that an error blames if the grammar cannot be compiled.
     field: &'static str,
+    /// The JSON schema and the tool calls that the output may consist of.
     demand: Demand,
-    size: usize,
-    /// In a chat, these two tell whether a thought may come before the answer.
+    /// The number of values in all the schemas with their references expanded, which is the cost of compiling them.
+    schema_size: usize,
+    /// In a chat, the template and the prompt tell whether reasoning may come before the answer. For a raw completion
+    /// there is no template, and the prompt is left empty.
     template: Option<ChatTemplate>,
     prompt: Arc<[Token]>,
 }
 
 impl GrammarRequest {
-    pub fn new(field: &'static str, demand: Demand) -> Result<Self, Refusal> {
+    /// Checks the schemas in `demand` against the limits. An error blames the request's `field`.
+    pub fn new(field: &'static str, demand: Demand) -> Result<Self, ApiError> {
         let mut limits = SchemaLimits::default();
         for schema in demand.schemas() {
-            limits.check(schema).map_err(|problem| Refusal::field(field, problem))?;
+            limits
+                .check(schema)
+                .map_err(|problem| ApiError::invalid_field(field, problem))?;
         }
         Ok(Self {
             field,
             demand,
-            size: limits.size,
+            schema_size: limits.size,
             template: None,
             prompt: Arc::default(),
         })
     }
 
-    /// Makes it the grammar of the reply to a chat's `prompt`.
-    pub fn after(self, template: ChatTemplate, prompt: &Arc<[Token]>) -> Self {
+    /// Makes this the grammar of the reply to a chat's `prompt`, in which reasoning may precede the constrained answer.
+    pub fn for_chat(self, template: ChatTemplate, prompt: &Arc<[Token]>) -> Self {
         Self {
             template: Some(template),
             prompt: Arc::clone(prompt),
@@ -60,41 +72,59 @@ impl GrammarRequest {
         }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.demand.schemas().map(bytes_in_memory).sum()
+    /// Estimates the memory that the schemas take until they are compiled.
+    pub fn estimated_bytes(&self) -> usize {
+        self.demand.schemas().map(estimated_heap_bytes).sum()
+    }
+
+    /// Writes the grammar in llguidance's Lark syntax, and frees the schemas.
+    fn into_lark(self, tokenizer: &Tokenizer) -> Result<String, String> {
+        self.demand.grammar(tokenizer, self.template.as_ref(), &self.prompt)
     }
 }
 
-pub(super) struct Grammars {
-    /// It is made when it is first needed, since that takes a moment.
-    compiler: OnceLock<Result<Compiler, String>>,
-    compiling: Workers,
-    masking: Arc<Workers>,
+/// The grammar compiler and the threads for grammar work, which all requests share.
+pub(super) struct GrammarWorkers {
+    /// The compiler is made on first use, because indexing the vocabulary takes a moment.
+    compiler: OnceLock<Result<GrammarCompiler, String>>,
+    compile_pool: WorkerPool,
+    mask_pool: Arc<WorkerPool>,
 }
 
-impl Grammars {
+impl GrammarWorkers {
+    /// Starts the threads for a server that generates up to `slots` sequences at once.
     pub fn start(slots: usize) -> io::Result<Self> {
         let mask_threads = slots.min(usable_cpus()).min(MAX_MASK_THREADS);
         Ok(Self {
             compiler: OnceLock::new(),
-            compiling: Workers::start("compile", 1, LIGHT_SCHEMA_SIZE)?,
-            masking: Arc::new(Workers::start("mask", mask_threads, LIGHT_MASK_MICROSECONDS)?),
+            compile_pool: WorkerPool::start("compile", 1, LIGHT_SCHEMA_SIZE)?,
+            mask_pool: Arc::new(WorkerPool::start("mask", mask_threads, LIGHT_MASK_MICROSECONDS)?),
         })
     }
 
-    pub fn follower(&self, start: &Arc<Matcher>) -> GrammarMatcher {
+    /// Makes the constraint for one choice, which starts at `initial_state`.
+    pub fn new_matcher(&self, initial_state: &Arc<GrammarState>) -> GrammarMatcher {
         GrammarMatcher {
-            workers: Arc::clone(&self.masking),
-            state: Ok(Arc::clone(start)),
+            mask_pool: Arc::clone(&self.mask_pool),
+            state: Ok(Arc::clone(initial_state)),
             pending: None,
-            timer: CancelOnDrop::default(),
+            watchdog: CancelOnDrop::default(),
+        }
+    }
+
+    /// Compiles a grammar and computes its first mask, on the calling thread.
+    fn compile_blocking(&self, tokenizer: &Tokenizer, request: GrammarRequest, watchdog: &MaskWatchdog) -> StateResult {
+        let lark = request.into_lark(tokenizer)?;
+        match self.compiler.get_or_init(|| GrammarCompiler::new(tokenizer)) {
+            Ok(compiler) => Ok(Arc::new(compiler.compile(lark, watchdog)?)),
+            Err(problem) => Err(problem.clone()),
         }
     }
 }
 
-/// Stops the mask that is being computed when its client leaves.
+/// Cancels any mask that is being computed when it is dropped, which happens if the client disconnects.
 #[derive(Default)]
-struct CancelOnDrop(Arc<MaskTimer>);
+struct CancelOnDrop(Arc<MaskWatchdog>);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
@@ -103,54 +133,63 @@ impl Drop for CancelOnDrop {
 }
 
 impl Service {
-    pub(super) async fn compile(self: &Arc<Self>, request: GrammarRequest) -> Result<Arc<Matcher>, Refusal> {
+    /// Compiles a grammar on a worker thread, and returns its state before the first token.
+    pub(super) async fn compile_grammar(
+        self: &Arc<Self>,
+        request: GrammarRequest,
+    ) -> Result<Arc<GrammarState>, ApiError> {
         let service = Arc::clone(self);
-        let (field, cost) = (request.field, request.size);
-        let timer = CancelOnDrop::default();
-        let shared_timer = Arc::clone(&timer.0);
-        let compile = move || {
-            let tokenizer = &service.engine.tokenizer;
-            let lark = request
-                .demand
-                .grammar(tokenizer, request.template.as_ref(), &request.prompt)?;
-            drop(request);
-            let compiler = service.grammars.compiler.get_or_init(|| Compiler::new(tokenizer));
-            compiler
-                .as_ref()
-                .map_err(String::clone)?
-                .compile(lark, &shared_timer)
-                .map(Arc::new)
+        let (field, cost) = (request.field, request.schema_size);
+        let watchdog = CancelOnDrop::default();
+        let task_watchdog = Arc::clone(&watchdog.0);
+        let task = move || {
+            service
+                .grammars
+                .compile_blocking(&service.engine.tokenizer, request, &task_watchdog)
+                .map_err(|problem| ApiError::invalid_field(field, problem))
         };
-        let task = move || compile().map_err(|problem| Refusal::field(field, problem));
-        let mut compiling = pin!(self.grammars.compiling.run(cost, task));
+        let mut compiling = pin!(self.grammars.compile_pool.run(cost, task));
         loop {
-            match tokio::time::timeout(Duration::from_millis(500), &mut compiling).await {
+            match tokio::time::timeout(WATCHDOG_INTERVAL, &mut compiling).await {
                 Ok(compiled) => return compiled,
-                Err(_) => timer.0.cancel_if_overdue(),
+                Err(_) => watchdog.0.cancel_if_overdue(),
             }
         }
     }
 }
 
-type State = Result<Arc<Matcher>, String>;
+/// A state of a grammar with its token mask, or the message that says why the grammar cannot be followed.
+type StateResult = Result<Arc<GrammarState>, String>;
 
-/// One reply's place in a grammar.
-pub(super) struct GrammarMatcher {
-    workers: Arc<Workers>,
-    /// All choices of a request share this until their first token. It is not read while another is pending.
-    state: State,
-    pending: Option<(Receiver<State>, Ticket)>,
-    timer: CancelOnDrop,
-}
-
-fn lost() -> State {
+/// Returns the error that stands in for a state that a worker never gave back, because it panicked.
+fn lost_state() -> StateResult {
     Err("following the schema met a bug in ggmill".into())
 }
 
+/// The task that advances a grammar by one token and computes the next mask.
+struct PendingMask {
+    receiver: Receiver<StateResult>,
+    /// Dropping this cancels the task if it has not started.
+    _task: TaskHandle,
+}
+
+/// Tracks one choice's position in a grammar, on behalf of the scheduler.
+///
+/// Once a token is accepted, a worker computes the next mask while the model computes the next logits.
+pub(super) struct GrammarMatcher {
+    mask_pool: Arc<WorkerPool>,
+    /// The current state, which all the choices of a request share until their first tokens. While a mask is pending,
+    /// the worker has the state, and this is a placeholder that is not read.
+    state: StateResult,
+    pending: Option<PendingMask>,
+    watchdog: CancelOnDrop,
+}
+
 impl GrammarMatcher {
-    fn matcher(&mut self) -> Result<&Matcher, String> {
-        if let Some((receiver, _ticket)) = self.pending.take() {
-            self.state = receiver.recv().unwrap_or_else(|_| lost());
+    /// Returns the current state, and first blocks until any pending mask is done.
+    fn current_state(&mut self) -> Result<&GrammarState, String> {
+        if let Some(pending) = self.pending.take() {
+            self.state = pending.receiver.recv().unwrap_or_else(|_| lost_state());
         }
         self.state.as_deref().map_err(String::clone)
     }
@@ -158,37 +197,43 @@ impl GrammarMatcher {
 
 impl Constraint for GrammarMatcher {
     fn wait(&mut self, deadline: Instant) -> bool {
-        let Some((receiver, _)) = &self.pending else {
+        let Some(pending) = &self.pending else {
             return true;
         };
-        self.state = match receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        self.state = match pending.receiver.recv_timeout(timeout) {
             Ok(state) => state,
             Err(RecvTimeoutError::Timeout) => {
-                self.timer.0.cancel_if_overdue();
+                self.watchdog.0.cancel_if_overdue();
                 return false;
             }
-            Err(RecvTimeoutError::Disconnected) => lost(),
+            Err(RecvTimeoutError::Disconnected) => lost_state(),
         };
         self.pending = None;
         true
     }
 
     fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        self.matcher()?.restrict(logits);
+        self.current_state()?.apply_mask(logits);
         Ok(())
     }
 
-    /// A token that the grammar refuses shows as an error of the next call.
+    /// Starts to advance the grammar past `token` on a worker. If the grammar rejects the token, it is therefore the
+    /// next call that fails.
     fn accept(&mut self, token: Token) -> Result<(), String> {
-        let cost = self.matcher()?.mask_time.as_micros() as usize;
-        let matcher = std::mem::replace(&mut self.state, lost())?;
+        // The time that the previous mask took predicts the cost of the next.
+        let cost = self.current_state()?.mask_time.as_micros() as usize;
+        let state = std::mem::replace(&mut self.state, lost_state())?;
         let (sender, receiver) = mpsc::channel();
-        let timer = Arc::clone(&self.timer.0);
-        let ticket = self.workers.spawn(cost, move || {
-            let mut matcher = Arc::unwrap_or_clone(matcher);
-            let _the_reply_may_have_ended = sender.send(matcher.advance(token, &timer).map(|()| Arc::new(matcher)));
+        let watchdog = Arc::clone(&self.watchdog.0);
+        let task = self.mask_pool.spawn(cost, move || {
+            // The state is copied only if other choices still share it.
+            let mut state = Arc::unwrap_or_clone(state);
+            let result = state.advance(token, &watchdog).map(|()| Arc::new(state));
+            // Nobody receives this if the choice has ended meanwhile.
+            let _ = sender.send(result);
         });
-        self.pending = Some((receiver, ticket));
+        self.pending = Some(PendingMask { receiver, _task: task });
         Ok(())
     }
 }

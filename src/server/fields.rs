@@ -1,4 +1,8 @@
-//! The members of a request. Each is taken out as it is read, so that none can be left unnoticed.
+//! Typed access to the fields of a request's JSON, for all POST handlers.
+//!
+//! Each field is removed as it is read. Whatever remains at the end is rejected, unless it is known to have no effect,
+//! so that a field that could change the output is never silently ignored. Errors name a field by its full path, such
+//! as `messages[2].role`. A field that is null counts as absent.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -6,11 +10,11 @@ use std::ops::RangeInclusive;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json, json};
 
+use super::api_error::ApiError;
 use super::json_limits::LimitedParser;
-use super::refusal::Refusal;
 
-/// They change no reply.
-const HARMLESS: [&str; 11] = [
+/// These fields are accepted with any value and then ignored, because they do not change the output.
+const IGNORED_FIELDS: [&str; 11] = [
     "model",
     "user",
     "metadata",
@@ -24,8 +28,9 @@ const HARMLESS: [&str; 11] = [
     "n_keep",
 ];
 
-/// Settings that ggmill lacks, with the value at which they do nothing. Clients often send that.
-fn idle_value(name: &str) -> Option<Json> {
+/// If `name` is a feature that ggmill lacks, returns the value that turns the feature off. Clients often send that
+/// value, so it is accepted.
+fn disabled_value(name: &str) -> Option<Json> {
     Some(match name {
         "typical_p" | "tfs_z" | "best_of" => json!(1),
         "mirostat" | "dry_multiplier" | "xtc_probability" | "dynatemp_range" | "top_a" | "min_keep" => json!(0),
@@ -38,114 +43,160 @@ fn idle_value(name: &str) -> Option<Json> {
     })
 }
 
-/// They only tune one of those settings.
-fn is_tuning(name: &str) -> bool {
-    let families = ["mirostat_", "dry_", "xtc_", "dynatemp_"];
-    families.iter().any(|family| name.starts_with(family))
+/// Returns whether `name` is a parameter of a sampler that ggmill lacks, such as `mirostat_tau`. It has no effect,
+/// because that sampler has to be off.
+fn tunes_unsupported_sampler(name: &str) -> bool {
+    let prefixes = ["mirostat_", "dry_", "xtc_", "dynatemp_"];
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
 }
 
+/// Compares two values, and takes numbers such as 1 and 1.0 to be equal.
+fn is_same_value(a: &Json, b: &Json) -> bool {
+    a == b || (a.is_number() && a.as_f64() == b.as_f64())
+}
+
+/// The fields that have not been read yet, of a request's body or of an object nested in it.
 pub(super) struct Fields {
-    /// From the top of the request, with a dot at its end.
-    path: String,
+    /// The path of this object with a dot at its end, such as `messages[2].`. It is empty for the body itself.
+    path_prefix: String,
     members: Map<String, Json>,
 }
 
 impl Fields {
-    pub fn parse(body: &[u8], max_values: usize) -> Result<Self, Refusal> {
-        let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        let members = LimitedParser::new(max_values).parse_object(text);
-        let members = members.map_err(|problem| Refusal::invalid(400, format!("the body {problem}")))?;
-        let path = String::new();
-        Ok(Self { path, members })
+    /// Parses a request's body, which must be a JSON object with at most `max_values` values in all.
+    pub fn parse(body: &[u8], max_values: usize) -> Result<Self, ApiError> {
+        const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+        let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+        let members = LimitedParser::new(max_values)
+            .parse_object(text)
+            .map_err(|problem| ApiError::invalid_request(400, format!("the body {problem}")))?;
+        Ok(Self {
+            path_prefix: String::new(),
+            members,
+        })
     }
 
-    /// `value` is what the request has at `path`.
-    pub fn of(path: &str, value: Json) -> Result<Self, Refusal> {
+    /// Wraps `value`, which the request has at `path` and which must be an object.
+    pub fn nested(path: &str, value: Json) -> Result<Self, ApiError> {
         let Json::Object(members) = value else {
-            return Err(Refusal::field(path, "expected an object"));
+            return Err(ApiError::invalid_field(path, "expected an object"));
         };
-        let path = format!("{path}.");
-        Ok(Self { path, members })
+        Ok(Self {
+            path_prefix: format!("{path}."),
+            members,
+        })
     }
 
-    pub fn refuse(&self, name: &str, problem: impl Display) -> Refusal {
-        Refusal::field(&format!("{}{name}", self.path), problem)
+    fn path_of(&self, name: &str) -> String {
+        format!("{}{name}", self.path_prefix)
     }
 
-    /// Null counts as absent.
-    pub fn any(&mut self, name: &str) -> Option<Json> {
+    /// Makes the error that blames this object's field `name`.
+    pub fn error(&self, name: &str, problem: impl Display) -> ApiError {
+        ApiError::invalid_field(&self.path_of(name), problem)
+    }
+
+    /// Makes the error for a required field that is absent.
+    pub fn missing(&self, name: &str) -> ApiError {
+        self.error(name, "it is missing")
+    }
+
+    /// Takes a field of any type.
+    pub fn take(&mut self, name: &str) -> Option<Json> {
         self.members.shift_remove(name).filter(|value| !value.is_null())
     }
 
-    pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
-        let value = self.any(name).map(serde_json::from_value).transpose();
-        value.map_err(|error| self.refuse(name, error))
+    /// Takes a field that must be a `T` if it is present.
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+        let Some(value) = self.take(name) else { return Ok(None) };
+        match serde_json::from_value(value) {
+            Ok(value) => Ok(Some(value)),
+            Err(error) => Err(self.error(name, error)),
+        }
     }
 
-    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Refusal> {
-        self.optional(name)?.ok_or_else(|| self.refuse(name, "it is missing"))
+    /// Takes a field that must be present and be a `T`.
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
+        self.optional(name)?.ok_or_else(|| self.missing(name))
     }
 
-    pub fn flag(&mut self, name: &str, default: bool) -> Result<bool, Refusal> {
+    /// Takes a boolean field, or returns `default` if it is absent.
+    pub fn bool_or(&mut self, name: &str, default: bool) -> Result<bool, ApiError> {
         Ok(self.optional(name)?.unwrap_or(default))
     }
 
-    pub fn within<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, Refusal>
+    /// Takes a field that must be a number within `range` if it is present. `T` is an integer or a float type.
+    pub fn number_in<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
     where
         T: DeserializeOwned + PartialOrd + Display,
     {
-        let Some(value) = self.any(name) else { return Ok(None) };
-        let number = T::deserialize(&value).ok().filter(|number| range.contains(number));
-        let (least, most) = (range.start(), range.end());
-        let kind = if T::deserialize(json!(0.5)).is_ok() {
-            ""
-        } else {
-            "whole "
-        };
-        let problem = || {
-            self.refuse(
-                name,
-                format!("expected a {kind}number from {least} to {most}, not {value}"),
-            )
-        };
-        number.map(Some).ok_or_else(problem)
+        let Some(value) = self.take(name) else { return Ok(None) };
+        if let Ok(number) = T::deserialize(&value)
+            && range.contains(&number)
+        {
+            return Ok(Some(number));
+        }
+        let allows_fractions = T::deserialize(json!(0.5)).is_ok();
+        let kind = if allows_fractions { "number" } else { "whole number" };
+        let (min, max) = (range.start(), range.end());
+        Err(self.error(name, format!("expected a {kind} from {min} to {max}, not {value}")))
     }
 
-    /// A count for which -1 means no limit, which is the inner `None`.
-    pub fn limit(&mut self, name: &str) -> Result<Option<Option<usize>>, Refusal> {
-        let count = self.within(name, -1..=i64::from(u32::MAX))?;
-        Ok(count.map(|count| usize::try_from(count).ok()))
+    /// Takes a count for which -1 means "unlimited", which is returned as `None`. An absent field gives `default`.
+    pub fn limit_or(&mut self, name: &str, default: Option<usize>) -> Result<Option<usize>, ApiError> {
+        match self.number_in(name, -1..=i64::from(u32::MAX))? {
+            Some(count) => Ok(usize::try_from(count).ok()),
+            None => Ok(default),
+        }
     }
 
-    pub fn object(&mut self, name: &str) -> Result<Option<Self>, Refusal> {
-        let path = format!("{}{name}", self.path);
-        self.any(name).map(|value| Self::of(&path, value)).transpose()
+    /// Takes a field that must be an object if it is present, and returns that object's own fields.
+    pub fn optional_object(&mut self, name: &str) -> Result<Option<Self>, ApiError> {
+        let Some(value) = self.take(name) else { return Ok(None) };
+        Ok(Some(Self::nested(&self.path_of(name), value)?))
     }
 
-    pub fn required_object(&mut self, name: &str) -> Result<Self, Refusal> {
-        self.object(name)?.ok_or_else(|| self.refuse(name, "it is missing"))
+    /// Takes a field that must be present and be an object, and returns that object's own fields.
+    pub fn required_object(&mut self, name: &str) -> Result<Self, ApiError> {
+        self.optional_object(name)?.ok_or_else(|| self.missing(name))
     }
 
-    /// The objects in the list `items`, which was the member `name`.
-    pub fn each_of(&self, name: &str, items: Vec<Json>) -> Result<Vec<Self>, Refusal> {
-        let item = |(index, value)| Self::of(&format!("{}{name}[{index}]", self.path), value);
-        items.into_iter().enumerate().map(item).collect()
+    /// Takes a field that must be an object if it is present, and returns it as plain JSON. This suits a JSON schema.
+    pub fn raw_object(&mut self, name: &str) -> Result<Option<Json>, ApiError> {
+        match self.take(name) {
+            Some(value) if !value.is_object() => Err(self.error(name, "expected an object")),
+            object => Ok(object),
+        }
     }
 
-    pub fn objects(&mut self, name: &str) -> Result<Vec<Self>, Refusal> {
+    /// Takes a field that must be a list of objects. An absent field counts as an empty list.
+    pub fn object_list(&mut self, name: &str) -> Result<Vec<Self>, ApiError> {
         let items = self.optional(name)?.unwrap_or_default();
-        self.each_of(name, items)
+        self.nested_list(name, items)
     }
 
-    /// Refuses what has not been read, unless it could not change the reply.
-    pub fn finish(self) -> Result<(), Refusal> {
-        let is_same = |a: &Json, b: &Json| a == b || (a.is_number() && a.as_f64() == b.as_f64());
-        for (name, value) in self.members.iter().filter(|(_, value)| !value.is_null()) {
-            match idle_value(name) {
-                Some(idle) if is_same(value, &idle) => {}
-                Some(idle) => return Err(self.refuse(name, format!("it is not supported, except as {idle}"))),
-                None if HARMLESS.contains(&name.as_str()) || is_tuning(name) => {}
-                None => return Err(self.refuse(name, "this route has no such field")),
+    /// Wraps each of `items`, which must be objects, and which the caller has taken from the field `name`.
+    pub fn nested_list(&self, name: &str, items: Vec<Json>) -> Result<Vec<Self>, ApiError> {
+        let path = self.path_of(name);
+        items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| Self::nested(&format!("{path}[{index}]"), item))
+            .collect()
+    }
+
+    /// Rejects any field that has not been read, unless it could not change the output. A handler calls this last.
+    pub fn reject_unknown(self) -> Result<(), ApiError> {
+        for (name, value) in &self.members {
+            if value.is_null() {
+                continue;
+            }
+            if let Some(disabled) = disabled_value(name) {
+                if !is_same_value(value, &disabled) {
+                    return Err(self.error(name, format!("it is not supported, except as {disabled}")));
+                }
+            } else if !IGNORED_FIELDS.contains(&name.as_str()) && !tunes_unsupported_sampler(name) {
+                return Err(self.error(name, "this route has no such field"));
             }
         }
         Ok(())

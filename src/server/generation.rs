@@ -1,4 +1,5 @@
-//! Turns a request's jobs into its response, whole or streamed.
+//! Runs a validated generation request, and turns the scheduler's events into the HTTP response: either one JSON
+//! document, or a stream of server-sent events (SSE). The chat and completion routes all end here.
 
 use std::iter::once;
 use std::sync::Arc;
@@ -7,88 +8,124 @@ use std::time::Duration;
 use futures_util::Stream;
 
 use super::Service;
+use super::api_error::ApiError;
 use super::choices::Choices;
 use super::constraint::GrammarRequest;
-use super::lazy_json::{LazyJson, Pieces, between};
-use super::memory::Lease;
-use super::queue::Events;
-use super::refusal::Refusal;
+use super::lazy_json::{LazyJson, LazyText, surround};
+use super::memory_budget::Reservation;
+use super::queue::{EventReceiver, JobEvent};
 use super::response::Response;
 use crate::engine::scheduler::{Event, Job};
 
-/// A silent stream gets a comment this often, so that no proxy takes it for dead.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// A stream with nothing to send gets a comment this often, so that no proxy closes it as idle.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// An empty SSE comment, which clients ignore.
+const KEEP_ALIVE_COMMENT: &str = ":\n\n";
 
-/// A request that has been read and found good.
+/// A request that has been parsed, validated and tokenized, and is ready for the scheduler.
 pub(super) struct GenerationRequest {
+    /// There is one job for each choice of the response, in the same order.
     pub jobs: Vec<Job>,
+    /// The output of the jobs accumulates here.
     pub choices: Choices,
-    pub streams: bool,
-    /// It is compiled later, so that compiling holds up no request without a grammar.
+    /// Whether the client asked for server-sent events.
+    pub stream: bool,
+    /// The grammar that the output must match. It is not compiled during preprocessing, where it would delay requests
+    /// that have no grammar.
     pub grammar: Option<GrammarRequest>,
-    pub lease: Lease,
+    /// The request's part of the server's memory budget.
+    pub reservation: Reservation,
 }
 
+/// Runs `request` for `tenant`, which identifies the caller's API key. A streamed response is returned as soon as a job
+/// has a slot, and any other once all the jobs have ended.
 pub(super) async fn respond(
     service: &Arc<Service>,
-    order: GenerationRequest,
+    request: GenerationRequest,
     tenant: usize,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let GenerationRequest {
         mut jobs,
         mut choices,
-        streams,
+        stream,
         grammar,
-        mut lease,
-    } = order;
+        mut reservation,
+    } = request;
     if let Some(grammar) = grammar {
-        let compiled = service.compile(grammar).await?;
-        lease.grow(compiled.bytes())?;
+        let initial_state = service.compile_grammar(grammar).await?;
+        reservation.grow(initial_state.estimated_bytes())?;
         for job in &mut jobs {
-            job.rules.constraint = Some(Box::new(service.grammars.follower(&compiled)));
+            job.rules.constraint = Some(Box::new(service.grammars.new_matcher(&initial_state)));
         }
     }
     for job in &mut jobs {
         job.tenant = tenant;
     }
     let mut events = service.queue.submit(jobs).await?;
-    if streams {
-        return Ok(service.serializer.events(stream(choices, events, lease)));
-    }
-    while let Some((index, event)) = events.receiver.recv().await {
-        if let Event::Decoded(written) = &event {
-            // The buffers that gather a reply grow by doubling.
-            lease.grow(2 * (size_of_val(&written.token) + written.text.len()))?;
-        }
-        choices.take(index, event)?;
-    }
-    drop(events);
-    service.serializer.json(choices.whole()?.holding(lease)).await
-}
-
-/// An event for each of `chunks`, and then `end`.
-fn data(chunks: Vec<LazyJson>, end: &str) -> Pieces {
-    let events = chunks.into_iter().flat_map(|chunk| between("data: ", chunk.0, "\n\n"));
-    Box::new(events.chain(once(end.into())))
-}
-
-/// Server-sent events. When the client hangs up, the body is dropped, and `events` with it.
-fn stream(choices: Choices, events: Events, lease: Lease) -> impl Stream<Item = Pieces> {
-    let next = move |state: Option<(Choices, Events, Lease)>| async move {
-        let (mut choices, mut events, lease) = state?;
-        let (text, goes_on) = match tokio::time::timeout(KEEP_ALIVE, events.receiver.recv()).await {
-            Err(_) => (Ok(data(Vec::new(), ":\n\n")), true),
-            Ok(Some((index, event))) => (
-                choices.take(index, event).map(|()| data(choices.chunks(index), "")),
-                true,
-            ),
-            Ok(None) => (choices.closing().map(|(chunks, end)| data(chunks, end)), false),
+    if stream {
+        let sse = SseStream {
+            choices,
+            events,
+            _reservation: reservation,
         };
-        let state = (goes_on && text.is_ok()).then_some((choices, events, lease));
-        Some((
-            text.unwrap_or_else(|refusal| data(vec![refusal.json().into()], "")),
-            state,
-        ))
-    };
-    futures_util::stream::unfold(Some((choices, events, lease)), next)
+        return Ok(service.serializer.event_stream_response(sse.into_stream()));
+    }
+
+    while let Some(JobEvent { index, event }) = events.recv().await {
+        if let Event::Decoded(decoded) = &event {
+            // The buffers that accumulate the output grow by doubling, so each byte counts twice.
+            reservation.grow(2 * (size_of_val(&decoded.token) + decoded.text.len()))?;
+        }
+        choices.apply_event(index, event)?;
+    }
+    // The request leaves the queue before its response is sent, which may take a slow client long.
+    drop(events);
+    let json = choices.into_full_response()?.holding(reservation);
+    service.serializer.json_response(json).await
+}
+
+/// Returns a `data:` event for each of `chunks`, followed by the text of `trailer` as it is.
+fn sse_text(chunks: Vec<LazyJson>, trailer: &str) -> LazyText {
+    let events = chunks
+        .into_iter()
+        .flat_map(|chunk| surround("data: ", chunk.into_text(), "\n\n"));
+    Box::new(events.chain(once(trailer.into())))
+}
+
+/// Returns the event that reports an error in mid-stream, when the HTTP status has already been sent.
+fn sse_error(error: &ApiError) -> LazyText {
+    sse_text(vec![error.to_json().into()], "")
+}
+
+/// The state of a streamed response. When the client disconnects, hyper drops the body and this with it, which cancels
+/// the jobs.
+struct SseStream {
+    choices: Choices,
+    events: EventReceiver,
+    _reservation: Reservation,
+}
+
+impl SseStream {
+    fn into_stream(self) -> impl Stream<Item = LazyText> {
+        futures_util::stream::unfold(Some(self), |state| async move { Some(state?.next_text().await) })
+    }
+
+    /// Waits for the next text to send. Returns it with the stream's state, or with `None` if it ends the stream.
+    async fn next_text(mut self) -> (LazyText, Option<Self>) {
+        let Ok(received) = tokio::time::timeout(KEEP_ALIVE_INTERVAL, self.events.recv()).await else {
+            return (sse_text(Vec::new(), KEEP_ALIVE_COMMENT), Some(self));
+        };
+        let Some(JobEvent { index, event }) = received else {
+            // All the jobs have ended.
+            return match self.choices.stream_end() {
+                Ok(end) => (sse_text(end.chunks, end.terminator), None),
+                Err(error) => (sse_error(&error), None),
+            };
+        };
+        if let Err(error) = self.choices.apply_event(index, event) {
+            return (sse_error(&error), None);
+        }
+        let text = sse_text(self.choices.take_chunks(index), "");
+        (text, Some(self))
+    }
 }

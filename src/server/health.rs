@@ -1,18 +1,24 @@
-//! Whether the model's files still hold the bytes that were loaded.
+//! Tracks whether the model's files still hold the bytes that were loaded.
+//!
+//! The weights are memory-mapped, so a program that overwrites a file changes the running model. The scheduler checks
+//! for that before each step, and the `/health` route reports it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 use crate::common::error::Result;
 use crate::engine::Engine;
 
-/// Comparing a large file takes a while. After this long, `/health` answers with what was last known.
-const MAX_WAIT: Duration = Duration::from_millis(500);
+/// How long `/health` waits for a check before it answers with the last known state. Checksumming a large file can
+/// take much longer.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// Checks the model's files, and remembers the outcome.
 pub(super) struct Health {
     engine: Arc<Engine>,
     log: fn(&str),
+    /// Whether the latest check found a changed file.
     is_failing: Mutex<bool>,
 }
 
@@ -25,14 +31,16 @@ impl Health {
         }
     }
 
-    fn is_failing(&self) -> MutexGuard<'_, bool> {
+    fn lock_is_failing(&self) -> MutexGuard<'_, bool> {
         self.is_failing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Logs each change between sound and failing. It reads a file again if its time of modification is new.
+    /// Fails if a file of the model has changed, and logs each transition between healthy and failing.
+    ///
+    /// This is usually quick, but a file with a new modification time is read again in full.
     pub fn check(&self) -> Result<()> {
         let result = self.engine.check_files();
-        let was_failing = std::mem::replace(&mut *self.is_failing(), result.is_err());
+        let was_failing = std::mem::replace(&mut *self.lock_is_failing(), result.is_err());
         match &result {
             Err(error) if !was_failing => (self.log)(&format!("error: {error}; restore it, or restart the server")),
             Ok(()) if was_failing => (self.log)("the model's files are as they were loaded again"),
@@ -41,13 +49,15 @@ impl Health {
         result
     }
 
-    /// The refusal names no path, since `/health` needs no key.
-    pub async fn probe(self: &Arc<Self>) -> Result<(), Refusal> {
+    /// Runs a check for the `/health` route, off the HTTP thread. The error names no path, because that route needs
+    /// no API key.
+    pub async fn probe(self: &Arc<Self>) -> Result<(), ApiError> {
         let health = Arc::clone(self);
         let check = tokio::task::spawn_blocking(move || health.check());
-        let _the_verdict_is_recorded = tokio::time::timeout(MAX_WAIT, check).await;
-        if *self.is_failing() {
-            return Err(Refusal::unavailable(
+        // The check records its own outcome, also if it finishes after the timeout.
+        let _ = tokio::time::timeout(PROBE_TIMEOUT, check).await;
+        if *self.lock_is_failing() {
+            return Err(ApiError::unavailable(
                 "a file of the model has changed since it was loaded",
             ));
         }

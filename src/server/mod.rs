@@ -1,36 +1,50 @@
-//! Serves a model over HTTP, with the routes of llama-server and OpenAI. This module reads requests and writes
-//! responses; the engine's scheduler does the computing.
+//! Serves a model over HTTP, with the routes of llama-server and of OpenAI's API.
+//!
+//! This module parses requests and writes responses, while the engine's scheduler runs the model with continuous
+//! batching. [`serve`] is the entry point.
 
+// A request to generate text passes through these files, in this order:
+//
+// 1. `connections` accepts the client, and `routes` picks the handler once `access` has let the request in.
+// 2. `body` reads the body, and `fields` parses its JSON.
+// 3. `chat` or `completion` validates it and tokenizes the prompt, and `params` makes a scheduler job for each choice.
+// 4. `generation` has `constraint` compile any grammar, and submits the jobs through `queue`.
+// 5. `choices` accumulates the generated tokens, `formats` shapes them as JSON, and `response` sends that.
 mod access;
+mod api_error;
 mod body;
 mod chat;
 mod choices;
 mod completion;
 mod connections;
 mod constraint;
+mod conversation;
 mod fields;
-mod forms;
+mod formats;
 mod generation;
+mod grammar;
 mod health;
 mod json_limits;
 mod lazy_json;
-mod matcher;
-mod memory;
+mod memory_budget;
+mod model_info;
 mod options;
+mod params;
 mod prompts;
 mod queue;
-mod refusal;
 mod response;
+mod response_schema;
 mod routes;
-mod settings;
+mod tokenize;
 mod tools;
-mod workers;
+mod worker_pool;
 mod write_timeout;
 
+use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 use tokio::sync::Notify;
 
 use crate::common::diagnostic::diagnostic;
@@ -38,69 +52,104 @@ use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::engine::Engine;
-use crate::engine::scheduler::Scheduler;
+use crate::engine::scheduler::{Scheduler, Submission};
 use crate::source::Source;
 pub use crate::sys::threads::share_malloc_arenas;
-use access::Access;
+use access::AccessPolicy;
+use body::BodyReader;
+use constraint::GrammarWorkers;
 use health::Health;
+use memory_budget::MemoryBudget;
 use options::Config;
 pub use options::Options;
-use workers::Workers;
+use queue::RequestQueue;
+use response::Serializer;
+use worker_pool::WorkerPool;
 
-/// A request with a body of up to this size is parsed, templated and tokenized within milliseconds.
+/// The largest body whose preprocessing counts as a light task. A request of this size is parsed, templated and
+/// tokenized within milliseconds.
 const LIGHT_BODY_BYTES: usize = 16 << 10;
 
-/// What a server serves, and where.
+/// Describes a running server: which model it serves, where, and with what capacity.
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The name of the model in replies.
+    /// The name that responses give in their `model` field.
     pub model: String,
-    /// The address that it listens on.
+    /// The address that the server listens on, with the actual port if port 0 was asked for.
     pub address: SocketAddr,
-    /// How many replies it generates at once.
+    /// How many sequences the server generates at once.
     pub slots: usize,
-    /// The tokens that each slot holds.
+    /// The context length of each slot, in tokens.
     pub context: usize,
 }
 
-/// What all requests share.
+/// The state that all request handlers share.
 struct Service {
     engine: Arc<Engine>,
     config: Config,
-    queue: queue::Queue,
-    bodies: body::BodyReader,
-    /// These parse, template and tokenize.
-    preparers: Workers,
-    grammars: constraint::Grammars,
-    serializer: response::Serializer,
-    memory: memory::Budget,
+    queue: RequestQueue,
+    body_reader: BodyReader,
+    /// The threads that parse request bodies, apply chat templates and tokenize.
+    preprocessing: WorkerPool,
+    grammars: GrammarWorkers,
+    serializer: Serializer,
+    memory: MemoryBudget,
     health: Arc<Health>,
-    /// The bytes of the longest token.
-    longest_token: usize,
-    /// The `meta` of `/v1/models`.
-    facts: Json,
-    started: i64,
+    /// The length of the longest token in the vocabulary, in bytes.
+    max_token_bytes: usize,
+    /// The `meta` object that `/v1/models` reports.
+    model_meta: Json,
+    /// When the server started, as a Unix timestamp.
+    started_at: i64,
 }
 
-/// Makes the server take no more requests, and end once those under way have their replies.
+impl Service {
+    /// Starts the worker threads. The jobs of all requests will be sent to `scheduler`.
+    fn start(
+        source: &Source,
+        engine: &Arc<Engine>,
+        config: Config,
+        health: &Arc<Health>,
+        scheduler: mpsc::Sender<Submission>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            queue: RequestQueue::new(scheduler, &config),
+            body_reader: BodyReader::new(&config),
+            preprocessing: WorkerPool::start("prepare", 1, LIGHT_BODY_BYTES)?,
+            grammars: GrammarWorkers::start(config.slots)?,
+            serializer: Serializer::start()?,
+            memory: MemoryBudget::default(),
+            health: Arc::clone(health),
+            max_token_bytes: engine.tokenizer.vocabulary.longest(),
+            model_meta: model_info::model_meta(source, engine, config.context),
+            started_at: unix_timestamp(),
+            engine: Arc::clone(engine),
+            config,
+        })
+    }
+}
+
+/// A handle for graceful shutdown: the server takes no more requests, and ends once those in progress are answered.
 #[derive(Clone, Debug)]
 pub struct Stopper(Arc<Notify>);
 
 impl Stopper {
-    /// Asks for the end, from any thread, and returns at once.
+    /// Starts the shutdown and returns at once. It may be called from any thread.
     pub fn stop(&self) {
         self.0.notify_one();
     }
 }
 
-fn now() -> i64 {
+/// Returns the current time in seconds since the Unix epoch, as OpenAI's `created` fields have it.
+fn unix_timestamp() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
-/// Opens the port, and works out who may use it.
-fn listen(options: &Options, progress: &dyn Progress) -> Result<(TcpListener, Access)> {
-    let keys = options.checked_keys()?;
+/// Validates the options, binds the port, and works out who may use it.
+fn listen(options: &Options, progress: &dyn Progress) -> Result<(TcpListener, AccessPolicy)> {
+    options.validate()?;
+    let api_keys = options.all_api_keys()?;
     let Options { host, port, .. } = options;
     let cannot_listen = |source| Error::CannotListen {
         host: host.clone(),
@@ -109,65 +158,53 @@ fn listen(options: &Options, progress: &dyn Progress) -> Result<(TcpListener, Ac
     };
     let listener = TcpListener::bind((host.as_str(), *port)).map_err(cannot_listen)?;
     let is_on_loopback = listener.local_addr().map_err(cannot_listen)?.ip().is_loopback();
-    if !is_on_loopback && keys.is_empty() {
+    if !is_on_loopback && api_keys.is_empty() {
         progress.advise(&diagnostic![
             "anyone who can reach this machine can use the server; ",
             Setting::ApiKey,
             " prevents that"
         ]);
     }
-    let origins = options.cors_origins.iter();
-    let access = Access {
-        keys,
-        origins: origins.map(|origin| origin.trim_end_matches('/').into()).collect(),
+    // A browser's `Origin` header never ends in a slash.
+    let cors_origins = options
+        .cors_origins
+        .iter()
+        .map(|origin| origin.trim_end_matches('/').into())
+        .collect();
+    let access = AccessPolicy {
+        api_keys,
+        cors_origins,
         is_on_loopback,
     };
     Ok((listener, access))
 }
 
-/// Serves `source`, and computes on the calling thread until it is stopped. Once requests are being taken, `ready` gets
-/// the address and the means to stop the server.
+/// Serves the model in `source` until the server is stopped. The model runs on the calling thread.
+///
+/// `ready` is called once the server accepts requests. It gets the server's address and a [`Stopper`] to shut it down.
 pub fn serve(
     source: &Source,
     options: &Options,
     progress: &dyn Progress,
     ready: &mut dyn FnMut(&Report, Stopper),
 ) -> Result<Report> {
-    // A port that is taken must not cost a download.
+    // The port is bound first, so that a port that is in use is reported before any model is downloaded.
     let (listener, access) = listen(options, progress)?;
     let (source, mut engine) = options.generation.load(source, progress)?;
-    let config = options.config(&source, &engine, access)?;
-    let (model, slots, context) = (config.names[0].clone(), config.slots, config.context);
+    let config = options.resolve(&source, &engine, access)?;
+    let model = config.model_name().to_owned();
+    let (slots, context) = (config.slots, config.context);
+
+    // A seeded or greedy completion must not depend on which other requests share its forward passes.
     engine.pool.is_batch_invariant = true;
     let engine = Arc::new(engine);
     let scheduler = Scheduler::new(&engine, slots, context)?;
     engine.remember_files();
     let health = Arc::new(Health::new(Arc::clone(&engine), options.log));
+
     let cannot_start = |error| Error::Request(format!("cannot start the server: {error}"));
-    let (jobs, incoming) = mpsc::channel();
-    let hyperparameters = &engine.model.hyperparameters;
-    let vocabulary = &engine.tokenizer.vocabulary;
-    let service = Service {
-        queue: queue::Queue::new(jobs, &config),
-        bodies: body::BodyReader::new(&config),
-        preparers: Workers::start("prepare", 1, LIGHT_BODY_BYTES).map_err(cannot_start)?,
-        grammars: constraint::Grammars::start(slots).map_err(cannot_start)?,
-        serializer: response::Serializer::start().map_err(cannot_start)?,
-        memory: memory::Budget::default(),
-        health: Arc::clone(&health),
-        longest_token: vocabulary.longest(),
-        facts: json!({
-            "n_vocab": vocabulary.len(),
-            "n_ctx": context,
-            "n_ctx_train": hyperparameters.context,
-            "n_embd": hyperparameters.width,
-            "n_params": source.weight_count(),
-            "size": source.tensor_bytes(),
-        }),
-        started: now(),
-        engine: Arc::clone(&engine),
-        config,
-    };
+    let (job_sender, job_receiver) = mpsc::channel();
+    let service = Service::start(&source, &engine, config, &health, job_sender).map_err(cannot_start)?;
     let stopper = Stopper(Arc::default());
     let address = connections::accept_in_background(listener, service, stopper.clone()).map_err(cannot_start)?;
     let report = Report {
@@ -177,7 +214,8 @@ pub fn serve(
         context,
     };
     ready(&report, stopper);
-    // It returns when the service is gone, with the last connection.
-    scheduler.run(&incoming, &|| health.check());
+
+    // The scheduler returns when its channel closes, which is when the last connection drops the service.
+    scheduler.run(&job_receiver, &|| health.check());
     Ok(report)
 }

@@ -1,11 +1,12 @@
-//! The options of a server, and what they come to once the model is loaded.
+//! The server's configuration: the public [`Options`] that a caller fills in, and the [`Config`] that request handlers
+//! read, in which the defaults that depend on the model have been resolved.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::Value as Json;
 
-use super::access::Access;
+use super::access::AccessPolicy;
 use crate::chat::ChatTemplate;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::text;
@@ -13,6 +14,7 @@ use crate::engine::{Engine, Sampling};
 use crate::generate;
 use crate::source::Source;
 
+/// A slot holds the KV cache of one sequence, so the number of slots is how many sequences are generated at once.
 const DEFAULT_SLOTS: usize = 4;
 const MAX_SLOTS: usize = 256;
 
@@ -20,32 +22,33 @@ const MAX_SLOTS: usize = 256;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The address to listen on. By default 127.0.0.1, which lets no other machine in.
+    /// The address to listen on. The default is 127.0.0.1, which no other machine can reach.
     pub host: String,
-    /// The port to listen on; 0 takes any free one. By default 8080.
+    /// The port to listen on; 0 takes any free one. The default is 8080.
     pub port: u16,
-    /// How many replies are generated at once, from 1 to 256. If the context is given too, they divide it among them.
-    /// By default there are four, and each has the whole context.
+    /// The number of slots, which is how many sequences are generated at once, from 1 to 256. If a context length is
+    /// given too, it is divided among the slots. By default there are four slots, and each has the whole context.
     pub parallel: Option<usize>,
-    /// Names for the model. By default, the name of its file.
+    /// The names under which the model is served. If there are none, it goes by the name of its file.
     pub aliases: Vec<String>,
-    /// A request must give one of these keys, unless there are none.
+    /// The API keys, one of which a request must give. If there are none here or in the file, no key is needed.
     pub api_keys: Vec<String>,
-    /// A file with further keys, one on each line. A line that starts with `#` is a comment.
+    /// A file with further API keys, one on each line. A line that starts with `#` is a comment.
     pub api_key_file: Option<PathBuf>,
-    /// The origins of the web pages that may call the server; `*` is any.
+    /// The origins of the web pages that may call the server. `*` allows every origin.
     pub cors_origins: Vec<String>,
-    /// How many requests may wait for a slot. By default 128.
+    /// How many requests may wait for a slot. The default is 128.
     pub max_queue: u16,
-    /// How long they may wait. By default ten minutes.
+    /// How long a request may wait for a slot, or for the memory to read its body. The default is ten minutes.
     pub max_wait: Duration,
-    /// How long a client may take to send a request, or leave a response unread. By default 30 seconds.
+    /// How long a client may take to send a request, or leave a response unread. The default is 30 seconds.
     pub timeout: Duration,
-    /// Puts a thought in `reasoning_content`, and not in `content`. This is the default.
+    /// Whether a model's reasoning is returned in `reasoning_content` instead of in `content`. The default is true.
     pub split_reasoning: bool,
-    /// How the model is loaded, and the values of whatever a request leaves out.
+    /// How the model is loaded, and the defaults for the generation parameters that a request leaves out.
     pub generation: generate::Options,
-    /// Gets a line about each fault that outlasts one request. By default, nothing is logged.
+    /// This is called with one line about each fault that outlasts a request, such as a model file that has changed.
+    /// By default, nothing is logged.
     pub log: fn(&str),
 }
 
@@ -69,40 +72,57 @@ impl Default for Options {
     }
 }
 
-/// [`Options`] with every default filled in from the model.
+/// The [`Options`], with every default filled in from the model.
 pub(super) struct Config {
-    /// The model's names. The first one names it in replies.
-    pub names: Vec<String>,
+    /// The names under which the model is served. There is at least one.
+    pub model_names: Vec<String>,
+    /// How many sequences are generated at once.
     pub slots: usize,
-    /// The tokens that each slot holds.
+    /// The context length of each slot, in tokens.
     pub context: usize,
-    pub access: Access,
+    pub access: AccessPolicy,
     /// How many requests may wait, beyond one for each slot.
     pub max_queue: usize,
+    /// How long a request may wait for a slot, or for the memory to read its body.
     pub max_wait: Duration,
-    /// The limit for a request's head, again for its body, and again for a response that is not being read.
+    /// The time limit for a request's headers, again for its body, and again for a response that is not being read.
     pub timeout: Duration,
+    /// The chat template for a request without tools, or `None` if the model has no template.
     pub template: Option<ChatTemplate>,
-    /// The template for a request that has tools.
+    /// The chat template for a request with tools. Some models have a separate one for that.
     pub tool_template: Option<ChatTemplate>,
-    pub defaults: Defaults,
+    pub defaults: RequestDefaults,
 }
 
-/// The values of whatever a request leaves out.
-pub(super) struct Defaults {
+impl Config {
+    /// Returns the name that responses give in their `model` field.
+    pub fn model_name(&self) -> &str {
+        &self.model_names[0]
+    }
+}
+
+/// The values of the generation parameters that a request leaves out.
+pub(super) struct RequestDefaults {
     pub sampling: Sampling,
+    /// The sampler's seed, or `None` for a random one each time.
     pub seed: Option<u64>,
-    pub limit: Option<usize>,
-    pub thought_budget: Option<usize>,
-    /// Whether a thought goes to `reasoning_content`, or stays in `content`.
-    pub splits_thoughts: bool,
+    /// The most tokens to generate, or `None` if only the context limits them.
+    pub max_tokens: Option<usize>,
+    /// The most tokens of reasoning. Unlike the other fields, this overrides the request's value if it is set.
+    pub reasoning_budget: Option<usize>,
+    /// Whether reasoning goes to `reasoning_content`, instead of staying in `content`.
+    pub split_reasoning: bool,
 }
 
-fn read_keys(path: &Path) -> Result<Vec<String>> {
-    let text = text::read(path)?;
-    let lines = text.split(['\r', '\n']).map(str::trim);
-    let keys = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let keys: Vec<String> = keys.map(String::from).collect();
+/// Reads a file with an API key on each line, skipping blank lines and comments. A file without a key is an error,
+/// since it would leave the server open by accident.
+fn read_api_key_file(path: &Path) -> Result<Vec<String>> {
+    let keys: Vec<String> = text::read(path)?
+        .split(['\r', '\n'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .map(String::from)
+        .collect();
     if keys.is_empty() {
         return Err(Error::file(path, "it has no key"));
     }
@@ -110,47 +130,60 @@ fn read_keys(path: &Path) -> Result<Vec<String>> {
 }
 
 impl Options {
-    /// Refuses options that make no sense, and returns all the API keys.
-    pub(super) fn checked_keys(&self) -> Result<Vec<String>> {
+    /// Rejects options that are wrong whatever the model is.
+    pub(super) fn validate(&self) -> Result<()> {
         if self.parallel.is_some_and(|slots| !(1..=MAX_SLOTS).contains(&slots)) {
             return Err(Error::Request(format!("a server has from 1 to {MAX_SLOTS} slots")));
         }
         if self.api_keys.iter().any(String::is_empty) {
             return Err(Error::Request("an API key is empty".into()));
         }
+        Ok(())
+    }
+
+    /// Returns the keys in `api_key_file`, followed by those in `api_keys`.
+    pub(super) fn all_api_keys(&self) -> Result<Vec<String>> {
         let mut keys = match &self.api_key_file {
-            Some(path) => read_keys(path)?,
+            Some(path) => read_api_key_file(path)?,
             None => Vec::new(),
         };
         keys.extend(self.api_keys.clone());
         Ok(keys)
     }
 
-    /// The aliases, sorted, since llama-server takes the first in that order; or else the name of the model's file.
-    fn names(&self, model: &Path) -> Vec<String> {
+    /// Returns the aliases, or the name of the model's file if there are none. They are sorted because responses use
+    /// the first, and llama-server takes the first in sorted order.
+    fn model_names(&self, model_path: &Path) -> Vec<String> {
+        if self.aliases.is_empty() {
+            let file_name = model_path.file_name().unwrap_or(model_path.as_os_str());
+            return vec![file_name.display().to_string()];
+        }
         let mut names = self.aliases.clone();
         names.sort();
-        if names.is_empty() {
-            names.push(model.file_name().unwrap_or(model.as_os_str()).display().to_string());
-        }
         names
     }
 
-    pub(super) fn config(&self, source: &Source, engine: &Engine, access: Access) -> Result<Config> {
+    /// Makes the configuration for the model that has been loaded from `source` into `engine`.
+    pub(super) fn resolve(&self, source: &Source, engine: &Engine, access: AccessPolicy) -> Result<Config> {
         let mut generation = self.generation.clone();
+        // The server has reasoning on, unless the options say otherwise.
         generation.reasoning.get_or_insert(true);
         let template = generation.template(&source.metadata).in_file(&source.path)?;
-        // The mere presence of `tools` picks a model's other template. Each request then fills in its own.
-        let variables = &mut generation.template_variables;
-        variables.insert("tools".into(), Json::Array(Vec::new()));
+        // Any `tools` variable selects a model's template for tool use. Each request replaces this empty list.
+        generation
+            .template_variables
+            .insert("tools".into(), Json::Array(Vec::new()));
         let tool_template = generation.template(&source.metadata).in_file(&source.path)?;
 
         let mut context = engine.model.hyperparameters.context_for(generation.context);
-        if let (Some(slots), Some(_)) = (self.parallel, generation.context) {
+        // As in llama-server, an explicit context length is divided among an explicit number of slots.
+        if let Some(slots) = self.parallel
+            && generation.context.is_some()
+        {
             context = (context / slots).max(1);
         }
         Ok(Config {
-            names: self.names(&source.path),
+            model_names: self.model_names(&source.path),
             slots: self.parallel.unwrap_or(DEFAULT_SLOTS),
             context,
             access,
@@ -159,12 +192,12 @@ impl Options {
             timeout: self.timeout,
             template,
             tool_template,
-            defaults: Defaults {
+            defaults: RequestDefaults {
                 sampling: generation.sampling(&source.metadata)?,
                 seed: generation.seed,
-                limit: generation.max_tokens,
-                thought_budget: generation.reasoning_budget,
-                splits_thoughts: self.split_reasoning,
+                max_tokens: generation.max_tokens,
+                reasoning_budget: generation.reasoning_budget,
+                split_reasoning: self.split_reasoning,
             },
         })
     }

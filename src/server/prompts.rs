@@ -1,58 +1,65 @@
-//! Holds a request's prompts to the vocabulary and to a slot's context.
+//! Tokenizes and validates the prompts of requests: each token must be in the vocabulary, and each prompt must fit in
+//! the context of one slot. Throughout this file, `field` is the request's field that an error blames.
 
 use std::sync::Arc;
 
 use super::Service;
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 use crate::tokenizer::{Controls, Token};
 
 impl Service {
-    pub(super) fn check_tokens(&self, field: &str, tokens: &[Token]) -> Result<(), Refusal> {
-        let count = self.engine.tokenizer.vocabulary.len();
-        match tokens.iter().find(|&&token| token as usize >= count) {
-            Some(token) => Err(Refusal::field(
-                field,
-                format!("there is no token {token} among {count}"),
-            )),
-            None => Ok(()),
-        }
-    }
-
-    /// An upper bound on the length of the text of `tokens`.
-    pub(super) fn most_bytes_of(&self, tokens: &[Token]) -> usize {
-        let vocabulary = &self.engine.tokenizer.vocabulary;
-        tokens.iter().map(|&token| vocabulary.text(token).len()).sum()
-    }
-
-    fn too_long(&self, field: &str, amount: &str, tokens: usize) -> Refusal {
-        let context = self.config.context;
-        let problem = format!("the prompt has {amount}{tokens} tokens, and a slot's context holds {context}");
-        Refusal::field(field, problem)
-            .with("type", "exceed_context_size_error")
-            .with("n_prompt_tokens", tokens)
-            .with("n_ctx", context)
-    }
-
-    pub(super) fn checked_prompt(&self, field: &str, tokens: Vec<Token>) -> Result<Arc<[Token]>, Refusal> {
-        self.check_tokens(field, &tokens)?;
-        match tokens.len() {
-            0 => Err(Refusal::field(field, "the prompt is empty")),
-            len if len > self.config.context => Err(self.too_long(field, "", len)),
-            _ => Ok(tokens.into()),
-        }
-    }
-
-    /// Refuses a text that could not fit even in the longest tokens, without the work of tokenizing it.
-    pub(super) fn check_length(&self, field: &str, text: &str) -> Result<(), Refusal> {
-        let least = text.len() / self.longest_token;
-        if least > self.config.context {
-            return Err(self.too_long(field, "at least ", least));
+    /// Rejects token ids that are outside the vocabulary.
+    pub(super) fn check_token_ids(&self, field: &str, tokens: &[Token]) -> Result<(), ApiError> {
+        let vocab_size = self.engine.tokenizer.vocabulary.len();
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
+            let problem = format!("there is no token {token} among {vocab_size}");
+            return Err(ApiError::invalid_field(field, problem));
         }
         Ok(())
     }
 
-    pub(super) fn encoded_prompt(&self, field: &str, text: &str) -> Result<Arc<[Token]>, Refusal> {
-        self.check_length(field, text)?;
-        self.checked_prompt(field, self.engine.tokenizer.encode_from_start(text, Controls::AsTokens))
+    /// Returns an upper bound on the length of the text of `tokens`, without detokenizing them.
+    pub(super) fn max_text_bytes(&self, tokens: &[Token]) -> usize {
+        let vocabulary = &self.engine.tokenizer.vocabulary;
+        tokens.iter().map(|&token| vocabulary.text(token).len()).sum()
+    }
+
+    /// Makes llama-server's error for a prompt that does not fit. `qualifier` goes before the number of tokens in the
+    /// message, and is empty if that number is exact.
+    fn context_exceeded(&self, field: &str, qualifier: &str, token_count: usize) -> ApiError {
+        let context = self.config.context;
+        let problem = format!("the prompt has {qualifier}{token_count} tokens, and a slot's context holds {context}");
+        ApiError::invalid_field(field, problem)
+            .with_member("type", "exceed_context_size_error")
+            .with_member("n_prompt_tokens", token_count)
+            .with_member("n_ctx", context)
+    }
+
+    /// Makes a prompt of `tokens`, unless it is empty, is too long or has an unknown id.
+    pub(super) fn prompt_from_tokens(&self, field: &str, tokens: Vec<Token>) -> Result<Arc<[Token]>, ApiError> {
+        self.check_token_ids(field, &tokens)?;
+        if tokens.is_empty() {
+            return Err(ApiError::invalid_field(field, "the prompt is empty"));
+        }
+        if tokens.len() > self.config.context {
+            return Err(self.context_exceeded(field, "", tokens.len()));
+        }
+        Ok(tokens.into())
+    }
+
+    /// Rejects a text that would not fit in the context even if all its tokens were the longest in the vocabulary.
+    /// This saves the work of tokenizing a huge text.
+    pub(super) fn check_text_could_fit(&self, field: &str, text: &str) -> Result<(), ApiError> {
+        let min_tokens = text.len() / self.max_token_bytes;
+        if min_tokens > self.config.context {
+            return Err(self.context_exceeded(field, "at least ", min_tokens));
+        }
+        Ok(())
+    }
+
+    /// Tokenizes `text` as a prompt, with any BOS token that the model wants and with control tokens parsed.
+    pub(super) fn prompt_from_text(&self, field: &str, text: &str) -> Result<Arc<[Token]>, ApiError> {
+        self.check_text_could_fit(field, text)?;
+        self.prompt_from_tokens(field, self.engine.tokenizer.encode_from_start(text, Controls::AsTokens))
     }
 }

@@ -1,77 +1,121 @@
-//! Hands jobs to the scheduler, within the limits on waiting, and brings back what they write.
+//! The link between the HTTP thread and the scheduler's thread. It submits a request's jobs, within the limits on how
+//! many requests may wait and for how long, and brings back the jobs' events, such as each decoded token.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::mpsc::{self as channel, Receiver};
+use tokio::sync::mpsc as async_mpsc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Config;
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 use crate::engine::scheduler::{Event, Job, Listener, Submission};
 
-/// A request's replies pause while this many of their events are unread.
-const MAX_UNREAD: usize = 2048;
+/// The scheduler pauses a request's jobs while this many of their events are unread. That is the backpressure on a
+/// client that reads its stream slowly.
+const MAX_UNREAD_EVENTS: usize = 2048;
 
-pub(super) struct Queue {
-    jobs: mpsc::Sender<Submission>,
-    places: Arc<Semaphore>,
+/// Admits requests to the scheduler.
+pub(super) struct RequestQueue {
+    scheduler: mpsc::Sender<Submission>,
+    /// Each request that is running or waiting for a slot holds one of these permits.
+    capacity: Arc<Semaphore>,
+    /// How long a request may wait for its first slot.
     max_wait: Duration,
 }
 
-/// The events of a request's jobs, each with its job's index. Dropping this cancels them.
-pub(super) struct Events {
-    pub receiver: Receiver<(usize, Event)>,
-    _place: OwnedSemaphorePermit,
+/// An event from the scheduler, with the job that it belongs to.
+pub(super) struct JobEvent {
+    /// The job's position in its request, which is also the index of its choice in the response.
+    pub index: usize,
+    pub event: Event,
 }
 
-/// The channel is never full, since no event may be lost. Pausing the replies is what bounds it.
-struct Sender(usize, channel::Sender<(usize, Event)>);
+/// Receives the events of all the jobs of one request. Dropping it cancels the jobs.
+pub(super) struct EventReceiver {
+    receiver: async_mpsc::Receiver<JobEvent>,
+    /// The request's share of the queue's capacity.
+    _permit: OwnedSemaphorePermit,
+}
 
-impl Listener for Sender {
+impl EventReceiver {
+    /// Waits for the next event. Returns `None` once all the jobs have ended.
+    pub async fn recv(&mut self) -> Option<JobEvent> {
+        self.receiver.recv().await
+    }
+}
+
+/// The scheduler's end of a request's channel, for the job with this `index`.
+struct EventSender {
+    index: usize,
+    sender: async_mpsc::Sender<JobEvent>,
+}
+
+impl Listener for EventSender {
     fn tell(&self, event: Event) {
-        let _noticed_before_the_next_pass = self.1.try_send((self.0, event));
+        // This fails only if the client has gone, which the scheduler notices before its next forward pass.
+        let _ = self.sender.try_send(JobEvent {
+            index: self.index,
+            event,
+        });
     }
 
     fn is_gone(&self) -> bool {
-        self.1.is_closed()
+        self.sender.is_closed()
     }
 
     fn is_behind(&self) -> bool {
-        self.1.max_capacity() - self.1.capacity() >= MAX_UNREAD
+        let unread = self.sender.max_capacity() - self.sender.capacity();
+        unread >= MAX_UNREAD_EVENTS
     }
 }
 
-impl Queue {
-    pub fn new(jobs: mpsc::Sender<Submission>, config: &Config) -> Self {
+impl RequestQueue {
+    pub fn new(scheduler: mpsc::Sender<Submission>, config: &Config) -> Self {
         Self {
-            jobs,
-            places: Arc::new(Semaphore::new(config.slots + config.max_queue)),
+            scheduler,
+            capacity: Arc::new(Semaphore::new(config.slots + config.max_queue)),
             max_wait: config.max_wait,
         }
     }
 
-    /// Returns once the first of `jobs` has a slot.
-    pub async fn submit(&self, jobs: Vec<Job>) -> Result<Events, Refusal> {
-        let place = Arc::clone(&self.places).try_acquire_owned();
-        let place = place.map_err(|_| {
-            let problem = "the queue is full; see --max-queue";
-            Refusal::new(429, "rate_limit_error", problem)
-        })?;
-        let (sender, mut receiver) = channel::channel(Semaphore::MAX_PERMITS);
+    /// Sends the jobs of one request to the scheduler, and returns once the first of them has a slot.
+    pub async fn submit(&self, jobs: Vec<Job>) -> Result<EventReceiver, ApiError> {
+        let Ok(permit) = Arc::clone(&self.capacity).try_acquire_owned() else {
+            return Err(ApiError::new(
+                429,
+                "rate_limit_error",
+                "the queue is full; see --max-queue",
+            ));
+        };
+        // No event may be lost, so the channel is too large ever to be full. Pausing the jobs is what bounds it.
+        let (sender, mut receiver) = async_mpsc::channel(Semaphore::MAX_PERMITS);
         for (index, job) in jobs.into_iter().enumerate() {
-            let listener = Sender(index, sender.clone());
-            self.jobs.send((job, Box::new(listener))).map_err(|_| Refusal::bug())?;
+            let listener = EventSender {
+                index,
+                sender: sender.clone(),
+            };
+            self.scheduler
+                .send((job, Box::new(listener)))
+                .map_err(|_| ApiError::internal())?;
         }
+        // With only the jobs' senders left, the channel closes when the last job ends.
         drop(sender);
-        let started = tokio::time::timeout(self.max_wait, receiver.recv()).await;
-        let first = started.map_err(|_| Refusal::waited("no slot", self.max_wait))?;
-        if let Some((_, Event::Failed(error))) = first {
+
+        // A job's first event is either `Started`, which carries nothing, or `Failed`.
+        let Ok(first) = tokio::time::timeout(self.max_wait, receiver.recv()).await else {
+            return Err(ApiError::wait_timed_out("no slot", self.max_wait));
+        };
+        if let Some(JobEvent {
+            event: Event::Failed(error),
+            ..
+        }) = first
+        {
             return Err(error.into());
         }
-        Ok(Events {
+        Ok(EventReceiver {
             receiver,
-            _place: place,
+            _permit: permit,
         })
     }
 }

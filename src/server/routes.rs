@@ -1,226 +1,171 @@
-//! Which path does what, and the routes that generate nothing.
+//! The router: maps a request's path to its handler, and applies the access checks and CORS headers around it.
+//!
+//! Every request enters through [`handle`], which runs on the HTTP thread. A POST handler is a plain function from the
+//! parsed body to a result, and runs on a preprocessing thread.
 
 use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
+use super::access::DEFAULT_TENANT;
+use super::api_error::ApiError;
 use super::fields::Fields;
 use super::generation::{self, GenerationRequest};
 use super::json_limits::{MAX_VALUES, MAX_VALUES_WITH_TOKENS};
 use super::lazy_json::LazyJson;
-use super::refusal::Refusal;
-use super::response::{Response, refused, with_json};
-use super::{Service, chat, completion, forms};
-use crate::common::text;
-use crate::tokenizer::{Controls, Token};
+use super::response::{Response, error_response, json_response};
+use super::{Service, chat, completion, model_info, tokenize};
 
-/// Bytes to tokenize, or tokens to spell. The reply can be hundreds of times as large.
-const MAX_TOKENIZED: usize = 1 << 20;
-const MAX_DETOKENIZED_BYTES: usize = 16 << 20;
+/// Validates the fields of a POST request, and makes a `T` of them.
+type Handler<T> = fn(&Service, Fields) -> Result<T, ApiError>;
 
-type Work<T> = fn(&Service, Fields) -> Result<T, Refusal>;
+/// How to process the body of a POST route.
+struct PostRoute<T> {
+    handler: Handler<T>,
+    /// The most JSON values that the body may have.
+    max_values: usize,
+}
 
-/// A route with a body also has the most JSON values that the body may have.
+/// What the server does for a path.
 enum Route {
+    /// Reports whether the model's files are intact.
     Health,
-    Get(fn(&Service) -> Json),
+    /// Lists the one model that is served.
+    Models,
+    /// Describes the model, if it has this name.
     Model(String),
-    Post(Work<LazyJson>, usize),
-    Generate(Work<GenerationRequest>, usize),
+    /// Reports the server's settings.
+    Props,
+    /// Answers a POST request without running the model. The handler returns the response's JSON.
+    Utility(PostRoute<LazyJson>),
+    /// Generates text. The handler returns the jobs for the scheduler.
+    Generate(PostRoute<GenerationRequest>),
 }
 
 impl Route {
-    /// With whether it needs a key.
-    fn at(path: &str) -> Option<(Self, bool)> {
+    /// Looks up `path` in the table of routes.
+    fn for_path(path: &str) -> Option<Self> {
+        let utility = |handler: Handler<LazyJson>, max_values| Self::Utility(PostRoute { handler, max_values });
+        let generate =
+            |handler: Handler<GenerationRequest>, max_values| Self::Generate(PostRoute { handler, max_values });
         Some(match path {
-            "/health" | "/v1/health" => (Self::Health, false),
-            "/models" | "/v1/models" => (Self::Get(models), false),
-            "/props" => (Self::Get(props), true),
-            "/chat/completions" | "/v1/chat/completions" => (Self::Generate(chat::order, MAX_VALUES), true),
-            "/v1/completions" => (Self::Generate(completion::order, MAX_VALUES_WITH_TOKENS), true),
-            "/completion" | "/completions" => (Self::Generate(completion::native_order, MAX_VALUES_WITH_TOKENS), true),
-            "/tokenize" => (Self::Post(tokenize, MAX_VALUES), true),
-            "/detokenize" => (Self::Post(detokenize, MAX_VALUES_WITH_TOKENS), true),
-            "/apply-template" => (Self::Post(chat::apply_template, MAX_VALUES), true),
-            _ => (Self::Model(path.strip_prefix("/v1/models/")?.into()), false),
+            "/health" | "/v1/health" => Self::Health,
+            "/models" | "/v1/models" => Self::Models,
+            "/props" => Self::Props,
+            "/chat/completions" | "/v1/chat/completions" => generate(chat::parse_request, MAX_VALUES),
+            "/v1/completions" => generate(completion::parse_openai_request, MAX_VALUES_WITH_TOKENS),
+            "/completion" | "/completions" => generate(completion::parse_native_request, MAX_VALUES_WITH_TOKENS),
+            "/tokenize" => utility(tokenize::tokenize, MAX_VALUES),
+            "/detokenize" => utility(tokenize::detokenize, MAX_VALUES_WITH_TOKENS),
+            "/apply-template" => utility(chat::apply_template, MAX_VALUES),
+            _ => Self::Model(path.strip_prefix("/v1/models/")?.into()),
         })
     }
 
     fn method(&self) -> Method {
         match self {
-            Self::Health | Self::Get(_) | Self::Model(_) => Method::GET,
-            Self::Post(..) | Self::Generate(..) => Method::POST,
+            Self::Health | Self::Models | Self::Model(_) | Self::Props => Method::GET,
+            Self::Utility(_) | Self::Generate(_) => Method::POST,
+        }
+    }
+
+    fn needs_api_key(&self) -> bool {
+        match self {
+            Self::Health | Self::Models | Self::Model(_) => false,
+            Self::Props | Self::Utility(_) | Self::Generate(_) => true,
         }
     }
 }
 
-pub(super) async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Response {
-    let origin = match service.config.access.check_caller(request.headers()) {
+/// Answers one HTTP request. Any failure becomes an error response.
+pub(super) async fn handle(service: Arc<Service>, request: Request<Incoming>) -> Response {
+    let origin = match service.config.access.check_host_and_origin(request.headers()) {
         Ok(origin) => origin,
-        Err(refusal) => return refused(refusal),
+        Err(error) => return error_response(error),
     };
-    let mut response = match *request.method() {
-        Method::OPTIONS => preflight(&request),
-        _ => follow(service, request).await.unwrap_or_else(refused),
+    let mut response = if request.method() == Method::OPTIONS {
+        cors_preflight(&request)
+    } else {
+        dispatch(service, request).await.unwrap_or_else(error_response)
     };
-    let headers = response.headers_mut();
-    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    if let Some(origin) = origin {
+        response
+            .headers_mut()
+            .insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    }
     response
 }
 
-fn preflight(request: &Request<Incoming>) -> Response {
+/// Answers a browser's CORS preflight request, and allows whichever headers it asks for.
+fn cors_preflight(request: &Request<Incoming>) -> Response {
     let mut response = Response::default();
     let headers = response.headers_mut();
     headers.insert(
         header::ACCESS_CONTROL_ALLOW_METHODS,
         HeaderValue::from_static("GET, POST"),
     );
-    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS);
-    headers.extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())));
+    if let Some(names) = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
     response
 }
 
-async fn follow(service: Arc<Service>, request: Request<Incoming>) -> Result<Response, Refusal> {
+/// Finds the request's route, checks its method and API key, and runs the route's handler.
+async fn dispatch(service: Arc<Service>, request: Request<Incoming>) -> Result<Response, ApiError> {
     let path = request.uri().path();
-    let not_found = || Refusal::new(404, "not_found_error", format!("there is nothing at {path}"));
-    let (route, needs_key) = Route::at(path).ok_or_else(not_found)?;
+    let not_found = || ApiError::new(404, "not_found_error", format!("there is nothing at {path}"));
+    let route = Route::for_path(path).ok_or_else(not_found)?;
     if route.method() != request.method() {
-        return Err(Refusal::invalid(405, format!("{path} takes {}", route.method())));
+        return Err(ApiError::invalid_request(
+            405,
+            format!("{path} takes {}", route.method()),
+        ));
     }
-    let tenant = if needs_key {
-        service.config.access.check_key(request.headers())?
+    let tenant = if route.needs_api_key() {
+        service.config.access.authenticate(request.headers())?
     } else {
-        0
+        DEFAULT_TENANT
     };
-    Ok(match route {
+    match route {
         Route::Health => {
             service.health.probe().await?;
-            with_json(&json!({"status": "ok"}))
+            Ok(json_response(&json!({"status": "ok"})))
         }
-        Route::Get(describe) => with_json(&describe(&service)),
-        Route::Model(name) if service.config.names.contains(&name) => with_json(&model(&service)),
-        Route::Model(_) => return Err(not_found()),
-        Route::Post(work, max_values) => {
-            let json = prepared(&service, request, work, max_values).await?;
-            service.serializer.json(json).await?
+        Route::Models => Ok(json_response(&model_info::models(&service))),
+        Route::Model(name) if service.config.model_names.contains(&name) => {
+            Ok(json_response(&model_info::model(&service)))
         }
-        Route::Generate(read, max_values) => {
-            let order = prepared(&service, request, read, max_values).await?;
-            generation::respond(&service, order, tenant).await?
+        Route::Model(_) => Err(not_found()),
+        Route::Props => Ok(json_response(&model_info::props(&service))),
+        Route::Utility(route) => {
+            let json = run_post_handler(&service, request, route).await?;
+            service.serializer.json_response(json).await
         }
-    })
+        Route::Generate(route) => {
+            let request = run_post_handler(&service, request, route).await?;
+            generation::respond(&service, request, tenant).await
+        }
+    }
 }
 
-/// Reads the body, and has `work` done where it keeps no lighter request waiting.
-async fn prepared<T: Send + 'static>(
+/// Reads the body, and then parses it and runs the route's handler on a preprocessing thread. The body's size is the
+/// task's cost, so that a large request keeps no small one waiting.
+async fn run_post_handler<T: Send + 'static>(
     service: &Arc<Service>,
     request: Request<Incoming>,
-    work: Work<T>,
-    max_values: usize,
-) -> Result<T, Refusal> {
-    let body = service.bodies.read(request.into_body()).await?;
+    route: PostRoute<T>,
+) -> Result<T, ApiError> {
+    let body = service.body_reader.read(request.into_body()).await?;
     let cost = body.bytes.len();
-    let shared = Arc::clone(service);
+    let task_service = Arc::clone(service);
     let task = move || {
-        let fields = Fields::parse(&body.bytes, max_values);
+        let fields = Fields::parse(&body.bytes, route.max_values);
+        // The handler may take a while, and other bodies may be waiting for this one's memory.
         drop(body);
-        work(&shared, fields?)
+        (route.handler)(&task_service, fields?)
     };
-    service.preparers.run(cost, task).await
-}
-
-impl Service {
-    /// An object whose only member is `text`, which counts against the memory for requests until it is sent.
-    pub(super) fn text_reply(&self, name: &'static str, text: String) -> Result<LazyJson, Refusal> {
-        let lease = self.memory.lease(text.capacity())?;
-        Ok(LazyJson::object(json!({}), vec![(name, LazyJson::string(text))]).holding(lease))
-    }
-}
-
-fn model(service: &Service) -> Json {
-    json!({
-        "id": service.config.names[0],
-        "aliases": service.config.names,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "ggmill",
-        "meta": service.facts,
-    })
-}
-
-fn models(service: &Service) -> Json {
-    let name = &service.config.names[0];
-    json!({"object": "list", "data": [model(service)], "models": [{"name": name, "model": name}]})
-}
-
-fn props(service: &Service) -> Json {
-    let config = &service.config;
-    let vocabulary = &service.engine.tokenizer.vocabulary;
-    let text_of = |wanted: &str| {
-        let found = vocabulary.roles.iter().find(|(role, _)| *role == wanted);
-        found.map_or("", |&(_, token)| vocabulary.text(token))
-    };
-    let defaults = &config.defaults;
-    json!({
-        "default_generation_settings": {
-            "params": forms::settings(defaults.sampling, defaults.seed, defaults.limit),
-            "n_ctx": config.context,
-        },
-        "total_slots": config.slots,
-        "model_alias": config.names[0],
-        "model_path": service.engine.model.path.display().to_string(),
-        "chat_template": config.template.as_ref().map_or("", |template| &template.source),
-        "bos_token": text_of("bos"),
-        "eos_token": text_of("eos"),
-        "modalities": {"vision": false, "audio": false},
-        "build_info": forms::BUILD,
-    })
-}
-
-fn tokenize(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
-    let tokenizer = &service.engine.tokenizer;
-    let content: String = fields.required("content")?;
-    if content.len() > MAX_TOKENIZED {
-        return Err(fields.refuse("content", format!("it has over {MAX_TOKENIZED} bytes")));
-    }
-    let adds_special = fields.flag("add_special", false)?;
-    let controls = match fields.flag("parse_special", true)? {
-        true => Controls::AsTokens,
-        false => Controls::AsText,
-    };
-    let with_pieces = fields.flag("with_pieces", false)?;
-    fields.finish()?;
-
-    let mut tokens = match adds_special {
-        true => tokenizer.encode_from_start(&content, controls),
-        false => tokenizer.encode(&content, controls),
-    };
-    tokens.shrink_to_fit();
-    let lease = service.memory.lease(size_of_val(&*tokens))?;
-    let engine = Arc::clone(&service.engine);
-    let entries = tokens.into_iter().map(move |id| {
-        if !with_pieces {
-            return json!(id);
-        }
-        let piece = String::from_utf8(engine.tokenizer.spelling(id));
-        json!({"id": id, "piece": piece.map_or_else(|bytes| json!(bytes.as_bytes()), Json::from)})
-    });
-    Ok(LazyJson::object(json!({}), vec![("tokens", LazyJson::array(entries))]).holding(lease))
-}
-
-fn detokenize(service: &Service, mut fields: Fields) -> Result<LazyJson, Refusal> {
-    let tokens: Vec<Token> = fields.required("tokens")?;
-    if tokens.len() > MAX_TOKENIZED {
-        return Err(fields.refuse("tokens", format!("there are over {MAX_TOKENIZED}")));
-    }
-    service.check_tokens("tokens", &tokens)?;
-    if service.most_bytes_of(&tokens) > MAX_DETOKENIZED_BYTES {
-        let limit = text::size(MAX_DETOKENIZED_BYTES as u64);
-        return Err(fields.refuse("tokens", format!("their text is over the limit of {limit}")));
-    }
-    fields.finish()?;
-    service.text_reply("content", service.engine.tokenizer.spell(&tokens))
+    service.preprocessing.run(cost, task).await
 }

@@ -1,133 +1,149 @@
-//! Reads the fields that say what form an answer takes: `tools` with their kin, and `response_format`.
+//! Parses the tool-calling fields of a chat request, which are `tools`, `tool_choice` and `parallel_tool_calls`, and
+//! decides whether the model's calls have to be constrained by a grammar.
 
 use serde_json::{Value as Json, json};
 
+use super::api_error::ApiError;
 use super::fields::Fields;
-use super::refusal::Refusal;
 use crate::chat::calls::{Syntax, Tool};
 use crate::chat::grammar::Calls;
 
-fn read_object(fields: &mut Fields, name: &str) -> Result<Option<Json>, Refusal> {
-    match fields.any(name) {
-        Some(value) if !value.is_object() => Err(fields.refuse(name, "expected an object")),
-        object => Ok(object),
-    }
-}
-
-/// The JSON schema that the answer must fit, and the field that gave it.
-pub(super) fn read_schema(fields: &mut Fields) -> Result<Option<(&'static str, Json)>, Refusal> {
-    let native = read_object(fields, "json_schema")?.map(|schema| ("json_schema", schema));
-    let Some(mut format) = fields.object("response_format")? else {
-        return Ok(native);
-    };
-    let schema = match format.required::<String>("type")?.as_str() {
-        "text" => return Ok(native),
-        _ if native.is_some() => return Err(fields.refuse("json_schema", "it cannot go with response_format")),
-        "json_object" => read_object(&mut format, "schema")?,
-        "json_schema" => match read_object(&mut format, "schema")? {
-            None => Some(Json::Object(format.required_object("json_schema")?.required("schema")?)),
-            given => given,
-        },
-        _ => return Err(format.refuse("type", "expected text, json_object or json_schema")),
-    };
-    Ok(Some(("response_format", schema.unwrap_or(json!({"type": "object"})))))
-}
-
-enum Choice {
+/// The value of `tool_choice`.
+enum ToolChoice {
+    /// The model sees the tools, but none of its output is taken as a call.
     None,
+    /// The model decides whether to call a tool.
     Auto,
+    /// The model must call at least one tool.
     Required,
+    /// The model must call the tool of this name, exactly once.
     Named(String),
 }
 
-pub(super) struct Tools {
-    /// As the template gets them.
-    pub as_given: Vec<Json>,
-    /// Each with whether its arguments must fit its schema even where the model is free not to call.
-    all: Vec<(Tool, bool)>,
-    choice: Choice,
-    may_be_several: bool,
+/// One validated entry of `tools`.
+struct ToolDefinition {
+    tool: Tool,
+    /// Whether the arguments must match the tool's schema even where the model is free not to call it.
+    is_strict: bool,
 }
 
-/// The `function` of a tool, a call or a choice.
-pub(super) fn function_of(mut fields: Fields) -> Result<Fields, Refusal> {
+/// The tools of a request, with the rules for calling them.
+pub(super) struct Tools {
+    /// The `tools` field as the client sent it, which is what the chat template gets.
+    pub raw_definitions: Vec<Json>,
+    definitions: Vec<ToolDefinition>,
+    choice: ToolChoice,
+    /// Whether one response may have several calls.
+    parallel_tool_calls: bool,
+}
+
+/// Unwraps `{"type": "function", "function": {...}}`, which is the shape of a tool, of a tool call, and of a
+/// `tool_choice` that names a tool. Returns the fields of the inner object.
+pub(super) fn function_fields(mut fields: Fields) -> Result<Fields, ApiError> {
     match fields.optional::<String>("type")?.as_deref() {
         None | Some("function") => fields.required_object("function"),
-        Some(_) => Err(fields.refuse("type", "only function is supported")),
+        Some(_) => Err(fields.error("type", "only function is supported")),
     }
 }
 
-fn read_tool(fields: Fields) -> Result<(Tool, bool), Refusal> {
-    let mut function = function_of(fields)?;
+/// Reads one entry of `tools`.
+fn read_definition(fields: Fields) -> Result<ToolDefinition, ApiError> {
+    let mut function = function_fields(fields)?;
     let name: String = function.required("name")?;
+    // These characters delimit the name in one or another of the syntaxes for calls.
     if name.is_empty() || name.contains(|c: char| c.is_whitespace() || "<>{}\"".contains(c)) {
-        return Err(function.refuse("name", "expected one word"));
+        return Err(function.error("name", "expected one word"));
     }
-    let mut parameters = read_object(&mut function, "parameters")?.unwrap_or(json!({"properties": {}}));
+    let mut parameters = function.raw_object("parameters")?.unwrap_or(json!({"properties": {}}));
     parameters["type"] = json!("object");
-    // A model that is made to call would otherwise be free to invent arguments.
+    // JSON Schema allows further properties by default, so a model that is forced to call could invent arguments.
     if parameters.get("properties").is_some() && parameters.get("additionalProperties").is_none() {
         parameters["additionalProperties"] = json!(false);
     }
-    Ok((Tool { name, parameters }, function.flag("strict", false)?))
+    Ok(ToolDefinition {
+        tool: Tool { name, parameters },
+        is_strict: function.bool_or("strict", false)?,
+    })
+}
+
+/// Reads `tool_choice`, whose default is `auto`.
+fn read_tool_choice(fields: &mut Fields) -> Result<ToolChoice, ApiError> {
+    let Some(value) = fields.take("tool_choice") else {
+        return Ok(ToolChoice::Auto);
+    };
+    if value.is_object() {
+        let mut function = function_fields(Fields::nested("tool_choice", value)?)?;
+        return Ok(ToolChoice::Named(function.required("name")?));
+    }
+    match value.as_str() {
+        Some("none") => Ok(ToolChoice::None),
+        Some("auto") => Ok(ToolChoice::Auto),
+        Some("required") => Ok(ToolChoice::Required),
+        _ => Err(fields.error("tool_choice", "expected none, auto, required or a function")),
+    }
 }
 
 impl Tools {
-    pub fn read(fields: &mut Fields) -> Result<Self, Refusal> {
-        let as_given: Vec<Json> = fields.optional("tools")?.unwrap_or_default();
-        let all = fields.each_of("tools", as_given.clone())?.into_iter().map(read_tool);
-        let all = all.collect::<Result<Vec<_>, _>>()?;
-        let choice = match fields.any("tool_choice").unwrap_or(json!("auto")) {
-            word if word == "none" => Choice::None,
-            word if word == "auto" => Choice::Auto,
-            word if word == "required" => Choice::Required,
-            named @ Json::Object(_) => Choice::Named(function_of(Fields::of("tool_choice", named)?)?.required("name")?),
-            _ => return Err(fields.refuse("tool_choice", "expected none, auto, required or a function")),
+    /// Takes the tool-calling fields out of a request. All of them are optional.
+    pub fn read(fields: &mut Fields) -> Result<Self, ApiError> {
+        let raw_definitions: Vec<Json> = fields.optional("tools")?.unwrap_or_default();
+        let mut definitions = Vec::new();
+        for definition in fields.nested_list("tools", raw_definitions.clone())? {
+            definitions.push(read_definition(definition)?);
+        }
+        let choice = read_tool_choice(fields)?;
+        let is_satisfiable = match &choice {
+            ToolChoice::Required => !definitions.is_empty(),
+            ToolChoice::Named(name) => definitions.iter().any(|definition| definition.tool.name == *name),
+            ToolChoice::None | ToolChoice::Auto => true,
         };
-        let is_possible = match &choice {
-            Choice::Required => !all.is_empty(),
-            Choice::Named(name) => all.iter().any(|(tool, _)| tool.name == *name),
-            Choice::None | Choice::Auto => true,
-        };
-        if !is_possible {
-            return Err(fields.refuse("tool_choice", "tools has no such function"));
+        if !is_satisfiable {
+            return Err(fields.error("tool_choice", "tools has no such function"));
         }
         Ok(Self {
-            as_given,
-            all,
+            raw_definitions,
+            definitions,
             choice,
-            may_be_several: fields.flag("parallel_tool_calls", true)?,
+            parallel_tool_calls: fields.bool_or("parallel_tool_calls", true)?,
         })
     }
 
+    /// Returns whether the request defines no tools.
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.definitions.is_empty()
     }
 
-    /// Those that the model may call.
+    /// Returns the tools that `tool_choice` lets the model call.
     pub fn callable(&self) -> Vec<Tool> {
-        self.allowed().map(|(tool, _)| tool.clone()).collect()
+        self.callable_definitions()
+            .map(|definition| definition.tool.clone())
+            .collect()
     }
 
-    fn allowed(&self) -> impl Iterator<Item = &(Tool, bool)> {
-        self.all.iter().filter(|(tool, _)| match &self.choice {
-            Choice::None => false,
-            Choice::Named(name) => tool.name == *name,
-            Choice::Auto | Choice::Required => true,
+    fn callable_definitions(&self) -> impl Iterator<Item = &ToolDefinition> {
+        self.definitions.iter().filter(|definition| match &self.choice {
+            ToolChoice::None => false,
+            ToolChoice::Named(name) => definition.tool.name == *name,
+            ToolChoice::Auto | ToolChoice::Required => true,
         })
     }
 
-    /// What sampling must keep to. `None` if calls are left to the model, and there is no other reason for a grammar.
-    pub fn demand(&self, syntax: Syntax, has_schema: bool) -> Option<Calls> {
-        let is_required = matches!(self.choice, Choice::Required | Choice::Named(_));
-        let is_any_strict = self.allowed().any(|&(_, is_strict)| is_strict);
-        let is_needed = is_required || is_any_strict || has_schema || !self.may_be_several;
+    /// Returns the calls that a grammar must allow or require, or `None` if the model can be left to write any calls
+    /// freely. With `has_response_schema` there is a grammar anyway, and it has to allow for the calls.
+    pub fn calls_to_enforce(&self, syntax: Syntax, has_response_schema: bool) -> Option<Calls> {
+        let is_named = matches!(self.choice, ToolChoice::Named(_));
+        let is_required = is_named || matches!(self.choice, ToolChoice::Required);
+        let is_any_strict = self.callable_definitions().any(|definition| definition.is_strict);
+        let needs_grammar = is_required || is_any_strict || has_response_schema || !self.parallel_tool_calls;
         let tools = self.callable();
-        (is_needed && !tools.is_empty()).then_some(Calls {
+        if !needs_grammar || tools.is_empty() {
+            return None;
+        }
+        Some(Calls {
             syntax,
             tools,
             is_required,
-            may_be_several: self.may_be_several && !matches!(self.choice, Choice::Named(_)),
+            may_be_several: self.parallel_tool_calls && !is_named,
         })
     }
 }
