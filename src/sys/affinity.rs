@@ -1,4 +1,7 @@
-//! Keeps threads on CPUs, and pages on NUMA nodes.
+//! Pins threads to CPUs, and moves memory pages to NUMA nodes.
+//!
+//! The engine uses this on a machine with several nodes, so that each thread multiplies weights that are in its own
+//! node's memory. Only Linux is supported. A failure is ignored, because it costs only speed.
 
 pub(crate) use system::{may_use, move_to, pin};
 
@@ -6,42 +9,53 @@ pub(crate) use system::{may_use, move_to, pin};
 mod system {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+    /// Returns whether `cpu` is in the calling thread's affinity mask.
     pub fn may_use(cpu: usize) -> bool {
         cpu < CpuSet::MAX_CPU && sched_getaffinity(None).is_ok_and(|allowed| allowed.is_set(cpu))
     }
 
-    /// Keeps the calling thread on `cpu`.
+    /// Pins the calling thread to `cpu`.
     pub fn pin(cpu: usize) {
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        let _costs_only_speed = sched_setaffinity(None, &only);
+        let mut mask = CpuSet::new();
+        mask.set(cpu);
+        let _ = sched_setaffinity(None, &mask);
     }
 
+    /// Moves the pages of `bytes` to the memory of the NUMA node `node`, with `move_pages(2)`.
     #[allow(unsafe_code)]
     pub fn move_to(node: usize, bytes: &[u8]) {
-        const MOVE_OWN_PAGES: libc::c_int = 2;
-        // Only a page that is mapped can move, so each is read first.
-        let touch = |page: &[u8]| (std::hint::black_box(page[0]), page.as_ptr()).1;
-        let pages = Vec::from_iter(bytes.chunks(4096).map(touch));
-        let targets = vec![node as libc::c_int; pages.len()];
+        /// This flag moves only pages that no other process has mapped.
+        const MPOL_MF_MOVE: libc::c_int = 2;
+        /// As a process id, 0 means the calling process.
+        const THIS_PROCESS: libc::pid_t = 0;
+        /// No page is smaller than this, so a step of this size skips none.
+        const MIN_PAGE_BYTES: usize = 4096;
+
+        let mut pages = Vec::with_capacity(bytes.len().div_ceil(MIN_PAGE_BYTES));
+        for page in bytes.chunks(MIN_PAGE_BYTES) {
+            // Only a page that is resident can be moved, so each is faulted in by reading a byte of it.
+            std::hint::black_box(page[0]);
+            pages.push(page.as_ptr());
+        }
+        let target_nodes = vec![node as libc::c_int; pages.len()];
         let mut statuses = vec![0 as libc::c_int; pages.len()];
         // SAFETY: the three arrays have the length that is passed, and moving a page changes neither its address nor
         // its contents.
         unsafe {
             libc::syscall(
                 libc::SYS_move_pages,
-                0,
+                THIS_PROCESS,
                 pages.len(),
                 pages.as_ptr(),
-                targets.as_ptr(),
+                target_nodes.as_ptr(),
                 statuses.as_mut_ptr(),
-                MOVE_OWN_PAGES,
+                MPOL_MF_MOVE,
             )
         };
     }
 }
 
-/// Other systems show no nodes.
+/// On other systems ggmill finds no NUMA nodes, so these functions do nothing.
 #[cfg(not(target_os = "linux"))]
 mod system {
     pub fn may_use(_cpu: usize) -> bool {

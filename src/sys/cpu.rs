@@ -1,24 +1,32 @@
-//! What the CPU is, and how much of it this process may use.
+//! Finds out how many CPUs this process may use, which sets the number of threads, and the CPU's model name.
 
-/// One thread for each physical core that this process may use, within its affinity mask and its container's quota.
+/// Returns the default number of compute threads: one for each physical core, but no more than the process's affinity
+/// mask and its container's CPU quota allow. On Apple silicon, only the performance cores count.
 pub fn default_threads() -> usize {
-    usable_cpus().min(super::os::performance_cores().unwrap_or_else(num_cpus::get_physical))
+    let cores = super::os::performance_cores().unwrap_or_else(num_cpus::get_physical);
+    usable_cpus().min(cores)
 }
 
+/// Returns the number of logical CPUs that the process's affinity mask and its container's CPU quota allow.
 pub(crate) fn usable_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The most threads that are worth starting. More than the CPUs could only take turns, but a few spare ones cost nothing.
+/// Returns the most threads that are worth starting, which is the number of usable CPUs but at least eight. Threads
+/// beyond the CPUs can only take turns, but a few spare ones cost nothing.
 pub fn max_threads() -> usize {
     usable_cpus().max(8)
 }
 
-/// Such as "AMD EPYC 7B13". Empty where the system does not say.
+/// Returns the CPU's model name, such as "AMD EPYC 7B13". It is empty where `/proc/cpuinfo` does not give one.
 pub(crate) fn name() -> String {
-    let facts = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let name = facts
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    name.map_or("", |(_, name)| name.trim()).to_owned()
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    for line in cpuinfo.lines() {
+        if line.starts_with("model name")
+            && let Some((_, name)) = line.split_once(':')
+        {
+            return name.trim().to_owned();
+        }
+    }
+    String::new()
 }

@@ -1,4 +1,8 @@
-//! Memory: refuses a job before it starts, rather than let the system kill it halfway.
+//! Finds out how much memory the process can still use, and asks for huge pages for large buffers.
+//!
+//! A job calls [`check_free`] before a large allocation, such as a KV cache. It then fails at the start with a clear
+//! error, instead of being killed halfway by the system. Most of the limits come from Linux's `/proc` and `/sys`. Where
+//! those are missing, only the installed memory counts.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -6,81 +10,101 @@ use std::path::Path;
 use crate::common::diagnostic::Diagnostic;
 use crate::common::error::{Error, Result};
 
-/// The least limit of the process's own cgroup and those above it. `memberships` is as in `/proc/self/cgroup`.
+/// The files in `/proc` give sizes in "kB", by which they mean this many bytes.
+const KIB: u64 = 1024;
+
+/// Returns the lowest memory limit, in bytes, of the process's own cgroups and their ancestors.
+///
+/// `root` is where the cgroup file systems are mounted. `memberships` is the text of `/proc/self/cgroup`, each line of
+/// which has the form `id:controllers:path`.
 fn cgroup_limit(root: &Path, memberships: &str) -> Option<u64> {
-    let limits = memberships.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (folder, name) = match controllers {
-            "" => ("", "memory.max"),
-            _ if controllers.split(',').any(|controller| controller == "memory") => ("memory", "memory.limit_in_bytes"),
-            _ => return None,
+    let mut limits = Vec::new();
+    for line in memberships.lines() {
+        let columns: Vec<&str> = line.splitn(3, ':').collect();
+        let [_id, controllers, group] = columns[..] else {
+            continue;
         };
-        // In a container, the root may be the group itself, under whatever name.
-        let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        let limit = |group: &Path| {
-            read_to_string(root.join(folder).join(group).join(name))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
+        // cgroup v2 has one hierarchy, which lists no controllers. In v1, the memory controller has its own.
+        let (hierarchy, limit_file) = if controllers.is_empty() {
+            ("", "memory.max")
+        } else if controllers.split(',').any(|controller| controller == "memory") {
+            ("memory", "memory.limit_in_bytes")
+        } else {
+            continue;
         };
-        groups.filter_map(limit).min()
-    });
-    limits.min()
+        // The last ancestor is the root of the hierarchy. In a container that may be the process's own group, whatever
+        // path the line gives.
+        for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
+            // A group without a limit has no such file, or has "max" in it.
+            if let Ok(text) = read_to_string(root.join(hierarchy).join(ancestor).join(limit_file))
+                && let Ok(limit) = text.trim().parse::<u64>()
+            {
+                limits.push(limit);
+            }
+        }
+    }
+    limits.into_iter().min()
 }
 
-/// The number that follows `label` at the start of a line of `table`.
+/// Returns the number that follows `label` at the start of a line of `table`, which is the text of a file in `/proc`.
 fn number_after(label: &str, table: &str) -> Option<u64> {
     let rest = table.lines().find_map(|line| line.strip_prefix(label))?;
     rest.split_whitespace().next()?.parse().ok()
 }
 
-/// What Linux could hand out without swapping.
-fn available() -> Option<u64> {
-    Some(1024 * number_after("MemAvailable:", &read_to_string("/proc/meminfo").ok()?)?)
+/// Returns how many bytes Linux could hand out without swapping.
+fn available_without_swapping() -> Option<u64> {
+    let meminfo = read_to_string("/proc/meminfo").ok()?;
+    Some(KIB * number_after("MemAvailable:", &meminfo)?)
 }
 
-/// What is left under the caps that `ulimit -v` and `ulimit -d` set. The texts are as in `/proc/self/limits` and
-/// `/proc/self/status`.
+/// Returns how many more bytes the process may allocate under the resource limits that `ulimit -v` and `ulimit -d` set,
+/// or `None` if neither is set. The arguments are the texts of `/proc/self/limits` and `/proc/self/status`.
 fn left_under_rlimits(limits: &str, status: &str) -> Option<u64> {
-    let left = |(limit, used): (&str, &str)| {
-        let used = 1024 * number_after(used, status).unwrap_or(0);
-        Some(number_after(limit, limits)?.saturating_sub(used))
-    };
-    let caps = [("Max address space", "VmSize:"), ("Max data size", "VmData:")];
-    caps.into_iter().filter_map(left).min()
+    let mut remainders = Vec::new();
+    for (limit_label, usage_label) in [("Max address space", "VmSize:"), ("Max data size", "VmData:")] {
+        if let Some(limit) = number_after(limit_label, limits) {
+            let used = KIB * number_after(usage_label, status).unwrap_or(0);
+            remainders.push(limit.saturating_sub(used));
+        }
+    }
+    remainders.into_iter().min()
 }
 
-/// Refuses `bytes` if the machine, the container or the process's own limits do not leave them free. `what` is the
-/// subject of the error's sentence.
+/// Fails if `bytes` is more than the machine has available, or than the container or the process's resource limits
+/// allow. `what` names the thing that needs the memory, and is the subject of the error's sentence.
 pub(crate) fn check_free(what: impl Into<Diagnostic>, bytes: u64) -> Result<()> {
-    let about_self = |name: &str| read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
+    let read_proc_self = |name: &str| read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
     let limits = [
-        cgroup_limit(Path::new("/sys/fs/cgroup"), &about_self("cgroup")),
-        left_under_rlimits(&about_self("limits"), &about_self("status")),
-        available().or_else(super::os::installed_memory),
+        cgroup_limit(Path::new("/sys/fs/cgroup"), &read_proc_self("cgroup")),
+        left_under_rlimits(&read_proc_self("limits"), &read_proc_self("status")),
+        available_without_swapping().or_else(super::os::installed_memory),
     ];
-    match limits.into_iter().flatten().min() {
-        Some(available) if bytes > available => Err(Error::OutOfMemory {
+    if let Some(available) = limits.into_iter().flatten().min()
+        && bytes > available
+    {
+        return Err(Error::OutOfMemory {
             what: what.into(),
             needed: bytes,
             available,
-        }),
-        _ => Ok(()),
+        });
     }
+    Ok(())
 }
 
-/// For a large buffer that is about to be filled: a fault for each small page would cost more than filling it.
+/// Asks Linux to back a large buffer with transparent huge pages, and does nothing on other systems. Call it before the
+/// buffer is first filled, when a page fault for each small page would cost more than the filling itself.
 #[allow(unsafe_code)]
 pub(crate) fn prefer_huge_pages(_buffer: &mut [f32]) {
     #[cfg(target_os = "linux")]
     {
+        /// `madvise` needs a range of whole pages, and 64 KiB is a multiple of every common page size.
         #[repr(align(65536))]
-        struct Pages(#[allow(dead_code)] [u8; 65536]);
-        // SAFETY: any bytes are valid pages, and this advice changes none of them.
+        struct AlignedBlock(#[allow(dead_code)] [u8; 65536]);
+        // SAFETY: any bytes are a valid `AlignedBlock`, and this advice changes none of them.
         unsafe {
-            let (_, pages, _) = _buffer.align_to_mut::<Pages>();
-            libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages), libc::MADV_HUGEPAGE);
+            let (_, blocks, _) = _buffer.align_to_mut::<AlignedBlock>();
+            libc::madvise(blocks.as_mut_ptr().cast(), size_of_val(blocks), libc::MADV_HUGEPAGE);
         }
     }
 }

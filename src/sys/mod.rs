@@ -1,4 +1,6 @@
-//! All that differs between operating systems. `unix` and `windows` have the same functions.
+//! The layer over the operating system: memory-mapped inputs, atomic outputs, free memory, CPUs and signals.
+//!
+//! The module `os` is `unix.rs` or `windows.rs`, depending on the target. Those two files must define the same items.
 
 pub(crate) mod affinity;
 pub(crate) mod atomic;
@@ -14,12 +16,12 @@ pub(crate) mod sync;
 #[cfg(feature = "server")]
 pub(crate) mod threads;
 
-/// A request from outside that the program end.
+/// The kind of signal, or on Windows of console event, that asks the process to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stop {
     /// The user pressed Ctrl-C.
     Interrupt,
-    /// Another program asked, as with SIGTERM, or the terminal was closed.
+    /// Another program asked the process to end, as with SIGTERM, or the terminal was closed.
     Terminate,
 }

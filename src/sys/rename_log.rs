@@ -1,8 +1,9 @@
-//! Replaces a set of shards so that a kill at any moment loses neither the old set nor the new one.
+//! A write-ahead log for replacing all the shards of a model, so that a crash or `kill -9` at any moment leaves either
+//! the old set or a new set that can be completed. `PendingFile::commit` uses it for several files in one folder.
 //!
-//! No system renames several files at once. So the renames are first written to a log in the shards' folder, as a
-//! database writes ahead. Until the log is on the disk, the old set is whole. From then on, any later run that finds
-//! the log can finish the renames, since the new shards are complete under their temporary names.
+//! No operating system renames several files atomically. So the renames are first written to a log in the shards'
+//! folder. Until the log is on the disk, the old set is untouched. From then on, any later run that finds the log can
+//! finish the renames, since the new shards are complete under their temporary names.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -15,36 +16,45 @@ use serde::{Deserialize, Serialize};
 use super::atomic::{self, is_temporary_name};
 use super::sync;
 
-pub(super) const SUFFIX: &str = ".renames";
+/// A log has a name such as `.ggmill-a1B2c3.renames`. It holds a JSON array of [`Rename`] records.
+const LOG_SUFFIX: &str = ".renames";
 
-/// A file's length and the time of its last change, which tell it from one that took its name later.
+/// A file's length and modification time, which distinguish it from another file that takes its name later.
 pub(crate) type FileState = (u64, Option<SystemTime>);
 
-/// The state of the file at `path`, or `None` if there is none.
+/// Returns the state of the file at `path`, or `None` if there is no such file.
 pub(crate) fn file_state(path: &Path) -> Option<FileState> {
     let metadata = path.metadata().ok()?;
     Some((metadata.len(), metadata.modified().ok()))
 }
 
-/// One line of the log. Both names are of files in the log's own folder.
+/// One record of the log: the file `temporary` is to be renamed to `target`. Both are file names in the log's own
+/// folder.
 #[derive(Serialize, Deserialize)]
 struct Rename {
     temporary: OsString,
     target: OsString,
-    /// The file that the run meant to replace.
+    /// The state of the file that was at `target` when the log was written, or `None` if there was none.
     older: Option<FileState>,
 }
 
 impl Rename {
-    /// A log can arrive with a downloaded folder, so it must not be able to name any other folder's files.
+    /// Returns whether this renames one of ggmill's temporary files to a plain file name. A log can arrive in a
+    /// downloaded folder, so it must not be able to name files anywhere else.
     fn stays_in_folder(&self) -> bool {
-        is_temporary_name(&self.temporary, atomic::SUFFIX) && Path::new(&self.target).file_name() == Some(&self.target)
+        is_temporary_name(&self.temporary, atomic::PARTIAL_SUFFIX)
+            && Path::new(&self.target).file_name() == Some(&self.target)
     }
 }
 
+/// One atomic operation on the file system. A run may be killed between any two steps.
 enum Step {
+    /// Removes a file if it exists.
     Remove(PathBuf),
-    Rename(PathBuf, PathBuf),
+    Rename {
+        from: PathBuf,
+        to: PathBuf,
+    },
 }
 
 impl Step {
@@ -52,7 +62,7 @@ impl Step {
         match self {
             Self::Remove(path) if !path.exists() => Ok(()),
             Self::Remove(path) => fs::remove_file(path),
-            Self::Rename(temporary, target) => fs::rename(temporary, target),
+            Self::Rename { from, to } => fs::rename(from, to),
         }
     }
 }
@@ -60,13 +70,15 @@ impl Step {
 /// A log that is on the disk, and that this process has locked.
 pub(super) struct RenameLog {
     path: PathBuf,
-    /// The first shard comes first.
+    /// The records are in the order of the shards.
     renames: Vec<Rename>,
+    /// The open log file. Its lock tells other runs that this one is still carrying out the renames.
     _lock: File,
 }
 
 impl RenameLog {
-    /// Logs the renames from each temporary file to its target. All of those files are in one folder.
+    /// Writes a log of renames and syncs it to disk, but renames nothing yet. `files` has a temporary file and its
+    /// target for each shard, and all of them must be in one folder.
     pub fn begin(files: &[(&Path, &Path)]) -> io::Result<Self> {
         let name = |path: &Path| path.file_name().unwrap_or_default().to_owned();
         let mut renames = Vec::new();
@@ -78,22 +90,28 @@ impl RenameLog {
             });
         }
         let folder = atomic::folder_of(files[0].1);
-        let mut log = atomic::temporary_names(SUFFIX).tempfile_in(folder)?;
-        let _some_file_systems_have_no_locks = log.as_file().lock();
+        let mut log = atomic::temporary_file_builder(LOG_SUFFIX).tempfile_in(folder)?;
+        // Some file systems have no locks.
+        let _ = log.as_file().lock();
         log.write_all(&serde_json::to_vec(&renames)?)?;
         sync::to_disk(log.as_file())?;
         sync::names_to_disk(folder);
-        let (_lock, path) = log.keep()?;
-        Ok(Self { path, renames, _lock })
+        let (file, path) = log.keep()?;
+        Ok(Self {
+            path,
+            renames,
+            _lock: file,
+        })
     }
 
-    /// Opens the log at `path`, unless the run that wrote it is still at work.
-    fn take_over(path: PathBuf) -> Option<Self> {
+    /// Opens and locks a log that another run has left at `path`. Returns `None` if it cannot be opened, or if that run
+    /// is still alive. A log that must not be replayed is returned with no records, so finishing only removes it.
+    fn recover(path: PathBuf) -> Option<Self> {
         let file = File::open(&path).ok()?;
         if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
             return None;
         }
-        // A log that was cut short counts as empty: its run had not touched the old set yet.
+        // A log that was cut short counts as empty, because its run had not touched the old set yet.
         let renames = serde_json::from_reader(BufReader::new(&file)).unwrap_or_default();
         let mut log = Self {
             path,
@@ -106,28 +124,31 @@ impl RenameLog {
         Some(log)
     }
 
+    /// Returns the path of the file `name` in the log's folder.
     fn in_folder(&self, name: &OsString) -> PathBuf {
         self.path.with_file_name(name)
     }
 
-    /// Whether finishing is still right. Since a kill, someone may have put other files under the shards' names, or
-    /// removed some of the temporary files.
+    /// Returns whether it is still safe to replay the log. Since its run was killed, someone may have put other files
+    /// under the shards' names, or removed some of the temporary files.
     fn can_be_finished(&self) -> bool {
         self.renames.iter().all(|rename| {
-            let now = file_state(&self.in_folder(&rename.target));
+            let current = file_state(&self.in_folder(&rename.target));
             if self.in_folder(&rename.temporary).exists() {
-                now.is_none() || now == rename.older
+                // This rename is still to be done, and may replace only the file that it was meant to.
+                current.is_none() || current == rename.older
             } else {
-                now.is_some() && now != rename.older
+                // The temporary file is gone, so it must have been renamed already.
+                current.is_some() && current != rename.older
             }
         })
     }
 
-    /// The steps that are still to be done, in order.
+    /// Returns the steps that are still to be done, in order.
     fn remaining_steps(&self) -> Vec<Step> {
         let mut steps = Vec::new();
-        // Shards open only through their first. With the old first gone and the new one last to come, no program can
-        // ever open a mixture of the two sets.
+        // A set of shards is opened through its first. The old first shard is removed before any rename, and the new
+        // one is renamed last, so no program can ever open a mixture of the two sets.
         if let Some(first) = self.renames.first()
             && self.in_folder(&first.temporary).exists()
         {
@@ -136,7 +157,10 @@ impl RenameLog {
         for rename in self.renames.iter().rev() {
             let temporary = self.in_folder(&rename.temporary);
             if temporary.exists() {
-                steps.push(Step::Rename(temporary, self.in_folder(&rename.target)));
+                steps.push(Step::Rename {
+                    from: temporary,
+                    to: self.in_folder(&rename.target),
+                });
             }
         }
         steps.push(Step::Remove(self.path.clone()));
@@ -152,13 +176,20 @@ impl RenameLog {
     }
 }
 
-/// Finishes the renames of every run that was killed in `folder`. Returns false if a log remains.
+/// Replays every log that a killed run has left in `folder`. Returns false if any log remains, because its run is still
+/// alive or because a step failed.
 pub(super) fn finish_interrupted(folder: &Path) -> bool {
+    let Ok(entries) = fs::read_dir(folder) else { return true };
     let mut are_all_done = true;
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if is_temporary_name(&entry.file_name(), SUFFIX) && entry.path().is_file() {
-            are_all_done &= RenameLog::take_over(entry.path()).is_some_and(|log| log.finish().is_ok());
+    for entry in entries.flatten() {
+        if !is_temporary_name(&entry.file_name(), LOG_SUFFIX) || !entry.path().is_file() {
+            continue;
         }
+        let is_done = match RenameLog::recover(entry.path()) {
+            Some(log) => log.finish().is_ok(),
+            None => false,
+        };
+        are_all_done &= is_done;
     }
     are_all_done
 }
@@ -169,10 +200,10 @@ mod tests {
     use crate::sys::atomic::PendingFile;
 
     const NAMES: [&str; 3] = ["first", "second", "third"];
-    /// One removal, a rename for each shard, and the removal of the log.
+    /// The steps are the removal of the old first shard, a rename for each shard, and the removal of the log.
     const STEPS: usize = NAMES.len() + 2;
 
-    /// A folder in which a run that was replacing three files was killed after so many steps.
+    /// Makes a folder in which a run that was replacing three files was killed after `steps` steps.
     fn killed_after(steps: usize) -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
         let paths = NAMES.map(|name| {
@@ -196,6 +227,7 @@ mod tests {
         NAMES.map(|name| fs::read_to_string(folder.path().join(name)).ok())
     }
 
+    /// Starts another output in the folder, which recovers from any killed run as a real job would.
     fn run_again(folder: &tempfile::TempDir) {
         drop(PendingFile::create(&folder.path().join("another")).unwrap());
     }

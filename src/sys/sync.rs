@@ -1,10 +1,11 @@
-//! Waits until a file's bytes are on the disk, as far as its file system can promise that.
+//! Flushes files and folders to the disk (`fsync`), as far as their file system supports that. Outputs are synced
+//! before they are renamed into place, so that a power failure cannot leave a partial file under the final name.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-/// Whether the file system lacks the call, as opposed to having failed to write.
+/// Returns whether `error` means that the file system lacks a sync call, as opposed to having failed to write.
 fn is_unsupported(error: &io::Error) -> bool {
     #[cfg(unix)]
     if [libc::ENOTSUP, libc::EOPNOTSUPP, libc::ENOTTY].contains(&error.raw_os_error().unwrap_or(0)) {
@@ -13,8 +14,8 @@ fn is_unsupported(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput)
 }
 
-/// Makes the first of `calls` that the file system has. A real failure is never tried again, because the system reports
-/// a lost write only once, and the next call would succeed.
+/// Tries `calls` in order, and returns the result of the first that the file system supports. A real failure is never
+/// retried, because the system reports a lost write only once, and the next call would wrongly succeed.
 fn first_supported(calls: &[&dyn Fn() -> io::Result<()>]) -> io::Result<()> {
     for call in calls {
         match call() {
@@ -22,12 +23,14 @@ fn first_supported(calls: &[&dyn Fn() -> io::Result<()>]) -> io::Result<()> {
             result => return result,
         }
     }
-    // This file system offers no way to wait, which is no reason to throw away a finished file.
+    // This file system offers no way to sync, which is no reason to throw away a finished file.
     Ok(())
 }
 
-/// Syncs `file`. On macOS, the standard library asks for `F_FULLFSYNC`, which SMB and some other file systems lack.
-/// Like SQLite, this then falls back on `fsync`.
+/// Waits until the contents of `file` are on the disk.
+///
+/// On macOS, the standard library asks for `F_FULLFSYNC`, which SMB and some other file systems lack. Like SQLite, this
+/// then falls back on a plain `fsync`.
 pub(crate) fn to_disk(file: &File) -> io::Result<()> {
     first_supported(&[
         &|| file.sync_all(),
@@ -36,9 +39,12 @@ pub(crate) fn to_disk(file: &File) -> io::Result<()> {
     ])
 }
 
-/// Syncs the names in `folder`, where the system lets a folder be opened and synced.
+/// Syncs the directory entries of `folder`, so that files that were created or renamed in it survive a power failure.
+/// Errors are ignored, because not every system lets a folder be opened and synced.
 pub(crate) fn names_to_disk(folder: &Path) {
-    let _not_everywhere = File::open(folder).and_then(|folder| to_disk(&folder));
+    if let Ok(folder) = File::open(folder) {
+        let _ = to_disk(&folder);
+    }
 }
 
 #[cfg(all(test, unix))]
@@ -47,13 +53,19 @@ mod tests {
 
     use super::*;
 
-    /// Injects these error numbers into the full sync and the plain one. Returns the error, and whether the plain one ran.
+    /// Simulates a full sync that fails with the errno `full`, and a plain sync that fails with `plain`, if that is
+    /// given. Returns the errno of the result, and whether the plain sync was tried.
     fn inject(full: i32, plain: Option<i32>) -> (Option<i32>, bool) {
         let fell_back = Cell::new(false);
-        let result = first_supported(&[&|| Err(io::Error::from_raw_os_error(full)), &|| {
+        let full_sync = || Err(io::Error::from_raw_os_error(full));
+        let plain_sync = || {
             fell_back.set(true);
-            plain.map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(number)))
-        }]);
+            match plain {
+                Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+                None => Ok(()),
+            }
+        };
+        let result = first_supported(&[&full_sync, &plain_sync]);
         (result.err().and_then(|error| error.raw_os_error()), fell_back.get())
     }
 

@@ -1,15 +1,18 @@
-//! Keeps a server's many threads from taking the model's processor time and address space.
+//! Keeps the server's many worker threads from taking the CPU time and the address space that the model needs.
 
-/// Lets the calling thread have about a quarter of a core that another thread wants, and all of an idle one.
-/// Only Linux keeps a priority for each thread.
+/// Lowers the calling thread's priority, so that it gets about a quarter of a core that another thread also wants, and
+/// still all of an idle one. This does nothing except on Linux, where each thread has its own nice value.
 pub(crate) fn lower_priority() {
+    // A failure costs only speed.
     #[cfg(target_os = "linux")]
-    let _costs_only_speed = rustix::process::nice(5);
+    let _ = rustix::process::nice(5);
 }
 
-/// glibc reserves 64 MiB of address space for each thread that allocates, which counts against `ulimit -v`.
-/// This makes the threads that start later share a few such arenas. It holds for the whole process, so it is for a
-/// program to call, before it starts a server.
+/// Limits glibc's `malloc` to four arenas, which the threads that start later share. It does nothing without glibc.
+///
+/// By default, glibc reserves an arena of 64 MiB of address space for each thread that allocates, which counts against
+/// `ulimit -v`. The limit applies to the whole process, so the library never sets it by itself. A program should call
+/// this before it starts a server.
 #[allow(unsafe_code)]
 pub fn share_malloc_arenas() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

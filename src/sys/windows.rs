@@ -1,4 +1,6 @@
-//! The system calls of Windows.
+//! The operating system's calls for files, locks, memory and console events, on Windows.
+//!
+//! This file is compiled as the module `sys::os`. `unix.rs` takes its place elsewhere, and must define the same items.
 #![allow(unsafe_code)]
 
 use std::fs::{File, OpenOptions};
@@ -20,6 +22,7 @@ use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORY
 
 use super::Stop;
 
+/// Writes all of `bytes` at `offset` in `file`. Several threads may write to different parts of one file at once.
 pub(crate) fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
     while !bytes.is_empty() {
         let written = file.seek_write(bytes, offset)?;
@@ -32,16 +35,17 @@ pub(crate) fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Re
     Ok(())
 }
 
-/// A new file has the access rules of its folder.
-pub(super) fn keep_private(_options: &mut OpenOptions) {}
+/// Does nothing on Windows, where a new file inherits the access rules of its folder.
+pub(super) fn restrict_to_owner(_options: &mut OpenOptions) {}
 
-/// `target` is relative to the folder of `link`. A symbolic link would need privileges.
+/// Creates a hard link at `link` to `target`, which is relative to the folder of `link`. A symbolic link, as on Unix,
+/// would need privileges.
 #[cfg(feature = "hub")]
 pub(crate) fn link(target: &Path, link: &Path) -> io::Result<()> {
     std::fs::hard_link(link.with_file_name("").join(target), link)
 }
 
-/// `len` zeros, of which only the pages that are written take memory.
+/// Makes a writable mapping of `len` zero bytes, of which only the pages that are written take memory.
 ///
 /// Windows counts the whole of an anonymous mapping against its commit limit, so this maps a sparse temporary file.
 #[cfg(feature = "hub")]
@@ -79,37 +83,43 @@ pub(crate) fn sparse_zeros(len: usize) -> io::Result<memmap2::MmapMut> {
     unsafe { memmap2::MmapMut::map_mut(&file) }
 }
 
+/// Returns how many bytes this process can still write to the volume of `folder`, or `None` if that cannot be found
+/// out.
 pub(super) fn free_space(folder: &Path) -> io::Result<Option<u64>> {
-    let name = Vec::from_iter(folder.as_os_str().encode_wide().chain([0]));
+    let name: Vec<u16> = folder.as_os_str().encode_wide().chain([0]).collect();
     let mut free = 0;
     // SAFETY: the name ends in a zero, and the other two results are optional.
     let is_known = unsafe { GetDiskFreeSpaceExW(name.as_ptr(), &raw mut free, null_mut(), null_mut()) } != 0;
-    Ok(is_known.then_some(free))
+    if is_known { Ok(Some(free)) } else { Ok(None) }
 }
 
+/// Returns the size of the machine's physical memory, in bytes.
 pub(super) fn installed_memory() -> Option<u64> {
     let mut status = MEMORYSTATUSEX {
         dwLength: size_of::<MEMORYSTATUSEX>() as u32,
         ..Default::default()
     };
-    // SAFETY: `status` has its own size in it.
-    (unsafe { GlobalMemoryStatusEx(&raw mut status) } != 0).then_some(status.ullTotalPhys)
+    // SAFETY: `status` is valid for writing, and `dwLength` holds its size, as the call requires.
+    let is_known = unsafe { GlobalMemoryStatusEx(&raw mut status) } != 0;
+    if is_known { Some(status.ullTotalPhys) } else { None }
 }
 
+/// Returns `None`, because performance cores are told from efficiency cores only on Apple silicon.
 pub(super) fn performance_cores() -> Option<usize> {
     None
 }
 
-/// Takes these pages of a file out of the process's memory.
+/// Drops the pages in a byte range of a mapped file from the process's resident memory. They can still be read later.
 pub(super) fn drop_pages(map: &memmap2::Mmap, range: Range<usize>) {
     let pages = &map[range];
     // SAFETY: for pages that were never locked, this only takes them out of the working set.
     unsafe { VirtualUnlock(pages.as_ptr().cast(), pages.len()) };
 }
 
-/// Waits until no other run has its turn with the file. This one's lasts as long as the result.
-pub(super) fn take_turn(path: &Path) -> io::Result<File> {
-    // An open file could not be replaced, so another stands in for it, which goes when it is closed.
+/// Waits for an exclusive advisory lock on the file at `path`, and holds it until the result is dropped.
+pub(super) fn lock_exclusively(path: &Path) -> io::Result<File> {
+    // Holding the file itself open would keep it from being replaced. So the lock is a second file beside it, which is
+    // opened with no sharing and is deleted when it is closed.
     let mut options = File::options();
     options
         .write(true)
@@ -126,17 +136,20 @@ pub(super) fn take_turn(path: &Path) -> io::Result<File> {
     }
 }
 
-/// Tells other runs that a temporary file is in use: by holding it open, so that it cannot be removed.
-pub(super) struct Claim(Option<File>);
+/// Marks a temporary file as in use, so that other runs do not remove it as the leftover of a killed run.
+///
+/// On Windows this holds the file open without `FILE_SHARE_DELETE`, so that nobody can remove or rename it.
+pub(super) struct InUseGuard(Option<File>);
 
-impl Claim {
-    /// Calls `sweep`, which can remove only abandoned files, and then `create`.
+impl InUseGuard {
+    /// Calls `remove_stale_files`, which cannot remove a file that has a guard, and then `create`, which makes a
+    /// temporary file. Returns that file's path with its guard.
     pub fn new<T: AsRef<Path>>(
         _folder: &Path,
-        sweep: impl FnOnce(),
+        remove_stale_files: impl FnOnce(),
         create: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<(T, Self)> {
-        sweep();
+        remove_stale_files();
         let created = create()?;
         let mut options = File::options();
         let held = options
@@ -146,15 +159,16 @@ impl Claim {
         Ok((created, Self(Some(held))))
     }
 
-    /// Before the file is renamed or removed.
-    pub fn let_go(&mut self) {
+    /// Closes the file. This must be called before the file is renamed or removed.
+    pub fn release(&mut self) {
         self.0 = None;
     }
 }
 
 type Handler = fn(Stop, &dyn Fn());
 
-/// `handle` runs on a thread of its own, and gets a function that ends the program as the request would have.
+/// Calls `handle`, on a thread of its own, for each console event, such as Ctrl-C or the closing of the window. Its
+/// second argument is a function that ends the process as the event would have.
 pub(crate) fn on_stop(handle: Handler) {
     static HANDLER: OnceLock<Handler> = OnceLock::new();
 
@@ -175,5 +189,6 @@ pub(crate) fn on_stop(handle: Handler) {
     unsafe { SetConsoleCtrlHandler(Some(on_event), true.into()) };
 }
 
-/// Windows lets nobody cut a mapped file short.
+/// Does nothing. On Unix this handles reads from a mapped file that has been truncated, but Windows lets nobody
+/// truncate a mapped file.
 pub(crate) fn on_lost_page(_handle: fn(usize)) {}
