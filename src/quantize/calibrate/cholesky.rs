@@ -1,224 +1,257 @@
-//! The Cholesky factorisation, in blocks that the float tile multiplies, on all threads.
+//! A blocked, multithreaded Cholesky factorisation `A = Uᵀ·U`, and the triangular solves that go with it.
+//!
+//! Error feedback (`feedback.rs`) reads the factor of a damped Hessian, and drift correction (`drift.rs`) solves with
+//! one. The matrix is cut into square blocks of [`STRIP`] rows, so that nearly all the work is f32 GEMM. Only the
+//! blocks on the diagonal are factored by scalar code, in f64.
 
 use ggmill_kernels::{Float, Isa, STRIP, View, ViewMut};
 
 use crate::common::ranges;
 use crate::ops::{Pool, Rows};
 
-/// Rows of a strip that go through a product together: they then fit the first-level cache.
-const DEPTH: usize = 96;
-/// Rows that one thread divides at a time: enough to share the reading of the factor.
-const DIVIDED_ROWS: usize = 144;
-const BLOCK: usize = STRIP * STRIP;
+/// The number of a strip's rows that go through one GEMM call. That many fit in the L1 cache.
+const GEMM_DEPTH: usize = 96;
+/// The number of right-hand sides that one thread solves at a time, which is enough to amortise reading the factor.
+const SOLVED_ROWS_PER_TASK: usize = 144;
+/// The number of entries in a square block.
+const BLOCK_LEN: usize = STRIP * STRIP;
 
-/// The upper triangular U of a matrix `Uᵀ·U`, padded with the identity to whole strips.
-pub(super) struct Factor {
-    /// Each strip of columns, down to the foot of its block on the diagonal.
+/// A square block in f64.
+type Block = [[f64; STRIP]; STRIP];
+
+/// The upper triangular factor U of a symmetric matrix `A = Uᵀ·U`. It is padded with the identity to whole blocks.
+pub(super) struct CholeskyFactor {
+    /// U, cut into vertical strips of [`STRIP`] columns. Each strip runs from row 0 to the end of its block on the
+    /// diagonal.
     strips: Vec<Rows>,
-    /// The inverse of each block on the diagonal.
-    inverses: Vec<Rows>,
+    /// The inverse of each block on U's diagonal, with which a triangular solve becomes a GEMM.
+    diagonal_inverses: Vec<Rows>,
 }
 
-/// `sums += a·b`, where `b` is one strip wide.
+/// Computes `sums += a·b`. Both `b` and `sums` are [`STRIP`] wide, and rows of `b` beyond the width of `a` are ignored.
 fn add_product(a: View, b: &[f32], sums: &mut [f32]) {
-    for depth in ranges::cut(0..a.columns(), DEPTH) {
+    for depth in ranges::cut(0..a.columns(), GEMM_DEPTH) {
         let b = View::new(&b[depth.start * STRIP..depth.end * STRIP], STRIP);
         Isa::best().multiply_add(a.part(0..a.rows(), depth), b, ViewMut::new(sums, STRIP));
     }
 }
 
+/// Returns `a·b`, where `b` is as for [`add_product`].
 fn product(a: View, b: &[f32]) -> Rows {
     let mut product = Rows::zeros(a.rows(), STRIP);
     add_product(a, b, &mut product);
     product
 }
 
-/// `a·bᵀ`, on this thread. `b` has rows as long as those of `a`.
+/// Returns `a·bᵀ`, computed on this thread. The rows of `b` are as long as those of `a`.
 pub(super) fn times_transposed(a: View, b: &[f32]) -> Rows {
     let mut product = Rows::scratch(a.rows(), b.len() / a.columns());
     Isa::best().multiply_floats(Float::F32, bytemuck::cast_slice(b), a, product.view_mut());
     product
 }
 
-/// Replaces the upper triangle of one block by its factor, and returns the factor's inverse. Every later block is
-/// multiplied by that, so it is worked out in f64.
-fn factor_block(block: &mut [f32]) -> Option<Rows> {
-    let mut upper = [[0.0f64; STRIP]; STRIP];
+/// Replaces a block on the diagonal by its Cholesky factor, and returns the factor's inverse, or `None` if the block is
+/// not positive definite. Every later block of the row is multiplied by that inverse, so both are computed in f64.
+fn factor_diagonal_block(block: &mut [f32]) -> Option<Rows> {
+    let mut upper: Block = [[0.0; STRIP]; STRIP];
     for row in 0..STRIP {
-        let (above, rest) = upper.split_at_mut(row);
-        let own = &mut rest[0][row..];
-        own.iter_mut()
-            .zip(&block[row * STRIP + row..])
-            .for_each(|(x, &entry)| *x = entry.into());
-        for earlier in above {
-            own.iter_mut()
-                .zip(&earlier[row..])
-                .for_each(|(x, other)| *x -= earlier[row] * other);
+        let (rows_above, rest) = upper.split_at_mut(row);
+        // Only the part of the row from the diagonal on is computed.
+        let current = &mut rest[0][row..];
+        for (x, &entry) in current.iter_mut().zip(&block[row * STRIP + row..]) {
+            *x = entry.into();
         }
-        let pivot = Some(own[0].sqrt()).filter(|&pivot| (pivot as f32).is_normal())?;
-        own.iter_mut().for_each(|x| *x /= pivot);
-    }
-    let mut inverse = [[0.0f64; STRIP]; STRIP];
-    for row in (0..STRIP).rev() {
-        let (rest, below) = inverse.split_at_mut(row + 1);
-        let own = &mut rest[row];
-        own[row] = 1.0;
-        for (later, share) in below.iter().zip(&upper[row][row + 1..]) {
-            own.iter_mut().zip(later).for_each(|(x, other)| *x -= share * other);
+        for above in rows_above {
+            for (x, entry) in current.iter_mut().zip(&above[row..]) {
+                *x -= above[row] * entry;
+            }
         }
-        own.iter_mut().for_each(|x| *x /= upper[row][row]);
+        let pivot = current[0].sqrt();
+        if !(pivot as f32).is_normal() {
+            return None;
+        }
+        for x in current {
+            *x /= pivot;
+        }
     }
-    block
-        .iter_mut()
-        .zip(upper.as_flattened())
-        .for_each(|(to, &x)| *to = x as f32);
-    Some(Rows::from_values(
-        inverse.as_flattened().iter().map(|&x| x as f32).collect(),
-        STRIP,
-    ))
+    for (entry, &x) in block.iter_mut().zip(upper.as_flattened()) {
+        *entry = x as f32;
+    }
+    Some(invert_upper_triangular(&upper))
 }
 
-impl Factor {
-    /// Of the symmetric matrix with these entries. `None` if it is not positive definite.
+/// Inverts `upper` by back substitution, and rounds the result to f32.
+fn invert_upper_triangular(upper: &Block) -> Rows {
+    let mut inverse: Block = [[0.0; STRIP]; STRIP];
+    for row in (0..STRIP).rev() {
+        let (rest, rows_below) = inverse.split_at_mut(row + 1);
+        let current = &mut rest[row];
+        current[row] = 1.0;
+        for (below, coefficient) in rows_below.iter().zip(&upper[row][row + 1..]) {
+            for (x, entry) in current.iter_mut().zip(below) {
+                *x -= coefficient * entry;
+            }
+        }
+        for x in current {
+            *x /= upper[row][row];
+        }
+    }
+    Rows::from_values(inverse.as_flattened().iter().map(|&x| x as f32).collect(), STRIP)
+}
+
+impl CholeskyFactor {
+    /// Factors the symmetric [size, size] matrix A whose entries are `entry(row, column)`. Returns `None` if it is not
+    /// positive definite.
     pub fn new(pool: &Pool, size: usize, entry: impl Fn(usize, usize) -> f32 + Sync) -> Option<Self> {
-        let padded = |row: usize, column: usize| {
+        let padded_entry = |row: usize, column: usize| {
             if row.max(column) < size {
                 entry(row, column)
             } else {
                 f32::from(row == column)
             }
         };
-        let mut strips = pool.map((0..size).step_by(STRIP), |first| {
-            let entries = (0..(first + STRIP) * STRIP).map(|at| padded(at / STRIP, first + at % STRIP));
+        // The strips start as A, and are turned into U in place.
+        let mut strips = pool.map((0..size).step_by(STRIP), |first_column| {
+            let len = (first_column + STRIP) * STRIP;
+            let entries = (0..len).map(|index| padded_entry(index / STRIP, first_column + index % STRIP));
             Rows::from_values(entries.collect(), STRIP)
         });
-        let mut inverses = Vec::new();
-        // One row of blocks after another: take off what the rows above account for, and divide by the diagonal block.
-        for index in 0..strips.len() {
-            let (strip, later) = strips[index..].split_first_mut()?;
-            let mut above = strip.select(0..index * STRIP).transposed();
-            above.scale(-1.0);
-            let reduce = |strip: &mut Rows| {
-                let (done, block) = strip.split_at_mut(index * BLOCK);
-                if index > 0 {
-                    add_product(above.view(), done, &mut block[..BLOCK]);
+
+        // Each turn finishes one row i of blocks. With Sᵢⱼ = Aᵢⱼ − Σ_{k<i} Uₖᵢᵀ·Uₖⱼ, the block Uᵢᵢ is the factor of
+        // Sᵢᵢ, and each block Uᵢⱼ to its right is Uᵢᵢ⁻ᵀ·Sᵢⱼ.
+        let mut diagonal_inverses = Vec::new();
+        for i in 0..strips.len() {
+            let (diagonal_strip, later_strips) = strips[i..].split_first_mut()?;
+            // This is −Uₖᵢᵀ for all k < i, side by side.
+            let mut negated_above = diagonal_strip.select(0..i * STRIP).transposed();
+            negated_above.scale(-1.0);
+            let subtract_rows_above = |strip: &mut Rows| {
+                let (finished, rest) = strip.split_at_mut(i * BLOCK_LEN);
+                if i > 0 {
+                    add_product(negated_above.view(), finished, &mut rest[..BLOCK_LEN]);
                 }
             };
-            reduce(strip);
-            let inverse = factor_block(&mut strip[index * BLOCK..])?;
-            let transposed = inverse.transposed();
-            pool.for_each(later, |strip| {
-                reduce(strip);
-                let block = &mut strip[index * BLOCK..][..BLOCK];
-                let divided = product(transposed.view(), block);
-                block.copy_from_slice(&divided);
+
+            subtract_rows_above(diagonal_strip);
+            let inverse = factor_diagonal_block(&mut diagonal_strip[i * BLOCK_LEN..])?;
+            let inverse_transposed = inverse.transposed();
+            pool.for_each(later_strips, |strip| {
+                subtract_rows_above(strip);
+                let block = &mut strip[i * BLOCK_LEN..][..BLOCK_LEN];
+                let solved = product(inverse_transposed.view(), block);
+                block.copy_from_slice(&solved);
             });
-            inverses.push(inverse);
+            diagonal_inverses.push(inverse);
         }
-        Some(Self { strips, inverses })
+        Some(Self {
+            strips,
+            diagonal_inverses,
+        })
     }
 
-    /// `row` is at most `column`.
+    /// An entry of U. `row` must be at most `column`.
     pub fn get(&self, row: usize, column: usize) -> f32 {
         self.strips[column / STRIP][row * STRIP + column % STRIP]
     }
 
-    /// Multiplies each row by the inverse of the matrix.
-    pub fn divide(&self, pool: &Pool, rows: &mut Rows) {
+    /// Replaces each row b of `rows` by the solution x of `x·A = b`, which is `b·U⁻¹·U⁻ᵀ`.
+    pub fn solve_rows(&self, pool: &Pool, rows: &mut Rows) {
         let size = rows.width();
-        pool.for_each(rows.chunks_mut(DIVIDED_ROWS * size), |rows| {
-            let mut padded = Rows::zeros(rows.len() / size, self.strips.len() * STRIP);
-            padded
-                .rows_mut()
-                .zip(rows.chunks_exact(size))
-                .for_each(|(to, from)| to[..size].copy_from_slice(from));
-            self.divide_by_upper(&mut padded);
-            self.divide_by_lower(&mut padded);
-            rows.chunks_exact_mut(size)
-                .zip(padded.rows())
-                .for_each(|(to, from)| to.copy_from_slice(&from[..size]));
+        pool.for_each(rows.chunks_mut(SOLVED_ROWS_PER_TASK * size), |chunk| {
+            let mut padded = Rows::zeros(chunk.len() / size, self.strips.len() * STRIP);
+            for (padded_row, row) in padded.rows_mut().zip(chunk.chunks_exact(size)) {
+                padded_row[..size].copy_from_slice(row);
+            }
+            self.substitute_forwards(&mut padded);
+            self.substitute_backwards(&mut padded);
+            for (row, padded_row) in chunk.chunks_exact_mut(size).zip(padded.rows()) {
+                row.copy_from_slice(&padded_row[..size]);
+            }
         });
     }
 
-    fn divide_by_upper(&self, x: &mut Rows) {
-        for (index, (strip, inverse)) in self.strips.iter().zip(&self.inverses).enumerate() {
-            let first = index * STRIP;
-            let mut remainder = product(x.view().part(0..x.count(), 0..first), strip);
-            for (remainder, row) in remainder.rows_mut().zip(x.rows()) {
-                remainder
-                    .iter_mut()
-                    .zip(&row[first..])
-                    .for_each(|(known, whole)| *known = whole - *known);
+    /// Replaces `x` by `x·U⁻¹`, one strip of columns at a time, from the first to the last.
+    fn substitute_forwards(&self, x: &mut Rows) {
+        for (index, (strip, inverse)) in self.strips.iter().zip(&self.diagonal_inverses).enumerate() {
+            let first_column = index * STRIP;
+            // This starts as what the solved columns contribute to the strip, and becomes what is left without that.
+            let mut remainder = product(x.view().part(0..x.count(), 0..first_column), strip);
+            for (remainder_row, row) in remainder.rows_mut().zip(x.rows()) {
+                for (entry, right_side) in remainder_row.iter_mut().zip(&row[first_column..]) {
+                    *entry = right_side - *entry;
+                }
             }
-            set_strip(x, first, &product(remainder.view(), inverse));
+            set_strip(x, first_column, &product(remainder.view(), inverse));
         }
     }
 
-    fn divide_by_lower(&self, x: &mut Rows) {
-        for (index, (strip, inverse)) in self.strips.iter().zip(&self.inverses).enumerate().rev() {
-            let first = index * STRIP;
-            let solved = times_transposed(x.view().part(0..x.count(), first..first + STRIP), inverse);
-            set_strip(x, first, &solved);
+    /// Replaces `x` by `x·U⁻ᵀ`, one strip of columns at a time, from the last to the first.
+    fn substitute_backwards(&self, x: &mut Rows) {
+        for (index, (strip, inverse)) in self.strips.iter().zip(&self.diagonal_inverses).enumerate().rev() {
+            let columns = index * STRIP..(index + 1) * STRIP;
+            let solved = times_transposed(x.view().part(0..x.count(), columns.clone()), inverse);
+            set_strip(x, columns.start, &solved);
             if index > 0 {
-                let known = times_transposed(solved.view(), &strip[..index * BLOCK]);
-                for (row, known) in x.rows_mut().zip(known.rows()) {
-                    row.iter_mut().zip(known).for_each(|(x, known)| *x -= known);
+                // Subtract what the solved strip contributes to all the columns before it.
+                let contributions = times_transposed(solved.view(), &strip[..index * BLOCK_LEN]);
+                for (row, contribution_row) in x.rows_mut().zip(contributions.rows()) {
+                    for (entry, contribution) in row.iter_mut().zip(contribution_row) {
+                        *entry -= contribution;
+                    }
                 }
             }
         }
     }
 }
 
+/// Copies `strip` into the [`STRIP`] columns of `rows` that start at `first_column`.
 fn set_strip(rows: &mut Rows, first_column: usize, strip: &Rows) {
-    rows.rows_mut()
-        .zip(strip.rows())
-        .for_each(|(row, part)| row[first_column..][..STRIP].copy_from_slice(part));
+    for (row, strip_row) in rows.rows_mut().zip(strip.rows()) {
+        row[first_column..][..STRIP].copy_from_slice(strip_row);
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::reference::noise;
     use super::*;
 
-    fn noise(random: &mut fastrand::Rng, count: usize, width: usize) -> Rows {
-        Rows::from_values((0..count * width).map(|_| random.f32() - 0.5).collect(), width)
-    }
-
     #[test]
-    fn the_factor_multiplies_back_to_the_matrix_and_division_undoes_multiplication() {
+    fn the_factor_multiplies_back_to_the_matrix_and_solving_undoes_multiplication() {
         let pool = Pool::new(2);
         let mut random = fastrand::Rng::with_seed(1);
         for size in [1, 32, 64, 96, 288] {
             let samples = noise(&mut random, size, 2 * size + 8);
             let matrix = times_transposed(samples.view(), &samples);
-            let factor = Factor::new(&pool, size, |row, column| matrix.row(row)[column]).unwrap();
-            for (a, b) in (0..size).flat_map(|a| (a..size).map(move |b| (a, b))) {
-                let product: f32 = (0..=a).map(|k| factor.get(k, a) * factor.get(k, b)).sum();
-                assert!((product - matrix.row(a)[b]).abs() < 1e-3, "{size}: {a}, {b}");
+            let factor = CholeskyFactor::new(&pool, size, |row, column| matrix.row(row)[column]).unwrap();
+            for a in 0..size {
+                for b in a..size {
+                    let product: f32 = (0..=a).map(|k| factor.get(k, a) * factor.get(k, b)).sum();
+                    assert!((product - matrix.row(a)[b]).abs() < 1e-3, "{size}: {a}, {b}");
+                }
             }
+
             let expected = noise(&mut random, 150, size);
             let mut found = times_transposed(expected.view(), &matrix);
-            factor.divide(&pool, &mut found);
-            assert!(
-                found
-                    .iter()
-                    .zip(expected.iter())
-                    .all(|(found, expected)| (found - expected).abs() < 1e-3),
-                "{size}"
-            );
+            factor.solve_rows(&pool, &mut found);
+            for (found, expected) in found.iter().zip(expected.iter()) {
+                assert!((found - expected).abs() < 1e-3, "{size}");
+            }
         }
     }
 
     #[test]
     fn a_matrix_that_is_not_positive_definite_has_no_factor() {
-        for last in [0.0, -1.0, f32::NAN, f32::INFINITY] {
+        for last_entry in [0.0, -1.0, f32::NAN, f32::INFINITY] {
+            // This is the identity, apart from its last entry, which is in the second block.
             let entry = |row, column| {
                 if (row, column) == (69, 69) {
-                    last
+                    last_entry
                 } else {
                     f32::from(row == column)
                 }
             };
-            assert!(Factor::new(&Pool::new(1), 70, entry).is_none(), "{last}");
+            assert!(CholeskyFactor::new(&Pool::new(1), 70, entry).is_none(), "{last_entry}");
         }
     }
 }

@@ -1,41 +1,56 @@
-//! A digest of all that decides the bytes of a calibration's output.
+//! Computes the fingerprint of a calibration job: a digest of everything that decides the bytes of its outputs.
+//!
+//! The journal binds its records to this fingerprint, so that a job resumes only from a run that would have written the
+//! same files.
 
 use ggmill_kernels::Isa;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use super::journal::Fingerprint;
 use super::{Output, Settings};
 use crate::common::error::Result;
 use crate::gguf::Layout;
 use crate::source::{Source, Tensor};
 
-/// Goes up with every change to the method or to the journal's records.
+/// The revision of the calibration method. Raise it with every change to the method or to the journal's records.
 const REVISION: u32 = 2;
 
-fn of_weights(tensor: &Tensor) -> Fingerprint {
-    let mut digest = Sha256::new_with_prefix(format!("{} {:?} {}", tensor.name, tensor.shape, tensor.ty));
+/// A SHA-256 digest that identifies a job, or one tensor of its source.
+pub(super) type Fingerprint = [u8; 32];
+
+/// Hashes a tensor's name, shape, type and weights. If an adapter patches the tensor, the merged values are hashed.
+fn of_tensor(tensor: &Tensor) -> Fingerprint {
+    let mut hasher = Sha256::new_with_prefix(format!("{} {:?} {}", tensor.name, tensor.shape, tensor.ty));
     for rows in tensor.runs_of_rows() {
-        match tensor.is_patched() {
-            true => digest.update(bytemuck::cast_slice(&tensor.values(rows.clone()))),
-            false => digest.update(&*tensor.encoded_rows(rows.clone())),
+        if tensor.is_patched() {
+            hasher.update(bytemuck::cast_slice(&tensor.values(rows.clone())));
+        } else {
+            hasher.update(&*tensor.encoded_rows(rows.clone()));
         }
         tensor.release(rows);
     }
-    digest.finalize().into()
+    hasher.finalize().into()
 }
 
-/// It reads every weight, since neither a name nor a date tells one fine-tune from the next.
-pub(super) fn of(source: &Source, outputs: &[Output], settings: &Settings) -> Result<Fingerprint> {
+/// Hashes the program's version, the instruction set, the settings, the source model, and the GGUF header of each
+/// output.
+///
+/// This reads every weight, since neither a file's name nor its date tells one fine-tune from the next.
+pub(super) fn of_job(source: &Source, outputs: &[Output], settings: &Settings) -> Result<Fingerprint> {
     let program = (env!("CARGO_PKG_VERSION"), REVISION, Isa::best().name());
-    let mut digest = Sha256::new_with_prefix(format!("{program:?} {settings:?}"));
-    let keys = Layout::new(&source.metadata, std::iter::empty());
-    digest.update(keys.map(|layout| layout.header).unwrap_or_default());
-    digest.update(Vec::from_par_iter(source.tensors.par_iter().map(of_weights)).concat());
-    for Output { plan, path } in outputs {
-        plan.shards(path)?
-            .iter()
-            .for_each(|shard| digest.update(&shard.layout.header));
+    let mut hasher = Sha256::new_with_prefix(format!("{program:?} {settings:?}"));
+
+    // The source's metadata is hashed as the header of a GGUF with no tensors.
+    if let Ok(layout) = Layout::new(&source.metadata, std::iter::empty()) {
+        hasher.update(layout.header);
     }
-    Ok(digest.finalize().into())
+    let tensor_digests: Vec<Fingerprint> = source.tensors.par_iter().map(of_tensor).collect();
+    hasher.update(tensor_digests.concat());
+
+    for Output { plan, path } in outputs {
+        for shard in plan.shards(path)? {
+            hasher.update(&shard.layout.header);
+        }
+    }
+    Ok(hasher.finalize().into())
 }

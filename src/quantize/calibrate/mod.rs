@@ -1,25 +1,48 @@
-//! Better rounding into the same standard blocks, with no data set.
+//! Calibration (`ggmill quantize --calibrate`): post-training quantization that chooses better values for the same
+//! standard GGUF blocks, and needs no data set from the user.
 //!
-//! Each output is first written with plain rounding. Its matrices are then rewritten one after another, and the result
-//! is compared with that starting point before the file gets its name.
+//! The quantize job calls [`stage`] with a plan for each file. Each file is first written with plain rounding, which is
+//! what llama-quantize does without an importance matrix. Its matrices are then quantized again, one after another, and
+//! overwritten in place. The result is kept only if its KL divergence from the original is below that of plain
+//! rounding.
+//!
+//! | Step | Module | Published method |
+//! |---|---|---|
+//! | Run the steps below in order | `pipeline` | |
+//! | Choose the calibration tokens | `dataset` | |
+//! | Run the original and the quantized models layer by layer | `layerwise`, `model_calibrator` | |
+//! | Quantize the matrices that share an input, by the next four steps | `matrix_quantizer` | |
+//! | Accumulate the Hessian of that input | `hessian` | GPTQ |
+//! | Correct for the error of earlier matrices | `drift` | QEP |
+//! | Rescale the input channels, if the user asks | `rescale` | AWQ, SmoothQuant |
+//! | Round with error feedback | `feedback`, `beam`, `codebook` | GPTQ, LDLQ |
+//! | Compare the result with plain rounding | `held_out` | |
+//!
+//! Each of those modules cites its papers, and says where it departs from them.
+//!
+//! A *grid* is the set of values `scale·level + minimum` that a group of weights can take. Weights that already lie on
+//! a grid of their type, as after quantization-aware training, are stored exactly, and skip all these steps.
 
 mod beam;
 mod cholesky;
+mod codebook;
+mod dataset;
 mod drift;
 mod estimate;
 mod feedback;
 mod fingerprint;
-mod fit;
+mod held_out;
+mod hessian;
 mod journal;
-mod judge;
+mod layerwise;
+mod matrix;
+mod matrix_quantizer;
+mod model_calibrator;
 pub(super) mod options;
+mod pipeline;
+#[cfg(test)]
+mod reference;
 mod rescale;
-mod rewriter;
-mod search;
-mod statistics;
-mod text;
-mod walk;
-mod whole_blocks;
 
 use std::path::Path;
 
@@ -30,131 +53,172 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::Estimate;
 use crate::source::Source;
-use crate::write::{OnGrid, Plan, StagedFiles};
-use fit::is_improved;
+use crate::write::{OnGrid, Plan, Planned, StagedFiles};
+pub(crate) use estimate::cost;
 pub(crate) use journal::Journal;
-pub(super) use rescale::{balance, powers};
-pub(crate) use rewriter::Counts;
-pub(crate) use search::cost;
+use matrix::{grid_for, is_calibratable};
+use model_calibrator::MatrixCounts;
+pub(super) use rescale::{column_energies, optimal_scales};
 
-const EXACT_METHOD: &str = "ggmill exact grid";
+/// The value of `quantize.calibration.method` in a file whose weights were kept on their grid, with no search.
+const EXACT_GRID_METHOD: &str = "ggmill exact grid";
+/// The most tensors that [`would_find_grid`] examines.
+const TENSORS_CHECKED_FOR_GRID: usize = 4;
 
+/// The user's [`Calibration`](options::Calibration) options, with the effort turned into numbers and any text file
+/// read.
+///
+/// The `Debug` output of this struct is hashed into the journal's fingerprint. Renaming it or a field therefore makes
+/// existing journals unusable.
 #[derive(Debug)]
 pub(crate) struct Settings {
-    /// The least and the most, beside the user's own. Wider matrices need more.
+    /// The minimum and the maximum number of calibration tokens, not counting the user's own text. Models with wider
+    /// matrices get more tokens.
     pub tokens: [usize; 2],
-    /// How many ways to round a short row are kept.
+    /// The width of the beam search for short rows. Longer rows get fewer beams.
     pub beams: usize,
-    /// The user's own text.
+    /// The user's own calibration text, which is used in addition to the built-in corpus and the model's samples.
     pub text: Option<String>,
+    /// The seed for sampling text from the model.
     pub seed: u64,
-    /// Leaves each channel's scale as it is, so that adapters for the original still apply.
+    /// Whether to skip channel rescaling, so that LoRA adapters for the original model still apply.
     pub keep_channels: bool,
 }
 
-/// A file to be made. Its plan quantizes the source.
+/// One model file (or set of shards) that calibration is to write.
 pub(crate) struct Output<'a> {
+    /// The metadata and each tensor's type. Calibration adds keys to the metadata that record how the file was made.
     pub plan: &'a mut Plan,
+    /// The final name of the file.
     pub path: &'a Path,
 }
 
-/// A whole file, which has not replaced any older one yet.
+/// An output that is completely written, but still has a temporary name, so it has not replaced any older file.
 pub(crate) struct Finished {
     pub files: StagedFiles,
-    /// Tensors that were kept on the grid that they lay on.
+    /// The number of tensors whose weights already lay on a grid, and were stored exactly.
     pub on_grid: usize,
-    /// Whether plain rounding would have changed any of those.
+    /// Whether plain rounding would have missed the grid of any such tensor, and so changed its weights.
     pub grid_was_hidden: bool,
-    /// `None` if those were all that the layers have.
-    pub search: Option<Search>,
+    /// The outcome of the search for better rounding. It is `None` if no search ran, because all the layers' tensors
+    /// lay on a grid.
+    pub search: Option<SearchOutcome>,
 }
 
+/// How the search for better rounding went for one output.
 #[derive(Clone, Copy)]
-pub(crate) struct Search {
+pub(crate) struct SearchOutcome {
+    /// The number of calibration tokens.
     pub tokens: usize,
-    pub counts: Counts,
-    /// Mean KL divergence on samples that calibration did not use.
+    pub counts: MatrixCounts,
+    /// The mean KL divergence of the plainly rounded model from the original, on the held-out tokens.
     pub plain: Estimate,
+    /// The mean KL divergence of the calibrated model from the original, on the held-out tokens.
     pub calibrated: Estimate,
+    /// The number of tokens that were scored, none of which calibration used.
     pub held_out_tokens: usize,
 }
 
-impl Search {
-    /// If not, the file has plain rounding.
+impl SearchOutcome {
+    /// Whether calibration beat plain rounding. If it did not, the file is written with plain rounding.
     pub fn helped(&self) -> bool {
         self.calibrated.value < self.plain.value
     }
 }
 
-/// Whether calibration would keep weights exactly that plain rounding changes. Judged by a few tensors.
+/// Whether calibration would store weights exactly that plain rounding changes. A job without calibration uses this to
+/// recommend it, so only a few tensors, spread evenly over the model, are examined.
 pub(crate) fn would_find_grid(plan: &Plan) -> bool {
-    let rounded = Vec::from_iter(plan.tensors.iter().filter(|tensor| fit::grid_for(tensor).is_some()));
-    rounded
+    let with_grids: Vec<&Planned> = plan
+        .tensors
         .iter()
-        .rev()
-        .step_by(rounded.len().div_ceil(4).max(1))
-        .any(|tensor| tensor.on_grid() == OnGrid::Hidden)
+        .filter(|tensor| grid_for(tensor).is_some())
+        .collect();
+    let step = with_grids.len().div_ceil(TENSORS_CHECKED_FOR_GRID).max(1);
+    let mut examined = with_grids.iter().rev().step_by(step);
+    examined.any(|tensor| tensor.on_grid() == OnGrid::Hidden)
 }
 
-/// Marks the tensors that lie on a grid. Returns whether plain rounding would change any.
-fn keep_grids(plan: &mut Plan) -> bool {
-    let mut is_hidden = false;
+/// Marks the tensors whose weights already lie on a grid, so that the writer stores them exactly. Returns whether plain
+/// rounding would have changed any of them.
+fn mark_tensors_on_grid(plan: &mut Plan) -> bool {
+    let mut grid_was_hidden = false;
     for tensor in &mut plan.tensors {
         let found = tensor.on_grid();
         tensor.keeps_grid = found != OnGrid::No;
-        is_hidden |= found == OnGrid::Hidden;
+        grid_was_hidden |= found == OnGrid::Hidden;
     }
-    if is_hidden {
-        plan.metadata.set("quantize.calibration.method", EXACT_METHOD);
+    if grid_was_hidden {
+        plan.metadata.set("quantize.calibration.method", EXACT_GRID_METHOD);
     }
-    is_hidden
+    grid_was_hidden
 }
 
+/// Whether any tensor is left for the search to improve. In a model that has tensors on a grid, the embedding and the
+/// output matrix alone do not start a search: only the layers' tensors count.
 fn needs_search(plan: &Plan) -> bool {
-    let has_grids = plan.tensors.iter().any(|tensor| tensor.keeps_grid);
+    let has_tensors_on_grid = plan.tensors.iter().any(|tensor| tensor.keeps_grid);
     plan.tensors
         .iter()
-        .any(|tensor| is_improved(tensor) && (!has_grids || layer_of(&tensor.name).is_some()))
+        .any(|tensor| is_calibratable(tensor) && (!has_tensors_on_grid || layer_of(&tensor.name).is_some()))
 }
 
-/// Writes all `outputs`. The journal should be discarded once they have their names.
-pub(crate) fn stage(
-    source: &Source,
-    outputs: Vec<Output>,
-    settings: &Settings,
-    progress: &dyn Progress,
-) -> Result<(Vec<Finished>, Option<Journal>)> {
-    let mut tensors = outputs.iter().flat_map(|output| &output.plan.tensors);
-    if tensors.clone().any(|tensor| tensor.ty.is_interleaved()) {
+/// Refuses a job that asks for an interleaved type, or that has no tensor that calibration could improve.
+fn check_types(outputs: &[Output]) -> Result<()> {
+    let all_tensors = || outputs.iter().flat_map(|output| &output.plan.tensors);
+    if all_tensors().any(|tensor| tensor.ty.is_interleaved()) {
         let problem = "writes plain layouts; calibrate to Q4_0, then use `ggmill repack`";
         return Err(Error::invalid_options(diagnostic![Setting::Calibrate, " ", problem]));
-    } else if !tensors.any(is_improved) {
+    }
+    if !all_tensors().any(is_calibratable) {
         let problem = "has nothing to do: no tensor is rounded to a type that it improves";
         return Err(Error::invalid_options(diagnostic![Setting::Calibrate, " ", problem]));
     }
-    let mut outputs = Vec::from_iter(outputs.into_iter().map(|output| (keep_grids(output.plan), output)));
+    Ok(())
+}
 
-    let searched = outputs.iter_mut().filter(|(_, output)| needs_search(output.plan));
-    let mut searched = Vec::from_iter(searched.map(|(_, Output { plan, path })| Output { plan, path }));
-    let (results, journal) = match searched.is_empty() {
-        true => (Vec::new(), None),
-        false => search::search(source, &mut searched, settings, progress)
-            .map(|(results, journal)| (results, Some(journal)))?,
+/// Calibrates all `outputs`, and writes them under temporary names. The results are in the order of `outputs`.
+///
+/// If a search ran, its journal is returned too. The caller should discard it once the files have their final names.
+pub(crate) fn stage(
+    source: &Source,
+    mut outputs: Vec<Output>,
+    settings: &Settings,
+    progress: &dyn Progress,
+) -> Result<(Vec<Finished>, Option<Journal>)> {
+    check_types(&outputs)?;
+    let mut hidden_grids = Vec::new();
+    let mut to_search = Vec::new();
+    for Output { plan, path } in &mut outputs {
+        hidden_grids.push(mark_tensors_on_grid(plan));
+        if needs_search(plan) {
+            to_search.push(Output { plan, path });
+        }
+    }
+
+    let (results, journal) = if to_search.is_empty() {
+        (Vec::new(), None)
+    } else {
+        let (results, journal) = pipeline::run(source, &mut to_search, settings, progress)?;
+        (results, Some(journal))
     };
 
     let mut results = results.into_iter();
-    let finish = |(grid_was_hidden, Output { plan, path }): (bool, Output)| {
-        let (files, search) = needs_search(plan).then(|| results.next()).flatten().unzip();
-        let files = files
-            .flatten()
-            .map_or_else(|| plan.stage(path, "Rounding plainly", progress), Ok)?;
-        let on_grid = plan.tensors.iter().filter(|tensor| tensor.keeps_grid).count();
-        Ok(Finished {
+    let mut finished = Vec::new();
+    for (Output { plan, path }, grid_was_hidden) in outputs.into_iter().zip(hidden_grids) {
+        let result = if needs_search(plan) { results.next() } else { None };
+        let search = result.as_ref().map(|result| result.outcome);
+        let files = match result.and_then(|result| result.files) {
+            Some(calibrated) => calibrated,
+            // Either no search was needed, or it did not help.
+            None => plan.stage(path, "Rounding plainly", progress)?,
+        };
+        finished.push(Finished {
             files,
-            on_grid,
+            on_grid: plan.tensors.iter().filter(|tensor| tensor.keeps_grid).count(),
             grid_was_hidden,
             search,
-        })
-    };
-    Ok((outputs.into_iter().map(finish).collect::<Result<_>>()?, journal))
+        });
+    }
+    Ok((finished, journal))
 }

@@ -1,4 +1,4 @@
-//! What a caller chooses about calibration.
+//! The public options of calibration, and their translation into the [`Settings`] that the rest of the module reads.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -7,33 +7,35 @@ use super::Settings;
 use crate::common::error::{Error, Result};
 use crate::common::text;
 
-/// How many tokens calibration uses, and how widely it searches.
+/// A preset for the number of calibration tokens and the width of the beam search, which trades time for quality.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
-    /// A fraction of the time.
+    /// Uses 4,096 tokens and up to 2 beams, and takes a fraction of the default's time.
     Fast,
-    /// Tokens in proportion to the model's width.
+    /// Uses from 9,216 to 16,384 tokens, in proportion to the model's width, and up to 8 beams.
     #[default]
     Default,
-    /// About three times as long.
+    /// Uses from 24,576 to 32,768 tokens and up to 16 beams, and takes about three times as long as the default.
     Best,
 }
 
-/// How to calibrate. It needs no text of yours.
+/// The options of calibration. No data set is needed: the tokens come from a built-in corpus, and from text that is
+/// sampled from the model itself.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Calibration {
     /// How many tokens to use, and how widely to search.
     pub effort: Effort,
-    /// Calibrates on this text too, up to as many tokens again.
+    /// Your own text, to calibrate on as well. At most, it doubles the number of tokens.
     pub text: Option<String>,
-    /// A UTF-8 file with such a text, in place of `text`.
+    /// A UTF-8 file to read your own text from. It takes precedence over `text`.
     pub text_file: Option<PathBuf>,
-    /// The seed of the text that the model writes. The same seed gives the same file.
+    /// The seed for sampling text from the model. The same seed gives the same file.
     pub seed: u64,
-    /// Leaves each channel's scale as it is, so that LoRA adapters made for the original still work. This is the default.
-    /// Without it, channels are rescaled: some models then come closer to the original, but no adapter fits the file.
+    /// Leaves each channel's scale as it is, so that LoRA adapters made for the original still work. This is the
+    /// default. Without it, channels are rescaled: some models then come closer to the original, but no adapter fits
+    /// the file.
     pub keep_channels: bool,
     /// How many tokens to calibrate on, whatever the effort. It must be within [`Calibration::TOKENS`].
     pub tokens: Option<usize>,
@@ -53,12 +55,14 @@ impl Default for Calibration {
 }
 
 impl Calibration {
-    /// The numbers of tokens that can be asked for.
+    /// The valid range of [`Calibration::tokens`].
     pub const TOKENS: RangeInclusive<usize> = 128..=1 << 24;
 
-    /// Reads the text, and turns the effort into numbers.
+    /// Checks the options, reads any text file, and turns the effort into numbers of tokens and beams.
     pub(crate) fn settings(&self) -> Result<Settings> {
-        if let Some(count) = self.tokens.filter(|count| !Self::TOKENS.contains(count)) {
+        if let Some(count) = self.tokens
+            && !Self::TOKENS.contains(&count)
+        {
             let (least, most) = Self::TOKENS.into_inner();
             return Err(Error::Request(format!(
                 "calibration takes {least} to {most} tokens, not {count}"
@@ -72,13 +76,13 @@ impl Calibration {
             }
             text = Some(contents);
         }
-        let (tokens, beams) = match self.effort {
+        let (token_range, beams) = match self.effort {
             Effort::Fast => ([4096, 4096], 2),
             Effort::Default => ([9216, 16384], 8),
             Effort::Best => ([24576, 32768], 16),
         };
         Ok(Settings {
-            tokens: self.tokens.map_or(tokens, |count| [count; 2]),
+            tokens: self.tokens.map_or(token_range, |count| [count, count]),
             beams,
             text,
             seed: self.seed,

@@ -1,0 +1,102 @@
+//! Estimates how large a tensor's rounding error is in each type, by quantizing only a sample of its rows.
+//!
+//! The search for a target size uses only the ratios between types' errors, so they are not scaled up to the whole
+//! tensor.
+
+use crate::gguf::TensorType;
+use crate::quantize::calibrate;
+use crate::write::Planned;
+use crate::write::refine::refine;
+
+/// About this many weights are sampled, which is enough to know the ratio of two types' errors to about 1%.
+const SAMPLED_WEIGHTS: usize = 1 << 16;
+/// At least this many rows are sampled, however long they are, if the tensor has that many.
+const MIN_SAMPLED_ROWS: usize = 16;
+
+/// How the sampled rows are rounded.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RoundingMethod {
+    /// The type's usual encoder is used, with the importance matrix.
+    Standard,
+    /// After the usual encoder, each group gets the scale with the least weighted error. This needs an importance
+    /// matrix.
+    Refined,
+}
+
+/// Rows that are spread evenly over one tensor.
+pub(super) struct RowSample {
+    rows: Vec<SampledRow>,
+}
+
+/// One row of a [`RowSample`].
+struct SampledRow {
+    weights: Vec<f32>,
+    /// The importance of each column, if the importance matrix covers the tensor. It differs from expert to expert.
+    importance: Option<Vec<f32>>,
+}
+
+impl RowSample {
+    /// Reads the sample from the source of `tensor`.
+    pub fn of(tensor: &Planned) -> Self {
+        let origin = &tensor.origin;
+        let wanted_rows = (SAMPLED_WEIGHTS / origin.row_len().max(1)).max(MIN_SAMPLED_ROWS);
+        // The step is made odd, so that it does not keep meeting the same place in each attention head.
+        let step = (origin.row_count() / wanted_rows) | 1;
+        let mut rows = Vec::new();
+        for row in (0..origin.row_count()).step_by(step) {
+            let weights = origin.values(row..row + 1);
+            origin.release(row..row + 1);
+            let importance = tensor.importance_of(row / origin.matrix_rows());
+            rows.push(SampledRow { weights, importance });
+        }
+        // A tensor that is stored transposed cannot release its pages row by row.
+        origin.release(0..origin.row_count());
+        Self { rows }
+    }
+
+    /// Rescales the columns as calibration will. After that, a few very important columns do not dominate the
+    /// differences between types.
+    pub fn rescale_channels(&mut self) {
+        let columns = self.rows.first().map_or(0, |row| row.weights.len());
+        let energies = calibrate::column_energies(self.rows.iter().map(|row| &row.weights[..]), columns);
+        for row in &mut self.rows {
+            let Some(importance) = &mut row.importance else {
+                continue;
+            };
+            let scales = calibrate::optimal_scales(importance, &energies);
+            for ((weight, importance), scale) in row.weights.iter_mut().zip(importance).zip(scales) {
+                *weight *= scale;
+                *importance /= scale * scale;
+            }
+        }
+    }
+
+    /// Rounds the sample to `ty`, and returns `Σ importance·(weight − rounded)²`.
+    pub fn weighted_squared_error(&self, ty: TensorType, method: RoundingMethod) -> f64 {
+        self.rows.iter().map(|row| row.weighted_squared_error(ty, method)).sum()
+    }
+}
+
+impl SampledRow {
+    /// This row's part of [`RowSample::weighted_squared_error`]. Without an importance matrix, every column counts as
+    /// 1.
+    fn weighted_squared_error(&self, ty: TensorType, method: RoundingMethod) -> f64 {
+        let importance = self.importance.as_deref();
+        let mut bytes = vec![0; ty.bytes_for(self.weights.len())];
+        ty.encode(&self.weights, importance, &mut bytes);
+        if let Some(importance) = importance
+            && method == RoundingMethod::Refined
+        {
+            refine(ty, &self.weights, importance, &mut bytes);
+        }
+        let mut rounded = vec![0.0; self.weights.len()];
+        ty.decode(&bytes, &mut rounded);
+
+        let mut total = 0.0;
+        for (column, (weight, rounded)) in self.weights.iter().zip(&rounded).enumerate() {
+            let column_importance = importance.map_or(1.0, |importance| importance[column]);
+            total += f64::from(column_importance) * f64::from(weight - rounded).powi(2);
+        }
+        total
+    }
+}

@@ -1,0 +1,118 @@
+//! Chooses the tokens that calibration runs on, and how much each of them counts.
+//!
+//! The tokens have three sources: a corpus that is built into the program, samples that the plainly rounded model
+//! generates, and any text of the user's. The pipeline first builds a [`Dataset`] to learn how many samples it has to
+//! generate, and then adds them.
+
+use super::Settings;
+use crate::arch::Hyperparameters;
+use crate::common::error::{InFile, Result};
+use crate::engine::StreamedModel;
+use crate::quantize::corpus;
+use crate::quantize::samples::{self, SAMPLE_LEN};
+use crate::tokenizer::{Controls, Token, Tokenizer};
+
+/// The number of tokens in a calibration sequence, unless the model's context is shorter.
+const SEQUENCE_LEN: usize = 512;
+/// The number of tokens that calibration aims to have for each column of the widest matrix.
+const TOKENS_PER_COLUMN: usize = 2;
+/// The largest fraction of the tokens that may come from the built-in corpus.
+const MAX_CORPUS_FRACTION: f32 = 0.75;
+/// The weight of a sequence's first token, where the others have 1. That token is an attention sink: most heads attend
+/// to it, so an error there reaches every later token.
+const FIRST_TOKEN_WEIGHT: f32 = 6.0;
+
+/// The calibration data, apart from the samples that the model has yet to generate.
+pub(super) struct Dataset {
+    /// The sequences from the built-in corpus, followed by those from the user's text.
+    sequences: Vec<Vec<Token>>,
+    sequence_len: usize,
+    /// The number of samples, each of [`SAMPLE_LEN`] tokens, that the model must generate to complete the data.
+    pub sample_count: usize,
+}
+
+impl Dataset {
+    /// Tokenizes the corpus and the user's text, and takes as much of each as the model and the settings call for.
+    pub fn new(original: &StreamedModel, settings: &Settings) -> Result<Self> {
+        let source = original.source;
+        let hyperparameters = &original.model.hyperparameters;
+        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+        let sequence_len = SEQUENCE_LEN.min(hyperparameters.context).max(2);
+        let wanted_tokens = wanted_token_count(hyperparameters, settings);
+
+        // The corpus gives a multiple of `SAMPLE_LEN` tokens, so that whole samples make up the rest.
+        let mut sequences = corpus::openings(&tokenizer, sequence_len);
+        let available: usize = sequences.iter().map(Vec::len).sum();
+        let allowed = (MAX_CORPUS_FRACTION * wanted_tokens as f32) as usize;
+        let corpus_tokens = available.min(allowed) / SAMPLE_LEN * SAMPLE_LEN;
+        truncate_to_total(&mut sequences, corpus_tokens);
+
+        // The user's text adds at most as many tokens again, in sequences that are taken evenly from all of it.
+        let user_tokens = match &settings.text {
+            Some(text) => tokenizer.encode(text, Controls::AsTokens),
+            None => Vec::new(),
+        };
+        let user_sequences: Vec<Vec<Token>> = corpus::sequences(&tokenizer, &user_tokens, sequence_len).collect();
+        let taken = user_sequences.len().min(wanted_tokens.div_ceil(sequence_len));
+        for index in 0..taken {
+            sequences.push(user_sequences[index * user_sequences.len() / taken].clone());
+        }
+
+        Ok(Self {
+            sequences,
+            sequence_len,
+            sample_count: (wanted_tokens - corpus_tokens) / SAMPLE_LEN,
+        })
+    }
+
+    /// The total number of calibration tokens, including the samples.
+    pub fn token_count(&self) -> usize {
+        self.sample_count * SAMPLE_LEN + self.sequences.iter().map(Vec::len).sum::<usize>()
+    }
+
+    /// Returns all the calibration sequences: first the generated `samples`, joined to full length, and then the
+    /// others.
+    pub fn into_sequences(self, samples: &[Vec<Token>]) -> Vec<Vec<Token>> {
+        [samples::join(samples, self.sequence_len), self.sequences].concat()
+    }
+}
+
+/// The number of tokens to take from the corpus and the samples together. It is a multiple of [`SAMPLE_LEN`].
+fn wanted_token_count(hyperparameters: &Hyperparameters, settings: &Settings) -> usize {
+    let [min_tokens, max_tokens] = settings.tokens;
+    let has_experts = hyperparameters.layers.iter().any(|layer| layer.experts.is_some());
+    let enough = if has_experts {
+        // Each expert sees only some of the tokens, so a model with experts takes the maximum.
+        max_tokens
+    } else {
+        let mut most_columns = 0;
+        for layer in &hyperparameters.layers {
+            let [_, mixer_output_columns] = layer.mixer_widths(hyperparameters.width);
+            most_columns = most_columns.max(layer.dense_width).max(mixer_output_columns);
+        }
+        TOKENS_PER_COLUMN * most_columns
+    };
+    enough.clamp(min_tokens, max_tokens).next_multiple_of(SAMPLE_LEN)
+}
+
+/// Keeps only the first `total` tokens of `sequences`, and removes the sequences that this leaves empty.
+fn truncate_to_total(sequences: &mut Vec<Vec<Token>>, total: usize) {
+    let mut remaining = total;
+    for sequence in sequences.iter_mut() {
+        sequence.truncate(remaining);
+        remaining -= sequence.len();
+    }
+    sequences.retain(|sequence| !sequence.is_empty());
+}
+
+/// Returns a weight for each token of `sequences`, in order. A token's activations are multiplied by its weight before
+/// they enter a Hessian.
+pub(super) fn token_weights(sequences: &[Vec<Token>]) -> Vec<f32> {
+    let mut weights = Vec::new();
+    for sequence in sequences {
+        for position in 0..sequence.len() {
+            weights.push(if position == 0 { FIRST_TOKEN_WEIGHT } else { 1.0 });
+        }
+    }
+    weights
+}

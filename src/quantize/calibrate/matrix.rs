@@ -1,0 +1,76 @@
+//! A matrix of the output file as calibration sees it: whether its type can be calibrated, where its original weights
+//! are read from, and where its quantized blocks are written to.
+
+use std::ops::Range;
+
+use ggmill_kernels::Grid;
+
+use crate::common::error::Result;
+use crate::common::ranges;
+use crate::ops::Rows;
+use crate::write::{Planned, Staged};
+
+/// The grids (choices of scale and minimum) that the tensor's type can store, if calibration rounds the tensor weight
+/// by weight. Returns `None` for a float or codebook type, and for a tensor that is copied or already lies on a grid.
+pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
+    if !tensor.is_rounded() || tensor.keeps_grid {
+        return None;
+    }
+    tensor.ty.encoder()?.grid
+}
+
+/// Whether calibration decides how the tensor is rounded. That is so if it has a grid, or if its type has a codebook
+/// (IQ2 and IQ3), whose encoder takes an importance for each column.
+pub(super) fn is_calibratable(tensor: &Planned) -> bool {
+    let has_codebook = tensor.ty.uses_importance() && !tensor.ty.has_grids();
+    grid_for(tensor).is_some() || (has_codebook && tensor.is_rounded())
+}
+
+/// One weight matrix of the output: a whole tensor, or a range of its rows, such as one expert's. It has a row for each
+/// output channel and a column for each input channel.
+#[derive(Clone)]
+pub(super) struct PlannedMatrix<'a> {
+    /// The index of `tensor` in the output's plan.
+    pub tensor_index: usize,
+    pub tensor: &'a Planned,
+    /// The rows of `tensor` that make up the matrix. All the methods number rows from the start of the tensor too.
+    pub rows: Range<usize>,
+}
+
+impl PlannedMatrix<'_> {
+    /// Whether calibration decides how the matrix is rounded; see [`is_calibratable`].
+    pub fn is_calibratable(&self) -> bool {
+        is_calibratable(self.tensor)
+    }
+
+    pub fn columns(&self) -> usize {
+        self.tensor.origin.row_len()
+    }
+
+    /// How many neighbouring columns are rounded together: those that share a scale or, in a codebook type, a whole
+    /// block.
+    pub fn group_len(&self) -> usize {
+        match grid_for(self.tensor) {
+            Some(_) => self.tensor.ty.layout().group_len,
+            None => self.tensor.ty.block_len(),
+        }
+    }
+
+    /// Cuts the matrix's rows into ranges of at most `len`, to be shared among threads.
+    pub fn row_chunks(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
+        ranges::cut(self.rows.clone(), len)
+    }
+
+    /// Decodes `rows` of the source model's tensor. The result is [rows, columns].
+    pub fn original_weights(&self, rows: Range<usize>) -> Rows {
+        let mut weights = Rows::scratch(rows.len(), self.columns());
+        self.tensor.origin.decode_rows(rows, &mut weights);
+        weights
+    }
+
+    /// Writes quantized rows into the output file, starting at the tensor's row `first_row`.
+    pub fn write_rows(&self, staged: &Staged, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let offset = self.tensor.ty.bytes_for(first_row * self.columns());
+        staged.put(self.tensor_index, offset as u64, bytes)
+    }
+}

@@ -1,0 +1,247 @@
+//! Quantizes the matrices that share one input, such as Q, K and V, given that input on the calibration tokens.
+//!
+//! `model_calibrator.rs` calls this from inside the forward pass. The steps are:
+//!
+//! 1. Accumulate the input's Hessian (`hessian.rs`).
+//! 2. Solve for a change to the weights that compensates for the error of earlier matrices (`drift.rs`).
+//! 3. Damp the Hessian, and factor it (`feedback.rs`).
+//! 4. Choose a scale for each input channel, if rescaling is allowed (`rescale.rs`).
+//! 5. Round the rows with GPTQ's error feedback (`beam.rs` or `codebook.rs`), and write them into the output file.
+
+use std::ops::Range;
+
+use ggmill_kernels::STRIP;
+
+use super::beam::{BeamSearch, beam_width};
+use super::drift::{Drift, WeightCorrection};
+use super::feedback::{ErrorFeedback, FactoredHessian};
+use super::hessian::{self, Hessian};
+use super::matrix::{PlannedMatrix, grid_for};
+use super::rescale::ChannelLayout;
+use super::{codebook, rescale};
+use crate::common::error::Result;
+use crate::ops::{Pool, Rows};
+use crate::write::Staged;
+
+/// The strength of the Hessian's damping when tokens are plentiful; see [`Hessian::damping`].
+const BASE_DAMPING: f32 = 0.04;
+/// The base damping of an output matrix that is also the embedding. It is high because each single weight of an
+/// embedding must stay close to the original.
+const TIED_BASE_DAMPING: f32 = 1.0;
+/// This times the number of columns per token is added to the base damping. It was chosen on layers of SmolLM2-1.7B, by
+/// their error on other texts; from 2 to 4 does about as well.
+const SCARCITY_DAMPING: f32 = 2.5;
+/// A matrix with more columns per token than this gets no error feedback, since its Hessian is too poorly known.
+const MAX_COLUMNS_PER_TOKEN: usize = 4;
+/// Every value of [`PlannedMatrix::group_len`]. Where a site has several, the first in this list decides the channel
+/// scales.
+const GROUP_LENS: [usize; 3] = [32, 16, 256];
+
+/// The input that some matrices share, in the model as it has been quantized so far.
+pub(super) struct SharedInput<'a> {
+    /// The input for each token, [tokens, columns].
+    pub activations: &'a Rows,
+    /// How much each token's error matters.
+    pub token_weights: &'a [f32],
+    /// The difference from the original model that the matrices should compensate for, if any.
+    pub drift: Option<Drift<'a>>,
+    /// Whether the matrix is an output matrix that is also the token embedding.
+    pub is_tied: bool,
+}
+
+/// Why matrices got no error feedback, but only rounding that is weighted by the Hessian's diagonal.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fallback {
+    /// Too few tokens reached them, as can happen to an expert.
+    TooFewTokens,
+    /// Their damped Hessian is not positive definite, or not finite.
+    NoCholeskyFactor,
+}
+
+/// Quantizes matrices, and writes them into one output file.
+pub(super) struct MatrixQuantizer<'a> {
+    pub pool: &'a Pool,
+    /// The output file, which still has its temporary name.
+    pub staged: &'a Staged<'a>,
+    /// The width of the beam search for short rows; see [`beam_width`].
+    pub max_beams: usize,
+}
+
+/// What the caller of [`MatrixQuantizer::quantize`] has to act on.
+#[derive(Default)]
+pub(super) struct QuantizeOutcome {
+    /// The factor that each column was multiplied by, if the columns were rescaled. The caller must divide the input by
+    /// it.
+    pub channel_scales: Option<Vec<f32>>,
+    /// The reason why some of the matrices got no error feedback, if that happened.
+    pub fallback: Option<Fallback>,
+}
+
+/// Everything that is needed to turn a matrix's original rows into blocks. Rows are independent, so threads share this.
+struct RowQuantizer<'a> {
+    /// The drift correction, which is applied first.
+    correction: Option<&'a WeightCorrection>,
+    /// The factor for each column, which is applied second.
+    channel_scales: Option<&'a [f32]>,
+    feedback: ErrorFeedback,
+    /// The width of the beam search.
+    beams: usize,
+}
+
+impl MatrixQuantizer<'_> {
+    /// Quantizes those of `matrices` whose types can be calibrated, and leaves the others as they are. If `channels` is
+    /// given, their columns may be rescaled.
+    pub fn quantize(
+        &self,
+        matrices: &[PlannedMatrix],
+        input: &SharedInput,
+        mut channels: Option<ChannelLayout>,
+    ) -> Result<QuantizeOutcome> {
+        // A matrix that is left as it is needs its input unscaled.
+        if !matrices.iter().all(PlannedMatrix::is_calibratable) {
+            channels = None;
+        }
+        let matrices: Vec<&PlannedMatrix> = matrices.iter().filter(|matrix| matrix.is_calibratable()).collect();
+        let mut outcome = QuantizeOutcome::default();
+        let Some(first_matrix) = matrices.first() else {
+            return Ok(outcome);
+        };
+        let (hessian, correction) = self.hessian_and_correction(input, first_matrix);
+        let diagonal = damped_diagonal(&hessian, input);
+
+        // The order of rounding depends on the length of a group, so each length needs its own factorisation.
+        for group_len in GROUP_LENS {
+            let mut same_group_len = matrices.clone();
+            same_group_len.retain(|matrix| matrix.group_len() == group_len);
+            if same_group_len.is_empty() {
+                continue;
+            }
+            let (factored, beams) = match self.factor(&hessian, &diagonal, input, group_len) {
+                Ok(factored) if input.is_tied => (factored, 1),
+                Ok(factored) => (factored, beam_width(hessian.size, self.max_beams)),
+                Err(fallback) => {
+                    outcome.fallback.get_or_insert(fallback);
+                    // Beams differ only in the errors that they pass on, so without feedback one is enough.
+                    (FactoredHessian::diagonal(diagonal.clone()), 1)
+                }
+            };
+            if let Some(channels) = channels
+                && outcome.channel_scales.is_none()
+            {
+                outcome.channel_scales = Some(rescale::channel_scales(self.pool, &matrices, &factored.costs, channels));
+            }
+            let channel_scales = outcome.channel_scales.as_deref();
+            let row_quantizer = RowQuantizer {
+                correction: correction.as_ref(),
+                channel_scales,
+                feedback: factored.into_feedback(self.pool, channel_scales),
+                beams,
+            };
+            self.quantize_and_write(&same_group_len, &row_quantizer)?;
+        }
+        Ok(outcome)
+    }
+
+    /// Quantizes an embedding whose rows are only looked up. It has no input, so all columns count alike, and each
+    /// group gets the grid with the least squared error.
+    pub fn quantize_embedding(&self, embedding: &PlannedMatrix) -> Result<()> {
+        let identity = FactoredHessian::diagonal(vec![1.0; embedding.columns()]);
+        let row_quantizer = RowQuantizer {
+            correction: None,
+            channel_scales: None,
+            feedback: identity.into_feedback(self.pool, None),
+            beams: 1,
+        };
+        self.quantize_and_write(&[embedding], &row_quantizer)
+    }
+
+    /// Accumulates the Hessian of `input`, and solves for the drift correction if there is drift and enough tokens.
+    fn hessian_and_correction(
+        &self,
+        input: &SharedInput,
+        first_matrix: &PlannedMatrix,
+    ) -> (Hessian, Option<WeightCorrection>) {
+        // A regression needs at least as many tokens as it has unknowns.
+        let has_enough_tokens = input.activations.count() >= first_matrix.columns();
+        let drift = if has_enough_tokens { input.drift } else { None };
+        let (hessian, cross_products) = hessian::accumulate(
+            self.pool,
+            input.activations,
+            input.token_weights,
+            drift.map(Drift::error),
+        );
+        let correction = match (drift, cross_products) {
+            (Some(drift), Some(cross_products)) => drift.correction(self.pool, &hessian, cross_products, first_matrix),
+            _ => None,
+        };
+        (hessian, correction)
+    }
+
+    /// Factors `hessian` with its diagonal replaced by `diagonal`, or says why error feedback cannot be used.
+    fn factor(
+        &self,
+        hessian: &Hessian,
+        diagonal: &[f32],
+        input: &SharedInput,
+        group_len: usize,
+    ) -> std::result::Result<FactoredHessian, Fallback> {
+        if input.activations.count() < hessian.size / MAX_COLUMNS_PER_TOKEN {
+            return Err(Fallback::TooFewTokens);
+        }
+        FactoredHessian::new(self.pool, hessian, diagonal, group_len).ok_or(Fallback::NoCholeskyFactor)
+    }
+
+    /// Quantizes all rows of `matrices` on all threads, [`STRIP`] rows at a time, and writes them into the output file.
+    fn quantize_and_write(&self, matrices: &[&PlannedMatrix], row_quantizer: &RowQuantizer) -> Result<()> {
+        let mut tasks = Vec::new();
+        for &matrix in matrices {
+            tasks.extend(matrix.row_chunks(STRIP).map(|rows| (matrix, rows)));
+        }
+        let results = self.pool.map(tasks, |(matrix, rows)| {
+            let bytes = row_quantizer.quantize(matrix, rows.clone());
+            matrix.write_rows(self.staged, rows.start, &bytes)
+        });
+        results.into_iter().collect()
+    }
+}
+
+/// The diagonal of `hessian` with damping added. The fewer tokens there are for each column, the more of the
+/// correlation that they show is chance, and the stronger the damping.
+fn damped_diagonal(hessian: &Hessian, input: &SharedInput) -> Vec<f32> {
+    let base = if input.is_tied { TIED_BASE_DAMPING } else { BASE_DAMPING };
+    let tokens = input.activations.count().max(1);
+    let mut diagonal = hessian.damping(base + SCARCITY_DAMPING * hessian.size as f32 / tokens as f32);
+    for (damped, undamped) in diagonal.iter_mut().zip(hessian.diagonal()) {
+        *damped += undamped;
+    }
+    diagonal
+}
+
+impl RowQuantizer<'_> {
+    /// Returns the encoded blocks for `rows` of the tensor that `matrix` is part of.
+    fn quantize(&self, matrix: &PlannedMatrix, rows: Range<usize>) -> Vec<u8> {
+        let mut weights = matrix.original_weights(rows.clone());
+        matrix.tensor.origin.release(rows.clone());
+        if let Some(correction) = self.correction {
+            correction.apply(rows.start - matrix.rows.start, &mut weights);
+        }
+        if let Some(scales) = self.channel_scales {
+            for row in weights.rows_mut() {
+                for (weight, scale) in row.iter_mut().zip(scales) {
+                    *weight *= scale;
+                }
+            }
+        }
+        let codec = matrix.tensor.ty.codec();
+        let Some(grid) = grid_for(matrix.tensor) else {
+            return codebook::quantize(codec, &self.feedback, &weights);
+        };
+        let search = BeamSearch {
+            codec,
+            grid,
+            feedback: &self.feedback,
+            beams: self.beams,
+        };
+        search.quantize(&weights)
+    }
+}
