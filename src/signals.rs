@@ -23,7 +23,7 @@ pub fn on_truncated_input(exit: fn(&Error) -> !) {
     static EXIT: OnceLock<fn(&Error) -> !> = OnceLock::new();
     EXIT.get_or_init(|| exit);
     os::on_lost_page(|address| {
-        atomic::abandon_all(|| match (mapped::explain_lost_page(address), EXIT.get()) {
+        atomic::abandon_all(|| match (mapped::explain_sigbus(address), EXIT.get()) {
             (Some(error), Some(exit)) => exit(&error),
             _ => std::process::abort(),
         })

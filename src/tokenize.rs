@@ -40,7 +40,7 @@ impl Tokens {
     pub(crate) fn new(tokenizer: &Tokenizer, ids: Vec<Token>) -> Self {
         let mut pieces = FxHashMap::default();
         for &id in &ids {
-            pieces.entry(id).or_insert_with(|| tokenizer.spelling(id));
+            pieces.entry(id).or_insert_with(|| tokenizer.piece_with_special(id));
         }
         let mut names = FxHashMap::default();
         for (&id, piece) in &pieces {
@@ -95,7 +95,7 @@ pub fn tokenize(model: &Source, text: &str, options: &Options) -> Result<Tokens>
     };
     let mut ids = tokenizer.encode(text, controls);
     if options.add_bos
-        && let Some(bos) = tokenizer.leading_token()
+        && let Some(bos) = tokenizer.bos_to_add()
     {
         ids.insert(0, bos);
     }

@@ -9,7 +9,7 @@ use crate::format::{Calibrated, Format, Writable};
 use crate::grid::Grid;
 use crate::isa::{Isa, Simd, with_simd};
 use crate::rounding::{ScalarRounder, SimdRounder};
-use crate::tiles::{self, ActivationFormat, QuantizedGroup};
+use crate::tiles::{self, ActivationFormat, ActivationGroup};
 use crate::view::ViewMut;
 
 /// Quantizes values, with an optional importance for each column, into bytes. See [`Codec::encode`].
@@ -17,7 +17,7 @@ type Encode = fn(Isa, &[f32], Option<&[f32]>, &mut [u8]);
 /// Packs one unpacked block into its bytes. See [`Codec::pack`].
 type Pack = fn(&Codes, &mut [u8]);
 /// Multiplies quantized weights with 8-bit activations. See [`Codec::multiply`].
-type Multiply = fn(Isa, &[u8], &[QuantizedGroup], &mut ViewMut);
+type Multiply = fn(Isa, &[u8], &[ActivationGroup], &mut ViewMut);
 
 /// A tensor type that ggmill can decode, with its operations.
 pub struct Codec {
@@ -154,7 +154,7 @@ impl Codec {
     /// Computes `out[token][row] = weights[row] · activations[token]` for a block format, and panics for a float type.
     ///
     /// `weights` are whole rows as they lie in the file, and `activations` come from [`Isa::quantize_activations`].
-    pub fn multiply(&self, isa: Isa, weights: &[u8], activations: &[QuantizedGroup], mut out: ViewMut) {
+    pub fn multiply(&self, isa: Isa, weights: &[u8], activations: &[ActivationGroup], mut out: ViewMut) {
         let Storage::Blocks { multiply, .. } = self.storage else {
             panic!("{} has no blocks", self.name)
         };

@@ -53,5 +53,5 @@ pub use floats::Float;
 pub use formats::codec;
 pub use grid::{Grid, Rounding, TRIALS, Trials};
 pub use isa::Isa;
-pub use tiles::{ActivationFormat, Panel, QuantizedGroup, STRIP, TOKEN_TILE};
+pub use tiles::{ActivationFormat, ActivationGroup, Panel, STRIP, TOKEN_TILE};
 pub use view::{View, ViewMut};

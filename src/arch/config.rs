@@ -8,7 +8,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
-use super::{Activation, Family, NewKeys, SlidingLayers};
+use super::{Activation, Family, KeyWriter, SlidingLayers};
 
 /// The transformers classes that may wrap a text model of any family, and so do not identify one.
 const WRAPPER_CLASSES: [&str; 3] = [
@@ -239,7 +239,7 @@ impl Config {
     }
 
     /// Writes the model's hyperparameters as GGUF keys: the common ones, then the family's own, then RoPE scaling.
-    pub fn write_keys(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+    pub fn write_keys(&self, family: &Family, keys: &mut KeyWriter) -> Result<(), String> {
         self.write_common_keys(keys)?;
         self.ensure_value("is_causal", true)?;
         self.note_unknown_model_type(family, keys)?;
@@ -257,8 +257,8 @@ impl Config {
     }
 
     /// Writes the sizes and the RMSNorm epsilon, which every family converts in the same way.
-    fn write_common_keys(&self, keys: &mut NewKeys) -> Result<(), String> {
-        NewKeys::check_len("num_hidden_layers", self.required("num_hidden_layers")?)?;
+    fn write_common_keys(&self, keys: &mut KeyWriter) -> Result<(), String> {
+        KeyWriter::check_len("num_hidden_layers", self.required("num_hidden_layers")?)?;
         for (setting, key) in REQUIRED_SIZES {
             keys.set(key, self.required::<u32>(setting)?);
         }
@@ -275,7 +275,7 @@ impl Config {
 
     /// Warns the user if the family was chosen by `architectures` alone, against a `model_type` that no family has.
     /// A family with no `defaults` lists no model types, so there is nothing to compare with.
-    fn note_unknown_model_type(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+    fn note_unknown_model_type(&self, family: &Family, keys: &mut KeyWriter) -> Result<(), String> {
         let Some(model_type) = self.optional::<String>("model_type")? else {
             return Ok(());
         };

@@ -35,7 +35,7 @@ pub(crate) struct Hyperparameters {
     pub residual_scale: f32,
     /// The coefficient `b` of Llama 4's attention temperature scaling, or 0 for none. The query at position `p` is
     /// multiplied by `1 + b * ln(1 + floor(p / original_context))`.
-    pub query_growth: f32,
+    pub attention_temperature_scale: f32,
     /// The factor by which the logits are multiplied.
     pub logit_scale: f32,
     /// The width of the per-layer token embedding that each layer receives in Gemma 4, or 0 if there is none.
@@ -81,7 +81,7 @@ impl Hyperparameters {
             mtp_layers: 0,
             embedding_scale: 1.0,
             residual_scale: 1.0,
-            query_growth: 0.0,
+            attention_temperature_scale: 0.0,
             logit_scale: 1.0,
             layer_input_width: 0,
             cache_types: Default::default(),
@@ -129,7 +129,7 @@ impl Hyperparameters {
     }
 
     /// Whether the tensor called `name` belongs to one of the multi-token prediction layers.
-    pub fn is_draft(&self, name: &str) -> bool {
+    pub fn is_mtp_tensor(&self, name: &str) -> bool {
         let mtp_indices = self.layers.len()..self.layers.len() + self.mtp_layers;
         super::layer_of(name).is_some_and(|(index, _)| mtp_indices.contains(&index))
     }

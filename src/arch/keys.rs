@@ -1,14 +1,14 @@
 //! Reads and writes the GGUF metadata keys that begin with the architecture's name, such as `llama.block_count`.
 //!
 //! Callers give a key without that prefix. [`Keys`] reads the keys of a model that is being opened, and bounds the
-//! sizes in them, since the file is untrusted. [`NewKeys`] writes the keys of a checkpoint that is being converted.
+//! sizes in them, since the file is untrusted. [`KeyWriter`] writes the keys of a checkpoint that is being converted.
 
 use crate::gguf::{FromValue, Metadata, Value};
 
 /// The largest width or count that a file may give. It is far above those of any real model, and low enough that
 /// nothing computed from a size can overflow.
 const MAX_SIZE: usize = 1 << 24;
-/// The most layers that a model may have. [`NewKeys::check_len`] holds head sizes to the same limit.
+/// The most layers that a model may have. [`KeyWriter::check_len`] holds head sizes to the same limit.
 const MAX_LAYERS: usize = 4096;
 
 /// A typed reader of the keys `<architecture>.<key>`. Its errors give the key's full name.
@@ -104,7 +104,7 @@ impl<'a> Keys<'a> {
 
 /// A writer of the keys `<architecture>.<key>`, which also collects the tensors and notes that converting a
 /// config.json gives rise to.
-pub(crate) struct NewKeys<'a> {
+pub(crate) struct KeyWriter<'a> {
     pub metadata: &'a mut Metadata,
     /// The value of `general.architecture`.
     pub architecture: &'static str,
@@ -115,7 +115,7 @@ pub(crate) struct NewKeys<'a> {
     pub notes: Vec<String>,
 }
 
-impl NewKeys<'_> {
+impl KeyWriter<'_> {
     /// Sets a key, and moves it to the end of the metadata.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(format!("{}.{key}", self.architecture), value);

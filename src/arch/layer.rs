@@ -57,10 +57,10 @@ pub(crate) struct Attention {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum AttentionGate {
     /// Each head has one gate, which comes from the separate matrix `attn_gate`.
-    ForEachHead,
+    PerHead,
     /// Each channel of each head has a gate. The gates come from the Q matrix, in which the rows of each head's gates
     /// follow those of its query.
-    ForEachChannel,
+    PerChannel,
 }
 
 /// The dimensions of a Gated DeltaNet (Yang et al., arXiv 2412.06464), a form of linear attention. Instead of a KV
@@ -74,7 +74,7 @@ pub(crate) struct DeltaNet {
     /// The width of one head, which is the same for queries, keys and values.
     pub head_dim: usize,
     /// The kernel size, in tokens, of the causal convolution that Q, K and V go through first.
-    pub taps: usize,
+    pub kernel_size: usize,
 }
 
 /// The dimensions of the routed experts of a mixture-of-experts layer.
@@ -122,7 +122,7 @@ impl Attention {
     /// The number of rows that each head has in the Q matrix, including those of any gates.
     pub fn query_rows(&self) -> usize {
         match self.gate {
-            Some(AttentionGate::ForEachChannel) => 2 * self.head_dim,
+            Some(AttentionGate::PerChannel) => 2 * self.head_dim,
             _ => self.head_dim,
         }
     }

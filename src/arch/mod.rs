@@ -23,7 +23,7 @@ mod tensors;
 pub(crate) use config::Config;
 pub use hyperparameters::CacheType;
 pub(crate) use hyperparameters::Hyperparameters;
-pub(crate) use keys::{Keys, NewKeys};
+pub(crate) use keys::{KeyWriter, Keys};
 pub(crate) use layer::{Attention, AttentionGate, DeltaNet, Experts, Layer, Mixer};
 pub(crate) use rope::{Rope, RopePairs, Yarn};
 use sliding_window::SlidingLayers;
@@ -43,7 +43,7 @@ pub(crate) enum Activation {
 
 /// The role of the dense feed-forward block in a layer that also has routed experts.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum BesideExperts {
+pub(crate) enum DenseBlockRole {
     /// The dense block is a shared expert, which every token passes through.
     Shared,
     /// The dense block is a shared expert whose output is scaled by a sigmoid gate.
@@ -79,7 +79,7 @@ pub(crate) struct Family {
     pub pre_tokenizers: &'static [&'static str],
     /// Whether a vocabulary that fits both SentencePiece and Gemma 4's BPE over characters is written as the latter,
     /// as llama.cpp's converter does for this family.
-    pub merges_characters: bool,
+    pub uses_character_bpe: bool,
 
     // Norms.
     /// The stem of the norm before the feed-forward block.
@@ -87,7 +87,7 @@ pub(crate) struct Family {
     /// The stem of the final norm, before the output matrix.
     pub output_norm: &'static str,
     /// Whether the checkpoint's RMSNorm multiplies by `1 + weight`. Conversion then adds 1 to the stored weights.
-    pub centres_norms: bool,
+    pub zero_centered_norms: bool,
     /// Whether each head of Q and K goes through an RMSNorm.
     pub qk_norm: bool,
     /// Whether each head of V goes through an RMSNorm that has no weight.
@@ -140,12 +140,12 @@ pub(crate) struct Family {
     /// columns of gate and up interleaved.
     pub transposes_experts: bool,
     /// The role of the dense block in a layer that also has routed experts.
-    pub beside_experts: BesideExperts,
+    pub dense_block_role: DenseBlockRole,
 
     // Hooks for whatever the fields above cannot describe.
     /// Runs during conversion, after the common keys are written. It writes the family's own keys, or refuses a
     /// configuration that GGUF cannot express.
-    pub convert: fn(&Config, &mut NewKeys) -> Result<(), String>,
+    pub convert: fn(&Config, &mut KeyWriter) -> Result<(), String>,
     /// Returns the token mixer of the layer with the given index, or `None` if that layer uses attention.
     pub recurrent_mixer: fn(&Keys, usize) -> Result<Option<Mixer>, String>,
     /// Runs when a model is opened, after the common keys are read. It applies the family's own keys to the
@@ -166,11 +166,11 @@ impl Family {
         may_tie_output: true,
 
         pre_tokenizers: &[],
-        merges_characters: false,
+        uses_character_bpe: false,
 
         feed_forward_norm: "ffn_norm",
         output_norm: "output_norm",
-        centres_norms: false,
+        zero_centered_norms: false,
         qk_norm: false,
         value_norm: false,
         post_norms: false,
@@ -192,7 +192,7 @@ impl Family {
         gate_in_up: false,
         fuses_experts: false,
         transposes_experts: false,
-        beside_experts: BesideExperts::Shared,
+        dense_block_role: DenseBlockRole::Shared,
 
         convert: |_, _| Ok(()),
         recurrent_mixer: |_, _| Ok(None),

@@ -10,7 +10,7 @@
 use serde_json::Value as Json;
 
 use super::rope::DEFAULT_ROPE_BASE;
-use super::{Config, Family, NewKeys, SlidingLayers, Yarn};
+use super::{Config, Family, KeyWriter, SlidingLayers, Yarn};
 
 impl Config {
     /// Gathers the RoPE settings of one type of layer, `full_attention` or `sliding_attention`, into one object.
@@ -67,7 +67,7 @@ impl Config {
 
     /// Writes the `rope.scaling.*` keys. It must run after the family's `convert`, which may have expressed the scaling
     /// as a tensor of divisors already.
-    pub(super) fn write_rope_scaling(&self, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+    pub(super) fn write_rope_scaling(&self, family: &Family, keys: &mut KeyWriter) -> Result<(), String> {
         let rope = self.rope_settings("full_attention")?;
         if !family.partial_rope {
             rope.ensure_value("partial_rotary_factor", 1)?;
@@ -127,7 +127,7 @@ fn nonzero(rope: &Config, key: &str) -> Result<Option<f32>, String> {
 /// llama.cpp never reads `truncate`, and reads the betas for few families. So YaRN's keys are written only if llama.cpp
 /// would derive the right ramp from them. Otherwise the frequencies are written as a tensor of divisors, if the family
 /// can have one. In both cases, `attn_factor` makes up any difference in the magnitude.
-fn write_yarn(config: &Config, rope: &Config, family: &Family, keys: &mut NewKeys) -> Result<(), String> {
+fn write_yarn(config: &Config, rope: &Config, family: &Family, keys: &mut KeyWriter) -> Result<(), String> {
     let context: u32 = config.required("max_position_embeddings")?;
     let original_context = rope.optional::<u32>("original_max_position_embeddings")?;
     let default_yarn = Yarn::with_default_betas(original_context.unwrap_or(context) as usize);
@@ -141,7 +141,7 @@ fn write_yarn(config: &Config, rope: &Config, family: &Family, keys: &mut NewKey
         .unwrap_or(context as f32 / yarn.original_context as f32);
     let wanted_magnitude = yarn_magnitude_in_transformers(rope, factor)?;
 
-    let head_dim = NewKeys::check_len("head_dim", config.head_dim()?)?;
+    let head_dim = KeyWriter::check_len("head_dim", config.head_dim()?)?;
     let dims = rope.rotary_dims(head_dim)?.min(head_dim) as usize;
     let base = rope.optional("rope_theta")?.unwrap_or(DEFAULT_ROPE_BASE);
     let mut wanted_ramp = yarn.ramp(dims, base, rope.switch("truncate")?.unwrap_or(true));

@@ -3,7 +3,7 @@
 //! [`SlidingLayers`] reads the answer from GGUF metadata when a model is opened. The methods on [`Config`] serve
 //! conversion: they read config.json's `layer_types`, which names the type of each layer, and write the matching keys.
 
-use super::{Config, Keys, NewKeys};
+use super::{Config, KeyWriter, Keys};
 use crate::gguf::{Value, ValueType};
 
 /// The key that holds either a flag for each layer, or the period of the full-attention layers.
@@ -81,7 +81,7 @@ impl Config {
 
     /// Writes the window size, the flag of each layer and the sliding layers' RoPE base, for a family that uses
     /// [`SlidingLayers::Listed`].
-    pub(super) fn write_listed_sliding_layers(&self, keys: &mut NewKeys) -> Result<(), String> {
+    pub(super) fn write_listed_sliding_layers(&self, keys: &mut KeyWriter) -> Result<(), String> {
         let Some(is_sliding) = self.layers_of_type("sliding_attention")? else {
             return Err("layer_types is missing".into());
         };
@@ -94,7 +94,7 @@ impl Config {
 
     /// Lowers the context length to the size of the sliding window, for a family whose window llama.cpp does not apply.
     /// Up to that length, the model gives the same results with full attention.
-    pub fn limit_context_to_window(&self, keys: &mut NewKeys) -> Result<(), String> {
+    pub fn limit_context_to_window(&self, keys: &mut KeyWriter) -> Result<(), String> {
         let context: u32 = self.required("max_position_embeddings")?;
         if let Some(window) = self.optional::<u32>("sliding_window")?
             && window < context

@@ -9,7 +9,7 @@
 
 use std::collections::HashMap;
 
-use super::{Attention, AttentionGate, BesideExperts, DeltaNet, Experts, Hyperparameters, Layer, Mixer};
+use super::{Attention, AttentionGate, DeltaNet, DenseBlockRole, Experts, Hyperparameters, Layer, Mixer};
 
 /// Maps the tensor names that most checkpoints use to GGUF stems. Both are given without `.weight` or `.bias`.
 ///
@@ -222,7 +222,7 @@ impl TensorListBuilder<'_> {
             self.add_weight("attn_q_norm", &[attention.head_dim]);
             self.add("attn_k_norm.weight", &[attention.head_dim], writes_cache);
         }
-        if attention.gate == Some(AttentionGate::ForEachHead) {
+        if attention.gate == Some(AttentionGate::PerHead) {
             self.add_weight("attn_gate", &[width, attention.heads]);
         }
         if family.sinks {
@@ -237,7 +237,7 @@ impl TensorListBuilder<'_> {
         self.add_weight("attn_gate", &[width, net.value_width()]);
         self.add_weight("ssm_alpha", &[width, net.value_heads]);
         self.add_weight("ssm_beta", &[width, net.value_heads]);
-        self.add_weight("ssm_conv1d", &[net.taps, net.channels()]);
+        self.add_weight("ssm_conv1d", &[net.kernel_size, net.channels()]);
         self.add_required("ssm_a", &[net.value_heads]);
         self.add_required("ssm_dt.bias", &[net.value_heads]);
         self.add_weight("ssm_norm", &[net.head_dim]);
@@ -271,10 +271,10 @@ impl TensorListBuilder<'_> {
         if family.biases.contains(&"exp_probs_b") {
             self.add_optional("exp_probs_b.bias", &[experts.count]);
         }
-        match family.beside_experts {
-            BesideExperts::Shared => {}
-            BesideExperts::SharedAndGated => self.add_weight("ffn_gate_inp_shexp", &[width]),
-            BesideExperts::Apart => {
+        match family.dense_block_role {
+            DenseBlockRole::Shared => {}
+            DenseBlockRole::SharedAndGated => self.add_weight("ffn_gate_inp_shexp", &[width]),
+            DenseBlockRole::Apart => {
                 self.add_required("ffn_gate_inp.scale", &[width]);
                 self.add_required("ffn_down_exps.scale", &[experts.count]);
                 for norm in ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"] {
@@ -304,7 +304,7 @@ impl Hyperparameters {
     /// Returns what follows `ffn_gate`, `ffn_up` and `ffn_down` in the names of the layer's dense feed-forward block:
     /// `_shexp` if the block is a shared expert, and otherwise nothing.
     pub fn dense_suffix(&self, layer: &Layer) -> &'static str {
-        let is_shared_expert = layer.experts.is_some() && self.family.beside_experts != BesideExperts::Apart;
+        let is_shared_expert = layer.experts.is_some() && self.family.dense_block_role != DenseBlockRole::Apart;
         if is_shared_expert { "_shexp" } else { "" }
     }
 
@@ -312,7 +312,7 @@ impl Hyperparameters {
     /// Returns a message for each one that is missing, has the wrong shape or is unexpected. The tensors of multi-token
     /// prediction layers are not checked.
     pub fn tensor_faults<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Vec<String> {
-        let mut unmatched: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_draft(name)).collect();
+        let mut unmatched: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_mtp_tensor(name)).collect();
         let mut faults = Vec::new();
         for ExpectedTensor { name, shape, required } in self.expected_tensors(|name| unmatched.contains_key(name)) {
             match unmatched.remove(name.as_str()) {

@@ -1,6 +1,6 @@
 //! Writes the grammar for constrained decoding, when a reply must match a JSON schema or call a tool.
 //!
-//! The server turns a request's response format and tools into a [`Demand`]. This file turns that into grammar text in
+//! The server turns a request's response format and tools into a [`OutputConstraints`]. This file turns that into grammar text in
 //! the Lark dialect of the llguidance library, which the server compiles and uses to mask the logits. The grammar lets
 //! a reasoning model think freely before the constrained answer. The rules for each tool-call syntax are in `calls`.
 //!
@@ -15,7 +15,7 @@ use super::ChatTemplate;
 use super::calls::{Syntax, Tool};
 use super::markers::Delimiters;
 use super::schema_limits::{SchemaLimits, unexpanded_size};
-use super::thought::{self, REASONING_FORMATS, Splitter};
+use super::thought::{self, REASONING_FORMATS, ReasoningParser};
 use crate::common::text;
 use crate::tokenizer::{Token, Tokenizer};
 
@@ -33,15 +33,15 @@ const OPTIONAL_NEWLINES: &str = r"/\n{1,2}/?";
 
 /// The constraints that a request puts on the model's answer. If both are given, the answer may satisfy either, unless
 /// a tool call is required.
-pub(crate) struct Demand {
+pub(crate) struct OutputConstraints {
     /// The JSON schema that the answer must match.
     pub schema: Option<Json>,
     /// The tool calls that the answer may or must consist of.
-    pub calls: Option<Calls>,
+    pub calls: Option<ToolCallConstraints>,
 }
 
 /// The constraints on the tool calls in an answer.
-pub(crate) struct Calls {
+pub(crate) struct ToolCallConstraints {
     /// The syntax in which this model writes a call.
     pub syntax: Syntax,
     /// The tools that may be called.
@@ -49,10 +49,10 @@ pub(crate) struct Calls {
     /// Whether the answer must be a call, as with `tool_choice: "required"`.
     pub is_required: bool,
     /// Whether the answer may have more than one call, as with `parallel_tool_calls`.
-    pub may_be_several: bool,
+    pub allows_parallel_calls: bool,
 }
 
-impl Demand {
+impl OutputConstraints {
     /// Returns every JSON schema in the constraints: the answer's own, and the parameters of each tool.
     pub fn schemas(&self) -> impl Iterator<Item = &Json> {
         let mut schemas = Vec::new();
@@ -153,7 +153,7 @@ fn escape_for_regex(text: &str) -> String {
 
 /// Collects the rules of a grammar, which are named `r1`, `r2` and so on.
 ///
-/// Its methods do not fail. Once a limit is exceeded they return placeholders, and [`Demand::grammar`] reports the
+/// Its methods do not fail. Once a limit is exceeded they return placeholders, and [`OutputConstraints::grammar`] reports the
 /// error at the end.
 pub(super) struct GrammarBuilder {
     /// The rules so far, one on each line.
@@ -230,7 +230,7 @@ impl GrammarBuilder {
     /// Returns an expression for the reasoning that may come before the answer, which is empty if there can be none.
     /// `prompt_tail` is the end of the prompt, where the template may have opened a reasoning block or closed one.
     fn reasoning(&mut self, template: &ChatTemplate, prompt_tail: &str) -> String {
-        if let Some(format) = Splitter::after_text(prompt_tail).open_thought() {
+        if let Some(format) = ReasoningParser::after_text(prompt_tail).open_reasoning() {
             return format!("{} {OPTIONAL_NEWLINES}", self.text_until(format.closing));
         }
         let format_in_template = REASONING_FORMATS
@@ -255,7 +255,7 @@ impl GrammarBuilder {
 
     /// Returns an expression for an answer that consists of tool calls. With `allows_free_text`, the model may also
     /// write any text before the calls or instead of them.
-    fn tool_calls(&mut self, calls: &Calls, allows_free_text: bool) -> String {
+    fn tool_calls(&mut self, calls: &ToolCallConstraints, allows_free_text: bool) -> String {
         let bodies: Vec<String> = calls
             .tools
             .iter()
@@ -272,7 +272,7 @@ impl GrammarBuilder {
             return body;
         };
         let body_and_closing = self.rule(&format!("{body} {}", literal(closing)));
-        let further_calls = if calls.may_be_several {
+        let further_calls = if calls.allows_parallel_calls {
             format!("({OPTIONAL_NEWLINES} {} {body_and_closing})*", literal(opening))
         } else {
             String::new()

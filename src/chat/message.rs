@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value as Json};
 
-use super::thought::Splitter;
+use super::thought::ReasoningParser;
 use crate::tokenizer::{Token, Tokenizer};
 
 /// One turn of a conversation. It serializes to an object like the messages of OpenAI's chat API.
@@ -17,7 +17,7 @@ pub(crate) struct Message {
     pub reasoning_content: Option<String>,
     /// Any other fields, such as `tool_calls` and `tool_call_id`. The template sees them beside `role` and `content`.
     #[serde(flatten)]
-    pub more: Map<String, Json>,
+    pub extra_fields: Map<String, Json>,
 }
 
 impl Message {
@@ -27,14 +27,14 @@ impl Message {
             role,
             content: content.into(),
             reasoning_content: None,
-            more: Map::new(),
+            extra_fields: Map::new(),
         }
     }
 
     /// Creates an assistant message from the `text` that the model generated after `prompt`, with any reasoning moved
     /// into `reasoning_content`. The prompt is needed because it may already have opened the reasoning block.
     pub fn reply(tokenizer: &Tokenizer, prompt: &[Token], text: &str) -> Self {
-        let parts = Splitter::after(tokenizer, prompt).finish(text);
+        let parts = ReasoningParser::after(tokenizer, prompt).finish(text);
         let mut message = Self::new("assistant", parts.answer);
         let reasoning = parts.thought.trim_end_matches('\n');
         if !reasoning.is_empty() {

@@ -107,7 +107,7 @@ impl ChatTemplate {
 
     /// Renders `messages` to text. With `add_generation_prompt`, the text ends with the header of the assistant's turn.
     ///
-    /// The messages are inserted as they are. Use [`Self::shielded_text`] or [`Self::prompt`] for untrusted messages.
+    /// The messages are inserted as they are. Use [`Self::render_escaped`] or [`Self::prompt`] for untrusted messages.
     pub fn render(
         &self,
         tokenizer: &Tokenizer,
@@ -119,7 +119,7 @@ impl ChatTemplate {
 
     /// Renders `messages` and the generation prompt, with special tokens escaped in the messages, tools and documents.
     /// A user who types `<|im_end|>` thus gets plain text, and only the template itself can emit control tokens.
-    pub fn shielded_text(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, String> {
+    pub fn render_escaped(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, String> {
         let mut context = self.context(tokenizer, messages, true);
         for name in ["messages", "tools", "documents"] {
             context[name] = escape_special_tokens(tokenizer, context[name].take());
@@ -127,10 +127,10 @@ impl ChatTemplate {
         self.render_context(context)
     }
 
-    /// Renders `messages` as [`Self::shielded_text`] does, and tokenizes the result into a prompt.
+    /// Renders `messages` as [`Self::render_escaped`] does, and tokenizes the result into a prompt.
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<Token>, String> {
-        let text = self.shielded_text(tokenizer, messages)?;
-        Ok(tokenizer.encode_from_start(&text, Controls::AsTokens))
+        let text = self.render_escaped(tokenizer, messages)?;
+        Ok(tokenizer.encode_with_bos(&text, Controls::AsTokens))
     }
 
     /// Finds the end-of-turn token, by rendering a sample conversation and looking at what follows the assistant's
@@ -184,14 +184,19 @@ fn special_token_variable(role: &str) -> String {
 /// Escapes every string and object key in `value`, so that the tokenizer reads no part of them as a control token.
 fn escape_special_tokens(tokenizer: &Tokenizer, value: Json) -> Json {
     match value {
-        Json::String(text) => tokenizer.shield(&text).into(),
+        Json::String(text) => tokenizer.escape_control_tokens(&text).into(),
         Json::Array(items) => items
             .into_iter()
             .map(|item| escape_special_tokens(tokenizer, item))
             .collect(),
         Json::Object(members) => members
             .into_iter()
-            .map(|(key, value)| (tokenizer.shield(&key), escape_special_tokens(tokenizer, value)))
+            .map(|(key, value)| {
+                (
+                    tokenizer.escape_control_tokens(&key),
+                    escape_special_tokens(tokenizer, value),
+                )
+            })
             .collect(),
         other => other,
     }

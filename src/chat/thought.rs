@@ -54,14 +54,14 @@ enum Phase {
 
 /// A stretch of a reply, separated into reasoning and answer, without the markers. Either may be empty.
 #[derive(Default, Debug, PartialEq)]
-pub(crate) struct Parts {
+pub(crate) struct ReplyParts {
     pub thought: String,
     pub answer: String,
 }
 
 /// The parser's state for one reply. Its output does not depend on how the reply is cut into pieces.
 #[derive(Clone)]
-pub(crate) struct Splitter {
+pub(crate) struct ReasoningParser {
     phase: Phase,
     /// Text that is held back because it may turn out to be the start of a marker.
     pending: String,
@@ -74,10 +74,10 @@ pub(super) fn prompt_tail(tokenizer: &Tokenizer, prompt: &[Token]) -> String {
     /// This many tokens hold an opening marker even if it is tokenized byte by byte.
     const TAIL_TOKENS: usize = 40;
     let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
-    tokenizer.spell(tail).trim_end().into()
+    tokenizer.decode(tail).trim_end().into()
 }
 
-impl Splitter {
+impl ReasoningParser {
     /// Creates a parser for the reply to `prompt`. Some templates end the prompt with the opening marker, and then the
     /// reply starts inside the reasoning.
     pub fn after(tokenizer: &Tokenizer, prompt: &[Token]) -> Self {
@@ -97,7 +97,7 @@ impl Splitter {
     }
 
     /// Returns the format of the reasoning block that the reply is inside, or `None` if it is not inside one.
-    pub fn open_thought(&self) -> Option<&'static ReasoningFormat> {
+    pub fn open_reasoning(&self) -> Option<&'static ReasoningFormat> {
         match self.phase {
             Phase::Reasoning(format) => Some(format),
             _ => None,
@@ -105,9 +105,9 @@ impl Splitter {
     }
 
     /// Adds the next piece of the reply, and returns all text that is now known to be reasoning or answer.
-    pub fn push(&mut self, piece: &str) -> Parts {
+    pub fn push(&mut self, piece: &str) -> ReplyParts {
         self.pending.push_str(piece);
-        let mut parts = Parts::default();
+        let mut parts = ReplyParts::default();
         if let Phase::Undecided = self.phase {
             self.detect_first_phase();
         }
@@ -116,7 +116,7 @@ impl Splitter {
                 parts.thought = self.take_pending(closing_start);
                 self.consume_marker(format.closing.len(), Phase::Answering);
             } else {
-                parts.thought = self.take_pending(text::possible_start(&self.pending, format.closing));
+                parts.thought = self.take_pending(text::partial_match_start(&self.pending, format.closing));
             }
         }
         if let Phase::Answering = self.phase {
@@ -127,7 +127,7 @@ impl Splitter {
 
     /// Adds the last piece of the reply, and returns all remaining text. If the reasoning was never closed, all of it
     /// counts as reasoning and there is no answer.
-    pub fn finish(&mut self, piece: &str) -> Parts {
+    pub fn finish(&mut self, piece: &str) -> ReplyParts {
         let mut parts = self.push(piece);
         let rest = self.take_pending(self.pending.len());
         match self.phase {
@@ -204,7 +204,7 @@ mod tests {
         ] {
             let characters: Vec<char> = reply.chars().collect();
             for piece_len in 1..=characters.len() {
-                let mut splitter = Splitter::after_text(prompt);
+                let mut splitter = ReasoningParser::after_text(prompt);
                 let mut parts = Vec::new();
                 for piece in characters.chunks(piece_len) {
                     parts.push(splitter.push(&piece.iter().collect::<String>()));

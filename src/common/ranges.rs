@@ -5,7 +5,10 @@ use std::ops::Range;
 
 /// Splits `range` into chunks of `chunk_len`, of which the last may be shorter. For example, `3..12` in chunks of 4
 /// gives `3..7`, `7..11` and `11..12`.
-pub(crate) fn cut(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Send + Clone {
+pub(crate) fn split_range(
+    range: Range<usize>,
+    chunk_len: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Send + Clone {
     let end = range.end;
     range
         .step_by(chunk_len)
@@ -14,7 +17,7 @@ pub(crate) fn cut(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterat
 
 /// Splits `range` at every multiple of `chunk_len`, so both the first and the last chunk may be shorter. For example,
 /// `3..10` at multiples of 4 gives `3..4`, `4..8` and `8..10`.
-pub(crate) fn cut_at_multiples(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+pub(crate) fn aligned_chunks(range: Range<usize>, chunk_len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let aligned_start = range.start / chunk_len * chunk_len;
-    cut(aligned_start..range.end, chunk_len).map(move |chunk| chunk.start.max(range.start)..chunk.end)
+    split_range(aligned_start..range.end, chunk_len).map(move |chunk| chunk.start.max(range.start)..chunk.end)
 }

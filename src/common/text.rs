@@ -87,7 +87,7 @@ pub fn duration(time: std::time::Duration) -> String {
 }
 
 /// Lists the first few `items` with commas between them, and says how many more there are.
-pub(crate) fn some_of<T: std::fmt::Display>(items: &[T]) -> String {
+pub(crate) fn abbreviated_list<T: std::fmt::Display>(items: &[T]) -> String {
     const MAX_SHOWN: usize = 6;
     let shown: Vec<_> = items.iter().take(MAX_SHOWN).map(T::to_string).collect();
     match items.len() - shown.len() {
@@ -121,7 +121,7 @@ pub(crate) fn unquoted(value: &serde_json::Value) -> String {
 /// there is none, it returns the length of `text`.
 ///
 /// A stream of generated text must hold that suffix back, since the next tokens may complete a stop string or a tag.
-pub(crate) fn possible_start(text: &str, word: &str) -> usize {
+pub(crate) fn partial_match_start(text: &str, word: &str) -> usize {
     let earliest = (text.len() + 1).saturating_sub(word.len());
     for start in earliest..text.len() {
         if word.as_bytes().starts_with(&text.as_bytes()[start..]) && text.is_char_boundary(start) {

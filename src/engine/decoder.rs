@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::sampler::has_allowed_token;
 use super::stop_strings::StopStringFilter;
 use super::{Engine, Logprobs, Sampler, Session};
-use crate::chat::{self, thought::Splitter};
+use crate::chat::{self, thought::ReasoningParser};
 use crate::common::error::{Error, Result};
 use crate::tokenizer::{Controls, Token, Tokenizer};
 
@@ -52,12 +52,12 @@ pub(crate) struct DecodeOptions {
     /// The logit biases: pairs of a token and the amount that is added to its logit.
     pub biases: Arc<[(Token, f32)]>,
     /// The most tokens of reasoning. After that many, the marker that closes the reasoning is forced into the reply.
-    pub thought_budget: Option<usize>,
+    pub reasoning_budget: Option<usize>,
     /// For a reply that the prompt has already begun, the parser that knows whether it is inside its reasoning by then.
     /// Without this, the decoder finds that out from the end of the prompt.
-    pub thoughts: Option<Splitter>,
+    pub reasoning_parser: Option<ReasoningParser>,
     /// If this is set, each token comes with its logprob, and with those of this many of the likeliest tokens.
-    pub alternatives: Option<usize>,
+    pub top_logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
 }
 
@@ -78,7 +78,7 @@ pub(super) struct Decoder {
     options: DecodeOptions,
     stop_filter: StopStringFilter,
     /// Follows the reply's text, to tell whether it is inside its reasoning.
-    reasoning_parser: Splitter,
+    reasoning_parser: ReasoningParser,
     /// The number of tokens decoded so far, including any end-of-generation token.
     pub token_count: usize,
     /// The number of those tokens that were reasoning.
@@ -90,9 +90,9 @@ pub(super) struct Decoder {
 impl Decoder {
     /// Starts a reply to `prompt`.
     pub fn new(tokenizer: &Tokenizer, prompt: &[Token], mut options: DecodeOptions) -> Self {
-        let reasoning_parser = match options.thoughts.take() {
+        let reasoning_parser = match options.reasoning_parser.take() {
             Some(parser) => parser,
-            None => Splitter::after(tokenizer, prompt),
+            None => ReasoningParser::after(tokenizer, prompt),
         };
         Self {
             stop_filter: StopStringFilter::new(std::mem::take(&mut options.stops)),
@@ -119,7 +119,7 @@ impl Decoder {
         let tokenizer = &engine.tokenizer;
         engine.check_finite(logits)?;
         // Logprobs describe the model's own distribution, so they need the logits as they are before sampling.
-        let logprob_inputs = self.options.alternatives.map(|top_count| (logits.to_vec(), top_count));
+        let logprob_inputs = self.options.top_logprobs.map(|top_count| (logits.to_vec(), top_count));
 
         self.enforce_reasoning_budget(tokenizer);
         let token = match self.forced_tokens.pop_front() {
@@ -158,17 +158,17 @@ impl Decoder {
     /// Counts the coming token if it is reasoning. Once the budget is spent, it queues the closing marker, though not
     /// in the middle of a UTF-8 character.
     fn enforce_reasoning_budget(&mut self, tokenizer: &Tokenizer) {
-        let Some(markers) = self.reasoning_parser.open_thought() else {
+        let Some(markers) = self.reasoning_parser.open_reasoning() else {
             return;
         };
-        if let Some(budget) = self.options.thought_budget
+        if let Some(budget) = self.options.reasoning_budget
             && self.reasoning_token_count >= budget
             && self.forced_tokens.is_empty()
             && !self.stop_filter.is_in_mid_character()
         {
             self.forced_tokens = tokenizer.encode(markers.full_closing, Controls::AsTokens).into();
             // The marker is forced only once in a reply.
-            self.options.thought_budget = None;
+            self.options.reasoning_budget = None;
         }
         self.reasoning_token_count += 1;
     }
@@ -192,7 +192,7 @@ impl Decoder {
         if may_have_banned && !has_allowed_token(logits) {
             return Err(all_banned());
         }
-        sampler.pick(logits, history, suppressed).ok_or_else(all_banned)
+        sampler.sample(logits, history, suppressed).ok_or_else(all_banned)
     }
 
     /// Feeds `token` to the constraint, and its text to the stop string filter and the reasoning parser.

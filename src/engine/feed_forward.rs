@@ -13,7 +13,7 @@ use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};
 use super::router::{ExpertTokens, Router};
 use super::tensor_loader::TensorLoader;
-use crate::arch::{Activation, BesideExperts, Experts, Hyperparameters};
+use crate::arch::{Activation, DenseBlockRole, Experts, Hyperparameters};
 use crate::ops::{self, GatedActivation, Linear, Matmul, Pool, Rows};
 
 /// MLPs are run together, in groups that end once they have this many tokens in all. That bounds the memory of a pass
@@ -116,12 +116,12 @@ impl FeedForward {
         let Some(experts) = layer.experts else {
             return vec![main];
         };
-        match family.beside_experts {
-            BesideExperts::Shared => {
+        match family.dense_block_role {
+            DenseBlockRole::Shared => {
                 main.load_experts(loader, hyperparameters, experts);
                 vec![main]
             }
-            BesideExperts::SharedAndGated => {
+            DenseBlockRole::SharedAndGated => {
                 main.load_experts(loader, hyperparameters, experts);
                 // The router computes this shared expert's weight, so it runs as one more expert.
                 if let Some(shared_expert) = main.dense.take() {
@@ -129,7 +129,7 @@ impl FeedForward {
                 }
                 vec![main]
             }
-            BesideExperts::Apart => {
+            DenseBlockRole::Apart => {
                 main.post_norm = Some(loader.norm("post_ffw_norm_1"));
                 let mut moe = Self::empty(loader.norm("pre_ffw_norm_2"), activation);
                 moe.load_experts(loader, hyperparameters, experts);
@@ -275,7 +275,7 @@ impl FeedForward {
                     },
                     residual,
                 };
-                observer.see(&site, gathered);
+                observer.observe(&site, gathered);
             }
         }
 
@@ -304,7 +304,7 @@ impl FeedForward {
             role: Role::ReadsResidual,
             residual,
         };
-        observer.see(&site, input);
+        observer.observe(&site, input);
     }
 
     /// Shows `observer` the input of one call's down projection.
@@ -330,7 +330,7 @@ impl FeedForward {
             role,
             residual,
         };
-        observer.see(&site, hidden);
+        observer.observe(&site, hidden);
     }
 
     /// Returns the weights into which a scale on each hidden channel of `mlp` can be folded. Each row of the up

@@ -33,7 +33,7 @@ pub(crate) struct SequenceInput<'a> {
     pub session: &'a mut Session,
     pub tokens: &'a [Token],
     /// The number of tokens, counted from the end, whose final hidden states are returned. Generation wants 1 or 0.
-    pub wanted: usize,
+    pub output_count: usize,
 }
 
 impl Model {
@@ -57,7 +57,7 @@ impl Model {
             let sequence = SequenceInput {
                 session,
                 tokens: batch,
-                wanted: wanted.saturating_sub(tokens_after_batch).min(batch.len()),
+                output_count: wanted.saturating_sub(tokens_after_batch).min(batch.len()),
             };
             hidden.extend_from_slice(&self.forward_batch(pool, vec![sequence]));
         }
@@ -107,7 +107,7 @@ impl<'a> Pass<'a> {
                 rope_freq_factors: model.rope_freq_factors(session.context()),
                 layer_states: &mut session.layer_states,
                 positions,
-                output_count: sequence.wanted,
+                output_count: sequence.output_count,
             });
         }
         let residual = model.embed(pool, &tokens); // [T, E]
@@ -149,7 +149,7 @@ impl<'a> Pass<'a> {
             role: Role::ReadsResidual,
             residual: &self.residual,
         };
-        observer.see(&site, &mut input);
+        observer.observe(&site, &mut input);
 
         // For attention, this projects Q, K and V, writes K and V to the cache, and returns Q.
         let mut intermediate = mixer.update_state(self.pool, &input, &mut self.batch);
@@ -177,7 +177,7 @@ impl<'a> Pass<'a> {
             },
             residual: &self.residual,
         };
-        observer.see(&site, &mut mixed);
+        observer.observe(&site, &mut mixed);
 
         let output = mixer.output_projection().apply(self.pool, &mixed); // [T, E]
         self.add_to_residual(output, post_norm);
@@ -245,7 +245,7 @@ impl<'a> Pass<'a> {
             role: Role::ReadsResidual,
             residual: &self.residual,
         };
-        observer.see(&site, &mut hidden);
+        observer.observe(&site, &mut hidden);
         hidden
     }
 
@@ -271,7 +271,7 @@ impl<'a> Pass<'a> {
     ///
     /// Filling these buffers with the bytes of another pass over the same tokens takes the place of running those
     /// layers, which is how a calibration resumes.
-    pub fn progress_mut(&mut self, index: usize) -> Vec<&mut [u8]> {
+    pub fn resume_buffers_mut(&mut self, index: usize) -> Vec<&mut [u8]> {
         self.release_states(index);
         let mut buffers: Vec<&mut [u8]> = vec![bytemuck::cast_slice_mut(&mut self.residual)];
         for state in self.batch.states_of_first_layers(index + 1) {

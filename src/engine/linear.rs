@@ -43,7 +43,7 @@ pub(super) fn from_rows(tensor: &Tensor, rows: Range<usize>) -> Linear {
 
 /// Builds a layer that holds `rows` of `tensor`, with all adapters merged, only as a [`Packed`] copy.
 pub(super) fn packed_from_rows(tensor: &Tensor, rows: Range<usize>) -> Linear {
-    let strips: Vec<Range<usize>> = ranges::cut(rows.clone(), STRIP).collect();
+    let strips: Vec<Range<usize>> = ranges::split_range(rows.clone(), STRIP).collect();
     let panels = strips.into_par_iter().map(|strip| {
         let values = tensor.values(strip.clone());
         tensor.release(strip);

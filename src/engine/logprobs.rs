@@ -21,7 +21,7 @@ pub(crate) struct Logprobs {
 impl Logprobs {
     /// Computes the logprobs of `chosen`, and of the `top_count` likeliest tokens, from one row of logits.
     pub(super) fn from_logits(logits: &[f32], chosen: Token, top_count: usize) -> Self {
-        let log_sum_exp = Softmax::of(logits).offset;
+        let log_sum_exp = Softmax::of(logits).log_sum_exp;
         let top = top_logits(logits, top_count, f32::NEG_INFINITY);
         Self {
             chosen: (logits[chosen as usize] - log_sum_exp, chosen),

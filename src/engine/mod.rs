@@ -88,7 +88,7 @@ impl Engine {
     /// Reads the model's files once for their checksums, so that [`Self::check_files`] does not take a later `touch`
     /// for a change. That is worth its time in an engine that lives long.
     pub fn remember_files(&self) {
-        mapped::remember_contents(&self.files);
+        mapped::record_checksums(&self.files);
     }
 
     /// Fails if another program has written into the model's files. The weights are mapped from them, so a reply cannot

@@ -172,7 +172,7 @@ fn look_up_embeddings(pool: &Pool, table: &Tensor, tokens: &[Token], scale: f32)
 fn check_tensors(source: &Source, hyperparameters: &Hyperparameters) -> Result<()> {
     let faults = hyperparameters.tensor_faults(source.shapes());
     if !faults.is_empty() {
-        return Err(Error::file(&source.path, text::some_of(&faults)));
+        return Err(Error::file(&source.path, text::abbreviated_list(&faults)));
     }
     for tensor in &source.tensors {
         tensor.check_readable()?;

@@ -11,9 +11,9 @@ use crate::ops::{Linear, Rows};
 pub(crate) trait Observer {
     /// Is called with the input of `site.matrices`, as `[tokens, columns]`. It has a row for each token that reaches
     /// those matrices, and for an expert there may be none.
-    fn see(&mut self, site: &Site, input: &mut Rows);
+    fn observe(&mut self, site: &Site, input: &mut Rows);
 
-    /// Tells whether [`Self::see`] does anything. If not, the pass is spared the work of giving each expert its own
+    /// Tells whether [`Self::observe`] does anything. If not, the pass is spared the work of giving each expert its own
     /// copy of the input.
     fn is_active(&self) -> bool {
         true
@@ -22,7 +22,7 @@ pub(crate) trait Observer {
 
 /// The unit type is the observer that does nothing, which plain inference uses.
 impl Observer for () {
-    fn see(&mut self, _site: &Site, _input: &mut Rows) {}
+    fn observe(&mut self, _site: &Site, _input: &mut Rows) {}
 
     fn is_active(&self) -> bool {
         false

@@ -53,7 +53,7 @@ impl Sampling {
     /// The valid values of `temperature`.
     pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=f32::MAX;
     /// The valid values of `top_p` and `min_p`.
-    pub const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+    pub const PROBABILITIES: RangeInclusive<f32> = 0.0..=1.0;
     /// The valid values of `repeat_penalty`.
     pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
     /// The valid values of `presence_penalty` and `frequency_penalty`.
@@ -86,8 +86,8 @@ impl Sampling {
         Self {
             temperature: float("temp", Self::TEMPERATURES, 0.8),
             top_k: count("top_k", 40),
-            top_p: float("top_p", Self::SHARES, 0.95),
-            min_p: float("min_p", Self::SHARES, 0.05),
+            top_p: float("top_p", Self::PROBABILITIES, 0.95),
+            min_p: float("min_p", Self::PROBABILITIES, 0.05),
             repeat_penalty: float("penalty_repeat", Self::REPEAT_PENALTIES, 1.0),
             repeat_last_n: count("penalty_last_n", 64),
             ..Self::UNFILTERED
@@ -132,8 +132,8 @@ impl Sampling {
         // rounding.
         let negligible_probability = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
         let Softmax {
-            offset: log_sum_exp,
-            top: max_logit,
+            log_sum_exp: log_sum_exp,
+            max_logit: max_logit,
             ..
         } = Softmax::of(logits);
         let top_p_threshold = log_sum_exp + negligible_probability.ln();
@@ -187,7 +187,7 @@ impl Sampler {
 
     /// Samples a token from `logits`, which are overwritten. `history` is the sequence so far, for the penalties, and
     /// the tokens in `suppressed` are never sampled. Returns `None` if a logit is not finite, or if no token is left.
-    pub fn pick(&mut self, logits: &mut [f32], history: &[Token], suppressed: &[Token]) -> Option<Token> {
+    pub fn sample(&mut self, logits: &mut [f32], history: &[Token], suppressed: &[Token]) -> Option<Token> {
         if !Isa::best().largest_magnitude(logits).is_finite() {
             return None;
         }
@@ -257,7 +257,7 @@ mod tests {
         let mut sampler = Sampler::new(settings, Some(7));
         let mut frequencies = [0.0; 4];
         for _ in 0..DRAWS {
-            let token = sampler.pick(&mut PROBABILITIES.map(f32::ln), history, &[]).unwrap();
+            let token = sampler.sample(&mut PROBABILITIES.map(f32::ln), history, &[]).unwrap();
             frequencies[token as usize] += 1.0 / DRAWS as f32;
         }
         for (frequency, weight) in frequencies.into_iter().zip(weights) {
@@ -345,18 +345,18 @@ mod tests {
             let mut sampler = Sampler::new(settings, Some(7));
             for _ in 0..1000 {
                 assert!(matches!(
-                    sampler.pick(&mut [9.0, 0.0, 9.0, 0.0], &[], &[0, 2]),
+                    sampler.sample(&mut [9.0, 0.0, 9.0, 0.0], &[], &[0, 2]),
                     Some(1 | 3)
                 ));
             }
-            assert_eq!(sampler.pick(&mut [1.0, BANNED], &[], &[0]), None);
+            assert_eq!(sampler.sample(&mut [1.0, BANNED], &[], &[0]), None);
         }
     }
 
     #[test]
     fn logits_that_are_not_numbers_give_no_token() {
         assert_eq!(
-            Sampler::new(Sampling::UNFILTERED, None).pick(&mut [0.0, f32::NAN], &[], &[]),
+            Sampler::new(Sampling::UNFILTERED, None).sample(&mut [0.0, f32::NAN], &[], &[]),
             None
         );
     }

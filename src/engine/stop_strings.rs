@@ -69,7 +69,7 @@ impl StopStringFilter {
         let mut safe_len = self.pending.len();
         if !is_finished {
             for stop in self.stop_strings.iter() {
-                safe_len = safe_len.min(text::possible_start(&self.pending, stop));
+                safe_len = safe_len.min(text::partial_match_start(&self.pending, stop));
             }
         }
         (text::take_start(&mut self.pending, safe_len), None)

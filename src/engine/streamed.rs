@@ -45,11 +45,11 @@ impl<'a> StreamedModel<'a> {
 
     /// Prepares for many short passes through all the layers, as in sampling. The first layers stay in memory between
     /// passes, up to `budget` bytes, and the others are read again in each pass.
-    pub fn hold(&self, budget: u64) -> LayerCache<'_> {
+    pub fn cache_layers(&self, budget: u64) -> LayerCache<'_> {
         let mut layers = Vec::new();
         let mut bytes_so_far = 0;
         for index in 0..self.layer_count() {
-            let tensors = || self.source.tensors_of(Some(index));
+            let tensors = || self.source.layer_tensors(Some(index));
             bytes_so_far += tensors().map(Tensor::byte_len).sum::<u64>();
             let is_mapped = tensors().all(|tensor| tensor.as_stored().is_some());
             layers.push(if bytes_so_far <= budget {
@@ -79,7 +79,7 @@ impl<'a> StreamedModel<'a> {
             sequences.push(SequenceInput {
                 session,
                 tokens,
-                wanted: tokens.len(),
+                output_count: tokens.len(),
             });
         }
         Pass::begin(&self.model, pool, sequences)

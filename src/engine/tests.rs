@@ -188,7 +188,7 @@ fn sessions_in_one_pass_give_what_each_gives_alone() {
         let sequences = together.iter_mut().zip(&cases).map(|(session, case)| SequenceInput {
             session,
             tokens: &case.new,
-            wanted: case.wanted,
+            output_count: case.wanted,
         });
         let mut found = model.forward_batch(&pool, sequences.collect()).to_vec();
 
@@ -238,7 +238,7 @@ fn an_observer_that_zeroes_what_joins_the_residual_leaves_only_the_embedding() {
     /// Zeroes the inputs of all output projections and experts, so that no layer adds anything.
     struct ZeroOutputs;
     impl Observer for ZeroOutputs {
-        fn see(&mut self, site: &Site, input: &mut Rows) {
+        fn observe(&mut self, site: &Site, input: &mut Rows) {
             if !matches!(site.role, Role::ReadsResidual) {
                 input.fill(0.0);
             }
@@ -254,7 +254,7 @@ fn an_observer_that_zeroes_what_joins_the_residual_leaves_only_the_embedding() {
         vec![SequenceInput {
             session: &mut session,
             tokens: &tokens,
-            wanted: 20,
+            output_count: 20,
         }],
     );
     for layer in &model.layers {

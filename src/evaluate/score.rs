@@ -44,7 +44,7 @@ pub(crate) struct Prediction<'a> {
 impl<'a> Prediction<'a> {
     pub fn new(logits: &'a [f32]) -> Self {
         let softmax = Softmax::of(logits);
-        let top_token = logits.iter().position(|&logit| logit == softmax.top);
+        let top_token = logits.iter().position(|&logit| logit == softmax.max_logit);
         Self {
             logits,
             softmax,
@@ -55,7 +55,7 @@ impl<'a> Prediction<'a> {
     /// Scores this prediction, given the `target` token that actually follows and the `base` model's prediction.
     pub fn score(&self, target: Token, base: &Self) -> Score {
         Score {
-            nll: f64::from(self.softmax.offset - self.logits[target as usize]),
+            nll: f64::from(self.softmax.log_sum_exp - self.logits[target as usize]),
             divergence: self.kl_divergence_from(base),
             same_top_token: self.top_token == base.top_token,
         }
@@ -68,18 +68,18 @@ impl<'a> Prediction<'a> {
         let mut sum = 0.0;
         let logit_chunks = base.logits.chunks(SUM_CHUNK_LEN).zip(self.logits.chunks(SUM_CHUNK_LEN));
         // These weights are the base's probabilities before normalization, which is applied once at the end.
-        let weight_chunks = base.softmax.odds.chunks(SUM_CHUNK_LEN);
+        let weight_chunks = base.softmax.exponentials.chunks(SUM_CHUNK_LEN);
         for ((base_logits, logits), weights) in logit_chunks.zip(weight_chunks) {
             for ((log_ratio, base_logit), logit) in log_ratios.iter_mut().zip(base_logits).zip(logits) {
-                let base_logprob = base_logit - base.softmax.offset;
+                let base_logprob = base_logit - base.softmax.log_sum_exp;
                 *log_ratio = if base_logprob > MIN_BASE_LOGPROB {
-                    base_logprob - (logit - self.softmax.offset)
+                    base_logprob - (logit - self.softmax.log_sum_exp)
                 } else {
                     0.0
                 };
             }
             sum += f64::from(Isa::best().dot(weights, &log_ratios[..weights.len()]));
         }
-        sum / base.softmax.mass
+        sum / base.softmax.sum
     }
 }

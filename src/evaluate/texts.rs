@@ -77,7 +77,7 @@ impl Text {
         let bytes_needed = tokens_needed.saturating_mul(tokenizer.vocabulary.longest());
         self.contents.truncate(self.contents.floor_char_boundary(bytes_needed));
 
-        let tokens = tokenizer.encode_from_start(&self.contents, Controls::AsText);
+        let tokens = tokenizer.encode_with_bos(&self.contents, Controls::AsText);
         if tokens.len() / 2 < context {
             return Err(Error::Refused {
                 reason: Refusal::TextTooShort,
@@ -94,7 +94,7 @@ impl Text {
             });
         }
         let mut chunks: Vec<Vec<Token>> = tokens.chunks_exact(context).take(max_chunks).map(Vec::from).collect();
-        if let Some(bos) = tokenizer.leading_token() {
+        if let Some(bos) = tokenizer.bos_to_add() {
             for chunk in &mut chunks {
                 chunk[0] = bos;
             }

@@ -84,7 +84,7 @@ impl ModelTokenizer<'_> {
     /// Formats a token for a message, as in `2 ("<|im_end|>")`.
     fn describe_token(&self, token: Option<Token>) -> String {
         match token {
-            Some(id) => format!("{id} ({:?})", self.tokenizer.spell(&[id])),
+            Some(id) => format!("{id} ({:?})", self.tokenizer.decode(&[id])),
             None => "none".into(),
         }
     }
@@ -124,7 +124,7 @@ impl ModelTokenizer<'_> {
         let position = (0..found.len().max(expected.len())).find(|&index| found.get(index) != expected.get(index))?;
         let excerpt = |ids: &[Token]| -> Vec<String> {
             let shown = ids[position..].iter().take(SHOWN_TOKENS);
-            shown.map(|&id| self.tokenizer.spell(&[id])).collect()
+            shown.map(|&id| self.tokenizer.decode(&[id])).collect()
         };
         let (found, expected) = (excerpt(found), excerpt(expected));
         Some(format!(
@@ -170,7 +170,7 @@ fn contrast(model: &ModelTokenizer, found: Option<Token>, base: &ModelTokenizer,
 
 /// Compares the BOS token that each model puts before a text, and then the one that its vocabulary declares.
 fn compare_start_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<Difference> {
-    let (model_added, base_added) = (model.tokenizer.leading_token(), base.tokenizer.leading_token());
+    let (model_added, base_added) = (model.tokenizer.bos_to_add(), base.tokenizer.bos_to_add());
     if model_added != base_added {
         return Some(Difference {
             part: Part::StartToken,
@@ -224,7 +224,7 @@ fn compare_end_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<D
         part: Part::EndToken,
         detail: format!(
             "only one of the two ends a reply at token {}",
-            text::some_of(&in_only_one)
+            text::abbreviated_list(&in_only_one)
         ),
         changes_ids: false,
     })

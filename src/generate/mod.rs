@@ -113,7 +113,7 @@ impl Generator {
 
     fn raw_prompt(&self, text: &str) -> Vec<Token> {
         let tokenizer = &self.conversation.engine.tokenizer;
-        tokenizer.encode_from_start(text, Controls::AsTokens)
+        tokenizer.encode_with_bos(text, Controls::AsTokens)
     }
 
     fn generate(&mut self, prompt: Vec<Token>, listener: &mut dyn Listener) -> Result<Reply> {
@@ -121,7 +121,7 @@ impl Generator {
         listener.prompt(&prompt);
         let rules = DecodeOptions {
             limit: self.max_tokens,
-            thought_budget: self.reasoning_budget,
+            reasoning_budget: self.reasoning_budget,
             ..DecodeOptions::default()
         };
         let emit = |piece: &str| Ok(listener.text(piece).is_continue());

@@ -56,7 +56,7 @@ impl Options {
     /// The values that `temperature` may have.
     pub const TEMPERATURES: RangeInclusive<f32> = Sampling::TEMPERATURES;
     /// The values that `top_p` and `min_p` may have.
-    pub const PROBABILITIES: RangeInclusive<f32> = Sampling::SHARES;
+    pub const PROBABILITIES: RangeInclusive<f32> = Sampling::PROBABILITIES;
     /// The values that `repeat_penalty` may have.
     pub const REPEAT_PENALTIES: RangeInclusive<f32> = Sampling::REPEAT_PENALTIES;
     /// The values that `presence_penalty` and `frequency_penalty` may have.

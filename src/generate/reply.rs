@@ -79,7 +79,7 @@ impl Reply {
             decoder::Ending::Interrupted => Ending::Interrupted,
         };
         let end_token = match (ending, reply.last_token) {
-            (Ending::EndToken, Some(id)) => Some((id, tokenizer.spell(&[id]))),
+            (Ending::EndToken, Some(id)) => Some((id, tokenizer.decode(&[id]))),
             _ => None,
         };
         Self {

@@ -2,7 +2,7 @@
 //!
 //! The file is untrusted. Every count, shape and offset is checked once, here, so later code can index by them.
 //! Checking has two steps. [`Gguf::parse`] needs only the header, which is enough to inspect a damaged or partly
-//! downloaded file. [`Gguf::check_whole`] then confirms that the data of every tensor is there.
+//! downloaded file. [`Gguf::check_complete`] then confirms that the data of every tensor is there.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -153,13 +153,13 @@ impl Gguf {
     /// Opens a file and checks its structure. No tensor data is read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::whole(Bytes::map(path)?).in_file(path)
+        Self::parse_complete(Bytes::map(path)?).in_file(path)
     }
 
     /// Parses a file, and checks that the data of all its tensors is present.
-    pub(crate) fn whole(bytes: Bytes) -> Result<Self, String> {
+    pub(crate) fn parse_complete(bytes: Bytes) -> Result<Self, String> {
         let gguf = Self::parse(bytes)?;
-        gguf.check_whole()?;
+        gguf.check_complete()?;
         Ok(gguf)
     }
 
@@ -181,7 +181,7 @@ impl Gguf {
             .get(..tensor.byte_len as usize)
     }
 
-    /// Returns a view of one tensor's bytes. The file must have passed [`Self::check_whole`].
+    /// Returns a view of one tensor's bytes. The file must have passed [`Self::check_complete`].
     pub(crate) fn data(&self, tensor: &TensorInfo) -> Bytes {
         let start = (tensor.offset as usize).min(self.bytes.len());
         self.bytes.slice(start..start + tensor.byte_len as usize)
@@ -192,7 +192,7 @@ impl Gguf {
     }
 
     /// Checks that every tensor has the size that its type calls for, and that the file is not truncated.
-    pub(crate) fn check_whole(&self) -> Result<(), String> {
+    pub(crate) fn check_complete(&self) -> Result<(), String> {
         if let Some(size_mismatch) = &self.size_mismatch {
             return Err(size_mismatch.clone());
         }

@@ -166,7 +166,7 @@ impl TensorType {
 
     /// Whether each weight is rounded on its own to a grid of levels, so that calibration can choose the weights one by
     /// one. That is not so in the codebook types, which encode several weights together.
-    pub(crate) fn has_grids(self) -> bool {
+    pub(crate) fn has_scalar_grid(self) -> bool {
         self.encoder().is_some_and(|encoder| encoder.grid.is_some())
     }
 

@@ -21,7 +21,7 @@ fn sample_file(edit_metadata: impl FnOnce(&mut Metadata), second_type: TensorTyp
 }
 
 fn parse(bytes: &[u8]) -> Result<Gguf, String> {
-    Gguf::whole(bytes.to_vec().into())
+    Gguf::parse_complete(bytes.to_vec().into())
 }
 
 /// Overwrites the bytes that follow the first occurrence of `marker`. After a key's name come the value's type and the

@@ -119,7 +119,7 @@ fn check_template(
     Ok(Some(Warning {
         problem: format!(
             "the chat template has markers that are not tokens of this vocabulary, so it is for another model: {}",
-            text::some_of(&unknown_markers)
+            text::abbreviated_list(&unknown_markers)
         ),
         repair,
         makes_chat_useless: false,
@@ -168,5 +168,5 @@ fn check_end_token_is_special(
 
 /// Formats a token for a message, as in `2 ("<|im_end|>")`.
 fn describe_token(tokenizer: &Tokenizer, id: Token) -> String {
-    format!("{id} ({:?})", tokenizer.spell(&[id]))
+    format!("{id} ({:?})", tokenizer.decode(&[id]))
 }

@@ -13,7 +13,7 @@ use crate::common::error::Result;
 use crate::common::json;
 use crate::common::progress::Progress;
 use crate::source::{Needs, SourceOptions};
-use crate::write::compatibility::{Objection, Remedy, Runtime};
+use crate::write::compatibility::{Incompatibility, Remedy, Runtime};
 
 /// The options of [`check`].
 #[derive(Clone, Debug, Default)]
@@ -53,7 +53,7 @@ pub struct CheckWarning {
 }
 
 /// Describes why a runtime would not load `model`, followed by the command that fixes that, if there is one.
-fn describe_objection(model: &Path, Objection { problem, remedy }: Objection) -> String {
+fn describe_objection(model: &Path, Incompatibility { problem, remedy }: Incompatibility) -> String {
     let path = model.display();
     let advice = match remedy {
         None => return problem,

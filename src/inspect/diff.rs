@@ -84,7 +84,7 @@ fn value_error(a: &Tensor, b: &Tensor) -> ValueError {
     let mut sum_of_squares = 0.0;
     let mut sum_of_squared_errors = 0.0;
     let mut max = 0.0f64;
-    for (chunk_a, chunk_b) in a.runs_of_values().zip(b.runs_of_values()) {
+    for (chunk_a, chunk_b) in a.value_chunks().zip(b.value_chunks()) {
         for (&a, &b) in chunk_a.iter().zip(&chunk_b) {
             // Equal bits count as equal even if they are a NaN or an infinity.
             let error = if a.to_bits() == b.to_bits() {

@@ -18,7 +18,7 @@ use crate::gguf::Metadata;
 use crate::quantize::Imatrix;
 use crate::source::{Source, SourceOptions, Tensor};
 use crate::tokenizer::Tokenizer;
-use crate::write::compatibility::{Objection, Runtime};
+use crate::write::compatibility::{Incompatibility, Runtime};
 
 /// The problems that were found in one model, grouped by severity.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub(crate) struct Findings {
     /// Problems that keep the model from loading or from working.
     pub faults: Vec<String>,
     /// Reasons why the particular runtime that the caller asked about would not load the model.
-    pub objections: Vec<Objection>,
+    pub objections: Vec<Incompatibility>,
     /// Flaws in the chat template or the end tokens, with which the model loads but chats badly.
     pub warnings: Vec<Warning>,
     /// Remarks on what could not be checked, and on what is unusual but works.
@@ -111,7 +111,7 @@ impl Findings {
         if !tensor.ty.is_known() {
             return None;
         }
-        for rows in tensor.runs_of_rows() {
+        for rows in tensor.row_chunks() {
             let index_in_rows = if tensor.is_patched() {
                 // An adapter changes this tensor, so the stored bytes are not its final values.
                 tensor.values(rows.clone()).iter().position(|x| !x.is_finite())
@@ -120,7 +120,7 @@ impl Findings {
             };
             tensor.release(rows.clone());
             if let Some(index) = index_in_rows {
-                let position = tensor.position(rows.start * tensor.row_len() + index);
+                let position = tensor.describe_position(rows.start * tensor.row_len() + index);
                 let what = if tensor.ty.is_quantized() { "a scale" } else { "a value" };
                 return Some(format!(
                     "tensor {} has {what} that is NaN or infinite, first at {position}",
@@ -235,7 +235,7 @@ impl Findings {
             let row_len = tensor.shape.first().copied().unwrap_or(1);
             tensors.push((tensor.name(), tensor.ty, row_len));
         }
-        let (objections, note) = runtime.objections(&headers.first().metadata, &tensors, headers.shards.len());
+        let (objections, note) = runtime.incompatibilities(&headers.first().metadata, &tensors, headers.shards.len());
         self.objections = objections;
         if let Some(note) = note {
             self.notes.push(note.into());

@@ -86,7 +86,7 @@ fn sha256_of_tensors(gguf: &Gguf, tensors: &[TensorInfo]) -> String {
     let mut hasher = Sha256::new();
     for tensor in tensors {
         let data = gguf.data(tensor);
-        for range in ranges::cut(0..data.len(), CHUNK_BYTES) {
+        for range in ranges::split_range(0..data.len(), CHUNK_BYTES) {
             let chunk = data.slice(range);
             hasher.update(&*chunk);
             chunk.release();
@@ -205,7 +205,7 @@ pub fn hash(path: &Path, options: &HashOptions) -> Result<HashReport> {
         Some(manifest_path) => Some(read_manifest(manifest_path)?),
         None => None,
     };
-    shards::complete_if_interrupted(path);
+    shards::finish_interrupted_set(path);
     let first = Gguf::open(path)?;
     let paths = shards::paths(path, &first.metadata).unwrap_or_else(|_not_a_first_shard| vec![path.into()]);
     // All shards are opened before any is hashed, so that a missing one fails at once.

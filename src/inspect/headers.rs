@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Gguf, Layout, TensorInfo};
-use crate::quantize::{conversion, natural_type};
+use crate::quantize::{conversion, default_float_type};
 use crate::source::{Source, SourceOptions, Tensor, shards};
 use crate::sys::bytes::Bytes;
 use crate::write::Plan;
@@ -27,7 +27,7 @@ impl ModelHeaders {
     /// Opens a GGUF file, a checkpoint folder or a Hub name. For a GGUF file with no adapters, it fails only if the
     /// header of that first file cannot be read.
     pub fn open(path: &Path, options: &SourceOptions, progress: &dyn Progress) -> Result<Self> {
-        shards::complete_if_interrupted(path);
+        shards::finish_interrupted_set(path);
         if !path.is_file() || !options.adapters.is_empty() || options.base_model.is_some() {
             return Self::from_source(&Source::open_with(path, options, progress)?);
         }
@@ -67,7 +67,7 @@ impl ModelHeaders {
     /// own, so it gets the one that converting it would write.
     fn from_source(source: &Source) -> Result<Self> {
         let files = if source.is_checkpoint {
-            let plan = conversion(source, natural_type(source), false)?.plan;
+            let plan = conversion(source, default_float_type(source), false)?.plan;
             vec![planned_header(&plan, &source.path)?]
         } else if source.tensors.iter().any(Tensor::is_patched) {
             vec![planned_header(&Plan::copy_of(source), &source.path)?]
@@ -87,7 +87,7 @@ impl ModelHeaders {
 
     /// Adds a shard, and records an error if its file is too short for its tensors.
     fn add_shard(&mut self, shard: Gguf, path: &Path) {
-        if let Err(error) = shard.check_whole().in_file(path) {
+        if let Err(error) = shard.check_complete().in_file(path) {
             self.shard_errors.push(error.to_string());
         }
         self.shards.push(shard);

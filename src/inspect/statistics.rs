@@ -56,7 +56,7 @@ impl Statistics {
         let mut sum_of_squares = 0.0;
         let mut zeros = 0;
         let mut finite_count = 0;
-        for x in tensor.runs_of_values().flatten().filter(|x| x.is_finite()) {
+        for x in tensor.value_chunks().flatten().filter(|x| x.is_finite()) {
             min = min.min(x);
             max = max.max(x);
             sum += f64::from(x);

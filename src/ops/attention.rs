@@ -169,7 +169,7 @@ impl Tile<'_> {
     fn segments(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         let start = self.visible_positions(0).start / STRIP * STRIP;
         let end = self.visible_positions(self.queries.rows() - 1).end;
-        ranges::cut_at_multiples(start..end, SEGMENT)
+        ranges::aligned_chunks(start..end, SEGMENT)
     }
 
     /// Returns the queries times the score scale, with a row for each token and head. `[tokens · group size, D]`
@@ -195,7 +195,7 @@ impl Tile<'_> {
             denominators: vec![0.0; rows],
             numerators: Rows::zeros(rows, self.cache.shape.padded_value_dim()),
         };
-        for chunk in ranges::cut_at_multiples(segment, CHUNK) {
+        for chunk in ranges::aligned_chunks(segment, CHUNK) {
             let (start, len) = (chunk.start, chunk.len());
 
             // scores = Q·Kᵀ

@@ -124,9 +124,9 @@ impl StripLayout {
                 let codes = bytemuck::cast_slice(&codes[..rows * columns]);
                 let mut dequantized = Rows::scratch(rows, columns);
                 if self.is_transposed {
-                    isa.widen_by_columns(codes, &scales, &mut dequantized);
+                    isa.dequantize_along_columns(codes, &scales, &mut dequantized);
                 } else {
-                    isa.widen_by_blocks(codes, &scales, &mut dequantized);
+                    isa.dequantize_along_rows(codes, &scales, &mut dequantized);
                 }
                 isa.multiply_add(left, dequantized.view(), sums);
             }

@@ -10,15 +10,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ggmill_kernels::{ActivationFormat, Codec, Isa, QuantizedGroup, STRIP, TOKEN_TILE, View, ViewMut};
+use ggmill_kernels::{ActivationFormat, ActivationGroup, Codec, Isa, STRIP, TOKEN_TILE, View, ViewMut};
 
 use super::{Packed, Pool, Rows, add_assign, numa};
 use crate::sys::bytes::Bytes;
 
-/// The number of activations in a [`QuantizedGroup`].
+/// The number of activations in a [`ActivationGroup`].
 const GROUP_LEN: usize = 32;
-/// The size of a [`QuantizedGroup`] in floats. The groups are kept in a [`Rows`], so as to use its recycled buffers.
-const GROUP_FLOATS: usize = size_of::<QuantizedGroup>() / size_of::<f32>();
+/// The size of a [`ActivationGroup`] in floats. The groups are kept in a [`Rows`], so as to use its recycled buffers.
+const GROUP_FLOATS: usize = size_of::<ActivationGroup>() / size_of::<f32>();
 /// The number of columns in the largest block of any format. Activations are split among threads at multiples of it.
 const SUPER_BLOCK_LEN: usize = 256;
 /// The fewest multiplications in a tile, so that the cost of handing it to a thread is small beside its work.
@@ -136,7 +136,7 @@ impl<'a> Matmul<'a> {
 struct QuantizedInput<'a> {
     original: &'a Rows,
     format: ActivationFormat,
-    /// The [`QuantizedGroup`]s, for one tile of [`TOKEN_TILE`] tokens after another.
+    /// The [`ActivationGroup`]s, for one tile of [`TOKEN_TILE`] tokens after another.
     groups: Rows,
 }
 
@@ -151,7 +151,7 @@ impl QuantizedInput<'_> {
 struct QuantizeTask<'a> {
     format: ActivationFormat,
     values: View<'a>,
-    groups: &'a mut [QuantizedGroup],
+    groups: &'a mut [ActivationGroup],
 }
 
 /// Allocates a buffer, not yet filled, for each distinct pair of an input and a format that `matmuls` need.
@@ -186,7 +186,7 @@ fn quantize_inputs<'a>(pool: &Pool, matmuls: &[Matmul<'a>]) -> Vec<QuantizedInpu
     for input in &mut inputs {
         let original = input.original;
         let width = original.width();
-        let all_groups: &mut [QuantizedGroup] = bytemuck::cast_slice_mut(&mut input.groups);
+        let all_groups: &mut [ActivationGroup] = bytemuck::cast_slice_mut(&mut input.groups);
         for (tile, tile_groups) in all_groups.chunks_mut(TOKEN_TILE * width / GROUP_LEN).enumerate() {
             // Within a tile, groups are ordered by column and then by token, so a range of columns is contiguous.
             let tokens = tile * TOKEN_TILE..original.count().min((tile + 1) * TOKEN_TILE);
@@ -214,7 +214,7 @@ struct Operands<'a> {
     weights: &'a Linear,
     input: &'a Rows,
     /// The input in 8 bits, if the weights are quantized.
-    quantized_input: Option<&'a [QuantizedGroup]>,
+    quantized_input: Option<&'a [ActivationGroup]>,
     /// `input · Aᵀ` for each LoRA adapter. `[T, rank]`
     lora_hidden: Vec<Rows>,
     /// Whether float weights must use the kernel whose result for a token does not depend on the size of the batch.

@@ -126,7 +126,7 @@ impl Nodes {
         for (index, node) in self.0.iter().enumerate() {
             let rows = rows_of_node(index, self.0.len(), matrix.rows());
             let row_bytes = matrix.row_bytes();
-            affinity::move_to(node.id, &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes]);
+            affinity::move_pages_to_node(node.id, &matrix.bytes[rows.start * row_bytes..rows.end * row_bytes]);
         }
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct Packed(pub Vec<Panel>);
 impl Packed {
     /// Packs each row of `matrix` as one vector.
     pub fn of_rows(matrix: View) -> Self {
-        let panels = ranges::cut(0..matrix.rows(), STRIP)
+        let panels = ranges::split_range(0..matrix.rows(), STRIP)
             .map(|rows| Isa::best().pack_rows(matrix.part(rows, 0..matrix.columns())))
             .collect();
         Self(panels)
@@ -24,7 +24,7 @@ impl Packed {
     /// Packs each column of `matrix` as one vector.
     pub fn of_columns(matrix: View) -> Self {
         let row_weights = vec![1.0; matrix.rows()];
-        let panels = ranges::cut(0..matrix.columns(), STRIP)
+        let panels = ranges::split_range(0..matrix.columns(), STRIP)
             .map(|columns| Isa::best().pack_columns(matrix.part(0..matrix.rows(), columns), &row_weights))
             .collect();
         Self(panels)
@@ -34,8 +34,8 @@ impl Packed {
     /// is packed first, so it loses precision too.
     pub fn multiply_add(&self, left: View, mut sums: ViewMut) {
         let left = Self::of_rows(left);
-        for (right_panel, columns) in self.0.iter().zip(ranges::cut(0..sums.columns(), STRIP)) {
-            for (left_panel, rows) in left.0.iter().zip(ranges::cut(0..sums.rows(), STRIP)) {
+        for (right_panel, columns) in self.0.iter().zip(ranges::split_range(0..sums.columns(), STRIP)) {
+            for (left_panel, rows) in left.0.iter().zip(ranges::split_range(0..sums.rows(), STRIP)) {
                 Isa::best().multiply_add_panels(left_panel, right_panel, sums.part(rows, columns.clone()));
             }
         }

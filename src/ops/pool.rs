@@ -155,7 +155,7 @@ impl Pool {
     }
 
     /// Returns a pool with no workers, in which every loop runs on the thread that calls it.
-    pub fn alone() -> Self {
+    pub fn single_threaded() -> Self {
         Self::start(1, &[])
     }
 

@@ -9,13 +9,13 @@ const F32_SUM_LEN: usize = 1024;
 /// The softmax of a row of logits, without the final division: the probability of token `i` is `odds[i] / mass`.
 pub(crate) struct Softmax {
     /// The unnormalized probabilities, `exp(logit − top)`.
-    pub odds: Vec<f32>,
+    pub exponentials: Vec<f32>,
     /// The sum of the unnormalized probabilities.
-    pub mass: f64,
+    pub sum: f64,
     /// The greatest logit.
-    pub top: f32,
+    pub max_logit: f32,
     /// The log-sum-exp of the logits. Subtracting it from a logit gives that token's logprob.
-    pub offset: f32,
+    pub log_sum_exp: f32,
 }
 
 impl Softmax {
@@ -28,10 +28,10 @@ impl Softmax {
             .map(|chunk| f64::from(isa.exponentiate(chunk, max_logit)))
             .sum();
         Self {
-            odds: exponentials,
-            mass: sum,
-            top: max_logit,
-            offset: max_logit + sum.ln() as f32,
+            exponentials: exponentials,
+            sum: sum,
+            max_logit: max_logit,
+            log_sum_exp: max_logit + sum.ln() as f32,
         }
     }
 }

@@ -289,7 +289,7 @@ fn the_delta_rule_in_chunks_follows_its_definition() {
         key_heads,
         value_heads,
         head_dim,
-        taps: 1,
+        kernel_size: 1,
     };
     // The gates α are first all near 1, then widely spread, and then mostly near 0.
     check_delta_rule(shape(1, 1, 64), 0.01);

@@ -15,7 +15,7 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
-use crate::write::{Plan, Planned};
+use crate::write::{OutputTensor, Plan};
 
 /// Records why a tensor was given its type, for dry runs and error messages.
 #[derive(Clone)]
@@ -62,7 +62,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// Returns the output type of the next tensor, and the reason for it.
-    pub fn choose(&mut self, tensor: &Planned) -> (TensorType, Choice) {
+    pub fn choose(&mut self, tensor: &OutputTensor) -> (TensorType, Choice) {
         let (name, origin) = (&tensor.name, &tensor.origin);
         let mut is_explicit = false;
         let (wanted, rule) = if !mix::is_quantizable(origin) {

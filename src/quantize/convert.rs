@@ -18,7 +18,7 @@ use crate::common::setting::Setting;
 use crate::engine::RunSettings;
 use crate::gguf::TensorType;
 use crate::source::Source;
-use crate::write::{OutputKind, OverwriteGuard, Plan, Planned};
+use crate::write::{OutputKind, OutputTensor, OverwriteGuard, Plan};
 
 /// The options of [`convert_with`].
 #[derive(Clone, Debug, Default)]
@@ -44,7 +44,7 @@ impl ConvertOptions {
         match self.file_type {
             Some(file_type) => file_type,
             None if self.adapter_only => FileType::F32,
-            None => natural_type(source),
+            None => default_float_type(source),
         }
     }
 
@@ -138,7 +138,7 @@ fn convert_adapter(
 
 /// Returns the 16-bit file type that matches the source. It is BF16 if the first 16-bit matrix is BF16, and otherwise
 /// F16.
-pub(crate) fn natural_type(source: &Source) -> FileType {
+pub(crate) fn default_float_type(source: &Source) -> FileType {
     let first_16_bit_matrix = source
         .tensors
         .iter()
@@ -168,7 +168,7 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
     let (_, base_type) = file_type.id_and_base().ok_or_else(already_quantized)?;
 
     let mut plan = Plan {
-        checks_copies: true,
+        checks_copies_for_nan: true,
         ..Plan::copy_of(source)
     };
     plan.metadata.set(FileType::KEY, file_type_id);
@@ -190,7 +190,7 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
 }
 
 /// Returns the type that llama.cpp's converter gives `tensor` when it is asked for `base_type`, and the reason for it.
-fn choose_type(tensor: &Planned, base_type: TensorType) -> (TensorType, Choice) {
+fn choose_type(tensor: &OutputTensor, base_type: TensorType) -> (TensorType, Choice) {
     let name = &tensor.name;
     let mut instead_of = None;
     let (ty, rule) = if tensor.origin.ty == TensorType::MXFP4 {

@@ -12,7 +12,7 @@ const DOCUMENT_SEPARATOR: &str = "\n====\n";
 
 /// Splits `tokens` into sequences of at most `max_len` tokens. Each starts with the BOS token, if the model uses one.
 pub(super) fn sequences(tokenizer: &Tokenizer, tokens: &[Token], max_len: usize) -> impl Iterator<Item = Vec<Token>> {
-    let bos = tokenizer.leading_token();
+    let bos = tokenizer.bos_to_add();
     let content_len = max_len - usize::from(bos.is_some());
     tokens
         .chunks(content_len)
@@ -21,7 +21,7 @@ pub(super) fn sequences(tokenizer: &Tokenizer, tokens: &[Token], max_len: usize)
 
 /// Returns one sequence for each document of the corpus, with its first `max_len` tokens at most. Taking only the start
 /// of each keeps every kind of text represented, even if the vocabulary needs many tokens for some of them.
-pub(super) fn openings(tokenizer: &Tokenizer, max_len: usize) -> Vec<Vec<Token>> {
+pub(super) fn document_prefixes(tokenizer: &Tokenizer, max_len: usize) -> Vec<Vec<Token>> {
     let mut openings = Vec::new();
     for document in CORPUS.split(DOCUMENT_SEPARATOR) {
         let tokens = tokenizer.encode(document, Controls::AsText);

@@ -120,7 +120,7 @@ pub fn list_types(source: &Source, options: &Options) -> Result<TypeList> {
             file_type,
             bytes: recipe.plan.file_bytes("model.gguf".as_ref())?,
             bits_per_weight: recipe.plan.bits_per_weight(),
-            memory: MemoryToRun::new(&recipe.plan, options.usage()),
+            memory: MemoryToRun::new(&recipe.plan, options.run_settings()),
             needs_importance: recipe.first_tensor_missing_importance(file_type).is_some(),
             has_substitutions: recipe.substitutions().next().is_some(),
         });

@@ -131,7 +131,7 @@ impl<'a> Job<'a> {
         let recipes = self.make_recipes(source, self.progress)?;
         let mut outputs: Vec<(Recipe, PathBuf)> = recipes.into_iter().zip(self.output_paths.clone()).collect();
         if is_dry_run {
-            let run_settings = self.options.usage();
+            let run_settings = self.options.run_settings();
             return dry_run::report(source, &outputs, run_settings, self.calibration.as_ref(), self.progress);
         }
         let (staged, journal) = match &self.calibration {
@@ -189,7 +189,7 @@ impl<'a> Job<'a> {
         'a: 'search,
     {
         let search = MixSearch::new(source, recipe_options, self.options, progress)?;
-        self.check_outputs(&search.outlines(), search.most_bytes()?, TensorTypes::NotChosenYet)?;
+        self.check_outputs(&search.outlines(), search.max_total_bytes()?, TensorTypes::NotChosenYet)?;
         Ok(search)
     }
 
@@ -275,7 +275,7 @@ impl<'a> Job<'a> {
     fn stage_uncalibrated(&self, outputs: &[(Recipe, PathBuf)]) -> Result<Vec<StagedOutput>> {
         let calibration_would_be_lossless = outputs
             .iter()
-            .any(|(recipe, _)| calibrate::would_find_grid(&recipe.plan));
+            .any(|(recipe, _)| calibrate::has_hidden_grid(&recipe.plan));
         if calibration_would_be_lossless {
             self.progress.advise(&diagnostic![
                 "the weights already lie on a grid, as after quantization-aware training, but llama-quantize's rounding \

@@ -8,7 +8,7 @@
 use crate::common::error::{Error, InFile, Result};
 use crate::gguf::{FileType, Metadata};
 use crate::source::{Change, LowRank, Patch, Source, Tensor};
-use crate::write::{Plan, Planned};
+use crate::write::{OutputTensor, Plan};
 
 /// The value of `adapter.lora.alpha` that makes llama.cpp apply no scale. The scales are then multiplied into B.
 const NO_ALPHA: f32 = 0.0;
@@ -78,13 +78,13 @@ pub(crate) fn plan(source: &Source, file_type: FileType) -> Result<Plan> {
     let mut tensors = Vec::new();
     for tensor in &adapted {
         for factor in lora_a_and_b(tensor, alpha) {
-            tensors.push(Planned::new(&factor, tensor_type));
+            tensors.push(OutputTensor::new(&factor, tensor_type));
         }
     }
     Ok(Plan {
         metadata,
         tensors,
-        checks_copies: true,
+        checks_copies_for_nan: true,
         ..Plan::copy_of(source)
     })
 }
@@ -118,7 +118,7 @@ fn lora_factors<'a>(tensor: &Tensor, patch: &'a Patch) -> Result<Option<&'a LowR
         Change::Add(factors) => return Ok(Some(factors)),
         // PEFT saves the whole embedding beside any LoRA for it, even if the embedding itself is unchanged.
         Change::Replace(replacement) if has_same_values(replacement, &tensor.unpatched()) => return Ok(None),
-        Change::AddAndSetLengths(..) | Change::AddAndScaleColumns(..) => "DoRA",
+        Change::DoraRows(..) | Change::DoraColumns(..) => "DoRA",
         Change::Replace(_) | Change::Resize | Change::ReplaceRows(..) => "saved modules or trained tokens",
     };
     Err(format!(
@@ -128,7 +128,7 @@ fn lora_factors<'a>(tensor: &Tensor, patch: &'a Patch) -> Result<Option<&'a LowR
 }
 
 fn has_same_values(a: &Tensor, b: &Tensor) -> bool {
-    a.runs_of_values().flatten().eq(b.runs_of_values().flatten())
+    a.value_chunks().flatten().eq(b.value_chunks().flatten())
 }
 
 /// Returns the `adapter.lora.alpha` that gives every tensor its scale, or [`NO_ALPHA`] if no single value does.

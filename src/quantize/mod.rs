@@ -27,7 +27,7 @@ mod ternary;
 pub use crate::gguf::file_type::FileType;
 pub use calibrate::options::{Calibration, Effort};
 pub use convert::{ConvertOptions, convert, convert_with};
-pub(crate) use convert::{conversion, natural_type};
+pub(crate) use convert::{conversion, default_float_type};
 pub use dry_run::{TypeList, TypeSize, list_types};
 pub(crate) use importance::Imatrix;
 pub use importance::{ImatrixFormat, ImatrixOptions, ImatrixReport, imatrix};

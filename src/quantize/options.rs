@@ -138,7 +138,7 @@ impl Options {
     }
 
     /// Returns the context length and the KV cache types that the output will be run with, for estimating its memory.
-    pub(super) fn usage(&self) -> RunSettings {
+    pub(super) fn run_settings(&self) -> RunSettings {
         RunSettings {
             context: self.context,
             cache_types: self.cache_types,

@@ -15,7 +15,7 @@ use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, TensorType};
 use crate::source::Source;
-use crate::write::{Plan, Planned, Sharding, TARGET_KEY_PREFIX, compatibility, repack};
+use crate::write::{OutputTensor, Plan, Sharding, TARGET_KEY_PREFIX, compatibility, repack};
 
 /// The value of `general.quantization_version` that llama.cpp writes for the current block formats.
 pub(super) const QUANTIZATION_VERSION: u32 = 2;
@@ -104,7 +104,7 @@ impl Recipe {
     /// no importance data yet.
     pub(super) fn draft(source: &Source, options: &RecipeOptions, progress: &dyn Progress) -> Result<Self> {
         let mut plan = Plan {
-            checks_copies: true,
+            checks_copies_for_nan: true,
             sharding: options.sharding,
             ..Plan::copy_of(source)
         };
@@ -148,7 +148,7 @@ impl Recipe {
     }
 
     /// Returns each tensor that got a fallback type because of its row length, with the type that it was meant to have.
-    pub fn substitutions(&self) -> impl Iterator<Item = (&Planned, TensorType)> {
+    pub fn substitutions(&self) -> impl Iterator<Item = (&OutputTensor, TensorType)> {
         self.plan
             .tensors
             .iter()
@@ -193,9 +193,9 @@ impl Recipe {
     }
 
     /// Returns the first tensor that has no importance data although its type is unusable without any.
-    pub fn first_tensor_missing_importance(&self, file_type: FileType) -> Option<&Planned> {
+    pub fn first_tensor_missing_importance(&self, file_type: FileType) -> Option<&OutputTensor> {
         self.plan.tensors.iter().find(|tensor| {
-            tensor.is_rounded()
+            tensor.is_reencoded()
                 && tensor.importance.is_none()
                 && mix::needs_importance(file_type, &tensor.name, tensor.ty)
         })
@@ -203,7 +203,7 @@ impl Recipe {
 
     /// Fails if a tensor needs importance data and has none, as llama-quantize does.
     fn check_importance(&self, file_type: FileType) -> Result<()> {
-        let Some(Planned { origin, ty, .. }) = self.first_tensor_missing_importance(file_type) else {
+        let Some(OutputTensor { origin, ty, .. }) = self.first_tensor_missing_importance(file_type) else {
             return Ok(());
         };
         let problem = format!("{ty} has too few bits to round it without knowing which weights matter; give ");
@@ -239,8 +239,8 @@ impl Recipe {
             .plan
             .tensors
             .iter()
-            .find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_rounded());
-        let Some(Planned { origin, .. }) = requantized else {
+            .find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_reencoded());
+        let Some(OutputTensor { origin, .. }) = requantized else {
             return Ok(());
         };
         let advice = match origin.ty {

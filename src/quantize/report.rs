@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Recipe;
-use super::calibrate::Finished;
+use super::calibrate::CalibratedOutput;
 use crate::common::diagnostic::Diagnostic;
 use crate::common::error::Result;
 use crate::common::json;
@@ -214,7 +214,7 @@ pub struct CalibrationReport {
 
 impl CalibrationReport {
     /// Summarizes the result that calibration returned for one output.
-    pub(super) fn new(finished: &Finished) -> Self {
+    pub(super) fn new(finished: &CalibratedOutput) -> Self {
         let Some(search) = &finished.search else {
             return Self {
                 kept_on_grid: finished.on_grid,

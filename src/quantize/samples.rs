@@ -71,7 +71,7 @@ fn prompt(
 ) -> Vec<Token> {
     let (cycle, position) = (index / CYCLE_LEN, index % CYCLE_LEN);
     let mut tokens = Vec::new();
-    if let Some(bos) = tokenizer.leading_token() {
+    if let Some(bos) = tokenizer.bos_to_add() {
         tokens.push(bos);
     }
 
@@ -122,7 +122,7 @@ fn chat_prefix(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
         prefix = &prefix[prefix.rfind("user")?..];
     }
     // A long prefix loses its start, so that about half of the sample is left to generate.
-    let tokens = tokenizer.encode_from_start(prefix, Controls::AsTokens);
+    let tokens = tokenizer.encode_with_bos(prefix, Controls::AsTokens);
     Some(tokens[tokens.len().saturating_sub(SAMPLE_LEN / 2)..].into())
 }
 
@@ -135,7 +135,7 @@ pub(super) fn batch_len(hyperparameters: &Hyperparameters) -> usize {
 
 /// Generates `count` samples of [`SAMPLE_LEN`] tokens each. Up to `resident_bytes` of the model's layers stay in memory
 /// between decode steps.
-pub(super) fn write(
+pub(super) fn generate(
     pool: &Pool,
     streamed: &StreamedModel,
     count: usize,
@@ -154,7 +154,7 @@ pub(super) fn write(
 
     // The samples are spread evenly over as few batches as possible.
     let batch_count = count.div_ceil(batch_len(&model.hyperparameters));
-    let layers = streamed.hold(resident_bytes);
+    let layers = streamed.cache_layers(resident_bytes);
     progress.begin("Sampling text", (count * (SAMPLE_LEN - 1)) as u64, Unit::Steps);
     for batch in samples.chunks_mut(count.div_ceil(batch_count)) {
         let mut sessions = Vec::new();
@@ -168,11 +168,11 @@ pub(super) fn write(
             let inputs = sessions.iter_mut().zip(&*batch).map(|(session, tokens)| SequenceInput {
                 session,
                 tokens: &tokens[position..=position],
-                wanted: 1,
+                output_count: 1,
             });
             let mut logits = model.logits(pool, &layers.forward_batch(pool, inputs.collect()));
             let next_tokens = pool.map(samplers.iter_mut().zip(logits.rows_mut()), |(sampler, logits)| {
-                sampler.pick(logits, &[], &model.suppressed)
+                sampler.sample(logits, &[], &model.suppressed)
             });
             for (tokens, next_token) in batch.iter_mut().zip(next_tokens) {
                 let is_past_prompt = tokens.len() == position + 1;

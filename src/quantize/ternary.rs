@@ -11,7 +11,7 @@ use crate::common::error::{Refusal, Result};
 use crate::common::setting::Setting;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
-use crate::write::Planned;
+use crate::write::OutputTensor;
 
 /// The largest relative error that is accepted. Ternary weights suffer only from the rounding of their scale, which is
 /// at most 0.05%, whereas ordinary weights get an error of about 80%.
@@ -20,7 +20,7 @@ const MAX_RELATIVE_ERROR: f64 = 0.01;
 const SAMPLED_ROWS: usize = 256;
 
 /// Fails for the first of `tensors` that is to become ternary although its weights are not.
-pub(crate) fn check(tensors: &[Planned]) -> Result<()> {
+pub(crate) fn check(tensors: &[OutputTensor]) -> Result<()> {
     let first_error = tensors
         .par_iter()
         .filter(|tensor| tensor.ty.is_ternary() && tensor.origin.ty != tensor.ty)

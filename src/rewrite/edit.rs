@@ -155,7 +155,7 @@ fn prepare_edit(
 
 /// Writes the edited model to a temporary file, and renames that over `input`.
 fn edit_in_place(input: &Path, options: &EditOptions, progress: &dyn Progress) -> Result<EditReport> {
-    shards::complete_if_interrupted(input);
+    shards::finish_interrupted_set(input);
     // The lock serializes concurrent edits of one file, so that each starts from the result of the previous one.
     let _lock = atomic::lock(input)?;
     // All shards must be valid, but only the first is rewritten, since it alone holds the model's metadata.

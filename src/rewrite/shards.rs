@@ -81,7 +81,7 @@ pub fn split(input: &Path, prefix: &Path, options: &SplitOptions, progress: &dyn
 /// Joins `first_shard` and the other shards in its folder into one file, which equals the file that was split.
 pub fn merge(first_shard: &Path, output: &Path, options: &MergeOptions, progress: &dyn Progress) -> Result<Written> {
     let source = if options.force {
-        shards::open_trusting(first_shard, &Bytes::map)?
+        shards::open_allowing_mixed(first_shard, &Bytes::map)?
     } else {
         shards::open(first_shard)?
     };

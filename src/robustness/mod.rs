@@ -88,7 +88,7 @@ pub fn examine(bytes: &[u8]) -> bool {
     let report = InspectReport::new(&headers, None, &full_report);
     serde_json::to_writer(std::io::sink(), &report).expect("every report has a JSON form");
     let findings = Findings::for_headers(&headers, Some(Runtime::ArcLight));
-    if headers.first().check_whole().is_ok() {
+    if headers.first().check_complete().is_ok() {
         FileDigests::new(&headers.path, headers.first(), true);
     }
     let Some(source) = open_source(headers) else {
@@ -110,7 +110,7 @@ pub fn run(bytes: &[u8]) -> bool {
     let Ok(tokenizer) = Tokenizer::new(&source.metadata) else {
         return false;
     };
-    let prompt = tokenizer.encode_from_start("the <|im_end|>é", Controls::AsTokens);
+    let prompt = tokenizer.encode_with_bos("the <|im_end|>é", Controls::AsTokens);
     let Ok(mut session) = Session::for_text(&model.hyperparameters, prompt.len() + 1) else {
         return false;
     };
@@ -186,7 +186,7 @@ pub fn journal(bytes: &[u8]) -> bool {
 #[cfg(feature = "server")]
 pub fn reply(bytes: &[u8]) -> bool {
     use crate::chat::calls::{CallParser, Syntax, Tool};
-    use crate::chat::thought::Splitter;
+    use crate::chat::thought::ReasoningParser;
 
     let Some((&piece_len, text)) = bytes.split_first() else {
         return false;
@@ -198,7 +198,7 @@ pub fn reply(bytes: &[u8]) -> bool {
     };
     let mut call_count = 0;
     for syntax in [Syntax::Json, Syntax::Tagged, Syntax::Llama3, Syntax::Gemma4] {
-        let mut splitter = Splitter::after_text("");
+        let mut splitter = ReasoningParser::after_text("");
         let mut parser = CallParser::new(syntax, [tool.clone()].into());
         for piece in characters.chunks(usize::from(piece_len).max(1)) {
             let answer = splitter.push(&piece.iter().collect::<String>()).answer;

@@ -19,9 +19,9 @@ use super::params::{GenerationParams, MAX_TOP_LOGPROBS};
 use super::response_schema::ResponseSchema;
 use super::tools::Tools;
 use crate::chat::calls::{CallParser, Syntax, Tool};
-use crate::chat::grammar::Demand;
+use crate::chat::grammar::OutputConstraints;
 use crate::chat::schema_limits::SchemaLimits;
-use crate::chat::thought::Splitter;
+use crate::chat::thought::ReasoningParser;
 use crate::tokenizer::Token;
 
 /// Answers `/apply-template` with `{"prompt": "..."}`. The other fields of a chat request are ignored instead of
@@ -74,7 +74,7 @@ pub(super) fn parse_request(service: &Service, mut fields: Fields) -> Result<Gen
         assistant_prefix,
         ..
     } = conversation;
-    if !assistant_prefix.is_empty() && (grammar.is_some() || splitter.open_thought().is_some()) {
+    if !assistant_prefix.is_empty() && (grammar.is_some() || splitter.open_reasoning().is_some()) {
         let problem =
             "the assistant's last turn cannot be continued under a schema, a required call or an open thought";
         return Err(ApiError::invalid_field("messages", problem));
@@ -146,7 +146,7 @@ fn grammar_request(
         None if calls.is_some() => ("tools", None),
         None => return Ok(None),
     };
-    Ok(Some(GrammarRequest::new(field, Demand { schema, calls })?))
+    Ok(Some(GrammarRequest::new(field, OutputConstraints { schema, calls })?))
 }
 
 /// Rejects any tool whose schema is over the limits on size and complexity.
@@ -163,7 +163,7 @@ fn check_tool_schemas(tools: &[Tool]) -> Result<(), ApiError> {
 ///
 /// Also returns a reasoning splitter in the state at which the assistant's turn begins. That state depends on the
 /// prompt, because some templates open the reasoning block themselves.
-fn render_prompt(service: &Service, conversation: &Conversation) -> Result<(Arc<[Token]>, Splitter), ApiError> {
+fn render_prompt(service: &Service, conversation: &Conversation) -> Result<(Arc<[Token]>, ReasoningParser), ApiError> {
     let tokenizer = &service.engine.tokenizer;
     // A template may leave out earlier messages but not the last, so only that one can be rejected before rendering.
     if let Some(last) = conversation.messages.last() {
@@ -172,9 +172,9 @@ fn render_prompt(service: &Service, conversation: &Conversation) -> Result<(Arc<
     // The client's text is escaped, so that only the template's own text can become control tokens.
     let mut text = conversation
         .template
-        .shielded_text(tokenizer, &conversation.messages)
+        .render_escaped(tokenizer, &conversation.messages)
         .map_err(|problem| ApiError::invalid_field("messages", problem))?;
-    let splitter = Splitter::after_text(&text);
-    text += &tokenizer.shield(&conversation.assistant_prefix);
+    let splitter = ReasoningParser::after_text(&text);
+    text += &tokenizer.escape_control_tokens(&conversation.assistant_prefix);
     Ok((service.prompt_from_text("messages", &text)?, splitter))
 }

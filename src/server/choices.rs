@@ -9,7 +9,7 @@ use super::api_error::ApiError;
 use super::formats::{OutputFormat, StreamEnd, Usage};
 use super::lazy_json::LazyJson;
 use crate::chat::calls::{Call, CallParser};
-use crate::chat::thought::{Parts, Splitter};
+use crate::chat::thought::{ReasoningParser, ReplyParts};
 use crate::engine::Logprobs;
 use crate::engine::scheduler::{Event, Summary};
 use crate::tokenizer::Token;
@@ -35,7 +35,7 @@ pub(super) struct Choice {
     pub index: usize,
     pub prompt: Arc<[Token]>,
     /// This separates the reasoning from the answer. Without it, any reasoning stays in the content.
-    pub reasoning_splitter: Option<Splitter>,
+    pub reasoning_splitter: Option<ReasoningParser>,
     /// This extracts tool calls from the answer. Without it, they stay in the content.
     pub call_parser: Option<CallParser>,
     pub delta: Delta,
@@ -61,12 +61,12 @@ impl Choice {
     /// Adds a piece of text to the delta. The parsers hold back what may be the start of a marker or of a tool call,
     /// until more text settles that or `is_last` flushes them.
     pub fn push_text(&mut self, piece: &str, is_last: bool) {
-        let Parts { thought, answer } = match &mut self.reasoning_splitter {
+        let ReplyParts { thought, answer } = match &mut self.reasoning_splitter {
             Some(splitter) if is_last => splitter.finish(piece),
             Some(splitter) => splitter.push(piece),
-            None => Parts {
+            None => ReplyParts {
                 answer: piece.into(),
-                ..Parts::default()
+                ..ReplyParts::default()
             },
         };
         self.delta.reasoning += &thought;
@@ -105,7 +105,7 @@ impl Choices {
         let choice = &mut self.choices[index];
         match event {
             Event::Started => {}
-            Event::Scored(prompt_logprobs) => choice.delta.logprobs.extend(prompt_logprobs),
+            Event::PromptLogprobs(prompt_logprobs) => choice.delta.logprobs.extend(prompt_logprobs),
             Event::Decoded(decoded) => {
                 choice.push_text(&decoded.text, false);
                 choice.delta.tokens.push(decoded.token);

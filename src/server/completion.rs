@@ -15,7 +15,7 @@ use super::formats::{self, FormatContext, NativeFormat, TextFormat};
 use super::generation::GenerationRequest;
 use super::params::{GenerationParams, MAX_TOP_LOGPROBS};
 use super::response_schema::ResponseSchema;
-use crate::chat::grammar::Demand;
+use crate::chat::grammar::OutputConstraints;
 use crate::tokenizer::Token;
 
 /// The tokens of each prompt in a request.
@@ -59,7 +59,7 @@ fn read_common_fields(service: &Service, fields: &mut Fields) -> Result<(Generat
     params.top_logprobs = logprobs.or(n_probs);
 
     if let Some(ResponseSchema { field, schema }) = ResponseSchema::read(fields)? {
-        let demand = Demand {
+        let demand = OutputConstraints {
             schema: Some(schema),
             calls: None,
         };
@@ -85,7 +85,7 @@ pub(super) fn parse_openai_request(service: &Service, mut fields: Fields) -> Res
     params.into_request(service, &prompts, Box::new(format), |prompt| {
         let mut choice = Choice::new(prompt);
         if echo {
-            choice.push_text(&service.engine.tokenizer.spell(prompt), false);
+            choice.push_text(&service.engine.tokenizer.decode(prompt), false);
         }
         choice
     })

@@ -15,7 +15,7 @@ use super::grammar::{GrammarCompiler, GrammarState, MaskWatchdog};
 use super::json_limits::estimated_heap_bytes;
 use super::worker_pool::{TaskHandle, WorkerPool};
 use crate::chat::ChatTemplate;
-use crate::chat::grammar::Demand;
+use crate::chat::grammar::OutputConstraints;
 use crate::chat::schema_limits::SchemaLimits;
 use crate::engine::decoder::Constraint;
 use crate::sys::cpu::usable_cpus;
@@ -36,7 +36,7 @@ pub(super) struct GrammarRequest {
     /// The request's field that an error blames if the grammar cannot be compiled.
     field: &'static str,
     /// The JSON schema and the tool calls that the output may consist of.
-    demand: Demand,
+    demand: OutputConstraints,
     /// The number of values in all the schemas with their references expanded, which is the cost of compiling them.
     schema_size: usize,
     /// In a chat, the template and the prompt tell whether reasoning may come before the answer. For a raw completion
@@ -47,7 +47,7 @@ pub(super) struct GrammarRequest {
 
 impl GrammarRequest {
     /// Checks the schemas in `demand` against the limits. An error blames the request's `field`.
-    pub fn new(field: &'static str, demand: Demand) -> Result<Self, ApiError> {
+    pub fn new(field: &'static str, demand: OutputConstraints) -> Result<Self, ApiError> {
         let mut limits = SchemaLimits::default();
         for schema in demand.schemas() {
             limits

@@ -31,7 +31,8 @@ impl Conversation {
         for message in fields.object_list("messages")? {
             messages.push(read_message(message, &mut arguments_parser)?);
         }
-        let to_continue = messages.pop_if(|last| last.role == "assistant" && !last.more.contains_key("tool_calls"));
+        let to_continue =
+            messages.pop_if(|last| last.role == "assistant" && !last.extra_fields.contains_key("tool_calls"));
         if messages.is_empty() {
             return Err(fields.error("messages", "expected a list with a message to reply to"));
         }
@@ -96,11 +97,11 @@ fn read_message(mut fields: Fields, arguments_parser: &mut LimitedParser) -> Res
         tool_calls.push(read_tool_call(call, arguments_parser)?);
     }
     if !tool_calls.is_empty() {
-        message.more.insert("tool_calls".into(), tool_calls.into());
+        message.extra_fields.insert("tool_calls".into(), tool_calls.into());
     }
     for name in ["name", "tool_call_id"] {
         if let Some(text) = fields.optional::<String>(name)? {
-            message.more.insert(name.into(), text.into());
+            message.extra_fields.insert(name.into(), text.into());
         }
     }
 

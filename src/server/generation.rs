@@ -55,7 +55,7 @@ pub(super) async fn respond(
         let initial_state = service.compile_grammar(grammar).await?;
         reservation.grow(initial_state.estimated_bytes())?;
         for job in &mut jobs {
-            job.rules.constraint = Some(Box::new(service.grammars.new_matcher(&initial_state)));
+            job.options.constraint = Some(Box::new(service.grammars.new_matcher(&initial_state)));
         }
     }
     for job in &mut jobs {

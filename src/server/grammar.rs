@@ -238,12 +238,12 @@ mod tests {
     use super::*;
     use crate::chat::ChatTemplate;
     use crate::chat::calls::{Syntax, Tool};
-    use crate::chat::grammar::{Calls, Demand};
+    use crate::chat::grammar::{OutputConstraints, ToolCallConstraints};
     use crate::tokenizer::Controls;
     use crate::tokenizer::tests::with_scheme;
 
     /// Returns, for each of `replies`, whether the grammar lets the model generate it in full after `prompt`.
-    fn allows<const N: usize>(demand: &Demand, prompt: &str, replies: [&str; N]) -> [bool; N] {
+    fn allows<const N: usize>(demand: &OutputConstraints, prompt: &str, replies: [&str; N]) -> [bool; N] {
         let tokenizer = Tokenizer::new(&with_scheme("gpt-2")).unwrap();
         let template = ChatTemplate::new("<think>").unwrap();
         let prompt = tokenizer.encode(prompt, Controls::AsTokens);
@@ -270,7 +270,7 @@ mod tests {
     }
 
     /// Describes calls to a tool `f`, which takes an integer `n` of at most 9, and optionally a `city` and a `unit`.
-    fn tool_calls(syntax: Syntax, is_required: bool, may_be_several: bool) -> Demand {
+    fn tool_calls(syntax: Syntax, is_required: bool, allows_parallel_calls: bool) -> OutputConstraints {
         let parameters = json!({
             "type": "object",
             "properties": {"city": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "unit": {"enum": ["C", "F"]}},
@@ -278,16 +278,16 @@ mod tests {
             "additionalProperties": false,
             "$defs": {"n": {"type": "integer", "maximum": 9}},
         });
-        let calls = Calls {
+        let calls = ToolCallConstraints {
             syntax,
             tools: vec![Tool {
                 name: "f".into(),
                 parameters,
             }],
             is_required,
-            may_be_several,
+            allows_parallel_calls,
         };
-        Demand {
+        OutputConstraints {
             schema: None,
             calls: Some(calls),
         }
@@ -332,7 +332,7 @@ mod tests {
 
     #[test]
     fn a_schema_holds_from_the_end_of_the_thought() {
-        let demand = Demand {
+        let demand = OutputConstraints {
             schema: Some(json!({"type": "array"})),
             calls: None,
         };

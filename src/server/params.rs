@@ -15,7 +15,7 @@ use super::constraint::GrammarRequest;
 use super::fields::Fields;
 use super::formats::OutputFormat;
 use super::generation::GenerationRequest;
-use crate::chat::thought::Splitter;
+use crate::chat::thought::ReasoningParser;
 use crate::engine::decoder::DecodeOptions;
 use crate::engine::scheduler::Job;
 use crate::engine::{BANNED, Logprobs, Sampler, Sampling};
@@ -58,7 +58,7 @@ pub(super) struct GenerationParams {
     /// After this many tokens of reasoning, the reasoning block is closed for the model.
     pub reasoning_budget: Option<usize>,
     /// In a chat, this tells the decoder whether generation starts inside a reasoning block.
-    pub reasoning_splitter: Option<Splitter>,
+    pub reasoning_splitter: Option<ReasoningParser>,
     /// If set, each token comes with its logprob and with those of this many of the likeliest tokens.
     pub top_logprobs: Option<usize>,
     /// Whether the prompt's own tokens get logprobs too, if `top_logprobs` is set.
@@ -89,8 +89,8 @@ fn read_sampling(fields: &mut Fields, defaults: Sampling) -> Result<Sampling, Ap
     Ok(Sampling {
         temperature: number_or("temperature", 0.0..=100.0, defaults.temperature)?,
         top_k,
-        top_p: number_or("top_p", Sampling::SHARES, defaults.top_p)?,
-        min_p: number_or("min_p", Sampling::SHARES, defaults.min_p)?,
+        top_p: number_or("top_p", Sampling::PROBABILITIES, defaults.top_p)?,
+        min_p: number_or("min_p", Sampling::PROBABILITIES, defaults.min_p)?,
         repeat_penalty: number_or("repeat_penalty", Sampling::REPEAT_PENALTIES, repetition_penalty)?,
         presence_penalty: number_or("presence_penalty", Sampling::PENALTIES, defaults.presence_penalty)?,
         frequency_penalty: number_or("frequency_penalty", Sampling::PENALTIES, defaults.frequency_penalty)?,
@@ -263,13 +263,13 @@ impl GenerationParams {
         Job {
             prompt: Arc::clone(prompt),
             sampler: Sampler::new(self.sampling, seed),
-            rules: DecodeOptions {
+            options: DecodeOptions {
                 limit: self.max_tokens,
                 stops: self.stops.clone(),
                 biases: self.logit_biases.clone(),
-                thought_budget: self.reasoning_budget,
-                thoughts: self.reasoning_splitter.clone(),
-                alternatives: self.top_logprobs,
+                reasoning_budget: self.reasoning_budget,
+                reasoning_parser: self.reasoning_splitter.clone(),
+                top_logprobs: self.top_logprobs,
                 constraint: None,
             },
             may_use_cache: self.cache_prompt,

@@ -60,6 +60,6 @@ impl Service {
     /// Tokenizes `text` as a prompt, with any BOS token that the model wants and with control tokens parsed.
     pub(super) fn prompt_from_text(&self, field: &str, text: &str) -> Result<Arc<[Token]>, ApiError> {
         self.check_text_could_fit(field, text)?;
-        self.prompt_from_tokens(field, self.engine.tokenizer.encode_from_start(text, Controls::AsTokens))
+        self.prompt_from_tokens(field, self.engine.tokenizer.encode_with_bos(text, Controls::AsTokens))
     }
 }

@@ -52,7 +52,7 @@ struct EventSender {
 }
 
 impl Listener for EventSender {
-    fn tell(&self, event: Event) {
+    fn send(&self, event: Event) {
         // This fails only if the client has gone, which the scheduler notices before its next forward pass.
         let _ = self.sender.try_send(JobEvent {
             index: self.index,

@@ -36,7 +36,7 @@ pub(super) fn tokenize(service: &Service, mut fields: Fields) -> Result<LazyJson
         Controls::AsText
     };
     let mut tokens = if add_special {
-        tokenizer.encode_from_start(&content, controls)
+        tokenizer.encode_with_bos(&content, controls)
     } else {
         tokenizer.encode(&content, controls)
     };
@@ -55,7 +55,7 @@ pub(super) fn tokenize(service: &Service, mut fields: Fields) -> Result<LazyJson
 
 /// Describes a token by its id and its text. A piece that is not valid UTF-8 is given as a list of bytes.
 fn token_with_piece(tokenizer: &Tokenizer, id: Token) -> Json {
-    let piece = match String::from_utf8(tokenizer.spelling(id)) {
+    let piece = match String::from_utf8(tokenizer.piece_with_special(id)) {
         Ok(text) => Json::from(text),
         Err(invalid) => json!(invalid.as_bytes()),
     };
@@ -75,7 +75,7 @@ pub(super) fn detokenize(service: &Service, mut fields: Fields) -> Result<LazyJs
     }
     fields.reject_unknown()?;
 
-    let content = service.engine.tokenizer.spell(&tokens);
+    let content = service.engine.tokenizer.decode(&tokens);
     let reservation = service.memory.reserve(content.capacity())?;
     Ok(LazyJson::object(vec![("content", LazyJson::string(content))]).holding(reservation))
 }

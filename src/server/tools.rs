@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 use super::api_error::ApiError;
 use super::fields::Fields;
 use crate::chat::calls::{Syntax, Tool};
-use crate::chat::grammar::Calls;
+use crate::chat::grammar::ToolCallConstraints;
 
 /// The value of `tool_choice`.
 enum ToolChoice {
@@ -130,7 +130,7 @@ impl Tools {
 
     /// Returns the calls that a grammar must allow or require, or `None` if the model can be left to write any calls
     /// freely. With `has_response_schema` there is a grammar anyway, and it has to allow for the calls.
-    pub fn calls_to_enforce(&self, syntax: Syntax, has_response_schema: bool) -> Option<Calls> {
+    pub fn calls_to_enforce(&self, syntax: Syntax, has_response_schema: bool) -> Option<ToolCallConstraints> {
         let is_named = matches!(self.choice, ToolChoice::Named(_));
         let is_required = is_named || matches!(self.choice, ToolChoice::Required);
         let is_any_strict = self.callable_definitions().any(|definition| definition.is_strict);
@@ -139,11 +139,11 @@ impl Tools {
         if !needs_grammar || tools.is_empty() {
             return None;
         }
-        Some(Calls {
+        Some(ToolCallConstraints {
             syntax,
             tools,
             is_required,
-            may_be_several: self.parallel_tool_calls && !is_named,
+            allows_parallel_calls: self.parallel_tool_calls && !is_named,
         })
     }
 }

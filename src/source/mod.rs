@@ -147,16 +147,16 @@ impl Source {
     }
 
     /// Returns the tensors of one layer. For `None`, it returns those outside all layers, such as the token embedding.
-    pub(crate) fn tensors_of(&self, layer: Option<usize>) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn layer_tensors(&self, layer: Option<usize>) -> impl Iterator<Item = &Tensor> {
         self.tensors
             .iter()
             .filter(move |tensor| crate::arch::layer_of(&tensor.name).map(|(index, _)| index) == layer)
     }
 
-    /// Drops the mapped pages of the tensors that [`Self::tensors_of`] returns. They are paged in again if they are
+    /// Drops the mapped pages of the tensors that [`Self::layer_tensors`] returns. They are paged in again if they are
     /// read.
     pub(crate) fn release(&self, layer: Option<usize>) {
-        for tensor in self.tensors_of(layer) {
+        for tensor in self.layer_tensors(layer) {
             tensor.release(0..tensor.row_count());
         }
     }

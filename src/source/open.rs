@@ -411,7 +411,7 @@ fn check_tensors(metadata: &Metadata, tensors: &[Tensor]) -> Result<(), String> 
     if problems.is_empty() {
         Ok(())
     } else {
-        Err(text::some_of(&problems))
+        Err(text::abbreviated_list(&problems))
     }
 }
 

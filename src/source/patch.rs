@@ -34,10 +34,10 @@ pub(crate) enum Change {
     Add(LowRank),
     /// DoRA on a linear layer adds the update, and then rescales each row so that its L2 norm is the row's entry in the
     /// vector of magnitudes.
-    AddAndSetLengths(LowRank, Vec<f32>),
+    DoraRows(LowRank, Vec<f32>),
     /// DoRA on an embedding adds the update, and then multiplies each column by its entry in the vector. A column's
     /// norm depends on all rows, so these factors are computed once, when the adapter is applied.
-    AddAndScaleColumns(LowRank, Vec<f32>),
+    DoraColumns(LowRank, Vec<f32>),
     /// The adapter has a whole new matrix of the same shape, as with PEFT's `modules_to_save`.
     Replace(Tensor),
     /// The adapter changed the size of the vocabulary, so its tensor has already taken the place of the model's. This
@@ -180,7 +180,7 @@ impl Patch {
     pub(super) fn release(&self) {
         let release = |tensor: &Tensor| tensor.release(0..tensor.row_count());
         match &self.change {
-            Change::Add(update) | Change::AddAndSetLengths(update, _) | Change::AddAndScaleColumns(update, _) => {
+            Change::Add(update) | Change::DoraRows(update, _) | Change::DoraColumns(update, _) => {
                 release(&update.left);
                 release(&update.right);
             }
@@ -195,9 +195,7 @@ impl Change {
     /// must permute this tensor's too.
     pub(super) fn column_tensor_mut(&mut self) -> Option<&mut Tensor> {
         match self {
-            Self::Add(update) | Self::AddAndSetLengths(update, _) | Self::AddAndScaleColumns(update, _) => {
-                Some(&mut update.right)
-            }
+            Self::Add(update) | Self::DoraRows(update, _) | Self::DoraColumns(update, _) => Some(&mut update.right),
             Self::Replace(tensor) | Self::ReplaceRows(_, tensor) => Some(tensor),
             Self::Resize => None,
         }
@@ -207,8 +205,8 @@ impl Change {
     pub(super) fn fits(&self, rows: usize, columns: usize) -> bool {
         match self {
             Self::Add(update) => update.fits(rows, columns),
-            Self::AddAndSetLengths(update, magnitudes) => update.fits(rows, columns) && magnitudes.len() == rows,
-            Self::AddAndScaleColumns(update, scales) => update.fits(rows, columns) && scales.len() == columns,
+            Self::DoraRows(update, magnitudes) => update.fits(rows, columns) && magnitudes.len() == rows,
+            Self::DoraColumns(update, scales) => update.fits(rows, columns) && scales.len() == columns,
             Self::Replace(tensor) => tensor.row_len() == columns && tensor.row_count() == rows,
             Self::Resize => true,
             Self::ReplaceRows(indices, tensor) => {
@@ -223,7 +221,7 @@ impl Change {
     fn apply(&self, rows: Range<usize>, columns: usize, values: &mut [f32]) {
         match self {
             Self::Add(update) => update.add_to(rows, 1.0, values),
-            Self::AddAndSetLengths(update, magnitudes) => {
+            Self::DoraRows(update, magnitudes) => {
                 update.add_to(rows.clone(), 1.0, values);
                 for (row, magnitude) in values.chunks_exact_mut(columns).zip(&magnitudes[rows]) {
                     let norm = Isa::best().dot(row, row).sqrt().max(MIN_NORM);
@@ -233,7 +231,7 @@ impl Change {
                     }
                 }
             }
-            Self::AddAndScaleColumns(update, scales) => {
+            Self::DoraColumns(update, scales) => {
                 update.add_to(rows, 1.0, values);
                 for row in values.chunks_exact_mut(columns) {
                     for (value, scale) in row.iter_mut().zip(scales) {

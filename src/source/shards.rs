@@ -87,7 +87,7 @@ pub(crate) fn existing_sets(prefix: &Path) -> Vec<Vec<PathBuf>> {
 
 /// Recovers from a run that was killed while it renamed new shards over an old set, which leaves the first shard
 /// missing. If `path` names a shard that does not exist, this finishes any such renames in its folder.
-pub(crate) fn complete_if_interrupted(path: &Path) {
+pub(crate) fn finish_interrupted_set(path: &Path) {
     if ShardName::parse(path).is_some() && !path.exists() {
         atomic::finish_interrupted(path);
     }
@@ -144,7 +144,7 @@ pub(crate) fn open(path: &Path) -> Result<Source> {
 /// Opens a GGUF model as [`open`] does, but gets the bytes of each file from `map_file`. It refuses shards that seem to
 /// come from two different quantizations.
 pub(super) fn open_with(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
-    let source = open_trusting(path, map_file)?;
+    let source = open_allowing_mixed(path, map_file)?;
     let types_are_meant_to_change = source.metadata.get(split_keys::TYPES_CHANGE).is_some();
     if source.shard_count() == 1 || types_are_meant_to_change {
         return Ok(source);
@@ -153,7 +153,7 @@ pub(super) fn open_with(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) 
         .tensors
         .iter()
         .map(|tensor| (&*tensor.name, tensor.ty, tensor.shard));
-    let Some(TypeChange { shard, before, after }) = seam(tensors) else {
+    let Some(TypeChange { shard, before, after }) = find_type_change(tensors) else {
         return Ok(source);
     };
     let message = diagnostic![
@@ -169,13 +169,13 @@ pub(super) fn open_with(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) 
 
 /// Opens a GGUF model without checking whether its shards come from the same quantization. `map_file` returns the bytes
 /// of each file.
-pub(crate) fn open_trusting(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
-    complete_if_interrupted(path);
-    let first = Gguf::whole(map_file(path)?).in_file(path)?;
+pub(crate) fn open_allowing_mixed(path: &Path, map_file: &dyn Fn(&Path) -> Result<Bytes>) -> Result<Source> {
+    finish_interrupted_set(path);
+    let first = Gguf::parse_complete(map_file(path)?).in_file(path)?;
     let files = paths(path, &first.metadata).in_file(path)?;
     let mut later_shards = Vec::new();
     for file in &files[1..] {
-        later_shards.push(Gguf::whole(map_file(file)?).in_file(file)?);
+        later_shards.push(Gguf::parse_complete(map_file(file)?).in_file(file)?);
     }
     join(first, later_shards, files)
 }
@@ -186,7 +186,7 @@ pub(crate) fn assemble(files: Vec<(PathBuf, Bytes)>) -> Result<Source> {
     let mut shards = Vec::new();
     let mut paths = Vec::new();
     for (path, bytes) in files {
-        shards.push(Gguf::whole(bytes).in_file(&path)?);
+        shards.push(Gguf::parse_complete(bytes).in_file(&path)?);
         paths.push(path);
     }
     let first = shards.remove(0);
@@ -260,7 +260,7 @@ struct Placement {
 ///
 /// Shards carry no mark of the run that wrote them. So the only sign is a boundary across which no kind of matrix
 /// (`attn_q.weight`, `ffn_down.weight` and so on) keeps any of its types.
-pub(crate) fn seam<'a>(tensors: impl Iterator<Item = (&'a str, TensorType, usize)>) -> Option<TypeChange> {
+pub(crate) fn find_type_change<'a>(tensors: impl Iterator<Item = (&'a str, TensorType, usize)>) -> Option<TypeChange> {
     let mut by_kind = BTreeMap::<&str, Vec<Placement>>::new();
     for (name, ty, shard) in tensors {
         if let Some((_, kind)) = layer_of(name) {

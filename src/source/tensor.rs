@@ -109,7 +109,7 @@ impl Tensor {
     }
 
     /// Builds an error that names this tensor and its file.
-    pub fn fault(&self, problem: impl std::fmt::Display) -> Error {
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(&self.file, format!("tensor {}: {problem}", self.name))
     }
 
@@ -123,7 +123,7 @@ impl Tensor {
     }
 
     /// Describes a flat index into the tensor for a message, as in "row 3, column 17".
-    pub fn position(&self, index: usize) -> String {
+    pub fn describe_position(&self, index: usize) -> String {
         format!("row {}, column {}", index / self.row_len(), index % self.row_len())
     }
 
@@ -132,7 +132,7 @@ impl Tensor {
         if self.ty.is_readable() {
             Ok(())
         } else {
-            Err(self.fault(format!("ggmill cannot decode the type {}", self.ty)))
+            Err(self.error(format!("ggmill cannot decode the type {}", self.ty)))
         }
     }
 
@@ -245,8 +245,8 @@ impl Tensor {
     }
 
     /// Decodes the whole tensor one chunk of rows at a time, in memory that does not grow with the tensor.
-    pub fn runs_of_values(&self) -> impl Iterator<Item = Vec<f32>> {
-        self.runs_of_rows().map(|rows| {
+    pub fn value_chunks(&self) -> impl Iterator<Item = Vec<f32>> {
+        self.row_chunks().map(|rows| {
             let values = self.values(rows.clone());
             self.release(rows);
             values
@@ -254,10 +254,10 @@ impl Tensor {
     }
 
     /// Divides all rows into chunks of bounded size. Rows that a repacked type interleaves stay in the same chunk.
-    pub fn runs_of_rows(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn row_chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let row_count = if self.row_len() == 0 { 0 } else { self.row_count() };
         let chunk_rows = WEIGHTS_PER_CHUNK / self.row_len().max(1) + 1;
-        ranges::cut(0..row_count, chunk_rows.next_multiple_of(self.ty.interleaved_rows()))
+        ranges::split_range(0..row_count, chunk_rows.next_multiple_of(self.ty.interleaved_rows()))
     }
 
     /// Returns `rows` as bytes of the tensor's own type, without copying if the file has them in that form. If the

@@ -3,7 +3,7 @@
 //! The engine uses this on a machine with several nodes, so that each thread multiplies weights that are in its own
 //! node's memory. Only Linux is supported. A failure is ignored, because it costs only speed.
 
-pub(crate) use system::{may_use, move_to, pin};
+pub(crate) use system::{may_use, move_pages_to_node, pin};
 
 #[cfg(target_os = "linux")]
 mod system {
@@ -23,7 +23,7 @@ mod system {
 
     /// Moves the pages of `bytes` to the memory of the NUMA node `node`, with `move_pages(2)`.
     #[allow(unsafe_code)]
-    pub fn move_to(node: usize, bytes: &[u8]) {
+    pub fn move_pages_to_node(node: usize, bytes: &[u8]) {
         /// This flag moves only pages that no other process has mapped.
         const MPOL_MF_MOVE: libc::c_int = 2;
         /// As a process id, 0 means the calling process.
@@ -64,5 +64,5 @@ mod system {
 
     pub fn pin(_cpu: usize) {}
 
-    pub fn move_to(_node: usize, _bytes: &[u8]) {}
+    pub fn move_pages_to_node(_node: usize, _bytes: &[u8]) {}
 }

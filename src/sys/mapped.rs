@@ -2,7 +2,7 @@
 //!
 //! A mapping shows whatever is in its file at the moment, so overwriting a file silently changes the weights that a job
 //! reads, and truncating it raises SIGBUS. That cannot be prevented. Instead, every mapping is kept in a registry. A
-//! job calls [`check_unchanged`] before it trusts its result, and the SIGBUS handler calls [`explain_lost_page`] to
+//! job calls [`check_unchanged`] before it trusts its result, and the SIGBUS handler calls [`explain_sigbus`] to
 //! name the file.
 
 use std::collections::BTreeMap;
@@ -61,7 +61,7 @@ struct MappedFile {
     /// The file's length and modification time when it was mapped.
     original_stat: FileStat,
     map: Weak<Mmap>,
-    /// This is set by [`remember_contents`]. Without it, any new modification time counts as a change.
+    /// This is set by [`record_checksums`]. Without it, any new modification time counts as a change.
     content_check: Mutex<Option<ContentCheck>>,
 }
 
@@ -144,7 +144,7 @@ impl Drop for Mapping {
 /// Reads the mapped files at `inputs` in full, and records their checksums. From then on, a new modification time
 /// alone, as from `touch`, does not count as a change. That is worth the time for a process that runs long, such as the
 /// server.
-pub(crate) fn remember_contents(inputs: &[PathBuf]) {
+pub(crate) fn record_checksums(inputs: &[PathBuf]) {
     for file in mapped_files_at(inputs) {
         let mut content_check = file.content_check.lock().unwrap_or_else(PoisonError::into_inner);
         // If the file has been modified already, its present bytes may not be the original ones.
@@ -171,7 +171,7 @@ pub(crate) fn check_unchanged(inputs: &[PathBuf]) -> Result<()> {
 
 /// Makes the error for a SIGBUS at `address`, which names the mapped file and says why it could not be read. Returns
 /// `None` if the address is in no mapped file.
-pub(crate) fn explain_lost_page(address: usize) -> Option<Error> {
+pub(crate) fn explain_sigbus(address: usize) -> Option<Error> {
     let registry = lock_registry();
     let (start, file) = registry.range(..=address).next_back()?;
     if (address - start) as u64 > file.original_stat.len {

@@ -95,7 +95,7 @@ impl RenameLog {
         let _ = log.as_file().lock();
         log.write_all(&serde_json::to_vec(&renames)?)?;
         sync::to_disk(log.as_file())?;
-        sync::names_to_disk(folder);
+        sync::directory_to_disk(folder);
         let (file, path) = log.keep()?;
         Ok(Self {
             path,

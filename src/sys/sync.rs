@@ -41,7 +41,7 @@ pub(crate) fn to_disk(file: &File) -> io::Result<()> {
 
 /// Syncs the directory entries of `folder`, so that files that were created or renamed in it survive a power failure.
 /// Errors are ignored, because not every system lets a folder be opened and synced.
-pub(crate) fn names_to_disk(folder: &Path) {
+pub(crate) fn directory_to_disk(folder: &Path) {
     if let Ok(folder) = File::open(folder) {
         let _ = to_disk(&folder);
     }

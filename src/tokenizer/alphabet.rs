@@ -23,7 +23,7 @@ pub(crate) fn spell(bytes: &[u8]) -> String {
     bytes.iter().copied().map(char_for_byte).collect()
 }
 
-/// Maps a token's text back to bytes, as the inverse of [`spell`]. A character outside the alphabet gives its own
+/// Maps a token's text back to bytes, as the inverse of [`decode`]. A character outside the alphabet gives its own
 /// UTF-8.
 pub(super) fn to_bytes(token_text: &str) -> Vec<u8> {
     let mut bytes = Vec::new();

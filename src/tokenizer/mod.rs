@@ -31,7 +31,7 @@ pub(crate) type Token = u32;
 const SPACE_MARK: &str = "▁";
 /// The BOS token of a SentencePiece vocabulary whose metadata names none.
 const DEFAULT_SENTENCEPIECE_BOS: Token = 1;
-/// The character that [`Tokenizer::shield`] puts on both sides of an escaped control token's id. It is a Unicode
+/// The character that [`Tokenizer::escape_control_tokens`] puts on both sides of an escaped control token's id. It is a Unicode
 /// noncharacter, so real text has no use for it.
 const ESCAPE_MARK: char = '\u{fdd0}';
 
@@ -172,7 +172,7 @@ impl Tokenizer {
     }
 
     /// Returns the BOS token, if the model expects every text to begin with it.
-    pub fn leading_token(&self) -> Option<Token> {
+    pub fn bos_to_add(&self) -> Option<Token> {
         if self.vocabulary.adds_bos == Some(true) {
             self.vocabulary.bos
         } else {
@@ -188,9 +188,9 @@ impl Tokenizer {
 
     /// Encodes a whole text, and puts the BOS token before it if the model expects one. A text that begins with BOS
     /// already, as a chat template's output may, does not get a second.
-    pub fn encode_from_start(&self, text: &str, controls: Controls) -> Vec<Token> {
+    pub fn encode_with_bos(&self, text: &str, controls: Controls) -> Vec<Token> {
         let mut tokens = self.encode(text, controls);
-        if let Some(bos) = self.leading_token()
+        if let Some(bos) = self.bos_to_add()
             && tokens.first() != Some(&bos)
         {
             tokens.insert(0, bos);
@@ -212,7 +212,9 @@ impl Tokenizer {
                 Fragment::Text("") => {}
                 Fragment::Text(text) => match controls {
                     Controls::AsText => self.encode_ordinary(text, &mut merger, &mut tokens),
-                    Controls::AsTokens => self.encode_ordinary(&self.unshield(text), &mut merger, &mut tokens),
+                    Controls::AsTokens => {
+                        self.encode_ordinary(&self.unescape_control_tokens(text), &mut merger, &mut tokens)
+                    }
                 },
             }
         }
@@ -235,7 +237,7 @@ impl Tokenizer {
     ///
     /// Chat messages are escaped before the template is rendered, so that only the template itself can produce control
     /// tokens. Each one is replaced by its id between two [`ESCAPE_MARK`]s, and [`Self::encode`] restores its text.
-    pub fn shield(&self, text: &str) -> String {
+    pub fn escape_control_tokens(&self, text: &str) -> String {
         let text = text.replace(ESCAPE_MARK, "\u{fffd}");
         let mut escaped = String::new();
         for fragment in self.split_at_special_tokens(&text, Controls::AsTokens) {
@@ -255,8 +257,8 @@ impl Tokenizer {
             && !vocabulary::HARMONY_MARKERS.contains(&self.vocabulary.text(id))
     }
 
-    /// Undoes [`Self::shield`], by replacing each escaped id with its token's text.
-    fn unshield(&self, text: &str) -> String {
+    /// Undoes [`Self::escape_control_tokens`], by replacing each escaped id with its token's text.
+    fn unescape_control_tokens(&self, text: &str) -> String {
         let mut restored = String::new();
         for (index, part) in text.split(ESCAPE_MARK).enumerate() {
             let is_between_marks = index % 2 == 1;
@@ -378,7 +380,7 @@ impl Tokenizer {
     }
 
     /// Decodes one token as [`Self::piece`] does, except that a control or unknown token gives its own text.
-    pub fn spelling(&self, id: Token) -> Vec<u8> {
+    pub fn piece_with_special(&self, id: Token) -> Vec<u8> {
         match self.vocabulary.kind(id) {
             Kind::Control | Kind::Unknown => self.vocabulary.text(id).into(),
             _ => self.piece(id),
@@ -386,8 +388,8 @@ impl Tokenizer {
     }
 
     /// Decodes `tokens` to text, including the control tokens. Bytes that are not UTF-8 are replaced by U+FFFD.
-    pub fn spell(&self, tokens: &[Token]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.spelling(id)).collect();
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.piece_with_special(id)).collect();
         String::from_utf8_lossy(&bytes).into()
     }
 }

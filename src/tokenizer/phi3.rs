@@ -32,7 +32,7 @@ pub(super) fn has_phi3_tokens(vocabulary: &Vocabulary) -> bool {
 
 /// Changes "Phi-3" to "Phi 3" in the name of a model that lacks Phi-3's tokens, so that llama.cpp can load it. Returns
 /// the new name, or `None` if no change was needed.
-pub(crate) fn avoid_name(metadata: &mut Metadata, vocabulary: &Vocabulary) -> Option<String> {
+pub(crate) fn rename_if_mistaken_for_phi3(metadata: &mut Metadata, vocabulary: &Vocabulary) -> Option<String> {
     if !has_phi3_name(metadata) || has_phi3_tokens(vocabulary) {
         return None;
     }

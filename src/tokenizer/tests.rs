@@ -79,7 +79,7 @@ fn harmony_markers_are_decoded_and_escaped_and_do_not_end_generation() {
         [false, false, true, true]
     );
     assert_eq!(ids.map(|id| tokenizer.piece(id)).concat(), b"<|end|><|channel|>");
-    let from_user = tokenizer.encode(&tokenizer.shield(&markers.concat()), Controls::AsTokens);
+    let from_user = tokenizer.encode(&tokenizer.escape_control_tokens(&markers.concat()), Controls::AsTokens);
     assert!(from_user.iter().all(|id| !ids.contains(id)));
 }
 

@@ -23,14 +23,14 @@ pub enum Runtime {
 }
 
 /// One reason why a runtime will not load a file.
-pub(crate) struct Objection {
+pub(crate) struct Incompatibility {
     /// The reason, worded for the user.
     pub problem: String,
     /// How to get a file that does load, or `None` if the runtime cannot run this model in any form.
     pub remedy: Option<Remedy>,
 }
 
-/// What the user can do to resolve an [`Objection`].
+/// What the user can do to resolve an [`Incompatibility`].
 #[derive(Clone, Copy)]
 pub(crate) enum Remedy {
     /// Repack the file's interleaved tensors to the plain layout.
@@ -46,19 +46,19 @@ impl Runtime {
     ///
     /// Each of `tensors` is given as its name, type and row length. The second value that is returned is a warning for
     /// the user, which does not count as a reason.
-    pub(crate) fn objections(
+    pub(crate) fn incompatibilities(
         self,
         metadata: &Metadata,
         tensors: &[(&str, TensorType, usize)],
         shard_count: usize,
-    ) -> (Vec<Objection>, Option<&'static str>) {
+    ) -> (Vec<Incompatibility>, Option<&'static str>) {
         let mut objections = Vec::new();
         if tensors.iter().any(|(_, ty, _)| ty.is_interleaved()) {
             let name = match self {
                 Self::LlamaCpp => "llama.cpp",
                 Self::ArcLight => "ArcLight",
             };
-            objections.push(Objection {
+            objections.push(Incompatibility {
                 problem: format!("{name} does not open repacked files"),
                 remedy: Some(Remedy::PlainLayout),
             });
@@ -73,13 +73,13 @@ impl Runtime {
             .collect();
         if let Some((name, ty, _)) = unsupported.first() {
             let count = text::count(unsupported.len(), "tensor");
-            objections.push(Objection {
+            objections.push(Incompatibility {
                 problem: format!("ArcLight does not load the types of {count}, such as {ty} for {name}"),
                 remedy: Some(Remedy::Remake),
             });
         }
         if shard_count > 1 || !arclight_can_read_metadata(metadata) {
-            objections.push(Objection {
+            objections.push(Incompatibility {
                 problem: "ArcLight needs one file, aligned to 32, with its keys in a certain order".into(),
                 remedy: Some(Remedy::Copy),
             });
@@ -87,7 +87,7 @@ impl Runtime {
         match check_arclight_architecture(metadata) {
             Ok(warning) => (objections, warning),
             Err(problem) => {
-                objections.push(Objection { problem, remedy: None });
+                objections.push(Incompatibility { problem, remedy: None });
                 (objections, None)
             }
         }

@@ -9,11 +9,11 @@ use std::sync::{Mutex, PoisonError};
 use ggmill_kernels::Isa;
 use rayon::prelude::*;
 
-use super::Planned;
+use super::OutputTensor;
 use super::exact_grid::{BlockCounts, restore_exact_blocks};
 use super::refine::refine;
 use crate::common::error::Result;
-use crate::common::ranges::cut;
+use crate::common::ranges::split_range;
 use crate::source::Tensor;
 
 /// The approximate number of weights in a piece. It is large enough that system calls cost little, and small enough
@@ -44,18 +44,18 @@ pub(super) struct Buffers {
 }
 
 /// Returns whether the source file already holds exactly the bytes that the output needs.
-fn is_copy(tensor: &Planned) -> bool {
+fn is_copy(tensor: &OutputTensor) -> bool {
     tensor.ty == tensor.origin.ty && tensor.origin.as_stored().is_some()
 }
 
 /// Fails if the tensor has to be converted, but ggmill cannot decode its source type or encode its output type.
-pub(super) fn check_convertible(tensor: &Planned) -> Result<()> {
+pub(super) fn check_convertible(tensor: &OutputTensor) -> Result<()> {
     if is_copy(tensor) {
         return Ok(());
     }
     // Only writable types are ever chosen, so this is a tensor that keeps its type while an adapter is merged into it.
-    if tensor.is_rounded() && tensor.ty.plain().encoder().is_none() {
-        return Err(tensor.origin.fault(format!(
+    if tensor.is_reencoded() && tensor.ty.plain().encoder().is_none() {
+        return Err(tensor.origin.error(format!(
             "an adapter changes it, but ggmill cannot write its type, {}",
             tensor.ty
         )));
@@ -63,7 +63,7 @@ pub(super) fn check_convertible(tensor: &Planned) -> Result<()> {
     tensor.origin.check_readable()
 }
 
-impl Planned {
+impl OutputTensor {
     /// Encodes the whole tensor in memory, with the same bytes that the writer would put in the file.
     pub fn in_memory(&self) -> Result<Tensor> {
         check_convertible(self)?;
@@ -91,23 +91,27 @@ impl Planned {
 }
 
 /// Divides a tensor into pieces, in the order of their offsets.
-pub(super) fn pieces(tensor: &Planned) -> Box<dyn Iterator<Item = Piece> + Send> {
+pub(super) fn pieces(tensor: &OutputTensor) -> Box<dyn Iterator<Item = Piece> + Send> {
     let origin = &tensor.origin;
     if is_copy(tensor) || origin.weight_count() == 0 {
         // A type that ggmill does not know has no block size, so its bytes count as blocks.
         let min_bytes = tensor.ty.block_bytes().max(1) * MIN_COPY_BLOCKS;
         let piece_bytes = tensor.ty.bytes_for(PIECE_WEIGHTS).max(min_bytes);
-        return Box::new(cut(0..tensor.byte_len() as usize, piece_bytes).map(Piece::Copy));
+        return Box::new(split_range(0..tensor.byte_len() as usize, piece_bytes).map(Piece::Copy));
     }
     // No piece spans two experts, since each expert has its own importance weights.
-    let matrices = cut(0..origin.row_count(), origin.matrix_rows());
+    let matrices = split_range(0..origin.row_count(), origin.matrix_rows());
     let piece_rows = rows_holding(PIECE_WEIGHTS, tensor);
-    Box::new(matrices.flat_map(move |rows| cut(rows, piece_rows)).map(Piece::Encode))
+    Box::new(
+        matrices
+            .flat_map(move |rows| split_range(rows, piece_rows))
+            .map(Piece::Encode),
+    )
 }
 
 /// Returns a number of rows that holds about `weight_count` weights. It is a multiple of [`ROW_MULTIPLE`], unless that
 /// many rows would exceed a piece. In that case it only keeps the rows of an interleaved type together.
-fn rows_holding(weight_count: usize, tensor: &Planned) -> usize {
+fn rows_holding(weight_count: usize, tensor: &OutputTensor) -> usize {
     let row_len = tensor.origin.row_len();
     let multiple = if row_len * ROW_MULTIPLE > PIECE_WEIGHTS {
         tensor.ty.interleaved_rows()
@@ -119,11 +123,11 @@ fn rows_holding(weight_count: usize, tensor: &Planned) -> usize {
 
 impl Piece {
     /// Produces this piece of `tensor`, and calls `write` with its byte offset within the output tensor and its bytes.
-    /// If `checks_copies` is true, even a piece that is only copied is scanned for NaN and infinity.
+    /// If `checks_copies_for_nan` is true, even a piece that is only copied is scanned for NaN and infinity.
     pub fn produce(
         self,
-        tensor: &Planned,
-        checks_copies: bool,
+        tensor: &OutputTensor,
+        checks_copies_for_nan: bool,
         buffers: &mut Buffers,
         write: impl FnOnce(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
@@ -133,10 +137,10 @@ impl Piece {
             Self::Copy(range) => {
                 let stored = origin.as_stored().expect("only stored tensors are copied");
                 let bytes = stored.slice(range.clone());
-                if checks_copies && let Some(index) = ty.first_non_finite(&bytes) {
+                if checks_copies_for_nan && let Some(index) = ty.first_non_finite(&bytes) {
                     let first_weight = range.start / ty.block_bytes() * ty.block_len();
-                    let position = origin.position(first_weight + index);
-                    return Err(origin.fault(format!("NaN or infinity at {position}")));
+                    let position = origin.describe_position(first_weight + index);
+                    return Err(origin.error(format!("NaN or infinity at {position}")));
                 }
                 write(range.start as u64, &bytes)?;
                 bytes.release();
@@ -152,7 +156,7 @@ impl Piece {
 }
 
 /// Converts the rows of one piece to the output's type and layout, a batch at a time, and returns their bytes.
-fn convert_rows<'a>(tensor: &Planned, rows: Range<usize>, buffers: &'a mut Buffers) -> Result<&'a [u8]> {
+fn convert_rows<'a>(tensor: &OutputTensor, rows: Range<usize>, buffers: &'a mut Buffers) -> Result<&'a [u8]> {
     let origin = &tensor.origin;
     let ty = tensor.ty;
     let row_len = origin.row_len();
@@ -165,8 +169,8 @@ fn convert_rows<'a>(tensor: &Planned, rows: Range<usize>, buffers: &'a mut Buffe
 
     let batch_rows = rows_holding(BATCH_WEIGHTS, tensor);
     let importance = tensor.importance_of(rows.start / origin.matrix_rows());
-    for (batch, bytes) in cut(rows.clone(), batch_rows).zip(output.chunks_mut(batch_rows * row_bytes)) {
-        if ty.is_quantized() && !tensor.is_rounded() {
+    for (batch, bytes) in split_range(rows.clone(), batch_rows).zip(output.chunks_mut(batch_rows * row_bytes)) {
+        if ty.is_quantized() && !tensor.is_reencoded() {
             // The source already has the right blocks, and only their order changes.
             ty.layout().interleave(row_len, &origin.plain_rows(batch), bytes);
             continue;
@@ -184,7 +188,7 @@ fn convert_rows<'a>(tensor: &Planned, rows: Range<usize>, buffers: &'a mut Buffe
 /// Decodes `rows` of the source into the scratch buffer `values`, and encodes them into `bytes` in the plain
 /// (not interleaved) form of the output type. Fails if a value or a scale does not fit that type.
 fn encode_batch(
-    tensor: &Planned,
+    tensor: &OutputTensor,
     rows: Range<usize>,
     importance: Option<&[f32]>,
     values: &mut Vec<f32>,
@@ -202,13 +206,13 @@ fn encode_batch(
     if !is_in_range(Isa::best().largest_magnitude(values)) {
         let index = values.iter().position(|&x| !is_in_range(x)).unwrap_or(0);
         let value = values[index];
-        let position = origin.position(first_weight + index);
+        let position = origin.describe_position(first_weight + index);
         let advice = if value.is_finite() {
             format!(" is too large for {ty}; keep this tensor in BF16 or F32")
         } else {
             String::new()
         };
-        return Err(origin.fault(format!("the value {value} at {position}{advice}")));
+        return Err(origin.error(format!("the value {value} at {position}{advice}")));
     }
 
     ty.encode(values, importance, bytes);
@@ -217,7 +221,7 @@ fn encode_batch(
     {
         refine(ty, values, importance, bytes);
     }
-    if tensor.keeps_grid {
+    if tensor.preserves_exact_blocks {
         restore_exact_blocks(ty, values, bytes, &mut BlockCounts::default());
     }
 
@@ -226,8 +230,8 @@ fn encode_batch(
         && ty.is_quantized()
         && let Some(index) = ty.first_non_finite(bytes)
     {
-        let position = origin.position(first_weight + index);
-        return Err(origin.fault(format!("its importance data makes the block at {position} overflow")));
+        let position = origin.describe_position(first_weight + index);
+        return Err(origin.error(format!("its importance data makes the block at {position} overflow")));
     }
     Ok(())
 }

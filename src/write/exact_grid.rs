@@ -2,15 +2,15 @@
 //!
 //! A block's *grid* is the set of values that it can hold, which are its scale times each integer level. The standard
 //! encoder derives the scale from the block's largest weight. That need not be the scale that the model was trained
-//! with, and the encoder then changes weights that it could have kept. Calibration calls [`Planned::on_grid`] to detect
+//! with, and the encoder then changes weights that it could have kept. Calibration calls [`OutputTensor::on_grid`] to detect
 //! such tensors, and the writer calls [`restore_exact_blocks`] to encode them without loss.
 
 use ggmill_kernels::Isa;
 
-use super::Planned;
+use super::OutputTensor;
 use crate::gguf::TensorType;
 
-/// The most rows of a tensor that [`Planned::on_grid`] examines.
+/// The most rows of a tensor that [`OutputTensor::on_grid`] examines.
 const SAMPLED_ROWS: usize = 16;
 /// The most weights that it examines at the start of each of those rows.
 const SAMPLED_COLUMNS: usize = 256;
@@ -23,9 +23,9 @@ pub(crate) enum OnGrid {
     /// They do not, which is the usual case.
     No,
     /// They do, and the standard encoder preserves them.
-    Plainly,
+    PreservedByEncoder,
     /// They do, but the standard encoder picks other scales and so changes them.
-    Hidden,
+    MissedByEncoder,
 }
 
 /// Counts the blocks that [`restore_exact_blocks`] has seen, apart from those that are all zero.
@@ -76,13 +76,13 @@ fn squared_error(ty: TensorType, weights: &[f32], block: &[u8], decoded: &mut [f
     weights.iter().zip(&*decoded).map(|(x, y)| (x - y).powi(2)).sum()
 }
 
-impl Planned {
+impl OutputTensor {
     /// Tests a sample of evenly spaced rows to tell whether the tensor lies on a grid of its output type. This is cheap
     /// for ordinary weights, which the first row already rules out.
     pub fn on_grid(&self) -> OnGrid {
         let origin = &self.origin;
         let ty = self.ty.plain();
-        if !self.is_rounded() || !ty.is_quantized() || !origin.ty.is_readable() || origin.weight_count() == 0 {
+        if !self.is_reencoded() || !ty.is_quantized() || !origin.ty.is_readable() || origin.weight_count() == 0 {
             return OnGrid::No;
         }
         let Some(encoder) = ty.encoder() else {
@@ -108,9 +108,9 @@ impl Planned {
         }
 
         if counts.restored > 0 {
-            OnGrid::Hidden
+            OnGrid::MissedByEncoder
         } else if counts.already_exact > 0 {
-            OnGrid::Plainly
+            OnGrid::PreservedByEncoder
         } else {
             OnGrid::No
         }

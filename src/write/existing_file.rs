@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::plan::{Plan, Planned};
+use super::plan::{OutputTensor, Plan};
 use crate::common::{ranges, text};
 use crate::gguf::{FileType, Gguf, Metadata, Value};
 use crate::source::{Source, shards};
@@ -61,7 +61,7 @@ fn has_same_identity(old: &Metadata, new: &Metadata) -> bool {
 /// They must match the plan in its identifying metadata and in the names and shapes of its tensors. Their weights may
 /// differ, and some of the shards may be missing.
 pub(super) fn is_from_same_job(plan: &Plan, paths: &[PathBuf]) -> bool {
-    let planned: HashMap<&str, &Planned> = plan.tensors.iter().map(|tensor| (&*tensor.name, tensor)).collect();
+    let planned: HashMap<&str, &OutputTensor> = plan.tensors.iter().map(|tensor| (&*tensor.name, tensor)).collect();
     // Tensor types are compared only if no metadata key records what the user asked for.
     let mut must_compare_types = true;
     let mut has_all_shards = true;
@@ -123,7 +123,7 @@ pub(super) fn has_same_tensors(plan: &Plan, paths: &[PathBuf]) -> bool {
 }
 
 /// Returns whether `existing` has a tensor with the name, type, shape and bytes of `new`.
-fn contains_tensor(existing: &Source, new: &Planned) -> bool {
+fn contains_tensor(existing: &Source, new: &OutputTensor) -> bool {
     let Some(old) = existing.tensor(&new.name) else {
         return false;
     };
@@ -140,7 +140,7 @@ fn has_same_bytes(a: &Bytes, b: &Bytes) -> bool {
     if a.len() != b.len() {
         return false;
     }
-    for range in ranges::cut(0..a.len(), CHUNK_BYTES) {
+    for range in ranges::split_range(0..a.len(), CHUNK_BYTES) {
         let (a_chunk, b_chunk) = (a.slice(range.clone()), b.slice(range));
         let is_same = *a_chunk == *b_chunk;
         a_chunk.release();

@@ -20,5 +20,5 @@ mod writer;
 pub(crate) use exact_grid::OnGrid;
 pub(crate) use existing_file::TARGET_KEY_PREFIX;
 pub(crate) use overwrite::{OutputKind, OverwriteGuard};
-pub(crate) use plan::{Importance, Plan, Planned, Shard, Sharding};
-pub(crate) use writer::{Staged, StagedFiles};
+pub(crate) use plan::{Importance, OutputTensor, Plan, Shard, Sharding};
+pub(crate) use writer::{StagedFiles, StagedWriter};

@@ -21,7 +21,7 @@ pub(crate) trait Importance: Send + Sync {
 
 /// One tensor of the output, with the source tensor that its values come from.
 #[derive(Clone)]
-pub(crate) struct Planned {
+pub(crate) struct OutputTensor {
     /// The name in the output, which differs from the source's if pruning has renumbered the layers.
     pub name: String,
     /// The dimensions in the output, in GGUF's order, which has the row length first.
@@ -33,12 +33,12 @@ pub(crate) struct Planned {
     /// The column weights to quantize with, if an importance matrix covers this tensor.
     pub importance: Option<Arc<dyn Importance>>,
     /// Whether each block that `ty` can represent exactly is given that exact encoding. See `exact_grid.rs`.
-    pub keeps_grid: bool,
+    pub preserves_exact_blocks: bool,
     /// Whether a slower search lowers the error below llama-quantize's. It needs `importance`. See `refine.rs`.
     pub is_refined: bool,
 }
 
-impl Planned {
+impl OutputTensor {
     /// Plans to write `origin` in the type `ty`, with its name and shape unchanged.
     pub fn new(origin: &Tensor, ty: TensorType) -> Self {
         Self {
@@ -47,14 +47,14 @@ impl Planned {
             ty,
             origin: origin.clone(),
             importance: None,
-            keeps_grid: false,
+            preserves_exact_blocks: false,
             is_refined: false,
         }
     }
 
     /// Returns whether the values are decoded and encoded again, because the type changes or an adapter is merged in.
     /// Otherwise the source's blocks are only copied or rearranged.
-    pub fn is_rounded(&self) -> bool {
+    pub fn is_reencoded(&self) -> bool {
         self.ty.plain() != self.origin.ty.plain() || self.origin.is_patched()
     }
 
@@ -97,12 +97,12 @@ pub(crate) struct Plan {
     /// The output's metadata. The `split.*` keys of each shard are set when the shards are laid out.
     pub metadata: Metadata,
     /// The output's tensors, in the order in which they are written.
-    pub tensors: Vec<Planned>,
+    pub tensors: Vec<OutputTensor>,
     pub sharding: Sharding,
     /// The files that are read. They must not change while the output is written, and it must not replace them.
     pub inputs: Vec<PathBuf>,
     /// Whether tensors that are only copied are scanned for NaN and infinity. Those that are encoded always are.
-    pub checks_copies: bool,
+    pub checks_copies_for_nan: bool,
 }
 
 /// One file of the output.
@@ -140,14 +140,14 @@ impl Plan {
         let tensors = source
             .tensors
             .iter()
-            .map(|tensor| Planned::new(tensor, tensor.ty))
+            .map(|tensor| OutputTensor::new(tensor, tensor.ty))
             .collect();
         Self {
             metadata: source.metadata.clone(),
             tensors,
             sharding,
             inputs: source.files.clone(),
-            checks_copies: false,
+            checks_copies_for_nan: false,
         }
     }
 
@@ -158,7 +158,7 @@ impl Plan {
 
     /// Returns the size of all tensor data in the output, without headers and padding.
     pub fn tensor_bytes(&self) -> u64 {
-        self.tensors.iter().map(Planned::byte_len).sum()
+        self.tensors.iter().map(OutputTensor::byte_len).sum()
     }
 
     /// Returns the average number of bits of tensor data for each weight.
@@ -258,7 +258,7 @@ impl Plan {
             let shard = shard_starts.partition_point(|&start| start <= index) - 1;
             (&*tensor.name, tensor.ty, shard)
         });
-        shards::seam(tensors).is_some()
+        shards::find_type_change(tensors).is_some()
     }
 
     /// Returns the `split.*` metadata entries of shard number `index`. They are in the order that the plan's metadata

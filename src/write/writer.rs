@@ -23,7 +23,7 @@ use crate::sys::{mapped, os};
 const SYNC_INTERVAL_BYTES: usize = 8 << 20;
 
 /// A writer for the temporary files of one plan. Calibration keeps it open, to overwrite tensors as it improves them.
-pub(crate) struct Staged<'a> {
+pub(crate) struct StagedWriter<'a> {
     plan: &'a Plan,
     /// The layout of each file, in the same order as `files`.
     shards: Vec<Shard>,
@@ -42,13 +42,13 @@ impl Plan {
     /// Writes the whole output under temporary names, and leaves any existing files at `path` untouched.
     /// `progress_label` names the work in the progress display.
     pub(crate) fn stage(&self, path: &Path, progress_label: &str, progress: &dyn Progress) -> Result<StagedFiles> {
-        let staged = Staged::create(self, path)?;
+        let staged = StagedWriter::create(self, path)?;
         staged.fill(progress_label, progress)?;
         Ok(staged.files)
     }
 }
 
-impl<'a> Staged<'a> {
+impl<'a> StagedWriter<'a> {
     /// Checks that every tensor can be converted and that the disk has room, and then creates the temporary files with
     /// their headers. The tensor data is not written yet.
     pub fn create(plan: &'a Plan, path: &Path) -> Result<Self> {
@@ -82,7 +82,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Writes `bytes` at the byte `offset` within the data of the plan's tensor number `tensor_index`.
-    pub fn put(&self, tensor_index: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub fn write_at(&self, tensor_index: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() as u64 <= self.plan.tensors[tensor_index].byte_len());
         let shard_index = self.shard_of(tensor_index);
         let shard = &self.shards[shard_index];
@@ -131,7 +131,7 @@ impl<'a> Staged<'a> {
                 // If the channel is full, a sync is already due, and this request can be dropped.
                 let _ = sync_requests.try_send(self.shard_of(tensor_index));
             }
-            self.put(tensor_index, offset, bytes)
+            self.write_at(tensor_index, offset, bytes)
         };
 
         progress.begin(progress_label, plan.tensor_bytes(), Unit::Bytes);
@@ -141,9 +141,12 @@ impl<'a> Staged<'a> {
         let result = pieces
             .par_bridge()
             .try_for_each_init(Buffers::default, |buffers, (index, piece)| {
-                piece.produce(&plan.tensors[index], plan.checks_copies, buffers, |offset, bytes| {
-                    write_piece(index, offset, bytes)
-                })
+                piece.produce(
+                    &plan.tensors[index],
+                    plan.checks_copies_for_nan,
+                    buffers,
+                    |offset, bytes| write_piece(index, offset, bytes),
+                )
             });
         progress.end();
         result

@@ -307,11 +307,11 @@ fn a_touched_model_is_served_and_a_changed_one_fails_health() {
             500
         );
         assert_eq!(server.get("/health", "").status, 503);
-        assert_mentions(&server.next_note(), &["error", "toy.gguf", "overwritten"]);
+        assert_mentions(&server.next_log_line(), &["error", "toy.gguf", "overwritten"]);
         file.write_all_at(&original, 0).unwrap();
         touch(3);
         assert_sound(&server);
-        assert_mentions(&server.next_note(), &["as they were loaded"]);
+        assert_mentions(&server.next_log_line(), &["as they were loaded"]);
     }
 }
 

@@ -70,7 +70,7 @@ impl Server {
 
     /// Waits for the next line that the server writes to standard error.
     #[cfg(unix)]
-    pub fn next_note(&mut self) -> String {
+    pub fn next_log_line(&mut self) -> String {
         let mut line = String::new();
         self.stderr.read_line(&mut line).unwrap();
         line

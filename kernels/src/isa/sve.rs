@@ -17,7 +17,7 @@
 
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use crate::tiles::QuantizedGroup;
+use crate::tiles::ActivationGroup;
 
 /// How many rows are unpacked at a time, which is as many as a vector of 512 bits has lanes.
 pub(crate) const ROWS: usize = 16;
@@ -44,7 +44,7 @@ macro_rules! dot {
 }
 
 /// Expands to instructions that scale the integer dot product in z4 and add it to z5, as `add_dot` in
-/// `tiles/quantized.rs` does. `$token_sum_at` is the byte offset of the activations' sum in a `QuantizedGroup`.
+/// `tiles/quantized.rs` does. `$token_sum_at` is the byte offset of the activations' sum in a `ActivationGroup`.
 macro_rules! add_dot {
     ($token_sum_at:literal, $scale:literal, $minimum:literal) => {
         concat!(
@@ -79,12 +79,12 @@ macro_rules! add_dot {
 #[inline(never)]
 fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
     group: &Unpacked,
-    tokens: &[QuantizedGroup],
+    tokens: &[ActivationGroup],
     sums: &mut [[f32; ROWS]],
 ) {
     assert!(tokens.len() == sums.len() && !tokens.is_empty());
     // SAFETY: p0 keeps every access to `group` and `sums` within a row of `ROWS` numbers, and the inner loop runs once
-    // for each token and its sums. The offsets are those of `QuantizedGroup`. Every register that it changes is listed.
+    // for each token and its sums. The offsets are those of `ActivationGroup`. Every register that it changes is listed.
     unsafe {
         asm!(
             "ptrue p1.b",
@@ -132,7 +132,7 @@ fn pass_tokens<const IS_HALVED: u8, const HAS_BIAS: u8, const HAS_MINIMUM: u8>(
             sum = out(reg) _,
             token = out(reg) _,
             row_bytes = const size_of::<[f32; ROWS]>(),
-            token_bytes = const size_of::<QuantizedGroup>(),
+            token_bytes = const size_of::<ActivationGroup>(),
             is_halved = const IS_HALVED,
             has_bias = const HAS_BIAS,
             has_minimum = const HAS_MINIMUM,
@@ -176,7 +176,7 @@ impl Sve {
     pub(crate) fn add_products<F: crate::format::Format>(
         self,
         group: &Unpacked,
-        tokens: &[QuantizedGroup],
+        tokens: &[ActivationGroup],
         sums: &mut [[f32; ROWS]],
     ) {
         const { assert!(F::CODES.bias == 0 || !F::CODES.has_minimum) };

@@ -176,8 +176,8 @@ fn float_products_match() {
                 let mut out = vec![f32::NAN; tokens * rows];
                 isa.multiply_floats(float, &weights, View::new(&x, columns), ViewMut::new(&mut out, rows));
                 // With enough tokens for the GEMM, the BF16 dot product rounds the activations to BF16.
-                let is_rounded = tokens >= 5 && isa.multiplies_pairs(float, columns);
-                let activations = if is_rounded { &narrowed } else { &x };
+                let is_reencoded = tokens >= 5 && isa.multiplies_pairs(float, columns);
+                let activations = if is_reencoded { &narrowed } else { &x };
                 let label = format!("{} on {}", codec.name, isa.name());
                 assert_product(&label, &out, &decoded(codec, &weights), activations, columns);
             }

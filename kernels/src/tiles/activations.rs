@@ -1,6 +1,6 @@
 //! Quantizes activations to 8 bits, as llama.cpp does before it multiplies them with quantized weights.
 //!
-//! The input is a matrix of f32 with one row for each token. The output is one [`QuantizedGroup`] for every 32
+//! The input is a matrix of f32 with one row for each token. The output is one [`ActivationGroup`] for every 32
 //! activations, which the products in `quantized.rs` read. Besides its codes and its scale, a group holds sums of its
 //! activations: a weight is `scale·(code − bias) + minimum`, and with those sums the bias and the minimum cost one
 //! multiply-add for the whole group.
@@ -18,7 +18,7 @@ use crate::view::View;
 /// A matrix of them has the shape `[columns / 32][tokens]`, so the groups that meet the same weights are adjacent.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct QuantizedGroup {
+pub struct ActivationGroup {
     /// The 32 codes as signed bytes, four to a word. An activation is `scale·code`.
     pub(super) codes: [u32; 8],
     pub(super) scale: f32,
@@ -42,7 +42,7 @@ pub struct ActivationFormat {
     bias_sums: Option<BiasSums>,
 }
 
-/// The forms in which `blockwise.rs` needs [`QuantizedGroup::sums`] to correct for the bias of the weights' codes.
+/// The forms in which `blockwise.rs` needs [`ActivationGroup::sums`] to correct for the bias of the weights' codes.
 #[derive(Clone, Copy, PartialEq)]
 enum BiasSums {
     /// The first sum of a super-block's first group is the sum over the whole super-block. The ternary formats use
@@ -74,7 +74,7 @@ impl ActivationFormat {
 impl Isa {
     /// Quantizes `x`, of shape `[tokens][columns]`, into `groups`, of shape `[columns / 32][tokens]`. The columns must
     /// fill whole blocks of the format.
-    pub fn quantize_activations(self, format: ActivationFormat, x: View, groups: &mut [QuantizedGroup]) {
+    pub fn quantize_activations(self, format: ActivationFormat, x: View, groups: &mut [ActivationGroup]) {
         assert_eq!(groups.len() * 32, x.rows() * x.columns());
         let bias_sums = if self.sums_blocks() { format.bias_sums } else { None };
         with_simd!(self, |s| {
@@ -103,7 +103,7 @@ impl Isa {
     }
 }
 
-impl QuantizedGroup {
+impl ActivationGroup {
     /// Replaces the sums by the form of [`BiasSums::I16Pairs`]. `factor` is minus the bias of the weights' codes.
     #[inline(always)]
     fn sum_in_pairs(&mut self, factor: i16) {
@@ -133,7 +133,13 @@ fn largest_magnitude(block: &[f32]) -> f32 {
 
 /// Sets the codes and the sums of `group`, whose scale is already set. `inv_scale` is the inverse of that scale.
 #[inline(always)]
-fn fill_group<S: Simd>(s: S, format: ActivationFormat, values: &[f32; 32], inv_scale: f32, group: &mut QuantizedGroup) {
+fn fill_group<S: Simd>(
+    s: S,
+    format: ActivationFormat,
+    values: &[f32; 32],
+    inv_scale: f32,
+    group: &mut ActivationGroup,
+) {
     let mut half_sums = [s.splat(0.0); 2];
     for at in (0..32).step_by(S::LANES) {
         let codes = s.round(s.mul(s.load(&values[at..]), s.splat(inv_scale)));

@@ -7,7 +7,7 @@
 //! vectors of rows, for four tokens. That leaves no registers for the weights' codes, which are read from the cache
 //! instead. The results are exactly those of `quantized.rs`.
 
-use super::activations::QuantizedGroup;
+use super::activations::ActivationGroup;
 use super::quantized::{Products, add_dot, for_each_block};
 use crate::block::strip::{Group, Sink};
 use crate::format::Format;
@@ -18,7 +18,7 @@ use crate::view::ViewMut;
 const TOKENS: usize = 4;
 
 /// Computes `out[token][row] = weights[row] · activations[token]`.
-pub(super) fn multiply<F: Format>(s: impl VnniDot, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+pub(super) fn multiply<F: Format>(s: impl VnniDot, weights: &[u8], activations: &[ActivationGroup], out: &mut ViewMut) {
     s.run(
         #[inline(always)]
         || {
@@ -59,7 +59,7 @@ impl<F: Format, S: VnniDot> Sink<S> for VnniSink<'_, '_, F, S> {
 fn add_tokens<F: Format, S: VnniDot, const T: usize>(
     s: S,
     group: &Group<S>,
-    tokens: &[QuantizedGroup; T],
+    tokens: &[ActivationGroup; T],
     sums: &mut [S::F; T],
 ) {
     // One scale covers this many words of four codes: half of the group, or all of it.

@@ -12,7 +12,7 @@
 
 use std::marker::PhantomData;
 
-use super::activations::QuantizedGroup;
+use super::activations::ActivationGroup;
 use super::quantized::{Products, for_each_block};
 use crate::block::strip::{Blocks, Group, Scaling, Sink};
 use crate::format::Format;
@@ -29,7 +29,7 @@ const fn has_sub_scales<F: Format>() -> bool {
 }
 
 /// Computes `out[token][row] = weights[row] · activations[token]`.
-pub(super) fn multiply<F: Format>(s: impl Maddubs, weights: &[u8], activations: &[QuantizedGroup], out: &mut ViewMut) {
+pub(super) fn multiply<F: Format>(s: impl Maddubs, weights: &[u8], activations: &[ActivationGroup], out: &mut ViewMut) {
     if out.rows() == 1 {
         s.run(
             #[inline(always)]
@@ -90,7 +90,7 @@ impl<F: Format, S: Maddubs, const T: usize> BlockSums<F, S, T> {
     /// Adds the products of `group`, which is number `index` of the block, with each token. The group must have passed
     /// through [`with_duplicated_sub_scales`].
     #[inline(always)]
-    fn add_codes(&mut self, index: usize, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
+    fn add_codes(&mut self, index: usize, group: &Group<S>, tokens: &[ActivationGroup; T]) {
         self.add_half(0, group, tokens);
         self.add_half(1, group, tokens);
         // Only the ternary formats have no sub-scales. The sums of four of their groups fit in 16 bits.
@@ -101,7 +101,7 @@ impl<F: Format, S: Maddubs, const T: usize> BlockSums<F, S, T> {
 
     /// Adds the products of the first or the last 16 weights of `group` with each token.
     #[inline(always)]
-    fn add_half(&mut self, half: usize, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
+    fn add_half(&mut self, half: usize, group: &Group<S>, tokens: &[ActivationGroup; T]) {
         let s = self.s;
         // Start from the correction for the codes' bias. The 16-bit sums may then wrap on the way, but their final
         // values are sums over the signed levels, which fit.
@@ -134,7 +134,7 @@ impl<F: Format, S: Maddubs, const T: usize> BlockSums<F, S, T> {
 
     /// Adds the group's minimums times the sums of each token's activations, if the format has minimums.
     #[inline(always)]
-    fn add_minimums(&mut self, group: &Group<S>, tokens: &[QuantizedGroup; T]) {
+    fn add_minimums(&mut self, group: &Group<S>, tokens: &[ActivationGroup; T]) {
         let s = self.s;
         let minimums_in_group = if F::CODES.has_minimum {
             32 / F::LAYOUT.group_len
@@ -151,7 +151,7 @@ impl<F: Format, S: Maddubs, const T: usize> BlockSums<F, S, T> {
     /// Scales the block's totals, and adds them to the tokens' `sums`. `first_groups` has each token's first group of
     /// the block, which holds the activations' scale and, for a ternary format, the correction for the codes' bias.
     #[inline(always)]
-    fn finish(self, super_scale: S::F, first_groups: &[QuantizedGroup; T], sums: &mut [S::F; T]) {
+    fn finish(self, super_scale: S::F, first_groups: &[ActivationGroup; T], sums: &mut [S::F; T]) {
         let s = self.s;
         for (token, (sum, first)) in sums.iter_mut().zip(first_groups).enumerate() {
             let bias = if has_sub_scales::<F>() { 0.0 } else { first.sums[0] };
@@ -181,7 +181,7 @@ struct OneTokenSink<'a, 'b, F, S: Maddubs> {
     products: &'b mut Products<'a, F, S>,
     block_sums: BlockSums<F, S, 1>,
     /// The token's activations for each group of the block.
-    tokens: &'a [QuantizedGroup; GROUPS],
+    tokens: &'a [ActivationGroup; GROUPS],
     /// The number of the next group within the block.
     index: usize,
     /// The block's `d`, kept from the latest group.
@@ -273,7 +273,7 @@ fn add_block_for_many_tokens<F: Format, S: Maddubs>(
 fn add_tokens<F: Format, S: Maddubs, const T: usize>(
     s: S,
     groups: &[Group<S>; GROUPS],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     sums: &mut [S::F],
     mut first: usize,
 ) -> usize {

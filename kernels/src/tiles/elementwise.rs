@@ -100,7 +100,7 @@ impl Isa {
     }
 
     /// Dequantizes 8-bit `codes` in which each 32 consecutive codes share a scale: `out[i] = codes[i]·scales[i / 32]`.
-    pub fn widen_by_blocks(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
+    pub fn dequantize_along_rows(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
         with_simd!(self, |s| {
             let blocks = codes.as_chunks::<32>().0.iter().zip(scales);
             for (out, (codes, scale)) in out.as_chunks_mut::<32>().0.iter_mut().zip(blocks) {
@@ -114,7 +114,7 @@ impl Isa {
 
     /// Dequantizes 8-bit `codes` whose blocks of 32 run down the columns. All three slices are matrices with [`STRIP`]
     /// columns, and `out[row][column] = codes[row][column]·scales[row / 32][column]`.
-    pub fn widen_by_columns(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
+    pub fn dequantize_along_columns(self, codes: &[i8], scales: &[f32], out: &mut [f32]) {
         with_simd!(self, |s| {
             let rows = out
                 .as_chunks_mut::<STRIP>()

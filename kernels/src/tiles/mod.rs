@@ -25,7 +25,7 @@ mod quantized;
 #[cfg(target_arch = "aarch64")]
 mod sve;
 
-pub use activations::{ActivationFormat, QuantizedGroup};
+pub use activations::{ActivationFormat, ActivationGroup};
 pub use float::STRIP;
 pub use panel::Panel;
 pub use quantized::TOKEN_TILE;

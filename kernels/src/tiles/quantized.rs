@@ -14,7 +14,7 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use super::activations::QuantizedGroup;
+use super::activations::ActivationGroup;
 use crate::block::strip::{Blocks, CodeRange, Group, Sink};
 use crate::block::{Codes, Layout};
 use crate::format::Format;
@@ -30,7 +30,7 @@ pub const TOKEN_TILE: usize = 128;
 pub(crate) fn multiply_quantized<F: Format>(
     isa: Isa,
     weights: &[u8],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     out: &mut ViewMut,
 ) {
     match isa {
@@ -70,7 +70,7 @@ fn multiply_scalar(
     layout: &Layout,
     unpack: fn(&[u8], &mut Codes),
     weights: &[u8],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     out: &mut ViewMut,
 ) {
     let tokens = out.rows();
@@ -118,7 +118,7 @@ fn dispatch_by_token_count<F: Format>(
     for_one: impl Simd,
     for_many: impl Simd,
     weights: &[u8],
-    groups: &[QuantizedGroup],
+    groups: &[ActivationGroup],
     out: &mut ViewMut,
 ) {
     if out.rows() == 1 {
@@ -147,7 +147,7 @@ const fn uses_two_vectors<F: Format, S: Simd>(is_one_token: bool) -> bool {
 fn kernel<F: Format, S: Simd, const ONE_TOKEN: bool>(
     s: S,
     weights: &[u8],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     out: &mut ViewMut,
 ) {
     s.run(
@@ -184,7 +184,7 @@ pub(super) struct Products<'a, F, S: Simd> {
     /// The running sums: one vector for each token, with one row in each lane.
     pub sums: &'a mut [S::F],
     /// The activations of the groups still to come, in the shape `[groups][tokens]`.
-    activations: &'a [QuantizedGroup],
+    activations: &'a [ActivationGroup],
     /// The address of the weights to prefetch next.
     prefetch_at: *const u8,
 }
@@ -203,7 +203,7 @@ impl<'a, F: Format, S: Simd> Products<'a, F, S> {
     /// Takes all tokens' activations for the next `count` groups, which must lie within the block that is being
     /// unpacked.
     #[inline(always)]
-    pub fn next_groups(&mut self, count: usize) -> &'a [QuantizedGroup] {
+    pub fn next_groups(&mut self, count: usize) -> &'a [ActivationGroup] {
         let groups;
         // SAFETY: `for_each_block` unpacks only as many blocks as it has activations for.
         (groups, self.activations) = unsafe { self.activations.split_at_unchecked(count * self.sums.len()) };
@@ -262,7 +262,7 @@ pub(super) fn add_dot<S: Simd>(
     range: &CodeRange,
     group: &Group<S>,
     half: usize,
-    token: &QuantizedGroup,
+    token: &ActivationGroup,
     dot: S::I,
     sum: S::F,
 ) -> S::F {
@@ -288,7 +288,7 @@ pub(super) fn add_dot<S: Simd>(
 pub(super) fn for_each_block<F: Format, S: Simd, const ONE_TOKEN: bool>(
     s: S,
     weights: &[u8],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     out: &mut ViewMut,
     mut add_block: impl FnMut(Blocks<S>, &mut Products<F, S>),
 ) {

@@ -3,7 +3,7 @@
 //! `quantized.rs` dispatches here, and provides the loop over the weights. NEON unpacks a strip of 16 rows, 32 weights
 //! of each at a time (a group), and the assembly loop in `isa/sve.rs` multiplies each group with all tokens.
 
-use super::activations::QuantizedGroup;
+use super::activations::ActivationGroup;
 use super::quantized::{Products, for_each_block};
 use crate::block::strip::{Group, Sink};
 use crate::format::Format;
@@ -17,7 +17,7 @@ pub(super) fn multiply<F: Format>(
     s: impl Simd,
     sve: Sve,
     weights: &[u8],
-    activations: &[QuantizedGroup],
+    activations: &[ActivationGroup],
     out: &mut ViewMut,
 ) {
     s.run(

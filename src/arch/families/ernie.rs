@@ -4,7 +4,7 @@
 //! `convert_moe` turns config.json settings into GGUF keys, and `read_moe_keys` applies the keys when a model is
 //! opened. Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, RopePairs};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Keys, RopePairs};
 
 /// llama.cpp's lower bound on the sum that the chosen experts' weights are normalised by. It is 2⁻¹⁴.
 const LLAMA_CPP_MOE_NORM_MIN: f32 = 1.0 / 16384.0;
@@ -55,7 +55,7 @@ pub(super) const ERNIE_MOE: Family = Family {
 
 /// Writes the keys for the leading dense layers and the shared experts. All layers after the dense ones must have
 /// experts.
-fn convert_moe(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert_moe(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("use_bias", false)?;
     config.ensure_value("moe_layer_interval", 1)?;
     // A negative end index also stands for the last layer.

@@ -6,7 +6,7 @@
 //! Both run after the code that all families share; see [`Family`].
 
 use crate::arch::rope::DEFAULT_ROPE_BASE;
-use crate::arch::{Activation, Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
+use crate::arch::{Activation, Config, Family, Hyperparameters, KeyWriter, Keys, SlidingLayers};
 
 /// Every sixth layer has full attention, unless the file gives another period.
 const DEFAULT_PERIOD: u32 = 6;
@@ -29,7 +29,7 @@ pub(super) const GEMMA3: Family = Family {
         ("~.post_feedforward_layernorm", "post_ffw_norm"),
     ],
     biases: &[],
-    centres_norms: true,
+    zero_centered_norms: true,
     qk_norm: true,
     post_norms: true,
     sliding_layers: SlidingLayers::Periodic(DEFAULT_PERIOD as usize),
@@ -41,7 +41,7 @@ pub(super) const GEMMA3: Family = Family {
 
 /// Writes the keys for the logit soft cap and the sliding layers, and refuses the settings that llama.cpp does not
 /// read.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("hidden_activation", "gelu_pytorch_tanh")?;
     config.ensure_value("attention_bias", false)?;
     config.ensure_value("use_bidirectional_attention", false)?;

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 
 use crate::arch::rope::DEFAULT_ROPE_BASE;
-use crate::arch::{Activation, BesideExperts, Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
+use crate::arch::{Activation, Config, DenseBlockRole, Family, Hyperparameters, KeyWriter, Keys, SlidingLayers};
 use crate::gguf::{Value, ValueType};
 
 /// The soft cap on the logits that llama.cpp applies if the file has no key for it.
@@ -66,7 +66,7 @@ pub(super) const GEMMA4: Family = Family {
         ("model.per_layer_projection_norm", "per_layer_proj_norm"),
     ],
     biases: &[],
-    merges_characters: true,
+    uses_character_bpe: true,
     partial_rope: true,
     qk_norm: true,
     value_norm: true,
@@ -74,7 +74,7 @@ pub(super) const GEMMA4: Family = Family {
     keys_as_values: true,
     sliding_layers: SlidingLayers::Listed,
     fuses_experts: true,
-    beside_experts: BesideExperts::Apart,
+    dense_block_role: DenseBlockRole::Apart,
     activation: Activation::Gelu,
     convert,
     read_own_keys,
@@ -82,7 +82,7 @@ pub(super) const GEMMA4: Family = Family {
 };
 
 /// Writes Gemma 4's own keys, and refuses the settings that GGUF cannot express.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("hidden_activation", "gelu_pytorch_tanh")?;
     config.ensure_value("attention_bias", false)?;
     // "vision" lets only the tokens of an image attend to later ones, so text stays causal. "all" is refused.
@@ -137,7 +137,7 @@ fn full_attention_head_dim(config: &Config, sliding_head_dim: u32) -> Result<u32
     } else {
         config.optional("global_head_dim")?
     };
-    NewKeys::check_len("global_head_dim", head_dim.unwrap_or(sliding_head_dim))
+    KeyWriter::check_len("global_head_dim", head_dim.unwrap_or(sliding_head_dim))
 }
 
 /// Writes a feed-forward width for each layer, which is doubled in the last `kv_shared_layers` of them.
@@ -145,7 +145,7 @@ fn write_double_wide_feed_forward(
     config: &Config,
     layer_count: usize,
     kv_shared_layers: usize,
-    keys: &mut NewKeys,
+    keys: &mut KeyWriter,
 ) -> Result<(), String> {
     let width: i32 = config.required("intermediate_size")?;
     let mut widths = vec![width; layer_count];
@@ -155,7 +155,7 @@ fn write_double_wide_feed_forward(
 }
 
 /// Writes a number of KV heads for each layer, if the config gives the full-attention layers a number of their own.
-fn write_kv_heads_per_layer(config: &Config, layer_types: &[String], keys: &mut NewKeys) -> Result<(), String> {
+fn write_kv_heads_per_layer(config: &Config, layer_types: &[String], keys: &mut KeyWriter) -> Result<(), String> {
     let uses_k_as_v = config.is_true("attention_k_eq_v")?;
     let older_setting = config.optional::<i32>("num_global_key_value_heads")?;
     let full_kv_heads = match (full_attention_override(config, "num_key_value_heads")?, older_setting) {
@@ -178,7 +178,7 @@ fn write_kv_heads_per_layer(config: &Config, layer_types: &[String], keys: &mut 
 
 /// Converts the "proportional" RoPE of the full-attention layers. It computes the frequencies for the whole head, but
 /// rotates only the first pairs. GGUF expresses that with a huge divisor for each of the other pairs.
-fn write_proportional_rope(config: &Config, head_dim: u32, keys: &mut NewKeys) -> Result<(), String> {
+fn write_proportional_rope(config: &Config, head_dim: u32, keys: &mut KeyWriter) -> Result<(), String> {
     let rope = config.rope_settings("full_attention")?;
     rope.ensure_value("rope_type", "proportional")?;
     rope.ensure_value("factor", 1)?;

@@ -4,7 +4,7 @@
 //! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
 //! Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Activation, Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
+use crate::arch::{Activation, Config, Family, Hyperparameters, KeyWriter, Keys, SlidingLayers};
 
 /// The limit to which the outputs of the gate and up projections are clamped. No GGUF key holds it, so it is fixed.
 const SWIGLU_LIMIT: f32 = 7.0;
@@ -51,7 +51,7 @@ pub(super) const GPT_OSS: Family = Family {
 };
 
 /// Writes the window size and the experts' width, and refuses any other value of the settings that GGUF has no key for.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("attention_bias", true)?;
     config.ensure_value("swiglu_limit", SWIGLU_LIMIT)?;
     config.ensure_value("swiglu_alpha", 1.702)?;

@@ -5,7 +5,7 @@
 //! Both run after the code that all families share; see [`Family`].
 
 use super::llama::{LLAMA, write_vocab_and_rope_keys};
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Keys};
 
 /// The `model_type` of Granite 4, which even its dense, attention-only models have.
 const GRANITE_4_MODEL_TYPE: &str = "granitemoehybrid";
@@ -36,7 +36,7 @@ pub(super) const GRANITE: Family = Family {
 };
 
 /// Writes the four multipliers, and then the keys that Llama has.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     for (setting, key) in [
         ("embedding_multiplier", "embedding_scale"),
         ("attention_multiplier", "attention.scale"),
@@ -56,7 +56,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 }
 
 /// Converts a Granite 4 model as a plain Granite one, or refuses it if it has Mamba layers or experts.
-fn convert_granite_4(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert_granite_4(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     for layer_type in config.required::<Vec<String>>("layer_types")? {
         if layer_type != "attention" && layer_type != "full_attention" {
             return Err(format!(

@@ -4,7 +4,7 @@
 //! `convert` turns config.json settings into GGUF keys, and `recurrent_mixer` finds the convolution layers when a model
 //! is opened; see [`Family`].
 
-use crate::arch::{Config, Family, Keys, Mixer, NewKeys};
+use crate::arch::{Config, Family, KeyWriter, Keys, Mixer};
 use crate::gguf::{Value, ValueType};
 
 pub(super) const LFM2: Family = Family {
@@ -41,7 +41,7 @@ pub(super) const LFM2: Family = Family {
 };
 
 /// Writes the type of each layer, the norm epsilon, the feed-forward width and the convolution's kernel size.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("conv_bias", false)?;
     let is_convolution = convolution_layers(config)?;
     let kv_heads: i32 = config.required("num_key_value_heads")?;
@@ -62,7 +62,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 /// Returns a flag for each layer, which is true for a convolution. `layer_types` decides if it is there, and otherwise
 /// `full_attn_idxs` lists the attention layers. With neither, every layer has attention.
 fn convolution_layers(config: &Config) -> Result<Vec<bool>, String> {
-    let layer_count = NewKeys::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
+    let layer_count = KeyWriter::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
     let attention_layers: Option<Vec<u32>> = config.optional("full_attn_idxs")?;
     if let Some(flags) = config.layers_of_type("conv")? {
         return Ok(flags);

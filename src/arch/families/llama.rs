@@ -6,7 +6,7 @@
 use std::f32::consts::TAU;
 
 use crate::arch::rope::DEFAULT_ROPE_BASE;
-use crate::arch::{Config, Family, NewKeys, RopePairs};
+use crate::arch::{Config, Family, KeyWriter, RopePairs};
 
 pub(super) const LLAMA: Family = Family {
     name: "llama",
@@ -66,7 +66,7 @@ pub(super) const LLAMA: Family = Family {
 };
 
 /// Writes Llama's own keys. llama.cpp does not apply Mistral's sliding window, so the context is limited to it.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     // Llama itself has no sliding window, and transformers ignores the setting there.
     if let Some(model_type) = config.optional::<String>("model_type")?
         && model_type != "llama"
@@ -77,8 +77,8 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 }
 
 /// Writes the vocabulary size, the number of rotated dimensions, and the divisors for Llama 3's RoPE scaling.
-pub(super) fn write_vocab_and_rope_keys(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
-    let head_dim = NewKeys::check_len("head_dim", config.head_dim()?)?;
+pub(super) fn write_vocab_and_rope_keys(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
+    let head_dim = KeyWriter::check_len("head_dim", config.head_dim()?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set("rope.dimension_count", head_dim);
     let rope = config.rope_settings("full_attention")?;

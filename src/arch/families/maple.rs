@@ -4,7 +4,7 @@
 //! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
 //! Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, SlidingLayers};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Keys, SlidingLayers};
 use crate::gguf::{Value, ValueType};
 
 /// The limit to which the outputs of the experts' gate and up projections are clamped. It is fixed in the model's code,
@@ -25,11 +25,11 @@ pub(super) const MAPLE: Family = Family {
 };
 
 /// Writes the number of rotated dimensions and each layer's SwiGLU limit, and refuses what GGUF cannot express.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("nope_on_global_attention", true)?;
     config.ensure_value("norm_topk_prob", true)?;
     config.ensure_value("num_shared_experts", 0)?;
-    let layer_count = NewKeys::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
+    let layer_count = KeyWriter::check_len("num_hidden_layers", config.required("num_hidden_layers")?)?;
     keys.set_if_some("vocab_size", config.optional::<u32>("vocab_size")?);
     keys.set(
         "rope.dimension_count",

@@ -5,7 +5,7 @@
 //! Both run after the code that all families share; see [`Family`].
 
 use super::llama::LLAMA;
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, Yarn};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Keys, Yarn};
 
 pub(super) const MISTRAL3: Family = Family {
     name: "mistral3",
@@ -24,7 +24,7 @@ pub(super) const MISTRAL3: Family = Family {
 };
 
 /// Writes Llama's keys, and those for attention temperature scaling, which counts positions in original contexts.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     (LLAMA.convert)(config, keys)?;
     let rope = config.rope_settings("full_attention")?;
     if let Some(temperature_scale) = rope.optional::<f32>("llama_4_scaling_beta")? {
@@ -39,7 +39,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 
 /// Reads the attention temperature scale, and the YaRN parameters that this family has keys for.
 fn read_own_keys(keys: &Keys, hyperparameters: &mut Hyperparameters) -> Result<(), String> {
-    hyperparameters.query_growth = keys.optional("attention.temperature_scale")?.unwrap_or(0.0);
+    hyperparameters.attention_temperature_scale = keys.optional("attention.temperature_scale")?.unwrap_or(0.0);
     // Temperature scaling divides positions by the original context, so that must not be 0.
     keys.check_size("rope.scaling.original_context_length", hyperparameters.original_context)?;
     let log_multiplier = keys.optional("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);

@@ -4,7 +4,7 @@
 //!
 //! `convert` turns config.json settings into GGUF keys, after the code that all families share; see [`Family`].
 
-use crate::arch::{Config, Family, NewKeys};
+use crate::arch::{Config, Family, KeyWriter};
 
 pub(super) const PHI3: Family = Family {
     name: "phi3",
@@ -26,7 +26,7 @@ pub(super) const PHI3: Family = Family {
 
 /// Writes the keys for the sliding window and for RoPE. llama.cpp does not apply the window, so the context is limited
 /// to it.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("head_dim", config.hidden_size_per_head()?)?;
     config.limit_context_to_window(keys)?;
     let window: u32 = config.optional("sliding_window")?.unwrap_or(0);
@@ -48,7 +48,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 
 /// Turns LongRoPE's two lists of factors into tensors. Each holds a divisor for every pair of the `dims` rotated
 /// dimensions.
-fn add_long_rope_tensors(rope: &Config, dims: u32, keys: &mut NewKeys) -> Result<(), String> {
+fn add_long_rope_tensors(rope: &Config, dims: u32, keys: &mut KeyWriter) -> Result<(), String> {
     for (setting, stem) in [
         ("long_factor", "rope_factors_long"),
         ("short_factor", "rope_factors_short"),

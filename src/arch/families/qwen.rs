@@ -3,7 +3,7 @@
 //! These need no GGUF keys beyond the common ones, so their `convert` hooks only deal with the config.json settings
 //! that GGUF cannot express; see [`Family`].
 
-use crate::arch::{Config, Family, NewKeys};
+use crate::arch::{Config, Family, KeyWriter};
 
 /// Qwen2 and Qwen2.5, which have biases on Q, K and V.
 pub(super) const QWEN2: Family = Family {
@@ -48,7 +48,7 @@ pub(super) const QWEN3_MOE: Family = Family {
 };
 
 /// Limits the context to the sliding window if any layer uses one, because llama.cpp does not apply it.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     let has_sliding_layers = match config.optional::<Vec<String>>("layer_types")? {
         Some(layer_types) => layer_types.iter().any(|layer_type| layer_type != "full_attention"),
         None => {
@@ -64,7 +64,7 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 }
 
 /// Refuses dense layers and unnormalised expert weights, and limits the context to any sliding window.
-fn convert_experts(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert_experts(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("norm_topk_prob", true)?;
     config.ensure_value("decoder_sparse_step", 1)?;
     config.ensure_value("mlp_only_layers", Vec::<u32>::new())?;

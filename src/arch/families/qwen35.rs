@@ -5,7 +5,7 @@
 //! read them back; see [`Family`]. GGUF stores a DeltaNet's dimensions under the `ssm.*` keys of state-space models, so
 //! the names of those keys say little about what they hold here.
 
-use crate::arch::{AttentionGate, BesideExperts, Config, DeltaNet, Family, Hyperparameters, Keys, Mixer, NewKeys};
+use crate::arch::{AttentionGate, Config, DeltaNet, DenseBlockRole, Family, Hyperparameters, KeyWriter, Keys, Mixer};
 use crate::gguf::{Value, ValueType};
 
 /// Every fourth layer has full attention, unless the config or the file gives another interval.
@@ -40,10 +40,10 @@ pub(super) const QWEN35: Family = Family {
     ],
     biases: &[],
     feed_forward_norm: "post_attention_norm",
-    centres_norms: true,
+    zero_centered_norms: true,
     partial_rope: true,
     qk_norm: true,
-    attention_gate: Some(AttentionGate::ForEachChannel),
+    attention_gate: Some(AttentionGate::PerChannel),
     convert,
     recurrent_mixer,
     read_own_keys,
@@ -63,12 +63,12 @@ pub(super) const QWEN35_MOE: Family = Family {
         "num_experts": 256, "num_experts_per_tok": 8}"#,
     )],
     fuses_experts: true,
-    beside_experts: BesideExperts::SharedAndGated,
+    dense_block_role: DenseBlockRole::SharedAndGated,
     ..QWEN35
 };
 
 /// Writes the keys for the DeltaNet layers, the shared expert and RoPE.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("attention_bias", false)?;
     let head_dim: u32 = config.required("linear_key_head_dim")?;
     config.ensure_value("linear_value_head_dim", head_dim)?;
@@ -94,10 +94,10 @@ fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
 
 /// Writes the keys for multimodal RoPE (M-RoPE). Its three *sections* say how many of the rotated pairs of dimensions
 /// encode the position in time, in height and in width.
-fn write_mrope(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn write_mrope(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     let rope = config.rope_settings("full_attention")?;
-    let dims = rope.rotary_dims(NewKeys::check_len("head_dim", config.head_dim()?)?)?;
-    let pairs = NewKeys::check_len("the rotated part of a head", dims)? / 2;
+    let dims = rope.rotary_dims(KeyWriter::check_len("head_dim", config.head_dim()?)?)?;
+    let pairs = KeyWriter::check_len("the rotated part of a head", dims)? / 2;
     // Only images need the checkpoint's own sections, so an even split replaces any that llama.cpp would misread.
     let [time, height, width] = match rope.optional::<[u32; 3]>("mrope_section")? {
         Some(sections) if adds_up_to(sections, pairs) && rotates_every_pair(&sections, pairs as usize) => sections,
@@ -135,7 +135,7 @@ fn recurrent_mixer(keys: &Keys, layer: usize) -> Result<Option<Mixer>, String> {
         key_heads: keys.size("ssm.group_count")?,
         value_heads: keys.size("ssm.time_step_rank")?,
         head_dim: keys.size("ssm.state_size")?,
-        taps: keys.size("ssm.conv_kernel")?,
+        kernel_size: keys.size("ssm.conv_kernel")?,
     };
     if !net.value_heads.is_multiple_of(net.key_heads) {
         return Err(format!(

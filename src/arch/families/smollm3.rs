@@ -3,7 +3,7 @@
 //! `convert` turns config.json settings into GGUF keys, and `read_own_keys` applies the keys when a model is opened.
 //! Both run after the code that all families share; see [`Family`].
 
-use crate::arch::{Config, Family, Hyperparameters, Keys, NewKeys, RopePairs};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Keys, RopePairs};
 
 /// Every fourth layer has no RoPE. No GGUF key holds this interval, which is fixed in llama.cpp.
 const NOPE_INTERVAL: usize = 4;
@@ -47,7 +47,7 @@ fn check_nope_layers(config: &Config) -> Result<(), String> {
 }
 
 /// Writes SmolLM3's own keys. llama.cpp applies no sliding window here, so the context is limited to any that is used.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     check_nope_layers(config)?;
     let sliding_flags = config.layers_of_type("sliding_attention")?;
     let use_sliding_window = config.is_true("use_sliding_window")?;

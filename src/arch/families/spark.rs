@@ -3,7 +3,7 @@
 //!
 //! `convert` turns config.json settings into GGUF keys, after the code that all families share; see [`Family`].
 
-use crate::arch::{Activation, AttentionGate, Config, Family, NewKeys, SlidingLayers};
+use crate::arch::{Activation, AttentionGate, Config, Family, KeyWriter, SlidingLayers};
 
 pub(super) const SPARK: Family = Family {
     name: "spark2_5",
@@ -15,7 +15,7 @@ pub(super) const SPARK: Family = Family {
         ("~.self_attn.out_proj", "attn_output"),
     ],
     partial_rope: true,
-    attention_gate: Some(AttentionGate::ForEachHead),
+    attention_gate: Some(AttentionGate::PerHead),
     sliding_layers: SlidingLayers::Listed,
     activation: Activation::Gelu,
     convert,
@@ -23,7 +23,7 @@ pub(super) const SPARK: Family = Family {
 };
 
 /// Writes the number of rotated dimensions for each type of layer, and refuses what GGUF cannot express.
-fn convert(config: &Config, keys: &mut NewKeys) -> Result<(), String> {
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("hidden_act", "gelu")?;
     config.ensure_value("headwise_attn_output_gate", true)?;
     config.ensure_value("gate_attn_act_mode", "sigmoid")?;

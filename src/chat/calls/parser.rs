@@ -69,7 +69,7 @@ impl CallParser {
                 None => return,
             }
         }
-        *text += &self.take_text_before(text::possible_start(&self.pending, delimiters.opening));
+        *text += &self.take_text_before(text::partial_match_start(&self.pending, delimiters.opening));
     }
 
     /// Parses and removes the first call in the pending text, if it is complete. A closing delimiter may also occur

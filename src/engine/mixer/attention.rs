@@ -78,7 +78,7 @@ impl Attention {
             query_norm: loader.optional_norm("attn_q_norm"),
             key_norm: loader.optional_norm("attn_k_norm"),
             value_norm,
-            temperature_scale: hyperparameters.query_growth,
+            temperature_scale: hyperparameters.attention_temperature_scale,
             original_context: hyperparameters.original_context,
             sinks: loader.optional_vector("attn_sinks.weight"),
             head_gate: loader.optional_matrix("attn_gate"),
@@ -206,7 +206,7 @@ impl Mixer for Attention {
 
     /// Attends to the cache, and applies any output gates. Returns the outputs of all heads, side by side. `[T, H·D]`
     fn mix(&self, pool: &Pool, input: Rows, queries: Rows, batch: &Batch) -> Rows {
-        let (queries, gates) = if self.shape.gate == Some(AttentionGate::ForEachChannel) {
+        let (queries, gates) = if self.shape.gate == Some(AttentionGate::PerChannel) {
             let (queries, gates) = self.split_queries_and_gates(pool, &queries);
             (queries, Some(gates))
         } else {

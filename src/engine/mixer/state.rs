@@ -56,7 +56,7 @@ fn kv_cache_shape(hyperparameters: &Hyperparameters, attention: Attention, capac
 fn recurrent_state_lens(hyperparameters: &Hyperparameters, index: usize) -> (usize, usize) {
     match hyperparameters.layers[index].mixer {
         Mixer::Attention(_) => (0, 0),
-        Mixer::DeltaNet(shape) => ((shape.taps - 1) * shape.channels(), ops::delta_state_len(shape)),
+        Mixer::DeltaNet(shape) => ((shape.kernel_size - 1) * shape.channels(), ops::delta_state_len(shape)),
         Mixer::Convolution { taps } => ((taps - 1) * hyperparameters.width, 0),
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct Job {
     pub prompt: Arc<[Token]>,
     pub sampler: Sampler,
     /// The reply's limits, stop strings, logit biases and grammar.
-    pub rules: DecodeOptions,
+    pub options: DecodeOptions,
     /// Whether prefill may skip a prefix of the prompt that a slot already has in its KV cache.
     pub may_use_cache: bool,
     /// The tenant that the job belongs to. A job never reuses what another tenant's job left in a slot.
@@ -30,7 +30,7 @@ pub(crate) type Submission = (Job, Box<dyn Listener>);
 /// The receiver of one job's events. The scheduler calls it from its own threads, so it must not block.
 pub(crate) trait Listener: Send {
     /// Delivers an event.
-    fn tell(&self, event: Event);
+    fn send(&self, event: Event);
     /// Tells whether nobody waits for the reply any more, in which case the job is dropped.
     fn is_gone(&self) -> bool;
     /// Tells whether so many events are unread that the job should pause.
@@ -43,7 +43,7 @@ pub(crate) enum Event {
     Started,
     /// The logprobs of some more of the prompt's tokens. They start at its second token, since nothing predicts the
     /// first.
-    Scored(Vec<Logprobs>),
+    PromptLogprobs(Vec<Logprobs>),
     /// The reply has one more token.
     Decoded(DecodedToken),
     Ended(Summary),
@@ -59,7 +59,7 @@ pub(crate) struct Summary {
     /// The number of prompt tokens that were already in the slot's cache.
     pub cached: usize,
     /// The number of tokens that were decoded, including any end-of-generation token.
-    pub written: usize,
+    pub decoded: usize,
     /// The time from when the job got its slot until the logits of its first token.
     pub prefill: Duration,
     /// The time from then until the job ended.

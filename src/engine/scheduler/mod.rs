@@ -110,7 +110,7 @@ impl<'a> Scheduler<'a> {
             slot.fail(copy_error());
         }
         for (_, listener) in self.waiting.drain(..) {
-            listener.tell(Event::Failed(copy_error()));
+            listener.send(Event::Failed(copy_error()));
         }
     }
 
@@ -150,7 +150,7 @@ impl<'a> Scheduler<'a> {
         let sequences = batch.iter_mut().map(|entry| SequenceInput {
             session: &mut entry.slot.session,
             tokens: &entry.tokens,
-            wanted: entry.output_count,
+            output_count: entry.output_count,
         });
         let hidden = model.forward_batch(pool, sequences.collect());
 

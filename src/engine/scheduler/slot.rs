@@ -98,7 +98,7 @@ impl Slot {
     /// Starts `job` in this idle slot, and keeps as much of the session as its prompt can reuse.
     pub fn start(&mut self, engine: &Engine, job: Job, listener: Box<dyn Listener>) {
         let prompt_top_logprobs = if job.scores_prompt {
-            job.rules.alternatives
+            job.options.top_logprobs
         } else {
             None
         };
@@ -122,9 +122,9 @@ impl Slot {
         } else {
             None
         };
-        listener.tell(Event::Started);
+        listener.send(Event::Started);
         self.job = Some(RunningJob {
-            decoder: Decoder::new(&engine.tokenizer, &job.prompt, job.rules),
+            decoder: Decoder::new(&engine.tokenizer, &job.prompt, job.options),
             prompt: job.prompt,
             sampler: job.sampler,
             listener,
@@ -192,13 +192,13 @@ impl Slot {
         };
         // Each row predicts the token after its own, so the row of the prompt's last token has no target.
         let targets = &job.prompt[self.session.len() + 1 - hidden.count()..];
-        for rows in ranges::cut(0..hidden.count().min(targets.len()), PROMPT_LOGPROB_ROWS) {
+        for rows in ranges::split_range(0..hidden.count().min(targets.len()), PROMPT_LOGPROB_ROWS) {
             let logits = engine.model.logits(&engine.pool, &hidden.select(rows.clone()));
             engine.check_finite(&logits)?;
             let logprobs = engine.pool.map(logits.rows().zip(&targets[rows]), |(logits, &target)| {
                 Logprobs::from_logits(logits, target, top_count)
             });
-            job.listener.tell(Event::Scored(logprobs));
+            job.listener.send(Event::PromptLogprobs(logprobs));
         }
         Ok(())
     }
@@ -214,7 +214,7 @@ impl Slot {
             Some(decoded) => {
                 job.last_token = Some(decoded.token);
                 let ending = decoded.ending.clone();
-                job.listener.tell(Event::Decoded(decoded));
+                job.listener.send(Event::Decoded(decoded));
                 ending
             }
             // The job asked for no tokens at all.
@@ -222,11 +222,11 @@ impl Slot {
         };
         if let Some(ending) = ending {
             engine.check_files()?;
-            job.listener.tell(Event::Ended(Summary {
+            job.listener.send(Event::Ended(Summary {
                 ending,
                 slot: self.id,
                 cached: job.cached_tokens,
-                written: job.decoder.token_count,
+                decoded: job.decoder.token_count,
                 prefill: prefill_time,
                 decode: job.started.elapsed() - prefill_time,
             }));
@@ -245,7 +245,7 @@ impl Slot {
     /// Ends the slot's job, if it has one, and reports `error` to its listener.
     pub fn fail(&mut self, error: Error) {
         if let Some(job) = self.job.take() {
-            job.listener.tell(Event::Failed(error));
+            job.listener.send(Event::Failed(error));
         }
     }
 }

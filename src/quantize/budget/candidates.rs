@@ -3,7 +3,7 @@
 
 use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;
-use crate::write::{Planned, compatibility};
+use crate::write::{OutputTensor, compatibility};
 
 /// Every type that the search considers. The smallest comes first, and among types of equal size, the fastest.
 const TYPES: [T; 20] = [
@@ -41,7 +41,7 @@ pub(super) struct Candidate {
 
 /// Lists the candidates for `tensor`, smallest first, with divergences of zero. They are the types whose blocks divide
 /// its rows and, with `for_arclight`, that the ArcLight runtime accepts for it. The list is never empty.
-pub(super) fn for_tensor(tensor: &Planned, for_arclight: bool, alignment: u64) -> Vec<Candidate> {
+pub(super) fn for_tensor(tensor: &OutputTensor, for_arclight: bool, alignment: u64) -> Vec<Candidate> {
     let row_len = tensor.origin.row_len();
     let mut candidates = Vec::new();
     for ty in TYPES {
@@ -58,13 +58,13 @@ pub(super) fn for_tensor(tensor: &Planned, for_arclight: bool, alignment: u64) -
 }
 
 /// The type of a tensor that is left out of the search, or `None` for a tensor that takes part in it.
-pub(super) fn unmeasured_type(tensor: &Planned, hyperparameters: &Hyperparameters) -> Option<T> {
+pub(super) fn unmeasured_type(tensor: &OutputTensor, hyperparameters: &Hyperparameters) -> Option<T> {
     // Experts that were released in MXFP4 are kept as they are.
     if tensor.origin.ty == T::MXFP4 && !tensor.origin.is_patched() {
         return Some(T::MXFP4);
     }
     // No logit depends on a draft (multi-token prediction) layer, so it cannot be measured, and gets a common type.
-    if hyperparameters.is_draft(&tensor.name) {
+    if hyperparameters.is_mtp_tensor(&tensor.name) {
         let row_len = tensor.origin.row_len();
         return [T::Q4_K, T::Q4_0, T::F16].into_iter().find(|ty| ty.fits(row_len));
     }
@@ -75,7 +75,7 @@ pub(super) fn unmeasured_type(tensor: &Planned, hyperparameters: &Hyperparameter
 ///
 /// It is coarse, so that its effect stands out from floating-point noise, and it is rounded like the types that it
 /// stands for. It is not the type that the tensor already has, which would give no error to measure.
-pub(super) fn probe_type(tensor: &Planned) -> T {
+pub(super) fn probe_type(tensor: &OutputTensor) -> T {
     [T::Q3_K, T::Q4_0, T::Q4_1]
         .into_iter()
         .find(|&ty| ty.fits(tensor.origin.row_len()) && ty != tensor.origin.ty)

@@ -18,7 +18,7 @@ use crate::ops::Pool;
 use crate::quantize::chooser::Choice;
 use crate::quantize::{Calibration, Recipe, RecipeOptions, Target, corpus, importance, mix};
 use crate::tokenizer::Tokenizer;
-use crate::write::{Plan, Planned};
+use crate::write::{OutputTensor, Plan};
 
 /// The room that is left for the metadata keys that calibration adds after the types are chosen.
 const CALIBRATION_KEYS_BYTES: u64 = 512;
@@ -132,7 +132,7 @@ impl DraftRecipe {
         let pool = Pool::like_rayon();
         let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
         let text_len = IMPORTANCE_TOKENS.min(original.model.hyperparameters.context).max(2);
-        let texts = corpus::openings(&tokenizer, text_len);
+        let texts = corpus::document_prefixes(&tokenizer, text_len);
 
         let tensors = &mut self.recipe.plan.tensors;
         for undecided in &self.undecided {
@@ -148,7 +148,7 @@ impl DraftRecipe {
             }
         }
 
-        let probes: Vec<&Planned> = self.undecided.iter().map(|tensor| &tensors[tensor.index]).collect();
+        let probes: Vec<&OutputTensor> = self.undecided.iter().map(|tensor| &tensors[tensor.index]).collect();
         let probe_divergences = sensitivity::probe_divergences(&pool, original, &probes, &texts, progress)?;
 
         progress.begin("Comparing types", probes.len() as u64, Unit::Steps);
@@ -193,7 +193,7 @@ impl DraftRecipe {
 /// Fills in the divergence of each of a tensor's `candidates`. `probe` is that tensor in its probe type, which was
 /// measured to cause `probe_divergence`. Each candidate gets that divergence, times the ratio of its squared error to
 /// the probe's.
-fn estimate_divergences(candidates: &mut [Candidate], probe: &Planned, probe_divergence: f64, will_rescale: bool) {
+fn estimate_divergences(candidates: &mut [Candidate], probe: &OutputTensor, probe_divergence: f64, will_rescale: bool) {
     let mut sample = RowSample::of(probe);
     let probe_error = sample.weighted_squared_error(probe.ty, RoundingMethod::Standard);
     let sensitivity = probe_divergence / probe_error.max(f64::MIN_POSITIVE);

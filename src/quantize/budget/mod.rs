@@ -74,7 +74,7 @@ impl<'a> MixSearch<'a> {
                 target,
                 smallest_recipe,
                 min_bytes,
-                max_bytes: limit::max_file_bytes(target, options.usage(), source, min_bytes)?,
+                max_bytes: limit::max_file_bytes(target, options.run_settings(), source, min_bytes)?,
             });
         }
         Ok(Self {
@@ -92,7 +92,7 @@ impl<'a> MixSearch<'a> {
     }
 
     /// An upper bound on the disk space that all the files will take together.
-    pub fn most_bytes(&self) -> Result<u64> {
+    pub fn max_total_bytes(&self) -> Result<u64> {
         let mut total = 0;
         for budget in &self.budgets {
             let largest_recipe = self.draft.largest_recipe(budget.target);

@@ -5,7 +5,7 @@
 
 use crate::gguf::TensorType;
 use crate::quantize::calibrate;
-use crate::write::Planned;
+use crate::write::OutputTensor;
 use crate::write::refine::refine;
 
 /// About this many weights are sampled, which is enough to know the ratio of two types' errors to about 1%.
@@ -37,7 +37,7 @@ struct SampledRow {
 
 impl RowSample {
     /// Reads the sample from the source of `tensor`.
-    pub fn of(tensor: &Planned) -> Self {
+    pub fn of(tensor: &OutputTensor) -> Self {
         let origin = &tensor.origin;
         let wanted_rows = (SAMPLED_WEIGHTS / origin.row_len().max(1)).max(MIN_SAMPLED_ROWS);
         // The step is made odd, so that it does not keep meeting the same place in each attention head.

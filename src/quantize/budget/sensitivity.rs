@@ -14,7 +14,7 @@ use crate::gguf::Metadata;
 use crate::ops::Pool;
 use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
-use crate::write::Planned;
+use crate::write::OutputTensor;
 
 /// The number of texts that each pass reads. The corpus starts with prose, code and another language, so three give one
 /// of each.
@@ -32,7 +32,7 @@ const PROBES_SCORED_TOGETHER: usize = 6;
 pub(super) fn probe_divergences(
     pool: &Pool,
     original: &StreamedModel,
-    probes: &[&Planned],
+    probes: &[&OutputTensor],
     texts: &[Vec<Token>],
     progress: &dyn Progress,
 ) -> Result<Vec<f64>> {
@@ -58,7 +58,7 @@ pub(super) fn probe_divergences(
 
     // Each pass runs on one thread, since it is too short to be split well. The threads of `pool` share out whole
     // passes.
-    let single_thread = Pool::alone();
+    let single_thread = Pool::single_threaded();
     let mut original_sessions = original.sessions(&texts)?;
     let mut probe_sessions = Vec::new();
     for _ in probes {
@@ -85,12 +85,12 @@ fn shorten_texts(texts: &[Vec<Token>], probe_count: usize) -> Vec<Vec<Token>> {
 }
 
 /// The layer that `probe` belongs to, or `None` if it is outside the layers.
-fn layer_index(probe: &Planned) -> Option<usize> {
+fn layer_index(probe: &OutputTensor) -> Option<usize> {
     layer_of(&probe.name).map(|(index, _)| index)
 }
 
 /// Copies the list `tensors`, with the tensor that `probe` names replaced by its rounded form.
-fn tensors_with_probe<'a>(tensors: impl Iterator<Item = &'a Tensor>, probe: &Planned) -> Result<Vec<Tensor>> {
+fn tensors_with_probe<'a>(tensors: impl Iterator<Item = &'a Tensor>, probe: &OutputTensor) -> Result<Vec<Tensor>> {
     let mut copies = Vec::new();
     for tensor in tensors {
         if tensor.name == probe.name {
@@ -103,7 +103,7 @@ fn tensors_with_probe<'a>(tensors: impl Iterator<Item = &'a Tensor>, probe: &Pla
 }
 
 /// A whole model that differs from `source` only by `probe`.
-fn source_with_probe(source: &Source, probe: &Planned) -> Result<Source> {
+fn source_with_probe(source: &Source, probe: &OutputTensor) -> Result<Source> {
     let tensors = tensors_with_probe(source.tensors.iter(), probe)?;
     Source::new(&source.path, source.metadata.clone(), tensors, Vec::new())
 }
@@ -113,13 +113,13 @@ fn run_layers<'a>(
     pool: &Pool,
     original: &StreamedModel,
     original_pass: &mut Pass<'a>,
-    probes: &[&Planned],
+    probes: &[&OutputTensor],
     probe_passes: &mut [Pass<'a>],
     progress: &dyn Progress,
 ) -> Result<()> {
     let layer_count = original.layer_count();
     // A probe's pass has nothing to do before its own layer. One from outside the layers goes through all of them.
-    let first_layer = |probe: &Planned| layer_index(probe).unwrap_or(0);
+    let first_layer = |probe: &OutputTensor| layer_index(probe).unwrap_or(0);
     let steps = probes
         .iter()
         .map(|probe| layer_count.saturating_sub(first_layer(probe)) as u64);
@@ -158,17 +158,17 @@ fn branch_off(
     original: &StreamedModel,
     original_pass: &mut Pass,
     index: usize,
-    probe: &Planned,
+    probe: &OutputTensor,
     probe_pass: &mut Pass,
 ) -> Result<()> {
     if index > 0 {
-        let probe_state = probe_pass.progress_mut(index - 1);
-        let original_state = original_pass.progress_mut(index - 1);
+        let probe_state = probe_pass.resume_buffers_mut(index - 1);
+        let original_state = original_pass.resume_buffers_mut(index - 1);
         for (to, from) in probe_state.into_iter().zip(original_state) {
             to.copy_from_slice(from);
         }
     }
-    let tensors = tensors_with_probe(original.source.tensors_of(Some(index)), probe)?;
+    let tensors = tensors_with_probe(original.source.layer_tensors(Some(index)), probe)?;
     let layer_source = Source::new(&original.source.path, Metadata::default(), tensors, Vec::new())?;
     let layer = Layer::load_packed(&layer_source, &original.model.hyperparameters, index);
     probe_pass.layer(&layer, &mut ());

@@ -30,7 +30,7 @@ pub(super) struct CholeskyFactor {
 
 /// Computes `sums += a·b`. Both `b` and `sums` are [`STRIP`] wide, and rows of `b` beyond the width of `a` are ignored.
 fn add_product(a: View, b: &[f32], sums: &mut [f32]) {
-    for depth in ranges::cut(0..a.columns(), GEMM_DEPTH) {
+    for depth in ranges::split_range(0..a.columns(), GEMM_DEPTH) {
         let b = View::new(&b[depth.start * STRIP..depth.end * STRIP], STRIP);
         Isa::best().multiply_add(a.part(0..a.rows(), depth), b, ViewMut::new(sums, STRIP));
     }

@@ -14,7 +14,7 @@ use std::ops::Range;
 use ggmill_kernels::{Codec, Isa};
 
 use super::feedback::{ErrorFeedback, Span};
-use crate::common::ranges::cut;
+use crate::common::ranges::split_range;
 use crate::ops::Rows;
 
 /// Returns the encoded blocks for `weights`, which are [rows, columns]. The order of `feedback` must keep each block's
@@ -30,7 +30,7 @@ pub(super) fn quantize(codec: &Codec, feedback: &ErrorFeedback, weights: &Rows) 
     for span in &feedback.spans {
         let span_len = span.positions.len();
         let mut errors = Rows::scratch(rows, span_len);
-        for offsets in cut(0..span_len, layout.block_len) {
+        for offsets in split_range(0..span_len, layout.block_len) {
             let block = BlockColumns::new(feedback, span, offsets.clone());
             let targets = block.targets(weights, &mut shifts);
             let mut encoded = vec![0; layout.bytes_for(targets.len())];

@@ -41,7 +41,7 @@ impl Dataset {
         let wanted_tokens = wanted_token_count(hyperparameters, settings);
 
         // The corpus gives a multiple of `SAMPLE_LEN` tokens, so that whole samples make up the rest.
-        let mut sequences = corpus::openings(&tokenizer, sequence_len);
+        let mut sequences = corpus::document_prefixes(&tokenizer, sequence_len);
         let available: usize = sequences.iter().map(Vec::len).sum();
         let allowed = (MAX_CORPUS_FRACTION * wanted_tokens as f32) as usize;
         let corpus_tokens = available.min(allowed) / SAMPLE_LEN * SAMPLE_LEN;

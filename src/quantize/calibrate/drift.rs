@@ -143,7 +143,7 @@ mod tests {
     use super::*;
     use crate::gguf::TensorType;
     use crate::source::Tensor;
-    use crate::write::Planned;
+    use crate::write::OutputTensor;
 
     const TOKENS: usize = 200;
     const COLUMNS: usize = 96;
@@ -182,7 +182,7 @@ mod tests {
             let tensor = Tensor::new("matrix", &[COLUMNS, ROWS], TensorType::F32, bytes.into(), file);
             let matrix = PlannedMatrix {
                 tensor_index: 0,
-                tensor: &Planned::new(&tensor, TensorType::Q4_0),
+                tensor: &OutputTensor::new(&tensor, TensorType::Q4_0),
                 rows: 0..ROWS,
             };
             let pool = Pool::new(1);

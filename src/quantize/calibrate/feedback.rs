@@ -27,7 +27,7 @@ use ggmill_kernels::STRIP;
 
 use super::cholesky::CholeskyFactor;
 use super::hessian::Hessian;
-use crate::common::ranges::cut;
+use crate::common::ranges::split_range;
 use crate::ops::{Packed, Pool, Rows};
 
 /// The number of columns in a [`Span`].
@@ -73,7 +73,7 @@ pub(super) struct Span {
 /// go first, since their errors cost most, and there are then still many columns to compensate for them.
 fn rounding_order(diagonal: &[f32], group_len: usize) -> Vec<usize> {
     let mut groups = Vec::new();
-    for columns in cut(0..diagonal.len(), group_len) {
+    for columns in split_range(0..diagonal.len(), group_len) {
         let mut group: Vec<usize> = columns.collect();
         group.sort_by(|&a, &b| diagonal[b].total_cmp(&diagonal[a]));
         groups.push(group);
@@ -133,7 +133,7 @@ impl FactoredHessian {
         for cost in &mut costs {
             *cost /= largest;
         }
-        let spans = pool.map(cut(0..size, SPAN_LEN), |positions| {
+        let spans = pool.map(split_range(0..size, SPAN_LEN), |positions| {
             Span::new(positions, self.reversed_factor.as_ref(), &scales)
         });
         ErrorFeedback {
@@ -154,7 +154,7 @@ impl Span {
             for (coefficients, to) in within.rows_mut().zip(positions.clone()) {
                 fill_coefficients(factor, scales, positions.start..to, to, coefficients);
             }
-            for later_positions in cut(positions.end..scales.len(), STRIP) {
+            for later_positions in split_range(positions.end..scales.len(), STRIP) {
                 let mut strip = Rows::scratch(later_positions.len(), positions.len());
                 for (coefficients, to) in strip.rows_mut().zip(later_positions) {
                     fill_coefficients(factor, scales, positions.clone(), to, coefficients);

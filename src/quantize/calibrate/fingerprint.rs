@@ -21,7 +21,7 @@ pub(super) type Fingerprint = [u8; 32];
 /// Hashes a tensor's name, shape, type and weights. If an adapter patches the tensor, the merged values are hashed.
 fn of_tensor(tensor: &Tensor) -> Fingerprint {
     let mut hasher = Sha256::new_with_prefix(format!("{} {:?} {}", tensor.name, tensor.shape, tensor.ty));
-    for rows in tensor.runs_of_rows() {
+    for rows in tensor.row_chunks() {
         if tensor.is_patched() {
             hasher.update(bytemuck::cast_slice(&tensor.values(rows.clone())));
         } else {

@@ -72,8 +72,10 @@ fn final_hidden_states(pool: &Pool, model: &StreamedModel, samples: &[Vec<Token>
     let sequences = sessions.iter_mut().zip(samples).map(|(session, tokens)| SequenceInput {
         session,
         tokens: &tokens[..SAMPLE_LEN - 1],
-        wanted: SAMPLE_LEN - 1,
+        output_count: SAMPLE_LEN - 1,
     });
     let resident_bytes = 0;
-    Ok(model.hold(resident_bytes).forward_batch(pool, sequences.collect()))
+    Ok(model
+        .cache_layers(resident_bytes)
+        .forward_batch(pool, sequences.collect()))
 }

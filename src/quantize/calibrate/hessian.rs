@@ -20,7 +20,7 @@ use std::ops::Range;
 
 use ggmill_kernels::{Isa, Panel, STRIP};
 
-use crate::common::ranges::cut;
+use crate::common::ranges::split_range;
 use crate::ops::{Pool, Rows};
 
 /// The number of tokens that are packed at a time. Two panels of this many tokens fit in the L2 cache.
@@ -110,15 +110,15 @@ pub(super) fn accumulate(
 ) -> (Hessian, Option<Rows>) {
     let isa = Isa::best();
     let size = inputs.width();
-    let mut strips: Vec<Rows> = cut(0..size, STRIP)
+    let mut strips: Vec<Rows> = split_range(0..size, STRIP)
         .map(|columns| Rows::zeros(columns.end, columns.len()))
         .collect();
     let mut cross_products = error.map(|error| Rows::zeros(error.original.width(), size));
 
-    for tokens in cut(0..inputs.count(), TOKENS_PER_PANEL) {
+    for tokens in split_range(0..inputs.count(), TOKENS_PER_PANEL) {
         // Packing multiplies each token by its weight. Both sides of a product are packed, which squares the weight.
         let weights = &token_weights[tokens.clone()];
-        let input_panels: Vec<Panel> = pool.map(cut(0..size, STRIP), |columns| {
+        let input_panels: Vec<Panel> = pool.map(split_range(0..size, STRIP), |columns| {
             isa.pack_columns(inputs.view().part(tokens.clone(), columns), weights)
         });
 

@@ -209,7 +209,7 @@ impl Journal {
             for (file, path) in &written {
                 sync::to_disk(file).io_context("write", path)?;
             }
-            sync::names_to_disk(&folder);
+            sync::directory_to_disk(&folder);
             if layer > 0 {
                 // An old state that cannot be removed only takes up space.
                 let _ = fs::remove_file(folder.join(state_name(layer - 1)));

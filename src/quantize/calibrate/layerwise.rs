@@ -45,7 +45,7 @@ struct InputRecorder {
 }
 
 impl Observer for InputRecorder {
-    fn see(&mut self, site: &Site, input: &mut Rows) {
+    fn observe(&mut self, site: &Site, input: &mut Rows) {
         if let Role::ReadsResidual = site.role {
             self.input = Some(input.clone());
         }
@@ -163,9 +163,9 @@ impl LockstepPasses<'_, '_> {
         for model in &mut self.quantized {
             buffers.push(bytemuck::bytes_of_mut(&mut model.calibrator.counts));
         }
-        buffers.extend(self.original_pass.progress_mut(layer));
+        buffers.extend(self.original_pass.resume_buffers_mut(layer));
         for pass in &mut self.quantized_passes {
-            buffers.extend(pass.progress_mut(layer));
+            buffers.extend(pass.resume_buffers_mut(layer));
         }
         buffers
     }
@@ -174,7 +174,7 @@ impl LockstepPasses<'_, '_> {
     fn save(&mut self, layer: usize, journal: &mut Journal) -> Result<()> {
         let mut tensors = Vec::new();
         for model in &self.quantized {
-            let layer_tensors = model.streamed.source.tensors_of(Some(layer));
+            let layer_tensors = model.streamed.source.layer_tensors(Some(layer));
             tensors.extend(layer_tensors.filter_map(Tensor::as_stored).cloned());
         }
         let tensor_bytes: Vec<&[u8]> = tensors.iter().map(|bytes| &**bytes).collect();
@@ -191,7 +191,7 @@ impl LockstepPasses<'_, '_> {
         for layer in 0..=last_layer {
             let mut record = journal.tensors(layer)?;
             for model in &self.quantized {
-                for tensor in model.streamed.source.tensors_of(Some(layer)) {
+                for tensor in model.streamed.source.layer_tensors(Some(layer)) {
                     let bytes = record.take(tensor.byte_len() as usize)?;
                     model.calibrator.overwrite_tensor(&tensor.name, &bytes)?;
                 }

@@ -8,12 +8,12 @@ use ggmill_kernels::Grid;
 use crate::common::error::Result;
 use crate::common::ranges;
 use crate::ops::Rows;
-use crate::write::{Planned, Staged};
+use crate::write::{OutputTensor, StagedWriter};
 
 /// The grids (choices of scale and minimum) that the tensor's type can store, if calibration rounds the tensor weight
 /// by weight. Returns `None` for a float or codebook type, and for a tensor that is copied or already lies on a grid.
-pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
-    if !tensor.is_rounded() || tensor.keeps_grid {
+pub(super) fn grid_for(tensor: &OutputTensor) -> Option<Grid> {
+    if !tensor.is_reencoded() || tensor.preserves_exact_blocks {
         return None;
     }
     tensor.ty.encoder()?.grid
@@ -21,9 +21,9 @@ pub(super) fn grid_for(tensor: &Planned) -> Option<Grid> {
 
 /// Whether calibration decides how the tensor is rounded. That is so if it has a grid, or if its type has a codebook
 /// (IQ2 and IQ3), whose encoder takes an importance for each column.
-pub(super) fn is_calibratable(tensor: &Planned) -> bool {
-    let has_codebook = tensor.ty.uses_importance() && !tensor.ty.has_grids();
-    grid_for(tensor).is_some() || (has_codebook && tensor.is_rounded())
+pub(super) fn is_calibratable(tensor: &OutputTensor) -> bool {
+    let has_codebook = tensor.ty.uses_importance() && !tensor.ty.has_scalar_grid();
+    grid_for(tensor).is_some() || (has_codebook && tensor.is_reencoded())
 }
 
 /// One weight matrix of the output: a whole tensor, or a range of its rows, such as one expert's. It has a row for each
@@ -32,7 +32,7 @@ pub(super) fn is_calibratable(tensor: &Planned) -> bool {
 pub(super) struct PlannedMatrix<'a> {
     /// The index of `tensor` in the output's plan.
     pub tensor_index: usize,
-    pub tensor: &'a Planned,
+    pub tensor: &'a OutputTensor,
     /// The rows of `tensor` that make up the matrix. All the methods number rows from the start of the tensor too.
     pub rows: Range<usize>,
 }
@@ -58,7 +58,7 @@ impl PlannedMatrix<'_> {
 
     /// Cuts the matrix's rows into ranges of at most `len`, to be shared among threads.
     pub fn row_chunks(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
-        ranges::cut(self.rows.clone(), len)
+        ranges::split_range(self.rows.clone(), len)
     }
 
     /// Decodes `rows` of the source model's tensor. The result is [rows, columns].
@@ -69,8 +69,8 @@ impl PlannedMatrix<'_> {
     }
 
     /// Writes quantized rows into the output file, starting at the tensor's row `first_row`.
-    pub fn write_rows(&self, staged: &Staged, first_row: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write_rows(&self, staged: &StagedWriter, first_row: usize, bytes: &[u8]) -> Result<()> {
         let offset = self.tensor.ty.bytes_for(first_row * self.columns());
-        staged.put(self.tensor_index, offset as u64, bytes)
+        staged.write_at(self.tensor_index, offset as u64, bytes)
     }
 }

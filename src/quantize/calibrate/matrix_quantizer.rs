@@ -21,7 +21,7 @@ use super::rescale::ChannelLayout;
 use super::{codebook, rescale};
 use crate::common::error::Result;
 use crate::ops::{Pool, Rows};
-use crate::write::Staged;
+use crate::write::StagedWriter;
 
 /// The strength of the Hessian's damping when tokens are plentiful; see [`Hessian::damping`].
 const BASE_DAMPING: f32 = 0.04;
@@ -62,7 +62,7 @@ pub(super) enum Fallback {
 pub(super) struct MatrixQuantizer<'a> {
     pub pool: &'a Pool,
     /// The output file, which still has its temporary name.
-    pub staged: &'a Staged<'a>,
+    pub staged: &'a StagedWriter<'a>,
     /// The width of the beam search for short rows; see [`beam_width`].
     pub max_beams: usize,
 }

@@ -53,7 +53,7 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::evaluate::Estimate;
 use crate::source::Source;
-use crate::write::{OnGrid, Plan, Planned, StagedFiles};
+use crate::write::{OnGrid, OutputTensor, Plan, StagedFiles};
 pub(crate) use estimate::cost;
 pub(crate) use journal::Journal;
 use matrix::{grid_for, is_calibratable};
@@ -62,7 +62,7 @@ pub(super) use rescale::{column_energies, optimal_scales};
 
 /// The value of `quantize.calibration.method` in a file whose weights were kept on their grid, with no search.
 const EXACT_GRID_METHOD: &str = "ggmill exact grid";
-/// The most tensors that [`would_find_grid`] examines.
+/// The most tensors that [`has_hidden_grid`] examines.
 const TENSORS_CHECKED_FOR_GRID: usize = 4;
 
 /// The user's [`Calibration`](options::Calibration) options, with the effort turned into numbers and any text file
@@ -94,7 +94,7 @@ pub(crate) struct Output<'a> {
 }
 
 /// An output that is completely written, but still has a temporary name, so it has not replaced any older file.
-pub(crate) struct Finished {
+pub(crate) struct CalibratedOutput {
     pub files: StagedFiles,
     /// The number of tensors whose weights already lay on a grid, and were stored exactly.
     pub on_grid: usize,
@@ -128,15 +128,15 @@ impl SearchOutcome {
 
 /// Whether calibration would store weights exactly that plain rounding changes. A job without calibration uses this to
 /// recommend it, so only a few tensors, spread evenly over the model, are examined.
-pub(crate) fn would_find_grid(plan: &Plan) -> bool {
-    let with_grids: Vec<&Planned> = plan
+pub(crate) fn has_hidden_grid(plan: &Plan) -> bool {
+    let with_grids: Vec<&OutputTensor> = plan
         .tensors
         .iter()
         .filter(|tensor| grid_for(tensor).is_some())
         .collect();
     let step = with_grids.len().div_ceil(TENSORS_CHECKED_FOR_GRID).max(1);
     let mut examined = with_grids.iter().rev().step_by(step);
-    examined.any(|tensor| tensor.on_grid() == OnGrid::Hidden)
+    examined.any(|tensor| tensor.on_grid() == OnGrid::MissedByEncoder)
 }
 
 /// Marks the tensors whose weights already lie on a grid, so that the writer stores them exactly. Returns whether plain
@@ -145,8 +145,8 @@ fn mark_tensors_on_grid(plan: &mut Plan) -> bool {
     let mut grid_was_hidden = false;
     for tensor in &mut plan.tensors {
         let found = tensor.on_grid();
-        tensor.keeps_grid = found != OnGrid::No;
-        grid_was_hidden |= found == OnGrid::Hidden;
+        tensor.preserves_exact_blocks = found != OnGrid::No;
+        grid_was_hidden |= found == OnGrid::MissedByEncoder;
     }
     if grid_was_hidden {
         plan.metadata.set("quantize.calibration.method", EXACT_GRID_METHOD);
@@ -157,7 +157,7 @@ fn mark_tensors_on_grid(plan: &mut Plan) -> bool {
 /// Whether any tensor is left for the search to improve. In a model that has tensors on a grid, the embedding and the
 /// output matrix alone do not start a search: only the layers' tensors count.
 fn needs_search(plan: &Plan) -> bool {
-    let has_tensors_on_grid = plan.tensors.iter().any(|tensor| tensor.keeps_grid);
+    let has_tensors_on_grid = plan.tensors.iter().any(|tensor| tensor.preserves_exact_blocks);
     plan.tensors
         .iter()
         .any(|tensor| is_calibratable(tensor) && (!has_tensors_on_grid || layer_of(&tensor.name).is_some()))
@@ -185,7 +185,7 @@ pub(crate) fn stage(
     mut outputs: Vec<Output>,
     settings: &Settings,
     progress: &dyn Progress,
-) -> Result<(Vec<Finished>, Option<Journal>)> {
+) -> Result<(Vec<CalibratedOutput>, Option<Journal>)> {
     check_types(&outputs)?;
     let mut hidden_grids = Vec::new();
     let mut to_search = Vec::new();
@@ -213,9 +213,13 @@ pub(crate) fn stage(
             // Either no search was needed, or it did not help.
             None => plan.stage(path, "Rounding plainly", progress)?,
         };
-        finished.push(Finished {
+        finished.push(CalibratedOutput {
             files,
-            on_grid: plan.tensors.iter().filter(|tensor| tensor.keeps_grid).count(),
+            on_grid: plan
+                .tensors
+                .iter()
+                .filter(|tensor| tensor.preserves_exact_blocks)
+                .count(),
             grid_was_hidden,
             search,
         });

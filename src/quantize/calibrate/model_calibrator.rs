@@ -73,7 +73,7 @@ pub(super) struct CalibratingObserver<'a, 'b> {
 }
 
 impl Observer for CalibratingObserver<'_, '_> {
-    fn see(&mut self, site: &Site, input: &mut Rows) {
+    fn observe(&mut self, site: &Site, input: &mut Rows) {
         if self.status.is_err() {
             return;
         }
@@ -144,7 +144,7 @@ impl<'a> ModelCalibrator<'a> {
 
     /// Replaces the whole tensor `name` in the output file by `bytes`, which are already in the tensor's type.
     pub fn overwrite_tensor(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.quantizer.staged.put(self.tensor_indices[name], 0, bytes)
+        self.quantizer.staged.write_at(self.tensor_indices[name], 0, bytes)
     }
 
     fn matrix_by_name(&self, name: &str, rows: Range<usize>) -> PlannedMatrix<'a> {

@@ -24,7 +24,7 @@ use crate::ops::Pool;
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::Source;
 use crate::sys::mapped;
-use crate::write::{Staged, StagedFiles};
+use crate::write::{StagedFiles, StagedWriter};
 
 /// The value of `quantize.calibration.method` in a calibrated file.
 const METHOD: &str = "ggmill error-compensating search";
@@ -121,7 +121,7 @@ fn calibrate_outputs(
     let samples = match saved_samples {
         Some(tokens) => tokens.chunks(SAMPLE_LEN).map(Vec::from).collect(),
         None => {
-            let samples = samples::write(
+            let samples = samples::generate(
                 &pool,
                 &models[smallest],
                 workload.samples,
@@ -180,10 +180,10 @@ fn calibrate_outputs(
 
 /// Writes every output with plain rounding, under a temporary name. All the files are created before any is filled, so
 /// that a bad path is reported early.
-fn write_plainly<'a>(outputs: &'a [Output], progress: &dyn Progress) -> Result<Vec<Staged<'a>>> {
+fn write_plainly<'a>(outputs: &'a [Output], progress: &dyn Progress) -> Result<Vec<StagedWriter<'a>>> {
     let mut staged = Vec::new();
     for output in outputs {
-        staged.push(Staged::create(output.plan, output.path)?);
+        staged.push(StagedWriter::create(output.plan, output.path)?);
     }
     for output in &staged {
         output.fill("Rounding plainly", progress)?;

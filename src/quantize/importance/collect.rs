@@ -55,7 +55,7 @@ struct ActivationCollector<'a> {
 }
 
 impl Observer for ActivationCollector<'_> {
-    fn see(&mut self, site: &Site, input: &mut Rows) {
+    fn observe(&mut self, site: &Site, input: &mut Rows) {
         for matrix in site.matrices {
             let tensor = self
                 .source
@@ -219,7 +219,7 @@ pub(super) fn collect_as_gguf(
         Dataset::Sampled { sample_count } => {
             let seed = options.seed;
             let resident_bytes = samples::RESIDENT_BYTES / 2;
-            let samples = samples::write(&pool, &streamed, sample_count, seed, resident_bytes, progress)?;
+            let samples = samples::generate(&pool, &streamed, sample_count, seed, resident_bytes, progress)?;
             let name = format!("sampled from the model, seed {seed}");
             (name, samples::join(&samples, options.context))
         }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::common::ranges::cut;
+use crate::common::ranges::split_range;
 use crate::gguf::TensorType;
 use crate::sys::bytes::Bytes;
 use crate::write::Importance;
@@ -53,7 +53,7 @@ impl Entry {
                 return Err(format!("a count of {name} is {count}"));
             }
         }
-        for columns in cut(0..entry.len(), VALIDATION_CHUNK_LEN) {
+        for columns in split_range(0..entry.len(), VALIDATION_CHUNK_LEN) {
             for (column, mean) in columns.clone().zip(entry.read_means(columns)) {
                 if !is_finite_and_not_negative(mean) {
                     return Err(format!("the importance of column {column} of {name} is {mean}"));

@@ -14,7 +14,7 @@ use crate::common::text;
 use crate::gguf::Metadata;
 use crate::quantize::mix::is_embedding;
 use crate::source::{Source, Tensor};
-use crate::write::{Importance, Planned};
+use crate::write::{Importance, OutputTensor};
 
 /// The most bytes of a file name that are recorded in a model's metadata, which is llama-quantize's limit.
 const MAX_RECORDED_NAME_BYTES: usize = 127;
@@ -107,10 +107,10 @@ impl Imatrix {
 
     /// Gives its entry to each of `tensors` that will be quantized to a type that uses importance data. All names and
     /// lengths are compared here, before any tensor is written, so that a mismatch cannot stop a job halfway.
-    pub fn attach(&self, tensors: &mut [Planned], progress: &dyn Progress) -> Result<(), String> {
+    pub fn attach(&self, tensors: &mut [OutputTensor], progress: &dyn Progress) -> Result<(), String> {
         let mut coverage = Coverage::default();
         for tensor in tensors {
-            if !tensor.ty.uses_importance() || !tensor.is_rounded() {
+            if !tensor.ty.uses_importance() || !tensor.is_reencoded() {
                 continue;
             }
             // Entries go by the source's names, since pruning may have renumbered the layers of the output.
@@ -159,7 +159,7 @@ impl Coverage<'_> {
     /// Tells the user which tensors get no importance data. Fails if some tensors need an entry and none has one.
     fn report(&self, progress: &dyn Progress) -> Result<(), String> {
         if !self.missing.is_empty() {
-            let missing = text::some_of(&self.missing);
+            let missing = text::abbreviated_list(&self.missing);
             if self.covered == 0 {
                 return Err(format!(
                     "it has no entry for any tensor that it could help to round, such as {missing}"
@@ -176,7 +176,7 @@ impl Coverage<'_> {
         if !self.without_data.is_empty() {
             progress.note(&format!(
                 "the importance matrix has no data for all or for some experts of {}; there, all columns count alike",
-                text::some_of(&self.without_data)
+                text::abbreviated_list(&self.without_data)
             ));
         }
         Ok(())

@@ -39,7 +39,7 @@ impl Imatrix {
 
 /// Reads an importance matrix from a GGUF file. Tensors that are not F32 sums or counts are ignored.
 fn parse_gguf(gguf: Gguf) -> Result<Imatrix, String> {
-    gguf.check_whole()?;
+    gguf.check_complete()?;
     let datasets: Vec<String> = gguf.metadata.required("imatrix.datasets")?;
     let chunk_count = gguf.metadata.required("imatrix.chunk_count")?;
     let f32_tensors: BTreeMap<_, _> = gguf

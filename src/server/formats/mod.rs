@@ -73,8 +73,8 @@ impl Usage {
 
     /// Counts the tokens that one job has generated.
     pub fn add_completion(&mut self, summary: &Summary) {
-        self.completion_tokens += summary.written;
-        self.decode_steps += summary.written.saturating_sub(1);
+        self.completion_tokens += summary.decoded;
+        self.decode_steps += summary.decoded.saturating_sub(1);
         self.decode_time += summary.decode;
     }
 
@@ -197,7 +197,7 @@ impl FormatContext {
     /// Returns the text of a token for `logprobs`. A token that is not valid UTF-8 by itself is escaped, as in
     /// `bytes:\xe2`, so that no two tokens look the same.
     fn token_text(&self, token: Token) -> String {
-        match String::from_utf8(self.engine.tokenizer.spelling(token)) {
+        match String::from_utf8(self.engine.tokenizer.piece_with_special(token)) {
             Ok(text) => text,
             Err(invalid) => format!("bytes:{}", invalid.as_bytes().escape_ascii()),
         }
@@ -205,7 +205,7 @@ impl FormatContext {
 
     /// Describes one token with its logprob.
     fn token_logprob_json(&self, (logprob, token): (f32, Token)) -> Json {
-        let bytes = self.engine.tokenizer.spelling(token);
+        let bytes = self.engine.tokenizer.piece_with_special(token);
         json!({"id": token, "token": self.token_text(token), "bytes": bytes, "logprob": logprob})
     }
 

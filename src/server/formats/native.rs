@@ -54,7 +54,7 @@ impl NativeFormat {
         result["stop"] = json!(true);
         result["id_slot"] = json!(summary.slot);
         result["model"] = json!(self.context.model);
-        result["prompt"] = json!(self.context.engine.tokenizer.spell(prompt));
+        result["prompt"] = json!(self.context.engine.tokenizer.decode(prompt));
         result["tokens_predicted"] = json!(usage.completion_tokens);
         result["tokens_evaluated"] = json!(usage.prompt_tokens);
         // The slot's KV cache holds the prompt and every generated token but the last.

@@ -52,7 +52,7 @@ impl TextFormat {
         let mut text_offsets = Vec::new();
         for &token in &tokens {
             text_offsets.push(choice.text_offset);
-            choice.text_offset += count_characters(&self.context.engine.tokenizer.spelling(token));
+            choice.text_offset += count_characters(&self.context.engine.tokenizer.piece_with_special(token));
         }
 
         let positions = Arc::new(positions);

@@ -43,12 +43,12 @@ pub(super) fn read_edits(adapter: &Source, architecture: &str) -> Result<Vec<Edi
             continue;
         }
         let Some(pair) = LoraPair::containing(tensor, adapter) else {
-            return Err(tensor.fault("it is not one of a pair of lora_a and lora_b"));
+            return Err(tensor.error("it is not one of a pair of lora_a and lora_b"));
         };
         tensor.check_readable()?;
         let has_same_experts = pair.lora_a.shape.get(2..) == pair.lora_b.shape.get(2..);
         if tensor.weight_count() == 0 || !has_same_experts {
-            return Err(tensor.fault("it is empty, or has another number of experts than its partner"));
+            return Err(tensor.error("it is empty, or has another number of experts than its partner"));
         }
         // The loop meets each pair twice, and adds its edits at `lora_b`.
         if tensor.name == pair.lora_b.name {

@@ -182,7 +182,7 @@ impl<'a> Adapter<'a> {
                     progress.note(&format!(
                         "{}: left out, as in PEFT, since {ADAPTER_CONFIG} does not call for them: {}",
                         self.path.display(),
-                        text::some_of(&ignored_tensors)
+                        text::abbreviated_list(&ignored_tensors)
                     ));
                 }
                 Ok(edits)
@@ -234,7 +234,7 @@ impl<'a> Adapter<'a> {
             return Err(self.wrong_base_error(model, problem));
         }
         // The edit holds DoRA's magnitudes, and the patch needs the factors that give the columns those magnitudes.
-        if let Change::AddAndScaleColumns(update, magnitudes) = &mut change {
+        if let Change::DoraColumns(update, magnitudes) = &mut change {
             *magnitudes = dora_column_scales(&tensor, update, magnitudes);
         }
         tensor.patches.push(Arc::new(Patch {
@@ -296,7 +296,7 @@ fn take_tied_edits(edits: &mut Vec<Edit>) -> Vec<Edit> {
 /// This reads the whole tensor, one chunk at a time.
 fn dora_column_scales(tensor: &Tensor, update: &LowRank, magnitudes: &[f32]) -> Vec<f32> {
     let mut squared_norms = vec![0.0f64; magnitudes.len()];
-    for rows in tensor.runs_of_rows() {
+    for rows in tensor.row_chunks() {
         let mut values = tensor.values(rows.clone());
         update.add_to(rows.clone(), 1.0, &mut values);
         tensor.release(rows);

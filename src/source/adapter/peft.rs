@@ -96,7 +96,7 @@ fn group_by_module(tensors: Vec<Tensor>) -> Result<BTreeMap<String, ModuleTensor
     for tensor in tensors {
         let (module, parameter) = split_name(&peft_parameter, &tensor.name);
         if let Some(duplicate) = modules.entry(module).or_default().insert(parameter, tensor) {
-            return Err(duplicate.fault("its module has several adapters; save the one that is wanted by itself"));
+            return Err(duplicate.error("its module has several adapters; save the one that is wanted by itself"));
         }
     }
     Ok(modules)
@@ -165,7 +165,7 @@ impl ModuleConverter<'_> {
             _ => config
                 .targets
                 .includes_module(self.path)
-                .map_err(|problem| first_tensor.fault(problem))?,
+                .map_err(|problem| first_tensor.error(problem))?,
         };
         let is_wrapped = is_target && self.remaining.keys().any(|parameter| parameter.starts_with("lora_"));
         let is_loaded = |parameter: &str, tensor: &Tensor| {
@@ -194,7 +194,7 @@ impl ModuleConverter<'_> {
     fn convert(&mut self) -> Result<()> {
         for tensor in self.remaining.values() {
             if !tensor.ty.is_float() || tensor.weight_count() == 0 {
-                return Err(tensor.fault("it is empty, or of a type other than F64, F32, F16 and BF16"));
+                return Err(tensor.error("it is empty, or of a type other than F64, F32, F16 and BF16"));
             }
         }
         self.convert_saved_weights()?;
@@ -211,7 +211,7 @@ impl ModuleConverter<'_> {
         }
         if let Some(tensor) = self.remaining.values().next() {
             return Err(
-                tensor.fault("its partner is missing, or it belongs to a kind of adapter that ggmill cannot merge")
+                tensor.error("its partner is missing, or it belongs to a kind of adapter that ggmill cannot merge")
             );
         }
         Ok(())
@@ -235,7 +235,7 @@ impl ModuleConverter<'_> {
             return Ok(());
         };
         let Some(token_ids) = self.config.trainable_token_ids(self.path) else {
-            return Err(new_rows.fault("trainable_token_indices does not say which tokens these are"));
+            return Err(new_rows.error("trainable_token_indices does not say which tokens these are"));
         };
         self.remaining.remove("trainable_tokens_original");
         let keeps_tie = true;
@@ -249,7 +249,7 @@ impl ModuleConverter<'_> {
     fn convert_linear_lora(&mut self, lora_a: &Tensor, lora_b: Tensor) -> Result<()> {
         let scale = self.lora_scale(&lora_b)?;
         if lora_b.shape.len() != 2 {
-            return Err(lora_b.fault("it is not a matrix"));
+            return Err(lora_b.error("it is not a matrix"));
         }
         // DoRA has a magnitude for each row, so the magnitudes are split and permuted in the same way.
         let magnitudes = match self.take_dora_magnitudes(&lora_b)? {
@@ -259,7 +259,7 @@ impl ModuleConverter<'_> {
         self.push_edits(lora_b, "weight", self.config.ensure_weight_tying, |index, piece| {
             let update = LowRank::new(piece, lora_a.clone(), scale);
             match &magnitudes {
-                Some(magnitudes) => Change::AddAndSetLengths(update, all_values(&magnitudes[index])),
+                Some(magnitudes) => Change::DoraRows(update, all_values(&magnitudes[index])),
                 None => Change::Add(update),
             }
         })?;
@@ -284,7 +284,7 @@ impl ModuleConverter<'_> {
         self.push_edits(lora_a.transposed(), "weight", keeps_tie, |_, piece| {
             let update = LowRank::new(piece, lora_b.transposed(), scale);
             match &magnitudes {
-                Some(magnitudes) => Change::AddAndScaleColumns(update, magnitudes.clone()),
+                Some(magnitudes) => Change::DoraColumns(update, magnitudes.clone()),
                 None => Change::Add(update),
             }
         })
@@ -295,20 +295,20 @@ impl ModuleConverter<'_> {
     fn convert_stacked_experts_lora(&mut self, lora_a: &Tensor, lora_b: Tensor) -> Result<()> {
         if self.hyperparameters.family.transposes_experts {
             return Err(
-                lora_b.fault("ggmill cannot merge an adapter into this family's experts; merge it with PEFT first")
+                lora_b.error("ggmill cannot merge an adapter into this family's experts; merge it with PEFT first")
             );
         }
         let total_rank = lora_b.row_len();
         let factors_fit_each_other = lora_b.shape.len() == 2 && lora_a.row_count() == total_rank;
         let expert_count = match self.hyperparameters.layers.iter().find_map(|layer| layer.experts) {
             Some(experts) if factors_fit_each_other && total_rank.is_multiple_of(experts.count) => experts.count,
-            _ => return Err(lora_b.fault("it does not fit the model's experts")),
+            _ => return Err(lora_b.error("it does not fit the model's experts")),
         };
         let name = self.stacked_parameter_path(lora_a, &lora_b);
         let scale = self
             .config
             .stacked_experts_scale(&name, total_rank / expert_count)
-            .map_err(|problem| lora_b.fault(problem))?;
+            .map_err(|problem| lora_b.error(problem))?;
         let converted = tensor_names::convert_one(self.hyperparameters, Tensor { name, ..lora_b })?;
         for piece in converted.pieces {
             for expert in 0..expert_count {
@@ -342,7 +342,7 @@ impl ModuleConverter<'_> {
     fn lora_scale(&self, lora_b: &Tensor) -> Result<f32> {
         self.config
             .scale(self.path, lora_b.row_len())
-            .map_err(|problem| lora_b.fault(problem))
+            .map_err(|problem| lora_b.error(problem))
     }
 
     /// Takes the two tensors with these parameter names, but only if both are there.
@@ -360,7 +360,7 @@ impl ModuleConverter<'_> {
         }
         match self.remaining.remove("lora_magnitude_vector") {
             Some(magnitudes) => Ok(Some(magnitudes)),
-            None => Err(lora_b.fault("use_dora is true, but it has no lora_magnitude_vector")),
+            None => Err(lora_b.error("use_dora is true, but it has no lora_magnitude_vector")),
         }
     }
 

@@ -85,10 +85,10 @@ pub(super) fn attach_scales(tensors: &mut BTreeMap<String, Tensor>, block_shape:
         };
         let scales = match scales {
             Some(scales) if scales.ty.is_float() => scales.values(0..scales.row_count()),
-            _ => return Err(tensor.fault("it is FP8, but its scales are missing")),
+            _ => return Err(tensor.error("it is FP8, but its scales are missing")),
         };
         let scales = Fp8Scales::new(scales, block_shape, tensor.row_count(), tensor.row_len())
-            .map_err(|problem| tensor.fault(problem))?;
+            .map_err(|problem| tensor.error(problem))?;
         tensor.segments[0].encoding = Encoding::Fp8(scales);
         tensor.ty = TensorType::F32;
     }

@@ -60,7 +60,7 @@ pub(super) fn write(
     write_sampling_defaults(&generation_config, metadata).in_file(&folder.path(GENERATION_CONFIG))?;
 
     let mut tokenizer = Tokenizer::new(metadata).in_file(&folder.given_path)?;
-    if let Some(name) = phi3::avoid_name(metadata, &tokenizer.vocabulary) {
+    if let Some(name) = phi3::rename_if_mistaken_for_phi3(metadata, &tokenizer.vocabulary) {
         progress.note(&format!(
             "the model is named {name:?}, since llama.cpp would otherwise look for Phi-3's tokens, and fail"
         ));

@@ -59,7 +59,7 @@ impl Target {
             if stem == "ssm_a" {
                 // The checkpoint stores `A_log`, and GGUF stores A itself.
                 piece = map_values(&piece, |a_log| -a_log.exp());
-            } else if family.centres_norms && stem.ends_with("_norm") && stem != "ssm_norm" {
+            } else if family.zero_centered_norms && stem.ends_with("_norm") && stem != "ssm_norm" {
                 // This family's norms multiply by `1 + weight`, and GGUF stores that sum.
                 piece = map_values(&piece, |weight| weight + 1.0);
             }
@@ -120,7 +120,7 @@ fn value_head_order(net: DeltaNet) -> impl Iterator<Item = usize> {
 fn reorder_value_heads(mut tensor: Tensor, net: DeltaNet, leading_heads: usize) -> Result<Tensor> {
     let heads = leading_heads + net.value_heads;
     if !tensor.row_count().is_multiple_of(heads) {
-        return Err(tensor.fault(format!("its {} rows are not {heads} whole heads", tensor.row_count())));
+        return Err(tensor.error(format!("its {} rows are not {heads} whole heads", tensor.row_count())));
     }
     if net.key_heads != net.value_heads {
         let head_rows = tensor.row_count() / heads;
@@ -137,7 +137,7 @@ fn reorder_value_heads(mut tensor: Tensor, net: DeltaNet, leading_heads: usize) 
 /// the checkpoint they are half a head apart.
 fn permute_for_rope(mut tensor: Tensor, head_dim: usize) -> Result<Tensor> {
     if !tensor.row_count().is_multiple_of(head_dim) || head_dim % 2 == 1 {
-        return Err(tensor.fault(format!(
+        return Err(tensor.error(format!(
             "its {} rows are not whole heads of an even size {head_dim}",
             tensor.row_count()
         )));
@@ -168,7 +168,7 @@ fn deinterleave_experts(stack: &Tensor, count: usize, suffix: &str) -> Result<Ve
     let mut pieces = Vec::new();
     for first in 0..count {
         let Some(piece) = select_expert_outputs(stack, first, count, suffix) else {
-            return Err(stack.fault("it does not have the shape or the type of this family's stacked experts"));
+            return Err(stack.error("it does not have the shape or the type of this family's stacked experts"));
         };
         pieces.push(piece);
     }
@@ -224,7 +224,7 @@ fn split_rows(fused: Tensor, proportions: &[usize]) -> Result<Vec<Tensor>> {
     let rows = fused.shape.get(split_axis).copied().unwrap_or(1);
     let total: usize = proportions.iter().sum();
     if !rows.is_multiple_of(total) {
-        return Err(fused.fault(format!("its {rows} rows do not divide as {proportions:?}")));
+        return Err(fused.error(format!("its {rows} rows do not divide as {proportions:?}")));
     }
     let matrix_count: usize = fused.shape.iter().skip(2).product();
 

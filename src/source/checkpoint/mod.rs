@@ -41,7 +41,7 @@ use serde::Deserialize;
 
 use super::folder::Folder;
 use super::{Source, Tensor};
-use crate::arch::{Config, Family, Hyperparameters, NewKeys};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
@@ -145,7 +145,7 @@ fn convert_config(
     metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<Vec<Tensor>> {
-    let mut keys = NewKeys {
+    let mut keys = KeyWriter {
         metadata,
         architecture: family.name,
         rope_tensors: Vec::new(),

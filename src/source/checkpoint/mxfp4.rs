@@ -21,13 +21,13 @@ pub(super) fn attach_scales(tensors: &mut BTreeMap<String, Tensor>) -> Result<()
         let name = codes_name.trim_end_matches("_blocks");
         let scales = match tensors.remove(&format!("{name}_scales")) {
             Some(scales) if scales.ty == dtype::U8 => scales,
-            _ => return Err(codes.fault("it is MXFP4, but its scales are missing")),
+            _ => return Err(codes.error("it is MXFP4, but its scales are missing")),
         };
         let shape = match codes.shape[..] {
             [MXFP4_CODE_BYTES, blocks_per_row, rows, experts] if scales.shape == [blocks_per_row, rows, experts] => {
                 vec![blocks_per_row * MXFP4_BLOCK_LEN, rows, experts]
             }
-            _ => return Err(codes.fault(format!("its shape does not fit that of its scales, {:?}", scales.shape))),
+            _ => return Err(codes.error(format!("its shape does not fit that of its scales, {:?}", scales.shape))),
         };
         let mut joined = Tensor {
             name: name.into(),
@@ -41,7 +41,7 @@ pub(super) fn attach_scales(tensors: &mut BTreeMap<String, Tensor>) -> Result<()
             stride: 1,
         };
         if let Some(duplicate) = tensors.insert(name.into(), joined) {
-            return Err(duplicate.fault("the checkpoint has it in MXFP4 too"));
+            return Err(duplicate.error("the checkpoint has it in MXFP4 too"));
         }
     }
     Ok(())

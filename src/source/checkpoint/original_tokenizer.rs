@@ -85,7 +85,7 @@ impl GgufModel {
     fn for_json(json: &TokenizerJson, family: &Family) -> Self {
         if !json.is_sentencepiece_style() {
             Self::Gpt2
-        } else if family.merges_characters && !json.adds_prefix_space() {
+        } else if family.uses_character_bpe && !json.adds_prefix_space() {
             Self::Gemma4
         } else {
             Self::Llama

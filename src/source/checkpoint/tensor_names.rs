@@ -83,7 +83,7 @@ impl TensorsByTarget {
                 continue;
             };
             if let Some(duplicate) = by_target.entry(target).or_default().insert(expert, tensor) {
-                return Err(duplicate.fault("the checkpoint has it under two names"));
+                return Err(duplicate.error("the checkpoint has it under two names"));
             }
         }
         Ok(Self(by_target))
@@ -215,12 +215,12 @@ fn find_target(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Optio
     };
     let mut table = family.names.iter().chain(COMMON_NAMES);
     let Some(&(_, stems)) = table.find(|(key, _)| *key == table_key) else {
-        return Err(tensor.fault(format!("a {} model has no such tensor", family.name)));
+        return Err(tensor.error(format!("a {} model has no such tensor", family.name)));
     };
 
     let is_mxfp4_experts = tensor.ty == TensorType::MXFP4 && stems.ends_with("_exps") && suffix == ".weight";
     if !(tensor.ty.is_float() || is_mxfp4_experts) || tensor.weight_count() == 0 {
-        return Err(tensor.fault("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
+        return Err(tensor.error("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
     }
 
     // A GGUF name in the table may have a suffix of its own, and `ssm_a` is the one name that has none at all.
@@ -265,7 +265,7 @@ fn is_same_storage(a: &Tensor, b: &Tensor) -> bool {
 
 /// Compares two tensors by reading them, one chunk at a time.
 fn has_same_values(a: &Tensor, b: &Tensor) -> bool {
-    a.runs_of_values().eq(b.runs_of_values())
+    a.value_chunks().eq(b.value_chunks())
 }
 
 /// Stacks the experts' matrices along a new last dimension, without copying them. A tensor that belongs to no single
@@ -276,12 +276,12 @@ fn stack_experts(mut by_expert: TensorsByExpert) -> Result<Tensor> {
         return Ok(stack);
     }
     if first_number != Some(0) {
-        return Err(stack.fault("the experts' numbers must start at 0"));
+        return Err(stack.error("the experts' numbers must start at 0"));
     }
     // Each expert adds one segment, so the number of segments is the number that the next expert must have.
     for (number, expert) in by_expert {
         if number != Some(stack.segments.len()) || expert.shape != stack.shape || expert.ty != stack.ty {
-            return Err(expert.fault("the expert before it is missing, or has another shape or type"));
+            return Err(expert.error("the expert before it is missing, or has another shape or type"));
         }
         stack.segments.extend(expert.segments);
     }

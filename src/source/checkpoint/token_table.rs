@@ -90,7 +90,7 @@ impl<'a> TokenTable<'a> {
         // Any that remain are ordinary tokens, which cannot be dropped.
         if !self.tokens_without_row.is_empty() {
             let descriptions: Vec<&String> = self.tokens_without_row.values().collect();
-            let tokens = text::some_of(&descriptions);
+            let tokens = text::abbreviated_list(&descriptions);
             return Err(format!("the embedding has {rows} rows, which leaves none for the tokens {tokens}").into());
         }
         if !drop_extra_tokens && !extra.iter().all(may_drop_without_asking) {
@@ -205,5 +205,5 @@ fn describe_all<'a>(tokens: impl IntoIterator<Item = &'a AddedToken>) -> String 
         .into_iter()
         .map(|token| describe(&token.text, token.id))
         .collect();
-    text::some_of(&descriptions)
+    text::abbreviated_list(&descriptions)
 }

@@ -173,7 +173,7 @@ impl Reference {
     /// Runs the `converted` tokenizer on the samples, and returns how it differs from the original.
     pub fn compare(self, converted: &Tokenizer) -> Differences {
         let mut differences = self.known_differences;
-        if let Some(leading_id) = converted.leading_token()
+        if let Some(leading_id) = converted.bos_to_add()
             && !self.leading_ids.is_empty()
             && self.leading_ids != [leading_id]
         {

@@ -165,7 +165,7 @@ fn check_base_has_added_tokens(settings: &Json, path: &Path, metadata: &Metadata
     }
     let problem = format!(
         "the base lacks its tokens {}; put the adapter's tokenizer.json beside it, or use the base's checkpoint",
-        text::some_of(&missing)
+        text::abbreviated_list(&missing)
     );
     Err(Error::file(path, problem))
 }

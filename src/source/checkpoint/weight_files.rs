@@ -55,7 +55,7 @@ pub(super) fn read_all(
     let mut by_name = BTreeMap::new();
     for tensor in tensors {
         if let Some(duplicate) = by_name.insert(tensor.name.clone(), tensor) {
-            return Err(duplicate.fault("another of the checkpoint's files has it too"));
+            return Err(duplicate.error("another of the checkpoint's files has it too"));
         }
     }
     fp8::attach_scales(&mut by_name, fp8_block_shape)?;
@@ -183,7 +183,7 @@ fn choose_file_set(names: &[String]) -> Result<Vec<String>, String> {
         }
         _ => Err(format!(
             "it has no index, and its weights could be any of {}; move all but one of them away",
-            text::some_of(&complete_patterns)
+            text::abbreviated_list(&complete_patterns)
         )),
     }
 }

@@ -33,10 +33,10 @@ pub(super) fn main_models<'a>(files: &'a [String], model_name: &str) -> Vec<&'a 
 fn is_certain_companion(path: &str, model_name: &str) -> bool {
     let is_projector = PROJECTOR_WORDS.iter().any(|word| has_word(path, word));
     // A file or folder that starts with a draft word holds a draft, unless the model's own name starts with that word.
-    let is_draft = DRAFT_WORDS.iter().any(|word| {
+    let is_mtp_tensor = DRAFT_WORDS.iter().any(|word| {
         !starts_with_word(model_name, word) && path.split('/').any(|component| starts_with_word(component, word))
     });
-    is_projector || is_draft || is_importance_matrix(path)
+    is_projector || is_mtp_tensor || is_importance_matrix(path)
 }
 
 /// Whether `path` is an importance matrix. The word "imatrix" is not enough, because a model that was quantized with

@@ -150,12 +150,12 @@ impl<'a> HubName<'a> {
             [] if files.is_empty() => "there is no GGUF file here".into(),
             [] if !matches_with_companions.is_empty() => format!(
                 "no main model matches, only what goes with one: {}; to use such a file, name it as {repository}/FILE",
-                text::some_of(&matches_with_companions)
+                text::abbreviated_list(&matches_with_companions)
             ),
-            [] => format!("there is no such file; there are {}", text::some_of(&files)),
+            [] => format!("there is no such file; there are {}", text::abbreviated_list(&files)),
             _ => format!(
                 "it could be any of {}; name one as {repository}/FILE",
-                text::some_of(&candidates)
+                text::abbreviated_list(&candidates)
             ),
         };
         let place = if folder.is_local() {
