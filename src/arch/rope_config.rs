@@ -145,7 +145,7 @@ fn write_yarn(config: &Config, rope: &Config, family: &Family, keys: &mut KeyWri
     let dims = rope.rotary_dims(head_dim)?.min(head_dim) as usize;
     let base = rope.optional("rope_theta")?.unwrap_or(DEFAULT_ROPE_BASE);
     let mut wanted_ramp = yarn.ramp(dims, base, rope.switch("truncate")?.unwrap_or(true));
-    let truncated_ramp = yarn.ramp(dims, base, true);
+    let truncated_ramp = yarn.ramp(dims, base, /* truncate */ true);
     if family.ignores_yarn_truncate && wanted_ramp != truncated_ramp {
         wanted_ramp = truncated_ramp;
         keys.notes.push(
@@ -156,7 +156,7 @@ fn write_yarn(config: &Config, rope: &Config, family: &Family, keys: &mut KeyWri
     }
 
     let yarn_in_llama_cpp = if family.has_yarn_keys { yarn } else { default_yarn };
-    let magnitude_in_llama_cpp = if wanted_ramp == yarn_in_llama_cpp.ramp(dims, base, true) {
+    let magnitude_in_llama_cpp = if wanted_ramp == yarn_in_llama_cpp.ramp(dims, base, /* truncate */ true) {
         keys.set_if_some("rope.scaling.original_context_length", original_context);
         keys.set("rope.scaling.factor", factor);
         keys.set("rope.scaling.type", "yarn");

@@ -103,11 +103,11 @@ impl TensorListBuilder<'_> {
     }
 
     fn add_required(&mut self, name: &str, shape: &[usize]) {
-        self.add(name, shape, true);
+        self.add(name, shape, /* required */ true);
     }
 
     fn add_optional(&mut self, name: &str, shape: &[usize]) {
-        self.add(name, shape, false);
+        self.add(name, shape, /* required */ false);
     }
 
     /// Adds the required tensor `<stem>.weight`.

@@ -47,6 +47,7 @@ const CHECK_MEMBER_FILTER: &str = "-measure-member";
 
 /// Compiles a template without running it.
 pub(super) fn check_syntax(source: &str) -> Result<(), String> {
+    // With `None` for its variables, the template is only compiled.
     run_on_own_thread(source, None)?;
     Ok(())
 }

@@ -3,6 +3,8 @@
 //! A [`Decoder`] applies logit biases and any grammar, samples, watches for stop strings, and enforces the limits on
 //! the reply's length and on its reasoning. It does not run the model: a `Conversation`, or the server's scheduler,
 //! does that and calls it with each new row of logits.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

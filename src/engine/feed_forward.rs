@@ -8,6 +8,8 @@
 //!
 //! T is the number of tokens, E the model's width, and F the hidden width of an MLP. The gated MLP is that of "GLU
 //! Variants Improve Transformer" (Shazeer, arXiv 2002.05202). `forward.rs` adds the output to the residual stream.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};

@@ -15,6 +15,8 @@
 //!
 //! Generation and evaluation call [`Model::forward`] or [`Model::forward_batch`]. Quantization drives a [`Pass`]
 //! itself, a layer or a step at a time, with an [`Observer`].
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use ggmill_kernels::Isa;
 
@@ -23,7 +25,7 @@ use super::layer::Layer;
 use super::mixer::{Batch, BatchSequence};
 use super::model::Model;
 use super::norm::Norm;
-use super::observer::{Observer, Producer, Role, Site};
+use super::observer::{NoObserver, Observer, Producer, Role, Site};
 use super::session::Session;
 use crate::ops::{Pool, Rows};
 use crate::tokenizer::Token;
@@ -42,9 +44,9 @@ impl Model {
     pub fn forward_batch(&self, pool: &Pool, sequences: Vec<SequenceInput>) -> Rows {
         let mut pass = Pass::begin(self, pool, sequences);
         for layer in &self.layers {
-            pass.layer(layer, &mut ());
+            pass.layer(layer, &mut NoObserver);
         }
-        pass.end(&mut ())
+        pass.end(&mut NoObserver)
     }
 
     /// Appends any number of `tokens` to `session`, in passes of at most [`BATCH`] tokens. Returns the final hidden

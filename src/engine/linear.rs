@@ -3,6 +3,8 @@
 //! A LoRA adapter stays beside the stored weights, as in llama.cpp, so a quantized base model is neither copied nor
 //! rounded again. Any other change, such as DoRA's, is merged into a float copy. `tensor_loader.rs` calls this, and
 //! then fills in the layer's name and bias.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::ops::Range;
 
@@ -73,6 +75,7 @@ fn merged_from_rows(tensor: &Tensor, rows: Range<usize>) -> Linear {
         .for_each(|(index, chunk)| {
             let start = rows.start + index * ROWS_PER_TASK;
             let values = tensor.values(start..start + chunk.len() / row_bytes);
+            // `None` means that there is no importance matrix.
             ty.encode(&values, None, chunk);
         });
     tensor.release(rows);

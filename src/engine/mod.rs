@@ -47,7 +47,7 @@ pub(crate) use layer::Layer;
 pub(crate) use logprobs::Logprobs;
 pub(crate) use model::Model;
 pub(crate) use norm::Norm;
-pub(crate) use observer::{Observer, Producer, Role, Site};
+pub(crate) use observer::{NoObserver, Observer, Producer, Role, Site};
 pub(crate) use sampler::{BANNED, Sampler, Sampling};
 pub(crate) use session::Session;
 pub(crate) use streamed::StreamedModel;

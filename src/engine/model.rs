@@ -2,6 +2,8 @@
 //!
 //! The layers between those ends run in `forward.rs`. In the shapes, T is the number of tokens, E the model's width, V
 //! the size of the vocabulary, and P the width of a per-layer embedding.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

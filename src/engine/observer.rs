@@ -2,6 +2,8 @@
 //!
 //! The importance matrix and calibration follow the forward pass through it, so that neither has to repeat a layer's
 //! steps. With each input, the pass describes where in the layer it is.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use super::norm::Norm;
 use crate::ops::{Linear, Rows};
@@ -20,8 +22,10 @@ pub(crate) trait Observer {
     }
 }
 
-/// The unit type is the observer that does nothing, which plain inference uses.
-impl Observer for () {
+/// The observer that does nothing, which plain inference uses.
+pub(crate) struct NoObserver;
+
+impl Observer for NoObserver {
     fn observe(&mut self, _site: &Site, _input: &mut Rows) {}
 
     fn is_active(&self) -> bool {

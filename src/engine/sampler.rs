@@ -124,6 +124,7 @@ impl Sampling {
         }
         if self.top_k > 0 {
             let candidates = top_logits(logits, self.top_k, f32::NEG_INFINITY);
+            // `None` makes top-p a fraction of the candidates' probability.
             return self.apply_top_p_and_min_p(candidates, None);
         }
 

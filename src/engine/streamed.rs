@@ -2,10 +2,16 @@
 //!
 //! The importance matrix, calibration and the search for a target size use this, since the unquantized model may be
 //! larger than memory. They load a layer, take all their tokens through it, and release it before they load the next.
+//!
+//! A packed layer has its matrices copied, to about 12 bits, into the form that is fastest for many tokens. A session
+//! holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state. A target size is a
+//! limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. `as_stored` returns a
+//! tensor's bytes without a copy, if they are already as a GGUF file would hold them.
 
 use super::forward::{Pass, SequenceInput};
 use super::layer::Layer;
 use super::model::Model;
+use super::observer::NoObserver;
 use super::session::Session;
 use crate::common::error::Result;
 use crate::ops::{Pool, Rows};
@@ -115,14 +121,14 @@ impl LayerCache<'_> {
         let mut pass = Pass::begin(&self.streamed.model, pool, sequences);
         for (index, cached) in self.layers.iter().enumerate() {
             match cached {
-                CachedLayer::Resident(layer) | CachedLayer::Mapped(layer) => pass.layer(layer, &mut ()),
-                CachedLayer::NotLoaded => pass.layer(&self.streamed.layer(index), &mut ()),
+                CachedLayer::Resident(layer) | CachedLayer::Mapped(layer) => pass.layer(layer, &mut NoObserver),
+                CachedLayer::NotLoaded => pass.layer(&self.streamed.layer(index), &mut NoObserver),
             }
             if !matches!(cached, CachedLayer::Resident(_)) {
                 self.streamed.source.release(Some(index));
             }
         }
-        pass.end(&mut ())
+        pass.end(&mut NoObserver)
     }
 }
 

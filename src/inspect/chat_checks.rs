@@ -95,7 +95,7 @@ fn check_template(
         None => Repair::CopyFromOriginal,
     };
     let messages = ["user", "assistant", "user"].map(|role| Message::new(role, SAMPLE_CONTENT));
-    let prompt = template.render(tokenizer, &messages, true)?;
+    let prompt = template.render(tokenizer, &messages, /* add_generation_prompt */ true)?;
     if !prompt.contains(SAMPLE_CONTENT) {
         return Ok(Some(Warning {
             problem: "the chat template leaves out what the messages say".into(),

@@ -2,6 +2,8 @@
 //!
 //! Tensors of the same shape are compared by their dequantized values, so the two may have different types. With an
 //! original as A and its quantized copy as B, the report gives the quantization error of each tensor.
+//!
+//! `as_stored` returns a tensor's bytes without a copy, if they are already as a GGUF file would hold them.
 
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;

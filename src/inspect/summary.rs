@@ -1,6 +1,8 @@
 //! The overview at the top of `ggmill inspect`: a model's size, quantization, tokenizer and memory needs.
 //!
 //! It is computed from the headers alone and never fails, so a key that is missing or has the wrong type is left out.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use std::collections::BTreeMap;
 

@@ -91,6 +91,7 @@ impl StripLayout {
         let mut padded = vector.to_vec();
         padded.resize(vector.len().next_multiple_of(Q8_BLOCK), 0.0);
         encoded.resize(TensorType::Q8_0.bytes_for(padded.len()), 0);
+        // `None` means that there is no importance matrix.
         TensorType::Q8_0.encode(&padded, None, encoded);
 
         // Each encoded block is a scale followed by its codes. The strip keeps the codes and the scales apart.

@@ -6,6 +6,8 @@
 //!
 //! In the shapes, T is the number of tokens. A weight matrix is `[rows, columns]`, which is PyTorch's
 //! `[out_features, in_features]`.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -3,6 +3,8 @@
 //! The rows of every weight matrix are divided among the nodes. When a model is loaded, each node's rows are moved into
 //! its memory, and a matrix product gives those rows to threads that are pinned to that node. This file reads the
 //! machine's topology, holds the choice of nodes, and decides which rows each node owns.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::cell::RefCell;
 use std::ops::Range;

@@ -2,6 +2,8 @@
 //!
 //! A [`Panel`] keeps about 12 bits of each value. On x86-64 it is multiplied as 16-bit integers, which is faster than
 //! floats.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use ggmill_kernels::{Isa, Panel, STRIP, View, ViewMut};
 

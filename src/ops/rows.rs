@@ -12,13 +12,16 @@ use super::{Pool, add_assign};
 use crate::sys::memory;
 
 /// The lengths, in floats, of the buffers that are recycled. The allocator would hand such a buffer back to the system,
-/// and then pay a page fault for every page of the next one.
+/// and then pay a page fault for every page of the next one. The range is 64 KiB to 32 MiB: smaller buffers are cheap
+/// to allocate, and larger ones would hold too much memory while idle.
 const RECYCLED_LENGTHS: Range<usize> = 1 << 14..1 << 23;
-/// The most buffers that one thread keeps for reuse.
+/// The most buffers that one thread keeps for reuse, which bounds its idle memory at 256 MiB.
 const MAX_FREE_BUFFERS: usize = 8;
-/// The length, in floats, from which a new buffer asks the system for huge pages.
+/// The length, in floats, from which a new buffer asks the system for huge pages. It is 16 MiB, or eight pages of
+/// 2 MiB, so little is lost to a partly used page.
 const MIN_HUGE_PAGE_LEN: usize = 1 << 22;
-/// The approximate number of floats that [`Rows::update`] hands to a thread at a time.
+/// The approximate number of floats that [`Rows::update`] hands to a thread at a time. It is 64 KiB, enough work
+/// to outweigh the cost of handing it over.
 const FLOATS_PER_TASK: usize = 16_384;
 
 thread_local! {

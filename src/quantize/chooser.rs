@@ -3,6 +3,8 @@
 //! The user's explicit rules come first: the options for the embedding and the output matrix, and patterns of tensor
 //! names. Any other tensor gets its type from llama-quantize's built-in rules, which are in `mix.rs`. `Recipe::draft`
 //! calls this once for each tensor, in the order of the output.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -2,6 +2,8 @@
 //!
 //! The [`Source`] has already mapped the checkpoint's tensor names and settings to GGUF's. This file only chooses each
 //! tensor's type, by the converter's rules, which are simpler than llama-quantize's, and hands the plan to the writer.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::path::{Path, PathBuf};
 

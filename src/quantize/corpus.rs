@@ -3,6 +3,8 @@
 //! The corpus alternates between prose, code and languages other than English, and was written by a language model. It
 //! complements the text that a model generates for itself (see `samples.rs`), because a small model's own samples are
 //! narrower than the input that it will get, and too short to have long-range dependencies.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor.
 
 use crate::tokenizer::{Controls, Token, Tokenizer};
 

@@ -1,4 +1,6 @@
 //! Removes whole layers from a planned model and renumbers the rest, for the `prune_layers` option.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use crate::arch::{Hyperparameters, Keys, Layer, layer_of};
 use crate::gguf::{Metadata, Value};

@@ -3,6 +3,9 @@
 //!
 //! The quantization job and dry runs call [`Recipe::new`] once for each file type. The search for a target size starts
 //! from [`Recipe::draft`] instead, and replaces the types with those that it has measured to be best.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
+//! output tensor's `origin` is the tensor of the source model from which it is made.
 
 use super::chooser::{Choice, Chooser};
 use super::overrides::{KeyOverride, TypeRule};

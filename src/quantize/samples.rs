@@ -2,6 +2,8 @@
 //!
 //! Each sample starts from a short prompt, and the model continues it with no filtering of its distribution. Many
 //! samples are decoded together in one batch. The result depends only on the model, the number of samples and the seed.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use crate::arch::Hyperparameters;
 use crate::chat::{ChatTemplate, Message};
@@ -112,7 +114,11 @@ fn chat_prefix(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
         return None;
     };
     let rendered = template
-        .render(tokenizer, &[Message::new("user", PLACEHOLDER)], true)
+        .render(
+            tokenizer,
+            &[Message::new("user", PLACEHOLDER)],
+            /* add_generation_prompt */ true,
+        )
         .ok()?;
     let (mut prefix, _) = rendered.split_once(PLACEHOLDER)?;
 

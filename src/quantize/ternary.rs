@@ -2,6 +2,8 @@
 //!
 //! Those types hold only -1, 0 and 1 times a scale, and are meant for models that were trained that way, such as BitNet
 //! b1.58. Converting and quantizing both run this check before they write anything, unless `force` is set.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use ggmill_kernels::Isa;
 use rayon::prelude::*;
@@ -58,6 +60,7 @@ fn relative_error(tensor: &Tensor, ty: TensorType) -> f64 {
     for row in (0..tensor.row_count()).step_by(row_step) {
         let values = tensor.values(row..row + 1);
         tensor.release(row..tensor.row_count());
+        // `None` means that there is no importance matrix.
         ty.encode(&values, None, &mut encoded);
         ty.decode(&encoded, &mut decoded);
         squared_weights += f64::from(isa.dot(&values, &values));

@@ -3,6 +3,8 @@
 //! The fuzz targets in `tools/fuzz` and the mutation tests in `tests.rs` call these, and no other build includes them.
 //! Each returns whether the input was accepted. Either answer is fine; only a panic, a hang or a huge allocation is a
 //! bug.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 #[cfg(test)]
 mod tests;

@@ -107,14 +107,14 @@ impl Choices {
             Event::Started => {}
             Event::PromptLogprobs(prompt_logprobs) => choice.delta.logprobs.extend(prompt_logprobs),
             Event::Decoded(decoded) => {
-                choice.push_text(&decoded.text, false);
+                choice.push_text(&decoded.text, /* is_last */ false);
                 choice.delta.tokens.push(decoded.token);
                 if let Some(logprobs) = decoded.logprobs {
                     choice.delta.logprobs.push(logprobs);
                 }
             }
             Event::Ended(summary) => {
-                choice.push_text("", true);
+                choice.push_text("", /* is_last */ true);
                 choice.summary = Some(summary);
             }
             Event::Failed(error) => return Err(error.into()),

@@ -85,7 +85,7 @@ pub(super) fn parse_openai_request(service: &Service, mut fields: Fields) -> Res
     params.into_request(service, &prompts, Box::new(format), |prompt| {
         let mut choice = Choice::new(prompt);
         if echo {
-            choice.push_text(&service.engine.tokenizer.decode(prompt), false);
+            choice.push_text(&service.engine.tokenizer.decode(prompt), /* is_last */ false);
         }
         choice
     })

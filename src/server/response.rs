@@ -132,11 +132,11 @@ impl Serializer {
 
     /// Makes a JSON response. One that fits in a frame gets a Content-Length, and a longer one is sent chunked.
     pub async fn json_response(&self, json: LazyJson) -> Result<Response, ApiError> {
-        let (first_frame, remaining) = self.next_frame(json.into_text(), true).await?;
+        let (first_frame, remaining) = self.next_frame(json.into_text(), /* is_first_frame */ true).await?;
         let Some(remaining) = remaining else {
             return Ok(serialized_json_response(first_frame));
         };
-        let later_frames = self.clone().into_frames(remaining, false);
+        let later_frames = self.clone().into_frames(remaining, /* is_first_frame */ false);
         let frames = stream::iter([Ok(Frame::data(first_frame.into()))]).chain(later_frames);
         Ok(response_with_body(
             JSON_CONTENT_TYPE,
@@ -147,7 +147,7 @@ impl Serializer {
     /// Makes a response of server-sent events. Each item of `events` is sent as soon as it arrives.
     pub fn event_stream_response(&self, events: impl Stream<Item = LazyText> + Send + 'static) -> Response {
         let serializer = self.clone();
-        let frames = events.flat_map(move |text| serializer.clone().into_frames(text, true));
+        let frames = events.flat_map(move |text| serializer.clone().into_frames(text, /* is_first_frame */ true));
         response_with_body("text/event-stream", StreamBody::new(frames).boxed_unsync())
     }
 }

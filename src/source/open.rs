@@ -100,6 +100,7 @@ pub(super) fn open(
     };
     let first_pass = opener.open(path);
     if first_pass.is_ok() && options.needs == Needs::Weights {
+        // `None` selects every repository.
         let downloaded_weights = hub.finish_downloads(None)?;
         if downloaded_weights {
             opener.progress = notes;
@@ -223,6 +224,7 @@ impl<'a> Opener<'a> {
         if let Some(base) = base_model
             && adapter::is_adapter(&source.metadata)
         {
+            // `None` is passed because the caller's choice of a base applies only to the model that it named.
             let mut model = self.open_unmerged(base, None, depth + 1)?;
             model.adapters.push(self.open_adapter(path)?);
             return Ok(model);
@@ -253,6 +255,7 @@ impl<'a> Opener<'a> {
             ];
             return Err(Error::refused(Refusal::NeedsBaseModel, path, message));
         }
+        // `None` is passed because the caller's choice of a base applies only to the model that it named.
         let mut model = match self.open_unmerged(&base, None, depth + 1) {
             Ok(model) => model,
             Err(Error::Cancelled) => return Err(Error::Cancelled),

@@ -6,6 +6,8 @@
 //! The methods are LoRA (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", arXiv 2106.09685) and DoRA
 //! (Liu et al., "DoRA: Weight-Decomposed Low-Rank Adaptation", arXiv 2402.09353). In this file, W is the matrix, with
 //! the shape `rows × columns`. For a linear layer, a row is an output feature and a column is an input feature.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::borrow::Cow;
 use std::ops::Range;

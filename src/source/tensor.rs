@@ -277,6 +277,7 @@ impl Tensor {
             }
         }
         let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
+        // `None` means that there is no importance matrix.
         self.ty.encode(&self.values(rows.clone()), None, &mut bytes);
         self.release(rows);
         bytes.into()

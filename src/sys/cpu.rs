@@ -1,5 +1,9 @@
 //! Finds out how many CPUs this process may use, which sets the number of threads, and the CPU's model name.
 
+/// The number of threads that may be asked for on any machine, so that a command such as `-t 8` runs as it was written
+/// on a smaller one. The exact value is not critical.
+const THREADS_ALWAYS_ALLOWED: usize = 8;
+
 /// Returns the default number of compute threads: one for each physical core, but no more than the process's affinity
 /// mask and its container's CPU quota allow. On Apple silicon, only the performance cores count.
 pub fn default_threads() -> usize {
@@ -15,7 +19,7 @@ pub(crate) fn usable_cpus() -> usize {
 /// Returns the most threads that are worth starting, which is the number of usable CPUs but at least eight. Threads
 /// beyond the CPUs can only take turns, but a few spare ones cost nothing.
 pub fn max_threads() -> usize {
-    usable_cpus().max(8)
+    usable_cpus().max(THREADS_ALWAYS_ALLOWED)
 }
 
 /// Returns the CPU's model name, such as "AMD EPYC 7B13". It is empty where `/proc/cpuinfo` does not give one.

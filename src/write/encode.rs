@@ -2,6 +2,9 @@
 //!
 //! The writer divides each tensor into [`Piece`]s, and processes them on many threads. A piece is small, and its source
 //! pages are released as soon as it is done, so memory use does not grow with the size of the tensor.
+//!
+//! `as_stored` returns a tensor's bytes without a copy, if they are already as a GGUF file would hold them. An output
+//! tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -76,7 +79,7 @@ impl OutputTensor {
         pieces(self)
             .par_bridge()
             .try_for_each_init(Buffers::default, |buffers, piece| {
-                piece.produce(self, true, buffers, store)
+                piece.produce(self, /* checks_copies_for_nan */ true, buffers, store)
             })?;
         let bytes = output.into_inner().unwrap_or_else(PoisonError::into_inner);
         let origin = &self.origin;

@@ -2,8 +2,10 @@
 //!
 //! A block's *grid* is the set of values that it can hold, which are its scale times each integer level. The standard
 //! encoder derives the scale from the block's largest weight. That need not be the scale that the model was trained
-//! with, and the encoder then changes weights that it could have kept. Calibration calls [`OutputTensor::on_grid`] to detect
-//! such tensors, and the writer calls [`restore_exact_blocks`] to encode them without loss.
+//! with, and the encoder then changes weights that it could have kept. Calibration calls [`OutputTensor::on_grid`] to
+//! detect such tensors, and the writer calls [`restore_exact_blocks`] to encode them without loss.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use ggmill_kernels::Isa;
 
@@ -99,6 +101,7 @@ impl OutputTensor {
                 return OnGrid::No;
             }
             let mut bytes = vec![0; ty.bytes_for(values.len())];
+            // `None` means that there is no importance matrix.
             ty.encode(&values, None, &mut bytes);
             restore_exact_blocks(ty, &values, &mut bytes, &mut counts);
             let exact_blocks = counts.already_exact + counts.restored;

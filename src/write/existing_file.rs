@@ -2,6 +2,10 @@
 //!
 //! The overwrite check in `overwrite.rs` asks whether they are an earlier output of the same job, which may be replaced
 //! silently. If they are not, it asks for a description of them to show to the user.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor.
+//! `as_stored` returns a tensor's bytes without a copy, if they are already as a GGUF file would hold them. An output
+//! tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

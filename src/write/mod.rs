@@ -3,6 +3,8 @@
 //! A job first describes its output as a [`Plan`], which holds the metadata and, for each tensor, its source and its
 //! output type. `writer` then streams the tensors into files with temporary names, and [`OverwriteGuard`] renames those
 //! to their final names once it has checked that nothing of value would be replaced.
+//!
+//! A side file is a Markdown table or an SVG plot that validation writes beside a model.
 
 pub(crate) mod compatibility;
 mod encode;

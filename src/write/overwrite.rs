@@ -7,6 +7,9 @@
 //!
 //! A job checks all its outputs before it starts any work. They are checked again when the finished temporary files are
 //! renamed, in case another file has appeared in the meantime.
+//!
+//! A side file is a Markdown table or an SVG plot that validation writes beside a model. A target size is a limit on
+//! the file, such as `--target-size` sets, for which a type is chosen for each tensor.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -101,6 +104,8 @@ impl<'a> OverwriteGuard<'a> {
     /// Checks that one output can be created, and that any files in its way may be replaced. `paths` holds the output's
     /// single file, or all its shards.
     pub fn check(&mut self, kind: OutputKind, paths: &[PathBuf]) -> Result<()> {
+        // A killed run may have renamed only some of its shards. Its renames are completed first, so that the checks
+        // below see a whole set, and not a mix of old and new shards.
         atomic::finish_interrupted(&paths[0]);
         for path in paths {
             atomic::check_target(path, &self.inputs)?;
@@ -112,6 +117,8 @@ impl<'a> OverwriteGuard<'a> {
         let Some((first_existing, _)) = existing.first() else {
             return Ok(());
         };
+        // The shards of a set belong to one model, and the first has its metadata, so the first that exists stands for
+        // all. Every shard was compared with the inputs above.
         kind.check_not_protected(first_existing)?;
         let is_already_approved = existing
             .iter()

@@ -3,6 +3,8 @@
 //!
 //! Every job that writes a GGUF builds a [`Plan`]. The exact size and offset of everything in the output follow from
 //! the plan alone, so a dry run can report them, and the writer's threads can fill the file in any order.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,8 @@
 //!
 //! The bytes then differ from llama-quantize's, so this is used only for a mix that is fitted to a target size, which
 //! llama-quantize has no counterpart of. The search itself is `Grid::refine` in the kernels crate.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor.
 
 use ggmill_kernels::{Isa, Trials};
 

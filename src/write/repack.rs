@@ -4,6 +4,8 @@
 //! An interleaved layout stores the blocks of several consecutive rows together, so that SIMD code can load them at
 //! once. No weight changes its value. `ggmill repack` calls [`plan`], and quantizing to an interleaved type calls
 //! [`apply_layout`]. Both only set the tensors' output types; the writer moves the bytes.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use serde::Serialize;
 

@@ -2,6 +2,8 @@
 //!
 //! Such a command would replace a full-precision model by a copy of its own quantization, and the original could not be
 //! recovered. The overwrite check calls this for an existing output file, and no consent overrides the result.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::path::Path;
 
@@ -67,6 +69,7 @@ fn is_original_of_input(existing: &Source, plan: &Plan) -> bool {
 
         // A floating-point file that was itself dequantized from the input has nothing to lose.
         let mut reencoded = vec![0; counterpart.ty.bytes_for(dequantized.len())];
+        // `None` means that there is no importance matrix.
         counterpart.ty.encode(&dequantized, None, &mut reencoded);
         has_more_precision |= reencoded != *counterpart.encoded_rows(0..1);
     }

@@ -13,6 +13,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the stored 4-bit float, and its level is `LEVELS[code]`, the integer that the scale
+//! multiplies. For NVFP4, `unpack_strip` adds a bias of 12 to each level, which the matrix product subtracts. MXFP4 has
+//! no bias. `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use half::f16;
 
@@ -23,6 +29,11 @@ use crate::format::{Format, Writable};
 use crate::isa::Simd;
 use crate::rounding::Rounder;
 use crate::rounding::numbers::largest_magnitude_bits;
+
+/// The byte offset of `qs` in a block of MXFP4.
+const MXFP4_QS_OFFSET: usize = 1;
+/// The byte offset of `qs` in a block of NVFP4.
+const NVFP4_QS_OFFSET: usize = 4;
 
 /// Twice the value of each E2M1 code, which makes them all integers. The scales are halved to match.
 const LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
@@ -45,6 +56,7 @@ impl MXFP4 {
 }
 
 impl Format for MXFP4 {
+    /// A block has 32 weights in 17 bytes. The list of f16 scales is empty, since no scale is stored as a plain f16.
     const LAYOUT: Layout = Layout {
         has_non_finite_scale: Some(|block| block[0] == Self::NAN),
         ..Layout::new(32, 17, &[])
@@ -57,16 +69,16 @@ impl Format for MXFP4 {
         codes.d = f16::ONE;
         codes.scales[0] = Self::scale(block[0]);
         for (i, level) in codes.levels[..32].iter_mut().enumerate() {
-            *level = LEVELS[usize::from(nibble(&block[1..], i))];
+            *level = LEVELS[usize::from(nibble(&block[MXFP4_QS_OFFSET..], i))];
         }
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let power = s.as_float(s.shift_left(s.bit_field(blocks.read_16_bytes(0)[0], 0, 255), 23));
+        let power = s.as_float(s.shift_left(s.bit_field(blocks.read_16_bytes(0)[0], 0, 0xff), 23));
         let scale = s.mul(s.max(power, s.splat(Self::LEAST_POWER)), s.splat(0.5));
-        sink.take(blocks.group(blocks.looked_up_nibbles(1, LEVELS), scale));
+        sink.take(blocks.group(blocks.looked_up_nibbles(MXFP4_QS_OFFSET, LEVELS), scale));
     }
 }
 
@@ -90,7 +102,7 @@ impl Writable for MXFP4 {
                 let magnitude: u32 = midpoints.iter().map(|&midpoint| u32::from(x.abs() > midpoint)).sum();
                 *code = (magnitude + 8 * u32::from(x < -midpoints[0])) as u8;
             }
-            write_nibbles(&stored, &mut block[1..]);
+            write_nibbles(&stored, &mut block[MXFP4_QS_OFFSET..]);
         }
     }
 }
@@ -106,9 +118,9 @@ impl NVFP4 {
     /// row's `d`.
     #[inline(always)]
     fn strip_scale<S: Simd>(s: S, scales: S::I, group: u32) -> S::F {
-        let byte = s.bit_field(scales, 8 * group, 255);
+        let byte = s.bit_field(scales, 8 * group, 0xff);
         let scale = s.mul(
-            s.low_f16(s.shift_left(s.bit_field(byte, 0, 127), 7)),
+            s.low_f16(s.shift_left(s.bit_field(byte, 0, 0x7f), 7)),
             s.splat(Self::FROM_F16),
         );
         let difference = s.to_float(s.xor(byte, s.splat_bits(Self::NAN_SCALE.into())));
@@ -117,17 +129,20 @@ impl NVFP4 {
 }
 
 impl Format for NVFP4 {
+    /// A block has 64 weights in 36 bytes, in groups of 16 that share a scale. The list of f16 scales is empty, since
+    /// no scale is stored as a plain f16.
     const LAYOUT: Layout = Layout::new(64, 36, &[]).in_groups_of(16);
+    /// Levels run from −12 to 12. With the bias of 12, the matrix product gets bytes from 0 to 24.
     const CODES: CodeRange = CodeRange::around_zero(12);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = f16::ONE;
-        for (scale, &byte) in codes.scales.iter_mut().zip(&block[..4]) {
-            let bits = if byte == Self::NAN_SCALE { 0 } else { byte & 127 };
+        for (scale, &byte) in codes.scales.iter_mut().zip(&block[..NVFP4_QS_OFFSET]) {
+            let bits = if byte == Self::NAN_SCALE { 0 } else { byte & 0x7f };
             *scale = f16::from_bits(u16::from(bits) << 7).to_f32() * Self::FROM_F16;
         }
         for (i, level) in codes.levels[..64].iter_mut().enumerate() {
-            *level = LEVELS[usize::from(block[4 + i / 16 * 8 + i % 8] >> (i / 8 % 2 * 4) & 15)];
+            *level = LEVELS[usize::from(block[NVFP4_QS_OFFSET + i / 16 * 8 + i % 8] >> (i / 8 % 2 * 4) & 0x0f)];
         }
     }
 
@@ -138,7 +153,8 @@ impl Format for NVFP4 {
             let biased_levels = LEVELS.map(|level| level + Self::CODES.bias as i8);
             // These 16 bytes hold two groups. a to d are their low nibbles and e to h their high ones, so the first
             // group is a, b, e and f.
-            let [a, b, c, d, e, f, g, h] = blocks.looked_up_nibbles(4 + 16 * half as usize, biased_levels);
+            let [a, b, c, d, e, f, g, h] =
+                blocks.looked_up_nibbles(NVFP4_QS_OFFSET + 16 * half as usize, biased_levels);
             let scale = [
                 Self::strip_scale(blocks.s, scales, 2 * half),
                 Self::strip_scale(blocks.s, scales, 2 * half + 1),

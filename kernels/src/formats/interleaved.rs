@@ -10,6 +10,12 @@
 //! their own: a tensor is quantized to Q4_0 and then interleaved. `unpack` takes a block that has been deinterleaved.
 //! `unpack_strip` reads the records in place for the matrix product, with one row in each SIMD lane, and passes them to
 //! the `sink` that multiplies them.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is 32
+//! consecutive weights of each of those rows, as the `sink` takes them. A code is the unsigned number stored for a
+//! weight, and its level is the integer that the scale multiplies: the code minus a bias of 8. `unpack` yields levels,
+//! with the bias already subtracted. `unpack_strip` yields codes, and the matrix product subtracts the bias that
+//! `CODES` declares.
 
 use super::q4_0::Q4_0;
 use crate::block::strip::{Blocks, CodeRange, Sink, each_byte};
@@ -24,6 +30,7 @@ const BLOCK_BYTES: usize = Q4_0::LAYOUT.block_bytes;
 pub(super) struct Interleaved<const R: usize, const B: usize>;
 
 impl<const R: usize, const B: usize> Format for Interleaved<R, B> {
+    /// The sizes are Q4_0's. A record starts with its R f16 scales, at byte offsets 0, 2, 4 and so on.
     const LAYOUT: Layout = Layout {
         f16_scales: [0, 2, 4, 6, 8, 10, 12, 14].split_at(R).0,
         interleaving: Some(Interleaving {
@@ -33,6 +40,7 @@ impl<const R: usize, const B: usize> Format for Interleaved<R, B> {
         }),
         ..Q4_0::LAYOUT
     };
+    /// Once the XOR is undone, the codes are Q4_0's: 0 to 15, with a bias of 8.
     const CODES: CodeRange = Q4_0::CODES;
 
     fn unpack(block: &[u8], codes: &mut Codes) {

@@ -18,6 +18,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A level is the signed integer, looked up in the codebook, that the scale multiplies. The matrix product
+//! takes codes, which are levels plus a bias that makes them non-negative, and it subtracts that bias itself.
+//! `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use half::f16;
 
@@ -27,6 +33,19 @@ use crate::block::strip::{Blocks, CodeRange, Sink};
 use crate::block::{Codes, Layout};
 use crate::format::Format;
 use crate::isa::Simd;
+
+/// The byte offset of `d` in a block of IQ1_S.
+const IQ1_S_D_OFFSET: usize = 0;
+/// The byte offset of `qs` in a block of IQ1_S.
+const IQ1_S_QS_OFFSET: usize = 2;
+/// The byte offset of `qh` in a block of IQ1_S.
+const IQ1_S_QH_OFFSET: usize = 34;
+/// The byte offset of `qs` in a block of IQ1_M.
+const IQ1_M_QS_OFFSET: usize = 0;
+/// The byte offset of `qh` in a block of IQ1_M.
+const IQ1_M_QH_OFFSET: usize = 32;
+/// The byte offset of `scales` in a block of IQ1_M.
+const IQ1_M_SCALES_OFFSET: usize = 48;
 
 /// The codebook of both formats. Its levels are in eighths and include the shift, whose sign a nibble's flag gives.
 const CODEBOOK: &Codebook = &Codebook::new(
@@ -63,38 +82,41 @@ fn strip_codes<S: Simd>(s: S, indices: S::I, qh: S::I, positions: impl Fn(u32) -
         |octet| {
             let [high, shift] = positions(octet);
             let index = s.or(
-                s.bit_field(indices, 8 * octet, 255),
+                s.bit_field(indices, 8 * octet, 0xff),
                 s.shift_left(s.shift_right(qh, high), 8),
             );
-            let flags = s.mul_ints(s.bit_field(qh, shift, 1), s.splat_bits(FLAGS));
+            let flags = s.mul_ints(s.bit_field(qh, shift, 0b1), s.splat_bits(FLAGS));
             s.or(s.gather(CODEBOOK.entries, index), flags)
         },
     )
 }
 
 impl Format for IQ1_S {
-    const LAYOUT: Layout = Layout::new(256, 50, &[0]).in_groups_of(32);
+    /// A block has 256 weights in 50 bytes, in groups of 32 that share a scale. The list holds the byte offset of the
+    /// f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 50, &[IQ1_S_D_OFFSET]).in_groups_of(32);
+    /// Levels, in eighths, run from −9 to 9. With the bias of 9, the matrix product gets codes from 0 to 18.
     const CODES: CodeRange = CodeRange::around_zero(9);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        let qh_at = |group: usize| 8 * 34 + 16 * group;
-        codes.d = read_f16(block, 0);
+        let qh_at = |group: usize| 8 * IQ1_S_QH_OFFSET + 16 * group;
+        codes.d = read_f16(block, IQ1_S_D_OFFSET);
         for group in 0..8 {
             codes.scales[group] = scale(block, qh_at(group) + 12);
         }
         let positions = |octet: usize| [octet % 4 * 3, 15].map(|bit| qh_at(octet / 4) + bit);
-        unpack_levels(block, 2, positions, codes);
+        unpack_levels(block, IQ1_S_QS_OFFSET, positions, codes);
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
         let super_scale = s.mul(blocks.first_f16(), s.splat(0.125));
-        let qh_words = blocks.read_16_bytes(34);
-        for (group, indices) in (0..).zip(blocks.read_32_bytes(2)) {
+        let qh_words = blocks.read_16_bytes(IQ1_S_QH_OFFSET);
+        for (group, indices) in (0..).zip(blocks.read_32_bytes(IQ1_S_QS_OFFSET)) {
             let qh = s.shift_right(qh_words[group as usize / 2], group % 2 * 16);
             let codes = strip_codes(s, indices, qh, |octet| [3 * octet, 15]);
-            sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, qh, 12, 7)));
+            sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, qh, 12, 0b111)));
         }
     }
 }
@@ -102,33 +124,46 @@ impl Format for IQ1_S {
 impl IQ1_M {
     /// Assembles `d` from the top four bits of each u16 of `scales`.
     fn d(block: &[u8]) -> f16 {
-        f16::from_bits((0..4).map(|i| u16::from(block[49 + 2 * i] >> 4) << (4 * i)).sum())
+        f16::from_bits(
+            (0..4)
+                .map(|i| u16::from(block[IQ1_M_SCALES_OFFSET + 1 + 2 * i] >> 4) << (4 * i))
+                .sum(),
+        )
     }
 }
 
 impl Format for IQ1_M {
+    /// A block has 256 weights in 56 bytes, in groups of 16 that share a scale. The list of f16 scales is empty, since
+    /// no scale is stored as a plain f16.
     const LAYOUT: Layout = Layout {
         has_non_finite_scale: Some(|block| !Self::d(block).is_finite()),
         ..Layout::new(256, 56, &[]).in_groups_of(16)
     };
+    /// The levels and the bias are IQ1_S's, since the codebook is the same.
     const CODES: CodeRange = IQ1_S::CODES;
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         codes.d = Self::d(block);
-        codes.scales = std::array::from_fn(|group| scale(block, 8 * 48 + group / 4 * 16 + group % 4 * 3));
-        unpack_levels(block, 0, |octet| [0, 3].map(|bit| 8 * 32 + 4 * octet + bit), codes);
+        codes.scales =
+            std::array::from_fn(|group| scale(block, 8 * IQ1_M_SCALES_OFFSET + group / 4 * 16 + group % 4 * 3));
+        unpack_levels(
+            block,
+            IQ1_M_QS_OFFSET,
+            |octet| [0, 3].map(|bit| 8 * IQ1_M_QH_OFFSET + 4 * octet + bit),
+            codes,
+        );
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let qh_words = blocks.read_16_bytes(32);
+        let qh_words = blocks.read_16_bytes(IQ1_M_QH_OFFSET);
         // The last 8 of these 16 bytes are the field `scales`, from whose top nibbles `d` is assembled.
-        let tail = blocks.read_16_bytes(40);
+        let tail = blocks.read_16_bytes(IQ1_M_SCALES_OFFSET - 8);
         let low_byte = s.or(s.bit_field(tail[2], 12, 0x000f), s.bit_field(tail[2], 24, 0x00f0));
         let high_byte = s.or(s.bit_field(tail[3], 4, 0x0f00), s.bit_field(tail[3], 16, 0xf000));
         let super_scale = s.mul(s.low_f16(s.or(low_byte, high_byte)), s.splat(0.125));
-        for (group, indices) in (0..).zip(blocks.read_32_bytes(0)) {
+        for (group, indices) in (0..).zip(blocks.read_32_bytes(IQ1_M_QS_OFFSET)) {
             let qh = s.shift_right(qh_words[group as usize / 2], group % 2 * 16);
             let codes = strip_codes(s, indices, qh, |octet| [4 * octet, 4 * octet + 3]);
             let shift = group / 2 % 2 * 16 + group % 2 * 6;

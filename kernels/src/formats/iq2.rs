@@ -23,11 +23,28 @@
 //! This file only says where the bits are, and `signed_entries.rs` decodes and encodes. Each `unpack_rows` reads one
 //! block of several rows for the matrix product, with one row in each SIMD lane, and passes 32 weights of each at a
 //! time to the `sink` that multiplies them.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A level is the signed integer, looked up in the codebook, that the scale multiplies. The matrix product
+//! takes codes, which are levels plus a bias that makes them non-negative, and it subtracts that bias itself. The `_at`
+//! functions return positions in bits. `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use super::signed_entries::{Packing, read_super_scale, with_signs};
 use crate::block::codebook::{Codebook, parse};
 use crate::block::strip::{Blocks, Sink};
 use crate::isa::Simd;
+
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 2;
+/// The byte offset of `scales` in a block of IQ2_XS.
+const IQ2_XS_SCALES_OFFSET: usize = 66;
+/// The byte offset of the signs, which are the second half of `qs`, in a block of IQ2_S.
+const IQ2_S_SIGNS_OFFSET: usize = 34;
+/// The byte offset of `qh` in a block of IQ2_S.
+const IQ2_S_QH_OFFSET: usize = 66;
+/// The byte offset of `scales` in a block of IQ2_S.
+const IQ2_S_SCALES_OFFSET: usize = 74;
 
 /// The three magnitudes that the numbers of an entry can have.
 const MAGNITUDES: &[i8] = &[8, 25, 43];
@@ -44,15 +61,15 @@ impl Packing for IQ2_XXS {
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
-        [16 + entry / 4 * 64 + entry % 4 * 8; 2]
+        [8 * QS_OFFSET + entry / 4 * 64 + entry % 4 * 8; 2]
     }
 
     fn signs_at(octet: usize) -> usize {
-        48 + octet / 4 * 64 + octet % 4 * 7
+        8 * QS_OFFSET + 32 + octet / 4 * 64 + octet % 4 * 7
     }
 
     fn scale_at(group: usize) -> usize {
-        76 + group * 64
+        8 * QS_OFFSET + 60 + group * 64
     }
 
     #[inline(always)]
@@ -60,7 +77,7 @@ impl Packing for IQ2_XXS {
         let s = blocks.s;
         let super_scale = read_super_scale::<Self, S>(blocks);
         for pair in 0..4 {
-            for &[indices, signs] in blocks.read_16_bytes(2 + 16 * pair).as_chunks().0 {
+            for &[indices, signs] in blocks.read_16_bytes(QS_OFFSET + 16 * pair).as_chunks().0 {
                 let codes = Self::CODEBOOK.strip_codes(
                     s,
                     #[inline(always)]
@@ -69,7 +86,7 @@ impl Packing for IQ2_XXS {
                         with_signs::<Self, S>(s, entry, signs, 7 * octet)
                     },
                 );
-                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 15)));
+                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 0x0f)));
             }
         }
     }
@@ -83,15 +100,15 @@ impl Packing for IQ2_XS {
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
-        [16 + 16 * entry, 24 + 16 * entry]
+        [8 * QS_OFFSET + 16 * entry, 8 * QS_OFFSET + 8 + 16 * entry]
     }
 
     fn signs_at(octet: usize) -> usize {
-        25 + 16 * octet
+        8 * QS_OFFSET + 9 + 16 * octet
     }
 
     fn scale_at(group: usize) -> usize {
-        8 * 66 + 4 * group
+        8 * IQ2_XS_SCALES_OFFSET + 4 * group
     }
 
     #[inline(always)]
@@ -99,9 +116,9 @@ impl Packing for IQ2_XS {
         let s = blocks.s;
         let super_scale = read_super_scale::<Self, S>(blocks);
         // The last 8 of these 16 bytes are the field `scales`.
-        let tail = blocks.read_16_bytes(58);
+        let tail = blocks.read_16_bytes(IQ2_XS_SCALES_OFFSET - 8);
         for pair in 0..4 {
-            let words = blocks.read_16_bytes(2 + 16 * pair as usize);
+            let words = blocks.read_16_bytes(QS_OFFSET + 16 * pair as usize);
             for (group, words) in (2 * pair..).zip(words.as_chunks::<2>().0) {
                 let codes = Self::CODEBOOK.strip_codes(
                     s,
@@ -127,15 +144,15 @@ impl Packing for IQ2_S {
     const HAS_ALL_SIGNS: bool = true;
 
     fn index_at(entry: usize) -> [usize; 2] {
-        [16 + 8 * entry, 8 * 66 + 2 * entry]
+        [8 * QS_OFFSET + 8 * entry, 8 * IQ2_S_QH_OFFSET + 2 * entry]
     }
 
     fn signs_at(octet: usize) -> usize {
-        8 * (34 + octet)
+        8 * (IQ2_S_SIGNS_OFFSET + octet)
     }
 
     fn scale_at(group: usize) -> usize {
-        8 * 74 + 4 * group
+        8 * IQ2_S_SCALES_OFFSET + 4 * group
     }
 
     #[inline(always)]
@@ -143,10 +160,10 @@ impl Packing for IQ2_S {
         let s = blocks.s;
         let super_scale = read_super_scale::<Self, S>(blocks);
         // The first 8 of these 16 bytes are the field `qh`, and the last 8 are `scales`.
-        let tail = blocks.read_16_bytes(66);
+        let tail = blocks.read_16_bytes(IQ2_S_QH_OFFSET);
         for half in 0..2 {
-            let indices = blocks.read_16_bytes(2 + 16 * half);
-            let signs = blocks.read_16_bytes(34 + 16 * half);
+            let indices = blocks.read_16_bytes(QS_OFFSET + 16 * half);
+            let signs = blocks.read_16_bytes(IQ2_S_SIGNS_OFFSET + 16 * half);
             for (group, (indices, signs)) in (0..).zip(indices.into_iter().zip(signs)) {
                 let high_bits = s.shift_left(s.shift_right(tail[half], 8 * group), 8);
                 let codes = Self::CODEBOOK.strip_codes(
@@ -154,8 +171,8 @@ impl Packing for IQ2_S {
                     #[inline(always)]
                     |octet| {
                         let index = s.or(
-                            s.bit_field(indices, 8 * octet, 255),
-                            s.bit_field(high_bits, 2 * octet, 3 << 8),
+                            s.bit_field(indices, 8 * octet, 0xff),
+                            s.bit_field(high_bits, 2 * octet, 0b11 << 8),
                         );
                         with_signs::<Self, S>(s, s.gather(Self::CODEBOOK.entries, index), signs, 8 * octet)
                     },

@@ -15,11 +15,28 @@
 //! This file only says where the bits are, and `signed_entries.rs` decodes and encodes. Each `unpack_rows` reads one
 //! block of several rows for the matrix product, with one row in each SIMD lane, and passes 32 weights of each at a
 //! time to the `sink` that multiplies them.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A level is the signed integer, looked up in the codebook, that the scale multiplies. The matrix product
+//! takes codes, which are levels plus a bias that makes them non-negative, and it subtracts that bias itself. The `_at`
+//! functions return positions in bits. `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use super::signed_entries::{Packing, read_super_scale, with_signs};
 use crate::block::codebook::{Codebook, parse};
 use crate::block::strip::{Blocks, Sink};
 use crate::isa::Simd;
+
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 2;
+/// The byte offset of the signs and scales, which end `qs`, in a block of IQ3_XXS.
+const IQ3_XXS_SIGNS_OFFSET: usize = 66;
+/// The byte offset of `qh` in a block of IQ3_S.
+const IQ3_S_QH_OFFSET: usize = 66;
+/// The byte offset of `signs` in a block of IQ3_S.
+const IQ3_S_SIGNS_OFFSET: usize = 74;
+/// The byte offset of `scales` in a block of IQ3_S.
+const IQ3_S_SCALES_OFFSET: usize = 106;
 
 pub(super) struct IQ3_XXS;
 pub(super) struct IQ3_S;
@@ -35,9 +52,9 @@ fn strip_codes<P: Packing, S: Simd>(s: S, indices: [S::I; 2], high_bits: Option<
             // An octet is two entries, of which the first takes the low nibbles of a word and the second the high ones.
             let mut nibbles = s.splat_bits(0);
             for entry in 2 * octet..2 * octet + 2 {
-                let mut index = s.bit_field(indices[entry as usize / 4], entry % 4 * 8, 255);
+                let mut index = s.bit_field(indices[entry as usize / 4], entry % 4 * 8, 0xff);
                 if let Some(bits) = high_bits {
-                    index = s.or(index, s.bit_field(s.shift_left(bits, 8 - entry), 0, 256));
+                    index = s.or(index, s.bit_field(s.shift_left(bits, 8 - entry), 0, 0x100));
                 }
                 nibbles = s.or(
                     nibbles,
@@ -62,25 +79,30 @@ impl Packing for IQ3_XXS {
     const HAS_ALL_SIGNS: bool = false;
 
     fn index_at(entry: usize) -> [usize; 2] {
-        [16 + 8 * entry; 2]
+        [8 * QS_OFFSET + 8 * entry; 2]
     }
 
     fn signs_at(octet: usize) -> usize {
-        8 * 66 + octet / 4 * 32 + octet % 4 * 7
+        8 * IQ3_XXS_SIGNS_OFFSET + octet / 4 * 32 + octet % 4 * 7
     }
 
     fn scale_at(group: usize) -> usize {
-        8 * 66 + 32 * group + 28
+        8 * IQ3_XXS_SIGNS_OFFSET + 32 * group + 28
     }
 
     #[inline(always)]
     fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let super_scale = read_super_scale::<Self, S>(blocks);
         for half in 0..2 {
-            let indices = blocks.read_32_bytes(2 + 32 * half);
-            for (&indices, signs) in indices.as_chunks().0.iter().zip(blocks.read_16_bytes(66 + 16 * half)) {
+            let indices = blocks.read_32_bytes(QS_OFFSET + 32 * half);
+            for (&indices, signs) in indices
+                .as_chunks()
+                .0
+                .iter()
+                .zip(blocks.read_16_bytes(IQ3_XXS_SIGNS_OFFSET + 16 * half))
+            {
                 let codes = strip_codes::<Self, S>(blocks.s, indices, None, signs);
-                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 15)));
+                sink.take(blocks.group(codes, blocks.odd_scale_from_field(super_scale, signs, 28, 0x0f)));
             }
         }
     }
@@ -98,29 +120,33 @@ impl Packing for IQ3_S {
     const HAS_ALL_SIGNS: bool = true;
 
     fn index_at(entry: usize) -> [usize; 2] {
-        [16 + 8 * entry, 8 * 66 + entry]
+        [8 * QS_OFFSET + 8 * entry, 8 * IQ3_S_QH_OFFSET + entry]
     }
 
     fn signs_at(octet: usize) -> usize {
-        8 * (74 + octet)
+        8 * (IQ3_S_SIGNS_OFFSET + octet)
     }
 
     fn scale_at(group: usize) -> usize {
-        8 * 106 + 4 * group
+        8 * IQ3_S_SCALES_OFFSET + 4 * group
     }
 
     #[inline(always)]
     fn unpack_rows<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
         let super_scale = read_super_scale::<Self, S>(blocks);
-        let high_bits = blocks.read_16_bytes(66);
-        let scales = blocks.read_16_bytes(94)[3];
+        let high_bits = blocks.read_16_bytes(IQ3_S_QH_OFFSET);
+        let scales = blocks.read_16_bytes(IQ3_S_SCALES_OFFSET - 12)[3];
         for (half, &high_bits) in high_bits[..2].iter().enumerate() {
-            let indices = blocks.read_32_bytes(2 + 32 * half);
-            let groups = indices.as_chunks().0.iter().zip(blocks.read_16_bytes(74 + 16 * half));
+            let indices = blocks.read_32_bytes(QS_OFFSET + 32 * half);
+            let groups = indices
+                .as_chunks()
+                .0
+                .iter()
+                .zip(blocks.read_16_bytes(IQ3_S_SIGNS_OFFSET + 16 * half));
             for (group, (&indices, signs)) in (0..).zip(groups) {
                 let codes = strip_codes::<Self, S>(s, indices, Some(s.shift_right(high_bits, 8 * group)), signs);
-                let scale = blocks.odd_scale_from_field(super_scale, scales, 16 * half as u32 + 4 * group, 15);
+                let scale = blocks.odd_scale_from_field(super_scale, scales, 16 * half as u32 + 4 * group, 0x0f);
                 sink.take(blocks.group(codes, scale));
             }
         }

@@ -12,6 +12,11 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is 32
+//! consecutive weights of each of those rows, as the `sink` takes them. A code is the stored 4-bit index, and its level
+//! is `LEVELS[code]`, the integer that the scale multiplies. Both functions yield levels, so there is no bias to
+//! subtract.
 
 use half::f16;
 
@@ -24,6 +29,11 @@ use crate::isa::Simd;
 use crate::rounding::iq4::{LEVELS, nearest_code};
 use crate::rounding::numbers::{error_weights, reciprocal};
 use crate::rounding::{Method, Rounder};
+
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 0;
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 2;
 
 pub(super) struct IQ4_NL;
 
@@ -45,17 +55,19 @@ pub(super) fn write_nearest(x: &[f32; 32], inv_scale: f32, qs: &mut [u8]) {
 }
 
 impl Format for IQ4_NL {
-    const LAYOUT: Layout = Layout::new(32, 18, &[0]);
+    /// A block has 32 weights in 18 bytes. The list holds the byte offset of the f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(32, 18, &[D_OFFSET]);
+    /// The matrix product gets the levels themselves, as signed bytes with no bias.
     const CODES: CodeRange = CodeRange::SIGNED;
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 0);
-        unpack_levels(&block[2..], &mut codes.levels[..32]);
+        codes.d = read_f16(block, D_OFFSET);
+        unpack_levels(&block[QS_OFFSET..], &mut codes.levels[..32]);
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
-        sink.take(blocks.group(blocks.looked_up_nibbles(2, LEVELS), blocks.first_f16()));
+        sink.take(blocks.group(blocks.looked_up_nibbles(QS_OFFSET, LEVELS), blocks.first_f16()));
     }
 }
 
@@ -72,8 +84,8 @@ impl Writable for IQ4_NL {
         let fits = rounder.fit::<32>(Method::Iq4, values, &weights);
         let blocks = bytes.chunks_exact_mut(Self::LAYOUT.block_bytes);
         for ((x, fit), block) in values.as_chunks::<32>().0.iter().zip(fits).zip(blocks) {
-            write_f16(block, 0, f16::from_f32(fit.scale));
-            write_nearest(x, reciprocal(fit.scale).unwrap_or(0.0), &mut block[2..]);
+            write_f16(block, D_OFFSET, f16::from_f32(fit.scale));
+            write_nearest(x, reciprocal(fit.scale).unwrap_or(0.0), &mut block[QS_OFFSET..]);
         }
     }
 }
@@ -88,7 +100,11 @@ impl Calibrated for IQ4_NL {
     };
 
     fn pack(codes: &Codes, block: &mut [u8]) {
-        write_f16(block, 0, codes.d);
-        write_nearest(&std::array::from_fn(|i| codes.levels[i].into()), 1.0, &mut block[2..]);
+        write_f16(block, D_OFFSET, codes.d);
+        write_nearest(
+            &std::array::from_fn(|i| codes.levels[i].into()),
+            1.0,
+            &mut block[QS_OFFSET..],
+        );
     }
 }

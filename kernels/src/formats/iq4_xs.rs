@@ -15,6 +15,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the stored 4-bit index, and its level is `LEVELS[code]`, the integer that the scale
+//! multiplies. Both functions yield levels, so there is no bias to subtract. `bit_field(word, shift, mask)` is `word >>
+//! shift & mask` in each lane.
 
 use half::f16;
 
@@ -29,19 +35,32 @@ use crate::rounding::iq4::LEVELS;
 use crate::rounding::numbers::{error_weights, nearest, peak, reciprocal};
 use crate::rounding::{Method, Rounder};
 
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 0;
+/// The byte offset of `scales_h` in a block.
+const SCALES_H_OFFSET: usize = 2;
+/// The byte offset of `scales_l` in a block.
+const SCALES_L_OFFSET: usize = 4;
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 8;
+
 pub(super) struct IQ4_XS;
 
 impl Format for IQ4_XS {
-    const LAYOUT: Layout = Layout::new(256, 136, &[0]).in_groups_of(32);
+    /// A block has 256 weights in 136 bytes, in groups of 32 that share a scale. The list holds the byte offset of the
+    /// f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 136, &[D_OFFSET]).in_groups_of(32);
+    /// The matrix product gets the levels themselves, as signed bytes with no bias.
     const CODES: CodeRange = CodeRange::SIGNED;
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 0);
+        codes.d = read_f16(block, D_OFFSET);
         for (group, scale) in codes.scales[..8].iter_mut().enumerate() {
-            let stored = read_bits(block, 16 + 2 * group, 2) << 4 | read_bits(block, 32 + 4 * group, 4);
+            let stored = read_bits(block, 8 * SCALES_H_OFFSET + 2 * group, 2) << 4
+                | read_bits(block, 8 * SCALES_L_OFFSET + 4 * group, 4);
             *scale = f32::from(stored) - 32.0;
         }
-        unpack_levels(&block[8..], &mut codes.levels);
+        unpack_levels(&block[QS_OFFSET..], &mut codes.levels);
     }
 
     #[inline(always)]
@@ -51,11 +70,11 @@ impl Format for IQ4_XS {
         let d = s.low_f16(head[0]);
         for group in 0..8 {
             let scale = s.or(
-                s.bit_field(head[1], 4 * group, 15),
-                s.bit_field(head[0], 12 + 2 * group, 3 << 4),
+                s.bit_field(head[1], 4 * group, 0x0f),
+                s.bit_field(head[0], 12 + 2 * group, 0b11 << 4),
             );
-            let levels = blocks.looked_up_nibbles(8 + 16 * group as usize, LEVELS);
-            sink.take(blocks.group(levels, blocks.scale_from_field(d, scale, 0, 63, 32.0)));
+            let levels = blocks.looked_up_nibbles(QS_OFFSET + 16 * group as usize, LEVELS);
+            sink.take(blocks.group(levels, blocks.scale_from_field(d, scale, 0, 0x3f, 32.0)));
         }
     }
 }
@@ -63,12 +82,12 @@ impl Format for IQ4_XS {
 /// Writes `d`, `scales_h` and `scales_l`. The first eight of `scales` are integers from −32 to 31.
 #[inline(always)]
 fn write_scales(d: f16, scales: &[f32], block: &mut [u8]) {
-    write_f16(block, 0, d);
-    block[2..8].fill(0);
+    write_f16(block, D_OFFSET, d);
+    block[SCALES_H_OFFSET..QS_OFFSET].fill(0);
     for (group, scale) in scales[..8].iter().enumerate() {
         let stored = (scale + 32.0) as u16;
-        write_bits(block, 16 + 2 * group, 2, stored >> 4);
-        write_bits(block, 32 + 4 * group, 4, stored);
+        write_bits(block, 8 * SCALES_H_OFFSET + 2 * group, 2, stored >> 4);
+        write_bits(block, 8 * SCALES_L_OFFSET + 4 * group, 4, stored);
     }
 }
 
@@ -93,7 +112,7 @@ impl Writable for IQ4_XS {
             write_scales(f16::from_f32(d), &scales, block);
             for (group, x) in x.as_chunks().0.iter().enumerate() {
                 let inv_group_scale = reciprocal(d * scales[group]).unwrap_or(0.0);
-                write_nearest(x, inv_group_scale, &mut block[8 + 16 * group..]);
+                write_nearest(x, inv_group_scale, &mut block[QS_OFFSET + 16 * group..]);
             }
         }
     }
@@ -108,7 +127,7 @@ impl Calibrated for IQ4_XS {
     fn pack(codes: &Codes, block: &mut [u8]) {
         write_scales(codes.d, &codes.scales, block);
         for (group, levels) in codes.levels.as_chunks().0.iter().enumerate() {
-            write_nearest(&levels.map(f32::from), 1.0, &mut block[8 + 16 * group..]);
+            write_nearest(&levels.map(f32::from), 1.0, &mut block[QS_OFFSET + 16 * group..]);
         }
     }
 }

@@ -13,6 +13,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the unsigned number stored for a weight, and its level is the integer that the scale
+//! multiplies. The two are equal here, since the min takes the place of a bias. `bit_field(word, shift, mask)` is `word
+//! >> shift & mask` in each lane.
 
 use std::array::from_fn;
 
@@ -28,43 +34,53 @@ use crate::rounding::numbers::{error_weights, group_totals};
 use crate::rounding::sub_scales::{self, Negative};
 use crate::rounding::{Loss, Method, Rounder, round_groups};
 
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 16;
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 80;
+/// The byte offset of `dmin` in a block.
+const DMIN_OFFSET: usize = 82;
+
 pub(super) struct Q2_K;
 
 impl Format for Q2_K {
-    const LAYOUT: Layout = Layout::new(256, 84, &[80, 82]).in_groups_of(16);
+    /// A block has 256 weights in 84 bytes, in groups of 16 that share a scale. The list holds the byte offsets of the
+    /// f16 scales `d` and `dmin`.
+    const LAYOUT: Layout = Layout::new(256, 84, &[D_OFFSET, DMIN_OFFSET]).in_groups_of(16);
+    /// Codes run from 0 to 3, and 0 stands for the group's min. Each group's scale is an integer multiple of `d`.
     const CODES: CodeRange = CodeRange::with_minimum(3).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 80);
-        codes.dmin = read_f16(block, 82);
-        codes.scales = from_fn(|group| f32::from(block[group] & 15));
+        codes.d = read_f16(block, D_OFFSET);
+        codes.dmin = read_f16(block, DMIN_OFFSET);
+        codes.scales = from_fn(|group| f32::from(block[group] & 0x0f));
         codes.minimums = from_fn(|group| -((block[group] >> 4) as i8));
-        codes.levels = from_fn(|i| bit_pair(&block[16..], i) as i8);
+        codes.levels = from_fn(|i| bit_pair(&block[QS_OFFSET..], i) as i8);
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
         let scales = blocks.read_16_bytes(0);
-        let d_and_dmin = blocks.read_16_bytes(68)[3];
+        let d_and_dmin = blocks.read_16_bytes(D_OFFSET - 12)[3];
         let d = s.low_f16(d_and_dmin);
         let dmin = s.sub(s.splat(0.0), blocks.high_f16(d_and_dmin));
         // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let qs = blocks.read_32_bytes(16 + 32 * half);
+            let qs = blocks.read_32_bytes(QS_OFFSET + 32 * half);
             for_four_chunks::<S>(
                 #[inline(always)]
                 |chunk| {
                     // These 32 weights are two groups, whose two bytes of `scales` start at bit `shift` of this word.
                     let word = scales[2 * half + chunk as usize / 2];
                     let shift = chunk % 2 * 16;
-                    let sub_scales = [s.bit_field(word, shift, 15), s.bit_field(word, shift + 8, 15)];
+                    let sub_scales = [s.bit_field(word, shift, 0x0f), s.bit_field(word, shift + 8, 0x0f)];
                     sink.take(Group {
                         minimum: [
-                            blocks.scale_from_field(dmin, word, shift + 4, 15, 0.0),
-                            blocks.scale_from_field(dmin, word, shift + 12, 15, 0.0),
+                            blocks.scale_from_field(dmin, word, shift + 4, 0x0f, 0.0),
+                            blocks.scale_from_field(dmin, word, shift + 12, 0x0f, 0.0),
                         ],
-                        ..blocks.group_with_sub_scales(blocks.byte_fields(qs, 2 * chunk, 3), d, sub_scales)
+                        ..blocks.group_with_sub_scales(blocks.byte_fields(qs, 2 * chunk, 0b11), d, sub_scales)
                     });
                 },
             );
@@ -109,8 +125,8 @@ impl Writable for Q2_K {
             codes.dmin = f16::from_f32(dmin);
             for group in 0..16 {
                 // A negative scale spills into the minimum's bits, as it does in llama-quantize.
-                codes.scales[group] = f32::from(scales[group] & 15);
-                codes.minimums[group] = -(((minimums[group] | scales[group] >> 4) & 15) as i8);
+                codes.scales[group] = f32::from(scales[group] & 0x0f);
+                codes.minimums[group] = -(((minimums[group] | scales[group] >> 4) & 0x0f) as i8);
             }
             round_groups::<16>(rounder, method, fits, x, [0, 3], &mut codes);
             Self::pack(&codes, block);
@@ -123,11 +139,11 @@ impl Calibrated for Q2_K {
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
-        for (group, byte) in block[..16].iter_mut().enumerate() {
+        for (group, byte) in block[..QS_OFFSET].iter_mut().enumerate() {
             *byte = codes.minimums[group].unsigned_abs() << 4 | codes.scales[group] as u8;
         }
-        write_bit_pairs(bytemuck::cast_ref(&codes.levels), 0, &mut block[16..80]);
-        write_f16(block, 80, codes.d);
-        write_f16(block, 82, codes.dmin);
+        write_bit_pairs(bytemuck::cast_ref(&codes.levels), 0, &mut block[QS_OFFSET..D_OFFSET]);
+        write_f16(block, D_OFFSET, codes.d);
+        write_f16(block, DMIN_OFFSET, codes.dmin);
     }
 }

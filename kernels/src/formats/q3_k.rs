@@ -16,6 +16,13 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the unsigned number stored for a weight, and its level is the integer that the scale
+//! multiplies: the code minus a bias of 4. `unpack` yields levels, with the bias already subtracted. `unpack_strip`
+//! yields codes, and the matrix product subtracts the bias that `CODES` declares. `bit_field(word, shift, mask)` is
+//! `word >> shift & mask` in each lane.
 
 use std::array::from_fn;
 
@@ -30,49 +37,67 @@ use crate::isa::Simd;
 use crate::rounding::numbers::{error_weights, group_totals, nearest, peak};
 use crate::rounding::{Method, Rounder, round_groups};
 
+/// The byte offset of `hmask` in a block.
+const HMASK_OFFSET: usize = 0;
+/// The byte offset of `qs` in a block.
+const QS_OFFSET: usize = 32;
+/// The byte offset of `scales` in a block.
+const SCALES_OFFSET: usize = 96;
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 108;
+
 pub(super) struct Q3_K;
 
 impl Format for Q3_K {
-    const LAYOUT: Layout = Layout::new(256, 110, &[108]).in_groups_of(16);
+    /// A block has 256 weights in 110 bytes, in groups of 16 that share a scale. The list holds the byte offset of the
+    /// f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 110, &[D_OFFSET]).in_groups_of(16);
+    /// Codes run from 0 to 7, and the bias, which is the code for zero, is 4. Each group's scale is an integer multiple
+    /// of `d`.
     const CODES: CodeRange = CodeRange::biased(7, 4).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 108);
+        codes.d = read_f16(block, D_OFFSET);
         codes.scales = from_fn(|group| {
-            let low = block[96 + group % 8] >> (group / 8 * 4) & 15;
-            let high = block[104 + group % 4] >> (group / 4 * 2) & 3;
+            let low = block[SCALES_OFFSET + group % 8] >> (group / 8 * 4) & 0x0f;
+            let high = block[SCALES_OFFSET + 8 + group % 4] >> (group / 4 * 2) & 0b11;
             f32::from(high << 4 | low) - 32.0
         });
         codes.levels = from_fn(|i| {
             let third = block[i % 32] >> (i / 32) & 1;
-            (third << 2 | bit_pair(&block[32..], i)) as i8 - 4
+            (third << 2 | bit_pair(&block[QS_OFFSET..], i)) as i8 - 4
         });
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let hmask = blocks.read_32_bytes(0);
+        let hmask = blocks.read_32_bytes(HMASK_OFFSET);
         let d = blocks.last_f16();
-        let [_, low_a, low_b, high] = blocks.read_16_bytes(92);
+        let [_, low_a, low_b, high] = blocks.read_16_bytes(SCALES_OFFSET - 4);
         // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
-            let qs = blocks.read_32_bytes(32 + 32 * half as usize);
+            let qs = blocks.read_32_bytes(QS_OFFSET + 32 * half as usize);
             for_four_chunks::<S>(
                 #[inline(always)]
                 |chunk| {
                     // Assemble four 6-bit scales, one in each byte. These 32 weights use the two from bit `shift` on.
-                    let low = s.bit_field(if chunk < 2 { low_a } else { low_b }, 4 * half, each_byte(15));
+                    let low = s.bit_field(if chunk < 2 { low_a } else { low_b }, 4 * half, each_byte(0x0f));
                     let scales = s.or(
                         low,
-                        s.shift_left(s.bit_field(high, 4 * half + chunk / 2 * 2, each_byte(3)), 4),
+                        s.shift_left(s.bit_field(high, 4 * half + chunk / 2 * 2, each_byte(0b11)), 4),
                     );
                     let shift = chunk % 2 * 16;
-                    let codes =
-                        blocks.with_high_bits(blocks.byte_fields(qs, 2 * chunk, 3), &hmask, 4 * half + chunk, 2, 1);
+                    let codes = blocks.with_high_bits(
+                        blocks.byte_fields(qs, 2 * chunk, 0b11),
+                        &hmask,
+                        4 * half + chunk,
+                        2,
+                        0b1,
+                    );
                     let sub_scales = [
-                        blocks.unbiased_field(scales, shift, 63, 32),
-                        blocks.unbiased_field(scales, shift + 8, 63, 32),
+                        blocks.unbiased_field(scales, shift, 0x3f, 32),
+                        blocks.unbiased_field(scales, shift + 8, 0x3f, 32),
                     ];
                     sink.take(blocks.group_with_sub_scales(codes, d, sub_scales));
                 },
@@ -142,17 +167,17 @@ impl Calibrated for Q3_K {
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
         let stored = codes.levels.map(|level| (level + 4) as u8);
-        for (i, hmask) in block[..32].iter_mut().enumerate() {
+        for (i, hmask) in block[..QS_OFFSET].iter_mut().enumerate() {
             *hmask = (0..8).fold(0, |bits, chunk| bits | (stored[32 * chunk + i] >> 2) << chunk);
         }
-        write_bit_pairs(&stored, 0, &mut block[32..96]);
+        write_bit_pairs(&stored, 0, &mut block[QS_OFFSET..SCALES_OFFSET]);
         let scales = codes.scales.map(|scale| (scale + 32.0) as u8);
-        for (j, byte) in block[96..104].iter_mut().enumerate() {
-            *byte = scales[j] & 15 | scales[j + 8] << 4;
+        for (j, byte) in block[SCALES_OFFSET..SCALES_OFFSET + 8].iter_mut().enumerate() {
+            *byte = scales[j] & 0x0f | scales[j + 8] << 4;
         }
-        for (j, byte) in block[104..108].iter_mut().enumerate() {
+        for (j, byte) in block[SCALES_OFFSET + 8..D_OFFSET].iter_mut().enumerate() {
             *byte = (0..4).fold(0, |bits, chunk| bits | (scales[4 * chunk + j] >> 4) << (2 * chunk));
         }
-        write_f16(block, 108, codes.d);
+        write_f16(block, D_OFFSET, codes.d);
     }
 }

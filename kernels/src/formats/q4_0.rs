@@ -14,6 +14,13 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is 32
+//! consecutive weights of each of those rows, as the `sink` takes them. A code is the unsigned number stored for a
+//! weight, and its level is the integer that the scale multiplies: the code minus a bias of 8 in Q4_0, 16 in Q5_0, and
+//! 0 in the `_1` types. `unpack` yields levels, with the bias already subtracted. `unpack_strip` yields codes, and the
+//! matrix product subtracts the bias that `CODES` declares. `bit_field(word, shift, mask)` is `word >> shift & mask` in
+//! each lane.
 
 use half::f16;
 
@@ -25,6 +32,11 @@ use crate::grid::{Grid, ScaleStorage, Spacing};
 use crate::isa::Simd;
 use crate::rounding::numbers::error_weights;
 use crate::rounding::{Direct, Method, Rounder};
+
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 0;
+/// The byte offset of `m` in a block.
+const M_OFFSET: usize = 2;
 
 /// One of the four formats. `COUNT` is the number of different codes: 16 for 4 bits, or 32 for 5.
 pub(super) struct Nibbles<const COUNT: i8, const HAS_MINIMUM: bool>;
@@ -50,7 +62,18 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Nibbles<COUNT, HAS_MINIMUM> {
 }
 
 impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MINIMUM> {
-    const LAYOUT: Layout = Layout::new(32, Self::DIRECT.block_bytes(), if HAS_MINIMUM { &[0, 2] } else { &[0] });
+    /// A block has 32 weights in 18 to 24 bytes. The list holds the byte offsets of the f16 `d` and, if the type has
+    /// it, `m`.
+    const LAYOUT: Layout = Layout::new(
+        32,
+        Self::DIRECT.block_bytes(),
+        if HAS_MINIMUM {
+            &[D_OFFSET, M_OFFSET]
+        } else {
+            &[D_OFFSET]
+        },
+    );
+    /// Codes run from 0 to `COUNT − 1`, and `BIAS` is the code for level 0.
     const CODES: CodeRange = CodeRange {
         has_minimum: HAS_MINIMUM,
         ..CodeRange::biased(COUNT as u8 - 1, Self::BIAS as u8)
@@ -58,9 +81,9 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MIN
 
     fn unpack(block: &[u8], codes: &mut Codes) {
         let (head, qs) = block.split_at(Self::QS_OFFSET);
-        codes.d = read_f16(head, 0);
+        codes.d = read_f16(head, D_OFFSET);
         if HAS_MINIMUM {
-            codes.dmin = read_f16(head, 2);
+            codes.dmin = read_f16(head, M_OFFSET);
         }
         let qh = match head.last_chunk() {
             Some(&bytes) if Self::HAS_FIFTH_BITS => u32::from_le_bytes(bytes),
@@ -93,11 +116,11 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Format for Nibbles<COUNT, HAS_MIN
             for (j, code) in group.codes.iter_mut().enumerate() {
                 // Take the fifth bits of this word's four codes. Four copies of them, 7 bits apart, put a different one
                 // at bit 4 of each byte.
-                let four_bits = s.bit_field(bits, 4 * j as u32, 15);
+                let four_bits = s.bit_field(bits, 4 * j as u32, 0x0f);
                 let two_copies = s.or(s.shift_left(four_bits, 4), s.shift_left(four_bits, 11));
                 *code = s.or(
                     *code,
-                    s.bit_field(s.or(two_copies, s.shift_left(two_copies, 14)), 0, each_byte(16)),
+                    s.bit_field(s.or(two_copies, s.shift_left(two_copies, 14)), 0, each_byte(0x10)),
                 );
             }
         }
@@ -148,9 +171,9 @@ impl<const COUNT: i8, const HAS_MINIMUM: bool> Calibrated for Nibbles<COUNT, HAS
     fn pack(codes: &Codes, block: &mut [u8]) {
         let (head, qs) = block.split_at_mut(Self::QS_OFFSET);
         let stored: [u8; 32] = std::array::from_fn(|i| (codes.levels[i] + Self::BIAS) as u8);
-        write_f16(head, 0, codes.d);
+        write_f16(head, D_OFFSET, codes.d);
         if HAS_MINIMUM {
-            write_f16(head, 2, codes.dmin);
+            write_f16(head, M_OFFSET, codes.dmin);
         }
         if Self::HAS_FIFTH_BITS
             && let Some(qh) = head.last_chunk_mut()

@@ -19,6 +19,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the unsigned number stored for a weight, and its level is the integer that the scale
+//! multiplies. The two are equal here, since the min takes the place of a bias. `bit_field(word, shift, mask)` is `word
+//! >> shift & mask` in each lane.
 
 use half::f16;
 
@@ -31,6 +37,15 @@ use crate::isa::Simd;
 use crate::rounding::numbers::{error_weights, group_totals, mean_square};
 use crate::rounding::sub_scales::{self, Negative};
 use crate::rounding::{Loss, Method, Rounder, round_groups};
+
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 0;
+/// The byte offset of `dmin` in a block.
+const DMIN_OFFSET: usize = 2;
+/// The byte offset of `scales` in a block.
+const SCALES_OFFSET: usize = 4;
+/// The byte offset of `qh` in a block.
+const QH_OFFSET: usize = 16;
 
 /// Q5_K if `HAS_FIFTH_BITS`, and otherwise Q4_K.
 pub(super) struct EightGroups<const HAS_FIFTH_BITS: bool>;
@@ -66,26 +81,34 @@ impl<const HAS_FIFTH_BITS: bool> EightGroups<HAS_FIFTH_BITS> {
 }
 
 impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
-    const LAYOUT: Layout = Layout::new(256, Self::QS_OFFSET + 128, &[0, 2]).in_groups_of(32);
+    /// A block has 256 weights in 144 or 176 bytes, in groups of 32 that share a scale. The list holds the byte offsets
+    /// of the f16 scales `d` and `dmin`.
+    const LAYOUT: Layout = Layout::new(256, Self::QS_OFFSET + 128, &[D_OFFSET, DMIN_OFFSET]).in_groups_of(32);
+    /// Codes run from 0 to 15 or 31, and 0 stands for the group's min. Each group's scale is an integer multiple of
+    /// `d`.
     const CODES: CodeRange = CodeRange::with_minimum(Self::MAX_CODE).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 0);
-        codes.dmin = read_f16(block, 2);
+        codes.d = read_f16(block, D_OFFSET);
+        codes.dmin = read_f16(block, DMIN_OFFSET);
         for j in 0..4 {
-            let [scale, minimum, low_nibbles] = [block[4 + j], block[8 + j], block[12 + j]];
-            codes.scales[j] = f32::from(scale & 63);
-            codes.minimums[j] = -((minimum & 63) as i8);
-            codes.scales[j + 4] = f32::from(scale >> 6 << 4 | low_nibbles & 15);
+            let [scale, minimum, low_nibbles] = [
+                block[SCALES_OFFSET + j],
+                block[SCALES_OFFSET + 4 + j],
+                block[SCALES_OFFSET + 8 + j],
+            ];
+            codes.scales[j] = f32::from(scale & 0x3f);
+            codes.minimums[j] = -((minimum & 0x3f) as i8);
+            codes.scales[j + 4] = f32::from(scale >> 6 << 4 | low_nibbles & 0x0f);
             codes.minimums[j + 4] = -((minimum >> 6 << 4 | low_nibbles >> 4) as i8);
         }
         codes.levels = std::array::from_fn(|i| {
             let fifth = if HAS_FIFTH_BITS {
-                block[16 + i % 32] >> (i / 32) & 1
+                block[QH_OFFSET + i % 32] >> (i / 32) & 1
             } else {
                 0
             };
-            let low = block[Self::QS_OFFSET + i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
+            let low = block[Self::QS_OFFSET + i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 0x0f;
             (fifth << 4 | low) as i8
         });
     }
@@ -98,15 +121,15 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
         let dmin = s.sub(s.splat(0.0), blocks.high_f16(d_and_dmin));
         // Assemble the scales and mins of groups 4 to 7, one in each byte, as those of groups 0 to 3 already are.
         let later_scales = s.or(
-            s.bit_field(low_nibbles, 0, each_byte(15)),
-            s.bit_field(scales, 2, each_byte(3 << 4)),
+            s.bit_field(low_nibbles, 0, each_byte(0x0f)),
+            s.bit_field(scales, 2, each_byte(0b11 << 4)),
         );
         let later_minimums = s.or(
-            s.bit_field(low_nibbles, 4, each_byte(15)),
-            s.bit_field(minimums, 2, each_byte(3 << 4)),
+            s.bit_field(low_nibbles, 4, each_byte(0x0f)),
+            s.bit_field(minimums, 2, each_byte(0b11 << 4)),
         );
         // Q4_K has no `qh` and never uses this, so there the compiler drops the load.
-        let qh = blocks.read_32_bytes(16);
+        let qh = blocks.read_32_bytes(QH_OFFSET);
         for pair in 0..4 {
             let bytes = blocks.read_32_bytes(Self::QS_OFFSET + 32 * pair as usize);
             let (scales, minimums) = if pair < 2 {
@@ -115,12 +138,12 @@ impl<const HAS_FIFTH_BITS: bool> Format for EightGroups<HAS_FIFTH_BITS> {
                 (later_scales, later_minimums)
             };
             for group in 2 * pair..2 * pair + 2 {
-                let mut codes = blocks.byte_fields(bytes, group % 2 * 4, 15);
+                let mut codes = blocks.byte_fields(bytes, group % 2 * 4, 0x0f);
                 if HAS_FIFTH_BITS {
-                    codes = blocks.with_high_bits(codes, &qh, group, 4, 1);
+                    codes = blocks.with_high_bits(codes, &qh, group, 4, 0b1);
                 }
-                let minimum = blocks.scale_from_field(dmin, minimums, group % 4 * 8, 63, 0.0);
-                let sub_scale = s.bit_field(scales, group % 4 * 8, 63);
+                let minimum = blocks.scale_from_field(dmin, minimums, group % 4 * 8, 0x3f, 0.0);
+                let sub_scale = s.bit_field(scales, group % 4 * 8, 0x3f);
                 sink.take(Group {
                     minimum: [minimum; 2],
                     ..blocks.group_with_sub_scales(codes, d, [sub_scale; 2])
@@ -180,23 +203,23 @@ impl<const HAS_FIFTH_BITS: bool> Calibrated for EightGroups<HAS_FIFTH_BITS> {
 
     #[inline(always)]
     fn pack(codes: &Codes, block: &mut [u8]) {
-        write_f16(block, 0, codes.d);
-        write_f16(block, 2, codes.dmin);
+        write_f16(block, D_OFFSET, codes.d);
+        write_f16(block, DMIN_OFFSET, codes.dmin);
         let scales = codes.scales.map(|scale| scale as u8);
         let minimums = codes.minimums.map(i8::unsigned_abs);
         for j in 0..4 {
-            block[4 + j] = scales[j + 4] >> 4 << 6 | scales[j];
-            block[8 + j] = minimums[j + 4] >> 4 << 6 | minimums[j];
-            block[12 + j] = minimums[j + 4] << 4 | scales[j + 4] & 15;
+            block[SCALES_OFFSET + j] = scales[j + 4] >> 4 << 6 | scales[j];
+            block[SCALES_OFFSET + 4 + j] = minimums[j + 4] >> 4 << 6 | minimums[j];
+            block[SCALES_OFFSET + 8 + j] = minimums[j + 4] << 4 | scales[j + 4] & 0x0f;
         }
         let stored: &[u8; 256] = bytemuck::cast_ref(&codes.levels);
         let (head, qs) = block.split_at_mut(Self::QS_OFFSET);
         for (stored, qs) in stored.as_chunks::<64>().0.iter().zip(qs.as_chunks_mut::<32>().0) {
             for (i, byte) in qs.iter_mut().enumerate() {
-                *byte = stored[i] & 15 | stored[i + 32] << 4;
+                *byte = stored[i] & 0x0f | stored[i + 32] << 4;
             }
         }
-        for (i, qh) in head[16..].iter_mut().enumerate() {
+        for (i, qh) in head[QH_OFFSET..].iter_mut().enumerate() {
             *qh = (0..8).fold(0, |bits, group| bits | (stored[32 * group + i] >> 4) << group);
         }
     }

@@ -15,6 +15,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A code is the unsigned number stored for a weight, and its level is the integer that the scale
+//! multiplies: the code minus a bias of 32. `unpack` yields levels, with the bias already subtracted. `unpack_strip`
+//! yields codes, and the matrix product subtracts the bias that `CODES` declares.
 
 use half::f16;
 
@@ -27,41 +33,52 @@ use crate::isa::Simd;
 use crate::rounding::numbers::{NEGLIGIBLE, nearest, peak};
 use crate::rounding::{Method, Rounder, round_groups};
 
+/// The byte offset of `qh` in a block.
+const QH_OFFSET: usize = 128;
+/// The byte offset of `scales` in a block.
+const SCALES_OFFSET: usize = 192;
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 208;
+
 pub(super) struct Q6_K;
 
 impl Format for Q6_K {
-    const LAYOUT: Layout = Layout::new(256, 210, &[208]).in_groups_of(16);
+    /// A block has 256 weights in 210 bytes, in groups of 16 that share a scale. The list holds the byte offset of the
+    /// f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 210, &[D_OFFSET]).in_groups_of(16);
+    /// Codes run from 0 to 63, and the bias, which is the code for zero, is 32. Each group's scale is an integer
+    /// multiple of `d`.
     const CODES: CodeRange = CodeRange::biased(63, 32).scaled(Scaling::SubScales);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 208);
-        codes.scales = std::array::from_fn(|group| f32::from(block[192 + group] as i8));
+        codes.d = read_f16(block, D_OFFSET);
+        codes.scales = std::array::from_fn(|group| f32::from(block[SCALES_OFFSET + group] as i8));
         codes.levels = std::array::from_fn(|i| {
-            let low = block[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 15;
-            (bit_pair(&block[128..], i) << 4 | low) as i8 - 32
+            let low = block[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 0x0f;
+            (bit_pair(&block[QH_OFFSET..], i) << 4 | low) as i8 - 32
         });
     }
 
     #[inline(always)]
     fn unpack_strip<S: Simd>(blocks: Blocks<S>, sink: &mut impl Sink<S>) {
         let s = blocks.s;
-        let scales = blocks.read_16_bytes(192);
+        let scales = blocks.read_16_bytes(SCALES_OFFSET);
         let d = blocks.last_f16();
         // Each half of the block is four chunks of 32 weights, whose 2-bit fields share the same 32 bytes.
         for half in 0..2 {
             let ql = [blocks.read_32_bytes(64 * half), blocks.read_32_bytes(64 * half + 32)];
-            let qh = blocks.read_32_bytes(128 + 32 * half);
+            let qh = blocks.read_32_bytes(QH_OFFSET + 32 * half);
             for_four_chunks::<S>(
                 #[inline(always)]
                 |chunk| {
-                    let low = blocks.byte_fields(ql[chunk as usize % 2], chunk / 2 * 4, 15);
-                    let codes = blocks.with_high_bits(low, &qh, 2 * chunk, 4, 3);
+                    let low = blocks.byte_fields(ql[chunk as usize % 2], chunk / 2 * 4, 0x0f);
+                    let codes = blocks.with_high_bits(low, &qh, 2 * chunk, 4, 0b11);
                     // Flipping the top bit of a signed byte adds 128 to it, which is subtracted again in 32 bits.
-                    let word = s.xor(scales[2 * half + chunk as usize / 2], s.splat_bits(each_byte(128)));
+                    let word = s.xor(scales[2 * half + chunk as usize / 2], s.splat_bits(each_byte(0x80)));
                     let shift = chunk % 2 * 16;
                     let sub_scales = [
-                        blocks.unbiased_field(word, shift, 255, 128),
-                        blocks.unbiased_field(word, shift + 8, 255, 128),
+                        blocks.unbiased_field(word, shift, 0xff, 128),
+                        blocks.unbiased_field(word, shift + 8, 0xff, 128),
                     ];
                     sink.take(blocks.group_with_sub_scales(codes, d, sub_scales));
                 },
@@ -109,11 +126,11 @@ impl Calibrated for Q6_K {
         let stored = codes.levels.map(|level| (level + 32) as u8);
         for (stored, ql) in stored.as_chunks::<128>().0.iter().zip(block.as_chunks_mut::<64>().0) {
             for (i, byte) in ql.iter_mut().enumerate() {
-                *byte = stored[i] & 15 | stored[i + 64] << 4;
+                *byte = stored[i] & 0x0f | stored[i + 64] << 4;
             }
         }
-        write_bit_pairs(&stored, 4, &mut block[128..192]);
-        block[192..208].copy_from_slice(&codes.scales.map(|scale| scale as i8 as u8));
-        write_f16(block, 208, codes.d);
+        write_bit_pairs(&stored, 4, &mut block[QH_OFFSET..SCALES_OFFSET]);
+        block[SCALES_OFFSET..D_OFFSET].copy_from_slice(&codes.scales.map(|scale| scale as i8 as u8));
+        write_f16(block, D_OFFSET, codes.d);
     }
 }

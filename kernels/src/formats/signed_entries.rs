@@ -10,6 +10,12 @@
 //! The formats differ only in their codebooks and in where they put these bits. `iq2.rs` and `iq3.rs` describe that
 //! through [`Packing`], from which this file implements [`Format`] and [`Writable`]. An octet is eight consecutive
 //! weights, whose signs are stored together.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is a
+//! sub-block, whose weights share a scale; `blocks.group` and its variants instead bundle 32 weights of each row for
+//! the `sink`. A level is the signed integer, looked up in the codebook, that the scale multiplies. The matrix product
+//! takes codes, which are levels plus a bias that makes them non-negative, and it subtracts that bias itself.
+//! `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use crate::block::bits::{read_bits, read_f16, write_bits, write_f16};
 use crate::block::codebook::{Codebook, FLAGS};
@@ -62,7 +68,7 @@ const fn sign_bits<P: Packing>() -> usize {
 #[inline(always)]
 pub(super) fn with_signs<P: Packing, S: Simd>(s: S, octet: S::I, word: S::I, shift: u32) -> S::I {
     // Four copies of the first seven signs, 7 bits apart, put each sign on its weight's flag.
-    let copies = s.mul_ints(s.bit_field(word, shift, 127), s.splat_bits(0x0102_0408));
+    let copies = s.mul_ints(s.bit_field(word, shift, 0x7f), s.splat_bits(0x0102_0408));
     let seven_flags = s.bit_field(copies, 0, FLAGS);
     let eighth_at_top = if P::HAS_ALL_SIGNS {
         s.shift_left(word, 24 - shift)
@@ -70,7 +76,7 @@ pub(super) fn with_signs<P: Packing, S: Simd>(s: S, octet: S::I, word: S::I, shi
         // This product adds all seven flags into the top bit, which so becomes their parity.
         s.mul_ints(seven_flags, s.splat_bits(0x1111_1111))
     };
-    s.or(s.or(octet, seven_flags), s.bit_field(eighth_at_top, 0, 1 << 31))
+    s.or(s.or(octet, seven_flags), s.bit_field(eighth_at_top, 0, 0b1 << 31))
 }
 
 /// Returns `d·D_FACTOR` for the block of each row.
@@ -80,7 +86,9 @@ pub(super) fn read_super_scale<P: Packing, S: Simd>(blocks: Blocks<S>) -> S::F {
 }
 
 impl<P: Packing> Format for P {
+    /// A block has 256 weights. The list holds the byte offset of its one f16 scale, `d`.
     const LAYOUT: Layout = Layout::new(256, P::BLOCK_BYTES, &[0]).in_groups_of(P::GROUP_LEN);
+    /// The codebook's largest magnitude is both the bound on the levels and the bias.
     const CODES: CodeRange = CodeRange::around_zero(P::CODEBOOK.largest_level() as u8);
 
     fn unpack(block: &[u8], codes: &mut Codes) {

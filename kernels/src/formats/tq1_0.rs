@@ -14,6 +14,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is 32
+//! consecutive weights of each of those rows, as the `sink` takes them. A code is the trit stored for a weight, and its
+//! level is the integer that the scale multiplies: the code minus a bias of 1. `unpack` yields levels, with the bias
+//! already subtracted. `unpack_strip` yields codes, and the matrix product subtracts the bias that `CODES` declares.
+//! `bit_field(word, shift, mask)` is `word >> shift & mask` in each lane.
 
 use super::tq2_0::round_to_trits;
 use crate::block::bits::{read_f16, write_f16};
@@ -22,6 +28,13 @@ use crate::block::{Codes, Layout};
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
 use crate::rounding::Rounder;
+
+/// The byte offset of the second run of `qs` in a block.
+const SECOND_RUN_OFFSET: usize = 32;
+/// The byte offset of `qh` in a block.
+const QH_OFFSET: usize = 48;
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 52;
 
 pub(super) struct TQ1_0;
 
@@ -64,13 +77,20 @@ fn extract_trits<S: Simd>(s: S, fractions: &mut [Fractions<S>], codes: &mut [S::
 }
 
 impl Format for TQ1_0 {
-    const LAYOUT: Layout = Layout::new(256, 54, &[52]);
+    /// A block has 256 weights in 54 bytes. The list holds the byte offset of the f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 54, &[D_OFFSET]);
+    /// Codes run from 0 to 2, and the bias, which is the code for zero, is 1. The bound of 3 is the largest 2-bit
+    /// number, and the whole block shares one scale.
     const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::PerBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 52);
+        codes.d = read_f16(block, D_OFFSET);
         let mut levels = codes.levels.iter_mut();
-        for (run, digits) in [(0..32, 5), (32..48, 5), (48..52, 4)] {
+        for (run, digits) in [
+            (0..SECOND_RUN_OFFSET, 5),
+            (SECOND_RUN_OFFSET..QH_OFFSET, 5),
+            (QH_OFFSET..D_OFFSET, 4),
+        ] {
             for digit in 0..digits {
                 for (byte, level) in block[run.clone()].iter().zip(&mut levels) {
                     let fraction = byte.wrapping_mul(3u8.pow(digit));
@@ -92,7 +112,7 @@ impl Format for TQ1_0 {
             sink.take(blocks.group(codes, d));
         }
         // The second run holds 80. Its last 16 go to the sink together with the 16 of `qh`.
-        let mut second_run = Fractions::split(s, blocks.read_16_bytes(32));
+        let mut second_run = Fractions::split(s, blocks.read_16_bytes(SECOND_RUN_OFFSET));
         for _ in 0..2 {
             extract_trits(s, &mut second_run, &mut codes);
             sink.take(blocks.group(codes, d));
@@ -100,7 +120,7 @@ impl Format for TQ1_0 {
         extract_trits(s, &mut second_run, &mut codes[..4]);
         extract_trits(
             s,
-            &mut Fractions::split(s, [blocks.read_16_bytes(36)[3]]),
+            &mut Fractions::split(s, [blocks.read_16_bytes(QH_OFFSET - 12)[3]]),
             &mut codes[4..],
         );
         sink.take(blocks.group(codes, d));
@@ -131,9 +151,9 @@ impl Writable for TQ1_0 {
         for (x, block) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut::<54>().0) {
             let (d, trits) = round_to_trits(x);
             write_run::<32>(&trits[..160], block);
-            write_run::<16>(&trits[160..240], &mut block[32..]);
-            write_run::<4>(&trits[240..], &mut block[48..]);
-            write_f16(block, 52, d);
+            write_run::<16>(&trits[160..240], &mut block[SECOND_RUN_OFFSET..]);
+            write_run::<4>(&trits[240..], &mut block[QH_OFFSET..]);
+            write_f16(block, D_OFFSET, d);
         }
     }
 }

@@ -12,6 +12,12 @@
 //! `unpack` defines the layout in scalar code. `unpack_strip` does the same for the matrix product, with one weight row
 //! in each SIMD lane, and passes 32 weights of each row at a time to the `sink` that multiplies them. See `format.rs`
 //! for the traits.
+//!
+//! A strip is the consecutive rows of a matrix that are unpacked together, one in each SIMD lane. A group is 32
+//! consecutive weights of each of those rows, as the `sink` takes them. A code is the unsigned number stored for a
+//! weight, and its level is the integer that the scale multiplies: the code minus a bias of 1. `unpack` yields levels,
+//! with the bias already subtracted. `unpack_strip` yields codes, and the matrix product subtracts the bias that
+//! `CODES` declares.
 
 use half::f16;
 
@@ -23,14 +29,20 @@ use crate::isa::Simd;
 use crate::rounding::Rounder;
 use crate::rounding::numbers::{largest_magnitude_bits, reciprocal};
 
+/// The byte offset of `d` in a block.
+const D_OFFSET: usize = 64;
+
 pub(super) struct TQ2_0;
 
 impl Format for TQ2_0 {
-    const LAYOUT: Layout = Layout::new(256, 66, &[64]);
+    /// A block has 256 weights in 66 bytes. The list holds the byte offset of the f16 scale `d`.
+    const LAYOUT: Layout = Layout::new(256, 66, &[D_OFFSET]);
+    /// Codes run from 0 to 2, and the bias, which is the code for zero, is 1. The bound of 3 is the largest 2-bit
+    /// number, and the whole block shares one scale.
     const CODES: CodeRange = CodeRange::biased(3, 1).scaled(Scaling::PerBlock);
 
     fn unpack(block: &[u8], codes: &mut Codes) {
-        codes.d = read_f16(block, 64);
+        codes.d = read_f16(block, D_OFFSET);
         codes.levels = std::array::from_fn(|i| bit_pair(block, i) as i8 - 1);
     }
 
@@ -42,7 +54,7 @@ impl Format for TQ2_0 {
             let qs = blocks.read_32_bytes(32 * half);
             for_four_chunks::<S>(
                 #[inline(always)]
-                |chunk| sink.take(blocks.group(blocks.byte_fields(qs, 2 * chunk, 3), d)),
+                |chunk| sink.take(blocks.group(blocks.byte_fields(qs, 2 * chunk, 0b11), d)),
             );
         }
     }
@@ -69,8 +81,8 @@ impl Writable for TQ2_0 {
     fn encode(_rounder: impl Rounder, values: &[f32], _importance: Option<&[f32]>, bytes: &mut [u8]) {
         for (x, block) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut::<66>().0) {
             let (d, trits) = round_to_trits(x);
-            write_bit_pairs(&trits, 0, &mut block[..64]);
-            write_f16(block, 64, d);
+            write_bit_pairs(&trits, 0, &mut block[..D_OFFSET]);
+            write_f16(block, D_OFFSET, d);
         }
     }
 }

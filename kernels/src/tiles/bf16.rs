@@ -3,6 +3,8 @@
 //! That instruction multiplies a pair of BF16 numbers in each 32-bit lane, so one step of the GEMM covers two columns.
 //! The activations are rounded to BF16 first, as in llama.cpp. `float.rs` packs the weights, treating each pair as one
 //! f32, and calls this file in place of its f32 GEMM.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
 
 use super::float::{PANEL_DEPTH, STRIP, TILE_ROWS, gemm};

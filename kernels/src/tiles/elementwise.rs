@@ -3,6 +3,8 @@
 //!
 //! Each is a method of [`Isa`], which the root crate's engine and its `ops` module call. A row of the f32 kernels may
 //! have any length: its last SIMD vector is padded.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use super::float::STRIP;
 use crate::isa::{Isa, MAX_LANES, Simd, with_simd};

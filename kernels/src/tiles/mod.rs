@@ -10,6 +10,8 @@
 //! | `bf16` | A variant of that product for AVX-512 BF16 |
 //! | `panel` | Large matrix products at about 12 bits of precision |
 //! | `elementwise` | RMSNorm, gated activations, the steps of softmax, and dequantization of the KV cache |
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 #![allow(unsafe_code)]
 
 mod activations;

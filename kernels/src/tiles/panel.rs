@@ -8,6 +8,8 @@
 //! vector of one with every vector of the other. A word is 32 bits: two consecutive numbers of a vector as i16, or one
 //! as f32. A step of the GEMM multiplies one word of each vector, and a tile is the part of the result that stays in
 //! registers.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use bytemuck::{Pod, Zeroable};
 

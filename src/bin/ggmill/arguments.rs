@@ -1,7 +1,8 @@
 //! Rewrites a command line before clap parses it, so that habits from llama.cpp work here.
 //!
-//! llama.cpp's flags are translated, dropped with a note, or refused with a reason; `llama_flags.rs` has the table. A model
-//! or an output may also be given by `-m` and `-o` where the command takes it by position, and the other way round.
+//! llama.cpp's flags are translated, dropped with a note, or refused with a reason; `llama_flags.rs` has the table. A
+//! model or an output may also be given by `-m` and `-o` where the command takes it by position, and the other way
+//! round.
 
 use std::ffi::OsString;
 use std::iter::Peekable;
@@ -15,7 +16,7 @@ use crate::loading;
 /// The words of the command line that have not been looked at yet.
 type Words = Peekable<IntoIter<OsString>>;
 
-/// The flag of `command` that is spelled `word`, such as `-m` or `--model`.
+/// Returns the flag of `command` that is spelled `word`, such as `-m` or `--model`.
 fn find_flag<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg> {
     command.get_arguments().find(|flag| match word.strip_prefix("--") {
         Some(long) => flag.get_long() == Some(long) || flag.get_all_aliases().unwrap_or_default().contains(&long),
@@ -23,12 +24,13 @@ fn find_flag<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg
     })
 }
 
+/// Tells whether `word` is a flag, and not a positional argument.
 fn is_flag(word: &OsString) -> bool {
     // A lone `-` is a file name, which stands for standard input.
     word.len() > 1 && word.as_encoded_bytes().starts_with(b"-")
 }
 
-/// The words after a command's name, sorted by their kind.
+/// Holds the words after a command's name, sorted by their kind.
 struct CommandLine<'a> {
     command: &'a mut clap::Command,
     /// The flags that go on to clap, each followed by its value.
@@ -45,7 +47,7 @@ struct CommandLine<'a> {
 }
 
 impl CommandLine<'_> {
-    /// The value of `flag`, which is `joined` to it by `=` or else is the next word.
+    /// Returns the value of `flag`, which is `joined` to it by `=` or else is the next word.
     fn take_value(&mut self, flag: &str, joined: Option<&str>, rest: &mut Words) -> OsString {
         if let Some(value) = joined {
             return value.into();
@@ -55,7 +57,7 @@ impl CommandLine<'_> {
             .unwrap_or_else(|| self.command.error(ErrorKind::InvalidValue, missing).exit())
     }
 
-    /// Files the flag `word`, and takes any value of it from `rest`.
+    /// Records the flag `word`, and takes any value of it from `rest`.
     fn take_flag(&mut self, word: OsString, rest: &mut Words) {
         let text = word.to_string_lossy().into_owned();
         let (flag, joined) = match text.split_once('=') {
@@ -112,7 +114,7 @@ impl CommandLine<'_> {
         self.command.error(ErrorKind::UnknownArgument, message).exit()
     }
 
-    /// Whether the command's second positional argument can be a file to write.
+    /// Tells whether the command's second positional argument can be a file to write.
     fn has_positional_output(&self) -> bool {
         let second = self.command.get_positionals().nth(1);
         second.is_some_and(|second| ["output", "prefix", "rest"].contains(&second.get_id().as_str()))

@@ -1,4 +1,4 @@
-//! `ggmill bench`, with llama-bench's flags and output.
+//! `ggmill bench` measures speed, with llama-bench's flags and output.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -60,12 +60,13 @@ pub(super) struct Args {
     loading: Loading,
 }
 
+/// Formats seven cells as a line of llama-bench's Markdown table.
 fn markdown_line([model, size, params, backend, threads, test, speed]: [&str; 7]) -> String {
     format!("| {model:20} | {size:>10} | {params:>8} | {backend:7} | {threads:>7} | {test:>14} | {speed:>16} |\n")
 }
 
-/// A row of llama-bench's table, with `model` in its first column. The first row has the header above it.
-fn markdown(record: &Record, model: &str, is_first: bool) -> String {
+/// Formats a row of llama-bench's table, with `model` in its first column. The first row has the header above it.
+fn format_markdown(record: &Record, model: &str, is_first: bool) -> String {
     let mut text = String::new();
     if is_first {
         text += &markdown_line(["model", "size", "params", "backend", "threads", "test", "t/s"]);
@@ -90,8 +91,8 @@ fn markdown(record: &Record, model: &str, is_first: bool) -> String {
     ])
 }
 
-/// A line with every member of the record but its lists. The first line has the header above it.
-fn csv(record: &Record, is_first: bool) -> String {
+/// Formats a line with every member of the record but its lists. The first line has the header above it.
+fn format_csv(record: &Record, is_first: bool) -> String {
     let record = serde_json::json!(record);
     let mut names = Vec::new();
     let mut values = Vec::new();
@@ -118,6 +119,7 @@ fn csv(record: &Record, is_first: bool) -> String {
 }
 
 impl Args {
+    /// Returns the library's options for these flags.
     fn options(&self) -> Options {
         let mut options = Options::default();
         options.prompt_tokens = self.n_prompt.clone();
@@ -131,12 +133,14 @@ impl Args {
         options
     }
 
-    /// What is printed as soon as a test ends. JSON is one list, so it waits for the last test.
+    /// Returns what is printed as soon as a test ends. JSON is one list, so it waits for the last test.
     fn line(&self, record: &Record, is_first: bool) -> String {
         match self.output {
-            Format::Md if self.model.len() > 1 => markdown(record, &record.model_filename.to_string_lossy(), is_first),
-            Format::Md => markdown(record, &record.model_type, is_first),
-            Format::Csv => csv(record, is_first),
+            Format::Md if self.model.len() > 1 => {
+                format_markdown(record, &record.model_filename.to_string_lossy(), is_first)
+            }
+            Format::Md => format_markdown(record, &record.model_type, is_first),
+            Format::Csv => format_csv(record, is_first),
             Format::Jsonl => format!("{}\n", serde_json::json!(record)),
             Format::Json => String::new(),
         }

@@ -28,6 +28,7 @@ pub(super) struct Args {
     flags: ReplyFlags,
 }
 
+/// Turns an error of the line editor into a failure of the command.
 fn input_error(error: ReadlineError) -> Failure {
     Failure(format!("cannot read standard input: {error}"))
 }

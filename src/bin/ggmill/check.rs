@@ -32,8 +32,8 @@ pub(super) struct Args {
     loading: Loading,
 }
 
-/// A line for each finding, and then the verdict.
-fn text(report: &CheckReport) -> String {
+/// Formats a line for each finding, and then the verdict.
+fn format_report(report: &CheckReport) -> String {
     let mut lines = Vec::new();
     for fault in &report.faults {
         lines.push(format!("fault: {fault}"));
@@ -72,7 +72,7 @@ impl Args {
         Ok(for_each_model(&self.sources, |path| {
             let report = inspect::check(path, &options, &TerminalProgress::default())?;
             self.json_flag
-                .show_one_of(self.sources.len() > 1, text(&report), &report)?;
+                .show_for_file(self.sources.len() > 1, format_report(&report), &report)?;
             Ok(Outcome::passed_if(report.passed))
         }))
     }

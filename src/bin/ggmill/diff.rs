@@ -29,13 +29,15 @@ pub(super) struct Args {
     loading: Loading,
 }
 
+/// Formats a key's type and value in one model, or "(absent)".
 fn value_cell(value: &Option<Value>) -> String {
     match value {
-        Some(value) => format!("{} {}", value.type_name(), describe(value, false)),
+        Some(value) => format!("{} {}", value.type_name(), describe(value, /* whole */ false)),
         None => "(absent)".into(),
     }
 }
 
+/// Formats a tensor's type and shape in one model, or "(absent)".
 fn tensor_cell(tensor: &Option<TensorForm>) -> String {
     match tensor {
         Some(tensor) => format!("{} {}", tensor.tensor_type, shape(&tensor.shape)),
@@ -43,14 +45,16 @@ fn tensor_cell(tensor: &Option<TensorForm>) -> String {
     }
 }
 
-fn text(report: &DiffReport) -> String {
+/// Formats the keys and the tensors that differ.
+fn format_report(report: &DiffReport) -> String {
     let mut sections = Vec::new();
     if !report.metadata.is_empty() {
         let mut rows = vec![row!["Key", "A", "B"]];
         for (key, sides) in &report.metadata {
             rows.push(row![format!("{key:.200}"), value_cell(&sides.a), value_cell(&sides.b)]);
         }
-        sections.push(table("lll", rows));
+        let alignment = "lll";
+        sections.push(table(alignment, rows));
     }
     if !report.tensors.is_empty() {
         let mut rows = vec![row!["Tensor", "A", "B", "RMS error", "Relative", "Largest"]];
@@ -63,7 +67,8 @@ fn text(report: &DiffReport) -> String {
             }
             rows.push(row);
         }
-        sections.push(table("lllrrr", rows));
+        let alignment = "lllrrr";
+        sections.push(table(alignment, rows));
     }
     sections.push(format!(
         "{} and {} differ; {} {} the same",
@@ -81,7 +86,7 @@ impl Args {
         let a = self.loading.open(&self.a)?;
         let b = self.loading.open_without_adapters(&self.b)?;
         let report = inspect::diff(&a, &b, &TerminalProgress::default())?;
-        self.json_flag.show(text(&report), &report)?;
+        self.json_flag.show(format_report(&report), &report)?;
         Ok(Outcome::Done)
     }
 }

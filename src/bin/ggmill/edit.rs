@@ -29,7 +29,7 @@ pub(super) struct Args {
     #[arg(long)]
     in_place: bool,
     /// An existing key keeps its type. A new one takes a type as in u16:7 or str:7, or else its standard one or a guess. An array is a JSON list
-    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
     set: Vec<(String, String)>,
     /// Remove a key; this comes before any --set
     #[arg(long, value_name = "KEY")]
@@ -49,24 +49,28 @@ pub(super) struct Args {
 }
 
 /// Parses the value of `--set`.
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
         _ => Err("expected KEY=VALUE"),
     }
 }
 
-/// The files that were written, and a line for each key that changed.
-fn summary(report: &EditReport) -> Summary {
-    let mut summary = Summary::of_files(&report.written, false);
+/// Lists the files that were written, and a line for each key that changed.
+fn summarize(report: &EditReport) -> Summary {
+    let mut summary = Summary::of_files(&report.written, /* is_dry_run */ false);
     for (key, change) in &report.changes {
         summary.add(match (&change.old, &change.new) {
             (Some(old), Some(new)) => format!(
                 "Changed {key} from {} to {}",
-                describe(old, false),
-                describe(new, false)
+                describe(old, /* whole */ false),
+                describe(new, /* whole */ false)
             ),
-            (None, Some(new)) => format!("Added {key}: {} ({})", describe(new, false), new.type_name()),
+            (None, Some(new)) => format!(
+                "Added {key}: {} ({})",
+                describe(new, /* whole */ false),
+                new.type_name()
+            ),
             _ => format!("Removed {key}"),
         });
     }
@@ -84,7 +88,8 @@ impl Args {
         options.overwrite = self.consent.yes;
         let edit = |input: &Path, output: Option<&Path>| {
             let report = rewrite::edit(input, output, &options, &TerminalProgress::default())?;
-            self.json_flag.show_one_of(self.in_place, summary(&report), &report)?;
+            self.json_flag
+                .show_for_file(self.in_place, summarize(&report), &report)?;
             Ok(Outcome::Done)
         };
         if self.in_place {

@@ -1,10 +1,10 @@
-//! Why a command failed, in the program's words.
+//! Describes why a command failed, in the program's words.
 
 use ggmill::text::printable;
 
 use crate::terminal;
 
-/// The message that follows `error:`. The library's errors become one with their options spelled as flags.
+/// Holds the message that follows `error:`. The library's errors become one with their options spelled as flags.
 #[derive(Debug)]
 pub(super) struct Failure(pub String);
 
@@ -27,6 +27,7 @@ impl From<ggmill::Error> for Failure {
 }
 
 impl Failure {
+    /// Prints the message to standard error.
     pub fn report(&self) {
         terminal::print_stderr(&format!("error: {}", printable(&self.0)));
     }

@@ -1,4 +1,4 @@
-//! Tables, quantities and values as text that is safe to show on a terminal.
+//! Formats tables, quantities and values as text that is safe to show on a terminal.
 
 use comfy_table::{CellAlignment, Table};
 use ggmill::gguf::{TypeShare, Value};
@@ -32,7 +32,7 @@ macro_rules! row {
 }
 pub(super) use row;
 
-/// A number of weights in millions or billions, such as "134.5 M".
+/// Formats a number of weights in millions or billions, such as "134.5 M".
 pub(super) fn quantity(count: u64) -> String {
     match count as f64 {
         count @ 1e9.. => format!("{:.2} B", count / 1e9),
@@ -41,7 +41,7 @@ pub(super) fn quantity(count: u64) -> String {
     }
 }
 
-/// A metadata value on one line. A long one is cut short, unless it is to be `whole`.
+/// Formats a metadata value on one line. A long one is cut short, unless it is to be `whole`.
 pub(super) fn describe(value: &Value, whole: bool) -> String {
     let Value::Array(array) = value else {
         let text = value.to_string();
@@ -65,12 +65,12 @@ pub(super) fn describe(value: &Value, whole: bool) -> String {
     format!("[{}]", items.join(", "))
 }
 
-/// A tensor's sizes, such as "576 × 1536".
+/// Formats a tensor's sizes, such as "576 × 1536".
 pub(super) fn shape(sizes: &[usize]) -> String {
     sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" × ")
 }
 
-/// An indented line for each tensor type, with its share of the model.
+/// Formats an indented line for each tensor type, with its share of the model.
 pub(super) fn type_table(shares: &[TypeShare]) -> String {
     let weights: f64 = shares.iter().map(|share| share.weights as f64).sum();
     let line = |share: &TypeShare| {
@@ -83,5 +83,6 @@ pub(super) fn type_table(shares: &[TypeShare]) -> String {
             format!("{percent:.1}% of weights")
         ]
     };
-    table("llrrr", shares.iter().map(line))
+    let alignment = "llrrr";
+    table(alignment, shares.iter().map(line))
 }

@@ -1,4 +1,4 @@
-//! The flags that `run`, `chat` and `serve` share: the model, its template, thinking and sampling.
+//! Defines the flags that `run`, `chat` and `serve` share: the model, its template, thinking and sampling.
 
 use std::path::PathBuf;
 
@@ -89,11 +89,12 @@ struct SamplingFlags {
 }
 
 impl Generating {
+    /// Opens the model that the flags name.
     pub fn open(&self) -> Result<Source> {
         self.loading.open(&self.model)
     }
 
-    /// The library's options for these flags. As in llama.cpp, -1 stands for "no limit" or "random".
+    /// Returns the library's options for these flags. As in llama.cpp, -1 stands for "no limit" or "random".
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.context = self.context;

@@ -1,4 +1,4 @@
-//! `ggmill hash`, in llama-gguf-hash's format.
+//! `ggmill hash` prints or checks the digests of tensors, in llama-gguf-hash's format.
 
 use std::path::{Path, PathBuf};
 
@@ -32,8 +32,8 @@ pub(super) struct Args {
     threads: Threads,
 }
 
-/// The lines of a manifest, each with its verdict if it was checked.
-fn manifest_text(report: &HashReport) -> String {
+/// Formats the lines of a manifest, each with its verdict if it was checked.
+fn format_manifest(report: &HashReport) -> String {
     let mut lines = Vec::new();
     for (index, (name, digest)) in report.lines().into_iter().enumerate() {
         let verdict = match report.check.as_ref().map(|check| check.agreements[index]) {
@@ -47,7 +47,9 @@ fn manifest_text(report: &HashReport) -> String {
     lines.join("\n")
 }
 
-/// Sums up a check on standard error, so that standard output stays a manifest.
+/// Sums up a check on standard error, so that standard output stays a manifest. `missing` counts the digests for which
+/// the manifest has no line, which alone is no failure. `uncovered` names the files for which it has neither the whole
+/// digest nor those of all tensors, and any such file fails the check.
 fn print_check_summary(check: &ManifestCheck, path: &Path) {
     let (agreeing, differing, missing) = (check.agreeing, check.differing.len(), check.missing);
     if agreeing + differing == 0 {
@@ -73,7 +75,7 @@ impl Args {
         Ok(for_each_model(&self.files, |path| {
             let report = inspect::hash(path, &options)?;
             self.json_flag
-                .show_one_of(self.files.len() > 1, manifest_text(&report), &report)?;
+                .show_for_file(self.files.len() > 1, format_manifest(&report), &report)?;
             if let Some(check) = &report.check {
                 print_check_summary(check, path);
             }

@@ -53,6 +53,7 @@ pub(super) struct Args {
     loading: Loading,
 }
 
+/// Formats the model's summary, followed by the table of its tensor types.
 fn summary_table(summary: &Summary) -> String {
     let mut rows = Vec::new();
     if let Some(name) = &summary.name {
@@ -101,13 +102,15 @@ fn summary_table(summary: &Summary) -> String {
     }
     rows.push(row!["Weights", weights]);
 
-    let mut text = format!("{}\n{}", table("ll", rows), type_table(&summary.types));
+    let alignment = "ll";
+    let mut text = format!("{}\n{}", table(alignment, rows), type_table(&summary.types));
     for gap in &summary.incomplete {
         text += &format!("\nINCOMPLETE: {}", printable(gap));
     }
     text
 }
 
+/// Formats the statistics of one tensor.
 fn statistics_table(statistics: &Statistics) -> String {
     let lines = [
         row!["Tensor", statistics.tensor],
@@ -121,10 +124,11 @@ fn statistics_table(statistics: &Statistics) -> String {
         row!["Zeros", statistics.zeros],
         row!["NaN or infinite", statistics.non_finite],
     ];
-    table("ll", lines)
+    let alignment = "ll";
+    table(alignment, lines)
 }
 
-/// Sorted layer numbers as ranges, such as "0-3,5".
+/// Formats sorted layer numbers as ranges, such as "0-3,5".
 fn layer_ranges(layers: &[usize]) -> String {
     let mut ranges = Vec::new();
     for run in layers.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
@@ -136,14 +140,14 @@ fn layer_ranges(layers: &[usize]) -> String {
     ranges.join(",")
 }
 
-/// Tensors that share a line of the table.
+/// Holds the tensors that share a line of the table.
 struct TensorGroup<'a> {
     first_name: &'a str,
     first: &'a TensorEntry,
     layers: Vec<usize>,
 }
 
-/// With `fold`, the tensors that differ only in their layer share a line.
+/// Formats the table of tensors. With `fold`, the tensors that differ only in their layer share a line.
 fn tensor_table(report: &InspectReport, fold: bool) -> String {
     let mut groups = IndexMap::new();
     for (name, tensor) in &report.tensors {
@@ -175,10 +179,11 @@ fn tensor_table(report: &InspectReport, fold: bool) -> String {
         }
         rows.push(row);
     }
-    table("lrlrl", rows)
+    let alignment = "lrlrl";
+    table(alignment, rows)
 }
 
-/// Each key with its type and value. A value is cut short unless it is to be `whole`.
+/// Formats each key with its type and value. A value is cut short unless it is to be `whole`.
 fn key_table(report: &InspectReport, whole: bool) -> String {
     // Values can be megabytes long, so they stay out of the table, which would pad every line to match. A bar holds
     // their place in it.
@@ -197,14 +202,16 @@ fn key_table(report: &InspectReport, whole: bool) -> String {
         values.push(printable(&shown));
     }
     let mut lines = Vec::new();
-    for (label, value) in table("ll", labels).lines().zip(values) {
+    let alignment = "ll";
+    for (label, value) in table(alignment, labels).lines().zip(values) {
         lines.push(format!("{}{value}", label.strip_suffix('|').unwrap_or(label)));
     }
     lines.join("\n")
 }
 
 impl Args {
-    fn text(&self, report: &InspectReport) -> String {
+    /// Formats the sections of the report that the flags ask for.
+    fn format_report(&self, report: &InspectReport) -> String {
         let mut sections = Vec::new();
         if self.filter.is_none() {
             sections.push(summary_table(&report.summary));
@@ -218,6 +225,7 @@ impl Args {
         sections.join("\n\n")
     }
 
+    /// Prints the value of one metadata key.
     fn show_value(&self, value: &Value) -> Result<()> {
         match value {
             _ if self.json || matches!(value, Value::Array(_)) => terminal::show_json_line(value),
@@ -229,6 +237,7 @@ impl Args {
         }
     }
 
+    /// Prints the statistics of the tensor `name`.
     fn show_statistics(&self, name: &str) -> Result<()> {
         let statistics = inspect::statistics(&self.loading.open(&self.source)?, name, &TerminalProgress::default())?;
         if self.json {
@@ -255,7 +264,7 @@ impl Args {
         } else if self.json || self.json_array {
             terminal::show_json(&report)?;
         } else {
-            terminal::show(self.text(&report))?;
+            terminal::show(self.format_report(&report))?;
         }
         Ok(Outcome::Done)
     }

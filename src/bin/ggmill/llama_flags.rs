@@ -1,4 +1,4 @@
-//! The flags of llama.cpp that no command here has by that spelling, and what becomes of each.
+//! Lists the flags of llama.cpp that no command here has by that spelling, and what becomes of each.
 
 /// Whether a flag is followed by a value, which has to be dropped with it.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub(super) enum Translation {
     Refused(&'static str),
 }
 
-/// Returns `None` for a flag that is not one of llama.cpp's.
+/// Looks up what to do with `flag`. Returns `None` if it is not one of llama.cpp's.
 pub(super) fn translate(flag: &str) -> Option<Translation> {
     use Translation::{Alias, Ignored, Refused};
     use ValueKind::{Absent, OptionalSwitch, Required};

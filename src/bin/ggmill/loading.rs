@@ -1,4 +1,4 @@
-//! The flags that say how a SOURCE is read, which every command that takes one shares.
+//! Defines the flags that say how a SOURCE is read, which every command that takes one shares.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use ggmill::{Needs, PreTokenizer, Source, SourceOptions};
 use crate::failure::Result;
 use crate::terminal::TerminalProgress;
 
-/// The adapters that one flag names, each with its scale.
+/// Holds the adapters that one flag names, each with its scale.
 #[derive(Clone)]
 struct Adapters(Vec<(PathBuf, f32)>);
 
@@ -92,8 +92,8 @@ pub(super) fn join_scales(mut arguments: Vec<OsString>) -> Vec<OsString> {
 }
 
 impl Loading {
-    /// The library's options for these flags. They fetch only headers, so that a job can check its options and outputs
-    /// before it downloads any weight.
+    /// Returns the library's options for these flags. They fetch only headers, so that a job can check its options and
+    /// outputs before it downloads any weight.
     pub fn options(&self) -> SourceOptions {
         let mut options = SourceOptions::default();
         options.needs = Needs::Headers;
@@ -108,6 +108,7 @@ impl Loading {
         options
     }
 
+    /// Opens the model at `path`, with the adapters that the flags name.
     pub fn open(&self, path: &Path) -> Result<Source> {
         Ok(Source::open_with(path, &self.options(), &TerminalProgress::default())?)
     }

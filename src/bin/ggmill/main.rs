@@ -1,5 +1,5 @@
-//! The `ggmill` program. Each command has a file, which turns its flags into the library's options, calls the library,
-//! and prints the report.
+//! Runs the `ggmill` program. Each command has a file, which turns its flags into the library's options, calls the
+//! library, and prints the report.
 
 mod arguments;
 mod bench;
@@ -52,6 +52,7 @@ enum Outcome {
 }
 
 impl Outcome {
+    /// Returns the outcome of a check that has `passed` or failed.
     fn passed_if(passed: bool) -> Self {
         if passed { Self::Done } else { Self::Rejected }
     }
@@ -153,7 +154,7 @@ fn for_each_model(paths: &[PathBuf], mut job: impl FnMut(&Path) -> Result<Outcom
     worst
 }
 
-/// Says so if `GGMILL_ISA` could not be followed, lest a benchmark be taken for one of other kernels.
+/// Prints a note if `GGMILL_ISA` could not be followed, so that a benchmark is not credited to the wrong kernels.
 fn note_unknown_isa() {
     let chosen = ggmill::cpu::instruction_set();
     let wanted = std::env::var("GGMILL_ISA").unwrap_or_default();

@@ -46,7 +46,7 @@ pub(super) struct Args {
     consent: Consent,
 }
 
-/// The CPUs that a layout is meant for, in words.
+/// Names the CPUs that a layout is meant for, in words.
 fn suited_cpus(layout: TensorType) -> Option<&'static str> {
     match layout {
         TensorType::Q4_0_4_4 => {
@@ -76,7 +76,7 @@ impl Args {
         let source = Source::open_with(&self.input, &headers_first, &progress)?;
         let report = rewrite::repack(&source, &self.output, &options, &progress)?;
 
-        let mut summary = Summary::of_files(&report.written, false);
+        let mut summary = Summary::of_files(&report.written, /* is_dry_run */ false);
         summary.add_layout(&report.layout);
         if let Some(cpus) = suited_cpus(report.layout.layout) {
             summary.add(format!("It suits {cpus}"));

@@ -1,4 +1,4 @@
-//! What `run` and `chat` share: their flags, and printing a reply as it is generated.
+//! Holds what `run` and `chat` share: their flags, and printing a reply as it is generated.
 
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
@@ -40,7 +40,7 @@ pub(super) struct Printer<'a> {
 impl Listener for Printer<'_> {
     fn prompt(&mut self, tokens: &Tokens) {
         if self.flags.verbose_prompt {
-            let listing: String = tokenize::lines(tokens).collect();
+            let listing: String = tokenize::format_lines(tokens).collect();
             let tokens = count(tokens.ids().len(), "token");
             terminal::print_stderr(&format!("The model is given {tokens}:\n{listing}"));
         }
@@ -83,7 +83,8 @@ impl<'a> Printer<'a> {
     }
 }
 
-fn speed(tokens: usize, per_second: Option<f64>) -> String {
+/// Formats a number of tokens, with their rate if it is known.
+fn format_speed(tokens: usize, per_second: Option<f64>) -> String {
     match per_second {
         Some(rate) => format!("{}, {rate:.1} per second", count(tokens, "token")),
         None => count(tokens, "token"),
@@ -106,8 +107,8 @@ fn explain(reply: &Reply) {
     } else if reply.ending == Ending::EndToken && reply.text.trim().is_empty() {
         terminal::note("the reply is empty; `ggmill check` tests the chat template and the end tokens");
     }
-    let prefill = speed(reply.prefilled_tokens, reply.prompt_per_second);
-    let decode = speed(reply.tokens, reply.tokens_per_second);
+    let prefill = format_speed(reply.prefilled_tokens, reply.prompt_per_second);
+    let decode = format_speed(reply.tokens, reply.tokens_per_second);
     terminal::print_status(&format!("[prompt: {prefill}; generation: {decode}; ended by {cause}]"));
 }
 

@@ -52,6 +52,7 @@ pub(super) struct Args {
     generating: Generating,
 }
 
+/// Prints where the server listens, and makes the first signal stop it gracefully.
 fn announce(report: &Report, stopper: Stopper) {
     signals::on_first_stop(move || {
         terminal::print_status("stopping once the replies under way are done; a second signal stops at once");

@@ -1,4 +1,4 @@
-//! `ggmill split` and `ggmill merge`
+//! `ggmill split` cuts a GGUF into shards, and `ggmill merge` joins them again.
 
 use std::path::PathBuf;
 
@@ -56,7 +56,8 @@ impl Split {
         };
         options.overwrite = self.consent.yes;
         let written = rewrite::split(&self.input, &self.prefix, &options, &TerminalProgress::default())?;
-        self.json_flag.show(Summary::of_files(&written, false), &written)?;
+        self.json_flag
+            .show(Summary::of_files(&written, /* is_dry_run */ false), &written)?;
         Ok(Outcome::Done)
     }
 }
@@ -67,7 +68,8 @@ impl Merge {
         options.force = self.force;
         options.overwrite = self.consent.yes;
         let written = rewrite::merge(&self.first_shard, &self.output, &options, &TerminalProgress::default())?;
-        self.json_flag.show(Summary::of_files(&written, false), &written)?;
+        self.json_flag
+            .show(Summary::of_files(&written, /* is_dry_run */ false), &written)?;
         Ok(Outcome::Done)
     }
 }

@@ -1,4 +1,4 @@
-//! What the program does on Ctrl-C, SIGTERM and SIGHUP. As a rule it removes its unfinished files and ends. While a reply
+//! Handles Ctrl-C, SIGTERM and SIGHUP. As a rule the program removes its unfinished files and ends. While a reply
 //! is being generated, Ctrl-C ends only that reply, and a server first finishes the requests that it has.
 
 use std::sync::Mutex;
@@ -14,7 +14,7 @@ static REPLYING: AtomicBool = AtomicBool::new(false);
 /// What the next signal calls, in place of ending the program.
 static GRACEFUL_SHUTDOWN: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
 
-/// The next signal calls `stop`, and only the one after it ends the program.
+/// Makes the next signal call `stop`, so that only the one after it ends the program.
 #[cfg(feature = "server")]
 pub(super) fn on_first_stop(stop: impl FnOnce() + Send + 'static) {
     if let Ok(mut shutdown) = GRACEFUL_SHUTDOWN.lock() {
@@ -37,15 +37,17 @@ pub(super) fn install() {
     });
 }
 
-/// While this lives, the first Ctrl-C does not end the program, but makes [`Self::may_go_on`] false.
+/// Keeps the first Ctrl-C from ending the program while it lives. That Ctrl-C makes [`Self::may_go_on`] false.
 pub(super) struct Interruptible(());
 
 impl Interruptible {
+    /// Marks the start of a reply that Ctrl-C may end.
     pub fn begin() -> Self {
         REPLYING.store(true, Ordering::Relaxed);
         Self(())
     }
 
+    /// Returns false once Ctrl-C has been pressed.
     pub fn may_go_on(&self) -> bool {
         REPLYING.load(Ordering::Relaxed)
     }

@@ -15,7 +15,7 @@ use crate::failure::{Failure, Result};
 
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
-/// From now on, standard error gets only errors and questions.
+/// Limits standard error to errors and questions from here on.
 pub(super) fn be_quiet() {
     IS_QUIET.store(true, Ordering::Relaxed);
 }
@@ -94,7 +94,7 @@ impl JsonFlag {
     }
 
     /// Shows the result for one file. If the command has `several` files, each one's JSON is a single line.
-    pub fn show_one_of(self, several: bool, text: impl Display, report: &impl Serialize) -> Result<()> {
+    pub fn show_for_file(self, several: bool, text: impl Display, report: &impl Serialize) -> Result<()> {
         if self.json && several {
             show_json_line(report)
         } else {
@@ -108,12 +108,14 @@ impl JsonFlag {
 pub(super) struct TerminalProgress(RwLock<Option<ProgressBar>>);
 
 impl TerminalProgress {
+    /// Makes `bar` the current progress bar, in place of any earlier one.
     fn replace(&self, bar: Option<ProgressBar>) {
         if let Ok(mut current) = self.0.write() {
             *current = bar;
         }
     }
 
+    /// Returns the progress bar that is being shown, if any.
     fn current(&self) -> Option<ProgressBar> {
         self.0.read().ok()?.clone()
     }

@@ -1,4 +1,4 @@
-//! The examples in the help and in the manual stay valid.
+//! Checks that the examples in the help and in the manual stay valid.
 
 use super::*;
 

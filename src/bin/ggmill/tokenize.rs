@@ -35,8 +35,8 @@ pub(super) struct Args {
     loading: Loading,
 }
 
-/// A line for each token, in llama-tokenize's form.
-pub(super) fn lines(tokens: &Tokens) -> impl Iterator<Item = String> {
+/// Formats a line for each token, in llama-tokenize's form.
+pub(super) fn format_lines(tokens: &Tokens) -> impl Iterator<Item = String> {
     tokens.pieces().map(|(id, piece)| {
         let shown = match str::from_utf8(piece) {
             Ok("") => printable(tokens.name_of_empty(id).unwrap_or_default()),
@@ -65,7 +65,7 @@ impl Args {
         } else if self.ids {
             terminal::stream(|out| writeln!(out, "{:?}", tokens.ids()))?;
         } else {
-            terminal::stream(|out| lines(&tokens).try_for_each(|line| out.write_all(line.as_bytes())))?;
+            terminal::stream(|out| format_lines(&tokens).try_for_each(|line| out.write_all(line.as_bytes())))?;
         }
         Ok(Outcome::Done)
     }

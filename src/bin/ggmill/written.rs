@@ -1,4 +1,4 @@
-//! The summaries of the files that a command wrote, or would write.
+//! Builds the summaries of the files that a command wrote, or would write.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::terminal;
 pub(super) const REPACKED_NOTICE: &str = "repacked files open in ggmill, in ik_llama.cpp and in llama.cpp from before December \
     2024, but not in today's llama.cpp or in ArcLight; `ggmill repack INPUT OUTPUT --layout plain` undoes it";
 
-/// A line for each file, followed by indented details. It displays as that text.
+/// Holds a line for each file, followed by indented details. It displays as that text.
 pub(super) struct Summary(Vec<String>);
 
 impl std::fmt::Display for Summary {
@@ -24,6 +24,7 @@ impl std::fmt::Display for Summary {
 }
 
 impl Summary {
+    /// Starts a summary with a line for each file.
     pub fn of_files(written: &Written, is_dry_run: bool) -> Self {
         let verb = if is_dry_run { "Would write" } else { "Wrote" };
         let mut lines = Vec::new();
@@ -34,10 +35,12 @@ impl Summary {
         Self(lines)
     }
 
+    /// Appends an indented detail.
     pub fn add(&mut self, detail: impl AsRef<str>) {
         self.0.push(format!("  {}", printable(detail.as_ref())));
     }
 
+    /// Summarizes one output of a conversion or a quantization.
     pub fn of_output(output: &OutputReport, is_dry_run: bool) -> Self {
         let mut summary = Self::of_files(&output.written, is_dry_run);
         if let Some(tensors) = output.adapted_tensors {
@@ -80,6 +83,7 @@ impl Summary {
         summary
     }
 
+    /// Adds a detail on tensors that got another type than the one that was asked for.
     fn add_substitution(&mut self, substitution: &Substitution, all_weights: u64) {
         let Substitution {
             wanted,
@@ -97,6 +101,7 @@ impl Summary {
         ));
     }
 
+    /// Adds the details of repacking.
     pub fn add_layout(&mut self, report: &LayoutReport) {
         let tensors = count(report.tensors, "tensor");
         if report.layout == TensorType::Q4_0 {
@@ -117,6 +122,7 @@ impl Summary {
         terminal::note(REPACKED_NOTICE);
     }
 
+    /// Adds the details of calibration.
     fn add_calibration(&mut self, report: &CalibrationReport) {
         if report.kept_on_grid > 0 {
             let tensors = count(report.kept_on_grid, "tensor");
@@ -172,7 +178,8 @@ impl Summary {
                 rule
             ]);
         }
-        self.0.insert(0, table("lrllrl", rows) + "\n");
+        let alignment = "lrllrl";
+        self.0.insert(0, table(alignment, rows) + "\n");
         if let Some(memory) = &dry_run.memory {
             self.add(format!(
                 "Runs in {} at a context of {}: {} of weights, {} of cache, {} of buffers",
@@ -186,6 +193,7 @@ impl Summary {
     }
 }
 
+/// Formats the estimate of calibration's time and memory.
 pub(super) fn calibration_cost(cost: &CalibrationCost) -> String {
     format!(
         "Calibrating on {} tokens would take roughly {} and {} of memory here",

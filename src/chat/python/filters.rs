@@ -233,7 +233,7 @@ fn indent(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value
     let mut indented = String::new();
     // Splitting into lines drops a final newline, so one is added to preserve any that the text ends with.
     let text = print::python_str(state, value)?.into_owned() + "\n";
-    for (index, line) in strings::split_lines(&text, false).enumerate() {
+    for (index, line) in strings::split_lines(&text, /* keep_ends */ false).enumerate() {
         let is_indented = if index == 0 {
             is_truthy(&first)
         } else {

@@ -10,6 +10,8 @@
 //!
 //! T is the number of tokens, H the number of query heads, G the number of KV heads, D the dimension of a head, and E
 //! the model's width. The norms, RoPE and the gate are each optional. `forward.rs` applies the output projection.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use super::{Batch, LayerState, Mixer};
 use crate::arch::{self, AttentionGate, Hyperparameters, RopePairs};

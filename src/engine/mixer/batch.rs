@@ -1,6 +1,8 @@
 //! The layout of a batch: which rows of the activations belong to which sequence, and where that sequence's state is.
 //!
 //! A forward pass builds one [`Batch`]. Only the mixers read it, since every other step treats all tokens alike.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use std::ops::Range;
 

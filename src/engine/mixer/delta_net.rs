@@ -10,6 +10,8 @@
 //!
 //! T is the number of tokens, G the number of query and key heads, H the number of value heads, and D the dimension of
 //! a head. `forward.rs` applies the output projection.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use ggmill_kernels::Isa;
 

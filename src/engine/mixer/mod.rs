@@ -2,6 +2,8 @@
 //!
 //! A mixer is attention, a gated delta net or a short convolution. `forward.rs` runs them all through the [`Mixer`]
 //! trait. Each keeps a [`LayerState`] in every session, which is a KV cache or a recurrent state.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 mod attention;
 mod batch;

@@ -7,6 +7,9 @@
 //!
 //! T is the number of tokens, and E the model's width. The convolution is causal and depthwise, and spans a few tokens.
 //! `forward.rs` applies the output projection.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state. A channel
+//! is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use super::{Batch, Mixer};
 use crate::engine::observer::Producer;

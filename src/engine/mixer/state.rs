@@ -1,6 +1,8 @@
 //! What one layer keeps of a session's earlier tokens: a KV cache, or a recurrent state of fixed size.
 //!
 //! A session owns a [`LayerState`] for each layer. This file sizes and allocates them, and the mixers fill them.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use ggmill_kernels::STRIP;
 use memmap2::MmapMut;

@@ -5,6 +5,8 @@
 //! being prefilled.
 //!
 //! A reply does not depend on what runs beside it, or on what its slot held before.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 mod job;
 mod slot;

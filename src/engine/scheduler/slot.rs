@@ -2,6 +2,8 @@
 //!
 //! A job is first prefilled, a chunk of its prompt in each forward pass, and then decodes one token in each pass. The
 //! session outlives the job, so that a later prompt with the same prefix can reuse its KV cache.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

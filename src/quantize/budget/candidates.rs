@@ -1,5 +1,8 @@
 //! The types that the search for a target size may give a tensor, and the type in which it measures the tensor's
 //! sensitivity.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
+//! output tensor's `origin` is the tensor of the source model from which it is made.
 
 use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;

@@ -2,6 +2,9 @@
 //!
 //! The search for a target size (`mod.rs`) builds one draft, and has it estimate the KL divergence that each candidate
 //! type would add for each tensor. It then gets a finished [`Recipe`] from the draft for each of its budgets.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
+//! output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::path::Path;
 

@@ -16,6 +16,8 @@
 //! HIGGS measures sensitivities by adding Gaussian noise of several strengths, counts all weights' errors alike, and
 //! solves the knapsack exactly. Here each tensor is really rounded, once; errors are weighted by the importance matrix;
 //! and the knapsack is solved greedily.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 mod candidates;
 mod draft;

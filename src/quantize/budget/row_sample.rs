@@ -2,6 +2,9 @@
 //!
 //! The search for a target size uses only the ratios between types' errors, so they are not scaled up to the whole
 //! tensor.
+//!
+//! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
+//! output tensor's `origin` is the tensor of the source model from which it is made.
 
 use crate::gguf::TensorType;
 use crate::quantize::calibrate;

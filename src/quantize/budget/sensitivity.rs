@@ -4,11 +4,15 @@
 //! A *probe* is one tensor in the coarse type that it is measured in. Each probe gets a forward pass of its own, which
 //! branches off the original's pass at that tensor's layer. All passes go through the layers side by side, so each
 //! layer is loaded only once.
+//!
+//! A packed layer has its matrices copied, to about 12 bits, into the form that is fastest for many tokens. A session
+//! holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state. A target size is a
+//! limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor.
 
 use crate::arch::layer_of;
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
-use crate::engine::{Layer, Pass, StreamedModel};
+use crate::engine::{Layer, NoObserver, Pass, StreamedModel};
 use crate::evaluate;
 use crate::gguf::Metadata;
 use crate::ops::Pool;
@@ -69,10 +73,12 @@ pub(super) fn probe_divergences(
     for (model, sessions) in models.iter().zip(&mut probe_sessions) {
         probe_passes.push(model.begin(&single_thread, sessions, &texts));
     }
+    // `None` selects the tensors outside the layers.
     original.source.release(None);
 
     run_layers(pool, original, &mut original_pass, probes, &mut probe_passes, progress)?;
     let divergences = score(pool, original, original_pass, &models, probe_passes, &texts, progress)?;
+    // `None` selects the tensors outside the layers.
     original.source.release(None);
     Ok(divergences)
 }
@@ -141,7 +147,7 @@ fn run_layers<'a>(
 
         let layer = original.packed_layer(index);
         pool.for_each(passes, |pass| {
-            pass.layer(&layer, &mut ());
+            pass.layer(&layer, &mut NoObserver);
             pass.release_states(index);
         });
         original.source.release(Some(index));
@@ -171,7 +177,7 @@ fn branch_off(
     let tensors = tensors_with_probe(original.source.layer_tensors(Some(index)), probe)?;
     let layer_source = Source::new(&original.source.path, Metadata::default(), tensors, Vec::new())?;
     let layer = Layer::load_packed(&layer_source, &original.model.hyperparameters, index);
-    probe_pass.layer(&layer, &mut ());
+    probe_pass.layer(&layer, &mut NoObserver);
     probe_pass.release_states(index);
     Ok(())
 }
@@ -188,7 +194,7 @@ fn score(
     progress: &dyn Progress,
 ) -> Result<Vec<f64>> {
     let scored = scored_positions(texts);
-    let final_states = |pass: Pass| pass.end(&mut ()).select(scored.iter().copied());
+    let final_states = |pass: Pass| pass.end(&mut NoObserver).select(scored.iter().copied());
     let original_states = final_states(original_pass);
     // Only the divergence is wanted, and not the perplexity, so any next tokens will do.
     let next_tokens = vec![0; scored.len()];

@@ -3,6 +3,8 @@
 //! Error feedback (`feedback.rs`) reads the factor of a damped Hessian, and drift correction (`drift.rs`) solves with
 //! one. The matrix is cut into square blocks of [`STRIP`] rows, so that nearly all the work is f32 GEMM. Only the
 //! blocks on the diagonal are factored by scalar code, in f64.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use ggmill_kernels::{Float, Isa, STRIP, View, ViewMut};
 

@@ -20,6 +20,10 @@
 //!   together, and are sorted within and between those groups.
 //! - GPTQ's lazy batch updates are called *spans* here, and have 512 columns in place of 128.
 //! - The damping differs from column to column; see [`Hessian::damping`].
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it. The beam
+//! search rounds a row while it keeps several candidate roundings; their number is the beam width. A strip is the
+//! `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::ops::Range;
 

@@ -1,6 +1,8 @@
 //! Measures the KL divergence of quantized models from the original, on samples that calibration does not use.
 //!
 //! The pipeline measures each output before and after calibration, and keeps the calibrated one only if it is better.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use crate::common::error::Result;
 use crate::engine::{SequenceInput, StreamedModel};
@@ -53,8 +55,10 @@ impl<'a> HeldOutEvaluator<'a> {
 
         // Scoring paged in each model's output matrix, which is not needed again soon.
         for streamed in models {
+            // `None` selects the tensors outside the layers.
             streamed.source.release(None);
         }
+        // `None` selects the tensors outside the layers.
         self.original.source.release(None);
 
         let mut divergences = Vec::new();

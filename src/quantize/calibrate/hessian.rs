@@ -15,6 +15,8 @@
 //! ```
 //!
 //! Both sums are GEMMs on packed panels, which on x86-64 hold the activations in about 12 bits.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use std::ops::Range;
 

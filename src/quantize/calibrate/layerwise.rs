@@ -5,6 +5,10 @@
 //! first. Each quantized model then takes the same step, with an observer that calibrates every matrix just before it
 //! is used, and that can compare its activations with the original's. Only one layer's weights are in memory at a time.
 //! Each finished layer is saved in the journal, so that an interrupted run can resume.
+//!
+//! A packed layer has its matrices copied, to about 12 bits, into the form that is fastest for many tokens. A session
+//! holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state. `as_stored` returns
+//! a tensor's bytes without a copy, if they are already as a GGUF file would hold them.
 
 use std::rc::Rc;
 use std::time::Instant;
@@ -14,7 +18,7 @@ use super::model_calibrator::{MatrixCounts, ModelCalibrator};
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
-use crate::engine::{Layer, Observer, Pass, Role, Site, Step, StreamedModel};
+use crate::engine::{Layer, NoObserver, Observer, Pass, Role, Site, Step, StreamedModel};
 use crate::ops::{Pool, Rows};
 use crate::source::Tensor;
 use crate::tokenizer::Token;
@@ -82,6 +86,7 @@ pub(super) fn calibrate(
         quantized,
         quantized_passes,
     };
+    // `None` selects the tensors outside the layers.
     passes.release_weights(None);
     passes.restore(journal)?;
 
@@ -137,7 +142,7 @@ impl LockstepPasses<'_, '_> {
 
     /// Ends the passes, and calibrates each model's output matrix. Returns each model's final counts.
     fn calibrate_output_matrix(mut self) -> Result<Vec<MatrixCounts>> {
-        let original_input = Rc::new(self.original_pass.end(&mut ()));
+        let original_input = Rc::new(self.original_pass.end(&mut NoObserver));
         let mut counts = Vec::new();
         for (model, pass) in self.quantized.iter_mut().zip(self.quantized_passes) {
             let mut observer = model.calibrator.observer(Some(Rc::clone(&original_input)), None);

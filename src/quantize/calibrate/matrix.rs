@@ -1,5 +1,7 @@
 //! A matrix of the output file as calibration sees it: whether its type can be calibrated, where its original weights
 //! are read from, and where its quantized blocks are written to.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::ops::Range;
 

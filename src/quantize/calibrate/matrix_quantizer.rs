@@ -7,6 +7,11 @@
 //! 3. Damp the Hessian, and factor it (`feedback.rs`).
 //! 4. Choose a scale for each input channel, if rescaling is allowed (`rescale.rs`).
 //! 5. Round the rows with GPTQ's error feedback (`beam.rs` or `codebook.rs`), and write them into the output file.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made. A channel is one element of a
+//! token's activation vector, and so one column of the matrix that reads it. The beam search rounds a row while it
+//! keeps several candidate roundings; their number is the beam width. A strip is the `STRIP` rows or columns of a
+//! matrix that the GEMM kernel takes at a time.
 
 use std::ops::Range;
 
@@ -149,6 +154,7 @@ impl MatrixQuantizer<'_> {
         let row_quantizer = RowQuantizer {
             correction: None,
             channel_scales: None,
+            // `None` means that the columns are not rescaled.
             feedback: identity.into_feedback(self.pool, None),
             beams: 1,
         };

@@ -5,6 +5,8 @@
 //! 3. Measure each model's KL divergence from the original on a few held-out samples.
 //! 4. Calibrate the layers, which overwrites the outputs' tensors in place.
 //! 5. Measure the divergences again, and keep only the outputs that got better.
+//!
+//! The beam search rounds a row while it keeps several candidate roundings; their number is the beam width.
 
 use super::dataset::{self, Dataset};
 use super::estimate::{RemainingWork, Workload};

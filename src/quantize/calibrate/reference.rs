@@ -1,5 +1,7 @@
 //! Seeded test data, and textbook linear algebra in f64, from which the tests of calibration compute their expected
 //! values. The algebra shares no code with what it checks.
+//!
+//! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
 use super::hessian::{self, Hessian};
 use crate::ops::{Pool, Rows};

@@ -6,6 +6,8 @@
 //! 2. For each entry, the tensor's name, a call count, the number of values, and the values as F32. The call count is the
 //!    number of chunks of text behind the entry, and each value is a column's mean squared activation times that count.
 //! 3. The number of chunks in the whole text, and the name of that text.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use super::SUMS_SUFFIX;
 use crate::write::Plan;

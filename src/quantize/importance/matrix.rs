@@ -2,6 +2,8 @@
 //!
 //! It comes either from a file (`parse.rs`) or from running the model (`collect.rs`). The quantizer attaches its
 //! entries to the planned tensors, and the encoders then use them to weight the quantization error of each column.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

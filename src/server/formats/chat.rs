@@ -71,6 +71,7 @@ impl ChatFormat {
 
     /// Makes a chunk with a `delta` for the choice at `index`, which has not finished.
     fn delta_chunk(&self, index: usize, delta: Json, logprobs: Option<Vec<Logprobs>>) -> LazyJson {
+        // `None` leaves out the token usage.
         let top_level = self.context.top_level_members(CHUNK_OBJECT, None);
         let members = json!({"index": index, "delta": delta, "finish_reason": null});
         with_choices(top_level, once(self.with_logprobs(members, logprobs)))
@@ -78,6 +79,7 @@ impl ChatFormat {
 
     /// Makes the last chunk for the choice at `index`. `usage` is given if this is the request's last choice to finish.
     fn finish_chunk(&self, index: usize, reason: &str, usage: Option<&Usage>) -> LazyJson {
+        // `None` leaves out the token usage.
         let mut top_level = self.context.top_level_members(CHUNK_OBJECT, None);
         // The timings go in the stream's last chunk, which is this one unless a chunk with the usage follows.
         if let Some(usage) = usage

@@ -5,6 +5,8 @@
 //! the [`Tensor`], which carries it out when its rows are read. Only vectors are copied.
 //!
 //! Shapes are in GGUF's order, `[columns, rows, experts]`, which is the reverse of PyTorch's.
+//!
+//! `as_stored` returns a tensor's bytes without a copy, if they are already as a GGUF file would hold them.
 
 use crate::arch::{DeltaNet, Hyperparameters, Layer, Mixer, layer_of, stays_f32};
 use crate::common::error::Result;

@@ -64,6 +64,7 @@ impl Download {
         snapshot_path: PathBuf,
         progress: &dyn Progress,
     ) -> Result<Self> {
+        // `None` means that no byte range is asked for.
         let response = with_retries(progress, |_| true, || client.request(Method::HEAD, &url_path, None))
             .map_err(|reason| Error::file(&display_path, reason))?;
         let digest = match digest_in_etag(&response) {

@@ -126,6 +126,7 @@ impl<'a> Hub<'a> {
 
     /// Whether there is a weight file of which only the header has been fetched.
     pub fn has_pending_downloads(&self) -> bool {
+        // `None` selects every repository.
         self.remotes(None).iter().any(|remote| remote.has_pending_downloads())
     }
 

@@ -72,6 +72,7 @@ impl Repository {
         // a machine with no network.
         let should_retry = |retry| !is_cached && retry != Retry::Unreachable;
         let body = with_retries(progress, should_retry, || {
+            // `None` means that no byte range is asked for.
             let mut response = client.request(Method::GET, &path, None)?;
             Ok(response.body_mut().read_to_vec()?)
         })?;

@@ -200,7 +200,7 @@ impl Args {
         if self.dry_run && self.rest.is_empty() && sizes.is_empty() {
             self.compute.apply()?;
             let list = quantize::list_types(&self.loading.open(&self.source)?, &options)?;
-            self.json_flag.show(show::types(&list), &list)?;
+            self.json_flag.show(show::format_types(&list), &list)?;
             return Ok(Outcome::Done);
         }
         let words = Positional::new(&self.rest, sizes).unwrap_or_else(|message| wrong_usage("quantize", message));
@@ -212,7 +212,8 @@ impl Args {
         let source = self.loading.open(&self.source)?;
         let output = words.output.unwrap_or_else(|| options.default_output(&source));
         let report = nodes.install(|| quantize::quantize(&source, output, &options, &TerminalProgress::default()))?;
-        self.json_flag.show(show::report(&report, self.dry_run), &report)?;
+        self.json_flag
+            .show(show::format_report(&report, self.dry_run), &report)?;
         for output in &report.outputs {
             if let Some(older) = &output.kept_older {
                 let rejected = output.written.files[0].path.display();

@@ -1,27 +1,29 @@
-//! The words after SOURCE, whose meaning depends on how many there are.
+//! Parses the words after SOURCE, whose meaning depends on how many there are.
 
 use std::path::{Path, PathBuf};
 
 use ggmill::quantize::{FileType, Target};
 
-/// `[OUTPUT] TYPE [THREADS]`, as llama-quantize takes them.
+/// Holds `[OUTPUT] TYPE [THREADS]`, as llama-quantize takes them.
 pub(super) struct Positional {
     pub output: Option<PathBuf>,
     pub targets: Vec<Target>,
     pub threads: Option<i32>,
 }
 
+/// Tells whether `word` ends in `.gguf`, in any case.
 fn is_gguf(word: &Path) -> bool {
     word.extension()
         .is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
 }
 
+/// Tells whether `word` is a file type, or several that are separated by commas.
 fn names_types(word: &Path) -> bool {
     word.to_string_lossy().split(',').all(FileType::is_named_by)
 }
 
 impl Positional {
-    /// `sizes` are the targets that flags gave. They take the place of TYPE.
+    /// Parses the `words` after SOURCE. `sizes` are the targets that flags gave, which take the place of TYPE.
     pub fn new(words: &[PathBuf], sizes: Vec<Target>) -> Result<Self, String> {
         let parsed = if sizes.is_empty() {
             Self::with_types(words)?

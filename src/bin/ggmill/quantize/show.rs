@@ -1,4 +1,4 @@
-//! The text that `ggmill quantize` prints from its reports.
+//! Formats the text that `ggmill quantize` prints from its reports.
 
 use ggmill::quantize::{Report, TypeList};
 use ggmill::text::{printable, size};
@@ -7,7 +7,9 @@ use crate::format::{row, table};
 use crate::validate;
 use crate::written::{self, Summary};
 
-pub(super) fn report(report: &Report, is_dry_run: bool) -> String {
+/// Formats the outputs, any calibration cost and validation, and the side files, which are validation's tables and
+/// plots.
+pub(super) fn format_report(report: &Report, is_dry_run: bool) -> String {
     let mut parts = Vec::new();
     for output in &report.outputs {
         parts.push(Summary::of_output(output, is_dry_run).to_string());
@@ -24,8 +26,8 @@ pub(super) fn report(report: &Report, is_dry_run: bool) -> String {
     parts.join("\n")
 }
 
-/// A line for each type, smallest first.
-pub(super) fn types(list: &TypeList) -> String {
+/// Formats a line for each type, smallest first.
+pub(super) fn format_types(list: &TypeList) -> String {
     let mut rows = vec![row!["Type", "Size", "Bits", "Memory to run", ""]];
     for entry in &list.types {
         let mut remarks = Vec::new();
@@ -48,7 +50,8 @@ pub(super) fn types(list: &TypeList) -> String {
             remarks.join("; ")
         ]);
     }
-    let mut text = table("lrrrl", rows);
+    let alignment = "lrrrl";
+    let mut text = table(alignment, rows);
     if let Some(memory) = list.types.first().and_then(|entry| entry.memory.as_ref()) {
         text += &format!(
             "\n\nMemory is for a full context of {} tokens; -c sets another.",

@@ -1,4 +1,4 @@
-//! The flags that take the place of a TYPE: how large the file may be.
+//! Defines the flags that take the place of a TYPE. Each sets a target size, which is how large the file may be.
 
 use ggmill::quantize::{Size, Target};
 
@@ -9,14 +9,15 @@ pub(super) struct SizeFlags {
     #[arg(long, value_name = "SIZE", value_delimiter = ',')]
     target_size: Vec<Size>,
     /// The same, for at most this many bits for each weight
-    #[arg(long, value_name = "BITS", value_delimiter = ',', value_parser = bits)]
+    #[arg(long, value_name = "BITS", value_delimiter = ',', value_parser = parse_bits)]
     target_bpw: Vec<f64>,
     /// The same, for a model that runs in this much memory with a context of -c tokens
     #[arg(long, value_name = "SIZE", value_delimiter = ',')]
     pub target_memory: Vec<Size>,
 }
 
-fn bits(text: &str) -> Result<f64, &'static str> {
+/// Parses the value of `--target-bpw`, which must be a positive number.
+fn parse_bits(text: &str) -> Result<f64, &'static str> {
     match text.trim().parse::<f64>() {
         Ok(bits) if bits.is_finite() && bits > 0.0 => Ok(bits),
         _ => Err("expected a number such as 3.5"),
@@ -24,6 +25,7 @@ fn bits(text: &str) -> Result<f64, &'static str> {
 }
 
 impl SizeFlags {
+    /// Returns a target for each value of these flags.
     pub fn targets(&self) -> Vec<Target> {
         let mut targets: Vec<Target> = self.target_size.iter().cloned().map(Target::Size).collect();
         targets.extend(self.target_bpw.iter().copied().map(Target::BitsPerWeight));

@@ -11,6 +11,8 @@
 //! How well a group fits also depends on the errors that earlier groups passed to it, so the search keeps several
 //! *beams*: the best ways to round the row so far. At the end of each span only the best beam is kept, so that the
 //! targets beyond the span are updated only once.
+//!
+//! A strip is the `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::array::from_fn;
 

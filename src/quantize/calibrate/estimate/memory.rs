@@ -2,6 +2,8 @@
 //!
 //! The job has two phases, which do not overlap: generating the samples, which needs KV caches and the smallest
 //! quantized model, and calibrating the layers, which needs the activations of all tokens and one layer at a time.
+//!
+//! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
 use super::{SiteShape, Workload};
 use crate::common::diagnostic::diagnostic;

@@ -2,6 +2,10 @@
 //!
 //! A dry run reports these figures through [`cost`]. A real run prints them, and refuses a job that cannot fit in
 //! memory. This file describes the size of a job, from which `memory.rs` and `time.rs` compute the two estimates.
+//!
+//! An output tensor's `origin` is the tensor of the source model from which it is made. A channel is one element of a
+//! token's activation vector, and so one column of the matrix that reads it. The beam search rounds a row while it
+//! keeps several candidate roundings; their number is the beam width.
 
 mod memory;
 mod time;

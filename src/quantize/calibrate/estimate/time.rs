@@ -1,5 +1,9 @@
 //! Estimates the running time of a calibration: counts the operations of each kind from the model's shapes, and
 //! multiplies them by what a short benchmark of that kind takes on this machine.
+//!
+//! A packed layer has its matrices copied, to about 12 bits, into the form that is fastest for many tokens. The beam
+//! search rounds a row while it keeps several candidate roundings; their number is the beam width. A strip is the
+//! `STRIP` rows or columns of a matrix that the GEMM kernel takes at a time.
 
 use std::time::{Duration, Instant};
 
@@ -148,6 +152,7 @@ impl Workload<'_> {
         for tensor in plan.tensors.iter().rev() {
             let Some(grid) = grid_for(tensor) else { continue };
             let weights = random_rows(random, STRIP, TIMED_ROW_LEN);
+            // `None` means that the columns are not rescaled.
             let feedback = FactoredHessian::diagonal(vec![1.0; TIMED_ROW_LEN]).into_feedback(pool, None);
             let search = BeamSearch {
                 codec: tensor.ty.codec(),
