@@ -48,7 +48,9 @@ pub(crate) use logprobs::Logprobs;
 pub(crate) use model::Model;
 pub(crate) use norm::Norm;
 pub(crate) use observer::{NoObserver, Observer, Producer, Role, Site};
-pub(crate) use sampler::{BANNED, Sampler, Sampling};
+#[cfg(feature = "server")]
+pub(crate) use sampler::BANNED;
+pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use session::Session;
 pub(crate) use streamed::StreamedModel;
 

@@ -133,9 +133,7 @@ impl Sampling {
         // rounding.
         let negligible_probability = (1.0 - self.top_p).max(0.0) / (2 * logits.len()) as f32;
         let Softmax {
-            log_sum_exp: log_sum_exp,
-            max_logit: max_logit,
-            ..
+            log_sum_exp, max_logit, ..
         } = Softmax::of(logits);
         let top_p_threshold = log_sum_exp + negligible_probability.ln();
         let min_p_threshold = max_logit + self.min_p.ln() - 1.0;

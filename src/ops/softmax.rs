@@ -28,9 +28,9 @@ impl Softmax {
             .map(|chunk| f64::from(isa.exponentiate(chunk, max_logit)))
             .sum();
         Self {
-            exponentials: exponentials,
-            sum: sum,
-            max_logit: max_logit,
+            exponentials,
+            sum,
+            max_logit,
             log_sum_exp: max_logit + sum.ln() as f32,
         }
     }

@@ -232,7 +232,7 @@ fn several_files_get_a_line_of_json_each_and_the_worst_status() {
         assert_eq!(output.status, 1);
         assert_eq!(lines(output).len(), 1);
     }
-    sandbox.write("cut.gguf", &sandbox.read("q4.gguf")[..30_000]);
+    sandbox.write("cut.gguf", &sandbox.read("q4.gguf")[..20_000]);
     assert_eq!(sandbox.run("check cut.gguf q4.gguf").status, 3);
     sandbox.refuses(2, "edit q4.gguf q8.gguf toy.gguf --set a.b=1", &["--in-place"]);
     sandbox.refuses(2, "edit --in-place q4.gguf -o q8.gguf --set a.b=1", &["no output"]);
