@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -12,12 +12,11 @@ use crate::common::error::{Error, Result};
 use crate::common::json;
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
-use crate::engine::{BATCH, Model, Session};
+use crate::engine::{BATCH, Model, SpeedTest};
 use crate::evaluate::Estimate;
 use crate::ops::Pool;
 use crate::source::Source;
 use crate::sys::cpu;
-use crate::tokenizer::Token;
 
 /// The options of [`bench()`]. Each size is tested at each depth, with each number of threads.
 #[derive(Clone, Debug)]
@@ -103,13 +102,11 @@ pub struct Record {
     pub samples_ts: Vec<f64>,
 }
 
-/// A prompt, or else tokens one at a time, after `depth` tokens that are not timed.
+/// One row of the results: what is timed, and on how many threads.
 #[derive(Clone, Copy)]
 struct Test {
     threads: usize,
-    prompt: usize,
-    generated: usize,
-    depth: usize,
+    work: SpeedTest,
 }
 
 impl Options {
@@ -122,12 +119,12 @@ impl Options {
         for &threads in &self.threads {
             for &depth in &self.depths {
                 for &(prompt, generated) in &sizes {
-                    tests.push(Test {
-                        threads,
+                    let work = SpeedTest {
                         prompt,
                         generated,
                         depth,
-                    });
+                    };
+                    tests.push(Test { threads, work });
                 }
             }
         }
@@ -136,36 +133,8 @@ impl Options {
 }
 
 impl Test {
-    fn time(self, model: &Model, repetitions: usize) -> Result<Vec<Duration>> {
-        let total = self.depth.saturating_add(self.prompt).saturating_add(self.generated);
-        let mut session = Session::sized_by(Setting::BenchTokens, &model.hyperparameters, total)?;
-        let pool = Pool::new(self.threads);
-        let mut random = fastrand::Rng::with_seed(0);
-        let vocabulary = model.hyperparameters.vocabulary as Token;
-        let tokens: Vec<Token> = (0..total).map(|_| random.u32(..vocabulary)).collect();
-        let (past, timed) = tokens.split_at(self.depth);
-        let (prompt, generated) = timed.split_at(self.prompt);
-
-        let mut run = |generated: &[Token]| {
-            session.truncate(past.len());
-            let missing = &past[session.len()..];
-            model.forward(&pool, &mut session, missing, 0);
-            let start = Instant::now();
-            for tokens in std::iter::once(prompt).chain(generated.chunks(1)) {
-                if !tokens.is_empty() {
-                    let hidden = model.forward(&pool, &mut session, tokens, 1);
-                    std::hint::black_box(model.logits(&pool, &hidden));
-                }
-            }
-            start.elapsed()
-        };
-        // As in llama-bench, the warm-up generates only one token.
-        run(&generated[..generated.len().min(1)]);
-        Ok((0..repetitions).map(|_| run(generated)).collect())
-    }
-
     fn record(self, source: &Source, model: &Model, times: &[Duration]) -> Record {
-        let tokens = (self.prompt + self.generated) as f64;
+        let tokens = (self.work.prompt + self.work.generated) as f64;
         let samples_ns: Vec<u64> = times.iter().map(|time| time.as_nanos() as u64).collect();
         let samples_ts: Vec<f64> = times.iter().map(|time| tokens / time.as_secs_f64()).collect();
         let nanoseconds = Estimate::mean_of(samples_ns.iter().map(|&time| time as f64));
@@ -188,9 +157,9 @@ impl Test {
             n_threads: self.threads,
             type_k,
             type_v,
-            n_prompt: self.prompt,
-            n_gen: self.generated,
-            n_depth: self.depth,
+            n_prompt: self.work.prompt,
+            n_gen: self.work.generated,
+            n_depth: self.work.depth,
             test_time: format!("{:.0}", jiff::Timestamp::now()),
             avg_ns: nanoseconds.value as u64,
             stddev_ns: (nanoseconds.standard_error * error_to_deviation) as u64,
@@ -222,7 +191,11 @@ pub fn bench(
         if progress.is_cancelled() {
             return Err(Error::Cancelled);
         }
-        let record = test.record(&source, &model, &test.time(&model, options.repetitions)?);
+        let pool = Pool::new(test.threads);
+        let times = test
+            .work
+            .time(&model, &pool, options.repetitions, Setting::BenchTokens)?;
+        let record = test.record(&source, &model, &times);
         let flow = on_record(&record);
         records.push(record);
         if flow.is_break() {

@@ -55,6 +55,7 @@ pub mod generate;
 pub mod evaluate;
 pub mod tokenize;
 
+mod dataset;
 mod engine;
 mod write;
 

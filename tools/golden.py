@@ -230,9 +230,14 @@ def fine_tunes(_scratch: Path) -> None:
     run(PEERS / "torch/bin/python", ROOT / "tools/fine_tunes.py")
 
 
+def conversations(_scratch: Path) -> None:
+    """Run conversations.py in the Python environment that has torch."""
+    run(PEERS / "torch/bin/python", ROOT / "tools/conversations.py")
+
+
 def main() -> None:
     GOLDEN.mkdir(exist_ok=True)
-    for part in (quantize, families, codebooks, blocks, logits, perplexity, tokens, smollm2, fine_tunes):
+    for part in (quantize, families, codebooks, blocks, logits, perplexity, tokens, smollm2, fine_tunes, conversations):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -1,7 +1,7 @@
 //! A chat message, in the form that a chat template receives in its `messages` variable.
 
 use serde::Serialize;
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 
 use super::thought::ReasoningParser;
 use crate::tokenizer::{Token, Tokenizer};
@@ -29,6 +29,11 @@ impl Message {
             reasoning_content: None,
             extra_fields: Map::new(),
         }
+    }
+
+    /// Returns one entry of a message's `tool_calls`, in the form that templates expect.
+    pub fn tool_call(id: &str, name: &str, arguments: Map<String, Json>) -> Json {
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
     }
 
     /// Creates an assistant message from the `text` that the model generated after `prompt`, with any reasoning moved

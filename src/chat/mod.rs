@@ -8,15 +8,15 @@
 
 pub(crate) mod built_in;
 mod bytecode;
-#[cfg(feature = "server")]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) mod calls;
-#[cfg(feature = "server")]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) mod grammar;
 mod markers;
 mod message;
 mod python;
 mod sandbox;
-#[cfg(feature = "server")]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) mod schema_limits;
 mod source;
 mod template;

@@ -117,19 +117,24 @@ impl ChatTemplate {
         self.render_context(self.context(tokenizer, messages, add_generation_prompt))
     }
 
-    /// Renders `messages` and the generation prompt, with special tokens escaped in the messages, tools and documents.
+    /// Renders `messages` as [`Self::render`] does, with special tokens escaped in the messages, tools and documents.
     /// A user who types `<|im_end|>` thus gets plain text, and only the template itself can emit control tokens.
-    pub fn render_escaped(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String, String> {
-        let mut context = self.context(tokenizer, messages, true);
+    pub fn render_escaped(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        add_generation_prompt: bool,
+    ) -> Result<String, String> {
+        let mut context = self.context(tokenizer, messages, add_generation_prompt);
         for name in ["messages", "tools", "documents"] {
             context[name] = escape_special_tokens(tokenizer, context[name].take());
         }
         self.render_context(context)
     }
 
-    /// Renders `messages` as [`Self::render_escaped`] does, and tokenizes the result into a prompt.
+    /// Renders `messages` and the generation prompt with [`Self::render_escaped`], and tokenizes the result.
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<Token>, String> {
-        let text = self.render_escaped(tokenizer, messages)?;
+        let text = self.render_escaped(tokenizer, messages, true)?;
         Ok(tokenizer.encode_with_bos(&text, Controls::AsTokens))
     }
 

@@ -141,6 +141,8 @@ pub enum Refusal {
     InvalidOptions,
     /// The text is too short for the chunks that it is to be cut into.
     TextTooShort,
+    /// A plain text has the chat template's turn markers, which may be meant as control tokens or as text.
+    AmbiguousText,
     /// An edit would break the tokenizer or the chat template.
     BreaksTokenizer,
     /// The shards of a model seem to come from two different files.

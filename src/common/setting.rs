@@ -56,10 +56,14 @@ pub enum Setting {
     MaxPplRatio,
     /// Joins shards that seem to come from different files.
     MergeAnyway,
+    /// Reads the spelling of a control token in a text as plain text.
+    NoParseSpecial,
     /// Sets the tensor type of the output matrix.
     OutputType,
     /// Replaces a file that is not an earlier output of the same job.
     Overwrite,
+    /// Reads the spelling of a control token in a text as that token.
+    ParseSpecial,
     /// Undoes the interleaving of a repacked file.
     PlainLayout,
     /// Names the pre-tokenizer of a checkpoint whose own is not recognised.
@@ -120,8 +124,10 @@ impl Setting {
             Self::MaxKld => ("--max-kld", "the option `max_kld`"),
             Self::MaxPplRatio => ("--max-ppl-ratio", "the option `max_ppl_ratio`"),
             Self::MergeAnyway => ("`ggmill merge --force`", "`merge` with the option `force`"),
+            Self::NoParseSpecial => ("--no-parse-special", "`parse_special` as false"),
             Self::OutputType => ("--output-tensor-type", "the option `output_tensor_type`"),
             Self::Overwrite => ("--yes", "the option `overwrite`"),
+            Self::ParseSpecial => ("--parse-special", "`parse_special` as true"),
             Self::PlainLayout => ("`ggmill repack --layout plain`", "repacking it to the plain layout"),
             Self::PreTokenizer => ("--pre-tokenizer", "the option `pre_tokenizer`"),
             Self::PruneLayers => ("--prune-layers", "the option `prune_layers`"),

@@ -33,8 +33,8 @@ impl Timing {
 pub(crate) struct Reply {
     pub text: String,
     pub ending: Ending,
-    /// The last token that was decoded, which may be the end-of-generation token.
-    pub last_token: Option<Token>,
+    /// The tokens that were decoded, including any end-of-generation token.
+    pub decoded: Vec<Token>,
     /// The timing of the part of the prompt that was not already in the session.
     pub prefill: Timing,
     /// The timing of the decode passes. The reply's first token is not among them, since its logits come from prefill.
@@ -74,12 +74,12 @@ impl Conversation {
         let mut decode = Timing::default();
         let mut decoder = Decoder::new(&self.engine.tokenizer, prompt, options);
         let mut text = String::new();
-        let mut last_token = None;
+        let mut tokens = Vec::new();
         let ending = loop {
             let Some(decoded) = decoder.next_token(&self.engine, &self.session, &mut self.sampler, &mut logits)? else {
                 break Ending::Limit;
             };
-            last_token = Some(decoded.token);
+            tokens.push(decoded.token);
             text.push_str(&decoded.text);
             let should_continue = emit(&decoded.text)?;
             if let Some(ending) = decoded.ending {
@@ -96,7 +96,7 @@ impl Conversation {
             text,
             tokens: decoder.token_count - usize::from(ending == Ending::EndToken),
             ending,
-            last_token,
+            decoded: tokens,
             prefill,
             decode,
         })

@@ -2,6 +2,8 @@
 //!
 //! Quantization uses the estimate in its reports, and to fit a model into a given amount of memory.
 
+use serde::Serialize;
+
 use super::BATCH;
 use super::session::Session;
 use crate::arch::{CacheType, Hyperparameters};
@@ -54,5 +56,36 @@ impl Footprint {
     /// Returns the bytes of the cache and the buffers together.
     pub fn total(&self) -> u64 {
         self.cache.saturating_add(self.buffers)
+    }
+}
+
+/// The memory that running a file takes, with a full context.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MemoryToRun {
+    /// The context length, in tokens, that the figures are for.
+    pub context: usize,
+    /// The size of the tensors.
+    pub weights_bytes: u64,
+    /// The size of the KV cache and of any recurrent state.
+    pub kv_cache_bytes: u64,
+    /// The size of the buffers of a forward pass, and of the program itself.
+    pub buffer_bytes: u64,
+    /// The sum of the weights, the KV cache and the buffers.
+    pub total_bytes: u64,
+}
+
+impl MemoryToRun {
+    /// Estimates the memory for a model with this `metadata` and so many bytes of tensors. It fails for a model that ggmill
+    /// cannot run.
+    pub(crate) fn new(metadata: &Metadata, weights_bytes: u64, run_settings: RunSettings) -> Result<Self, String> {
+        let footprint = run_settings.footprint(metadata)?;
+        Ok(Self {
+            context: footprint.context,
+            weights_bytes,
+            kv_cache_bytes: footprint.cache,
+            buffer_bytes: footprint.buffers,
+            total_bytes: weights_bytes.saturating_add(footprint.total()),
+        })
     }
 }

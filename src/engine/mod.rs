@@ -25,6 +25,7 @@ mod sampler;
 #[cfg(feature = "server")]
 pub(crate) mod scheduler;
 mod session;
+mod speed_test;
 mod stop_strings;
 mod streamed;
 mod tensor_loader;
@@ -41,6 +42,7 @@ use crate::source::Source;
 use crate::sys::mapped;
 use crate::tokenizer::Tokenizer;
 pub(crate) use conversation::{Conversation, Reply};
+pub use footprint::MemoryToRun;
 pub(crate) use footprint::RunSettings;
 pub(crate) use forward::{Pass, SequenceInput, Step};
 pub(crate) use layer::Layer;
@@ -52,6 +54,7 @@ pub(crate) use observer::{NoObserver, Observer, Producer, Role, Site};
 pub(crate) use sampler::BANNED;
 pub(crate) use sampler::{Sampler, Sampling};
 pub(crate) use session::Session;
+pub(crate) use speed_test::SpeedTest;
 pub(crate) use streamed::StreamedModel;
 
 /// The most tokens of one session in one forward pass, like llama.cpp's `n_ubatch`. More would not be faster, and would

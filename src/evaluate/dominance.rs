@@ -1,17 +1,20 @@
-//! Finds the quantized files that are not worth publishing, because another file is no larger and has a lower KL
-//! divergence. This is Pareto dominance on size and divergence, with allowance for the error bars.
+//! Compares quantized files with each other, on size and KL divergence, to find those that are not worth publishing
+//! (Pareto dominance).
 //!
-//! Validation calls it after it has measured several files against the same base model, to fill in the `beaten_by` and
-//! `tied_with` members of its report.
+//! All files are scored on the same tokens, so two of them are compared by the difference on each token. That cancels how
+//! hard each token is for both, and shows differences that the error bars of the two means would hide.
 
-use super::Estimate;
+use super::statistics::{Estimate, TextScores};
+
+/// A difference counts only if it is at least this many standard errors from zero.
+const STANDARD_ERRORS: f64 = 2.0;
 
 /// The properties of one file that the comparison uses.
-pub(super) struct Candidate {
-    /// The size of the file's tensor data.
+pub(super) struct Candidate<'a> {
+    /// The size of the file's tensor data, which leaves out the few metadata keys that calibration adds.
     pub bytes: u64,
-    /// The file's mean KL divergence from the base model on each text.
-    pub divergences: Vec<Estimate>,
+    /// The file's scores on each text.
+    pub texts: &'a [TextScores],
     /// This is false if the file's tokenizer produces the wrong token ids. Such a file neither dominates nor ties with
     /// any other, however good its weights are.
     pub is_usable: bool,
@@ -24,14 +27,19 @@ pub(super) enum Dominance {
     NotDominated,
     /// The other file is no larger, is better on some text, and is worse on none.
     DominatedBy(usize),
-    /// The other file is no larger, and the error bars of the two overlap on every text.
+    /// The other file is no larger, and neither is measurably better on any text.
     TiedWith(usize),
 }
 
-/// Returns whether `a` has a lower divergence than `b` on some text, by so much that their error bars do not overlap.
+/// Returns whether the divergence of `a` is measurably lower than that of `b`, on the same tokens.
+pub(super) fn is_better(a: &TextScores, b: &TextScores) -> bool {
+    let gains = a.scores.iter().zip(&b.scores).map(|(a, b)| b.divergence - a.divergence);
+    let gain = Estimate::mean_by_example(gains, &a.example_lens);
+    gain.value > STANDARD_ERRORS * gain.standard_error
+}
+
 fn is_better_on_some_text(a: &Candidate, b: &Candidate) -> bool {
-    let mut pairs = a.divergences.iter().zip(&b.divergences);
-    pairs.any(|(a, b)| a.value + a.standard_error < b.value - b.standard_error)
+    a.texts.iter().zip(b.texts).any(|(a, b)| is_better(a, b))
 }
 
 /// Compares candidate number `index` with all the others. If several of them dominate it, or else if several tie with
@@ -60,26 +68,32 @@ pub(super) fn dominance(candidates: &[Candidate], index: usize) -> Dominance {
 
 #[cfg(test)]
 #[test]
-fn a_file_is_dominated_only_beyond_the_error_bars_and_if_it_is_better_on_no_text() {
+fn a_small_but_steady_difference_shows_and_an_erratic_one_is_a_tie() {
     use Dominance::{DominatedBy, NotDominated, TiedWith};
-    // Each file has a size, and a divergence on each of two texts.
+    // The tokens differ far more from each other than the files do.
+    let text = |change: fn(usize) -> f64| TextScores {
+        scores: (0..100)
+            .map(|token| super::Score {
+                nll: 0.0,
+                divergence: 1.0 + (token % 10) as f64 + change(token),
+                same_top_token: true,
+            })
+            .collect(),
+        example_lens: vec![100],
+    };
     let files = [
-        (1, [5.0, 5.0]),
-        (2, [6.0, 5.0]),
-        (3, [4.9, 5.1]),
-        (4, [1.0, 9.0]),
-        (5, [1.0, 1.0]),
+        [text(|_| 0.0), text(|_| 0.0)],
+        [text(|_| 0.01), text(|_| 0.0)],
+        [text(|token| if token % 2 == 0 { 0.5 } else { -0.48 }), text(|_| 0.0)],
+        [text(|_| -0.5), text(|_| 0.01)],
     ];
-    let candidates = files.map(|(bytes, values)| Candidate {
-        bytes,
+    let candidates = [0, 1, 2, 3].map(|index| Candidate {
+        bytes: index as u64,
+        texts: &files[index],
         is_usable: true,
-        divergences: Vec::from(values.map(|value| Estimate {
-            value,
-            standard_error: 0.1,
-        })),
     });
     assert_eq!(
-        [0, 1, 2, 3, 4].map(|index| dominance(&candidates, index)),
-        [NotDominated, DominatedBy(0), TiedWith(0), NotDominated, NotDominated]
+        [0, 1, 2, 3].map(|index| dominance(&candidates, index)),
+        [NotDominated, DominatedBy(0), TiedWith(0), NotDominated]
     );
 }

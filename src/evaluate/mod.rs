@@ -1,20 +1,24 @@
-//! Measures the perplexity and the KL divergence of models on a text. It follows llama-perplexity's protocol, so that
-//! the figures can be compared with published ones.
+//! Measures the perplexity and the KL divergence of models on texts and conversations. On a text it follows
+//! llama-perplexity's protocol, so that the figures can be compared with published ones.
 //!
 //! [`perplexity`] measures one model. [`validate`] compares quantized models with their original, which is called the
 //! base. It compares their predictions, and also their tokenizers, BOS and EOS tokens and chat templates.
 
+mod advice;
+mod built_in;
 mod dominance;
 mod options;
 mod plot;
+mod replies;
 mod report;
 mod score;
 mod scorer;
+mod speed;
 mod statistics;
 mod table;
-pub(crate) mod texts;
 mod tokenizers;
 mod validation;
+mod verdict;
 
 use serde::Serialize;
 
@@ -22,10 +26,14 @@ use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::source::Source;
 use crate::write::{OutputKind, OverwriteGuard};
+pub use advice::Advice;
 pub use options::Options;
-pub use report::{Comparison, Failure, ModelInfo, Report, TextComparison};
+pub(crate) use options::Rendering;
+pub use replies::{DifferingReply, Replies, StillValid};
+pub use report::{Comparison, Failure, ModelInfo, Report, TextComparison, TextInfo};
 pub(crate) use score::{Prediction, Score};
 pub(crate) use scorer::score_states;
+pub use speed::Speed;
 pub use statistics::{Estimate, Figures};
 pub use table::Table;
 pub use tokenizers::{Difference, Part};
@@ -42,10 +50,10 @@ pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: 
     }
     inputs.extend_from_slice(&base.files);
     let mut guard = OverwriteGuard::new(&inputs, options.overwrite, progress);
-    if let Some(path) = &options.plot {
-        guard.check(OutputKind::SideFile, std::slice::from_ref(path))?;
+    for (path, _) in options.side_files()? {
+        guard.check(OutputKind::SideFile, &[path])?;
     }
-    let validation = Validation::new(base, options)?;
+    let validation = Validation::new(base, options, None, progress)?;
 
     // Models on the Hub are downloaded only here, after everything else has been checked.
     let mut downloaded = Vec::new();
@@ -54,8 +62,8 @@ pub fn validate(base: &Source, models: &[&Source], options: &Options, progress: 
     }
     let models: Vec<&Source> = downloaded.iter().map(|model| &**model).collect();
     let report = validation.run(&*base.with_weights(progress)?, &models, progress)?;
-    if let Some(path) = &options.plot {
-        guard.write_side_file(path, &report.plot()?)?;
+    for (path, kind) in options.side_files()? {
+        guard.write_side_file(&path, &report.render(kind)?)?;
     }
     Ok(report)
 }
@@ -72,20 +80,33 @@ pub struct PerplexityReport {
     pub tokens: usize,
     /// The number of chunks of text that were run.
     pub chunks: usize,
-    /// The number of tokens in a chunk, of which the second half is scored.
+    /// The number of tokens in a chunk, of which the second half is scored; or the most tokens in a conversation.
     pub context: usize,
+    /// The number of records that were run, which are conversations or texts of their own.
+    pub conversations: usize,
+    /// The number of those that were longer than the context, and were cut.
+    pub cut: usize,
 }
 
 /// Measures the perplexity of `model`, as llama-perplexity does.
 pub fn perplexity(model: &Source, options: &Options, progress: &dyn Progress) -> Result<PerplexityReport> {
     // This is a validation in which the model is the base, and nothing is compared with it.
-    let validation = Validation::new(model, options)?;
+    let mut validation = Validation::new(model, options, None, progress)?;
+    validation.keep_only_overall_texts();
     let report = validation.run(&*model.with_weights(progress)?, &[], progress)?;
+    // llama-perplexity's error bar takes the tokens of a text to be independent.
+    let error = if report.conversations == 0 {
+        report.perplexity_by_token
+    } else {
+        report.perplexity
+    };
     Ok(PerplexityReport {
         perplexity: report.perplexity.value,
-        standard_error: report.perplexity.standard_error,
+        standard_error: error.standard_error,
         tokens: report.tokens,
         chunks: report.chunks,
         context: report.context,
+        conversations: report.conversations,
+        cut: report.cut,
     })
 }

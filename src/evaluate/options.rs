@@ -3,20 +3,35 @@
 use std::path::PathBuf;
 
 use crate::arch::CacheType;
+use crate::common::error::{Error, Result};
+use crate::dataset::Input;
 
 /// The text to measure on, and the thresholds that a model must meet to pass. If neither `text` nor `files` is given, a
-/// built-in text of a few thousand tokens is used.
+/// built-in text of a few thousand tokens is used, and a chat model is also judged on built-in conversations.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// A text to measure on.
     pub text: Option<String>,
-    /// UTF-8 files with one text each, where `-` means standard input. The report also has figures for each text.
+    /// UTF-8 files, where `-` means standard input. Each is a plain text, or JSON with conversations or `text` records. The
+    /// report also has figures for each file.
     pub files: Vec<PathBuf>,
-    /// The number of tokens in a chunk, of which the second half is scored. The default is 512.
+    /// The number of tokens in a chunk of a plain text, of which the second half is scored. The default is 512.
     pub context: usize,
-    /// The most chunks to score of each text. The default is all of them.
+    /// The most chunks or records to score of each file. The default is all chunks, or 512 records that are sampled evenly.
     pub chunks: Option<usize>,
+    /// The context that the models will be run with. Records are cut to it, and `speed` gives the memory for it. The default
+    /// is the base's own, up to 8,192 tokens.
+    pub run_context: Option<usize>,
+    /// Whether plain text that spells a control token means that token. By default it does not, and text that has the chat
+    /// template's turn markers is refused as ambiguous.
+    pub parse_special: Option<bool>,
+    /// The number of prompts on which to compare greedy replies. They come from the conversations, or else are built in.
+    pub replies: usize,
+    /// The most tokens in such a reply. The default is 512.
+    pub max_reply_tokens: usize,
+    /// Also measures each model's speed on this machine, and estimates the memory to run it.
+    pub speed: bool,
     /// The types of the K cache and of the V cache.
     pub cache_types: [CacheType; 2],
     /// A model fails if its mean KL divergence on any text is above this threshold.
@@ -27,7 +42,9 @@ pub struct Options {
     pub allow_tokenizer_mismatch: bool,
     /// The path of an SVG file in which to plot file size against KL divergence.
     pub plot: Option<PathBuf>,
-    /// Replaces an existing file at `plot` even if ggmill did not write it, or if it has been edited.
+    /// The path of a file in which to write the table as Markdown.
+    pub markdown_file: Option<PathBuf>,
+    /// Replaces an existing file at `plot` or `markdown_file` even if ggmill did not write it, or if it has been edited.
     pub overwrite: bool,
 }
 
@@ -38,12 +55,47 @@ impl Default for Options {
             files: Vec::new(),
             context: 512,
             chunks: None,
+            run_context: None,
+            parse_special: None,
+            replies: 0,
+            max_reply_tokens: 512,
+            speed: false,
             cache_types: Default::default(),
             max_kld: None,
             max_ppl_ratio: None,
             allow_tokenizer_mismatch: false,
             plot: None,
+            markdown_file: None,
             overwrite: false,
         }
+    }
+}
+
+/// The forms in which a report is written to a file.
+#[derive(Clone, Copy)]
+pub(crate) enum Rendering {
+    MarkdownTable,
+    SvgPlot,
+}
+
+impl Options {
+    /// Returns the texts and files that the caller gave.
+    pub(crate) fn inputs(&self) -> Vec<Input<'_>> {
+        Input::all(self.text.as_deref(), &self.files)
+    }
+
+    /// Returns the paths of the table and the plot that the caller asked for.
+    pub(crate) fn side_files(&self) -> Result<Vec<(PathBuf, Rendering)>> {
+        let mut files = Vec::new();
+        if let Some(path) = &self.markdown_file {
+            if self.plot.as_ref() == Some(path) {
+                return Err(Error::file(path, "it is named for both the table and the plot"));
+            }
+            files.push((path.clone(), Rendering::MarkdownTable));
+        }
+        if let Some(path) = &self.plot {
+            files.push((path.clone(), Rendering::SvgPlot));
+        }
+        Ok(files)
     }
 }

@@ -7,12 +7,20 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::advice::Advice;
+use super::options::Rendering;
+use super::replies::Replies;
+use super::speed::Speed;
 use super::statistics::{self, Estimate, Figures};
 use super::tokenizers::{Difference, Part};
 use crate::common::diagnostic::{Diagnostic, diagnostic};
+use crate::common::error::Result;
 use crate::common::json;
 use crate::common::setting::Setting;
+use crate::dataset::{Dataset, Example};
+use crate::gguf::{FileType, TypeShare};
 use crate::source::Source;
+use crate::write::TARGET_KEY_PREFIX;
 
 /// Describes one model by itself, without comparing it with another.
 #[derive(Clone, Debug, Serialize)]
@@ -28,6 +36,14 @@ pub struct ModelInfo {
     /// The file type in the model's metadata, such as Q4_K_M.
     #[serde(rename = "type")]
     pub file_type: Option<String>,
+    /// The type by what the file really holds. That is its file type if most weights have that type's blocks, and otherwise
+    /// names the largest shares, as in `Q4_K_M (58% Q5_0, 23% Q8_0)`.
+    pub label: String,
+    /// How much of the model each tensor type holds.
+    pub types: Vec<TypeShare>,
+    /// The model's speed and memory, if they were asked for.
+    #[serde(flatten)]
+    pub speed: Option<Speed>,
     /// Whether ggmill quantized the model with calibration.
     pub calibrated: bool,
     /// The model's perplexity on all texts together.
@@ -36,6 +52,37 @@ pub struct ModelInfo {
     /// The model's file name without its folders, or its whole Hub name.
     #[serde(skip)]
     pub(super) short_name: String,
+}
+
+/// Names `source`, whose tensors have these `types`, by what it holds. A file type names only a recipe: where rows do not
+/// divide into its blocks, other types stand in, and a file that was made for a size has no recipe at all.
+fn label(source: &Source, types: &[TypeShare]) -> String {
+    let (weights, _) = TypeShare::totals(types);
+    let percent = |share: &TypeShare| 100.0 * share.weights as f64 / weights.max(1) as f64;
+    let mut largest: Vec<&TypeShare> = types.iter().collect();
+    largest.sort_by_key(|share| std::cmp::Reverse(share.weights));
+    let Some(main) = largest.first() else {
+        return String::new();
+    };
+    let is_for_a_size = source
+        .metadata
+        .iter()
+        .any(|(key, _)| key.starts_with(TARGET_KEY_PREFIX));
+    let name = match source.file_type() {
+        Some(name) if !is_for_a_size => name,
+        _ if percent(main) >= 99.0 => return main.name.clone(),
+        _ => "mix".into(),
+    };
+    let base_type = name.parse::<FileType>().ok().and_then(FileType::id_and_base);
+    let is_as_named = name == main.name || base_type.is_some_and(|(_, base)| base.to_string() == main.name);
+    if is_as_named && percent(main) >= 50.0 {
+        return name;
+    }
+    let shown = largest.iter().take(2).filter(|share| percent(share) >= 1.0);
+    let shares: Vec<String> = shown
+        .map(|share| format!("{:.0}% {}", percent(share), share.name))
+        .collect();
+    format!("{name} ({})", shares.join(", "))
 }
 
 impl ModelInfo {
@@ -48,7 +95,15 @@ impl ModelInfo {
             Some(name) if is_local => name.display().to_string(),
             _ => source.path.display().to_string(),
         };
+        let sizes = source
+            .tensors
+            .iter()
+            .map(|tensor| (tensor.ty, tensor.weight_count(), tensor.byte_len()));
+        let types = TypeShare::tally(sizes);
         Self {
+            label: label(source, &types),
+            types,
+            speed: None,
             path: source.path.clone(),
             bytes: source.file_bytes(),
             bits_per_weight: source.bits_per_weight(),
@@ -61,14 +116,10 @@ impl ModelInfo {
 
     /// Returns how the model was quantized, in words such as "Q4_0, calibrated".
     pub(super) fn type_label(&self) -> String {
-        let mut words = Vec::new();
-        if let Some(file_type) = &self.file_type {
-            words.push(file_type.as_str());
-        }
         if self.calibrated {
-            words.push("calibrated");
+            return format!("{}, calibrated", self.label);
         }
-        words.join(", ")
+        self.label.clone()
     }
 }
 
@@ -138,6 +189,48 @@ fn threshold_message(metric: &str, value: f64, option: Setting, limit: f64, text
     ]
 }
 
+/// What was scored of one text, or of one file of conversations.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TextInfo {
+    /// The text's name.
+    pub name: String,
+    /// The number of its tokens that were scored.
+    pub tokens: usize,
+    /// The number of chunks that were run, which is 0 for a file of records.
+    pub chunks: usize,
+    /// The number of records that were run, which is 0 for a plain text. A record is a conversation or a text of its own.
+    pub conversations: usize,
+    /// The number of records that those were sampled from.
+    pub available: usize,
+    /// The number of records that were longer than the context, and were cut.
+    pub cut: usize,
+    /// The number of tokens in a chunk, or the most tokens of a record.
+    pub context: usize,
+    /// Whether only the part that was held back from calibration was used.
+    pub held_back: bool,
+    /// This is false for the built-in conversations, which count in neither the overall figures nor the gates.
+    pub counts_overall: bool,
+}
+
+impl TextInfo {
+    pub(super) fn new(dataset: &Dataset) -> Self {
+        let examples = dataset.examples.len();
+        let conversations = if dataset.total_records.is_some() { examples } else { 0 };
+        Self {
+            name: dataset.name.clone(),
+            tokens: dataset.examples.iter().map(Example::scored_len).sum(),
+            chunks: examples - conversations,
+            conversations,
+            available: dataset.total_records.unwrap_or(0),
+            cut: dataset.cut_count(),
+            context: dataset.context,
+            held_back: false,
+            counts_overall: true,
+        }
+    }
+}
+
 /// How a model compares with the base on one of the texts.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -146,6 +239,8 @@ pub struct TextComparison {
     pub name: String,
     /// The number of the text's tokens that were scored.
     pub tokens: usize,
+    /// Whether this text counts in the overall figures and the gates.
+    pub counts_overall: bool,
     /// The model's perplexity on this text.
     #[serde(flatten, serialize_with = "statistics::as_perplexity")]
     pub perplexity: Estimate,
@@ -176,7 +271,7 @@ pub struct Comparison {
     /// Another of the models that is no larger than this one, better on some text, and worse on none.
     #[serde(serialize_with = "json::optional_path")]
     pub beaten_by: Option<PathBuf>,
-    /// Another of the models that is no larger than this one, and whose error bars overlap with this one's on every
+    /// Another of the models that is no larger than this one, and that does not measurably differ from it on any
     /// text.
     #[serde(serialize_with = "json::optional_path")]
     pub tied_with: Option<PathBuf>,
@@ -186,6 +281,9 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     /// The reasons why the model did not pass, if there are any.
     pub failures: Vec<Failure>,
+    /// How the model's greedy replies compare with the base's, if that was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replies: Option<Replies>,
     /// The verdict as a whole sentence, which starts with the model's path.
     #[serde(skip)]
     pub conclusion: String,
@@ -214,14 +312,49 @@ pub struct Report {
     pub tokens: usize,
     /// The number of chunks of text that were run.
     pub chunks: usize,
-    /// The number of tokens in a chunk, of which the second half is scored.
+    /// The number of tokens in a chunk, of which the second half is scored. With no plain text, it is the most tokens of a
+    /// record.
     pub context: usize,
-    /// The name of each text, in the order of each comparison's `texts`.
+    /// The number of records that were run, which are conversations or texts of their own.
+    pub conversations: usize,
+    /// The number of those that were longer than the context, and were cut.
+    pub cut: usize,
+    /// What was scored of each text, in the order of each comparison's `texts`.
+    pub texts: Vec<TextInfo>,
+    /// Which file to ship. It is `None` only if there are no models.
+    pub advice: Option<Advice>,
+    /// The perplexity of the base, with llama-perplexity's standard error.
     #[serde(skip)]
-    pub(super) text_names: Vec<String>,
+    pub(super) perplexity_by_token: Estimate,
 }
 
 impl Report {
+    /// Gathers the results on `texts`, of which there is at least one. The report has no advice yet.
+    pub(super) fn new(base: ModelInfo, models: Vec<Comparison>, texts: &[TextInfo]) -> Self {
+        let total = |count: fn(&TextInfo) -> usize| texts.iter().filter(|text| text.counts_overall).map(count).sum();
+        Self {
+            perplexity: base.perplexity,
+            perplexity_by_token: base.perplexity,
+            base,
+            models,
+            tokens: total(|text| text.tokens),
+            chunks: total(|text| text.chunks),
+            context: texts.iter().find(|text| text.chunks > 0).unwrap_or(&texts[0]).context,
+            conversations: total(|text| text.conversations),
+            cut: total(|text| text.cut),
+            texts: texts.into(),
+            advice: None,
+        }
+    }
+
+    /// Returns the contents of a file with the table or the plot.
+    pub(crate) fn render(&self, rendering: Rendering) -> Result<String> {
+        match rendering {
+            Rendering::MarkdownTable => Ok(self.markdown()),
+            Rendering::SvgPlot => self.plot(),
+        }
+    }
+
     /// Returns whether every model passed.
     pub fn passed(&self) -> bool {
         self.models.iter().all(|model| model.passed)

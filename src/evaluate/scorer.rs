@@ -1,18 +1,22 @@
-//! Runs several models over the same chunks of text, and scores each model's predictions against those of the first,
+//! Runs several models over the same chunks of text or conversations, and scores each model's predictions against those of the first,
 //! which is the base model.
 //!
 //! Validation uses [`Scorer`]. Calibration and the search for a target size run their models themselves, and pass the
 //! final hidden states to [`score_states`].
 
+use super::statistics::TextScores;
 use super::{Prediction, Score};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
+use crate::dataset::{Example, Sequence};
 use crate::engine::{Model, Session};
 use crate::ops::{Pool, Rows};
 use crate::tokenizer::Token;
 
 /// Logits are computed for this many tokens at a time, since those of one token take up to a megabyte.
 const LOGITS_BATCH_LEN: usize = 64;
+/// A start that a sequence shares with the one before is kept in the KV cache if it has at least this many tokens.
+const MIN_REUSED_TOKENS: usize = 16;
 
 /// Scores chunks of text with several models. All models run one chunk before any runs the next, so the base model's
 /// logits never need to be stored.
@@ -36,23 +40,47 @@ impl Scorer {
         })
     }
 
-    /// Returns the scores indexed by model and then by token. As in llama-perplexity, each chunk starts with an empty
-    /// KV cache, and only its second half is scored, so that every scored token has some context.
-    pub fn score(&mut self, chunks: &[Vec<Token>], progress: &dyn Progress) -> Result<Vec<Vec<Score>>> {
+    /// Returns each model's scores on `examples`.
+    pub fn score(&mut self, examples: &[Example], progress: &dyn Progress) -> Result<Vec<TextScores>> {
         let mut scores = vec![Vec::new(); self.models.len()];
-        for chunk in chunks {
-            // The last token is only predicted, so it is not an input.
-            let inputs = &chunk[..chunk.len() - 1];
-            let targets = &chunk[chunk.len() / 2 + 1..];
-            let mut hidden_states = Vec::new();
-            for (model, session) in &mut self.models {
-                session.truncate(0);
-                hidden_states.push((&*model, model.forward(&self.pool, session, inputs, targets.len())));
+        let mut example_lens = Vec::new();
+        for example in examples {
+            for sequence in &example.sequences {
+                self.score_sequence(sequence, &mut scores)?;
             }
-            score_states(&self.pool, &hidden_states, targets, &mut scores)?;
+            if example.scored_len() > 0 {
+                example_lens.push(example.scored_len());
+            }
             progress.step(1)?;
         }
-        Ok(scores)
+        let with_lens = |scores| TextScores {
+            scores,
+            example_lens: example_lens.clone(),
+        };
+        Ok(scores.into_iter().map(with_lens).collect())
+    }
+
+    /// Has each model read `sequence` from its start, and appends the scores of model number `i` to `scores[i]`.
+    fn score_sequence(&mut self, sequence: &Sequence, scores: &mut [Vec<Score>]) -> Result<()> {
+        let Some(first_scored) = sequence.scored.first() else {
+            return Ok(());
+        };
+        // Conversations often share a long system message or list of tools, which need not be read again.
+        for (_, session) in &mut self.models {
+            let shared = session.cached_prefix_len(&sequence.tokens[..first_scored.start]);
+            session.truncate(if shared >= MIN_REUSED_TOKENS { shared } else { 0 });
+        }
+        for positions in &sequence.scored {
+            let targets = &sequence.tokens[positions.clone()];
+            let mut hidden_states = Vec::new();
+            for (model, session) in &mut self.models {
+                // The last target is only predicted, so it is not an input yet.
+                let inputs = &sequence.tokens[session.len()..positions.end - 1];
+                hidden_states.push((&*model, model.forward(&self.pool, session, inputs, targets.len())));
+            }
+            score_states(&self.pool, &hidden_states, targets, scores)?;
+        }
+        Ok(())
     }
 }
 

@@ -6,13 +6,48 @@ use serde::{Serialize, Serializer};
 
 use super::Score;
 
+/// With fewer examples than this, the spread between them is too poorly known, and error bars fall back on single tokens.
+const MIN_EXAMPLES: usize = 8;
+
+/// The scores of one model on one text, or on several.
+#[derive(Default)]
+pub(super) struct TextScores {
+    /// The score of each token, one example (a chunk or a conversation) after another.
+    pub scores: Vec<Score>,
+    /// The number of those scores that belong to each example. None is 0.
+    pub example_lens: Vec<usize>,
+}
+
+impl TextScores {
+    /// Concatenates the scores on several texts.
+    pub fn join(texts: &[Self]) -> Self {
+        let mut all = Self::default();
+        for text in texts {
+            all.scores.extend(&text.scores);
+            all.example_lens.extend(&text.example_lens);
+        }
+        all
+    }
+
+    /// Returns the perplexity, which is the exponential of the mean negative log-likelihood.
+    pub fn perplexity(&self) -> Estimate {
+        Estimate::mean_by_example(self.scores.iter().map(|score| score.nll), &self.example_lens).exp()
+    }
+
+    /// Returns the perplexity with llama-perplexity's standard error, which takes all tokens to be independent.
+    pub fn perplexity_by_token(&self) -> Estimate {
+        Estimate::mean_of(self.scores.iter().map(|score| score.nll)).exp()
+    }
+}
+
 /// A measured value with its standard error.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Estimate {
     /// The measured value.
     pub value: f64,
-    /// The standard error of the value, under the assumption that the samples (usually tokens) are independent.
+    /// The standard error of the value. It takes chunks or conversations to be independent if there are at least eight, and
+    /// tokens if not.
     pub standard_error: f64,
 }
 
@@ -26,6 +61,25 @@ impl Estimate {
             value,
             standard_error: (variance / count).sqrt(),
         }
+    }
+
+    /// Returns the mean over tokens of `samples`, which come in runs of `example_lens`. The tokens of one example are
+    /// correlated, so the standard error is the cluster-robust one: with G examples, N tokens and an example's sum of
+    /// deviations from the mean D, its square is `G / (G − 1) · Σ D² / N²`.
+    pub(super) fn mean_by_example(mut samples: impl Iterator<Item = f64> + Clone, example_lens: &[usize]) -> Self {
+        let mut mean = Self::mean_of(samples.clone());
+        if example_lens.len() < MIN_EXAMPLES {
+            return mean;
+        }
+        let mut squares = 0.0;
+        for &len in example_lens {
+            let deviation: f64 = samples.by_ref().take(len).map(|sample| sample - mean.value).sum();
+            squares += deviation * deviation;
+        }
+        let examples = example_lens.len() as f64;
+        let tokens = example_lens.iter().sum::<usize>() as f64;
+        mean.standard_error = (examples / (examples - 1.0) * squares).sqrt() / tokens;
+        mean
     }
 
     /// Returns the exponential of the estimate. The error is propagated to first order.
@@ -79,11 +133,6 @@ pub struct Figures {
     pub kld_p99: f64,
 }
 
-/// Returns the perplexity, which is the exponential of the mean negative log-likelihood.
-pub(super) fn perplexity(scores: &[Score]) -> Estimate {
-    Estimate::mean_of(scores.iter().map(|score| score.nll)).exp()
-}
-
 /// Returns the percentile of `samples` at `fraction`, from 0 to 1, interpolating linearly between the two nearest ones.
 fn percentile(mut samples: Vec<f64>, fraction: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
@@ -94,13 +143,14 @@ fn percentile(mut samples: Vec<f64>, fraction: f64) -> f64 {
 
 impl Figures {
     /// Computes the figures from the scores of a `model` and of the `base` on the same tokens.
-    pub(super) fn new(model: &[Score], base: &[Score]) -> Self {
+    pub(super) fn new(model: &TextScores, base: &TextScores) -> Self {
+        let (model, base, lens) = (&model.scores, &base.scores, &model.example_lens);
         // Taking the difference for each token cancels the difficulty that both models share, which shrinks the error.
         let log_ratios = model.iter().zip(base).map(|(model, base)| model.nll - base.nll);
         Self {
-            perplexity_ratio: Estimate::mean_of(log_ratios).exp(),
-            kld_mean: Estimate::mean_of(model.iter().map(|score| score.divergence)),
-            top1_agreement: Estimate::mean_of(model.iter().map(|score| f64::from(u8::from(score.same_top_token)))),
+            perplexity_ratio: Estimate::mean_by_example(log_ratios, lens).exp(),
+            kld_mean: Estimate::mean_by_example(model.iter().map(|score| score.divergence), lens),
+            top1_agreement: Estimate::mean_by_example(model.iter().map(|score| f64::from(score.same_top_token)), lens),
             kld_p99: percentile(model.iter().map(|score| score.divergence).collect(), 0.99),
         }
     }
@@ -116,6 +166,19 @@ mod tests {
         let mean = Estimate::mean_of([2.0, 4.0, 4.0, 6.0].into_iter());
         assert_eq!(mean.value, 4.0);
         assert!((mean.standard_error - (8.0f64 / 3.0 / 4.0).sqrt()).abs() < 1e-12);
+    }
+
+    #[test]
+    fn examples_of_equal_length_give_the_standard_error_of_their_means() {
+        let means = [1.0, 5.0, 2.0, 8.0, 3.0, 3.0, 9.0, 1.0];
+        let tokens = means.iter().flat_map(|mean| [mean - 1.0, *mean, mean + 1.0]);
+        let found = Estimate::mean_by_example(tokens.clone(), &[3; 8]);
+        let expected = Estimate::mean_of(means.into_iter());
+        assert!((found.value - 4.0).abs() < 1e-12 && (found.standard_error - expected.standard_error).abs() < 1e-12);
+        assert_eq!(
+            Estimate::mean_by_example(tokens.clone(), &[12, 12]),
+            Estimate::mean_of(tokens)
+        );
     }
 
     #[test]

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::report::{Comparison, ModelInfo, Report};
+use super::report::{Comparison, ModelInfo, Report, TextInfo};
 use super::statistics::Estimate;
 use crate::common::escape::markdown_text;
 use crate::common::text;
@@ -52,9 +52,41 @@ fn model_cells(model: &ModelInfo, name_of: NameOf) -> Vec<String> {
     ]
 }
 
-/// Returns the row of a model that was compared with the base. It has a KL divergence for each of the first
-/// `text_columns` texts.
-fn comparison_row(comparison: &Comparison, text_columns: usize, name_of: NameOf) -> Vec<String> {
+/// Returns the cells for a model's speed and memory, or none if those were not measured.
+fn speed_cells(model: &ModelInfo) -> Vec<String> {
+    let Some(speed) = &model.speed else {
+        return Vec::new();
+    };
+    vec![
+        format!("{:.0}", speed.prompt_per_second),
+        format!("{:.1}", speed.tokens_per_second),
+        text::size(speed.memory.total_bytes),
+    ]
+}
+
+/// Says what was scored of a file of records, such as "412 tokens of chats.jsonl, in 20 of its 900 records".
+fn describe_records(info: &TextInfo) -> String {
+    let mut records = text::count(info.available, "record");
+    if info.conversations < info.available {
+        records = format!("{} of {records}", info.conversations);
+    }
+    if info.cut > 0 {
+        records += &format!(" ({} cut at {} tokens)", info.cut, info.context);
+    }
+    format!("{} tokens of {}, in {records}", info.tokens, describe_name(info))
+}
+
+/// Returns a text's name, and says so if only a part of it was used.
+fn describe_name(info: &TextInfo) -> String {
+    if info.held_back {
+        return format!("the part of {} that was held back from calibration", info.name);
+    }
+    info.name.clone()
+}
+
+/// Returns the row of a model that was compared with the base. It has a KL divergence for each text whose index is among
+/// `text_columns`.
+fn comparison_row(comparison: &Comparison, text_columns: &[usize], name_of: NameOf) -> Vec<String> {
     let agreement = comparison.top1_agreement;
     let mut cells = model_cells(&comparison.model, name_of);
     cells.extend([
@@ -67,9 +99,13 @@ fn comparison_row(comparison: &Comparison, text_columns: usize, name_of: NameOf)
             100.0 * agreement.standard_error
         ),
     ]);
-    for text in &comparison.texts[..text_columns] {
-        cells.push(with_error(text.figures.kld_mean, 4));
+    for &index in text_columns {
+        cells.push(with_error(comparison.texts[index].figures.kld_mean, 4));
     }
+    if let Some(replies) = &comparison.replies {
+        cells.push(format!("{} of {}", replies.same, replies.total));
+    }
+    cells.extend(speed_cells(&comparison.model));
 
     let mut verdict = comparison.verdict.clone();
     if let Some(other) = &comparison.beaten_by {
@@ -102,42 +138,75 @@ impl Report {
     /// Returns a sentence that says how the figures were measured. It ends in "one standard error", and `error_marks`
     /// are the words before that, such as "± is" or "bars are".
     pub(super) fn caption(&self, error_marks: &str) -> String {
-        format!(
-            "Scored {} tokens of {}, in {} of {}; {error_marks} one standard error.",
-            self.tokens,
-            self.text_names.join(" and "),
-            text::count(self.chunks, "chunk"),
-            self.context
-        )
+        let plain_texts: Vec<&TextInfo> = self.texts.iter().filter(|info| info.chunks > 0).collect();
+        let mut parts = Vec::new();
+        if !plain_texts.is_empty() {
+            let tokens: usize = plain_texts.iter().map(|info| info.tokens).sum();
+            let names: Vec<String> = plain_texts.iter().map(|info| describe_name(info)).collect();
+            let chunks = text::count(self.chunks, "chunk");
+            parts.push(format!(
+                "{tokens} tokens of {}, in {chunks} of {}",
+                names.join(" and "),
+                self.context
+            ));
+        }
+        for info in &self.texts {
+            if info.conversations > 0 && info.counts_overall {
+                parts.push(describe_records(info));
+            }
+        }
+        format!("Scored {}; {error_marks} one standard error.", parts.join(", and "))
+    }
+
+    /// Returns the caption of the table, which also explains the columns that the plot lacks.
+    fn table_caption(&self) -> String {
+        let mut caption = self.caption("± is");
+        if let Some(info) = self.texts.iter().find(|info| !info.counts_overall) {
+            let conversations = text::count(info.conversations, "built-in conversation");
+            caption += &format!(" KLD on {} is for {conversations}, and counts in no gate.", info.name);
+        }
+        if let Some(speed) = &self.base.speed {
+            let context = speed.memory.context;
+            caption += &format!(" Speeds are this machine's, and memory is for a context of {context} tokens.");
+        }
+        caption
     }
 
     /// Builds the table, with each model under the name that `name_of` gives it.
     fn build_table(&self, name_of: NameOf) -> Table {
-        // A single text needs no column of its own.
-        let text_columns = if self.text_names.len() > 1 {
-            self.text_names.len()
-        } else {
-            0
-        };
+        // A text needs no column of its own if the overall figures are its own.
+        let overall_count = self.texts.iter().filter(|info| info.counts_overall).count();
+        let mut text_columns = Vec::new();
         let mut header = Vec::from(LEADING_TITLES.map(String::from));
-        for name in &self.text_names[..text_columns] {
-            header.push(format!("KLD on {name}"));
+        for (index, info) in self.texts.iter().enumerate() {
+            if overall_count > 1 || !info.counts_overall {
+                text_columns.push(index);
+                header.push(format!("KLD on {}", info.name));
+            }
+        }
+        if self.models.iter().any(|comparison| comparison.replies.is_some()) {
+            header.push("Same replies".into());
         }
         // The base is not compared with itself, so its cells for the comparison stay empty.
         let mut base_row = model_cells(&self.base, name_of);
         base_row.push("base".into());
         base_row.resize(header.len(), String::new());
+        if self.base.speed.is_some() {
+            header.extend(["Prompt t/s", "Generation t/s", "Memory"].map(String::from));
+            base_row.extend(speed_cells(&self.base));
+        }
+        let alignment = format!("l{}ll", "r".repeat(header.len() - 1));
         header.extend(["Type".into(), "Verdict".into()]);
         base_row.extend([self.base.type_label(), String::new()]);
 
         let mut rows = vec![header, base_row];
         for comparison in &self.models {
-            rows.push(comparison_row(comparison, text_columns, name_of));
+            rows.push(comparison_row(comparison, &text_columns, name_of));
         }
         Table {
-            alignment: format!("lrrrrrrr{}ll", "r".repeat(text_columns)),
+            alignment,
             rows,
-            caption: self.caption("± is"),
+            caption: self.table_caption(),
         }
     }
 
@@ -146,7 +215,7 @@ impl Report {
         self.build_table(&|path| path.display().to_string())
     }
 
-    /// Returns the table and its caption as Markdown, ready for a model card.
+    /// Returns the table, its caption and the advice as Markdown, ready for a model card.
     pub fn markdown(&self) -> String {
         let table = self.build_table(&|path| self.public_name(path));
         let mut lines = Vec::new();
@@ -157,6 +226,9 @@ impl Report {
         let delimiter_row = table.alignment.replace('r', " --: |").replace('l', " --- |");
         lines.insert(1, format!("|{delimiter_row}"));
         lines.extend([String::new(), markdown_text(&table.caption)]);
+        if let Some(advice) = &self.advice {
+            lines.extend([String::new(), markdown_text(&advice.public_text)]);
+        }
         lines.join("\n")
     }
 }

@@ -8,11 +8,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
+use serde_json::{Map, Value as Json};
 
-use super::texts::BUILT_IN_TEXT;
+use super::built_in;
 use crate::chat::{ChatTemplate, Message};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::text;
+use crate::dataset::Conversation;
 use crate::gguf::{Metadata, Value};
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token, Tokenizer, token_key};
@@ -111,8 +113,9 @@ impl ModelTokenizer<'_> {
     }
 
     /// Renders a conversation with the chat template, and tokenizes the result.
-    fn prompt(&self, conversation: &[Message]) -> Result<Vec<Token>, String> {
-        let template = ChatTemplate::of(self.metadata)?.ok_or("it has no chat template")?;
+    fn prompt(&self, conversation: &[Message], variables: &Map<String, Json>) -> Result<Vec<Token>, String> {
+        let template =
+            ChatTemplate::for_variables(self.metadata, variables.clone())?.ok_or("it has no chat template")?;
         template.prompt(self.tokenizer, conversation)
     }
 
@@ -137,7 +140,7 @@ impl ModelTokenizer<'_> {
 /// pre-tokenizer, since that may matter for other text.
 fn compare_text_ids(base: &ModelTokenizer, model: &ModelTokenizer, texts: &[&str]) -> Option<Difference> {
     // The built-in text has digits, code and several scripts, which a user's text may lack.
-    for text in texts.iter().chain([&BUILT_IN_TEXT]) {
+    for text in texts.iter().chain([&built_in::TEXT]) {
         let found = model.tokenizer.encode(text, Controls::AsText);
         let expected = base.tokenizer.encode(text, Controls::AsText);
         if let Some(mismatch) = base.describe_first_difference(&found, &expected) {
@@ -230,25 +233,32 @@ fn compare_end_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<D
     })
 }
 
-/// Describes how the token ids of a simple conversation differ between the two models, or returns `None` if they do
+/// Describes how the token ids of a simple conversation, or of one of the `users`, differ between the two models, or returns `None` if they do
 /// not.
 ///
-/// The conversation has a system message if the base's template accepts one. That way, a template that differs only in
+/// The simple one has a system message if the base's template accepts one. That way, a template that differs only in
 /// its default system message still passes.
-fn compare_conversation(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<String> {
+fn compare_conversation(base: &ModelTokenizer, model: &ModelTokenizer, users: &[&Conversation]) -> Option<String> {
     let conversation = [
         Message::new("system", "Answer briefly."),
         Message::new("user", "What does a miller do?"),
         Message::new("assistant", "A miller grinds grain."),
         Message::new("user", "And a baker?"),
     ];
-    let without_system_message = &conversation[1..];
-    for turns in [&conversation[..], without_system_message] {
-        if let Ok(expected) = base.prompt(turns) {
-            return match model.prompt(turns) {
-                Ok(found) => base.describe_first_difference(&found, &expected),
-                Err(problem) => Some(problem),
-            };
+    let no_variables = Map::new();
+    let accepts_system_message = base.prompt(&conversation, &no_variables).is_ok();
+    let mut cases = vec![(&conversation[usize::from(!accepts_system_message)..], &no_variables)];
+    cases.extend(users.iter().map(|own| (own.messages.as_slice(), &own.variables)));
+    for (turns, variables) in cases {
+        let Ok(expected) = base.prompt(turns, variables) else {
+            continue;
+        };
+        let mismatch = match model.prompt(turns, variables) {
+            Ok(found) => base.describe_first_difference(&found, &expected),
+            Err(problem) => Some(problem),
+        };
+        if mismatch.is_some() {
+            return mismatch;
         }
     }
     None
@@ -256,11 +266,16 @@ fn compare_conversation(base: &ModelTokenizer, model: &ModelTokenizer) -> Option
 
 /// Compares the chat templates, and the token ids that a conversation gets. `differences` holds those that were found
 /// in the tokenizer and the special tokens, and this adds to them or extends one of them.
-fn compare_chat(base: &ModelTokenizer, model: &ModelTokenizer, differences: &mut Vec<Difference>) {
+fn compare_chat(
+    base: &ModelTokenizer,
+    model: &ModelTokenizer,
+    conversations: &[&Conversation],
+    differences: &mut Vec<Difference>,
+) {
     // If plain text already gets other ids, so does every conversation, which then says nothing about the template.
     let mut conversation_detail = None;
     if !differences.iter().any(|difference| difference.changes_ids)
-        && let Some(mismatch) = compare_conversation(base, model)
+        && let Some(mismatch) = compare_conversation(base, model, conversations)
     {
         conversation_detail = Some(format!("a conversation gets other token ids: {mismatch}"));
     }
@@ -300,12 +315,14 @@ fn tokenizer_entries(metadata: &Metadata) -> impl Iterator<Item = (&str, &Value)
 }
 
 /// Lists the ways in which `model` handles text differently from `base`. The two must have passed
-/// [`check_same_vocabulary`]. Their tokenizers are tried on `texts`, and on the built-in text.
+/// [`check_same_vocabulary`]. Their tokenizers are tried on `texts` and on the built-in text, and their templates on
+/// `conversations`.
 pub(super) fn differences(
     base: &Source,
     base_tokenizer: &Tokenizer,
     model: &Source,
     texts: &[&str],
+    conversations: &[&Conversation],
 ) -> Vec<Difference> {
     // Phi-3's handling of white space depends on the model's name, so equal entries prove equal ids only under one
     // name.
@@ -342,6 +359,6 @@ pub(super) fn differences(
     if let Some(difference) = compare_end_tokens(&base, &model) {
         differences.push(difference);
     }
-    compare_chat(&base, &model, &mut differences);
+    compare_chat(&base, &model, conversations, &mut differences);
     differences
 }

@@ -1,125 +1,244 @@
 //! Runs a validation, which compares quantized models with their original, the base model, and builds the [`Report`].
 //!
-//! It scores all models on the same texts, compares their tokenizers with the base's, applies the user's thresholds,
-//! and words a verdict for each model. `validate`, `perplexity` and a quantization job with validation all go through
-//! it.
+//! It scores all models on the same texts and conversations, compares their tokenizers with the base's, and may also
+//! compare their replies and time them. `validate`, `perplexity` and a quantization job with validation all go through it.
 
-use super::Score;
+use super::advice::Choice;
 use super::dominance::{Candidate, Dominance, dominance};
 use super::options::Options;
-use super::report::{Comparison, Failure, ModelInfo, Report, TextComparison};
+use super::replies::{self, Prompt, ReplySettings};
+use super::report::{Comparison, ModelInfo, Report, TextComparison, TextInfo};
 use super::scorer::Scorer;
-use super::statistics::{Figures, perplexity};
-use super::texts::Text;
+use super::statistics::{Figures, TextScores};
 use super::tokenizers::{self, Difference};
-use crate::common::error::{Error, InFile, Result};
+use super::{built_in, speed, verdict};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::{Progress, Unit};
-use crate::engine::Model;
+use crate::common::setting::Setting;
+use crate::common::text;
+use crate::dataset::{Dataset, Encoder, Input, Limits, Portion};
+use crate::engine::{Model, RunSettings};
 use crate::source::Source;
 use crate::sys::mapped;
-use crate::tokenizer::{Token, Tokenizer};
 
 /// A base model with fewer bits per weight than this is itself quantized.
 const UNQUANTIZED_BITS: f64 = 16.0;
+/// A model's own chat template is tried on this many conversations of each file.
+const CONVERSATIONS_FOR_TEMPLATE: usize = 16;
 
 /// A validation whose texts have been read and tokenized, and which is ready to run. Creating one finds everything that
 /// can be wrong with the texts and the base model, so a long job can do that before it starts.
 pub(crate) struct Validation<'a> {
     options: &'a Options,
-    /// The base model's tokenizer, whose token ids are fed to every model.
-    tokenizer: Tokenizer,
-    texts: Vec<Text>,
-    /// The token ids, indexed by text, then by chunk, and then by position.
-    chunks: Vec<Vec<Vec<Token>>>,
+    /// The base model's tokenizer and templates, whose token ids are fed to every model.
+    encoder: Encoder,
+    /// The texts and files of conversations. Those that count in the overall figures come first.
+    datasets: Vec<Dataset>,
+    /// What the report says of each of `datasets`.
+    infos: Vec<TextInfo>,
+    /// The prompts whose replies are compared, if that was asked for.
+    prompts: Vec<Prompt>,
+    /// The most tokens in a conversation.
+    run_context: usize,
 }
 
-/// The scores of one model, indexed by text and then by token.
-type ModelScores = Vec<Vec<Score>>;
+/// The scores of one model on each dataset.
+type ModelScores = Vec<TextScores>;
 
-/// The wording of how a model compares with the base.
-struct Verdict {
-    /// A few words for a table or a plot, such as "very close".
-    short: String,
-    /// The rest of a sentence that begins with the model's name, such as "is very close to the base".
-    predicate: String,
-}
-
-/// Describes a mean KL divergence in a short and in a long form. The boundaries are a rule of thumb.
-fn describe_divergence(kld_mean: f64) -> (&'static str, &'static str) {
-    match kld_mean {
-        0.0 => ("identical", "identical to the base"),
-        ..0.005 => ("practically the same", "practically the same as the base"),
-        ..0.03 => ("very close", "very close to the base"),
-        ..0.1 => ("close", "close to the base; fine for most uses"),
-        ..0.3 => ("noticeably worse", "noticeably worse than the base, but usable"),
-        ..1.0 => ("much worse", "much worse than the base"),
-        _ => ("broken", "broken: it no longer behaves like the base"),
+/// Refuses records that have no token to score, and tells of those that are cut or have nothing to score.
+fn check_records(input: &Input, dataset: &Dataset, progress: &dyn Progress) -> Result<()> {
+    let context = dataset.context;
+    let cut = dataset.cut_count();
+    let examples = dataset.examples.iter();
+    let unscored = examples.filter(|example| example.scored_len() == 0).count();
+    if unscored == dataset.examples.len() {
+        if cut == 0 {
+            return Err(input.error("it has nothing to score: no reply by the assistant, and no text"));
+        }
+        let problem = format!("no reply starts within a context of {context} tokens; raise that with ");
+        return Err(input.refused(Refusal::TextTooShort, diagnostic![problem, Setting::Context]));
     }
+    let name = &dataset.name;
+    if cut > 0 {
+        let records = text::count(cut, "record");
+        let cause = format!("{name}: {records} did not fit in {context} tokens, and got cut; ");
+        progress.advise(&diagnostic![cause, Setting::Context, " sets that length"]);
+    }
+    if unscored > 0 {
+        progress.note(&format!(
+            "{name}: {} had no reply to score",
+            text::count(unscored, "record")
+        ));
+    }
+    Ok(())
 }
 
 impl<'a> Validation<'a> {
     /// Checks the options, and reads and tokenizes the texts. It needs only the headers of `base`, and not its weights.
-    pub fn new(base: &Source, options: &'a Options) -> Result<Self> {
+    /// Of a text that is also `calibrated_on`, only the part that calibration holds back is used.
+    pub fn new(
+        base: &Source,
+        options: &'a Options,
+        calibrated_on: Option<&Input>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         // Every comparison with NaN is false, so such a threshold would let every model pass.
         if options.max_kld.is_some_and(f64::is_nan) || options.max_ppl_ratio.is_some_and(f64::is_nan) {
             return Err(Error::Request("a gate must be a number".into()));
         }
-        let mut texts = Text::read_all(options.text.as_deref(), &options.files)?;
-        if texts.is_empty() {
-            texts.push(Text::built_in());
-        }
         // This fails early if ggmill cannot run the base model.
-        Model::without_layers(base)?;
-        let tokenizer = Tokenizer::new(&base.metadata).in_file(&base.path)?;
-        let mut chunks = Vec::new();
-        for text in &mut texts {
-            chunks.push(text.cut_into_chunks(&tokenizer, options.context, options.chunks)?);
-        }
-        Ok(Self {
+        let hyperparameters = Model::without_layers(base)?.hyperparameters;
+        let limits = Limits {
+            chunk_len: options.context,
+            record_len: hyperparameters.context_for(options.run_context),
+            max_examples: options.chunks,
+            prompts: options.replies,
+        };
+        let mut validation = Self {
             options,
-            tokenizer,
-            texts,
-            chunks,
-        })
+            encoder: Encoder::new(base, options.parse_special)?,
+            datasets: Vec::new(),
+            infos: Vec::new(),
+            prompts: Vec::new(),
+            run_context: limits.record_len,
+        };
+        for mut input in options.inputs() {
+            if calibrated_on.is_some_and(|other| other.is_same_data(&input)) {
+                input.portion = Portion::HeldBack;
+                progress.note(&format!(
+                    "{} is both calibrated and judged on, so a fifth of it is held back from calibration for judging",
+                    input.name
+                ));
+            }
+            validation.add(&input, limits, progress)?;
+        }
+        if validation.datasets.is_empty() {
+            validation.add(&built_in::text(), limits, progress)?;
+            let whole_conversations = Limits {
+                record_len: hyperparameters.context_for(None),
+                ..limits
+            };
+            if let Some(dataset) = built_in::conversations(&validation.encoder, whole_conversations) {
+                validation.infos.push(TextInfo {
+                    counts_overall: false,
+                    ..TextInfo::new(&dataset)
+                });
+                validation.datasets.push(dataset);
+            }
+        }
+        if options.replies > 0 {
+            validation.choose_prompts(base, limits, progress)?;
+        }
+        Ok(validation)
     }
 
-    /// Compares each of `models` with `base`, which must be the model that was given to [`Self::new`], with its
-    /// weights.
+    /// Drops the built-in conversations, which tell nothing of a model that is compared with no other.
+    pub(super) fn keep_only_overall_texts(&mut self) {
+        self.infos.retain(|info| info.counts_overall);
+        self.datasets.truncate(self.infos.len());
+    }
+
+    /// Reads `input`, as a text that counts in the overall figures.
+    fn add(&mut self, input: &Input, limits: Limits, progress: &dyn Progress) -> Result<()> {
+        let dataset = Dataset::read(input, &self.encoder, limits)?;
+        check_records(input, &dataset, progress)?;
+        self.infos.push(TextInfo {
+            held_back: input.portion == Portion::HeldBack,
+            ..TextInfo::new(&dataset)
+        });
+        self.datasets.push(dataset);
+        Ok(())
+    }
+
+    /// Returns the datasets that count in the overall figures.
+    fn overall_datasets(&self) -> &[Dataset] {
+        &self.datasets[..self.infos.iter().filter(|info| info.counts_overall).count()]
+    }
+
+    /// Takes the prompts for comparing replies evenly from the user's conversations, or else from the built-in ones.
+    fn choose_prompts(&mut self, base: &Source, limits: Limits, progress: &dyn Progress) -> Result<()> {
+        let wanted = self.options.replies;
+        let built_in_prompts;
+        let mut conversations = Vec::new();
+        let mut files: Vec<&Dataset> = self.overall_datasets().iter().collect();
+        files.retain(|dataset| !dataset.conversations.is_empty());
+        // The smallest files go first, so that the others can make up for what those lack.
+        files.sort_by_key(|dataset| dataset.conversations.len());
+        for (index, dataset) in files.iter().enumerate() {
+            let share = (wanted - conversations.len()).div_ceil(files.len() - index);
+            conversations.extend(dataset.some_conversations(share));
+        }
+        if files.is_empty() {
+            built_in_prompts = built_in::prompts(&self.encoder, limits)?;
+            conversations.extend(built_in_prompts.conversations.iter().take(wanted));
+        }
+        let mut prompts = Vec::new();
+        for conversation in conversations {
+            let prompt = Prompt::new(&self.encoder, conversation, base)?;
+            if prompt.len() < self.run_context {
+                prompts.push(prompt);
+            }
+        }
+        if prompts.is_empty() {
+            let problem = format!(
+                "no prompt fits in a context of {} tokens; raise that with ",
+                self.run_context
+            );
+            return Err(Error::invalid_options(diagnostic![problem, Setting::Context]));
+        }
+        if prompts.len() < wanted {
+            let count = text::count(prompts.len(), "prompt");
+            progress.note(&format!(
+                "replies are compared for {count}, since there are no more that fit the context"
+            ));
+        }
+        self.prompts = prompts;
+        Ok(())
+    }
+
+    /// Compares each of `models` with `base`, which must be the model that was given to [`Self::new`], with its weights.
     pub fn run(&self, base: &Source, models: &[&Source], progress: &dyn Progress) -> Result<Report> {
         let scores = self.score(base, models, progress)?;
-        let (base_scores, model_scores) = (&scores[0], &scores[1..]);
-        let texts: Vec<&str> = self.texts.iter().map(|text| &*text.contents).collect();
+        let overall_count = self.overall_datasets().len();
+        let overall: Vec<TextScores> = scores
+            .iter()
+            .map(|texts| TextScores::join(&texts[..overall_count]))
+            .collect();
 
         let mut comparisons = Vec::new();
-        for (model, scores) in models.iter().zip(model_scores) {
-            let differences = tokenizers::differences(base, &self.tokenizer, model, &texts);
-            comparisons.push(self.compare(model, differences, scores, base_scores));
+        for (index, model) in models.iter().enumerate() {
+            let differences = self.tokenizer_differences(base, model);
+            let texts = self.compare_on_each_text(&scores[index + 1], &scores[0], &differences);
+            comparisons.push(self.compare(model, differences, texts, &overall[index + 1], &overall[0]));
         }
-        self.mark_dominated(models, &mut comparisons);
+        self.mark_dominated(models, &scores[1..], &mut comparisons);
+        let mut report = Report::new(ModelInfo::new(base, overall[0].perplexity()), comparisons, &self.infos);
+        report.perplexity_by_token = overall[0].perplexity_by_token();
 
-        let all_base_scores = base_scores.concat();
-        let base_perplexity = perplexity(&all_base_scores);
-        Ok(Report {
-            base: ModelInfo::new(base, base_perplexity),
-            perplexity: base_perplexity,
-            models: comparisons,
-            tokens: all_base_scores.len(),
-            chunks: self.chunk_count(),
-            context: self.options.context,
-            text_names: self.texts.iter().map(|text| text.name.clone()).collect(),
-        })
-    }
-
-    /// Returns the number of chunks in all texts together.
-    fn chunk_count(&self) -> usize {
-        self.chunks.iter().map(Vec::len).sum()
+        if !self.prompts.is_empty() && !models.is_empty() {
+            self.compare_replies(base, models, &mut report, progress)?;
+        }
+        if self.options.speed {
+            self.measure_speeds(base, models, &mut report, progress)?;
+        }
+        // The weights are mapped, so the results mean nothing if a file was changed while they were computed.
+        for source in [&[base], models].concat() {
+            mapped::check_unchanged(&source.files)?;
+        }
+        if !models.is_empty() {
+            let bytes: Vec<u64> = models.iter().map(|model| model.tensor_bytes()).collect();
+            let has_gate = self.options.max_kld.is_some() || self.options.max_ppl_ratio.is_some();
+            let choice = Choice::new(&report.models, &overall[1..], &bytes, has_gate);
+            report.advice = Some(choice.advice(&|path| report.public_name(path)));
+        }
+        Ok(report)
     }
 
     /// Loads all models and runs them over all texts. Returns the scores of the base, followed by those of each model.
     fn score(&self, base: &Source, models: &[&Source], progress: &dyn Progress) -> Result<Vec<ModelScores>> {
-        let sources = [&[base], models].concat();
         let mut loaded = Vec::new();
-        for source in &sources {
+        for source in [&[base], models].concat() {
             let mut model = Model::load(source)?;
             model.hyperparameters.cache_types = self.options.cache_types;
             loaded.push(model);
@@ -128,8 +247,10 @@ impl<'a> Validation<'a> {
             tokenizers::check_same_vocabulary(base, model)?;
         }
 
+        let sequences = self.datasets.iter().flat_map(Dataset::sequences);
+        let longest = sequences.map(|sequence| sequence.tokens.len()).fold(1, usize::max);
         let trained_context = loaded[0].hyperparameters.context;
-        if self.options.context > trained_context {
+        if longest > trained_context {
             progress.note(&format!(
                 "the model was trained on {trained_context} tokens of context, fewer than a chunk has"
             ));
@@ -143,50 +264,65 @@ impl<'a> Validation<'a> {
             progress.note("the base has fewer bits than what is compared with it; it is meant to be the original");
         }
 
-        let mut scorer = Scorer::new(loaded, self.options.context)?;
-        let mut scores = vec![ModelScores::new(); sources.len()];
-        progress.begin("Scoring", self.chunk_count() as u64, Unit::Steps);
-        for text_chunks in &self.chunks {
-            let text_scores = scorer.score(text_chunks, progress)?;
-            for (model_scores, on_this_text) in scores.iter_mut().zip(text_scores) {
+        let mut scores: Vec<ModelScores> = loaded.iter().map(|_| Vec::new()).collect();
+        let mut scorer = Scorer::new(loaded, longest)?;
+        let example_count: usize = self.datasets.iter().map(|dataset| dataset.examples.len()).sum();
+        progress.begin("Scoring", example_count as u64, Unit::Steps);
+        for dataset in &self.datasets {
+            for (model_scores, on_this_text) in scores.iter_mut().zip(scorer.score(&dataset.examples, progress)?) {
                 model_scores.push(on_this_text);
             }
         }
         progress.end();
-        // The weights are mapped, so the scores mean nothing if a file was changed while they were computed.
-        for source in sources {
-            mapped::check_unchanged(&source.files)?;
-        }
         Ok(scores)
     }
 
-    /// Builds the comparison of one model with the base, from the scores of both and the `differences` of their
-    /// tokenizers.
+    /// Lists how `model` handles the user's texts and conversations differently from `base`.
+    fn tokenizer_differences(&self, base: &Source, model: &Source) -> Vec<Difference> {
+        let mut texts = Vec::new();
+        let mut conversations = Vec::new();
+        for dataset in self.overall_datasets() {
+            texts.push(dataset.plain_text.as_str());
+            conversations.extend(dataset.some_conversations(CONVERSATIONS_FOR_TEMPLATE));
+        }
+        tokenizers::differences(base, &self.encoder.tokenizer, model, &texts, &conversations)
+    }
+
+    /// Returns the figures of one model on each text by itself.
+    fn compare_on_each_text(
+        &self,
+        scores: &ModelScores,
+        base_scores: &ModelScores,
+        differences: &[Difference],
+    ) -> Vec<TextComparison> {
+        let mut texts = Vec::new();
+        for (index, info) in self.infos.iter().enumerate() {
+            let figures = Figures::new(&scores[index], &base_scores[index]);
+            texts.push(TextComparison {
+                name: info.name.clone(),
+                tokens: info.tokens,
+                counts_overall: info.counts_overall,
+                perplexity: scores[index].perplexity(),
+                verdict: verdict::verdict(&figures, differences, self.options).short,
+                figures,
+            });
+        }
+        texts
+    }
+
+    /// Builds the comparison of one model with the base, from the scores of both on all texts that count overall.
     fn compare(
         &self,
         model: &Source,
         differences: Vec<Difference>,
-        scores: &ModelScores,
-        base_scores: &ModelScores,
+        texts: Vec<TextComparison>,
+        scores: &TextScores,
+        base_scores: &TextScores,
     ) -> Comparison {
-        let mut texts = Vec::new();
-        for (index, text) in self.texts.iter().enumerate() {
-            let text_scores = &scores[index];
-            let figures = Figures::new(text_scores, &base_scores[index]);
-            texts.push(TextComparison {
-                name: text.name.clone(),
-                tokens: text_scores.len(),
-                perplexity: perplexity(text_scores),
-                verdict: self.verdict(&figures, &differences).short,
-                figures,
-            });
-        }
-
-        let all_scores = scores.concat();
-        let figures = Figures::new(&all_scores, &base_scores.concat());
-        let perplexity = perplexity(&all_scores);
-        let verdict = self.verdict(&figures, &differences);
-        let failures = self.failures(&texts, &differences);
+        let figures = Figures::new(scores, base_scores);
+        let perplexity = scores.perplexity();
+        let verdict = verdict::verdict(&figures, &differences, self.options);
+        let failures = verdict::failures(&texts[..self.overall_datasets().len()], &differences, self.options);
         Comparison {
             model: ModelInfo::new(model, perplexity),
             perplexity,
@@ -198,95 +334,19 @@ impl<'a> Validation<'a> {
             texts,
             differences,
             failures,
+            replies: None,
             conclusion: format!("{} {}.", model.path.display(), verdict.predicate),
         }
     }
 
-    /// Returns whether a model with these `differences` fails because of its token ids, whatever its predictions are.
-    fn fails_on_token_ids(&self, differences: &[Difference]) -> bool {
-        !self.options.allow_tokenizer_mismatch && differences.iter().any(|difference| difference.changes_ids)
-    }
-
-    /// Words the verdict on a model, from its mean KL divergence and the `differences` of its tokenizer.
-    fn verdict(&self, figures: &Figures, differences: &[Difference]) -> Verdict {
-        let (short, long) = describe_divergence(figures.kld_mean.value);
-        if differences.is_empty() {
-            return Verdict {
-                short: short.into(),
-                predicate: format!("is {long}"),
-            };
-        }
-
-        let mut parts: Vec<String> = differences
-            .iter()
-            .map(|difference| difference.part.to_string())
-            .collect();
-        parts.dedup();
-        let parts = parts.join(" and ");
-        let details: Vec<&str> = differences.iter().map(|difference| &*difference.detail).collect();
-        let details = details.join("; ");
-        if self.fails_on_token_ids(differences) {
-            return Verdict {
-                short: format!("mismatched: another {parts}"),
-                predicate: format!("will not behave like the base, since it has another {parts}: {details}"),
-            };
-        }
-        // A model with any difference is not called identical, even if its predictions are.
-        let closeness = if figures.kld_mean.value == 0.0 {
-            "the same"
-        } else {
-            short
-        };
-        Verdict {
-            short: format!("{closeness} in its weights, but another {parts}"),
-            predicate: format!("is {closeness} in its weights, but has another {parts}: {details}"),
-        }
-    }
-
-    /// Lists the reasons why a model does not pass. Each threshold must hold on each text by itself.
-    fn failures(&self, texts: &[TextComparison], differences: &[Difference]) -> Vec<Failure> {
-        let mut failures = Vec::new();
-        if self.fails_on_token_ids(differences) {
-            for difference in differences.iter().filter(|difference| difference.changes_ids) {
-                failures.push(Failure::TokenIds { part: difference.part });
-            }
-        }
-        for text in texts {
-            let text_name = if texts.len() > 1 { Some(&text.name) } else { None };
-            let kld = text.figures.kld_mean.value;
-            if let Some(limit) = self.options.max_kld
-                && kld > limit
-            {
-                failures.push(Failure::Kld {
-                    value: kld,
-                    limit,
-                    text: text_name.cloned(),
-                });
-            }
-            let ratio = text.figures.perplexity_ratio.value;
-            if let Some(limit) = self.options.max_ppl_ratio
-                && ratio > limit
-            {
-                failures.push(Failure::PerplexityRatio {
-                    value: ratio,
-                    limit,
-                    text: text_name.cloned(),
-                });
-            }
-        }
-        failures
-    }
-
     /// Sets `beaten_by` or `tied_with` in the comparison of each model for which another is no larger and no worse.
-    fn mark_dominated(&self, models: &[&Source], comparisons: &mut [Comparison]) {
+    fn mark_dominated(&self, models: &[&Source], scores: &[ModelScores], comparisons: &mut [Comparison]) {
         let mut candidates = Vec::new();
-        for (model, comparison) in models.iter().zip(&*comparisons) {
+        for (index, model) in models.iter().enumerate() {
             candidates.push(Candidate {
-                // Only tensor data counts, so that the few metadata keys that calibration adds do not make a file
-                // larger.
                 bytes: model.tensor_bytes(),
-                divergences: comparison.texts.iter().map(|text| text.figures.kld_mean).collect(),
-                is_usable: !self.fails_on_token_ids(&comparison.differences),
+                texts: &scores[index],
+                is_usable: !verdict::fails_on_token_ids(&comparisons[index].differences, self.options),
             });
         }
         for (index, comparison) in comparisons.iter_mut().enumerate() {
@@ -296,5 +356,48 @@ impl<'a> Validation<'a> {
                 Dominance::NotDominated => {}
             }
         }
+    }
+
+    /// Adds to `report` how each model's greedy replies compare with the base's.
+    fn compare_replies(
+        &self,
+        base: &Source,
+        models: &[&Source],
+        report: &mut Report,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let settings = ReplySettings {
+            max_tokens: self.options.max_reply_tokens.max(1),
+            context: self.run_context,
+            cache_types: self.options.cache_types,
+        };
+        let results = replies::compare(base, models, &self.prompts, settings, progress)?;
+        for (comparison, replies) in report.models.iter_mut().zip(results) {
+            comparison.replies = Some(replies);
+        }
+        Ok(())
+    }
+
+    /// Adds to `report` the speed and the memory of the base and of each model.
+    fn measure_speeds(
+        &self,
+        base: &Source,
+        models: &[&Source],
+        report: &mut Report,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let run_settings = RunSettings {
+            context: self.options.run_context,
+            cache_types: self.options.cache_types,
+        };
+        progress.begin("Timing", models.len() as u64 + 1, Unit::Steps);
+        report.base.speed = Some(speed::measure(base, run_settings)?);
+        progress.step(1)?;
+        for (comparison, model) in report.models.iter_mut().zip(models) {
+            comparison.model.speed = Some(speed::measure(model, run_settings)?);
+            progress.step(1)?;
+        }
+        progress.end();
+        Ok(())
     }
 }

@@ -78,7 +78,7 @@ impl Reply {
             decoder::Ending::ContextFull => Ending::ContextFull,
             decoder::Ending::Interrupted => Ending::Interrupted,
         };
-        let end_token = match (ending, reply.last_token) {
+        let end_token = match (ending, reply.decoded.last().copied()) {
             (Ending::EndToken, Some(id)) => Some((id, tokenizer.decode(&[id]))),
             _ => None,
         };

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::calibrate::{self, Settings};
-use super::report::{CalibrationCost, DryRun, MemoryToRun, OutputReport, Report};
+use super::report::{CalibrationCost, DryRun, OutputReport, Report};
 use super::{FileType, Options, Recipe};
 use crate::common::error::Result;
 use crate::common::json;
 use crate::common::progress::Progress;
-use crate::engine::RunSettings;
+use crate::engine::{MemoryToRun, RunSettings};
 use crate::source::Source;
 
 /// Reports the file that `recipe` would write to `output`. The memory to run it is estimated for `run_settings`.
@@ -120,7 +120,12 @@ pub fn list_types(source: &Source, options: &Options) -> Result<TypeList> {
             file_type,
             bytes: recipe.plan.file_bytes("model.gguf".as_ref())?,
             bits_per_weight: recipe.plan.bits_per_weight(),
-            memory: MemoryToRun::new(&recipe.plan, options.run_settings()),
+            memory: MemoryToRun::new(
+                &recipe.plan.metadata,
+                recipe.plan.tensor_bytes(),
+                options.run_settings(),
+            )
+            .ok(),
             needs_importance: recipe.first_tensor_missing_importance(file_type).is_some(),
             has_substitutions: recipe.substitutions().next().is_some(),
         });

@@ -13,12 +13,13 @@ use super::budget::MixSearch;
 use super::calibrate::{self, Journal, Settings};
 use super::report::{CalibrationReport, OutputReport, Report};
 use super::target::{self, Target};
-use super::{Options, Recipe, RecipeOptions, dry_run};
+use super::{Calibration, Options, Recipe, RecipeOptions, dry_run};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{IoContext, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
-use crate::evaluate::{self, Validation};
+use crate::dataset::Portion;
+use crate::evaluate::{self, Rendering, Validation};
 use crate::source::{Source, shards};
 use crate::sys::atomic;
 use crate::write::report::WrittenFile;
@@ -79,12 +80,26 @@ impl<'a> Job<'a> {
     /// Reads and checks every input except the weights, so that none of them can fail the job after hours of work.
     fn new(source: &Source, output: &'a Path, options: &'a Options, progress: &'a dyn Progress) -> Result<Self> {
         options.check()?;
-        let validation = match &options.validation {
-            Some(validation_options) => Some(Validation::new(source, validation_options)?),
-            None => None,
-        };
+        let mut calibrated_on = options.calibration.as_ref().and_then(Calibration::input);
+        let mut validation = None;
+        if let Some(validation_options) = &options.validation {
+            validation = Some(Validation::new(
+                source,
+                validation_options,
+                calibrated_on.as_ref(),
+                progress,
+            )?);
+            if let Some(input) = &mut calibrated_on
+                && validation_options
+                    .inputs()
+                    .iter()
+                    .any(|judged| judged.is_same_data(input))
+            {
+                input.portion = Portion::ForCalibration;
+            }
+        }
         let calibration = match &options.calibration {
-            Some(calibration) => Some(calibration.settings()?),
+            Some(calibration) => Some(calibration.settings(source, calibrated_on.as_ref())?),
             None => None,
         };
         let recipe_options = options.for_recipes(source)?;
@@ -217,7 +232,7 @@ impl<'a> Job<'a> {
                 self.guard.check(OutputKind::RejectedModel(plan), &rejected_paths)?;
             }
         }
-        for path in self.side_file_paths() {
+        for (path, _) in self.side_files()? {
             self.guard.check(OutputKind::SideFile, &[path])?;
         }
         atomic::check_free_space(&self.output_paths[0], total_bytes)
@@ -233,19 +248,19 @@ impl<'a> Job<'a> {
     }
 
     /// Returns the paths of the table and the plots that are written after validation.
-    fn side_file_paths(&self) -> Vec<PathBuf> {
-        let mut paths = Vec::new();
+    fn side_files(&self) -> Result<Vec<(PathBuf, Rendering)>> {
         let Some(validation) = &self.options.validation else {
-            return paths;
+            return Ok(Vec::new());
         };
+        let mut files = Vec::new();
         if let Some(folder) = self.output_folder {
-            paths.push(folder.join(MODEL_CARD_TABLE));
-            paths.push(folder.join(MODEL_CARD_PLOT));
+            files.push((folder.join(MODEL_CARD_TABLE), Rendering::MarkdownTable));
+            files.push((folder.join(MODEL_CARD_PLOT), Rendering::SvgPlot));
         }
-        if let Some(plot) = &validation.plot {
-            paths.push(plot.clone());
-        }
-        paths
+        let mut asked_for = validation.side_files()?;
+        asked_for.retain(|(path, _)| files.iter().all(|(own, _)| own != path));
+        files.extend(asked_for);
+        Ok(files)
     }
 
     /// Calibrates all outputs together, and writes them under temporary names. Also returns the calibration's journal,
@@ -385,12 +400,8 @@ impl<'a> Job<'a> {
     /// Writes the results of the validation as a Markdown table and as SVG plots, wherever the job has a path for one.
     fn write_side_files(&mut self, report: &evaluate::Report) -> Result<Vec<WrittenFile>> {
         let mut written = Vec::new();
-        for path in self.side_file_paths() {
-            let text = if path.ends_with(MODEL_CARD_TABLE) {
-                report.markdown()
-            } else {
-                report.plot()?
-            };
+        for (path, rendering) in self.side_files()? {
+            let text = report.render(rendering)?;
             let bytes = self.guard.write_side_file(&path, &text)?;
             written.push(WrittenFile { path, bytes });
         }

@@ -24,6 +24,7 @@ mod samples;
 mod target;
 mod ternary;
 
+pub use crate::engine::MemoryToRun;
 pub use crate::gguf::file_type::FileType;
 pub use calibrate::options::{Calibration, Effort};
 pub use convert::{ConvertOptions, convert, convert_with};
@@ -36,6 +37,6 @@ pub use options::Options;
 pub use overrides::{KeyOverride, TypeRule, writable_type};
 pub(crate) use recipe::{Recipe, RecipeOptions};
 pub use report::{
-    CalibrationCost, CalibrationReport, DryRun, LeftOut, MemoryToRun, OutputReport, PlannedTensor, Report, Substitution,
+    CalibrationCost, CalibrationReport, DryRun, LeftOut, OutputReport, PlannedTensor, Report, Substitution,
 };
 pub use target::{Size, Target};

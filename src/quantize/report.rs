@@ -11,7 +11,7 @@ use super::calibrate::CalibratedOutput;
 use crate::common::diagnostic::Diagnostic;
 use crate::common::error::Result;
 use crate::common::json;
-use crate::engine::RunSettings;
+use crate::engine::{MemoryToRun, RunSettings};
 use crate::evaluate;
 use crate::gguf::{TensorType, TypeShare};
 use crate::source::Source;
@@ -143,36 +143,6 @@ pub struct PlannedTensor {
     pub has_importance: bool,
 }
 
-/// The memory that running a file takes, with a full context.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct MemoryToRun {
-    /// The context length, in tokens, that the figures are for.
-    pub context: usize,
-    /// The size of the tensors.
-    pub weights_bytes: u64,
-    /// The size of the KV cache and of any recurrent state.
-    pub kv_cache_bytes: u64,
-    /// The size of the buffers of a forward pass, and of the program itself.
-    pub buffer_bytes: u64,
-    /// The sum of the weights, the KV cache and the buffers.
-    pub total_bytes: u64,
-}
-
-impl MemoryToRun {
-    /// Estimates the memory to run the output of `plan`. Returns `None` for an architecture that ggmill does not run.
-    pub(super) fn new(plan: &Plan, run_settings: RunSettings) -> Option<Self> {
-        let footprint = run_settings.footprint(&plan.metadata).ok()?;
-        Some(Self {
-            context: footprint.context,
-            weights_bytes: plan.tensor_bytes(),
-            kv_cache_bytes: footprint.cache,
-            buffer_bytes: footprint.buffers,
-            total_bytes: plan.tensor_bytes().saturating_add(footprint.total()),
-        })
-    }
-}
-
 /// An estimate of what calibration takes on this machine.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -277,7 +247,7 @@ impl DryRun {
         }
         Self {
             tensors,
-            memory: MemoryToRun::new(&recipe.plan, run_settings),
+            memory: MemoryToRun::new(&recipe.plan.metadata, recipe.plan.tensor_bytes(), run_settings).ok(),
         }
     }
 }

@@ -172,7 +172,7 @@ fn render_prompt(service: &Service, conversation: &Conversation) -> Result<(Arc<
     // The client's text is escaped, so that only the template's own text can become control tokens.
     let mut text = conversation
         .template
-        .render_escaped(tokenizer, &conversation.messages)
+        .render_escaped(tokenizer, &conversation.messages, true)
         .map_err(|problem| ApiError::invalid_field("messages", problem))?;
     let splitter = ReasoningParser::after_text(&text);
     text += &tokenizer.escape_control_tokens(&conversation.assistant_prefix);

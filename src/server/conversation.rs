@@ -148,7 +148,7 @@ fn read_tool_call(mut call: Fields, arguments_parser: &mut LimitedParser) -> Res
         Some(Json::Object(arguments)) => arguments,
         Some(_) => return Err(function.error("arguments", "it is not a JSON object")),
     };
-    Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
+    Ok(Message::tool_call(&id, &name, arguments))
 }
 
 /// Reads the fields that set variables of the chat template. Where they disagree, `chat_template_kwargs` overrides

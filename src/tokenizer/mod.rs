@@ -42,6 +42,8 @@ pub(crate) enum Controls {
     AsText,
     /// The text becomes the control token.
     AsTokens,
+    /// The text becomes the control token, unless that is `<unk>`, which data sets such as WikiText have as a word.
+    AsTokensExceptUnknown,
 }
 
 /// The merges of a BPE vocabulary, looked up by the pair of tokens that they join.
@@ -211,7 +213,9 @@ impl Tokenizer {
                 Fragment::Special(id) => tokens.push(id),
                 Fragment::Text("") => {}
                 Fragment::Text(text) => match controls {
-                    Controls::AsText => self.encode_ordinary(text, &mut merger, &mut tokens),
+                    Controls::AsText | Controls::AsTokensExceptUnknown => {
+                        self.encode_ordinary(text, &mut merger, &mut tokens)
+                    }
                     Controls::AsTokens => {
                         self.encode_ordinary(&self.unescape_control_tokens(text), &mut merger, &mut tokens)
                     }
@@ -280,7 +284,11 @@ impl Tokenizer {
         let mut fragments = vec![Fragment::Text(text)];
         for &id in &self.special_tokens {
             let token_text = self.vocabulary.text(id);
-            let is_recognised = controls == Controls::AsTokens || self.vocabulary.kind(id) == Kind::UserDefined;
+            let is_recognised = match (controls, self.vocabulary.kind(id)) {
+                (Controls::AsTokens, _) | (_, Kind::UserDefined) => true,
+                (Controls::AsTokensExceptUnknown, Kind::Control) => token_text != "<unk>",
+                _ => false,
+            };
             if !is_recognised || !text.contains(token_text) {
                 continue;
             }

@@ -7,6 +7,7 @@ mod as_used;
 mod budget;
 mod calibrate;
 mod chat;
+mod conversations;
 mod convert;
 mod deciding;
 mod deployment;
@@ -42,6 +43,7 @@ mod serve_limits;
 mod serve_load;
 #[cfg(feature = "server")]
 mod served;
+mod shipping;
 mod support;
 mod toolbox;
 #[path = "../../tools/toy/mod.rs"]

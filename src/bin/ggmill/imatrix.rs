@@ -8,7 +8,7 @@ use ggmill::text::printable;
 use crate::Outcome;
 use crate::failure::Result;
 use crate::loading::Loading;
-use crate::options::{Compute, Consent, Scoring};
+use crate::options::{Compute, Consent, DATA_FILE_HELP, Scoring};
 use crate::terminal::{JsonFlag, TerminalProgress};
 
 /// Write an importance matrix that llama-quantize and `ggmill quantize --imatrix` accept
@@ -16,8 +16,9 @@ use crate::terminal::{JsonFlag, TerminalProgress};
 #[command(
     after_help = "Without -f or -p, the model writes the text itself: 32 chunks unless --chunks says otherwise.\n\n\
         Example:\n  ggmill imatrix -m smol-f16.gguf -o smol.imatrix.gguf",
-    mut_arg("context", |arg| arg.help("Tokens in a chunk")),
-    mut_arg("chunks", |arg| arg.help("Use at most this many chunks [default: all of a text]"))
+    mut_arg("file", |arg| arg.help(DATA_FILE_HELP)),
+    mut_arg("context", |arg| arg.help("Tokens in a chunk, and the most in a conversation [default: 512 for a chunk, and the model's context up to 8192 for a conversation]")),
+    mut_arg("chunks", |arg| arg.help("Use at most this many chunks or conversations [default: all of a text, or 512 conversations]"))
 )]
 pub(super) struct Args {
     /// A GGUF file, a checkpoint folder or a Hub name
@@ -56,6 +57,8 @@ impl Args {
         options.file = scoring.files.pop();
         options.context = scoring.context;
         options.chunks = scoring.chunks;
+        options.run_context = scoring.run_context;
+        options.parse_special = scoring.parse_special;
         options.seed = self.seed;
         options.process_output = self.process_output;
         options.format = match self.output_format.as_deref() {

@@ -22,6 +22,7 @@ mod perplexity;
 mod quantize;
 mod repack;
 mod reply;
+mod reply_comparison;
 mod run;
 #[cfg(feature = "server")]
 mod serve;

@@ -40,10 +40,13 @@ pub(super) struct Text {
     pub prompt: Option<String>,
 }
 
+/// The help for `-f` in a command that scores a text.
+pub(super) const DATA_FILE_HELP: &str = "Read a UTF-8 text, or conversations as .jsonl or .json; - is standard input";
+
 /// Changes the flag `-f` so that it can be given several times.
 pub(super) fn several_files(file: clap::Arg) -> clap::Arg {
     file.action(clap::ArgAction::Append)
-        .help("Read the text from a UTF-8 file; - is standard input. Several texts get a column each")
+        .help(format!("{DATA_FILE_HELP}. Several files get a column each"))
 }
 
 impl Text {
@@ -64,15 +67,54 @@ pub(super) struct Consent {
     pub yes: bool,
 }
 
-/// The limits that a model must meet to pass validation.
+/// The flags that `validate` and `quantize --validate` share: the gates, and what else is measured and written.
 #[derive(clap::Args)]
-pub(super) struct Gates {
+#[group(id = "validating")]
+pub(super) struct Validating {
     /// Exit with 3 if the mean KL divergence is above this
     #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
-    pub max_kld: Option<f64>,
+    max_kld: Option<f64>,
     /// Exit with 3 if the perplexity, over the base's, is above this
     #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
-    pub max_ppl_ratio: Option<f64>,
+    max_ppl_ratio: Option<f64>,
+    /// Also compare greedy replies to this many prompts, from the conversations or built in
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    replies: Option<u32>,
+    /// The most tokens in such a reply [default: 512]
+    #[arg(short = 'n', long, visible_alias = "n-predict", value_name = "N", requires = "replies", value_parser = clap::value_parser!(u32).range(1..))]
+    predict: Option<u32>,
+    /// Also measure each file's speed on this machine, and give its memory for a context of -c tokens
+    #[arg(long)]
+    speed: bool,
+    /// Also write the table to this file as Markdown, ready for a model card
+    #[arg(long, value_name = "FILE")]
+    markdown_file: Option<PathBuf>,
+    /// Also draw size against KL divergence into this SVG file
+    #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
+    plot: Option<PathBuf>,
+}
+
+/// Parses the value of `--plot`. Insisting on `.svg` keeps a model whose name slipped in here from being replaced.
+fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
+    if !name.to_lowercase().ends_with(".svg") {
+        return Err("the plot is an SVG, so its name must end in .svg");
+    }
+    Ok(name.into())
+}
+
+impl Validating {
+    /// Sets the library's options for these flags.
+    pub fn apply_to(&self, options: &mut evaluate::Options) {
+        options.max_kld = self.max_kld;
+        options.max_ppl_ratio = self.max_ppl_ratio;
+        options.replies = self.replies.unwrap_or(0) as usize;
+        if let Some(tokens) = self.predict {
+            options.max_reply_tokens = tokens as usize;
+        }
+        options.speed = self.speed;
+        options.markdown_file = self.markdown_file.clone();
+        options.plot = self.plot.clone();
+    }
 }
 
 /// The flags that say which text is scored, and how it is cut into chunks.
@@ -80,15 +122,30 @@ pub(super) struct Gates {
 pub(super) struct Scoring {
     #[command(flatten)]
     pub text: Text,
-    /// Tokens in a chunk; the second half of each is scored [default: 512]
+    /// Tokens in a chunk of text, of which the second half is scored, and the most in a conversation [default: 512 for a
+    /// chunk, and the model's context up to 8192 for a conversation]
     #[arg(short, long = "ctx-size", value_name = "N", value_parser = clap::value_parser!(u32).range(4..))]
     pub context: Option<u32>,
-    /// Score at most this many chunks [default: all]
+    /// Score at most this many chunks or conversations [default: all chunks, or 512 conversations from all over the file]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
     pub chunks: Option<i32>,
+    /// In plain text, read the spelling of a control token as that token, as for a chat that was rendered beforehand
+    #[arg(long, conflicts_with = "no_parse_special")]
+    parse_special: bool,
+    /// Read it as plain text. Without either flag, text that has the chat template's turn markers is refused
+    #[arg(long)]
+    no_parse_special: bool,
 }
 
 impl Scoring {
+    /// Returns whether control tokens are parsed in plain text, or `None` if neither flag says.
+    pub fn parse_special(&self) -> Option<bool> {
+        if !self.parse_special && !self.no_parse_special {
+            return None;
+        }
+        Some(self.parse_special)
+    }
+
     pub fn options(&self) -> Result<evaluate::Options> {
         if self.chunks == Some(0) {
             return Err(Failure("--chunks must be 1 or more, or -1 for all".into()));
@@ -97,6 +154,8 @@ impl Scoring {
         options.text = self.text.prompt.clone();
         options.files = self.text.file.clone();
         options.context = self.context.map_or(options.context, |context| context as usize);
+        options.run_context = self.context.map(|context| context as usize);
+        options.parse_special = self.parse_special();
         options.chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
         Ok(options)
     }

@@ -10,15 +10,16 @@ use crate::Outcome;
 use crate::failure::Result;
 use crate::format::table;
 use crate::loading::Loading;
-use crate::options::{Compute, Consent, Gates, Scoring, several_files};
+use crate::options::{Compute, Consent, Scoring, Validating, several_files};
+use crate::reply_comparison;
 use crate::terminal::{self, TerminalProgress};
 
 /// Compare quantized models with their original: perplexity, KL divergence and agreement
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without -f or -p, a built-in text of a few thousand tokens is used. Exits with 3 if a gate fails, or if a model gets other token ids than the base.\n\n\
+    after_help = "Without -f or -p, a built-in text and built-in conversations are used. Exits with 3 if a gate fails, or if a model gets other token ids than the base.\n\n\
     Examples:\n  ggmill validate smol.gguf --base HuggingFaceTB/SmolLM2-135M-Instruct --max-kld 0.3\n  \
-    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf --markdown --plot quality.svg",
+    ggmill validate smol-Q4_0.gguf smol-Q8_0.gguf --base smol-f16.gguf -f chats.jsonl --replies 20 --speed --plot quality.svg",
     mut_arg("file", several_files)
 )]
 pub(super) struct Args {
@@ -31,16 +32,13 @@ pub(super) struct Args {
     #[command(flatten)]
     scoring: Scoring,
     #[command(flatten)]
-    gates: Gates,
+    validating: Validating,
     /// Print JSON
     #[arg(long)]
     json: bool,
     /// Print the table as Markdown, ready for a model card
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
-    /// Also draw size against KL divergence into this SVG file
-    #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
-    plot: Option<PathBuf>,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
@@ -49,15 +47,7 @@ pub(super) struct Args {
     loading: Loading,
 }
 
-/// Parses the value of `--plot`. Insisting on `.svg` keeps a model whose name slipped in here from being replaced.
-fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
-    if !name.to_lowercase().ends_with(".svg") {
-        return Err("the plot is an SVG, so its name must end in .svg");
-    }
-    Ok(name.into())
-}
-
-/// A line for each reason why a model did not pass.
+/// Returns a line for each reason why a model did not pass.
 fn failures(report: &Report) -> Vec<String> {
     let mut lines = Vec::new();
     for comparison in &report.models {
@@ -72,7 +62,7 @@ fn failures(report: &Report) -> Vec<String> {
     lines
 }
 
-/// The report for a terminal: the table, then a sentence on each model.
+/// Formats the report for a terminal: the table, how the replies differ, a sentence on each model, and the advice.
 pub(super) fn text(report: &Report) -> String {
     let cells = report.table();
     let mut lines = vec![
@@ -80,8 +70,16 @@ pub(super) fn text(report: &Report) -> String {
         String::new(),
         printable(&cells.caption),
     ];
+    for comparison in &report.models {
+        if let Some(found) = &comparison.replies {
+            lines.push(format!("\n{}\n", reply_comparison::text(&comparison.model.path, found)));
+        }
+    }
     lines.extend(report.models.iter().map(|comparison| printable(&comparison.conclusion)));
     lines.extend(failures(report));
+    if let Some(advice) = &report.advice {
+        lines.push(printable(&advice.text));
+    }
     lines.join("\n")
 }
 
@@ -89,10 +87,8 @@ impl Args {
     pub fn run(self) -> Result<Outcome> {
         let nodes = self.compute.apply()?;
         let mut options = self.scoring.options()?;
-        options.max_kld = self.gates.max_kld;
-        options.max_ppl_ratio = self.gates.max_ppl_ratio;
+        self.validating.apply_to(&mut options);
         options.allow_tokenizer_mismatch = self.loading.allow_tokenizer_mismatch;
-        options.plot = self.plot;
         options.overwrite = self.consent.yes;
 
         let mut models = Vec::new();

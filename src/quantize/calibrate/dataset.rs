@@ -7,10 +7,11 @@
 use super::Settings;
 use crate::arch::Hyperparameters;
 use crate::common::error::{InFile, Result};
+use crate::dataset::CalibrationText;
 use crate::engine::StreamedModel;
 use crate::quantize::corpus;
 use crate::quantize::samples::{self, SAMPLE_LEN};
-use crate::tokenizer::{Controls, Token, Tokenizer};
+use crate::tokenizer::{Token, Tokenizer};
 
 /// The number of tokens in a calibration sequence, unless the model's context is shorter.
 const SEQUENCE_LEN: usize = 512;
@@ -47,15 +48,21 @@ impl Dataset {
         let corpus_tokens = available.min(allowed) / SAMPLE_LEN * SAMPLE_LEN;
         truncate_to_total(&mut sequences, corpus_tokens);
 
-        // The user's text adds at most as many tokens again, in sequences that are taken evenly from all of it.
-        let user_tokens = match &settings.text {
-            Some(text) => tokenizer.encode(text, Controls::AsTokens),
-            None => Vec::new(),
-        };
-        let user_sequences: Vec<Vec<Token>> = corpus::sequences(&tokenizer, &user_tokens, sequence_len).collect();
-        let taken = user_sequences.len().min(wanted_tokens.div_ceil(sequence_len));
-        for index in 0..taken {
-            sequences.push(user_sequences[index * user_sequences.len() / taken].clone());
+        // The user's data adds about as many tokens again, which are taken evenly from all of it.
+        match &settings.text {
+            Some(CalibrationText::Continuous(tokens)) => {
+                let own: Vec<Vec<Token>> = corpus::sequences(&tokenizer, tokens, sequence_len).collect();
+                let taken = own.len().min(wanted_tokens.div_ceil(sequence_len));
+                for index in 0..taken {
+                    sequences.push(own[index * own.len() / taken].clone());
+                }
+            }
+            Some(CalibrationText::Records(records)) => {
+                let mut own = records.clone();
+                truncate_to_total(&mut own, wanted_tokens);
+                sequences.extend(own);
+            }
+            None => {}
         }
 
         Ok(Self {

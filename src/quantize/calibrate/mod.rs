@@ -51,6 +51,7 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
+use crate::dataset::CalibrationText;
 use crate::evaluate::Estimate;
 use crate::source::Source;
 use crate::write::{OnGrid, OutputTensor, Plan, StagedFiles};
@@ -78,7 +79,7 @@ pub(crate) struct Settings {
     /// The width of the beam search for short rows. Longer rows get fewer beams.
     pub beams: usize,
     /// The user's own calibration text, which is used in addition to the built-in corpus and the model's samples.
-    pub text: Option<String>,
+    pub text: Option<CalibrationText>,
     /// The seed for sampling text from the model.
     pub seed: u64,
     /// Whether to skip channel rescaling, so that LoRA adapters for the original model still apply.

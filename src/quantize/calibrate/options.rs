@@ -5,35 +5,44 @@ use std::path::PathBuf;
 
 use super::Settings;
 use crate::common::error::{Error, Result};
-use crate::common::text;
+use crate::dataset::{CalibrationText, Encoder, Input};
+use crate::source::Source;
 
-/// A preset for the number of calibration tokens and the width of the beam search, which trades time for quality.
+/// A conversation is cut to this many tokens. It has room for a list of tools before the replies, and yet leaves most of
+/// the tokens to other conversations.
+const MAX_RECORD_LEN: usize = 2048;
+
+/// A preset that trades time for quality. It sets the number of calibration tokens, and the number of beams: the competing
+/// ways to round a row of weights that the search keeps at each step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
     /// Uses 4,096 tokens and up to 2 beams, and takes a fraction of the default's time.
     Fast,
-    /// Uses from 9,216 to 16,384 tokens, in proportion to the model's width, and up to 8 beams.
+    /// Uses from 9,216 to 16,384 tokens, two for each column of the widest matrix, and up to 8 beams.
     #[default]
     Default,
     /// Uses from 24,576 to 32,768 tokens and up to 16 beams, and takes about three times as long as the default.
     Best,
 }
 
-/// The options of calibration. No data set is needed: the tokens come from a built-in corpus, and from text that is
-/// sampled from the model itself.
+/// The options of calibration, which runs the model and rounds its weights so as to keep its outputs, as GPTQ does. No data
+/// set is needed: the tokens come from a built-in corpus, and from text that is sampled from the model itself.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Calibration {
     /// How many tokens to use, and how widely to search.
     pub effort: Effort,
-    /// Your own text, to calibrate on as well. At most, it doubles the number of tokens.
+    /// Your own text, or JSON with conversations, to calibrate on as well. At most, it doubles the number of tokens.
     pub text: Option<String>,
     /// A UTF-8 file to read your own text from. It takes precedence over `text`.
     pub text_file: Option<PathBuf>,
+    /// Whether your plain text means a control token where it spells one. By default it does not, and text that has the
+    /// chat template's turn markers is refused as ambiguous.
+    pub parse_special: Option<bool>,
     /// The seed for sampling text from the model. The same seed gives the same file.
     pub seed: u64,
-    /// Leaves each channel's scale as it is, so that LoRA adapters made for the original still work. This is the
+    /// Leaves the scale of each input channel (each column of a matrix) as it is, so that LoRA adapters made for the original still work. This is the
     /// default. Without it, channels are rescaled: some models then come closer to the original, but no adapter fits
     /// the file.
     pub keep_channels: bool,
@@ -47,6 +56,7 @@ impl Default for Calibration {
             effort: Effort::Default,
             text: None,
             text_file: None,
+            parse_special: None,
             seed: 0,
             keep_channels: true,
             tokens: None,
@@ -58,8 +68,14 @@ impl Calibration {
     /// The valid range of [`Calibration::tokens`].
     pub const TOKENS: RangeInclusive<usize> = 128..=1 << 24;
 
-    /// Checks the options, reads any text file, and turns the effort into numbers of tokens and beams.
-    pub(crate) fn settings(&self) -> Result<Settings> {
+    /// Returns the user's own data, if there is any.
+    pub(crate) fn input(&self) -> Option<Input<'_>> {
+        Input::all(self.text.as_deref(), self.text_file.as_slice()).pop()
+    }
+
+    /// Checks the options, and turns the effort into numbers of tokens and beams. It reads `input`, which is
+    /// [`Self::input`] or a portion of it, with the tokenizer and the chat template of `source`.
+    pub(crate) fn settings(&self, source: &Source, input: Option<&Input>) -> Result<Settings> {
         if let Some(count) = self.tokens
             && !Self::TOKENS.contains(&count)
         {
@@ -68,21 +84,20 @@ impl Calibration {
                 "calibration takes {least} to {most} tokens, not {count}"
             )));
         }
-        let mut text = self.text.clone();
-        if let Some(path) = &self.text_file {
-            let contents = text::read(path)?;
-            if contents.trim().is_empty() {
-                return Err(Error::file(path, "it has no text"));
-            }
-            text = Some(contents);
-        }
         let (token_range, beams) = match self.effort {
             Effort::Fast => ([4096, 4096], 2),
             Effort::Default => ([9216, 16384], 8),
             Effort::Best => ([24576, 32768], 16),
         };
+        let tokens = self.tokens.map_or(token_range, |count| [count, count]);
+        let mut text = None;
+        if let Some(input) = input {
+            let record_len = MAX_RECORD_LEN.min(source.hyperparameters()?.context);
+            let encoder = Encoder::new(source, self.parse_special)?;
+            text = Some(CalibrationText::read(input, &encoder, tokens[1], record_len)?);
+        }
         Ok(Settings {
-            tokens: self.tokens.map_or(token_range, |count| [count, count]),
+            tokens,
             beams,
             text,
             seed: self.seed,

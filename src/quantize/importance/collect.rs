@@ -15,14 +15,14 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
+use crate::dataset::{self, Encoder, Input, Limits};
 use crate::engine::{Observer, Session, Site, StreamedModel};
-use crate::evaluate::texts::Text;
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, SAMPLE_LEN};
 use crate::source::{Source, Tensor};
 use crate::sys::memory;
-use crate::tokenizer::{Token, Tokenizer};
+use crate::tokenizer::Token;
 use crate::write::Plan;
 
 /// About this many tokens go through the layers in one batch. This bounds the memory for a text of any length.
@@ -165,27 +165,43 @@ fn median(values: &[f32]) -> f32 {
 
 /// The text that an importance matrix is collected on.
 pub(super) enum Dataset {
-    /// The user's text, which has been tokenized and cut into chunks.
+    /// The user's text, which has been tokenized and cut into chunks. A conversation is a chunk of its own.
     Text { name: String, chunks: Vec<Vec<Token>> },
     /// Text that the model has yet to generate, in samples of [`SAMPLE_LEN`] tokens.
     Sampled { sample_count: usize },
 }
 
 impl Dataset {
-    /// Tokenizes the user's `text`, or, if there is none, works out how much text to generate. It runs every check that
+    /// Tokenizes the user's `input`, or, if there is none, works out how much text to generate. It runs every check that
     /// does not need the weights, so that it can be called before they are downloaded.
-    pub fn new(source: &Source, text: Option<Text>, options: &ImatrixOptions) -> Result<Self> {
-        // All tokens of a chunk go through a layer in one pass, so the buffers for that must fit in memory.
+    pub fn new(source: &Source, input: Option<Input>, options: &ImatrixOptions) -> Result<Self> {
         let hyperparameters = source.hyperparameters()?;
-        let purpose = format!("a chunk of {} tokens (set a smaller one with ", options.context);
-        let pass_bytes = Session::bytes_of_pass(&hyperparameters, options.context);
-        memory::check_free(diagnostic![purpose, Setting::Context, ")"], pass_bytes)?;
+        // All tokens of a chunk go through a layer in one pass, so the buffers for that must fit in memory.
+        let check_memory = |chunk_len: usize| {
+            let purpose = format!("a chunk of {chunk_len} tokens (set a smaller one with ");
+            let pass_bytes = Session::bytes_of_pass(&hyperparameters, chunk_len);
+            memory::check_free(diagnostic![purpose, Setting::Context, ")"], pass_bytes)
+        };
+        check_memory(options.context)?;
 
-        if let Some(mut text) = text {
-            let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
-            let chunks = text.cut_into_chunks(&tokenizer, options.context, options.chunks)?;
+        if let Some(input) = input {
+            let limits = Limits {
+                chunk_len: options.context,
+                record_len: hyperparameters.context_for(options.run_context),
+                max_examples: options.chunks,
+                prompts: 0,
+            };
+            let data = dataset::Dataset::read(&input, &Encoder::new(source, options.parse_special)?, limits)?;
+            let chunks: Vec<Vec<Token>> = data.sequences().map(|sequence| sequence.tokens.clone()).collect();
+            check_memory(
+                chunks
+                    .iter()
+                    .map(Vec::len)
+                    .max()
+                    .ok_or_else(|| input.error("it has no text"))?,
+            )?;
             return Ok(Self::Text {
-                name: text.name,
+                name: data.name,
                 chunks,
             });
         }
@@ -232,7 +248,10 @@ pub(super) fn collect_as_gguf(
         Value::array(ValueType::String, [dataset_name.as_str()]),
     );
     metadata.set("imatrix.chunk_count", chunks.len() as u32);
-    metadata.set("imatrix.chunk_size", chunks[0].len() as u32);
+    metadata.set(
+        "imatrix.chunk_size",
+        chunks.iter().map(Vec::len).fold(0, usize::max) as u32,
+    );
 
     let file = Arc::<Path>::from(&*source.path);
     let mut tensors = Vec::new();

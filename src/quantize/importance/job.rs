@@ -10,7 +10,7 @@ use super::{Imatrix, dat};
 use crate::common::error::{InFile, Result};
 use crate::common::json;
 use crate::common::progress::Progress;
-use crate::evaluate::texts::Text;
+use crate::dataset::Input;
 use crate::source::Source;
 use crate::sys::bytes::Bytes;
 use crate::write::{OutputKind, OverwriteGuard, StagedFiles};
@@ -31,12 +31,18 @@ pub enum ImatrixFormat {
 pub struct ImatrixOptions {
     /// The text to run the model on.
     pub text: Option<String>,
-    /// A UTF-8 file with the text to run the model on. The path `-` means standard input.
+    /// A UTF-8 file with a plain text, or with conversations in JSON. The path `-` means standard input.
     pub file: Option<PathBuf>,
     /// The number of tokens in a chunk, each of which is run with an empty KV cache. The default is 512.
     pub context: usize,
-    /// The most chunks to use. The default is all chunks of a given text, or 32 chunks of generated text.
+    /// The most chunks or conversations to use. The default is all chunks of a given text, 512 conversations that are sampled
+    /// evenly, or 32 chunks of generated text.
     pub chunks: Option<usize>,
+    /// The most tokens of a conversation. The default is the model's own context, up to 8,192 tokens.
+    pub run_context: Option<usize>,
+    /// Whether plain text that spells a control token means that token. By default it does not, and text that has the chat
+    /// template's turn markers is refused as ambiguous.
+    pub parse_special: Option<bool>,
     /// The random seed for generating the text.
     pub seed: u64,
     /// Collects an entry for `output.weight` too.
@@ -55,6 +61,8 @@ impl Default for ImatrixOptions {
             file: None,
             context: 512,
             chunks: None,
+            run_context: None,
+            parse_special: None,
             seed: 0,
             process_output: false,
             format: None,
@@ -105,8 +113,8 @@ pub fn imatrix(
     let mut guard = OverwriteGuard::new(&inputs, options.overwrite, progress);
     guard.check(kind, &[output.into()])?;
     // If both a text and a file are given, the file is used.
-    let text = Text::read_all(options.text.as_deref(), options.file.as_slice())?.pop();
-    let dataset = Dataset::new(source, text, options)?;
+    let input = Input::all(options.text.as_deref(), options.file.as_slice()).pop();
+    let dataset = Dataset::new(source, input, options)?;
 
     let plan = collect::collect_as_gguf(&*source.with_weights(progress)?, dataset, options, progress)?;
     let files = match format {

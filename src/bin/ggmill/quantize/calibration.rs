@@ -21,7 +21,7 @@ pub(super) struct Flags {
     /// How many tokens to use, and how widely to search; fast takes a fraction of the time, and best about three times
     #[arg(long, value_name = "EFFORT", default_value = "default", requires = "calibrate")]
     calibration_effort: Effort,
-    /// Calibrate on this text too, up to as many tokens again
+    /// Calibrate on this text too, or on these conversations (.jsonl or .json), up to as many tokens again
     #[arg(long, value_name = "FILE", requires = "calibrate")]
     calibration_text: Option<PathBuf>,
     /// How many tokens to calibrate on [default: by the effort and the model's width]
@@ -40,7 +40,7 @@ pub(super) struct Flags {
 
 impl Flags {
     /// The library's options for these flags, or `None` without `--calibrate`.
-    pub fn options(&self) -> Option<Calibration> {
+    pub fn options(&self, parse_special: Option<bool>) -> Option<Calibration> {
         if !self.calibrate {
             return None;
         }
@@ -51,6 +51,7 @@ impl Flags {
             Effort::Best => quantize::Effort::Best,
         };
         calibration.text_file = self.calibration_text.clone();
+        calibration.parse_special = parse_special;
         calibration.seed = self.seed;
         calibration.keep_channels = !self.rescale_channels;
         calibration.tokens = self.calibration_tokens.map(|count| count as usize);

@@ -12,7 +12,7 @@ use ggmill::{CacheType, Runtime, TensorType};
 
 use crate::failure::Result;
 use crate::loading::Loading;
-use crate::options::{Cache, Compute, Consent, Gates, Scoring, decimal_size, several_files};
+use crate::options::{Cache, Compute, Consent, Scoring, Validating, decimal_size, several_files};
 use crate::terminal::{self, JsonFlag, TerminalProgress};
 use crate::{Outcome, wrong_usage};
 use positional::Positional;
@@ -27,7 +27,7 @@ use positional::Positional;
         Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
     mut_arg("file", several_files),
     mut_arg("context", |arg| arg.value_parser(clap::value_parser!(u32)).help("With --dry-run or --target-memory, the context to run with; 0 is the model's own. Else the tokens in a chunk [default: 512]")),
-    group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio"]).multiple(true).requires("validate"))
+    group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio", "replies", "speed", "markdown_file", "plot"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
     /// A GGUF file, or the folder or Hub name of a checkpoint or a PEFT adapter
@@ -120,7 +120,7 @@ pub(super) struct Args {
     #[command(flatten, next_help_heading = "Validation")]
     scoring: Scoring,
     #[command(flatten)]
-    gates: Gates,
+    validating: Validating,
 }
 
 fn type_help() -> String {
@@ -162,8 +162,8 @@ impl Args {
         }
         if self.validate {
             let mut validation = self.scoring.options()?;
-            validation.max_kld = self.gates.max_kld;
-            validation.max_ppl_ratio = self.gates.max_ppl_ratio;
+            self.validating.apply_to(&mut validation);
+            validation.run_context = validation.run_context.or(options.context);
             validation.allow_tokenizer_mismatch = self.loading.allow_tokenizer_mismatch;
             options.validation = Some(validation);
         }
@@ -172,7 +172,7 @@ impl Args {
         }
         options.dry_run = self.dry_run;
         options.overwrite = self.consent.yes;
-        options.calibration = self.calibration.options();
+        options.calibration = self.calibration.options(self.scoring.parse_special());
         options.pure = self.pure;
         options.leave_output_tensor = self.leave_output_tensor;
         options.output_tensor_type = self.output_tensor_type;

@@ -1,0 +1,215 @@
+//! Turns records into the tokens that a model would see, and marks those that it would write itself.
+//!
+//! A conversation is rendered with the model's chat template, as the server renders a request. Each of the assistant's
+//! replies is found by rendering the conversation twice: up to its generation prompt, and up to its end.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use serde_json::{Map, json};
+
+use super::record::{Conversation, Record};
+use super::{Example, Input, Sequence};
+use crate::chat::{ChatTemplate, Message};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, InFile, Refusal, Result};
+use crate::common::setting::Setting;
+use crate::source::Source;
+use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
+
+/// A reply that no conversation has, by which the place of a reply in a template's output can be found.
+const PLACEHOLDER_REPLY: &str = "\u{e000}placeholder";
+
+/// A model's tokenizer and chat templates.
+pub(crate) struct Encoder {
+    pub tokenizer: Tokenizer,
+    model: PathBuf,
+    /// The template for conversations without tools, and that for conversations with them. A broken one is an error only
+    /// once it is needed, since plain text can be scored without it.
+    templates: [Result<Option<ChatTemplate>, String>; 2],
+    /// The token that the template puts after a reply. It need not be one that ends generation.
+    end_of_turn: Option<Token>,
+    /// The control tokens with which the template frames its turns.
+    turn_markers: Vec<Token>,
+    /// The user's choice of whether plain text that spells a control token means that token.
+    parse_special: Option<bool>,
+}
+
+/// Returns the length of the prefix that `a` and `b` share.
+fn shared_len<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+/// Returns the control tokens in a short conversation, apart from a BOS token at its start.
+fn find_turn_markers(tokenizer: &Tokenizer, template: &ChatTemplate) -> Vec<Token> {
+    let turns = ["user", "assistant", "user"].map(|role| Message::new(role, "Hello"));
+    let mut tokens = template.prompt(tokenizer, &turns).unwrap_or_default();
+    if !tokens.is_empty() && tokens.first() == tokenizer.vocabulary.bos.as_ref() {
+        tokens.remove(0);
+    }
+    tokens.retain(|&token| tokenizer.vocabulary.kind(token) == Kind::Control);
+    tokens
+}
+
+impl Encoder {
+    /// Loads the tokenizer and the templates of `model`, which needs only its headers.
+    pub fn new(model: &Source, parse_special: Option<bool>) -> Result<Self> {
+        let tokenizer = Tokenizer::new(&model.metadata).in_file(&model.path)?;
+        let mut with_tools = Map::new();
+        with_tools.insert("tools".into(), json!([]));
+        let templates =
+            [Map::new(), with_tools].map(|variables| ChatTemplate::for_variables(&model.metadata, variables));
+        let (end_of_turn, turn_markers) = match &templates[0] {
+            Ok(Some(template)) => (
+                template.end_of_turn(&tokenizer),
+                find_turn_markers(&tokenizer, template),
+            ),
+            _ => (None, Vec::new()),
+        };
+        Ok(Self {
+            tokenizer,
+            model: model.path.clone(),
+            templates,
+            end_of_turn,
+            turn_markers,
+            parse_special,
+        })
+    }
+
+    /// Returns the template for `conversation`, with its tools and other variables.
+    pub fn template(&self, conversation: &Conversation) -> Result<ChatTemplate> {
+        match &self.templates[usize::from(!conversation.tools().is_empty())] {
+            Ok(Some(template)) => Ok(ChatTemplate {
+                source: template.source.clone(),
+                variables: conversation.variables.clone(),
+            }),
+            Ok(None) => Err(Error::file(
+                &self.model,
+                "it has no chat template to render conversations with",
+            )),
+            Err(problem) => Err(Error::file(&self.model, problem)),
+        }
+    }
+
+    /// Decides how to tokenize plain `text` from `input`, where a record has its `line`. Text with the template's turn
+    /// markers may be a rendered chat or may merely quote one, so it is refused unless the user has said which.
+    pub(super) fn controls_for(&self, input: &Input, line: Option<usize>, text: &str) -> Result<Controls> {
+        match self.parse_special {
+            Some(true) => return Ok(Controls::AsTokensExceptUnknown),
+            Some(false) => return Ok(Controls::AsText),
+            None => {}
+        }
+        let mut markers = self.turn_markers.iter().map(|&id| self.tokenizer.vocabulary.text(id));
+        let Some(marker) = markers.find(|&marker| text.contains(marker)) else {
+            return Ok(Controls::AsText);
+        };
+        let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        let message = diagnostic![
+            format!("{place}the text has {marker}, which marks a turn in the model's chat template; "),
+            "if it is a chat that was rendered beforehand, give ",
+            Setting::ParseSpecial,
+            "; to read the marker as plain text, give ",
+            Setting::NoParseSpecial
+        ];
+        Err(input.refused(Refusal::AmbiguousText, message))
+    }
+
+    /// Tokenizes a `record` of `input`, and cuts it to `max_len` tokens.
+    pub(super) fn example(&self, input: &Input, record: &Record, max_len: usize) -> Result<Example> {
+        match record {
+            Record::Text { line, text } => {
+                let controls = self.controls_for(input, Some(*line), text)?;
+                // The text beyond this could not fit even in the longest tokens, so it need not be tokenized.
+                let max_bytes = max_len
+                    .saturating_add(2)
+                    .saturating_mul(self.tokenizer.vocabulary.longest());
+                let start = &text[..text.floor_char_boundary(max_bytes)];
+                let tokens = self.tokenizer.encode_with_bos(start, controls);
+                let mut example = Example::default();
+                let all_but_first = 1..tokens.len();
+                example.add(tokens, all_but_first, max_len);
+                Ok(example)
+            }
+            Record::Conversation(conversation) => {
+                let template = self.template(conversation)?;
+                let example = self.render(&template, conversation, max_len);
+                example.map_err(|problem| input.error(format!("line {}: {problem}", conversation.line)))
+            }
+        }
+    }
+
+    /// Renders each reply of `conversation` after its own prompt, until one does not fit in `max_len` tokens.
+    fn render(&self, template: &ChatTemplate, conversation: &Conversation, max_len: usize) -> Result<Example, String> {
+        let mut example = Example::default();
+        if conversation.replies.is_empty() {
+            // It has nothing to score, but calibration can still read it.
+            example.add(template.prompt(&self.tokenizer, &conversation.messages)?, 0..0, max_len);
+        }
+        for &index in &conversation.replies {
+            let (tokens, reply) = self.render_reply(template, &conversation.messages[..=index])?;
+            example.add(tokens, reply, max_len);
+            if example.is_cut {
+                break;
+            }
+        }
+        Ok(example)
+    }
+
+    /// Tokenizes `messages`, of which the last is a reply. Returns the tokens through the one that ends that turn, and the
+    /// positions of those that come after the generation prompt.
+    fn render_reply(
+        &self,
+        template: &ChatTemplate,
+        messages: &[Message],
+    ) -> Result<(Vec<Token>, Range<usize>), String> {
+        let tokenizer = &self.tokenizer;
+        let history = &messages[..messages.len() - 1];
+        let whole = template.render_escaped(tokenizer, messages, false)?;
+        let mut prompt = template.render_escaped(tokenizer, history, true)?;
+        if !whole.starts_with(&prompt) {
+            // Some templates open a new turn otherwise than a past one, as by opening a thought. The reply then starts
+            // where the text begins to depend on it.
+            let with_placeholder = [history, &[Message::new("assistant", PLACEHOLDER_REPLY)]].concat();
+            let other = template.render_escaped(tokenizer, &with_placeholder, false)?;
+            let (before_reply, _) = other
+                .rsplit_once(PLACEHOLDER_REPLY)
+                .ok_or("the chat template leaves out what the assistant says")?;
+            let len = shared_len(whole.as_bytes(), before_reply.as_bytes());
+            prompt = whole[..whole.floor_char_boundary(len)].into();
+        }
+        let mut tokens = tokenizer.encode_with_bos(&whole, Controls::AsTokens);
+        // A token that joins the end of the prompt to the start of the reply counts as the reply's.
+        let start = shared_len(&tokens, &tokenizer.encode_with_bos(&prompt, Controls::AsTokens));
+        let ends_turn = |&token: &Token| tokenizer.vocabulary.ends_generation(token) || Some(token) == self.end_of_turn;
+        if let Some(offset) = tokens[start..].iter().position(ends_turn) {
+            tokens.truncate(start + offset + 1);
+        }
+        let reply = start.max(1)..tokens.len();
+        Ok((tokens, reply))
+    }
+}
+
+impl Example {
+    /// Adds `tokens`, cut to `max_len`, of which those at the positions `scored` are to be scored. If they continue the
+    /// last sequence, they extend it, so that the model reads the shared start only once.
+    fn add(&mut self, mut tokens: Vec<Token>, scored: Range<usize>, max_len: usize) {
+        self.is_cut |= tokens.len() > max_len;
+        tokens.truncate(max_len);
+        let scored = scored.start..scored.end.min(tokens.len());
+        if tokens.is_empty() || (scored.is_empty() && !self.sequences.is_empty()) {
+            return;
+        }
+        let is_continued = |last: &mut Sequence| scored.start >= last.tokens.len() && tokens.starts_with(&last.tokens);
+        let mut all_scored = match self.sequences.pop_if(is_continued) {
+            Some(last) => last.scored,
+            None => Vec::new(),
+        };
+        if !scored.is_empty() {
+            all_scored.push(scored);
+        }
+        self.sequences.push(Sequence {
+            tokens,
+            scored: all_scored,
+        });
+    }
+}
