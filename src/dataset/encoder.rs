@@ -95,7 +95,7 @@ impl Encoder {
     /// markers may be a rendered chat or may merely quote one, so it is refused unless the user has said which.
     pub(super) fn controls_for(&self, input: &Input, line: Option<usize>, text: &str) -> Result<Controls> {
         match self.parse_special {
-            Some(true) => return Ok(Controls::AsTokensExceptUnknown),
+            Some(true) => return Ok(Controls::ExceptUnknown),
             Some(false) => return Ok(Controls::AsText),
             None => {}
         }

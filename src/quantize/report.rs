@@ -15,7 +15,6 @@ use crate::engine::{MemoryToRun, RunSettings};
 use crate::evaluate;
 use crate::gguf::{TensorType, TypeShare};
 use crate::source::Source;
-use crate::write::Plan;
 use crate::write::repack::LayoutReport;
 use crate::write::report::{Written, WrittenFile};
 

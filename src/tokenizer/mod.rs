@@ -43,7 +43,7 @@ pub(crate) enum Controls {
     /// The text becomes the control token.
     AsTokens,
     /// The text becomes the control token, unless that is `<unk>`, which data sets such as WikiText have as a word.
-    AsTokensExceptUnknown,
+    ExceptUnknown,
 }
 
 /// The merges of a BPE vocabulary, looked up by the pair of tokens that they join.
@@ -213,9 +213,7 @@ impl Tokenizer {
                 Fragment::Special(id) => tokens.push(id),
                 Fragment::Text("") => {}
                 Fragment::Text(text) => match controls {
-                    Controls::AsText | Controls::AsTokensExceptUnknown => {
-                        self.encode_ordinary(text, &mut merger, &mut tokens)
-                    }
+                    Controls::AsText | Controls::ExceptUnknown => self.encode_ordinary(text, &mut merger, &mut tokens),
                     Controls::AsTokens => {
                         self.encode_ordinary(&self.unescape_control_tokens(text), &mut merger, &mut tokens)
                     }
@@ -286,7 +284,7 @@ impl Tokenizer {
             let token_text = self.vocabulary.text(id);
             let is_recognised = match (controls, self.vocabulary.kind(id)) {
                 (Controls::AsTokens, _) | (_, Kind::UserDefined) => true,
-                (Controls::AsTokensExceptUnknown, Kind::Control) => token_text != "<unk>",
+                (Controls::ExceptUnknown, Kind::Control) => token_text != "<unk>",
                 _ => false,
             };
             if !is_recognised || !text.contains(token_text) {
