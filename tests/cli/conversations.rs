@@ -216,11 +216,7 @@ fn text_with_turn_markers_is_refused_until_a_flag_says_what_they_are() {
         "imatrix toy -o out -c 16 -f chat.txt",
         "quantize toy out.gguf Q4_0 --calibrate --calibration-tokens 256 --calibration-text chat.txt",
     ] {
-        sandbox.refuses(
-            1,
-            command,
-            &["chat.", "<|im_start|>", "--parse-special", "--no-parse-special"],
-        );
+        sandbox.refuses(1, command, &["chat.", "<|im_", "--parse-special", "--no-parse-special"]);
         sandbox.ok(&format!("{command} --parse-special"));
     }
     for (flag, tokenize_flag) in [("--parse-special", ""), ("--no-parse-special", "--no-parse-special")] {

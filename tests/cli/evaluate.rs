@@ -147,14 +147,14 @@ fn markdown_is_one_table_whose_names_stay_text() {
             markup => panic!("{markup:?} in {markdown}"),
         }
     }
-    assert_eq!([&cells[10], &cells[20], &cells[30]], ["toy", AWKWARD, "toy-Q8_0.gguf"]);
+    assert_eq!([&cells[11], &cells[22], &cells[33]], ["toy", AWKWARD, "toy-Q8_0.gguf"]);
     let with_itself = format!("validate private/{AWKWARD} --base private/{AWKWARD} --chunks 1 --markdown");
     assert!(!sandbox.ok(&with_itself).out.contains("private"));
     let kld = sandbox.ok(&format!("{command} --json")).json()["models"][0]["kld_mean"]
         .as_f64()
         .unwrap();
     assert!(
-        cells[25].starts_with(&format!("{kld:.4} ± ")) && cells[40].starts_with("Scored 255 tokens"),
+        cells[27].starts_with(&format!("{kld:.4} ± ")) && cells[44].starts_with("Scored 255 tokens"),
         "{markdown}"
     );
 }

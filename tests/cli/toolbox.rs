@@ -222,7 +222,7 @@ fn split_and_merge_give_the_file_back() {
 fn bash_completes_commands_and_flags() {
     let sandbox = Sandbox::new();
     sandbox.write("script", sandbox.ok("completions bash").out);
-    for (typed, completed) in [("vali", "validate"), ("validate --mark", "--markdown")] {
+    for (typed, completed) in [("vali", "validate"), ("validate --markdown-", "--markdown-file")] {
         let script = format!(
             r#". "$0"; COMP_WORDS=(ggmill {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             _ggmill ggmill "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD - 1]}}"; echo "${{COMPREPLY[@]}}""#

@@ -14,20 +14,26 @@ const SHOWN_LINES: usize = 3;
 /// The characters that are shown before the point where two replies part.
 const LEAD_IN: usize = 24;
 
-/// Cuts `text` into lines for one column, from its character number `start` on. An ellipsis marks what is left out.
+/// Wraps `text` into lines for one column, from its character number `start` on. An ellipsis marks what is left out.
 fn excerpt(text: &str, start: usize) -> Vec<String> {
-    let mut characters: Vec<char> = text.chars().skip(start).collect();
-    if start > 0 {
-        characters.insert(0, '…');
+    let shown: String = text.chars().skip(start).collect();
+    let ellipsis = if start > 0 { "…" } else { "" };
+    let characters: Vec<char> = format!("{ellipsis}{}", printable(&shown)).chars().collect();
+    let mut rest = characters.as_slice();
+    let mut lines: Vec<String> = Vec::new();
+    while !rest.is_empty() && lines.len() < SHOWN_LINES {
+        let mut len = rest.len();
+        if len > COLUMN_WIDTH {
+            let last_space = rest[..COLUMN_WIDTH].iter().rposition(|&c| c == ' ');
+            len = last_space.map_or(COLUMN_WIDTH, |index| index + 1);
+        }
+        lines.push(rest[..len].iter().collect());
+        rest = &rest[len..];
     }
-    if characters.len() > SHOWN_LINES * COLUMN_WIDTH {
-        characters.truncate(SHOWN_LINES * COLUMN_WIDTH - 1);
-        characters.push('…');
+    if !rest.is_empty() {
+        lines[SHOWN_LINES - 1].push('…');
     }
-    characters
-        .chunks(COLUMN_WIDTH)
-        .map(|line| line.iter().collect())
-        .collect()
+    lines
 }
 
 /// Shows the base's reply and the model's side by side, from shortly before they part.
@@ -43,7 +49,7 @@ fn side_by_side(model: &Path, difference: &DifferingReply) -> String {
     }
     let prompt = excerpt(&difference.prompt, 0).concat();
     let alignment = "llll";
-    format!("Prompt: {}\n{}", printable(&prompt), table(alignment, rows))
+    format!("Prompt: {prompt}\n{}", table(alignment, rows))
 }
 
 /// Sums up the `replies` of `model`, and shows the worst of them.

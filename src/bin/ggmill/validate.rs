@@ -72,8 +72,11 @@ pub(super) fn text(report: &Report) -> String {
     ];
     for comparison in &report.models {
         if let Some(found) = &comparison.replies {
-            lines.push(format!("\n{}\n", reply_comparison::text(&comparison.model.path, found)));
+            lines.push(format!("\n{}", reply_comparison::text(&comparison.model.path, found)));
         }
+    }
+    if report.models.iter().any(|comparison| comparison.replies.is_some()) {
+        lines.push(String::new());
     }
     lines.extend(report.models.iter().map(|comparison| printable(&comparison.conclusion)));
     lines.extend(failures(report));
