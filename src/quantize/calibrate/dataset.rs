@@ -22,11 +22,16 @@ const MAX_CORPUS_FRACTION: f32 = 0.75;
 /// The weight of a sequence's first token, where the others have 1. That token is an attention sink: most heads attend
 /// to it, so an error there reaches every later token.
 const FIRST_TOKEN_WEIGHT: f32 = 6.0;
+/// The factor on the weights of the user's conversations. They tend to be narrow, and so crowd into a few directions of
+/// each Hessian. At full weight they take precision from all other text, for little gain of their own.
+const RECORD_WEIGHT: f32 = 0.5;
 
 /// The calibration data, apart from the samples that the model has yet to generate.
 pub(super) struct Dataset {
     /// The sequences from the built-in corpus, followed by those from the user's text.
     sequences: Vec<Vec<Token>>,
+    /// How many of the last sequences are the user's records, such as conversations.
+    record_count: usize,
     sequence_len: usize,
     /// The number of samples, each of [`SAMPLE_LEN`] tokens, that the model must generate to complete the data.
     pub sample_count: usize,
@@ -49,6 +54,7 @@ impl Dataset {
         truncate_to_total(&mut sequences, corpus_tokens);
 
         // The user's data adds about as many tokens again, which are taken evenly from all of it.
+        let mut record_count = 0;
         match &settings.text {
             Some(CalibrationText::Continuous(tokens)) => {
                 let own: Vec<Vec<Token>> = corpus::sequences(&tokenizer, tokens, sequence_len).collect();
@@ -60,6 +66,7 @@ impl Dataset {
             Some(CalibrationText::Records(records)) => {
                 let mut own = records.clone();
                 truncate_to_total(&mut own, wanted_tokens);
+                record_count = own.len();
                 sequences.extend(own);
             }
             None => {}
@@ -67,6 +74,7 @@ impl Dataset {
 
         Ok(Self {
             sequences,
+            record_count,
             sequence_len,
             sample_count: (wanted_tokens - corpus_tokens) / SAMPLE_LEN,
         })
@@ -77,10 +85,19 @@ impl Dataset {
         self.sample_count * SAMPLE_LEN + self.sequences.iter().map(Vec::len).sum::<usize>()
     }
 
-    /// Returns all the calibration sequences: first the generated `samples`, joined to full length, and then the
-    /// others.
-    pub fn into_sequences(self, samples: &[Vec<Token>]) -> Vec<Vec<Token>> {
-        [samples::join(samples, self.sequence_len), self.sequences].concat()
+    /// Returns all the calibration sequences: first the generated `samples`, joined to full length, and then the others.
+    /// With them comes a weight for each token, by which its activations are multiplied before they enter a Hessian.
+    pub fn into_sequences(self, samples: &[Vec<Token>]) -> (Vec<Vec<Token>>, Vec<f32>) {
+        let sequences = [samples::join(samples, self.sequence_len), self.sequences].concat();
+        let first_record = sequences.len() - self.record_count;
+        let mut weights = Vec::new();
+        for (index, sequence) in sequences.iter().enumerate() {
+            let factor = if index < first_record { 1.0 } else { RECORD_WEIGHT };
+            for position in 0..sequence.len() {
+                weights.push(factor * if position == 0 { FIRST_TOKEN_WEIGHT } else { 1.0 });
+            }
+        }
+        (sequences, weights)
     }
 }
 
@@ -110,16 +127,4 @@ fn truncate_to_total(sequences: &mut Vec<Vec<Token>>, total: usize) {
         remaining -= sequence.len();
     }
     sequences.retain(|sequence| !sequence.is_empty());
-}
-
-/// Returns a weight for each token of `sequences`, in order. A token's activations are multiplied by its weight before
-/// they enter a Hessian.
-pub(super) fn token_weights(sequences: &[Vec<Token>]) -> Vec<f32> {
-    let mut weights = Vec::new();
-    for sequence in sequences {
-        for position in 0..sequence.len() {
-            weights.push(if position == 0 { FIRST_TOKEN_WEIGHT } else { 1.0 });
-        }
-    }
-    weights
 }

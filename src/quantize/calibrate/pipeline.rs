@@ -8,7 +8,7 @@
 //!
 //! The beam search rounds a row while it keeps several candidate roundings; their number is the beam width.
 
-use super::dataset::{self, Dataset};
+use super::dataset::Dataset;
 use super::estimate::{RemainingWork, Workload};
 use super::held_out::{HELD_OUT_SAMPLES, HeldOutEvaluator};
 use super::journal::Journal;
@@ -143,8 +143,7 @@ fn calibrate_outputs(
     let plain_divergences = evaluator.divergences(&models)?;
 
     // Step 4: calibrate.
-    let sequences = dataset.into_sequences(calibration_samples);
-    let token_weights = dataset::token_weights(&sequences);
+    let (sequences, token_weights) = dataset.into_sequences(calibration_samples);
     let mut quantized = Vec::new();
     for (index, output) in outputs.iter().enumerate() {
         let quantizer = MatrixQuantizer {
