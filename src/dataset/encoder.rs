@@ -1,7 +1,7 @@
 //! Turns records into the tokens that a model would see, and marks those that it would write itself.
 //!
-//! A conversation is rendered with the model's chat template, as the server renders a request. Each of the assistant's
-//! replies is found by rendering the conversation twice: up to its generation prompt, and up to its end.
+//! A conversation is rendered with the model's chat template, as the server renders a request. `reply.rs` finds the
+//! text of each of the assistant's replies.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use serde_json::{Map, json};
 
 use super::record::{Conversation, Record};
+use super::reply::{RenderedReply, shared_len};
 use super::{Example, Input, Sequence};
 use crate::chat::{ChatTemplate, Message};
 use crate::common::diagnostic::diagnostic;
@@ -16,9 +17,6 @@ use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::setting::Setting;
 use crate::source::Source;
 use crate::tokenizer::{Controls, Kind, Token, Tokenizer};
-
-/// A reply that no conversation has, by which the place of a reply in a template's output can be found.
-const PLACEHOLDER_REPLY: &str = "\u{e000}placeholder";
 
 /// A model's tokenizer and chat templates.
 pub(crate) struct Encoder {
@@ -33,11 +31,6 @@ pub(crate) struct Encoder {
     turn_markers: Vec<Token>,
     /// The user's choice of whether plain text that spells a control token means that token.
     parse_special: Option<bool>,
-}
-
-/// Returns the length of the prefix that `a` and `b` share.
-fn shared_len<T: PartialEq>(a: &[T], b: &[T]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 /// Returns the control tokens in a short conversation, apart from a BOS token at its start.
@@ -146,7 +139,15 @@ impl Encoder {
             example.add(template.prompt(&self.tokenizer, &conversation.messages)?, 0..0, max_len);
         }
         for &index in &conversation.replies {
-            let (tokens, reply) = self.render_reply(template, &conversation.messages[..=index])?;
+            let (history, message) = (&conversation.messages[..index], &conversation.messages[index]);
+            let rendered = RenderedReply::new(&self.tokenizer, template, history, message)?;
+            example.lacks_thought |= rendered.lacks_thought_of(&self.tokenizer, message);
+            let (tokens, mut reply) = self.tokenize_reply(&rendered);
+            if rendered.lacks_calls {
+                // What is left of such a reply, often only its end token, is nothing that the model was meant to say.
+                example.lacks_call = true;
+                reply = 0..0;
+            }
             example.add(tokens, reply, max_len);
             if example.is_cut {
                 break;
@@ -155,37 +156,19 @@ impl Encoder {
         Ok(example)
     }
 
-    /// Tokenizes `messages`, of which the last is a reply. Returns the tokens through the one that ends that turn, and the
-    /// positions of those that come after the generation prompt.
-    fn render_reply(
-        &self,
-        template: &ChatTemplate,
-        messages: &[Message],
-    ) -> Result<(Vec<Token>, Range<usize>), String> {
+    /// Returns the tokens of a prompt and its reply, through the one that ends the turn, and the positions of the reply's.
+    fn tokenize_reply(&self, RenderedReply { prompt, reply, .. }: &RenderedReply) -> (Vec<Token>, Range<usize>) {
         let tokenizer = &self.tokenizer;
-        let history = &messages[..messages.len() - 1];
-        let whole = template.render_escaped(tokenizer, messages, false)?;
-        let mut prompt = template.render_escaped(tokenizer, history, true)?;
-        if !whole.starts_with(&prompt) {
-            // Some templates open a new turn otherwise than a past one, as by opening a thought. The reply then starts
-            // where the text begins to depend on it.
-            let with_placeholder = [history, &[Message::new("assistant", PLACEHOLDER_REPLY)]].concat();
-            let other = template.render_escaped(tokenizer, &with_placeholder, false)?;
-            let (before_reply, _) = other
-                .rsplit_once(PLACEHOLDER_REPLY)
-                .ok_or("the chat template leaves out what the assistant says")?;
-            let len = shared_len(whole.as_bytes(), before_reply.as_bytes());
-            prompt = whole[..whole.floor_char_boundary(len)].into();
-        }
+        let whole = format!("{prompt}{reply}");
         let mut tokens = tokenizer.encode_with_bos(&whole, Controls::AsTokens);
         // A token that joins the end of the prompt to the start of the reply counts as the reply's.
-        let start = shared_len(&tokens, &tokenizer.encode_with_bos(&prompt, Controls::AsTokens));
+        let start = shared_len(&tokens, &tokenizer.encode_with_bos(prompt, Controls::AsTokens));
         let ends_turn = |&token: &Token| tokenizer.vocabulary.ends_generation(token) || Some(token) == self.end_of_turn;
         if let Some(offset) = tokens[start..].iter().position(ends_turn) {
             tokens.truncate(start + offset + 1);
         }
-        let reply = start.max(1)..tokens.len();
-        Ok((tokens, reply))
+        let positions = start.max(1)..tokens.len();
+        (tokens, positions)
     }
 }
 

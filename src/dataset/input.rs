@@ -70,11 +70,9 @@ fn display_name(path: &Path, files: &[PathBuf]) -> String {
 /// starts with a piece of JSON is not.
 fn looks_like_records(head: &[u8]) -> bool {
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
-    let members = r#"^[\s\[]*\{(?s-u:.)*"(messages|conversations?|instruction|completion|text|role|from)"\s*:"#;
-    if !regex::bytes::Regex::new(members)
-        .expect("the pattern is valid")
-        .is_match(head)
-    {
+    // A record is an object, which may be inside a list or two.
+    let first_byte = head.iter().find(|&&byte| byte != b'[' && !byte.is_ascii_whitespace());
+    if first_byte != Some(&b'{') {
         return false;
     }
     let mut values = serde_json::Deserializer::from_slice(head).into_iter::<IgnoredAny>();
@@ -139,6 +137,11 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Returns whether the input can be read only once, so that it cannot be compared with another.
+    pub fn is_pipe(&self) -> bool {
+        self.len().is_none()
+    }
+
     /// Opens the input, and reads its first [`HEAD_BYTES`]. The reader that comes back has the rest.
     fn open_head(&self) -> Result<(Vec<u8>, Box<dyn Read + 'a>)> {
         let mut reader: Box<dyn Read> = match self.origin {
@@ -154,7 +157,7 @@ impl<'a> Input<'a> {
 
     /// Returns whether two inputs hold the same data, as far as their sizes and their starts can tell.
     pub fn is_same_data(&self, other: &Input) -> bool {
-        if self.len().is_none() || self.len() != other.len() {
+        if self.is_pipe() || self.len() != other.len() {
             return false;
         }
         matches!((self.open_head(), other.open_head()), (Ok((a, _)), Ok((b, _))) if a == b)

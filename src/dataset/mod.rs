@@ -9,6 +9,7 @@ mod encoder;
 mod input;
 mod json_stream;
 mod record;
+mod reply;
 mod sample;
 
 use std::io::BufRead;
@@ -48,6 +49,10 @@ pub(crate) struct Example {
     pub sequences: Vec<Sequence>,
     /// Whether a part of it is missing, because it is longer than the context.
     pub is_cut: bool,
+    /// Whether a reply has a thought that the chat template leaves out, so that only its answer is scored.
+    pub lacks_thought: bool,
+    /// Whether a reply has a tool call that the chat template leaves out. Such a reply is not scored.
+    pub lacks_call: bool,
 }
 
 impl Example {
@@ -133,7 +138,7 @@ impl Dataset {
             let scored = vec![second_half];
             examples.push(Example {
                 sequences: vec![Sequence { tokens, scored }],
-                is_cut: false,
+                ..Example::default()
             });
         }
         Ok(Self {

@@ -201,7 +201,7 @@ pub(super) fn is_message(value: &Json) -> bool {
 
 /// Parses one entry of `tool_calls`, with or without OpenAI's wrapper around the function.
 fn parse_tool_call(call: Json) -> Result<Json, String> {
-    let mut call = Members::of(call)?;
+    let mut call = Members::of(call).map_err(|problem| format!("in a tool call: {problem}"))?;
     let id = call.string(&["id"])?.unwrap_or_default();
     let mut function = match call.take(&["function"]) {
         Some(function) => Members::of(function)?,
@@ -261,6 +261,7 @@ fn parse_message(message: Json) -> Result<Message, String> {
     };
     let calls = match calls.map(decode_if_string) {
         Some(Json::Array(calls)) => calls,
+        Some(Json::String(text)) if text.is_empty() => Vec::new(),
         Some(call) => vec![call],
         None => Vec::new(),
     };
@@ -272,22 +273,26 @@ fn parse_message(message: Json) -> Result<Message, String> {
         None if calls.is_empty() => return Err("it has no content".into()),
         None => {}
     }
-    if !calls.is_empty() {
+    let has_calls = !calls.is_empty();
+    if has_calls {
         let calls: Vec<Json> = calls.into_iter().map(parse_tool_call).collect::<Result<_, _>>()?;
         message.extra_fields.insert("tool_calls".into(), calls.into());
     }
-    for name in ["name", "tool_call_id", "thinking"] {
+    for name in ["name", "tool_call_id"] {
         if let Some(text) = members.string(&[name])? {
             message.extra_fields.insert(name.into(), text.into());
         }
     }
-    // Templates know a thought as `reasoning_content` or as `thinking`, so one with the latter name goes by both.
-    let thinking = message.extra_fields.get("thinking").and_then(Json::as_str);
-    let thought = members.string(&["reasoning_content", "reasoning"])?;
-    if let Some(thought) = thought.or(thinking.map(String::from))
+    if let Some(thought) = members.string(&["reasoning_content", "reasoning", "thinking"])?
         && !thought.is_empty()
     {
         message.reasoning_content = Some(thought);
+    }
+    // gpt-oss's template knows a thought as `thinking`. It takes a call's content for one too, and refuses to get both.
+    if let Some(thought) = &message.reasoning_content
+        && (!has_calls || message.content.is_empty())
+    {
+        message.extra_fields.insert("thinking".into(), json!(thought));
     }
     Ok(message)
 }

@@ -36,6 +36,8 @@ pub(super) struct Choice<'a> {
     has_gate: bool,
     ship: Option<usize>,
     next_larger: Option<usize>,
+    /// Whether any file is larger than the one to ship.
+    has_larger: bool,
 }
 
 impl<'a> Choice<'a> {
@@ -55,6 +57,7 @@ impl<'a> Choice<'a> {
         Self {
             models,
             has_gate,
+            has_larger: ship.is_some_and(|ship| bytes.iter().any(|&other| other > bytes[ship])),
             ship,
             next_larger,
         }
@@ -83,7 +86,7 @@ impl<'a> Choice<'a> {
                 ship.kld_mean.value,
                 larger.kld_mean.value
             );
-        } else {
+        } else if self.has_larger {
             text += "; no larger file here is measurably better";
         }
         text + "."

@@ -17,7 +17,7 @@ use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
 use crate::common::text;
-use crate::dataset::{Dataset, Encoder, Input, Limits, Portion};
+use crate::dataset::{Dataset, Encoder, Example, Input, Limits, Portion};
 use crate::engine::{Model, RunSettings};
 use crate::source::Source;
 use crate::sys::mapped;
@@ -46,30 +46,42 @@ pub(crate) struct Validation<'a> {
 /// The scores of one model on each dataset.
 type ModelScores = Vec<TextScores>;
 
-/// Refuses records that have no token to score, and tells of those that are cut or have nothing to score.
+/// Refuses records that have no token to score, and tells of those of which only a part can be scored.
 fn check_records(input: &Input, dataset: &Dataset, progress: &dyn Progress) -> Result<()> {
-    let context = dataset.context;
+    let count =
+        |is_counted: fn(&Example) -> bool| dataset.examples.iter().filter(|example| is_counted(example)).count();
+    let (context, name) = (dataset.context, &dataset.name);
     let cut = dataset.cut_count();
-    let examples = dataset.examples.iter();
-    let unscored = examples.filter(|example| example.scored_len() == 0).count();
+    let unscored = count(|example| example.scored_len() == 0);
+    let lacking_calls = count(|example| example.lacks_call);
     if unscored == dataset.examples.len() {
-        if cut == 0 {
-            return Err(input.error("it has nothing to score: no reply by the assistant, and no text"));
+        if cut > 0 {
+            let problem = format!("no reply starts within a context of {context} tokens; raise that with ");
+            return Err(input.refused(Refusal::TextTooShort, diagnostic![problem, Setting::Context]));
+        } else if lacking_calls > 0 {
+            return Err(input.error("its replies are tool calls, which the model's chat template leaves out"));
         }
-        let problem = format!("no reply starts within a context of {context} tokens; raise that with ");
-        return Err(input.refused(Refusal::TextTooShort, diagnostic![problem, Setting::Context]));
+        return Err(input.error("it has nothing to score: no reply by the assistant, and no text"));
     }
-    let name = &dataset.name;
     if cut > 0 {
         let records = text::count(cut, "record");
         let cause = format!("{name}: {records} did not fit in {context} tokens, and got cut; ");
         progress.advise(&diagnostic![cause, Setting::Context, " sets that length"]);
     }
-    if unscored > 0 {
-        progress.note(&format!(
-            "{name}: {} had no reply to score",
-            text::count(unscored, "record")
-        ));
+    for (records, remark) in [
+        (unscored, "no reply to score"),
+        (
+            lacking_calls,
+            "a tool call that the chat template leaves out; such a reply is not scored",
+        ),
+        (
+            count(|example| example.lacks_thought),
+            "a thought that the chat template leaves out; only the answer is scored",
+        ),
+    ] {
+        if records > 0 {
+            progress.note(&format!("{name}: {} had {remark}", text::count(records, "record")));
+        }
     }
     Ok(())
 }
@@ -112,9 +124,24 @@ impl<'a> Validation<'a> {
                 ));
             }
             validation.add(&input, limits, progress)?;
+            if calibrated_on.is_some_and(|other| other.is_pipe() || input.is_pipe()) {
+                progress.note(
+                    "a pipe cannot be compared with other data, so nothing is held back from calibration for judging",
+                );
+            }
         }
         if validation.datasets.is_empty() {
-            validation.add(&built_in::text(), limits, progress)?;
+            match validation.add(&built_in::text(), limits, progress) {
+                // A context that the text cannot fill twice is meant for the estimate of memory, and not for the chunks.
+                Err(Error::Refused {
+                    reason: Refusal::TextTooShort,
+                    ..
+                }) if options.speed => {
+                    let chunk_len = Options::default().context;
+                    validation.add(&built_in::text(), Limits { chunk_len, ..limits }, progress)?;
+                }
+                result => result?,
+            }
             let whole_conversations = Limits {
                 record_len: hyperparameters.context_for(None),
                 ..limits

@@ -77,15 +77,22 @@ fn replies_with_a_tool_call_and_thoughts_score_as_in_transformers() {
 }
 
 #[test]
-fn a_reply_is_found_even_if_the_generation_prompt_differs_from_a_past_turns_opening() {
-    let sandbox = with_chats(3);
-    let expected = sandbox.ok("perplexity toy -f chats.jsonl").out;
-    let template = sandbox.ok("inspect toy.gguf --key tokenizer.chat_template").out;
-    sandbox.write(
-        "toy/chat_template.jinja",
-        template.replace("assistant\n", "assistant\n<think>"),
+fn a_tool_call_that_the_template_leaves_out_is_not_scored_as_an_empty_reply() {
+    let sandbox = Sandbox::llama();
+    let mut record = golden("conversations.json")["records"][0].take();
+    sandbox.write("chats.jsonl", record.to_string());
+    let output = sandbox.ok("perplexity toy -f chats.jsonl --json");
+    assert_eq!(
+        output.json()["tokens"],
+        token_count(&sandbox, "It weighs 25 kg.<|im_end|>")
     );
-    assert_eq!(sandbox.ok("perplexity toy -f chats.jsonl").out, expected);
+    assert_mentions(
+        &output.err,
+        &["a tool call that the chat template leaves out", "a thought"],
+    );
+    record["messages"].as_array_mut().unwrap().truncate(2);
+    sandbox.write("chats.jsonl", record.to_string());
+    sandbox.refuses(1, "perplexity toy -f chats.jsonl", &["tool calls", "leaves out"]);
 }
 
 #[test]
@@ -171,6 +178,8 @@ fn a_bad_record_is_named_by_its_line_in_every_command() {
     sandbox.refuses(1, "perplexity q.gguf -f list.json", &["list.json: line 3", "txt"]);
     sandbox.write("huge.jsonl", json!({"text": "a".repeat(9 << 20)}).to_string());
     sandbox.refuses(1, "perplexity q.gguf -f huge.jsonl", &["line 1", "8.00 MiB"]);
+    sandbox.write("qa.txt", jsonl(50, |q, a| json!({"question": q, "answer": a})));
+    sandbox.refuses(1, "perplexity q.gguf -c 16 -f qa.txt", &["qa.txt: line 1", "question"]);
     sandbox.write("empty.jsonl", "\n");
     sandbox.refuses(1, "perplexity q.gguf -f empty.jsonl", &["empty.jsonl", "no records"]);
     for (name, contents, reader) in [("t.csv", "a,b", "read_csv"), ("t.bin", "PAR1\x15", "read_parquet")] {

@@ -95,6 +95,14 @@ fn one_run_gives_json_a_table_and_a_plot_with_speed_and_memory() {
     );
     assert!(sandbox.read("t.svg").starts_with(b"<svg"));
 
+    let long = sandbox
+        .ok("validate q.gguf --base toy --speed -c 32768 --chunks 1 --json")
+        .json();
+    assert_eq!(
+        (&long["context"], &long["base"]["memory"]["context"]),
+        (&json!(512), &json!(32768))
+    );
+
     sandbox.ok(command);
     sandbox.write("t.md", table.replace("Model", "File"));
     sandbox.refuses(1, command, &["t.md", "--yes"]);
