@@ -5,11 +5,13 @@
 //! - Replies: `thought` separates a model's reasoning from its answer, and `calls` extracts tool calls from the answer.
 //! - Constrained decoding: `grammar` writes the grammar of a reply that must be JSON or a tool call, and
 //!   `schema_limits` rejects JSON schemas that would be too costly to compile.
+//! - `checks` finds out whether a model's template, vocabulary and end tokens agree with each other.
 
 pub(crate) mod built_in;
 mod bytecode;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) mod calls;
+pub(crate) mod checks;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub(crate) mod grammar;
 mod markers;

@@ -5,7 +5,6 @@
 //!
 //! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::layer::Layer;
@@ -16,10 +15,9 @@ use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::setting::Setting;
 use crate::common::text;
-use crate::gguf::{Metadata, Value};
 use crate::ops::{self, Linear, Pool, Rows, numa};
 use crate::source::{Source, Tensor};
-use crate::tokenizer::Token;
+use crate::tokenizer::{Token, suppressed_tokens};
 
 /// llama.cpp rounds the context that it allocates up to a multiple of this.
 const LLAMA_CPP_CONTEXT_PADDING: usize = 256;
@@ -96,7 +94,7 @@ impl Model {
         let output_stem = if loader.has("output") { "output" } else { "token_embd" };
         Ok(Self {
             path: source.path.clone(),
-            suppressed: read_suppressed_tokens(&source.metadata, embedding.row_count()).in_file(&source.path)?,
+            suppressed: suppressed_tokens(&source.metadata, embedding.row_count()).in_file(&source.path)?,
             embedding,
             per_layer_embedding,
             short_rope_factors: rope_factors("rope_factors_short.weight"),
@@ -210,27 +208,4 @@ fn check_fused_tensors(source: &Source, hyperparameters: &Hyperparameters) -> Re
         }
     }
     Ok(())
-}
-
-/// Reads the tokens that must never be sampled. As in llama.cpp, an id that is not in the vocabulary is ignored.
-fn read_suppressed_tokens(metadata: &Metadata, vocabulary_len: usize) -> Result<Vec<Token>, String> {
-    const KEY: &str = "tokenizer.ggml.suppress_tokens";
-    let Some(value) = metadata.get(KEY) else {
-        return Ok(Vec::new());
-    };
-    let malformed = || format!("key {KEY} must be an array of integers, but is {value:.40}");
-    let Value::Array(ids) = value else {
-        return Err(malformed());
-    };
-    let mut tokens = BTreeSet::new();
-    for id in ids.iter() {
-        let id = id.as_integer().ok_or_else(malformed)?;
-        if (0..vocabulary_len as i128).contains(&id) {
-            tokens.insert(id as Token);
-        }
-    }
-    if tokens.len() == vocabulary_len {
-        return Err(format!("key {KEY} lists every token, which leaves none to sample"));
-    }
-    Ok(tokens.into_iter().collect())
 }

@@ -17,7 +17,7 @@ use crate::common::text;
 use crate::dataset::Conversation;
 use crate::gguf::{Metadata, Value};
 use crate::source::Source;
-use crate::tokenizer::{Controls, Token, Tokenizer, token_key};
+use crate::tokenizer::{Controls, Token, Tokenizer, suppressed_tokens, token_key};
 
 /// The part of a model in which it differs from its base.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -32,6 +32,10 @@ pub enum Part {
     EndToken,
     /// The chat template.
     ChatTemplate,
+    /// The list of tokens that are never sampled.
+    SuppressedTokens,
+    /// The most tokens that the model says it can take.
+    ContextLength,
 }
 
 impl fmt::Display for Part {
@@ -41,6 +45,8 @@ impl fmt::Display for Part {
             Self::StartToken => "start token",
             Self::EndToken => "end token",
             Self::ChatTemplate => "chat template",
+            Self::SuppressedTokens => "list of suppressed tokens",
+            Self::ContextLength => "context length",
         })
     }
 }
@@ -102,6 +108,12 @@ impl ModelTokenizer<'_> {
         } else {
             None
         }
+    }
+
+    /// Returns the tokens that are never sampled. A malformed list counts as empty, since the model then does not load.
+    fn suppressed(&self) -> BTreeSet<Token> {
+        let tokens = suppressed_tokens(self.metadata, self.tokenizer.vocabulary.len());
+        tokens.unwrap_or_default().into_iter().collect()
     }
 
     /// Returns the default chat template and any named ones, such as that for tool use, sorted by their keys.
@@ -233,8 +245,45 @@ fn compare_end_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<D
     })
 }
 
-/// Describes how the token ids of a simple conversation, or of one of the `users`, differ between the two models, or returns `None` if they do
-/// not.
+/// Compares the tokens that are never sampled. Scoring reads the logits as they are, so it cannot notice these.
+fn compare_suppressed_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<Difference> {
+    let (model_tokens, base_tokens) = (model.suppressed(), base.suppressed());
+    let in_only_one: Vec<String> = model_tokens
+        .symmetric_difference(&base_tokens)
+        .map(|&id| base.describe_token(Some(id)))
+        .collect();
+    if in_only_one.is_empty() {
+        return None;
+    }
+    Some(Difference {
+        part: Part::SuppressedTokens,
+        detail: format!(
+            "only one of the two can write token {}",
+            text::abbreviated_list(&in_only_one)
+        ),
+        changes_ids: false,
+    })
+}
+
+/// Compares the context lengths, by which llama.cpp sizes its context, and which scoring short chunks cannot notice.
+fn compare_context_lengths(base: &Metadata, model: &Metadata) -> Option<Difference> {
+    let length_of = |metadata: &Metadata| {
+        let architecture = metadata.architecture().ok()?;
+        metadata.get(&format!("{architecture}.context_length"))?.as_integer()
+    };
+    let (found, expected) = (length_of(model)?, length_of(base)?);
+    if found == expected {
+        return None;
+    }
+    Some(Difference {
+        part: Part::ContextLength,
+        detail: format!("it takes {found} tokens, and the base takes {expected}"),
+        changes_ids: false,
+    })
+}
+
+/// Describes how the token ids of a simple conversation, or of one of the `users`, differ between the two models.
+/// Returns `None` if they do not.
 ///
 /// The simple one has a system message if the base's template accepts one. That way, a template that differs only in
 /// its default system message still passes.
@@ -324,11 +373,12 @@ pub(super) fn differences(
     texts: &[&str],
     conversations: &[&Conversation],
 ) -> Vec<Difference> {
+    let context_difference = compare_context_lengths(&base.metadata, &model.metadata);
     // Phi-3's handling of white space depends on the model's name, so equal entries prove equal ids only under one
     // name.
     let has_same_name = base.metadata.get("general.name") == model.metadata.get("general.name");
     if has_same_name && tokenizer_entries(&base.metadata).eq(tokenizer_entries(&model.metadata)) {
-        return Vec::new();
+        return Vec::from_iter(context_difference);
     }
     let model_tokenizer = match Tokenizer::new(&model.metadata) {
         Ok(tokenizer) => tokenizer,
@@ -360,5 +410,7 @@ pub(super) fn differences(
         differences.push(difference);
     }
     compare_chat(&base, &model, conversations, &mut differences);
+    differences.extend(compare_suppressed_tokens(&base, &model));
+    differences.extend(context_difference);
     differences
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Findings;
-use super::chat_checks::Repair;
+use crate::chat::checks::Repair;
 use crate::common::error::Result;
 use crate::common::json;
 use crate::common::progress::Progress;

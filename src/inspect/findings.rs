@@ -2,22 +2,21 @@
 //!
 //! They cover the file's structure, the hyperparameters and tensor shapes, the tokenizer, the chat template, and NaN or
 //! infinite weights. Each check adds its messages to [`Findings`], so that one run lists every problem. `check.rs`
-//! turns those into the public report, and `ggmill edit` uses the tokenizer checks to refuse a harmful change.
+//! turns those into the public report.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::chat_checks::{self, Warning};
-use super::{ModelHeaders, merges};
+use super::ModelHeaders;
 use crate::arch::{Family, Hyperparameters};
+use crate::chat::checks::{TokenizerFindings, Warning};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
 use crate::quantize::Imatrix;
 use crate::source::{Source, SourceOptions, Tensor};
-use crate::tokenizer::Tokenizer;
 use crate::write::compatibility::{Incompatibility, Runtime};
 
 /// The problems that were found in one model, grouped by severity.
@@ -87,22 +86,6 @@ impl Findings {
             findings.check_runtime(headers, runtime);
         }
         findings
-    }
-
-    /// Runs only the checks of the tokenizer and the chat template.
-    pub fn for_tokenizer(metadata: &Metadata) -> Self {
-        let mut findings = Self::default();
-        findings.check_tokenizer(metadata);
-        findings
-    }
-
-    /// Returns the first fault or, if there is none, the first warning that makes chat useless.
-    pub fn first_serious_problem(&self) -> Option<&str> {
-        if let Some(fault) = self.faults.first() {
-            return Some(fault);
-        }
-        let warning = self.warnings.iter().find(|warning| warning.makes_chat_useless)?;
-        Some(&warning.problem)
     }
 
     /// Scans a tensor, and describes the first value or block scale in it that is NaN or infinite.
@@ -195,37 +178,10 @@ impl Findings {
 
     /// Checks the ids of the special tokens, the BPE merges and the chat template, if the model has a vocabulary.
     fn check_tokenizer(&mut self, metadata: &Metadata) {
-        let Some(tokens) = metadata.tokens() else {
-            return;
-        };
-        // The chat checks get a copy without the invalid ids, so that they can still load the tokenizer.
-        let mut with_valid_ids = metadata.clone();
-        for (key, value) in metadata.iter() {
-            if !(key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id")) {
-                continue;
-            }
-            let is_valid = value
-                .as_integer()
-                .is_some_and(|id| (0..tokens.len() as i128).contains(&id));
-            if !is_valid {
-                self.faults.push(format!(
-                    "{key} is {value:.40}, but there are only {} tokens",
-                    tokens.len()
-                ));
-                with_valid_ids.remove(key);
-            }
-        }
-        if let Some(fault) = merges::missing_merges_fault(metadata) {
-            self.faults.push(fault);
-        }
-        if let Some(reason) = Tokenizer::unsupported(metadata) {
-            self.notes.push(format!("{reason}; so the template was not checked"));
-            return;
-        }
-        match chat_checks::find_warnings(&with_valid_ids) {
-            Ok(warnings) => self.warnings = warnings,
-            Err(fault) => self.faults.push(fault),
-        }
+        let found = TokenizerFindings::new(metadata);
+        self.faults.extend(found.faults);
+        self.warnings.extend(found.warnings);
+        self.notes.extend(found.not_checked);
     }
 
     /// Checks whether `runtime` would load the model.

@@ -3,13 +3,11 @@
 //!
 //! Each function returns a report that serializes to what the matching `ggmill` command prints with `--json`.
 
-mod chat_checks;
 mod check;
 mod diff;
 mod findings;
 mod hash;
 mod headers;
-mod merges;
 mod report;
 mod statistics;
 mod summary;

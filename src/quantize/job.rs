@@ -13,7 +13,7 @@ use super::budget::MixSearch;
 use super::calibrate::{self, Journal, Settings};
 use super::report::{CalibrationReport, OutputReport, Report};
 use super::target::{self, Target};
-use super::{Calibration, Options, Recipe, RecipeOptions, dry_run};
+use super::{Calibration, Options, Recipe, RecipeOptions, dry_run, overrides};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{IoContext, Result};
 use crate::common::progress::Progress;
@@ -103,6 +103,7 @@ impl<'a> Job<'a> {
             None => None,
         };
         let recipe_options = options.for_recipes(source)?;
+        overrides::check_tokenizer_survives(source, &recipe_options.key_overrides, options.force, progress)?;
 
         let mut output_folder = None;
         let mut output_paths = Vec::new();

@@ -53,7 +53,8 @@ pub struct Options {
     pub runtime: Runtime,
     /// Accepts tensors that are already quantized.
     pub allow_requantize: bool,
-    /// Writes a ternary type even from weights that are not ternary, and the smallest types with no importance matrix.
+    /// Writes a ternary type even from weights that are not ternary, the smallest types with no importance matrix,
+    /// and overridden keys that break the tokenizer.
     pub force: bool,
 
     /// An importance matrix to quantize with, in GGUF or in the older `.dat` format.

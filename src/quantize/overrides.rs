@@ -7,10 +7,13 @@ use std::str::FromStr;
 
 use regex::{Regex, RegexBuilder};
 
+use crate::chat::checks;
 use crate::common::diagnostic::{Diagnostic, diagnostic};
 use crate::common::error::{Error, Result};
+use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::gguf::{TensorType, Value};
+use crate::source::Source;
 
 /// Parses the name of a tensor type that ggmill can write. For any other name, the error lists those types.
 pub fn writable_type(name: &str) -> Result<TensorType> {
@@ -102,4 +105,21 @@ fn parse_integer(text: &str) -> Option<Value> {
         return Some(Value::U32(unsigned));
     }
     text.parse().map(Value::I32).ok()
+}
+
+/// Refuses overrides that would break the tokenizer or the chat template of `source`, unless `force` is set.
+pub(super) fn check_tokenizer_survives(
+    source: &Source,
+    overrides: &[KeyOverride],
+    force: bool,
+    progress: &dyn Progress,
+) -> Result<()> {
+    if !overrides.iter().any(|entry| entry.key.starts_with("tokenizer.")) {
+        return Ok(());
+    }
+    let mut changed = source.metadata.clone();
+    for entry in overrides {
+        changed.set(&entry.key, entry.value.clone());
+    }
+    checks::check_change(&source.path, &source.metadata, &changed, force, progress)
 }

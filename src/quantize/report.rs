@@ -65,6 +65,9 @@ pub struct OutputReport {
     pub left_out: Vec<LeftOut>,
     /// The kinds of text that get other token ids from this file than from the checkpoint's own tokenizer.
     pub tokenizer_differences: Vec<String>,
+    /// The ids of the checkpoint's end tokens that do not end a reply of this file, since GGUF has keys for only three.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lost_end_tokens: Vec<u32>,
     /// The number of base tensors that the output changes, if it is a GGUF adapter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adapted_tensors: Option<usize>,
@@ -273,7 +276,8 @@ impl OutputReport {
             source_bits_per_weight: source.bits_per_weight(),
             substitutions: substitutions(recipe),
             left_out: left_out.collect(),
-            tokenizer_differences: source.tokenizer_differences.clone(),
+            tokenizer_differences: source.tokenizer_losses.differing_texts.clone(),
+            lost_end_tokens: source.tokenizer_losses.end_tokens.clone(),
             adapted_tensors: None,
             layout: recipe.repacked.clone(),
             calibration: None,

@@ -9,13 +9,13 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::keys;
-use crate::chat::{ChatTemplate, TemplateSource};
+use crate::chat::{ChatTemplate, TemplateSource, checks};
 use crate::common::diagnostic::diagnostic;
-use crate::common::error::{Error, InFile, Refusal, Result};
+use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
-use crate::gguf::{Metadata, Value};
-use crate::inspect::{self, Findings, KeyDifference};
+use crate::gguf::Value;
+use crate::inspect::{self, KeyDifference};
 use crate::source::{self, Needs, Source, shards};
 use crate::sys::atomic::{self, PendingFile};
 use crate::sys::bytes::Bytes;
@@ -99,38 +99,6 @@ fn apply_changes(plan: &mut Plan, input: &Path, options: &EditOptions, progress:
     Ok(())
 }
 
-/// Refuses an edit that breaks a working tokenizer or chat template, unless `force` is set. Any problems of an edit
-/// that is accepted are reported as notes.
-fn check_tokenizer_still_works(
-    input: &Path,
-    before: &Metadata,
-    after: &Metadata,
-    force: bool,
-    progress: &dyn Progress,
-) -> Result<()> {
-    let old = Findings::for_tokenizer(before);
-    let new = Findings::for_tokenizer(after);
-    // One fault can hide another, so a file that already has one is never refused, and can be repaired step by step.
-    if let Some(fault) = new.first_serious_problem()
-        && old.first_serious_problem().is_none()
-        && !force
-    {
-        let message = diagnostic![
-            format!("after this change, {fault}; nothing was written, but "),
-            Setting::Force,
-            " would"
-        ];
-        return Err(Error::refused(Refusal::BreaksTokenizer, input, message));
-    }
-    for fault in &new.faults {
-        progress.note(fault);
-    }
-    for warning in &new.warnings {
-        progress.note(&warning.problem);
-    }
-    Ok(())
-}
-
 /// Applies the changes to `plan` and checks them. It writes nothing, but returns the report for writing `plan` to
 /// `output`.
 fn prepare_edit(
@@ -142,7 +110,7 @@ fn prepare_edit(
 ) -> Result<EditReport> {
     let before = plan.metadata.clone();
     apply_changes(plan, input, options, progress)?;
-    check_tokenizer_still_works(input, &before, &plan.metadata, options.force, progress)?;
+    checks::check_change(input, &before, &plan.metadata, options.force, progress)?;
     let mut changes = IndexMap::new();
     for (key, KeyDifference { a: old, b: new }) in inspect::differing_keys(&before, &plan.metadata) {
         changes.insert(key, KeyChange { old, new });
@@ -180,6 +148,6 @@ pub fn edit(input: &Path, output: Option<&Path>, options: &EditOptions, progress
     let mut plan = Plan::same_files_as(&shards::open(input)?);
     let report = prepare_edit(&mut plan, input, output, options, progress)?;
     let mut guard = OverwriteGuard::new(&plan.inputs, options.overwrite, progress);
-    guard.write(OutputKind::EditedCopy(&plan), &plan, output, "Writing")?;
+    guard.write(OutputKind::Copy(&plan), &plan, output, "Writing")?;
     Ok(report)
 }

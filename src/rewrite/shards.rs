@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
+use crate::gguf::split_keys;
 use crate::source::{Source, shards};
 use crate::sys::bytes::Bytes;
 use crate::write::report::Written;
@@ -64,7 +65,14 @@ fn write_copy(
         ..Plan::copy_of(source)
     };
     let mut guard = OverwriteGuard::new(&plan.inputs, overwrite, progress);
-    guard.write(OutputKind::Model(&plan), &plan, output, "Writing")?;
+    // Merging a file that is not split is what a shell makes of `merge *.gguf`, whose second match must survive.
+    let has_nothing_to_merge = sharding == Sharding::OneFile && source.metadata.get(split_keys::COUNT).is_none();
+    let kind = if has_nothing_to_merge {
+        OutputKind::Copy(&plan)
+    } else {
+        OutputKind::Model(&plan)
+    };
+    guard.write(kind, &plan, output, "Writing")?;
     Written::new(&plan, output)
 }
 

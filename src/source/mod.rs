@@ -56,9 +56,8 @@ pub struct Source {
     pub(crate) was_untied: bool,
     /// The components of a checkpoint that are not part of the text model, such as "vision", with their sizes in bytes.
     pub(crate) left_out: BTreeMap<&'static str, u64>,
-    /// The kinds of text for which the GGUF vocabulary gives other token ids than the checkpoint's own tokenizer, each
-    /// as a short phrase.
-    pub(crate) tokenizer_differences: Vec<String>,
+    /// What the checkpoint's own tokenizer does and the GGUF vocabulary does not.
+    pub(crate) tokenizer_losses: checkpoint::vocabulary::TokenizerLosses,
     /// The total size of `files`.
     file_bytes: u64,
     /// Maps each tensor's name to its index in `tensors`.
@@ -135,7 +134,7 @@ impl Source {
             has_weights: true,
             was_untied: false,
             left_out: BTreeMap::new(),
-            tokenizer_differences: Vec::new(),
+            tokenizer_losses: Default::default(),
             file_bytes: 0,
             tensor_indices,
             options: SourceOptions::default(),

@@ -13,6 +13,7 @@ use super::folder::Folder;
 use super::hub::{Hub, HubName};
 use super::{Needs, Source, SourceOptions, Tensor, shards};
 use crate::arch::{Config, Hyperparameters};
+use crate::chat::ChatTemplate;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
@@ -130,11 +131,16 @@ impl<'a> Opener<'a> {
             checkpoint_files,
             mut adapters,
         } = self.open_unmerged(path, self.options.base_model.as_deref(), 0)?;
-        if self.options.base_model.is_some() && adapters.is_empty() {
+        let has_own_adapter = !adapters.is_empty();
+        if self.options.base_model.is_some() && !has_own_adapter {
             let message = diagnostic!["it is not an adapter, so ", Setting::BaseModel, " does not apply"];
             return Err(Error::refused(Refusal::InvalidOptions, path, message));
         }
         for (adapter_path, strength) in &self.options.adapters {
+            if has_own_adapter && is_same_location(adapter_path, path) {
+                let problem = "it is the source and also an adapter for it, so it would be merged twice; give it once";
+                return Err(Error::refused(Refusal::InvalidOptions, path, diagnostic![problem]));
+            }
             let mut adapter = self.open_adapter(adapter_path)?;
             adapter.strength = *strength;
             adapters.push(adapter);
@@ -154,6 +160,9 @@ impl<'a> Opener<'a> {
             .rev()
             .filter_map(|adapter| adapter.folder.as_ref())
             .collect();
+        if self.options.needs == Needs::Adapter {
+            self.note_own_template(&folders, &source, checkpoint_files.as_ref().map(|files| &files.folder))?;
+        }
         let mut checkpoint_config = None;
         if let Some(files) = &checkpoint_files {
             folders.push(&files.folder);
@@ -384,13 +393,43 @@ impl<'a> Opener<'a> {
             None => &special_tokens::config_from_gguf(&source.metadata),
         };
         let files = TokenizerFiles { folders, config };
-        if checkpoint_config.is_some() || rows != base_embedding_rows || files.has_vocabulary() {
-            source.tokenizer_differences =
-                vocabulary::convert(&files, rows, self.options, &mut source.metadata, self.progress)?;
-            Ok(())
+        // An adapter that is written by itself holds no tokenizer, so notes on one would mislead.
+        let progress = if self.options.needs == Needs::Adapter {
+            &()
         } else {
-            vocabulary::update_settings(&files, &mut source.metadata, self.progress)
+            self.progress
+        };
+        source.tokenizer_losses =
+            if checkpoint_config.is_some() || rows != base_embedding_rows || files.has_vocabulary() {
+                vocabulary::convert(&files, rows, self.options, &mut source.metadata, progress)?
+            } else {
+                vocabulary::update_settings(&files, &mut source.metadata, progress)?
+            };
+        Ok(())
+    }
+
+    /// Tells the user if the adapters were trained with a chat template that the base lacks. A GGUF adapter cannot hold
+    /// one, so llama.cpp would use the base's. `base_folder` is `None` if the base is a GGUF.
+    fn note_own_template(
+        &self,
+        adapter_folders: &[&Folder],
+        base: &Source,
+        base_folder: Option<&Folder>,
+    ) -> Result<()> {
+        let Some(own) = checkpoint::default_chat_template(adapter_folders)? else {
+            return Ok(());
+        };
+        let base_template = match base_folder {
+            Some(folder) => checkpoint::default_chat_template(&[folder])?,
+            None => base.metadata.optional(ChatTemplate::KEY).in_file(&base.path)?,
+        };
+        if base_template.as_ref() != Some(&own) {
+            self.progress.note(
+                "the adapter has a chat template of its own, which a GGUF adapter cannot hold; run it with that \
+                 template, or merge it into the model",
+            );
         }
+        Ok(())
     }
 }
 

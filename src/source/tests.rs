@@ -19,7 +19,7 @@ fn differences(normalizer: Json) -> Vec<String> {
         ..SourceOptions::default()
     };
     let source = Source::open_with(folder.path(), &options, &()).unwrap();
-    source.tokenizer_differences
+    source.tokenizer_losses.differing_texts
 }
 
 #[test]

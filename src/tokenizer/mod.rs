@@ -9,9 +9,11 @@
 
 pub(crate) mod alphabet;
 mod merge;
+pub(crate) mod merge_check;
 pub(crate) mod phi3;
 pub(crate) mod pre_tokenizer;
 
+mod suppressed;
 #[cfg(test)]
 pub(crate) mod tests;
 mod vocabulary;
@@ -22,6 +24,7 @@ use crate::gguf::Metadata;
 use merge::{Merge, Merger};
 use pre_tokenizer::PreTokenizer;
 
+pub(crate) use suppressed::{SUPPRESS_TOKENS_KEY, suppressed_tokens};
 pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary, token_key};
 
 /// A token id, which is an index into the vocabulary.

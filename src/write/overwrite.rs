@@ -28,8 +28,8 @@ pub(crate) enum OutputKind<'a> {
     /// A model or an adapter. An earlier output has the same `general.type`, architecture, name, tensor shapes, and
     /// file type or target size.
     Model(&'a Plan),
-    /// A copy of a model with edited metadata. An earlier output has the same tensors, byte for byte.
-    EditedCopy(&'a Plan),
+    /// A copy of a model in the same files, perhaps with edited metadata. An earlier output has the same tensors, byte for byte.
+    Copy(&'a Plan),
     /// A model that failed validation, and is saved under a name that the user did not choose. An earlier output must
     /// match as for [`Self::Model`], and must also have the same metadata.
     RejectedModel(&'a Plan),
@@ -43,8 +43,12 @@ impl OutputKind<'_> {
     /// Returns whether the existing files at `paths` are an earlier output of the same job.
     fn is_earlier_output(self, paths: &[PathBuf]) -> bool {
         match self {
+            // Nobody quantizes a file to the type that it has. A shell's `*` does, and then names another fine-tune.
+            Self::Model(plan) if plan.only_copies_quantized_file() => {
+                existing_file::is_from_same_job(plan, paths) && existing_file::has_same_tensors(plan, paths)
+            }
             Self::Model(plan) => existing_file::is_from_same_job(plan, paths),
-            Self::EditedCopy(plan) => existing_file::has_same_tensors(plan, paths),
+            Self::Copy(plan) => existing_file::has_same_tensors(plan, paths),
             Self::RejectedModel(plan) => {
                 existing_file::is_from_same_job(plan, paths) && existing_file::has_same_metadata(plan, paths)
             }
@@ -60,7 +64,7 @@ impl OutputKind<'_> {
             .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
         let mut holds_weights = is_safetensors || path.ends_with("pytorch_model.bin");
         match self {
-            Self::Model(plan) | Self::EditedCopy(plan) | Self::RejectedModel(plan) => {
+            Self::Model(plan) | Self::Copy(plan) | Self::RejectedModel(plan) => {
                 swapped_arguments::check(plan, path)?;
             }
             Self::Imatrix(_) | Self::SideFile => holds_weights |= existing_file::holds_model(path),
@@ -127,7 +131,9 @@ impl<'a> OverwriteGuard<'a> {
             return Ok(());
         }
         if !kind.is_earlier_output(paths) {
-            self.require_consent(kind, first_existing)?;
+            // A file that is no GGUF at all says more about the refusal than a shard that may well be ours.
+            let foreign = existing.iter().find(|(path, _)| !existing_file::holds_model(path));
+            self.require_consent(kind, foreign.map_or(first_existing, |(path, _)| path))?;
         }
         self.approved.extend(existing);
         Ok(())

@@ -117,6 +117,17 @@ pub(crate) struct Shard {
 }
 
 impl Plan {
+    /// Returns whether the plan copies one quantized file to one file, with every tensor as it is.
+    pub fn only_copies_quantized_file(&self) -> bool {
+        self.sharding == Sharding::OneFile
+            && self.inputs.len() == 1
+            && self.tensors.iter().any(|tensor| tensor.ty.is_quantized())
+            && self
+                .tensors
+                .iter()
+                .all(|tensor| tensor.ty == tensor.origin.ty && !tensor.is_reencoded())
+    }
+
     /// Plans an unchanged copy of `source` in a single file, which merges its shards if it has any.
     pub fn copy_of(source: &Source) -> Self {
         let mut plan = Self::same_files_as(source);

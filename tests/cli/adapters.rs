@@ -176,6 +176,27 @@ fn weights_beside_an_adapter_are_refused_until_a_flag_says_what_they_are() {
 }
 
 #[test]
+fn an_adapter_that_is_the_source_is_not_merged_again() {
+    let (sandbox, _) = with_adapter("lora");
+    sandbox.refuses(1, "convert adapter --lora ./adapter/", &["adapter", "merged twice"]);
+}
+
+#[test]
+fn an_adapter_by_itself_names_a_template_that_it_cannot_hold() {
+    let (sandbox, _) = with_adapter("lora");
+    let base_template = sandbox.key("toy.gguf", "tokenizer.chat_template").unwrap();
+    for (template, is_named) in [(&*base_template, false), ("{{ messages[0].content }}", true)] {
+        sandbox.write("adapter/chat_template.jinja", template);
+        for base in ["toy", "toy.gguf"] {
+            let output = sandbox.ok(&format!(
+                "convert adapter --base-model {base} --adapter-only -o lora.gguf"
+            ));
+            assert_eq!(output.err.contains("chat template of its own"), is_named, "{base}");
+        }
+    }
+}
+
+#[test]
 fn an_adapters_template_and_end_tokens_reach_a_gguf_base_as_they_do_a_checkpoint() {
     let template = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}";
     let (sandbox, _) = with_adapter("lora");

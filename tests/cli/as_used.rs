@@ -34,6 +34,12 @@ fn each_difference_is_named_and_one_that_changes_the_ids_fails() {
         (["--chat-template", "llama3"], "chat template", true),
         (["--remove", "tokenizer.chat_template"], "chat template", true),
         (["--set", &commented], "chat template", false),
+        (
+            ["--set", "tokenizer.ggml.suppress_tokens=[2]"],
+            "suppressed tokens",
+            false,
+        ),
+        (["--set", "llama.context_length=64"], "context length", false),
     ] {
         let (status, model) = validate_edited(&sandbox, &change, "");
         let verdict = model["verdict"].as_str().unwrap();
@@ -84,6 +90,35 @@ fn lost_merges_are_a_fault_even_without_the_original() {
     let output = sandbox.run("check toy.gguf");
     assert_eq!(output.status, 3);
     assert_mentions(&output.out, &["tokenizer.ggml.merges"]);
+}
+
+#[test]
+fn an_override_that_breaks_the_tokenizer_is_refused_as_an_edit_is() {
+    let sandbox = Sandbox::llama();
+    for broken in [
+        "tokenizer.ggml.eos_token_id=int:99999",
+        "tokenizer.chat_template=str:hello",
+    ] {
+        let command = format!("quantize toy q.gguf Q4_0 --override-kv {broken}");
+        sandbox.refuses(1, &command, &["after this change", "--force"]);
+        sandbox.ok(&format!("{command} --force"));
+        assert_eq!(sandbox.run("check q.gguf").status, 3);
+    }
+}
+
+#[test]
+fn an_end_token_that_cannot_end_a_reply_is_reported() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("edit toy.gguf --set tokenizer.ggml.suppress_tokens=[2]");
+    assert_mentions(&sandbox.ok("check toy.gguf").out, &["<|im_end|>", "never sampled"]);
+
+    // GGUF has keys for the first three.
+    sandbox.write("toy/generation_config.json", r#"{"eos_token_id": [2, 40, 41, 42]}"#);
+    assert_mentions(&sandbox.ok("convert toy -o a.gguf").out, &["does not end at token 42"]);
+    assert_eq!(
+        sandbox.ok("convert toy -o a.gguf --json").json()["lost_end_tokens"],
+        json!([42])
+    );
 }
 
 #[test]

@@ -175,7 +175,7 @@ fn suppressed_tokens_are_never_sampled() {
     let sandbox = Sandbox::llama();
     let suppress = |output: &str, ids: &str| {
         sandbox.ok(&format!(
-            "edit toy.gguf {output} --set tokenizer.ggml.suppress_tokens={ids}"
+            "edit toy.gguf {output} --force --set tokenizer.ggml.suppress_tokens={ids}"
         ));
     };
     // All but one token are listed, with ids beyond the vocabulary, which llama.cpp passes over.

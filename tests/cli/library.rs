@@ -163,6 +163,7 @@ fn each_stage_can_be_cancelled_and_leaves_the_older_file() {
     let sandbox = Sandbox::llama();
     let source = Source::open(sandbox.path("toy"), &()).unwrap();
     let mut calibration = Calibration::default();
+    assert!(calibration.keep_channels);
     calibration.effort = Effort::Fast;
     let mut options = Options::for_size(99_000);
     options.calibration = Some(calibration);

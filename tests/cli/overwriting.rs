@@ -138,6 +138,26 @@ fn another_type_target_name_or_shape_makes_another_job() {
 }
 
 #[test]
+fn a_glob_of_two_fine_tunes_of_one_type_costs_neither() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy first-q4.gguf Q4_0");
+    train(&sandbox);
+    sandbox.ok("convert toy -o second.gguf");
+    sandbox.ok("quantize toy second-q4.gguf Q4_0");
+    for command in [
+        "merge toy.gguf second.gguf",
+        "quantize first-q4.gguf second-q4.gguf Q4_0",
+        "repack first-q4.gguf second-q4.gguf --layout plain",
+    ] {
+        sandbox.refuses(1, command, &["second", "--yes"]);
+    }
+    for _ in 0..2 {
+        sandbox.ok("merge toy.gguf copy.gguf");
+        sandbox.ok("quantize first-q4.gguf copy-q4.gguf Q4_0");
+    }
+}
+
+#[test]
 fn an_edited_copy_replaces_only_the_same_tensors_to_their_last_row() {
     let sandbox = Sandbox::llama();
     sandbox.ok("edit toy.gguf copy.gguf --set general.name=First");

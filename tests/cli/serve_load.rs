@@ -200,7 +200,7 @@ fn responses_that_nobody_reads_take_little_memory() {
 
 #[test]
 fn a_client_that_stops_reading_loses_its_place() {
-    let mut server = Server::start(
+    let server = Server::start(
         &Sandbox::llama(),
         "-m toy.gguf -np 1 -c 200000 --max-queue 0 --timeout 1",
     );
@@ -220,6 +220,7 @@ fn a_client_that_stops_reading_loses_its_place() {
 
     #[cfg(unix)]
     {
+        let mut server = server;
         let _unread = stall(&server);
         let process = rustix::process::Pid::from_child(&server.child);
         rustix::process::kill_process(process, rustix::process::Signal::TERM).unwrap();

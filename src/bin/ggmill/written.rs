@@ -71,6 +71,9 @@ impl Summary {
         for text in &output.tokenizer_differences {
             summary.add(format!("Other token ids than the original's for {text}"));
         }
+        for id in &output.lost_end_tokens {
+            summary.add(format!("Unlike the original's, a reply does not end at token {id}"));
+        }
         if let Some(layout) = &output.layout {
             summary.add_layout(layout);
         }

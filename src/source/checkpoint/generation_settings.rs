@@ -8,16 +8,15 @@ use serde_json::Value as Json;
 
 use super::MODEL_CONFIG;
 use super::special_tokens::{self, AddsBosEos, TokenIdSources};
-use super::tokenizer_files::{DEFAULT_TEMPLATE_NAME, GENERATION_CONFIG, NamedTemplate, TokenizerFiles};
+use super::tokenizer_files::{
+    DEFAULT_TEMPLATE_NAME, GENERATION_CONFIG, NamedTemplate, TokenizerFiles, read_chat_templates,
+};
 use crate::arch::Config;
 use crate::chat::ChatTemplate;
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Metadata, Value, ValueType};
-use crate::tokenizer::{Tokenizer, phi3};
-
-/// The key that lists the tokens which are never sampled.
-const SUPPRESS_TOKENS_KEY: &str = "tokenizer.ggml.suppress_tokens";
+use crate::tokenizer::{SUPPRESS_TOKENS_KEY, Token, Tokenizer, phi3};
 
 /// The sampling settings that are floats, each with its name in generation_config.json and its key in GGUF.
 const FLOAT_SAMPLING_SETTINGS: [(&str, &str); 4] = [
@@ -27,7 +26,8 @@ const FLOAT_SAMPLING_SETTINGS: [(&str, &str); 4] = [
     ("repetition_penalty", "general.sampling.penalty_repeat"),
 ];
 
-/// Writes all these settings to `metadata`, and returns the tokenizer that it then describes.
+/// Writes all these settings to `metadata`, and returns the tokenizer that it then describes, with the end tokens for
+/// which GGUF has no key left.
 ///
 /// `settings` is the content of tokenizer_config.json, and `adds_bos_eos` is what the tokenizer itself does, if that is
 /// known. If the base model is a GGUF, its templates and sampling defaults stay unless `files` have their own.
@@ -37,7 +37,7 @@ pub(super) fn write(
     adds_bos_eos: Option<AddsBosEos>,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<Tokenizer> {
+) -> Result<(Tokenizer, Vec<Token>)> {
     // This folder is only what error messages name.
     let folder = match files.first_folder_with(&[GENERATION_CONFIG]) {
         Some(folder) => folder,
@@ -56,7 +56,7 @@ pub(super) fn write(
 
     special_tokens::remove_ids(metadata);
     special_tokens::write_add_bos_eos(files.config, settings, adds_bos_eos, metadata, progress);
-    write_chat_templates(files.read_chat_templates()?, metadata);
+    write_chat_templates(read_chat_templates(files.folders)?, metadata);
     write_sampling_defaults(&generation_config, metadata).in_file(&folder.path(GENERATION_CONFIG))?;
 
     let mut tokenizer = Tokenizer::new(metadata).in_file(&folder.given_path)?;
@@ -71,8 +71,8 @@ pub(super) fn write(
         generation_config: &generation_config,
         folder,
     };
-    special_tokens::write_ids(&sources, &mut tokenizer, metadata, progress)?;
-    Ok(tokenizer)
+    let lost_end_tokens = special_tokens::write_ids(&sources, &mut tokenizer, metadata, progress)?;
+    Ok((tokenizer, lost_end_tokens))
 }
 
 fn remove_keys_with_prefix(metadata: &mut Metadata, prefix: &str) {

@@ -47,7 +47,7 @@ use crate::common::progress::Progress;
 use crate::gguf::Metadata;
 pub(super) use model_card::name_from_path;
 use tensor_names::TensorsByTarget;
-pub(super) use tokenizer_files::TokenizerFiles;
+pub(super) use tokenizer_files::{TokenizerFiles, default_chat_template};
 
 const MODEL_CONFIG: &str = "config.json";
 

@@ -166,13 +166,13 @@ impl TokenIdSources<'_> {
 /// Writes the id of each special token to `metadata`, and tells `tokenizer` of them, since it was built without them.
 ///
 /// Each role goes to the first token that is named for it. Every token that is named as EOS ends generation, and so
-/// does the one that the chat template ends the assistant's turn with.
+/// does the one that the chat template ends the assistant's turn with. It returns those for which no key is left.
 pub(super) fn write_ids(
     sources: &TokenIdSources,
     tokenizer: &mut Tokenizer,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<()> {
+) -> Result<Vec<Token>> {
     let mut end_tokens = IndexSet::new();
     for (role, gguf_role) in ROLES {
         let ids = sources.ids_for(role, tokenizer)?;
@@ -198,18 +198,24 @@ pub(super) fn write_ids(
     if let Some(id) = end_of_turn {
         end_tokens.insert(id);
     }
-    write_end_tokens(&end_tokens, end_of_turn, tokenizer, metadata, progress);
-    Ok(())
+    Ok(write_end_tokens(
+        &end_tokens,
+        end_of_turn,
+        tokenizer,
+        metadata,
+        progress,
+    ))
 }
 
-/// Writes the keys for the tokens that end generation, and tells the user which of them will do so.
+/// Writes the keys for the tokens that end generation, and tells the user which of them will do so. It returns
+/// the others.
 fn write_end_tokens(
     end_tokens: &IndexSet<Token>,
     end_of_turn: Option<Token>,
     tokenizer: &Tokenizer,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) {
+) -> Vec<Token> {
     let keys = EndTokenKeys::assign(end_tokens, end_of_turn, tokenizer);
     for (gguf_role, id) in [("eos", keys.eos), ("eot", keys.eot), ("eom", keys.eom)] {
         if let Some(id) = id {
@@ -233,6 +239,7 @@ fn write_end_tokens(
             lost.join(", ")
         ));
     }
+    keys.lost
 }
 
 /// Which end tokens get GGUF's three keys, for the end of a sequence, of a turn and of a message.

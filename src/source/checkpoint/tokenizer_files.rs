@@ -102,21 +102,28 @@ impl<'a> TokenizerFiles<'a> {
         }
         Ok(settings.into())
     }
+}
 
-    /// Reads the chat templates of the first folder that has any. In a folder, `.jinja` files take precedence over
-    /// JSON.
-    pub(super) fn read_chat_templates(&self) -> Result<Vec<NamedTemplate>> {
-        for folder in self.folders {
-            let mut templates = read_jinja_templates(folder)?;
-            if templates.is_empty() {
-                templates = read_json_templates(folder)?;
-            }
-            if !templates.is_empty() {
-                return Ok(templates);
-            }
+/// Reads the chat templates of the first of `folders` that has any. In a folder, `.jinja` files take precedence over
+/// JSON.
+pub(super) fn read_chat_templates(folders: &[&Folder]) -> Result<Vec<NamedTemplate>> {
+    for folder in folders {
+        let mut templates = read_jinja_templates(folder)?;
+        if templates.is_empty() {
+            templates = read_json_templates(folder)?;
         }
-        Ok(Vec::new())
+        if !templates.is_empty() {
+            return Ok(templates);
+        }
     }
+    Ok(Vec::new())
+}
+
+/// Returns the Jinja source of the default template among those that [`read_chat_templates`] finds.
+pub(in crate::source) fn default_chat_template(folders: &[&Folder]) -> Result<Option<String>> {
+    let mut templates = read_chat_templates(folders)?.into_iter();
+    let default = templates.find(|template| template.name == DEFAULT_TEMPLATE_NAME);
+    Ok(default.map(|template| template.text))
 }
 
 /// Reads chat_template.jinja, and the templates in [`NAMED_TEMPLATES_FOLDER`].

@@ -14,14 +14,14 @@ use super::generation_settings;
 use super::original_tokenizer::{JsonFile, OriginalTokenizer};
 use super::special_tokens::AddsBosEos;
 use super::tokenizer_check::{self, Differences, Reference};
-use super::tokenizer_files::{GENERATION_CONFIG, TOKENIZER_CONFIG, TokenizerFiles};
+use super::tokenizer_files::{GENERATION_CONFIG, TOKENIZER_CONFIG, TokenizerFiles, read_chat_templates};
 use crate::arch::Family;
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
 use crate::gguf::Metadata;
 use crate::source::{Needs, SourceOptions};
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::{Token, Tokenizer};
 
 /// The keys that make up a vocabulary in GGUF.
 const VOCABULARY_KEYS: [&str; 7] = [
@@ -34,17 +34,25 @@ const VOCABULARY_KEYS: [&str; 7] = [
     "tokenizer.ggml.add_space_prefix",
 ];
 
+/// What a checkpoint's tokenizer does and GGUF cannot express.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TokenizerLosses {
+    /// The kinds of text that get other token ids than from the original tokenizer, each as a short phrase.
+    pub differing_texts: Vec<String>,
+    /// The end tokens that will not end generation, because GGUF has keys for only three.
+    pub end_tokens: Vec<Token>,
+}
+
 /// Replaces any vocabulary in `metadata` by the one in `files`, with one token for each of the `embedding_rows`.
 ///
-/// It returns the kinds of text that get other token ids than from the original tokenizer. If plain English is one of
-/// them, it fails unless the options allow that.
+/// If plain English gets other token ids than from the original tokenizer, it fails unless the options allow that.
 pub(in crate::source) fn convert(
     files: &TokenizerFiles,
     embedding_rows: usize,
     options: &SourceOptions,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<Vec<String>> {
+) -> Result<TokenizerLosses> {
     for key in VOCABULARY_KEYS {
         metadata.remove(key);
     }
@@ -61,15 +69,18 @@ pub(in crate::source) fn convert(
         let added = original.write_vocabulary(&settings, embedding_rows, family, options, metadata, progress)?;
         (original.adds_bos_eos(), Baseline::record(&original, &added))
     };
-    let converted = generation_settings::write(files, &settings, adds_bos_eos, metadata, progress)?;
+    let (converted, end_tokens) = generation_settings::write(files, &settings, adds_bos_eos, metadata, progress)?;
 
     let (path, mut differences) = baseline.compare(&converted);
     add_differences_in_settings(&settings, class, &mut differences);
     // An adapter that is written by itself has no vocabulary, so the differences do not matter.
     if options.needs == Needs::Adapter {
-        return Ok(Vec::new());
+        return Ok(TokenizerLosses::default());
     }
-    differences.report(&path, options.allow_tokenizer_mismatch, progress)
+    Ok(TokenizerLosses {
+        differing_texts: differences.report(&path, options.allow_tokenizer_mismatch, progress)?,
+        end_tokens,
+    })
 }
 
 /// Keeps the vocabulary of a GGUF model, but gives it the special tokens, chat templates and sampling defaults that its
@@ -78,20 +89,23 @@ pub(in crate::source) fn update_settings(
     files: &TokenizerFiles,
     metadata: &mut Metadata,
     progress: &dyn Progress,
-) -> Result<()> {
+) -> Result<TokenizerLosses> {
     let has_config = files
         .first_folder_with(&[TOKENIZER_CONFIG, GENERATION_CONFIG])
         .is_some();
-    if !has_config && files.read_chat_templates()?.is_empty() {
-        return Ok(());
+    if !has_config && read_chat_templates(files.folders)?.is_empty() {
+        return Ok(TokenizerLosses::default());
     }
     let settings = files.read_settings()?;
     if let Some(folder) = files.first_folder_with(&[TOKENIZER_CONFIG]) {
         check_base_has_added_tokens(&settings, &folder.path(TOKENIZER_CONFIG), metadata)?;
     }
     let adds_bos_eos = AddsBosEos::from_gguf(metadata);
-    generation_settings::write(files, &settings, adds_bos_eos, metadata, progress)?;
-    Ok(())
+    let (_, end_tokens) = generation_settings::write(files, &settings, adds_bos_eos, metadata, progress)?;
+    Ok(TokenizerLosses {
+        end_tokens,
+        ..TokenizerLosses::default()
+    })
 }
 
 /// What is kept of the original tokenizer, to compare the converted one with. The path is the file that messages name.

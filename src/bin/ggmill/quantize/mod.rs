@@ -92,7 +92,8 @@ pub(super) struct Args {
     /// Accept tensors that are already quantized
     #[arg(long, help_heading = "Types")]
     allow_requantize: bool,
-    /// Write a ternary type even from weights that are not ternary, and the smallest types with no importance matrix
+    /// Write a ternary type even from weights that are not ternary, the smallest types with no importance matrix,
+    /// and overridden keys that break the tokenizer
     #[arg(long, help_heading = "Types")]
     force: bool,
 

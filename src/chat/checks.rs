@@ -1,15 +1,21 @@
 //! Checks that a model's chat template, vocabulary and end-of-generation tokens agree with each other.
 //!
 //! A model that fails these checks still loads, but chats badly: it sees a prompt in another model's format, stops in
-//! mid-sentence, or never stops. `Findings` runs them for `ggmill check`, and before and after each `ggmill edit`.
+//! mid-sentence, or never stops. They run for `ggmill check`, and before and after each change to a model's keys.
+
+use std::path::Path;
 
 use indexmap::IndexSet;
 
 use crate::chat::built_in::BuiltInTemplate;
 use crate::chat::{ChatTemplate, Message};
+use crate::common::diagnostic::diagnostic;
+use crate::common::error::{Error, Refusal, Result};
+use crate::common::progress::Progress;
+use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::Metadata;
-use crate::tokenizer::{END_TEXTS, Kind, Token, Tokenizer, token_key};
+use crate::tokenizer::{END_TEXTS, Kind, Token, Tokenizer, merge_check, suppressed_tokens, token_key};
 
 /// The content of each message in the sample conversation that the template is tried on.
 const SAMPLE_CONTENT: &str = "Good morning";
@@ -43,9 +49,100 @@ pub(crate) enum Repair {
     CopyFromOriginal,
 }
 
-/// Runs all checks on a model's metadata. It returns an error for a real fault, which keeps the tokenizer from loading
+/// The problems of a model's tokenizer, special tokens and chat template.
+#[derive(Default)]
+pub(crate) struct TokenizerFindings {
+    /// Problems that keep the model from loading or from working.
+    pub faults: Vec<String>,
+    /// Flaws with which the model loads, but chats badly.
+    pub warnings: Vec<Warning>,
+    /// The reason why the template could not be checked, if there is one.
+    pub not_checked: Option<String>,
+}
+
+impl TokenizerFindings {
+    /// Checks the ids of the special tokens, the BPE merges and the chat template, if the model has a vocabulary.
+    pub fn new(metadata: &Metadata) -> Self {
+        let mut findings = Self::default();
+        let Some(tokens) = metadata.tokens() else {
+            return findings;
+        };
+        // The chat checks get a copy without the invalid ids, so that they can still load the tokenizer.
+        let mut with_valid_ids = metadata.clone();
+        for (key, value) in metadata.iter() {
+            if !(key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id")) {
+                continue;
+            }
+            let is_valid = value
+                .as_integer()
+                .is_some_and(|id| (0..tokens.len() as i128).contains(&id));
+            if !is_valid {
+                findings.faults.push(format!(
+                    "{key} is {value:.40}, but there are only {} tokens",
+                    tokens.len()
+                ));
+                with_valid_ids.remove(key);
+            }
+        }
+        if let Some(fault) = merge_check::missing_merges_fault(metadata) {
+            findings.faults.push(fault);
+        }
+        if let Some(reason) = Tokenizer::unsupported(metadata) {
+            findings.not_checked = Some(format!("{reason}; so the template was not checked"));
+            return findings;
+        }
+        match find_warnings(&with_valid_ids) {
+            Ok(warnings) => findings.warnings = warnings,
+            Err(fault) => findings.faults.push(fault),
+        }
+        findings
+    }
+
+    /// Returns the first fault or, if there is none, the first warning that makes chat useless.
+    fn first_serious_problem(&self) -> Option<&str> {
+        if let Some(fault) = self.faults.first() {
+            return Some(fault);
+        }
+        let warning = self.warnings.iter().find(|warning| warning.makes_chat_useless)?;
+        Some(&warning.problem)
+    }
+}
+
+/// Refuses a change to the keys of the model at `path` that breaks a working tokenizer or chat template, unless `force`
+/// is set. Any problems of a change that is accepted are reported as notes.
+pub(crate) fn check_change(
+    path: &Path,
+    before: &Metadata,
+    after: &Metadata,
+    force: bool,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let old = TokenizerFindings::new(before);
+    let new = TokenizerFindings::new(after);
+    // One fault can hide another, so a file that already has one is never refused, and can be repaired step by step.
+    if let Some(fault) = new.first_serious_problem()
+        && old.first_serious_problem().is_none()
+        && !force
+    {
+        let message = diagnostic![
+            format!("after this change, {fault}; nothing was written, but "),
+            Setting::Force,
+            " would"
+        ];
+        return Err(Error::refused(Refusal::BreaksTokenizer, path, message));
+    }
+    for fault in &new.faults {
+        progress.note(fault);
+    }
+    for warning in &new.warnings {
+        progress.note(&warning.problem);
+    }
+    Ok(())
+}
+
+/// Checks the template and the end tokens. It returns an error for a real fault, which keeps the tokenizer from loading
 /// or the template from rendering.
-pub(super) fn find_warnings(metadata: &Metadata) -> Result<Vec<Warning>, String> {
+fn find_warnings(metadata: &Metadata) -> Result<Vec<Warning>, String> {
     let tokenizer = Tokenizer::new(metadata)?;
     let built_in = BuiltInTemplate::for_vocabulary(&tokenizer);
     let mut warnings = Vec::new();
@@ -77,6 +174,20 @@ pub(super) fn find_warnings(metadata: &Metadata) -> Result<Vec<Warning>, String>
                 describe_token(&tokenizer, id)
             ),
             repair: Repair::SetToken { key, id },
+            makes_chat_useless: false,
+        });
+    }
+
+    let suppressed = suppressed_tokens(metadata, tokenizer.vocabulary.len())?;
+    if let Some(id) = end_of_turn
+        && suppressed.contains(&id)
+    {
+        warnings.push(Warning {
+            problem: format!(
+                "turns end with token {}, but that is never sampled, so a reply runs on",
+                describe_token(&tokenizer, id)
+            ),
+            repair: Repair::CopyFromOriginal,
             makes_chat_useless: false,
         });
     }

@@ -14,7 +14,7 @@ const MAX_UNREACHABLE_FRACTION: f64 = 0.4;
 
 /// Describes the fault if the merges cannot produce a large fraction of the normal tokens. Returns `None` if they can,
 /// if the tokenizer is not BPE, or if the keys that this check needs cannot be read.
-pub(super) fn missing_merges_fault(metadata: &Metadata) -> Option<String> {
+pub(crate) fn missing_merges_fault(metadata: &Metadata) -> Option<String> {
     let tokenizer_model: String = metadata.optional("tokenizer.ggml.model").ok()??;
     if !matches!(tokenizer_model.as_str(), "gpt2" | "gemma4") {
         return None;
