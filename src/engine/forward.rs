@@ -87,13 +87,13 @@ impl Step {
 ///
 /// The caller supplies the layers, so that it can load each one only when it is needed.
 pub(crate) struct Pass<'a> {
-    model: &'a Model,
-    pool: &'a Pool,
-    batch: Batch<'a>,
+    pub(super) model: &'a Model,
+    pub(super) pool: &'a Pool,
+    pub(super) batch: Batch<'a>,
     /// The residual stream. `[T, E]`
-    residual: Rows,
+    pub(super) residual: Rows,
     /// In a family with per-layer embeddings, those of all layers, each of width P. `[T, layers · P]`
-    per_layer_embeddings: Option<Rows>,
+    pub(super) per_layer_embeddings: Option<Rows>,
 }
 
 impl<'a> Pass<'a> {
@@ -185,18 +185,22 @@ impl<'a> Pass<'a> {
         self.add_to_residual(output, post_norm);
     }
 
-    /// Computes `x = x + feed_forward(norm(x))`. Each branch has its own norm, and their outputs are summed.
+    /// Computes `x = x + feed_forward(norm(x))`.
     fn feed_forward_block(&mut self, layer: &Layer, observer: &mut dyn Observer) {
-        let post_norm = layer.post_feed_forward_norm.as_ref();
-        let is_added_unchanged = self.is_added_unchanged(post_norm);
-        let (first, others) = layer.feed_forwards.split_first().expect("a layer has a branch");
+        let output = self.feed_forward_output(layer, &self.residual, observer);
+        self.add_to_residual(output, layer.post_feed_forward_norm.as_ref());
+    }
 
-        let mut output = first.apply(self.pool, &self.residual, is_added_unchanged, observer); // [T, E]
+    /// Returns the sum of the outputs of the layer's feed-forward branches, each of which has its own norm. `[T, E]`
+    pub(super) fn feed_forward_output(&self, layer: &Layer, residual: &Rows, observer: &mut dyn Observer) -> Rows {
+        let is_added_unchanged = self.is_added_unchanged(layer.post_feed_forward_norm.as_ref());
+        let (first, others) = layer.feed_forwards.split_first().expect("a layer has a branch");
+        let mut output = first.apply(self.pool, residual, is_added_unchanged, observer);
         for branch in others {
-            let branch_output = branch.apply(self.pool, &self.residual, is_added_unchanged, observer);
+            let branch_output = branch.apply(self.pool, residual, is_added_unchanged, observer);
             output.add(self.pool, &branch_output);
         }
-        self.add_to_residual(output, post_norm);
+        output
     }
 
     /// Runs the two optional steps that follow the feed-forward block in Gemma 4:
@@ -265,6 +269,15 @@ impl<'a> Pass<'a> {
             if !later_layers.any(|later| hyperparameters.state_layer(later) == finished) {
                 self.batch.release_state(finished);
             }
+        }
+    }
+
+    /// Frees the state of layer `index`, unless a later layer shares it. A backward pass meets that layer first, and
+    /// needs the state then.
+    pub fn release_unshared_state(&mut self, index: usize) {
+        let hyperparameters = &self.model.hyperparameters;
+        if !(index + 1..hyperparameters.layers.len()).any(|later| hyperparameters.state_layer(later) == index) {
+            self.batch.release_state(index);
         }
     }
 

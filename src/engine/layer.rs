@@ -1,6 +1,7 @@
 //! The weights of one transformer layer, loaded from the tensors named `blk.N.*`. `forward.rs` runs them.
 
 use super::feed_forward::FeedForward;
+use super::forward::Step;
 use super::mixer::{self, Mixer};
 use super::norm::Norm;
 use super::tensor_loader::TensorLoader;
@@ -77,6 +78,25 @@ impl Layer {
                 .optional_vector("layer_output_scale.weight")
                 .map(|scale| scale[0]),
         }
+    }
+
+    /// Returns the steps that change the residual stream in this layer, in the order in which they run.
+    pub fn steps(&self) -> &'static [Step] {
+        if self.per_layer_input.is_some() || self.output_scale.is_some() {
+            &Step::ALL
+        } else {
+            &[Step::Mixer, Step::FeedForward]
+        }
+    }
+
+    /// Returns the matrices of the mixer and of the dense MLPs, which every token passes with the same weight.
+    pub fn dense_matrices(&self) -> Vec<&Linear> {
+        let mut matrices = self.mixer.input_projections();
+        matrices.push(self.mixer.output_projection());
+        for branch in &self.feed_forwards {
+            matrices.extend(branch.dense_matrices());
+        }
+        matrices
     }
 
     /// Returns all the weight matrices of the layer, starting with the mixer's input projections.

@@ -51,11 +51,29 @@ pub(super) fn packed_from_rows(tensor: &Tensor, rows: Range<usize>) -> Linear {
         tensor.release(strip);
         Isa::best().pack_rows(View::new(&values, tensor.row_len()))
     });
+    from_packed(Packed(panels.collect()), rows.len(), tensor.row_len())
+}
+
+/// Builds a layer like [`packed_from_rows`], but with the transpose of those rows as its weights.
+pub(super) fn packed_transpose(tensor: &Tensor, rows: Range<usize>) -> Linear {
+    let values = tensor.values(rows.clone());
+    tensor.release(rows.clone());
+    let matrix = View::new(&values, tensor.row_len());
+    let ones = vec![1.0; rows.len()];
+    let strips: Vec<Range<usize>> = ranges::split_range(0..tensor.row_len(), STRIP).collect();
+    let panels = strips
+        .into_par_iter()
+        .map(|columns| Isa::best().pack_columns(matrix.part(0..rows.len(), columns), &ones));
+    from_packed(Packed(panels.collect()), tensor.row_len(), rows.len())
+}
+
+/// Wraps packed weights of the shape `[rows, columns]` as a layer.
+fn from_packed(packed: Packed, rows: usize, columns: usize) -> Linear {
     // Only the length of these bytes is used, to count the rows. Zeros that are never read take no physical memory.
-    let placeholder = vec![0; TensorType::F16.bytes_for(rows.len() * tensor.row_len())];
+    let placeholder = vec![0; TensorType::F16.bytes_for(rows * columns)];
     Linear {
-        packed: Some(Packed(panels.collect()).into()),
-        ..from_bytes(TensorType::F16, tensor.row_len(), placeholder.into())
+        packed: Some(packed.into()),
+        ..from_bytes(TensorType::F16, columns, placeholder.into())
     }
 }
 

@@ -7,7 +7,9 @@
 //!   server's scheduler decodes many at once.
 //! - A [`StreamedModel`] loads one layer at a time, and an [`Observer`] watches the inputs of its matrices.
 //!   Quantization uses these two for importance matrices and calibration.
+//! - A [`BackwardPass`] takes a gradient back through the layers, for calibration.
 
+mod backward;
 mod conversation;
 pub(crate) mod decoder;
 mod feed_forward;
@@ -41,6 +43,7 @@ use crate::ops::Pool;
 use crate::source::Source;
 use crate::sys::mapped;
 use crate::tokenizer::Tokenizer;
+pub(crate) use backward::{BackwardPass, DifferentiableLayer, GradientObserver};
 pub(crate) use conversation::{Conversation, Reply};
 pub use footprint::MemoryToRun;
 pub(crate) use footprint::RunSettings;

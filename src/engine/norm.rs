@@ -38,4 +38,26 @@ impl Norm {
             Isa::best().rms_norm(part, &self.weight, self.epsilon);
         }
     }
+
+    /// Replaces `gradient`, which is that of the normalized `x`, by the gradient of `x` itself.
+    pub fn backward(&self, pool: &Pool, x: &Rows, gradient: &mut Rows) {
+        gradient.update(pool, |token, row| self.backward_row(x.row(token), row));
+    }
+
+    /// Does the work of [`Self::backward`] for one row, on the calling thread.
+    pub fn backward_row(&self, x: &[f32], gradient: &mut [f32]) {
+        let (isa, len) = (Isa::best(), self.weight.len());
+        for (x, gradient) in x.chunks_exact(len).zip(gradient.chunks_exact_mut(len)) {
+            for (d, weight) in gradient.iter_mut().zip(&self.weight) {
+                *d *= weight;
+            }
+            // The norm hides any change in the length of x, so the gradient loses its part along x.
+            let mean_square = isa.dot(x, x) / len as f32 + self.epsilon;
+            let along_x = isa.dot(x, gradient) / len as f32 / mean_square;
+            let inverse_rms = 1.0 / mean_square.sqrt();
+            for (d, x) in gradient.iter_mut().zip(x) {
+                *d = inverse_rms * (*d - along_x * x);
+            }
+        }
+    }
 }

@@ -6,6 +6,7 @@
 
 use ggmill_kernels::Isa;
 
+use super::backward::Backprop;
 use super::norm::Norm;
 use super::tensor_loader::TensorLoader;
 use crate::arch::{Experts, Hyperparameters};
@@ -100,6 +101,51 @@ impl Router {
             });
         }
         routing
+    }
+
+    /// Differentiates [`Self::route`], whose result was `routing`. `d_log_weights` has the gradient of the logarithm of
+    /// each weight in that.
+    ///
+    /// The gradient of `input` is added to `d_input`. That of `residual` is returned, if the router reads it.
+    pub fn backward(
+        &self,
+        backprop: &mut Backprop,
+        residual: &Rows,
+        input: &Rows,
+        routing: &[ExpertTokens],
+        d_log_weights: &[Vec<f32>],
+        d_input: &mut Rows,
+    ) -> Option<Rows> {
+        let (pool, experts) = (backprop.pool, self.projection.rows());
+        if let Some(gate) = &self.shared_expert_gate {
+            let pairs = routing[experts].weights.iter().zip(&d_log_weights[experts]);
+            let d_gate = Rows::from_values(pairs.map(|(weight, d)| d * (1.0 - weight)).collect(), 1);
+            d_input.add(pool, &backprop.through(&[gate], input, &[d_gate]));
+        }
+
+        // Renormalizing makes the weights a softmax over the chosen experts alone.
+        let mut d_logits = Rows::zeros(input.count(), experts);
+        for (expert, routed) in routing[..experts].iter().enumerate() {
+            for (&token, &d) in routed.tokens.iter().zip(&d_log_weights[expert]) {
+                d_logits.row_mut(token)[expert] = d;
+            }
+        }
+        let totals: Vec<f32> = d_logits.rows().map(|row| row.iter().sum()).collect();
+        for (expert, routed) in routing[..experts].iter().enumerate() {
+            let scale = self.expert_scales.as_ref().map_or(1.0, |scales| scales[expert]);
+            for (&token, weight) in routed.tokens.iter().zip(&routed.weights) {
+                let probability = if scale == 0.0 { 0.0 } else { weight / scale };
+                d_logits.row_mut(token)[expert] -= probability * totals[token];
+            }
+        }
+
+        let Some(norm) = &self.norm else {
+            d_input.add(pool, &backprop.through(&[&self.projection], input, &[d_logits]));
+            return None;
+        };
+        let mut d_residual = backprop.through(&[&self.projection], &norm.apply(pool, residual), &[d_logits]);
+        norm.backward(pool, residual, &mut d_residual);
+        Some(d_residual)
     }
 
     /// Returns the `top_k` experts with the highest biased probability, as unsorted pairs of that score and the expert.

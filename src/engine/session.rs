@@ -9,7 +9,7 @@ use super::BATCH;
 use super::mixer::{Capacity, LayerState};
 use crate::arch::Hyperparameters;
 use crate::common::diagnostic::diagnostic;
-use crate::common::error::{Error, Result};
+use crate::common::error::Result;
 use crate::common::setting::Setting;
 use crate::sys::memory;
 use crate::tokenizer::Token;
@@ -112,23 +112,13 @@ impl Session {
     /// Creates a session for a short text of `len` tokens, which may all go through in one pass. The caller must make
     /// sure that there is enough memory.
     pub fn for_text(hyperparameters: &Hyperparameters, len: usize) -> Result<Self> {
-        let capacity = Capacity {
-            context: len,
-            max_batch: len,
-        };
-        Self::with_capacity(hyperparameters, capacity)
+        Self::with_capacity(hyperparameters, Capacity::for_text(len))
     }
 
     fn with_capacity(hyperparameters: &Hyperparameters, capacity: Capacity) -> Result<Self> {
         let mut layer_states = Vec::new();
         for index in 0..hyperparameters.layers.len() {
-            let state = LayerState::new(hyperparameters, index, capacity).map_err(|error| {
-                Error::Request(format!(
-                    "cannot allocate a context of {} tokens: {error}",
-                    capacity.context
-                ))
-            })?;
-            layer_states.push(state);
+            layer_states.push(LayerState::new(hyperparameters, index, capacity)?);
         }
         Ok(Self {
             layer_states,

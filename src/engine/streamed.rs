@@ -38,6 +38,13 @@ impl<'a> StreamedModel<'a> {
         self.model.hyperparameters.layers.len()
     }
 
+    /// Returns the tensor of the LM head, which is the embedding if the two are tied.
+    pub fn output_tensor(&self) -> &Tensor {
+        self.source
+            .tensor(&self.model.output.name)
+            .expect("the model came from this source")
+    }
+
     /// Loads layer `index`, with its weights in the types that the source has.
     pub fn layer(&self, index: usize) -> Layer {
         Layer::load(self.source, &self.model.hyperparameters, index)

@@ -95,6 +95,15 @@ impl GatedActivation {
     /// The coefficients of SiLU, which is `z · sigmoid(z)`.
     pub const SILU: [f32; 2] = [1.0, 0.0];
 
+    /// Returns the activation with these coefficients, no clamp and no offset.
+    pub fn unclamped(coefficients: [f32; 2]) -> Self {
+        Self {
+            coefficients,
+            clamp: None,
+            offset: 0.0,
+        }
+    }
+
     /// Combines the outputs of the gate and up projections. The result replaces `gate`, and `up` may be overwritten.
     pub fn combine(self, gate: &mut [f32], up: &mut [f32]) {
         if let Some(limit) = self.clamp {

@@ -1,10 +1,12 @@
 //! The tensor operations of a forward pass: matrix multiplication, attention, RoPE, convolution and the delta rule.
+//! `backward` has their gradients.
 //!
 //! The engine calls these with weights and activations; they know nothing of a model. Each operation cuts its work into
 //! tiles, runs the tiles on a [`Pool`] of threads, and leaves the SIMD inner loops to `ggmill_kernels`. The tiles do
 //! not depend on the number of threads, so the results do not either.
 
 mod attention;
+mod backward;
 mod convolution;
 mod delta_rule;
 mod kv_cache;
@@ -19,6 +21,7 @@ mod softmax;
 mod tests;
 
 pub(crate) use attention::{AttentionOptions, AttentionSequence, attend};
+pub(crate) use backward::{attend_backward, causal_conv1d_backward, gated_delta_rule_backward};
 pub(crate) use convolution::causal_conv1d;
 #[cfg(feature = "server")]
 pub(crate) use delta_rule::CHUNK as DELTA_CHUNK;
@@ -46,7 +49,7 @@ pub(crate) fn sigmoid(z: f32) -> f32 {
 
 /// Computes `x += y` element by element, over the length of the shorter slice.
 #[inline]
-fn add_assign(x: &mut [f32], y: &[f32]) {
+pub(crate) fn add_assign(x: &mut [f32], y: &[f32]) {
     for (x, y) in x.iter_mut().zip(y) {
         *x += y;
     }

@@ -184,6 +184,11 @@ impl Pool {
         }
     }
 
+    /// Returns the number of threads, counting the caller.
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
     /// Calls `task` on each of `items`, in any order, with the calling thread taking part.
     pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
         self.for_each_in_groups(vec![items.into_iter().collect()], task);
@@ -192,7 +197,7 @@ impl Pool {
     /// Calls `task` on each item of each list. The threads are divided evenly into one group for each list, and a group
     /// runs only the items of its own list. If they cannot be divided evenly, the calling thread runs all the items.
     pub(super) fn for_each_in_groups<T: Send>(&self, lists: Vec<Vec<T>>, task: impl Fn(T) + Sync) {
-        let threads = self.workers.len() + 1;
+        let threads = self.threads();
         let count = lists.iter().map(Vec::len).sum::<usize>();
         if threads == 1 || (count <= 1 && lists.len() == 1) || !threads.is_multiple_of(lists.len()) {
             for item in lists.into_iter().flatten() {

@@ -61,20 +61,31 @@ impl RopeTable {
     /// Rotates one query or key head of the token in row `token` of the batch. Dimensions beyond `rope.dims` are left
     /// as they are.
     pub fn rotate(&self, token: usize, pairing: RopePairs, head: &mut [f32]) {
+        self.rotate_in_direction(1.0, token, pairing, head);
+    }
+
+    /// Applies the transpose of [`Self::rotate`], which takes a gradient back through it.
+    pub fn rotate_back(&self, token: usize, pairing: RopePairs, head: &mut [f32]) {
+        self.rotate_in_direction(-1.0, token, pairing, head);
+    }
+
+    /// Rotates by each angle times `direction`, which is 1 or −1.
+    #[inline(always)]
+    fn rotate_in_direction(&self, direction: f32, token: usize, pairing: RopePairs, head: &mut [f32]) {
         let (cosines, sines) = self.cos_sin.row(token).split_at(self.rope.dims / 2);
         let angles = cosines.iter().zip(sines);
         match pairing {
             // Dimension 2i is paired with 2i + 1, which is llama.cpp's normal mode.
             RopePairs::Adjacent => {
                 for ([x, y], (&cos, &sin)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                    rotate_pair(x, y, cos, sin);
+                    rotate_pair(x, y, cos, direction * sin);
                 }
             }
             // Dimension i is paired with i + dims/2, which is llama.cpp's NeoX mode.
             RopePairs::Halves => {
                 let (first_half, second_half) = head.split_at_mut(cosines.len());
                 for ((x, y), (&cos, &sin)) in first_half.iter_mut().zip(second_half).zip(angles) {
-                    rotate_pair(x, y, cos, sin);
+                    rotate_pair(x, y, cos, direction * sin);
                 }
             }
         }

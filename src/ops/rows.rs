@@ -80,6 +80,15 @@ impl Rows {
         }
     }
 
+    /// Copies the rectangle that `view` shows.
+    pub fn from_view(view: View) -> Self {
+        let mut copy = Self::scratch(view.rows(), view.columns());
+        for (index, row) in copy.rows_mut().enumerate() {
+            row.copy_from_slice(view.row(index));
+        }
+        copy
+    }
+
     /// Returns the number of rows.
     pub fn count(&self) -> usize {
         self.len / self.width

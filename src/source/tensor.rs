@@ -244,6 +244,12 @@ impl Tensor {
         values
     }
 
+    /// Returns the numbers of about `count` rows that are spread evenly over the tensor.
+    pub(crate) fn spread_rows(&self, count: usize) -> impl Iterator<Item = usize> + use<> {
+        // The step is made odd, so that it does not keep meeting the same place in each attention head.
+        (0..self.row_count()).step_by((self.row_count() / count) | 1)
+    }
+
     /// Decodes the whole tensor one chunk of rows at a time, in memory that does not grow with the tensor.
     pub fn value_chunks(&self) -> impl Iterator<Item = Vec<f32>> {
         self.row_chunks().map(|rows| {

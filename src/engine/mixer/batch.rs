@@ -4,11 +4,13 @@
 //!
 //! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::state::LayerState;
-use crate::arch::Rope;
-use crate::ops::{RecurrentSequence, RopeSequence, RopeTable};
+use super::state::{Capacity, LayerState};
+use crate::arch::{Hyperparameters, Rope};
+use crate::common::error::Result;
+use crate::ops::{RecurrentSequence, RopeSequence, RopeTable, Rows};
 
 /// One session's tokens in a batch.
 pub(in crate::engine) struct BatchSequence<'a> {
@@ -27,6 +29,8 @@ pub(in crate::engine) struct Batch<'a> {
     pub(super) sequences: Vec<BatchSequence<'a>>,
     /// The RoPE tables that have been computed for these tokens. Layers with the same RoPE settings share one.
     rope_tables: Vec<RopeTable>,
+    /// In a backward pass, the gradients of the keys and the values in a shared KV cache, by the layer that owns it.
+    pub(super) cache_gradients: BTreeMap<usize, [Rows; 2]>,
 }
 
 /// The two parts of one recurrent layer's state, each with an entry for every sequence of a batch.
@@ -42,7 +46,13 @@ impl<'a> Batch<'a> {
         Self {
             sequences,
             rope_tables: Vec::new(),
+            cache_gradients: BTreeMap::new(),
         }
+    }
+
+    /// Returns the number of tokens that each sequence has in the batch.
+    pub(super) fn sequence_lens(&self) -> Vec<usize> {
+        self.sequences.iter().map(|sequence| sequence.positions.len()).collect()
     }
 
     /// Returns the cosines and sines of the batch's tokens for the settings `rope`. They are computed on first use.
@@ -111,6 +121,18 @@ impl<'a> Batch<'a> {
         self.sequences
             .iter_mut()
             .flat_map(move |sequence| &mut sequence.layer_states[..count])
+    }
+
+    /// Gives each sequence an empty state for the layer with index `layer`, if its own has been released. The state has
+    /// room for the sequence's tokens in this batch.
+    pub fn allocate_released_state(&mut self, hyperparameters: &Hyperparameters, layer: usize) -> Result<()> {
+        for sequence in &mut self.sequences {
+            if let LayerState::None = sequence.layer_states[layer] {
+                let capacity = Capacity::for_text(sequence.positions.end);
+                sequence.layer_states[layer] = LayerState::new(hyperparameters, layer, capacity)?;
+            }
+        }
+        Ok(())
     }
 
     /// Frees the state of the layer with index `layer`, in every sequence.

@@ -15,7 +15,7 @@
 
 use ggmill_kernels::Isa;
 
-use super::{Batch, Mixer};
+use super::{Batch, Mixer, MixerGradients};
 use crate::arch;
 use crate::engine::norm::Norm;
 use crate::engine::tensor_loader::TensorLoader;
@@ -57,6 +57,36 @@ impl DeltaNet {
             output: loader.matrix("ssm_out"),
         }
     }
+
+    /// Applies the activations of q, k and v, of α and of β in place, and returns the delta rule's view of them.
+    fn activate<'a>(
+        &self,
+        pool: &Pool,
+        qkv: &'a mut Rows,
+        alphas: &'a mut Rows,
+        betas: &'a mut Rows,
+    ) -> DeltaInputs<'a> {
+        // The kernel computes silu(a) ⊙ b, so b is all ones.
+        let ones = vec![1.0; qkv.width()];
+        qkv.update(pool, |_, row| Isa::best().gate(GatedActivation::SILU, row, &ones));
+
+        // α = exp(A · softplus(· + dt bias)), and β = sigmoid(·)
+        alphas.update(pool, |_, row| {
+            for ((alpha, bias), rate) in row.iter_mut().zip(&self.dt_bias).zip(&self.decay_rates) {
+                *alpha = (rate * softplus(*alpha + bias)).exp();
+            }
+        });
+        for beta in betas.iter_mut() {
+            *beta = ops::sigmoid(*beta);
+        }
+        DeltaInputs {
+            shape: self.shape,
+            qkv,
+            alphas,
+            betas,
+            epsilon: self.norm.epsilon,
+        }
+    }
 }
 
 impl Mixer for DeltaNet {
@@ -70,29 +100,9 @@ impl Mixer for DeltaNet {
         let [projected_qkv, mut z, mut alphas, mut betas] = Linear::apply_all(&self.input_projections, pool, input);
         let states = batch.recurrent_states(self.layer);
 
-        // q, k, v = silu(conv(·)). The kernel computes silu(a) ⊙ b, so b is all ones.
         let mut qkv = ops::causal_conv1d(pool, &projected_qkv, &self.conv_kernel, states.conv);
         drop(projected_qkv);
-        let ones = vec![1.0; qkv.width()];
-        qkv.update(pool, |_, row| isa.gate(GatedActivation::SILU, row, &ones));
-
-        // α = exp(A · softplus(· + dt bias)), and β = sigmoid(·)
-        alphas.update(pool, |_, row| {
-            for ((alpha, bias), rate) in row.iter_mut().zip(&self.dt_bias).zip(&self.decay_rates) {
-                *alpha = (rate * softplus(*alpha + bias)).exp();
-            }
-        });
-        for beta in betas.iter_mut() {
-            *beta = ops::sigmoid(*beta);
-        }
-
-        let inputs = DeltaInputs {
-            shape: self.shape,
-            qkv: &qkv,
-            alphas: &alphas,
-            betas: &betas,
-            epsilon: self.norm.epsilon,
-        };
+        let inputs = self.activate(pool, &mut qkv, &mut alphas, &mut betas);
         let mut heads = ops::gated_delta_rule(pool, &inputs, states.delta); // [T, H·D]
 
         // silu(z) ⊙ norm(heads) is written over z.
@@ -101,6 +111,42 @@ impl Mixer for DeltaNet {
             isa.gate(GatedActivation::SILU, row, heads.row(token))
         });
         z
+    }
+
+    fn backward(&self, pool: &Pool, input: &Rows, d_mixed: Rows, batch: &mut Batch) -> MixerGradients {
+        let silu = GatedActivation::unclamped(GatedActivation::SILU);
+        let sequence_lens = batch.sequence_lens();
+        let [projected_qkv, mut z, time_steps, mut betas] = Linear::apply_all(&self.input_projections, pool, input);
+        let states = batch.recurrent_states(self.layer);
+        let mut convolved = ops::causal_conv1d(pool, &projected_qkv, &self.conv_kernel, states.conv);
+        let (mut qkv, mut alphas) = (convolved.clone(), time_steps.clone());
+        let inputs = self.activate(pool, &mut qkv, &mut alphas, &mut betas);
+        let heads = ops::gated_delta_rule(pool, &inputs, states.delta);
+
+        // `backward_rows` turns its two inputs into their gradients.
+        let mut d_heads = self.norm.apply(pool, &heads);
+        let mixed = silu.backward_rows(pool, &mut z, &mut d_heads, &d_mixed);
+        self.norm.backward(pool, &heads, &mut d_heads);
+        let mut gradients = ops::gated_delta_rule_backward(pool, &inputs, &d_heads, &sequence_lens);
+
+        let mut ones = qkv;
+        ones.fill(1.0);
+        silu.backward_rows(pool, &mut convolved, &mut ones, &gradients.d_qkv);
+        let d_qkv = ops::causal_conv1d_backward(pool, &convolved, &self.conv_kernel, &sequence_lens);
+        gradients.d_alphas.update(pool, |token, row| {
+            for (head, d) in row.iter_mut().enumerate() {
+                // The derivative of softplus is the sigmoid.
+                let slope = ops::sigmoid(time_steps.row(token)[head] + self.dt_bias[head]);
+                *d *= alphas.row(token)[head] * self.decay_rates[head] * slope;
+            }
+        });
+        for (d, beta) in gradients.d_betas.iter_mut().zip(betas.iter()) {
+            *d *= beta * (1.0 - beta);
+        }
+        MixerGradients {
+            mixed,
+            d_projections: vec![d_qkv, z, gradients.d_alphas, gradients.d_betas],
+        }
     }
 
     fn output_projection(&self) -> &Linear {

@@ -37,6 +37,10 @@ pub(super) trait Mixer: Send + Sync {
         intermediate
     }
 
+    /// Differentiates [`Self::update_state`] and [`Self::mix`] together, for sequences that start at position 0.
+    /// `d_mixed` is the gradient of their result. The layer's states must exist, and are overwritten.
+    fn backward(&self, pool: &Pool, input: &Rows, d_mixed: Rows, batch: &mut Batch) -> MixerGradients;
+
     /// Returns the weights into which calibration can fold a scale on each channel of the result of [`Self::mix`].
     fn producer(&self) -> Producer<'_> {
         Producer::None
@@ -44,6 +48,14 @@ pub(super) trait Mixer: Send + Sync {
 
     /// Returns the matrix that projects the result of [`Self::mix`] back to the model's width.
     fn output_projection(&self) -> &Linear;
+}
+
+/// The result of [`Mixer::backward`].
+pub(super) struct MixerGradients {
+    /// The result of [`Mixer::mix`], which was computed again on the way.
+    pub mixed: Rows,
+    /// The gradient of the output of each of the [`Mixer::input_projections`].
+    pub d_projections: Vec<Rows>,
 }
 
 /// Loads the mixer of layer `index`, of the kind that the hyperparameters give for that layer.

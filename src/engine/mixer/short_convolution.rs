@@ -11,7 +11,7 @@
 //! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state. A channel
 //! is one element of a token's activation vector, and so one column of the matrix that reads it.
 
-use super::{Batch, Mixer};
+use super::{Batch, Mixer, MixerGradients};
 use crate::engine::observer::Producer;
 use crate::engine::tensor_loader::TensorLoader;
 use crate::ops::{self, Linear, Pool, Rows};
@@ -60,6 +60,28 @@ impl Mixer for ShortConvolution {
         let mut convolved = ops::causal_conv1d(pool, &signal, &self.kernel, states.conv);
         apply_gates(pool, &mut convolved, &output_gates);
         convolved
+    }
+
+    fn backward(&self, pool: &Pool, input: &Rows, d_mixed: Rows, batch: &mut Batch) -> MixerGradients {
+        let product = |a: &Rows, b: &Rows| {
+            let mut product = a.clone();
+            apply_gates(pool, &mut product, b);
+            product
+        };
+        let [input_gates, output_gates, signal] = Linear::apply_all(&self.input_projections, pool, input);
+        let states = batch.recurrent_states(self.layer);
+        let convolved = ops::causal_conv1d(pool, &product(&signal, &input_gates), &self.kernel, states.conv);
+
+        let d_convolved = product(&d_mixed, &output_gates);
+        let d_gated = ops::causal_conv1d_backward(pool, &d_convolved, &self.kernel, &batch.sequence_lens());
+        MixerGradients {
+            mixed: product(&convolved, &output_gates),
+            d_projections: vec![
+                product(&d_gated, &signal),
+                product(&d_mixed, &convolved),
+                product(&d_gated, &input_gates),
+            ],
+        }
     }
 
     /// The output gate has no activation, so each row of its projection scales one channel of the result.

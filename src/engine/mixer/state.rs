@@ -8,6 +8,7 @@ use ggmill_kernels::STRIP;
 use memmap2::MmapMut;
 
 use crate::arch::{Attention, Hyperparameters, Mixer};
+use crate::common::error::{Error, Result};
 use crate::ops::{self, KvCache, KvCacheShape};
 
 /// The limits that a session's states are sized for.
@@ -17,6 +18,16 @@ pub(in crate::engine) struct Capacity {
     pub context: usize,
     /// The most tokens that one forward pass can add to it.
     pub max_batch: usize,
+}
+
+impl Capacity {
+    /// The capacity for a text of `len` tokens, which may all go through in one pass.
+    pub fn for_text(len: usize) -> Self {
+        Self {
+            context: len,
+            max_batch: len,
+        }
+    }
 }
 
 /// One layer's state in one session.
@@ -80,7 +91,16 @@ impl LayerState {
     }
 
     /// Allocates the empty state of layer `index`. It takes physical memory only as it fills.
-    pub fn new(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> std::io::Result<Self> {
+    pub fn new(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> Result<Self> {
+        Self::map_memory(hyperparameters, index, capacity).map_err(|error| {
+            Error::Request(format!(
+                "cannot allocate a context of {} tokens: {error}",
+                capacity.context
+            ))
+        })
+    }
+
+    fn map_memory(hyperparameters: &Hyperparameters, index: usize, capacity: Capacity) -> std::io::Result<Self> {
         match hyperparameters.layers[index].mixer {
             Mixer::Attention(attention) if attention.cache_layer != index => Ok(Self::None),
             Mixer::Attention(attention) => {

@@ -11,6 +11,8 @@
 //!
 //! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
+mod backward;
+
 use super::norm::Norm;
 use super::observer::{Observer, Producer, Role, Site};
 use super::router::{ExpertTokens, Router};
@@ -161,6 +163,14 @@ impl FeedForward {
             .collect();
     }
 
+    /// Returns the weight matrices of the dense MLP, if the branch has one.
+    pub fn dense_matrices(&self) -> Vec<&Linear> {
+        self.dense
+            .iter()
+            .flat_map(|mlp| [&mlp.gate, &mlp.up, &mlp.down])
+            .collect()
+    }
+
     /// Returns the weight matrices of the dense MLP, the experts and the router, in that order.
     pub fn matrices(&self) -> Vec<&Linear> {
         let mut matrices = Vec::new();
@@ -178,6 +188,15 @@ impl FeedForward {
     /// `is_added_unchanged` says that the caller adds the output to the residual stream with no norm or scale between.
     /// Only the observer needs to know that.
     pub fn apply(&self, pool: &Pool, residual: &Rows, is_added_unchanged: bool, observer: &mut dyn Observer) -> Rows {
+        let mut sum = self.sum_of_mlps(pool, residual, is_added_unchanged, observer);
+        if let Some(norm) = &self.post_norm {
+            norm.apply_in_place(pool, &mut sum);
+        }
+        sum
+    }
+
+    /// Computes the output of [`Self::apply`] as it is before the branch's own post-norm.
+    fn sum_of_mlps(&self, pool: &Pool, residual: &Rows, is_added_unchanged: bool, observer: &mut dyn Observer) -> Rows {
         let mut input = self.norm.apply(pool, residual); // [T, E]
         self.observe_dense_input(&mut input, residual, observer);
 
@@ -219,11 +238,7 @@ impl FeedForward {
             }
         }
 
-        let mut sum = sum.unwrap_or_else(zeros);
-        if let Some(norm) = &self.post_norm {
-            norm.apply_in_place(pool, &mut sum);
-        }
-        sum
+        sum.unwrap_or_else(zeros)
     }
 
     /// Lists the MLPs to run: the dense one first, and then the experts. Tokens are grouped by expert, so that a chosen

@@ -13,7 +13,9 @@
 //!
 //! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
-use super::{Batch, LayerState, Mixer};
+mod backward;
+
+use super::{Batch, LayerState, Mixer, MixerGradients};
 use crate::arch::{self, AttentionGate, Hyperparameters, RopePairs};
 use crate::engine::norm::Norm;
 use crate::engine::observer::Producer;
@@ -85,6 +87,55 @@ impl Attention {
             sinks: loader.optional_vector("attn_sinks.weight"),
             head_gate: loader.optional_matrix("attn_gate"),
             output: loader.matrix("attn_output"),
+        }
+    }
+
+    /// Returns the outputs of the projections in `qkv`.
+    fn project(&self, pool: &Pool, input: &Rows) -> Vec<Rows> {
+        let matmuls: Vec<Matmul> = self.qkv.iter().map(|weights| Matmul::new(weights, input)).collect();
+        ops::matmul_batch(pool, &matmuls)
+    }
+
+    /// Applies the norms and RoPE to the result of [`Self::project`], and appends K and V to the cache. Returns the
+    /// queries.
+    fn rotate_and_cache(&self, pool: &Pool, projected: Vec<Rows>, batch: &mut Batch) -> Rows {
+        let mut projected = projected.into_iter();
+        let mut queries = projected.next().expect("every layer has queries"); // [T, H·D]
+        let query_stride = self.shape.query_rows();
+        self.norm_and_rope(pool, &mut queries, query_stride, self.query_norm.as_ref(), batch);
+        if self.temperature_scale != 0.0 {
+            self.scale_queries_by_position(&mut queries, batch);
+        }
+
+        // A layer that shares an earlier layer's cache has no keys or values to add.
+        let Some(mut keys) = projected.next() else {
+            return queries;
+        };
+        // Without a V projection, the values are the keys as they are before their norm and RoPE.
+        let mut values = projected.next().unwrap_or_else(|| keys.clone()); // [T, G·D]
+        self.norm_and_rope(pool, &mut keys, self.shape.head_dim, self.key_norm.as_ref(), batch);
+        if let Some(norm) = &self.value_norm {
+            norm.apply_in_place(pool, &mut values);
+        }
+        self.append_to_caches(pool, &keys, &values, batch);
+        queries
+    }
+
+    /// Returns the queries alone, and the output gates if the layer has any.
+    fn queries_and_gates(&self, pool: &Pool, input: &Rows, queries: Rows) -> (Rows, Option<Rows>) {
+        if self.shape.gate == Some(AttentionGate::PerChannel) {
+            let (queries, gates) = self.split_queries_and_gates(pool, &queries);
+            (queries, Some(gates))
+        } else {
+            (queries, self.head_gate.as_ref().map(|gate| gate.apply(pool, input)))
+        }
+    }
+
+    fn options(&self) -> AttentionOptions<'_> {
+        AttentionOptions {
+            scale: self.shape.score_scale,
+            window: self.shape.window,
+            sinks: self.sinks.as_deref(),
         }
     }
 
@@ -182,48 +233,21 @@ impl Mixer for Attention {
     /// Computes Q, K and V, and appends K and V to the cache. Returns the queries, with any gates that are interleaved
     /// with them.
     fn update_state(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
-        let matmuls: Vec<Matmul> = self.qkv.iter().map(|weights| Matmul::new(weights, input)).collect();
-        let mut projected = ops::matmul_batch(pool, &matmuls).into_iter();
-
-        let mut queries = projected.next().expect("every layer has queries"); // [T, H·D]
-        let query_stride = self.shape.query_rows();
-        self.norm_and_rope(pool, &mut queries, query_stride, self.query_norm.as_ref(), batch);
-        if self.temperature_scale != 0.0 {
-            self.scale_queries_by_position(&mut queries, batch);
-        }
-
-        // A layer that shares an earlier layer's cache has no keys or values to add.
-        let Some(mut keys) = projected.next() else {
-            return queries;
-        };
-        // Without a V projection, the values are the keys as they are before their norm and RoPE.
-        let mut values = projected.next().unwrap_or_else(|| keys.clone()); // [T, G·D]
-        self.norm_and_rope(pool, &mut keys, self.shape.head_dim, self.key_norm.as_ref(), batch);
-        if let Some(norm) = &self.value_norm {
-            norm.apply_in_place(pool, &mut values);
-        }
-        self.append_to_caches(pool, &keys, &values, batch);
-        queries
+        self.rotate_and_cache(pool, self.project(pool, input), batch)
     }
 
     /// Attends to the cache, and applies any output gates. Returns the outputs of all heads, side by side. `[T, H·D]`
     fn mix(&self, pool: &Pool, input: Rows, queries: Rows, batch: &Batch) -> Rows {
-        let (queries, gates) = if self.shape.gate == Some(AttentionGate::PerChannel) {
-            let (queries, gates) = self.split_queries_and_gates(pool, &queries);
-            (queries, Some(gates))
-        } else {
-            (queries, self.head_gate.as_ref().map(|gate| gate.apply(pool, &input)))
-        };
-        let options = AttentionOptions {
-            scale: self.shape.score_scale,
-            window: self.shape.window,
-            sinks: self.sinks.as_deref(),
-        };
-        let mut heads = ops::attend(pool, &queries, &self.cached_sequences(batch), options);
+        let (queries, gates) = self.queries_and_gates(pool, &input, queries);
+        let mut heads = ops::attend(pool, &queries, &self.cached_sequences(batch), self.options());
         if let Some(gates) = gates {
             apply_output_gates(pool, &mut heads, &gates);
         }
         heads
+    }
+
+    fn backward(&self, pool: &Pool, input: &Rows, d_mixed: Rows, batch: &mut Batch) -> MixerGradients {
+        self.differentiate(pool, input, d_mixed, batch)
     }
 
     /// Attention is linear in the values, so each row of the V projection scales one channel of every query head in its
