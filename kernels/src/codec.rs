@@ -8,6 +8,7 @@ use crate::floats::Float;
 use crate::format::{Calibrated, Format, Writable};
 use crate::grid::Grid;
 use crate::isa::{Isa, Simd, with_simd};
+use crate::rounding::codebook_grid::CodebookFormat;
 use crate::rounding::{ScalarRounder, SimdRounder};
 use crate::tiles::{self, ActivationFormat, ActivationGroup};
 use crate::view::ViewMut;
@@ -49,8 +50,10 @@ pub struct Encoder {
     pub substitute: &'static str,
     /// The smallest magnitude that the type cannot hold. For a block format, this is the limit of its f16 scales.
     pub limit: f32,
-    /// The levels and scales that calibration may choose from, or `None` if the type cannot be calibrated.
+    /// The levels and scales that calibration may choose from, in a type that rounds each weight on its own.
     pub grid: Option<Grid>,
+    /// The entries and scales that calibration may choose from, in a type that has a codebook.
+    pub codebook: Option<CodebookFormat>,
     method: Method,
 }
 
@@ -79,6 +82,7 @@ impl Codec {
             substitute: name,
             limit: float.limit(),
             grid: None,
+            codebook: None,
             method,
         };
         Self {
@@ -107,20 +111,31 @@ impl Codec {
 
     /// Builds the codec of a block format that ggmill also writes.
     pub(crate) const fn writable<F: Writable>(name: &'static str) -> Self {
-        Self::with_encoder::<F>(name, None, None)
+        Self::with_encoder::<F>(name, None, None, None)
     }
 
     /// Builds the codec of a block format that ggmill writes, and whose rounding calibration can improve.
     pub(crate) const fn calibrated<F: Calibrated>(name: &'static str) -> Self {
-        Self::with_encoder::<F>(name, Some(F::GRID), Some(F::pack))
+        Self::with_encoder::<F>(name, Some(F::GRID), Some(F::pack), None)
     }
 
-    const fn with_encoder<F: Writable>(name: &'static str, grid: Option<Grid>, pack: Option<Pack>) -> Self {
+    /// Builds the codec of a block format that ggmill writes, and whose codebook entries calibration can choose.
+    pub(crate) const fn with_codebook<F: Writable>(name: &'static str, codebook: CodebookFormat) -> Self {
+        Self::with_encoder::<F>(name, None, None, Some(codebook))
+    }
+
+    const fn with_encoder<F: Writable>(
+        name: &'static str,
+        grid: Option<Grid>,
+        pack: Option<Pack>,
+        codebook: Option<CodebookFormat>,
+    ) -> Self {
         let encoder = Encoder {
             uses_importance: F::USES_IMPORTANCE,
             substitute: F::SUBSTITUTE,
             limit: Float::F16.limit(),
             grid,
+            codebook,
             method: Method::Quantize {
                 encode: encode::<F>,
                 pack,

@@ -164,10 +164,9 @@ impl TensorType {
         self.encoder().is_some_and(|encoder| encoder.uses_importance)
     }
 
-    /// Whether each weight is rounded on its own to a grid of levels, so that calibration can choose the weights one by
-    /// one. That is not so in the codebook types, which encode several weights together.
-    pub(crate) fn has_scalar_grid(self) -> bool {
-        self.encoder().is_some_and(|encoder| encoder.grid.is_some())
+    /// Whether ggmill writes this type by taking four or eight weights at a time from a codebook, as in IQ2 and IQ3.
+    pub(crate) fn has_codebook(self) -> bool {
+        self.encoder().is_some_and(|encoder| encoder.codebook.is_some())
     }
 
     /// The number of rows whose blocks are interleaved with each other. It is 1 except in Q4_0_4_4, Q4_0_4_8 and

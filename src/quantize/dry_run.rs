@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::budget::MixSearch;
 use super::calibrate::{self, Settings};
 use super::report::{CalibrationCost, DryRun, OutputReport, Report};
 use super::{FileType, Options, Recipe};
 use crate::common::error::Result;
-use crate::common::json;
 use crate::common::progress::Progress;
+use crate::common::{json, text};
 use crate::engine::{MemoryToRun, RunSettings};
 use crate::source::Source;
 
@@ -29,6 +30,23 @@ pub(super) fn report_output(
         dry_run: Some(DryRun::new(recipe, run_settings)),
         ..OutputReport::new(source, recipe, output)?
     })
+}
+
+/// Tells the user what a calibrated target size will cost, before `search` takes its long time to measure the tensors.
+pub(super) fn announce_cost(
+    source: &Source,
+    search: &MixSearch,
+    settings: &Settings,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let cost = calibrate::cost(source, &search.outlines(), settings, search.measured_tokens()?)?;
+    progress.note(&format!(
+        "the whole job would take roughly {} and {} of memory; this dry run now measures the tensors, for roughly {} of that",
+        text::duration(cost.time + cost.pricing_time),
+        text::size(cost.memory),
+        text::duration(cost.pricing_time)
+    ));
+    Ok(())
 }
 
 /// Reports a dry run of a whole quantization job. `outputs` has the recipe and the output path of each target.
@@ -52,7 +70,7 @@ pub(super) fn report(
     }
     if let Some(settings) = calibration {
         let plans: Vec<_> = outputs.iter().map(|(recipe, _)| &recipe.plan).collect();
-        let cost = calibrate::cost(source, &plans, settings)?;
+        let cost = calibrate::cost(source, &plans, settings, /* priced_tokens */ 0)?;
         report.calibration = Some(CalibrationCost {
             tokens: cost.tokens,
             seconds: cost.time.as_secs(),

@@ -175,7 +175,17 @@ impl<'a> Job<'a> {
         let mut recipes = Vec::new();
         if self.options.has_size_targets() {
             let search = self.prepare_size_search(source, &recipe_options, progress)?;
-            recipes = search.run(progress)?;
+            if self.options.dry_run
+                && let Some(settings) = &self.calibration
+            {
+                dry_run::announce_cost(source, &search, settings, progress)?;
+            }
+            // The system's folder for temporary files is often in memory, but a dry run may not write anywhere else.
+            let scratch_folder = match self.output_paths[0].parent() {
+                Some(folder) if !self.options.dry_run => Path::new(".").join(folder),
+                _ => std::env::temp_dir(),
+            };
+            recipes = search.run(&scratch_folder, progress)?;
         } else {
             for target in &self.options.targets {
                 if let Target::Type(file_type) = target {

@@ -47,8 +47,8 @@ impl FromStr for Size {
     }
 }
 
-/// What one output is quantized to. It displays as the suffix of that file's default name, such as `Q4_0`, `900M` or
-/// `in-2G`.
+/// What one output is quantized to. It displays as the suffix of that file's default name, such as `Q4_0`, `900M`,
+/// `Q4_K_M-size` or `in-2G`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Target {
@@ -56,6 +56,8 @@ pub enum Target {
     Type(FileType),
     /// The best mix of tensor types whose files have at most this size together.
     Size(Size),
+    /// The best mix of tensor types whose files are no larger than the file that this preset gives.
+    SizeOf(FileType),
     /// The best mix of tensor types whose files take at most this many bits for each weight.
     BitsPerWeight(f64),
     /// The best mix of tensor types that runs in this much memory, with the options' `context` and `cache_types`.
@@ -73,6 +75,7 @@ impl fmt::Display for Target {
         match self {
             Self::Type(file_type) => write!(f, "{file_type}"),
             Self::Size(size) => write!(f, "{}", size.spelling),
+            Self::SizeOf(preset) => write!(f, "{preset}-size"),
             Self::BitsPerWeight(bits) => write!(f, "{bits}bpw"),
             Self::Memory(size) => write!(f, "in-{}", size.spelling),
         }

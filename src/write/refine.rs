@@ -52,7 +52,7 @@ mod tests {
         let values: Vec<f32> = (0..4096).map(|_| (0..4).map(|_| random.f32() - 0.5).sum()).collect();
         let importance: Vec<f32> = (0..512).map(|_| (5.0 * random.f32()).exp()).collect();
         for &ty in TensorType::KNOWN.iter() {
-            if !ty.has_scalar_grid() || ty.is_interleaved() {
+            if ty.encoder().is_none_or(|encoder| encoder.grid.is_none()) || ty.is_interleaved() {
                 continue;
             }
             let mut bytes = vec![0; ty.bytes_for(values.len())];

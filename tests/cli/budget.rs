@@ -52,6 +52,45 @@ fn a_tensor_that_changes_nothing_gets_the_smallest_type() {
 }
 
 #[test]
+fn a_preset_names_the_size_of_its_file() {
+    let sandbox = Sandbox::with("llama", wide());
+    sandbox.ok("quantize --target-size q4_k_m,Q5_0 toy.gguf mixes");
+    for preset in ["Q4_K_M", "Q5_0"] {
+        sandbox.ok(&format!("quantize -y toy.gguf preset.gguf {preset}"));
+        let size = sandbox.read("preset.gguf").len();
+        let mix = format!("mixes/toy-{preset}-size.gguf");
+        assert!((size * 97 / 100..=size).contains(&sandbox.read(&mix).len()), "{preset}");
+        assert_eq!(sandbox.key(&mix, "quantize.target.size_of").unwrap(), preset);
+    }
+}
+
+#[test]
+fn a_calibrated_mix_has_about_the_divergence_that_its_prices_predict() {
+    let sandbox = Sandbox::with("llama", wide());
+    let command =
+        "quantize --calibrate --calibration-effort fast toy.gguf --token-embedding-type f16 --output-tensor-type f16";
+    sandbox.ok(&format!("{command} preset.gguf Q3_K_M"));
+    let mix = format!(
+        "{command} mixed.gguf --target-size {}",
+        sandbox.read("preset.gguf").len()
+    );
+    let dry_run = sandbox.ok(&format!("{mix} --dry-run"));
+    assert!(dry_run.err.find("would take roughly").unwrap() < dry_run.err.find("went back through").unwrap());
+    let prices = dry_run.out.split("adds a KLD of ").skip(1);
+    let predicted: f64 = prices
+        .map(|rest| rest.split([';', '\n']).next().unwrap().parse::<f64>().unwrap())
+        .sum();
+
+    sandbox.ok(&mix);
+    let found = divergences(&sandbox, "mixed.gguf preset.gguf");
+    assert!(found[0] < found[1], "{found:?}");
+    assert!(
+        (0.6..1.6).contains(&(found[0] / predicted)),
+        "{found:?}, for {predicted}"
+    );
+}
+
+#[test]
 fn the_smallest_size_that_an_error_names_is_exact() {
     let sandbox = Sandbox::llama();
     for flags in ["", "--calibrate --calibration-tokens 256"] {

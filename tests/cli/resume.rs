@@ -45,7 +45,10 @@ fn the_same_command_goes_on_and_gives_the_same_bytes() {
     stop_after(&sandbox, COMMAND, 5, Signal::KILL);
     let log = sandbox.ok(&format!("{COMMAND} -t 1")).err;
     assert!(
-        log.contains("resuming") && log.contains("layer 10 of 10") && !log.contains("layer 5 of"),
+        log.contains("resuming")
+            && log.contains("layer 10 of 10")
+            && !log.contains("layer 5 of")
+            && !log.contains("went back"),
         "{log}"
     );
     assert!(sandbox.read("out.gguf") == whole);
@@ -94,4 +97,8 @@ fn damaged_state_and_that_of_another_job_are_never_used() {
     stop_after(&sandbox, COMMAND, 2, Signal::INT);
     flip(&format!("{JOURNAL}/tensors-0"));
     finishes(&["0 finished layers"]);
+
+    stop_after(&sandbox, COMMAND, 2, Signal::INT);
+    flip(&format!("{JOURNAL}/hessians-9"));
+    finishes(&["resuming", "went back through layer 10"]);
 }

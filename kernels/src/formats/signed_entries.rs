@@ -21,10 +21,12 @@ use crate::block::bits::{read_bits, read_f16, write_bits, write_f16};
 use crate::block::codebook::{Codebook, FLAGS};
 use crate::block::strip::{Blocks, CodeRange, Sink};
 use crate::block::{Codes, Layout};
+use crate::codec::Codec;
 use crate::format::{Format, Writable};
 use crate::isa::Simd;
 use crate::rounding::Rounder;
-use crate::rounding::codebook::CodebookSearch;
+use crate::rounding::codebook::{BlockChoice, CodebookSearch};
+use crate::rounding::codebook_grid::CodebookFormat;
 use crate::rounding::numbers::error_weights;
 
 /// Where one format stores its indices, signs and scales. Positions are in bits from the start of the block, which
@@ -126,21 +128,37 @@ impl<P: Packing> Writable for P {
         let search = CodebookSearch::new(P::CODEBOOK, P::GROUP_LEN, P::HAS_ALL_SIGNS);
         let weights = error_weights(values, importance.unwrap_or(&[1.0; 256]), 256, 2.0);
         let blocks = values.as_chunks().0.iter().zip(weights.as_chunks().0);
-        bytes.fill(0);
         for ((x, w), block) in blocks.zip(bytes.chunks_exact_mut(P::BLOCK_BYTES)) {
-            let found = rounder.search_codebook(&search, x, w);
-            write_f16(block, 0, half::f16::from_f32(found.super_scale / P::D_FACTOR));
-            for (entry, &index) in found.indices[..256 / P::CODEBOOK.entry_len].iter().enumerate() {
-                let [low, high] = P::index_at(entry);
-                write_bits(block, low, 8, index);
-                write_bits(block, high, high_index_bits::<P>(), index >> 8);
-            }
-            for (octet, signs) in found.signs.into_iter().enumerate() {
-                write_bits(block, P::signs_at(octet), sign_bits::<P>(), signs.into());
-            }
-            for (group, &sub_scale) in found.sub_scales[..256 / P::GROUP_LEN].iter().enumerate() {
-                write_bits(block, P::scale_at(group), 4, (sub_scale / 2).into());
-            }
+            write_block::<P>(&rounder.search_codebook(&search, x, w), block);
         }
     }
+}
+
+/// Writes the bytes of one block.
+fn write_block<P: Packing>(found: &BlockChoice, block: &mut [u8]) {
+    block.fill(0);
+    write_f16(block, 0, half::f16::from_f32(found.super_scale / P::D_FACTOR));
+    for (entry, &index) in found.indices[..256 / P::CODEBOOK.entry_len].iter().enumerate() {
+        let [low, high] = P::index_at(entry);
+        write_bits(block, low, 8, index);
+        write_bits(block, high, high_index_bits::<P>(), index >> 8);
+    }
+    for (octet, signs) in found.signs.into_iter().enumerate() {
+        write_bits(block, P::signs_at(octet), sign_bits::<P>(), signs.into());
+    }
+    for (group, &sub_scale) in found.sub_scales[..256 / P::GROUP_LEN].iter().enumerate() {
+        write_bits(block, P::scale_at(group), 4, (sub_scale / 2).into());
+    }
+}
+
+/// Builds the codec of one of these formats.
+pub(super) const fn codec<P: Packing>(name: &'static str) -> Codec {
+    let format = CodebookFormat {
+        codebook: P::CODEBOOK,
+        group_len: P::GROUP_LEN,
+        has_all_signs: P::HAS_ALL_SIGNS,
+        d_factor: P::D_FACTOR,
+        write_block: write_block::<P>,
+    };
+    Codec::with_codebook::<P>(name, format)
 }

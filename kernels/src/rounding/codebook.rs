@@ -23,7 +23,7 @@ const PEAK_RATIOS: [f32; 12] = [0.68, 0.73, 0.79, 0.85, 0.91, 0.98, 1.05, 1.13, 
 /// Each trial super-scale is the block's largest scale divided by one of these.
 const LARGEST_SUB_SCALES: [f32; 9] = [31.0, 28.0, 29.0, 29.7, 30.4, 31.6, 32.3, 33.0, 34.0];
 /// An entry's index replaces these low bits of its error, so that one minimum finds both the error and the index.
-const INDEX_MASK: u32 = 1023;
+pub(super) const INDEX_MASK: u32 = 1023;
 
 /// A format's codebook, prepared for searching.
 pub(crate) struct CodebookSearch {
@@ -33,7 +33,7 @@ pub(crate) struct CodebookSearch {
     /// Whether all eight signs of an octet are stored. If not, each octet must have an even number of negative weights.
     has_all_signs: bool,
     /// The codebook as floats, transposed to `[entry_len][entries]`, so that each SIMD lane can try another entry.
-    columns: Vec<f32>,
+    pub(super) columns: Vec<f32>,
 }
 
 /// What the search chose for one super-block, for the format to pack.
@@ -119,7 +119,8 @@ impl CodebookSearch {
     ///
     /// If the format needs an even number of negative weights and there is an odd number, the weight for which it costs
     /// least gets the wrong sign. That weight is left negative in `x`, so that the search sees its true error.
-    fn take_signs(&self, x: &mut [f32; 8], w: &[f32; 8]) -> u8 {
+    #[inline]
+    pub(super) fn take_signs(&self, x: &mut [f32; 8], w: &[f32; 8]) -> u8 {
         let signs: u8 = (0..8).map(|i| u8::from(x[i] < 0.0) << i).sum();
         *x = x.map(f32::abs);
         if self.has_all_signs || signs.count_ones().is_multiple_of(2) {

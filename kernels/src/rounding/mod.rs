@@ -15,6 +15,7 @@
 //! | `iq4`, `numbers` | Hold IQ4's levels, and small numeric steps |
 
 pub(crate) mod codebook;
+pub(crate) mod codebook_grid;
 mod coordinate_descent;
 mod direct;
 pub(crate) mod iq4;

@@ -3,6 +3,7 @@
 //! They compare every kernel with scalar code, on every instruction set that this CPU supports. One test in `tiles.rs`
 //! prints the sets that it does not support. All random cases are seeded.
 
+mod codebook_grid;
 mod formats;
 mod tiles;
 

@@ -6,6 +6,7 @@
 //! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
 //! output tensor's `origin` is the tensor of the source model from which it is made.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -18,15 +19,16 @@ use crate::common::progress::{Progress, Unit};
 use crate::engine::StreamedModel;
 use crate::gguf::alignment;
 use crate::ops::Pool;
+use crate::quantize::calibrate::pricing::{self, PriceRequest, Prices};
 use crate::quantize::chooser::Choice;
 use crate::quantize::{Calibration, Recipe, RecipeOptions, Target, corpus, importance, mix};
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::{Token, Tokenizer};
 use crate::write::{OutputTensor, Plan};
 
 /// The room that is left for the metadata keys that calibration adds after the types are chosen.
 const CALIBRATION_KEYS_BYTES: u64 = 512;
-/// The number of tokens from each document of the built-in corpus on which the importance matrix is collected.
-const IMPORTANCE_TOKENS: usize = 192;
+/// The number of tokens from each document of the built-in corpus on which the tensors are measured.
+const TOKENS_PER_DOCUMENT: usize = 192;
 
 /// A tensor whose type the search chooses.
 struct UndecidedTensor {
@@ -129,13 +131,12 @@ impl DraftRecipe {
         &mut self,
         original: &StreamedModel,
         options: &RecipeOptions,
+        scratch_folder: &Path,
         progress: &dyn Progress,
     ) -> Result<()> {
         let source = original.source;
         let pool = Pool::like_rayon();
-        let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
-        let text_len = IMPORTANCE_TOKENS.min(original.model.hyperparameters.context).max(2);
-        let texts = corpus::document_prefixes(&tokenizer, text_len);
+        let texts = measuring_texts(original)?;
 
         let tensors = &mut self.recipe.plan.tensors;
         for undecided in &self.undecided {
@@ -151,12 +152,37 @@ impl DraftRecipe {
             }
         }
 
-        let probes: Vec<&OutputTensor> = self.undecided.iter().map(|tensor| &tensors[tensor.index]).collect();
+        let mut prices = Prices::new();
+        if self.will_calibrate {
+            let mut types = HashMap::new();
+            for tensor in &self.undecided {
+                let candidates = tensor.candidates.iter().map(|candidate| candidate.ty);
+                types.insert(tensors[tensor.index].name.as_str(), candidates.collect());
+            }
+            let request = PriceRequest {
+                types,
+                texts: &texts,
+                rescales_channels: self.will_rescale,
+                scratch_folder,
+            };
+            prices = pricing::price(&pool, original, &request, progress)?;
+        }
+        let mut unpriced = Vec::new();
+        for tensor in &mut self.undecided {
+            let Some(divergences) = prices.remove(&tensors[tensor.index].name) else {
+                unpriced.push(tensor);
+                continue;
+            };
+            for (candidate, divergence) in tensor.candidates.iter_mut().zip(divergences) {
+                candidate.divergence = divergence;
+            }
+        }
+
+        let probes: Vec<&OutputTensor> = unpriced.iter().map(|tensor| &tensors[tensor.index]).collect();
         let probe_divergences = sensitivity::probe_divergences(&pool, original, &probes, &texts, progress)?;
 
         progress.begin("Comparing types", probes.len() as u64, Unit::Steps);
-        let undecided = self.undecided.par_iter_mut().enumerate();
-        undecided.try_for_each(|(index, tensor)| {
+        unpriced.into_par_iter().enumerate().try_for_each(|(index, tensor)| {
             estimate_divergences(
                 &mut tensor.candidates,
                 probes[index],
@@ -191,6 +217,14 @@ impl DraftRecipe {
             plan.tensors[tensor.index].is_refined = !self.will_calibrate;
         }
     }
+}
+
+/// Returns the tokens on which the tensors are measured.
+pub(super) fn measuring_texts(original: &StreamedModel) -> Result<Vec<Vec<Token>>> {
+    let source = original.source;
+    let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
+    let text_len = TOKENS_PER_DOCUMENT.min(original.model.hyperparameters.context).max(2);
+    Ok(corpus::document_prefixes(&tokenizer, text_len))
 }
 
 /// Fills in the divergence of each of a tensor's `candidates`. `probe` is that tensor in its probe type, which was

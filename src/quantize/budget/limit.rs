@@ -1,11 +1,11 @@
-//! Translates the user's target (a file size, bits per weight, or the memory to run the model) into a limit on the
-//! file's bytes, and into the metadata key that records it.
+//! Translates the user's target (a file size, a preset's size, bits per weight, or the memory to run the model) into a
+//! limit on the file's bytes, and into the metadata key that records it.
 
 use crate::common::error::{Error, InFile, Result};
 use crate::common::text;
 use crate::engine::RunSettings;
 use crate::gguf::Value;
-use crate::quantize::Target;
+use crate::quantize::{FileType, Options, Recipe, Target};
 use crate::source::Source;
 use crate::write::TARGET_KEY_PREFIX;
 
@@ -14,6 +14,7 @@ use crate::write::TARGET_KEY_PREFIX;
 pub(super) fn target_metadata(target: &Target) -> (String, Value) {
     let (name, value) = match target {
         Target::Size(size) => ("size", Value::U64(size.bytes())),
+        Target::SizeOf(preset) => ("size_of", Value::from(preset.to_string())),
         Target::BitsPerWeight(bits) => ("bits_per_weight", Value::F64(*bits)),
         Target::Memory(size) => ("memory", Value::U64(size.bytes())),
         Target::Type(_) => unreachable!("a ladder of sizes has no file type"),
@@ -34,6 +35,7 @@ pub(super) fn max_file_bytes(
 ) -> Result<u64> {
     let (max_bytes, smallest_target) = match target {
         Target::Size(size) => (size.bytes(), describe_size(min_bytes)),
+        Target::SizeOf(preset) => (preset_bytes(source, *preset)?, describe_size(min_bytes)),
         Target::BitsPerWeight(bits) => {
             let bytes_at_one_bit = source.weight_count() as f64 / 8.0;
             // The figure is rounded up, with a byte to spare, so that it is accepted when the user gives it as the
@@ -63,6 +65,12 @@ pub(super) fn max_file_bytes(
         });
     }
     Ok(max_bytes)
+}
+
+/// The size of the file that llama-quantize makes of `source` for `preset`, with no other option.
+fn preset_bytes(source: &Source, preset: FileType) -> Result<u64> {
+    let options = Options::new(preset).for_recipes(source)?.with_type(preset);
+    Recipe::draft(source, &options, &())?.plan.file_bytes(&source.path)
 }
 
 /// Gives a size both rounded and exactly.

@@ -13,6 +13,9 @@
 //! gives each type's error (`row_sample.rs`). Choosing the types is then a multiple-choice knapsack problem
 //! (`knapsack.rs`).
 //!
+//! If the file will be calibrated, `calibrate/pricing.rs` gives the terms of most matrices instead, from one backward
+//! pass, and for the rounding that they will really get.
+//!
 //! HIGGS measures sensitivities by adding Gaussian noise of several strengths, counts all weights' errors alike, and
 //! solves the knapsack exactly. Here each tensor is really rounded, once; errors are weighted by the importance matrix;
 //! and the knapsack is solved greedily.
@@ -25,6 +28,8 @@ mod knapsack;
 mod limit;
 mod row_sample;
 mod sensitivity;
+
+use std::path::Path;
 
 use super::{FileType, Options, Recipe, RecipeOptions, Target};
 use crate::common::error::Result;
@@ -93,6 +98,11 @@ impl<'a> MixSearch<'a> {
         self.budgets.iter().map(|budget| &budget.smallest_recipe.plan).collect()
     }
 
+    /// The number of tokens on which the tensors will be measured.
+    pub fn measured_tokens(&self) -> Result<usize> {
+        Ok(draft::measuring_texts(&self.original)?.iter().map(Vec::len).sum())
+    }
+
     /// An upper bound on the disk space that all the files will take together.
     pub fn max_total_bytes(&self) -> Result<u64> {
         let mut total = 0;
@@ -104,10 +114,11 @@ impl<'a> MixSearch<'a> {
         Ok(total)
     }
 
-    /// Measures every tensor, and returns the best recipe for each target.
-    pub fn run(mut self, progress: &dyn Progress) -> Result<Vec<Recipe>> {
+    /// Measures every tensor, and returns the best recipe for each target. A large temporary file may be put in
+    /// `scratch_folder`.
+    pub fn run(mut self, scratch_folder: &Path, progress: &dyn Progress) -> Result<Vec<Recipe>> {
         let (source, options) = (self.original.source, self.recipe_options);
-        self.draft.measure(&self.original, options, progress)?;
+        self.draft.measure(&self.original, options, scratch_folder, progress)?;
         let user_sets_file_type = options.key_overrides.iter().any(|change| change.key == FileType::KEY);
         let mut recipes = Vec::new();
         for budget in &self.budgets {

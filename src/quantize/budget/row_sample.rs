@@ -43,10 +43,8 @@ impl RowSample {
     pub fn of(tensor: &OutputTensor) -> Self {
         let origin = &tensor.origin;
         let wanted_rows = (SAMPLED_WEIGHTS / origin.row_len().max(1)).max(MIN_SAMPLED_ROWS);
-        // The step is made odd, so that it does not keep meeting the same place in each attention head.
-        let step = (origin.row_count() / wanted_rows) | 1;
         let mut rows = Vec::new();
-        for row in (0..origin.row_count()).step_by(step) {
+        for row in origin.spread_rows(wanted_rows) {
             let weights = origin.values(row..row + 1);
             origin.release(row..row + 1);
             let importance = tensor.importance_of(row / origin.matrix_rows());

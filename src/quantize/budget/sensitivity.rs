@@ -20,11 +20,13 @@ use crate::source::{Source, Tensor};
 use crate::tokenizer::Token;
 use crate::write::OutputTensor;
 
-/// The number of texts that each pass reads. The corpus starts with prose, code and another language, so three give one
+/// The fewest texts that each pass reads. The corpus starts with prose, code and another language, so three give one
 /// of each.
-const TEXT_COUNT: usize = 3;
+const MIN_TEXT_COUNT: usize = 3;
 /// The number of tokens that all passes should read together, which sets the time and the memory.
 const TOTAL_TOKENS: usize = 1 << 16;
+/// If there are only a few probes, they read more texts, until they have this many among them.
+const SHARED_TEXT_COUNT: usize = 24;
 /// The fewest tokens that are read of each text, however many probes there are.
 const MIN_TEXT_LEN: usize = 32;
 /// The most tokens that are read of each text, however few probes there are.
@@ -83,10 +85,11 @@ pub(super) fn probe_divergences(
     Ok(divergences)
 }
 
-/// Takes the first [`TEXT_COUNT`] of `texts`, and cuts them to the length that `probe_count` passes can afford.
+/// Takes the first few of `texts`, and cuts them to the length that `probe_count` passes can afford.
 fn shorten_texts(texts: &[Vec<Token>], probe_count: usize) -> Vec<Vec<Token>> {
-    let len = (TOTAL_TOKENS / TEXT_COUNT / probe_count.max(1)).clamp(MIN_TEXT_LEN, MAX_TEXT_LEN);
-    let first_texts = texts.iter().take(TEXT_COUNT);
+    let text_count = (SHARED_TEXT_COUNT / probe_count.max(1)).max(MIN_TEXT_COUNT);
+    let len = (TOTAL_TOKENS / text_count / probe_count.max(1)).clamp(MIN_TEXT_LEN, MAX_TEXT_LEN);
+    let first_texts = texts.iter().take(text_count);
     first_texts.map(|text| text[..len.min(text.len())].to_vec()).collect()
 }
 

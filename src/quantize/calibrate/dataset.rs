@@ -25,7 +25,6 @@ const FIRST_TOKEN_WEIGHT: f32 = 6.0;
 /// The factor on the weights of the user's conversations. They tend to be narrow, and so crowd into a few directions of
 /// each Hessian. At full weight they take precision from all other text, for little gain of their own.
 const RECORD_WEIGHT: f32 = 0.5;
-
 /// The calibration data, apart from the samples that the model has yet to generate.
 pub(super) struct Dataset {
     /// The sequences from the built-in corpus, followed by those from the user's text.

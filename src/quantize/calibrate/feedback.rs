@@ -1,5 +1,5 @@
 //! Turns a Hessian into the error feedback of GPTQ (Frantar et al., arXiv 2210.17323), by which the weights that are
-//! still to be rounded compensate for the errors of those that have been. `beam.rs` and `codebook.rs` do the rounding.
+//! still to be rounded compensate for the errors of those that have been. `beam` does the rounding.
 //!
 //! Rounding a row w to q costs Δ·H·Δᵀ, where Δ = w − q and H is the damped Hessian. Put the columns in the order in
 //! which they are rounded, and factor H = R·Rᵀ with R upper triangular. The cost then becomes one square for each
@@ -32,16 +32,46 @@ use ggmill_kernels::STRIP;
 use super::cholesky::CholeskyFactor;
 use super::hessian::Hessian;
 use crate::common::ranges::split_range;
+use crate::gguf::TensorType;
 use crate::ops::{Packed, Pool, Rows};
 
 /// The number of columns in a [`Span`].
 pub(super) const SPAN_LEN: usize = 512;
 
+/// Which columns must stay together in the order of rounding.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Grouping {
+    /// The number of neighbouring columns that share a scale.
+    len: usize,
+    /// Whether the columns of a group may be rounded in any order.
+    is_sorted: bool,
+}
+
+impl Grouping {
+    /// Groups of `len` columns, within which the dearest column comes first.
+    pub const fn sorted(len: usize) -> Self {
+        Self { len, is_sorted: true }
+    }
+
+    /// Groups of `len` columns, which keep their own order.
+    pub const fn unsorted(len: usize) -> Self {
+        Self { len, is_sorted: false }
+    }
+
+    /// The grouping that `ty` needs. A codebook's entries stand for neighbouring columns, so those cannot be sorted.
+    pub fn of(ty: TensorType) -> Self {
+        Self {
+            len: ty.layout().group_len,
+            is_sorted: !ty.has_codebook(),
+        }
+    }
+}
+
 /// A damped Hessian, factored in the order of rounding. Channel rescaling reads its costs, and it is then turned into
 /// an [`ErrorFeedback`].
 pub(super) struct FactoredHessian {
     /// See [`ErrorFeedback::order`].
-    order: Vec<usize>,
+    pub order: Vec<usize>,
     /// The Cholesky factor U of the Hessian with its columns in the *reverse* order of rounding. For n columns,
     /// `R[j][k] = U[n−1−k][n−1−j]`. It is `None` for a diagonal Hessian, with which no error is passed on.
     reversed_factor: Option<CholeskyFactor>,
@@ -57,6 +87,8 @@ pub(super) struct ErrorFeedback {
     pub order: Vec<usize>,
     /// The cost c at each position, divided by the largest.
     pub costs: Vec<f32>,
+    /// The largest cost, by which the others were divided.
+    pub cost_unit: f32,
     /// The coefficients F, for one run of positions after another.
     pub spans: Vec<Span>,
 }
@@ -73,13 +105,15 @@ pub(super) struct Span {
     pub beyond: Packed,
 }
 
-/// Orders the groups by the sum of their entries in `diagonal`, and the columns of each group by their own. The largest
-/// go first, since their errors cost most, and there are then still many columns to compensate for them.
-fn rounding_order(diagonal: &[f32], group_len: usize) -> Vec<usize> {
+/// Orders the groups by the sum of their entries in `diagonal`, and, if it may, the columns of each group by their own.
+/// The largest go first, since their errors cost most, and there are then still many columns to compensate for them.
+fn rounding_order(diagonal: &[f32], grouping: Grouping) -> Vec<usize> {
     let mut groups = Vec::new();
-    for columns in split_range(0..diagonal.len(), group_len) {
+    for columns in split_range(0..diagonal.len(), grouping.len) {
         let mut group: Vec<usize> = columns.collect();
-        group.sort_by(|&a, &b| diagonal[b].total_cmp(&diagonal[a]));
+        if grouping.is_sorted {
+            group.sort_by(|&a, &b| diagonal[b].total_cmp(&diagonal[a]));
+        }
         groups.push(group);
     }
     let total = |group: &[usize]| group.iter().map(|&column| diagonal[column]).sum::<f32>();
@@ -88,10 +122,10 @@ fn rounding_order(diagonal: &[f32], group_len: usize) -> Vec<usize> {
 }
 
 impl FactoredHessian {
-    /// Factors `hessian`, with its diagonal replaced by `damped_diagonal`, for a type that rounds `group_len`
-    /// neighbouring columns together. Returns `None` if that matrix is not positive definite.
-    pub fn new(pool: &Pool, hessian: &Hessian, damped_diagonal: &[f32], group_len: usize) -> Option<Self> {
-        let order = rounding_order(damped_diagonal, group_len);
+    /// Factors `hessian`, with its diagonal replaced by `damped_diagonal`, in an order that keeps to `grouping`.
+    /// Returns `None` if that matrix is not positive definite.
+    pub fn new(pool: &Pool, hessian: &Hessian, damped_diagonal: &[f32], grouping: Grouping) -> Option<Self> {
+        let order = rounding_order(damped_diagonal, grouping);
         let reversed: Vec<usize> = order.iter().rev().copied().collect();
         let factor = CholeskyFactor::new(pool, order.len(), |a, b| {
             if a == b {
@@ -121,6 +155,15 @@ impl FactoredHessian {
         }
     }
 
+    /// Returns F from the position `from` to the later position `to`.
+    pub fn coefficient(&self, from: usize, to: usize) -> f32 {
+        let Some(factor) = &self.reversed_factor else {
+            return 0.0;
+        };
+        let last = self.order.len() - 1;
+        factor.get(last - to, last - from) / factor.get(last - to, last - to)
+    }
+
     /// Computes the feedback coefficients. With `channel_scales`, they are for weights whose columns have been
     /// multiplied by those scales, while the inputs have been divided by them.
     pub fn into_feedback(self, pool: &Pool, channel_scales: Option<&[f32]>) -> ErrorFeedback {
@@ -143,6 +186,7 @@ impl FactoredHessian {
         ErrorFeedback {
             order: self.order,
             costs,
+            cost_unit: largest,
             spans,
         }
     }
@@ -225,7 +269,8 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(0);
             let damped = DampedHessian::random(&mut random, columns);
             let scales: Vec<f32> = (0..columns).map(|_| 0.5 + random.f32()).collect();
-            let factored = FactoredHessian::new(&pool, &damped.hessian, &damped.diagonal, 32).unwrap();
+            let factored =
+                FactoredHessian::new(&pool, &damped.hessian, &damped.diagonal, Grouping::sorted(32)).unwrap();
             let feedback = factored.into_feedback(&pool, if is_rescaled { Some(&scales) } else { None });
 
             let mut hessian = damped.permuted(&feedback.order);

@@ -20,7 +20,7 @@
 
 use std::ops::Range;
 
-use ggmill_kernels::{Isa, Panel, STRIP};
+use ggmill_kernels::{Isa, Panel, STRIP, View};
 
 use crate::common::ranges::split_range;
 use crate::ops::{Pool, Rows};
@@ -70,6 +70,43 @@ impl ActivationError<'_> {
 }
 
 impl Hessian {
+    /// Returns the Hessian of no tokens, for an input of `size` channels.
+    pub fn zeros(size: usize) -> Self {
+        let strips = split_range(0..size, STRIP).map(|columns| Rows::zeros(columns.end, columns.len()));
+        Self {
+            strips: strips.collect(),
+            size,
+        }
+    }
+
+    /// Adds the tokens of `inputs`, which are [tokens, size].
+    pub fn add(&mut self, pool: &Pool, inputs: View, token_weights: &[f32]) {
+        for tokens in split_range(0..inputs.rows(), TOKENS_PER_PANEL) {
+            self.add_and_pack(pool, inputs.part(tokens.clone(), 0..self.size), &token_weights[tokens]);
+        }
+    }
+
+    /// Adds at most [`TOKENS_PER_PANEL`] tokens, and returns them packed, with a panel for each strip of channels.
+    fn add_and_pack(&mut self, pool: &Pool, inputs: View, token_weights: &[f32]) -> Vec<Panel> {
+        let isa = Isa::best();
+        // Packing multiplies each token by its weight. Both sides of a product are packed, which squares the weight.
+        let panels: Vec<Panel> = pool.map(split_range(0..self.size, STRIP), |columns| {
+            isa.pack_columns(inputs.part(0..inputs.rows(), columns), token_weights)
+        });
+        // The longest strips go first, so that no thread is left with a long one at the end.
+        pool.for_each(self.strips.iter_mut().zip(&panels).rev(), |(strip, right)| {
+            for ((_, _, block), left) in strip.view_mut().tiles(STRIP, STRIP).zip(&panels) {
+                isa.multiply_add_panels(left, right, block);
+            }
+        });
+        panels
+    }
+
+    /// Returns the raw contents, so that they can be saved or restored.
+    pub fn buffers_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.strips.iter_mut().map(|strip| bytemuck::cast_slice_mut(strip))
+    }
+
     /// The entry in row `a` and column `b`, on either side of the diagonal.
     pub fn get(&self, a: usize, b: usize) -> f32 {
         let (row, column) = (a.min(b), a.max(b));
@@ -78,6 +115,15 @@ impl Hessian {
 
     pub fn diagonal(&self) -> Vec<f32> {
         (0..self.size).map(|index| self.get(index, index)).collect()
+    }
+
+    /// Returns the diagonal with [`Self::damping`] added.
+    pub fn damped_diagonal(&self, strength: f32) -> Vec<f32> {
+        let mut diagonal = self.damping(strength);
+        for (index, entry) in diagonal.iter_mut().enumerate() {
+            *entry += self.get(index, index);
+        }
+        diagonal
     }
 
     /// Returns what to add to each diagonal entry, so that chance correlations in the calibration tokens are not
@@ -112,24 +158,12 @@ pub(super) fn accumulate(
 ) -> (Hessian, Option<Rows>) {
     let isa = Isa::best();
     let size = inputs.width();
-    let mut strips: Vec<Rows> = split_range(0..size, STRIP)
-        .map(|columns| Rows::zeros(columns.end, columns.len()))
-        .collect();
+    let mut hessian = Hessian::zeros(size);
     let mut cross_products = error.map(|error| Rows::zeros(error.original.width(), size));
 
     for tokens in split_range(0..inputs.count(), TOKENS_PER_PANEL) {
-        // Packing multiplies each token by its weight. Both sides of a product are packed, which squares the weight.
         let weights = &token_weights[tokens.clone()];
-        let input_panels: Vec<Panel> = pool.map(split_range(0..size, STRIP), |columns| {
-            isa.pack_columns(inputs.view().part(tokens.clone(), columns), weights)
-        });
-
-        // The longest strips go first, so that no thread is left with a long one at the end.
-        pool.for_each(strips.iter_mut().zip(&input_panels).rev(), |(strip, right)| {
-            for ((_, _, block), left) in strip.view_mut().tiles(STRIP, STRIP).zip(&input_panels) {
-                isa.multiply_add_panels(left, right, block);
-            }
-        });
+        let input_panels = hessian.add_and_pack(pool, inputs.view().part(tokens.clone(), 0..size), weights);
 
         if let (Some(error), Some(cross_products)) = (error, &mut cross_products) {
             // Each task fills the rows of C for up to `STRIP` channels of the error.
@@ -145,7 +179,7 @@ pub(super) fn accumulate(
             );
         }
     }
-    (Hessian { strips, size }, cross_products)
+    (hessian, cross_products)
 }
 
 #[cfg(test)]

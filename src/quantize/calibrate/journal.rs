@@ -5,6 +5,7 @@
 //! | File | Contents |
 //! |---|---|
 //! | `samples` | The tokens that were sampled from the model |
+//! | `hessians-N` | The Hessians of the outputs of layer N's matrices, from the backward pass |
 //! | `tensors-N` | The finished tensors of layer N, for each output in turn |
 //! | `state-N` | What later layers need, such as the residual streams after layer N. Only the newest is kept |
 //! | `lock` | Nothing. It is locked while a process uses the folder |
@@ -30,8 +31,13 @@ use crate::tokenizer::Token;
 // These are the names of the journal's files. A prefix is followed by the index of a layer.
 const SAMPLES: &str = "samples";
 const LOCK: &str = "lock";
+const HESSIANS_PREFIX: &str = "hessians-";
 const TENSORS_PREFIX: &str = "tensors-";
 const STATE_PREFIX: &str = "state-";
+
+fn hessians_name(layer: usize) -> String {
+    format!("{HESSIANS_PREFIX}{layer}")
+}
 
 fn tensors_name(layer: usize) -> String {
     format!("{TENSORS_PREFIX}{layer}")
@@ -74,6 +80,15 @@ impl RecordReader {
         let taken = self.bytes.slice(0..len);
         self.bytes = self.bytes.slice(len..self.bytes.len());
         Ok(taken)
+    }
+
+    /// Fills each of `buffers` in turn with the next bytes.
+    pub fn fill(mut self, buffers: Vec<&mut [u8]>) -> Result<()> {
+        for buffer in buffers {
+            let saved = self.take(buffer.len())?;
+            buffer.copy_from_slice(&saved);
+        }
+        Ok(())
     }
 }
 
@@ -186,6 +201,23 @@ impl Journal {
         sync::to_disk(&file).io_context("write", &path)
     }
 
+    /// Saves the Hessians of the outputs of `layer`. They are not flushed, since a run that finds them damaged only has
+    /// to repeat the backward pass.
+    pub(super) fn save_output_hessians(&mut self, layer: usize, parts: &[&[u8]]) -> Result<()> {
+        self.write(&hessians_name(layer), parts)?;
+        Ok(())
+    }
+
+    /// Reads what [`Journal::save_output_hessians`] was given for `layer`.
+    pub(super) fn output_hessians(&self, layer: usize) -> Result<RecordReader> {
+        self.read(&hessians_name(layer))
+    }
+
+    /// The journal's folder, which exists once the samples have been saved.
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Reads the `tensors` that [`Journal::save_layer`] was given for `layer`.
     pub(super) fn tensors(&self, layer: usize) -> Result<RecordReader> {
         self.read(&tensors_name(layer))
@@ -237,7 +269,7 @@ impl Journal {
         for entry in entries.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let without_layer = name.trim_end_matches(|c: char| c.is_ascii_digit());
-            if [SAMPLES, TENSORS_PREFIX, STATE_PREFIX].contains(&without_layer) {
+            if [SAMPLES, HESSIANS_PREFIX, TENSORS_PREFIX, STATE_PREFIX].contains(&without_layer) {
                 let _ = fs::remove_file(entry.path());
             }
         }

@@ -15,6 +15,7 @@ use std::time::Instant;
 
 use super::journal::Journal;
 use super::model_calibrator::{MatrixCounts, ModelCalibrator};
+use super::output_hessian::OutputHessians;
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
@@ -95,7 +96,7 @@ pub(super) fn calibrate(
     let start = Instant::now();
     progress.begin("Calibrating layers", (layer_count - first_layer) as u64, Unit::Steps);
     for layer in first_layer..layer_count {
-        passes.calibrate_layer(layer)?;
+        passes.calibrate_layer(layer, journal)?;
         passes.save(layer, journal)?;
         passes.release_weights(Some(layer));
         progress.step(1)?;
@@ -115,8 +116,9 @@ pub(super) fn calibrate(
 
 impl LockstepPasses<'_, '_> {
     /// Takes every pass through layer `index`, and calibrates that layer's matrices on the way.
-    fn calibrate_layer(&mut self, index: usize) -> Result<()> {
+    fn calibrate_layer(&mut self, index: usize, journal: &Journal) -> Result<()> {
         let original_layer = self.original.packed_layer(index);
+        let output_hessians = OutputHessians::load(journal, index, &original_layer)?;
         // These layers' matrices point into the mapped output files, so each has its new bytes as soon as it is
         // overwritten.
         let quantized_layers: Vec<Layer> = self.quantized.iter().map(|model| model.streamed.layer(index)).collect();
@@ -130,7 +132,8 @@ impl LockstepPasses<'_, '_> {
             let original_inputs = std::iter::repeat_n(recorder.input.map(Rc::new), self.quantized.len());
             for (model, original_input) in original_inputs.enumerate() {
                 let calibrator = &mut self.quantized[model].calibrator;
-                let mut observer = calibrator.observer(original_input, Some(self.original_pass.residual()));
+                let mut observer =
+                    calibrator.observer(original_input, Some(self.original_pass.residual()), &output_hessians);
                 let pass = &mut self.quantized_passes[model];
                 pass.step(&quantized_layers[model], step, &mut observer);
                 pass.release_states(index);
@@ -144,8 +147,11 @@ impl LockstepPasses<'_, '_> {
     fn calibrate_output_matrix(mut self) -> Result<Vec<MatrixCounts>> {
         let original_input = Rc::new(self.original_pass.end(&mut NoObserver));
         let mut counts = Vec::new();
+        let no_hessians = OutputHessians::default();
         for (model, pass) in self.quantized.iter_mut().zip(self.quantized_passes) {
-            let mut observer = model.calibrator.observer(Some(Rc::clone(&original_input)), None);
+            let mut observer = model
+                .calibrator
+                .observer(Some(Rc::clone(&original_input)), None, &no_hessians);
             pass.end(&mut observer);
             observer.status?;
             counts.push(model.calibrator.counts);
@@ -202,11 +208,6 @@ impl LockstepPasses<'_, '_> {
                 }
             }
         }
-        let mut record = journal.state(last_layer)?;
-        for buffer in self.state_buffers(last_layer) {
-            let saved = record.take(buffer.len())?;
-            buffer.copy_from_slice(&saved);
-        }
-        Ok(())
+        journal.state(last_layer)?.fill(self.state_buffers(last_layer))
     }
 }

@@ -22,10 +22,9 @@ pub(super) fn grid_for(tensor: &OutputTensor) -> Option<Grid> {
 }
 
 /// Whether calibration decides how the tensor is rounded. That is so if it has a grid, or if its type has a codebook
-/// (IQ2 and IQ3), whose encoder takes an importance for each column.
+/// (IQ2 and IQ3).
 pub(super) fn is_calibratable(tensor: &OutputTensor) -> bool {
-    let has_codebook = tensor.ty.uses_importance() && !tensor.ty.has_scalar_grid();
-    grid_for(tensor).is_some() || (has_codebook && tensor.is_reencoded())
+    grid_for(tensor).is_some() || (tensor.ty.has_codebook() && tensor.is_reencoded())
 }
 
 /// One weight matrix of the output: a whole tensor, or a range of its rows, such as one expert's. It has a row for each
@@ -47,15 +46,6 @@ impl PlannedMatrix<'_> {
 
     pub fn columns(&self) -> usize {
         self.tensor.origin.row_len()
-    }
-
-    /// How many neighbouring columns are rounded together: those that share a scale or, in a codebook type, a whole
-    /// block.
-    pub fn group_len(&self) -> usize {
-        match grid_for(self.tensor) {
-            Some(_) => self.tensor.ty.layout().group_len,
-            None => self.tensor.ty.block_len(),
-        }
     }
 
     /// Cuts the matrix's rows into ranges of at most `len`, to be shared among threads.

@@ -6,7 +6,7 @@
 //! 2. Solve for a change to the weights that compensates for the error of earlier matrices (`drift.rs`).
 //! 3. Damp the Hessian, and factor it (`feedback.rs`).
 //! 4. Choose a scale for each input channel, if rescaling is allowed (`rescale.rs`).
-//! 5. Round the rows with GPTQ's error feedback (`beam.rs` or `codebook.rs`), and write them into the output file.
+//! 5. Round the rows with error feedback (`block_rounder.rs`), and write them into the output file.
 //!
 //! An output tensor's `origin` is the tensor of the source model from which it is made. A channel is one element of a
 //! token's activation vector, and so one column of the matrix that reads it. The beam search rounds a row while it
@@ -18,29 +18,32 @@ use std::ops::Range;
 use ggmill_kernels::STRIP;
 
 use super::beam::{BeamSearch, beam_width};
+use super::block_rounder::round_block;
 use super::drift::{Drift, WeightCorrection};
-use super::feedback::{ErrorFeedback, FactoredHessian};
+use super::feedback::{ErrorFeedback, FactoredHessian, Grouping};
+use super::grids::Grids;
 use super::hessian::{self, Hessian};
-use super::matrix::{PlannedMatrix, grid_for};
-use super::rescale::ChannelLayout;
-use super::{codebook, rescale};
+use super::matrix::PlannedMatrix;
+use super::output_hessian::{OutputHessian, OutputHessians};
+use super::rescale::{self, ChannelLayout};
+use super::row_feedback::RowFeedback;
 use crate::common::error::Result;
+use crate::common::ranges::split_range;
 use crate::ops::{Pool, Rows};
 use crate::write::StagedWriter;
 
 /// The strength of the Hessian's damping when tokens are plentiful; see [`Hessian::damping`].
 const BASE_DAMPING: f32 = 0.04;
-/// The base damping of an output matrix that is also the embedding. It is high because each single weight of an
+/// The further damping of an output matrix that is also the embedding. It is high because each single weight of an
 /// embedding must stay close to the original.
-const TIED_BASE_DAMPING: f32 = 1.0;
+const TIED_EXTRA_DAMPING: f32 = 0.96;
 /// This times the number of columns per token is added to the base damping. It was chosen on layers of SmolLM2-1.7B, by
 /// their error on other texts; from 2 to 4 does about as well.
 const SCARCITY_DAMPING: f32 = 2.5;
 /// A matrix with more columns per token than this gets no error feedback, since its Hessian is too poorly known.
 const MAX_COLUMNS_PER_TOKEN: usize = 4;
-/// Every value of [`PlannedMatrix::group_len`]. Where a site has several, the first in this list decides the channel
-/// scales.
-const GROUP_LENS: [usize; 3] = [32, 16, 256];
+/// If a matrix has this many blocks of rows for each thread, each block gets one thread, and none waits for another.
+const BLOCKS_PER_THREAD: usize = 4;
 
 /// The input that some matrices share, in the model as it has been quantized so far.
 pub(super) struct SharedInput<'a> {
@@ -50,6 +53,8 @@ pub(super) struct SharedInput<'a> {
     pub token_weights: &'a [f32],
     /// The difference from the original model that the matrices should compensate for, if any.
     pub drift: Option<Drift<'a>>,
+    /// The Hessians of the outputs of the current layer's matrices.
+    pub output_hessians: &'a OutputHessians,
     /// Whether the matrix is an output matrix that is also the token embedding.
     pub is_tied: bool,
 }
@@ -82,13 +87,14 @@ pub(super) struct QuantizeOutcome {
     pub fallback: Option<Fallback>,
 }
 
-/// Everything that is needed to turn a matrix's original rows into blocks. Rows are independent, so threads share this.
+/// Everything that is needed to turn a matrix's original rows into blocks.
 struct RowQuantizer<'a> {
     /// The drift correction, which is applied first.
     correction: Option<&'a WeightCorrection>,
     /// The factor for each column, which is applied second.
     channel_scales: Option<&'a [f32]>,
     feedback: ErrorFeedback,
+    output_hessians: &'a OutputHessians,
     /// The width of the beam search.
     beams: usize,
 }
@@ -112,16 +118,21 @@ impl MatrixQuantizer<'_> {
             return Ok(outcome);
         };
         let (hessian, correction) = self.hessian_and_correction(input, first_matrix);
-        let diagonal = damped_diagonal(&hessian, input);
+        let mut strength = damping_strength(hessian.size, input.activations.count());
+        if input.is_tied {
+            strength += TIED_EXTRA_DAMPING;
+        }
+        let diagonal = hessian.damped_diagonal(strength);
 
-        // The order of rounding depends on the length of a group, so each length needs its own factorisation.
-        for group_len in GROUP_LENS {
-            let mut same_group_len = matrices.clone();
-            same_group_len.retain(|matrix| matrix.group_len() == group_len);
-            if same_group_len.is_empty() {
-                continue;
-            }
-            let (factored, beams) = match self.factor(&hessian, &diagonal, input, group_len) {
+        // The order of rounding depends on the type's groups, so each kind needs its own factorisation. The first
+        // decides the channel scales.
+        let mut remaining = matrices.clone();
+        while let Some(first) = remaining.first() {
+            let grouping = Grouping::of(first.tensor.ty);
+            let same_grouping: Vec<&PlannedMatrix> = remaining
+                .extract_if(.., |matrix| Grouping::of(matrix.tensor.ty) == grouping)
+                .collect();
+            let (factored, beams) = match self.factor(&hessian, &diagonal, input, grouping) {
                 Ok(factored) if input.is_tied => (factored, 1),
                 Ok(factored) => (factored, beam_width(hessian.size, self.max_beams)),
                 Err(fallback) => {
@@ -140,9 +151,12 @@ impl MatrixQuantizer<'_> {
                 correction: correction.as_ref(),
                 channel_scales,
                 feedback: factored.into_feedback(self.pool, channel_scales),
+                output_hessians: input.output_hessians,
                 beams,
             };
-            self.quantize_and_write(&same_group_len, &row_quantizer)?;
+            for matrix in same_grouping {
+                self.quantize_and_write(matrix, &row_quantizer)?;
+            }
         }
         Ok(outcome)
     }
@@ -156,9 +170,10 @@ impl MatrixQuantizer<'_> {
             channel_scales: None,
             // `None` means that the columns are not rescaled.
             feedback: identity.into_feedback(self.pool, None),
+            output_hessians: &OutputHessians::default(),
             beams: 1,
         };
-        self.quantize_and_write(&[embedding], &row_quantizer)
+        self.quantize_and_write(embedding, &row_quantizer)
     }
 
     /// Accumulates the Hessian of `input`, and solves for the drift correction if there is drift and enough tokens.
@@ -189,65 +204,85 @@ impl MatrixQuantizer<'_> {
         hessian: &Hessian,
         diagonal: &[f32],
         input: &SharedInput,
-        group_len: usize,
+        grouping: Grouping,
     ) -> std::result::Result<FactoredHessian, Fallback> {
         if input.activations.count() < hessian.size / MAX_COLUMNS_PER_TOKEN {
             return Err(Fallback::TooFewTokens);
         }
-        FactoredHessian::new(self.pool, hessian, diagonal, group_len).ok_or(Fallback::NoCholeskyFactor)
+        FactoredHessian::new(self.pool, hessian, diagonal, grouping).ok_or(Fallback::NoCholeskyFactor)
     }
 
-    /// Quantizes all rows of `matrices` on all threads, [`STRIP`] rows at a time, and writes them into the output file.
-    fn quantize_and_write(&self, matrices: &[&PlannedMatrix], row_quantizer: &RowQuantizer) -> Result<()> {
-        let mut tasks = Vec::new();
-        for &matrix in matrices {
-            tasks.extend(matrix.row_chunks(STRIP).map(|rows| (matrix, rows)));
+    /// Quantizes all rows of `matrix`, and writes them into the output file.
+    fn quantize_and_write(&self, matrix: &PlannedMatrix, row_quantizer: &RowQuantizer) -> Result<()> {
+        let grids = Grids::of(matrix.tensor.ty).expect("the matrix can be calibrated");
+        // Errors are passed between the rows of one block of the output Hessian. Without any, rows are independent.
+        let mut blocks = Vec::new();
+        for block in row_quantizer.output_hessians.of_matrix(matrix) {
+            blocks.push((block.rows.clone(), Some(block)));
         }
-        let results = self.pool.map(tasks, |(matrix, rows)| {
-            let bytes = row_quantizer.quantize(matrix, rows.clone());
+        if blocks.is_empty() {
+            blocks.extend(matrix.row_chunks(STRIP).map(|rows| (rows, None)));
+        }
+        let quantize_block = |pool: &Pool, (rows, output_hessian): (Range<usize>, Option<&OutputHessian>)| {
+            let bytes = row_quantizer.quantize(pool, matrix, &grids, rows.clone(), output_hessian);
             matrix.write_rows(self.staged, rows.start, &bytes)
-        });
-        results.into_iter().collect()
+        };
+        if blocks.len() >= BLOCKS_PER_THREAD * self.pool.threads() {
+            let results = self
+                .pool
+                .map(blocks, |block| quantize_block(&Pool::single_threaded(), block));
+            return results.into_iter().collect();
+        }
+        for block in blocks {
+            quantize_block(self.pool, block)?;
+        }
+        Ok(())
     }
 }
 
-/// The diagonal of `hessian` with damping added. The fewer tokens there are for each column, the more of the
+/// The strength of the damping of an input's Hessian. The fewer tokens there are for each column, the more of the
 /// correlation that they show is chance, and the stronger the damping.
-fn damped_diagonal(hessian: &Hessian, input: &SharedInput) -> Vec<f32> {
-    let base = if input.is_tied { TIED_BASE_DAMPING } else { BASE_DAMPING };
-    let tokens = input.activations.count().max(1);
-    let mut diagonal = hessian.damping(base + SCARCITY_DAMPING * hessian.size as f32 / tokens as f32);
-    for (damped, undamped) in diagonal.iter_mut().zip(hessian.diagonal()) {
-        *damped += undamped;
-    }
-    diagonal
+pub(super) fn damping_strength(columns: usize, tokens: usize) -> f32 {
+    BASE_DAMPING + SCARCITY_DAMPING * columns as f32 / tokens.max(1) as f32
 }
 
 impl RowQuantizer<'_> {
     /// Returns the encoded blocks for `rows` of the tensor that `matrix` is part of.
-    fn quantize(&self, matrix: &PlannedMatrix, rows: Range<usize>) -> Vec<u8> {
+    fn quantize(
+        &self,
+        pool: &Pool,
+        matrix: &PlannedMatrix,
+        grids: &Grids,
+        rows: Range<usize>,
+        output_hessian: Option<&OutputHessian>,
+    ) -> Vec<u8> {
+        let mut weights = Rows::scratch(rows.len(), matrix.columns());
+        let strips = split_range(rows.clone(), STRIP).zip(weights.chunks_mut(STRIP * matrix.columns()));
+        pool.for_each(strips, |(rows, strip)| {
+            strip.copy_from_slice(&self.weights_to_round(matrix, rows))
+        });
+
+        let row_feedback = output_hessian.and_then(|hessian| hessian.row_feedback(pool));
+        let row_feedback = row_feedback.unwrap_or_else(|| RowFeedback::none(rows.len()));
+        let search = BeamSearch {
+            grids,
+            feedback: &self.feedback,
+            beams: if grids.gains_from_beams() { self.beams } else { 1 },
+        };
+        let rounded = round_block(pool, &search, &row_feedback, weights);
+        pool.map(rounded.chunks(STRIP), |rows| search.pack(rows)).concat()
+    }
+
+    /// Returns the original `rows`, with the drift correction and the channel scales applied.
+    fn weights_to_round(&self, matrix: &PlannedMatrix, rows: Range<usize>) -> Rows {
         let mut weights = matrix.original_weights(rows.clone());
         matrix.tensor.origin.release(rows.clone());
         if let Some(correction) = self.correction {
             correction.apply(rows.start - matrix.rows.start, &mut weights);
         }
         if let Some(scales) = self.channel_scales {
-            for row in weights.rows_mut() {
-                for (weight, scale) in row.iter_mut().zip(scales) {
-                    *weight *= scale;
-                }
-            }
+            rescale::scale_columns(&mut weights, scales);
         }
-        let codec = matrix.tensor.ty.codec();
-        let Some(grid) = grid_for(matrix.tensor) else {
-            return codebook::quantize(codec, &self.feedback, &weights);
-        };
-        let search = BeamSearch {
-            codec,
-            grid,
-            feedback: &self.feedback,
-            beams: self.beams,
-        };
-        search.quantize(&weights)
+        weights
     }
 }

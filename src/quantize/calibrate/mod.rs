@@ -10,27 +10,31 @@
 //! |---|---|---|
 //! | Run the steps below in order | `pipeline` | |
 //! | Choose the calibration tokens | `dataset` | |
+//! | Accumulate the Hessian of each matrix's output, by a backward pass | `backprop`, `output_hessian` | K-FAC |
 //! | Run the original and the quantized models layer by layer | `layerwise`, `model_calibrator` | |
 //! | Quantize the matrices that share an input, by the next four steps | `matrix_quantizer` | |
 //! | Accumulate the Hessian of that input | `hessian` | GPTQ |
 //! | Correct for the error of earlier matrices | `drift` | QEP |
 //! | Rescale the input channels, if the user asks | `rescale` | AWQ, SmoothQuant |
-//! | Round with error feedback | `feedback`, `beam`, `codebook` | GPTQ, LDLQ |
+//! | Round with error feedback | `block_rounder`, `feedback`, `row_feedback`, `beam`, `grids` | GPTQ, BlockLDLQ, YAQA |
 //! | Compare the result with plain rounding | `held_out` | |
 //!
-//! Each of those modules cites its papers, and says where it departs from them.
+//! Each of those modules cites its papers, and says where it departs from them. Before any of this, the search for a
+//! target size asks `pricing` what each type would cost each matrix.
 //!
 //! A *grid* is the set of values `scale·level + minimum` that a group of weights can take. Weights that already lie on
 //! a grid of their type, as after quantization-aware training, are stored exactly, and skip all these steps.
 
+mod backprop;
 mod beam;
+mod block_rounder;
 mod cholesky;
-mod codebook;
 mod dataset;
 mod drift;
 mod estimate;
 mod feedback;
 mod fingerprint;
+mod grids;
 mod held_out;
 mod hessian;
 mod journal;
@@ -39,10 +43,13 @@ mod matrix;
 mod matrix_quantizer;
 mod model_calibrator;
 pub(super) mod options;
+mod output_hessian;
 mod pipeline;
+pub(super) mod pricing;
 #[cfg(test)]
 mod reference;
 mod rescale;
+mod row_feedback;
 
 use std::path::Path;
 

@@ -17,6 +17,7 @@ use super::drift::Drift;
 use super::hessian::ActivationError;
 use super::matrix::PlannedMatrix;
 use super::matrix_quantizer::{Fallback, MatrixQuantizer, SharedInput};
+use super::output_hessian::OutputHessians;
 use super::rescale::ChannelLayout;
 use crate::common::error::Result;
 use crate::engine::{Norm, Observer, Producer, Role, Site};
@@ -50,23 +51,27 @@ pub(super) struct ModelCalibrator<'a> {
     pub counts: MatrixCounts,
 }
 
-/// The original model's activations in the step that the quantized model is taking. Both are [tokens, model width].
+/// What is known of the original model in the step that the quantized model is taking. The activations are
+/// [tokens, model width].
 #[derive(Clone, Copy)]
-struct OriginalActivations<'a> {
+struct OriginalStep<'a> {
     /// The normalised residual stream, which the step's first matrices read.
     input: Option<&'a Rows>,
     /// The residual stream after the step. It is `None` at the output matrix, which comes after the last layer.
     residual: Option<&'a Rows>,
+    /// The Hessians of the outputs of the current layer's matrices.
+    output_hessians: &'a OutputHessians,
 }
 
 /// The [`Observer`] that calibrates each site that a quantized model reaches during one step of a layer.
 pub(super) struct CalibratingObserver<'a, 'b> {
     calibrator: &'b mut ModelCalibrator<'a>,
-    /// See [`OriginalActivations::input`]. It is dropped as soon as it has been used, since it is large, and the matrix
+    /// See [`OriginalStep::input`]. It is dropped as soon as it has been used, since it is large, and the matrix
     /// that needs the most memory comes later in the step.
     original_input: Option<Rc<Rows>>,
-    /// See [`OriginalActivations::residual`].
+    /// See [`OriginalStep::residual`].
     original_residual: Option<&'b Rows>,
+    output_hessians: &'b OutputHessians,
     /// The first error, if there was one. An observer cannot stop a forward pass, so the caller checks this after the
     /// step.
     pub status: Result<()>,
@@ -81,9 +86,10 @@ impl Observer for CalibratingObserver<'_, '_> {
             Role::ReadsResidual => self.original_input.take(),
             _ => None,
         };
-        let original = OriginalActivations {
+        let original = OriginalStep {
             input: original_input.as_deref(),
             residual: self.original_residual,
+            output_hessians: self.output_hessians,
         };
         self.status = self.calibrator.calibrate_site(site, input, original);
     }
@@ -111,16 +117,18 @@ impl<'a> ModelCalibrator<'a> {
         }
     }
 
-    /// Creates the observer for one step, given the [`OriginalActivations`] of that step.
+    /// Creates the observer for one step, given the [`OriginalStep`] of that step.
     pub fn observer<'b>(
         &'b mut self,
         original_input: Option<Rc<Rows>>,
         original_residual: Option<&'b Rows>,
+        output_hessians: &'b OutputHessians,
     ) -> CalibratingObserver<'a, 'b> {
         CalibratingObserver {
             calibrator: self,
             original_input,
             original_residual,
+            output_hessians,
             status: Ok(()),
         }
     }
@@ -172,7 +180,7 @@ impl<'a> ModelCalibrator<'a> {
     }
 
     /// How much the error of each token that reaches `site` matters.
-    fn token_weights_at(&self, site: &Site, original: OriginalActivations) -> Vec<f32> {
+    fn token_weights_at(&self, site: &Site, original: OriginalStep) -> Vec<f32> {
         match site.role {
             Role::ReadsResidual => self.token_weights.to_vec(),
             Role::JoinsResidual { .. } => {
@@ -208,7 +216,7 @@ impl<'a> ModelCalibrator<'a> {
 
     /// Calibrates the matrices of `site` on `input`, [tokens, columns]. If that rescales their columns, both `input`
     /// and the weights that produced it are divided by the same scales.
-    fn calibrate_site(&mut self, site: &Site, input: &mut Rows, original: OriginalActivations) -> Result<()> {
+    fn calibrate_site(&mut self, site: &Site, input: &mut Rows, original: OriginalStep) -> Result<()> {
         // A tied output matrix gets neither drift correction nor rescaling, which would change the embedding too.
         let is_tied = is_embedding(&site.matrices[0].name);
         let drift = if is_tied { None } else { drift_at(site, input, original) };
@@ -223,6 +231,7 @@ impl<'a> ModelCalibrator<'a> {
             activations: input,
             token_weights: &self.token_weights_at(site, original),
             drift,
+            output_hessians: original.output_hessians,
             is_tied,
         };
         let outcome = self.quantizer.quantize(&matrices, &shared_input, channels)?;
@@ -282,7 +291,7 @@ impl<'a> ModelCalibrator<'a> {
 
 /// The difference from the original model that the matrices of `site` should compensate for, if there is one that they
 /// can be fitted to.
-fn drift_at<'a>(site: &Site<'a>, input: &'a Rows, original: OriginalActivations<'a>) -> Option<Drift<'a>> {
+fn drift_at<'a>(site: &Site<'a>, input: &'a Rows, original: OriginalStep<'a>) -> Option<Drift<'a>> {
     match site.role {
         Role::ReadsResidual => Some(Drift::Input(ActivationError {
             original: original.input?,

@@ -3,11 +3,13 @@
 //! 1. Write each output with plain rounding, under a temporary name, and map it as a model.
 //! 2. Generate samples with the smallest of those models, or take them from the journal of an interrupted run.
 //! 3. Measure each model's KL divergence from the original on a few held-out samples.
-//! 4. Calibrate the layers, which overwrites the outputs' tensors in place.
-//! 5. Measure the divergences again, and keep only the outputs that got better.
+//! 4. Find the Hessian of each matrix's output by a backward pass, unless the journal has them.
+//! 5. Calibrate the layers, which overwrites the outputs' tensors in place.
+//! 6. Measure the divergences again, and keep only the outputs that got better.
 //!
 //! The beam search rounds a row while it keeps several candidate roundings; their number is the beam width.
 
+use super::backprop::Backprop;
 use super::dataset::Dataset;
 use super::estimate::{RemainingWork, Workload};
 use super::held_out::{HELD_OUT_SAMPLES, HeldOutEvaluator};
@@ -15,6 +17,7 @@ use super::journal::Journal;
 use super::layerwise::{self, QuantizedModel};
 use super::matrix_quantizer::MatrixQuantizer;
 use super::model_calibrator::ModelCalibrator;
+use super::output_hessian::{OutputHessians, Recorder};
 use super::{Output, SearchOutcome, Settings, fingerprint};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
@@ -78,7 +81,7 @@ fn record_settings(metadata: &mut Metadata, settings: &Settings, tokens: usize) 
     metadata.set("quantize.calibration.rescaled", !settings.keep_channels);
 }
 
-/// Runs the five steps that this file's header lists.
+/// Runs the six steps that this file's header lists.
 fn calibrate_outputs(
     original: &StreamedModel,
     outputs: &[Output],
@@ -107,11 +110,15 @@ fn calibrate_outputs(
 
     // Tell the user what the rest will take.
     let saved_samples = journal.samples();
+    let mut unfinished_layers = journal.finished_layers()..original.layer_count();
+    let has_output_hessians = unfinished_layers.all(|layer| journal.output_hessians(layer).is_ok());
     let remaining = RemainingWork {
         samples: if saved_samples.is_some() { 0 } else { workload.samples },
+        backward_pass: !has_output_hessians,
         first_layer: journal.finished_layers(),
     };
-    let time = workload.duration(&pool, original, &models[smallest], smallest_plan, remaining);
+    let times = workload.measure_unit_times(&pool, original, &models[smallest], smallest_plan);
+    let time = workload.duration(&times, remaining);
     progress.note(&format!(
         "calibrating on {} tokens will take roughly {} and {} of memory",
         workload.tokens,
@@ -142,8 +149,26 @@ fn calibrate_outputs(
     let evaluator = HeldOutEvaluator::new(&pool, original, held_out_samples)?;
     let plain_divergences = evaluator.divergences(&models)?;
 
-    // Step 4: calibrate.
+    // Step 4: run the backward pass.
     let (sequences, token_weights) = dataset.into_sequences(calibration_samples);
+    if !has_output_hessians {
+        let scratch_folder = journal.folder().to_owned();
+        let backprop = Backprop {
+            pool: &pool,
+            original,
+            sequences: &sequences,
+            seed: settings.seed,
+            scratch_folder: &scratch_folder,
+        };
+        let mut recorder = Recorder {
+            pool: &pool,
+            journal: &mut journal,
+            current: OutputHessians::default(),
+        };
+        backprop.run(&mut recorder, "Backward pass", progress)?;
+    }
+
+    // Step 5: calibrate.
     let mut quantized = Vec::new();
     for (index, output) in outputs.iter().enumerate() {
         let quantizer = MatrixQuantizer {
@@ -159,7 +184,7 @@ fn calibrate_outputs(
     let counts = layerwise::calibrate(&pool, original, quantized, &sequences, &mut journal, progress)?;
     mapped::check_unchanged(&original.source.files)?;
 
-    // Step 5: measure the calibrated models, and keep those that are better.
+    // Step 6: measure the calibrated models, and keep those that are better.
     let calibrated_divergences: Vec<Estimate> = sources
         .iter()
         .map(|source| calibrated_divergence(&evaluator, source).unwrap_or(WORST_DIVERGENCE))

@@ -20,7 +20,7 @@
 use ggmill_kernels::Isa;
 
 use super::matrix::PlannedMatrix;
-use crate::ops::Pool;
+use crate::ops::{Pool, Rows};
 
 /// The largest scale, and the reciprocal of the smallest. Within these limits, the block scales of the matrix that
 /// absorbs the division stay well inside the range of F16.
@@ -122,4 +122,13 @@ pub(super) fn channel_scales(
         &channels.sum_over_sharing_columns(costs),
         &channels.sum_over_sharing_columns(&energies),
     )
+}
+
+/// Multiplies each column of `weights` by its entry of `scales`.
+pub(super) fn scale_columns(weights: &mut Rows, scales: &[f32]) {
+    for row in weights.rows_mut() {
+        for (weight, scale) in row.iter_mut().zip(scales) {
+            *weight *= scale;
+        }
+    }
 }

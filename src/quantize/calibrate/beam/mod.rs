@@ -7,7 +7,7 @@
 //! proportional to Δ·H·Δᵀ for its errors Δ and the Hessian H.
 //!
 //! GPTQ (Frantar et al., arXiv 2210.17323) fixes a group's grid from its weights, and then rounds greedily. Here each
-//! group is rounded on [`TRIALS`] grids, with feedback inside the group, and each of those *trials* has its own loss.
+//! group is rounded on up to [`TRIALS`] grids, with feedback inside the group, and each of those *trials* has its own loss.
 //! How well a group fits also depends on the errors that earlier groups passed to it, so the search keeps several
 //! *beams*: the best ways to round the row so far. At the end of each span only the best beam is kept, so that the
 //! targets beyond the span are updated only once.
@@ -16,13 +16,14 @@
 
 use std::array::from_fn;
 
-use ggmill_kernels::{Codec, Codes, Grid, Isa, Rounding, STRIP, TRIALS, Trials};
+use ggmill_kernels::{Codes, Isa, Rounding, STRIP, TRIALS, Trials, View};
 
 use super::feedback::{ErrorFeedback, SPAN_LEN, Span};
+use super::grids::Grids;
 use crate::ops::Rows;
 
-/// The factor by which a super-block's `d` and `dmin` are enlarged, because its groups grow as they absorb errors.
-const SUPER_BLOCK_HEADROOM: f32 = 1.1;
+/// The most weights in a group.
+const MAX_GROUP_LEN: usize = 32;
 
 /// The number of beams for rows of `columns` weights. Beams gain only from the errors that stay within a span, and the
 /// longer a row is, the fewer do. So the width falls from `max_beams` in proportion to the number of spans.
@@ -30,26 +31,34 @@ pub(super) fn beam_width(columns: usize, max_beams: usize) -> usize {
     (max_beams * SPAN_LEN).div_ceil(columns).min(max_beams)
 }
 
-/// Quantizes rows of one matrix to a type that has grids.
+/// Quantizes rows of one matrix.
 pub(super) struct BeamSearch<'a> {
-    /// The block format to write.
-    pub codec: &'static Codec,
-    /// The grids that this format can store.
-    pub grid: Grid,
+    /// The grids of the type to write.
+    pub grids: &'a Grids,
     pub feedback: &'a ErrorFeedback,
     /// The number of beams that are kept for each row.
     pub beams: usize,
 }
 
-/// How one beam rounded one group of `N` weights.
+/// What has been decided for one row.
+pub(super) struct RoundedRow {
+    /// The row's super-blocks, which hold `d` and `dmin`. It is empty for a type that has none.
+    super_blocks: Vec<Codes>,
+    /// The groups that have been rounded, in the order of rounding.
+    groups: Vec<RoundedGroup>,
+    /// The sum of the losses of those groups.
+    pub loss: f32,
+}
+
+/// How one beam rounded one group.
 #[derive(Clone, Copy)]
-struct RoundedGroup<const N: usize> {
+struct RoundedGroup {
     /// Which of the row's beams, as they were after the previous group, this one continues.
-    parent: usize,
+    parent: u32,
     scale: f32,
     minimum: f32,
     /// The level of each weight, in the order of rounding.
-    levels: [i8; N],
+    levels: [i8; MAX_GROUP_LEN],
 }
 
 /// A candidate for the next set of beams: an existing beam, continued by one trial of the current group.
@@ -77,93 +86,116 @@ struct BeamStates {
 }
 
 impl BeamStates {
-    /// Starts each row with one beam in use, whose targets are the span's part of `row_targets`, [rows, positions].
-    fn new(span: &Span, row_targets: &Rows, beams: usize, group_len: usize) -> Self {
+    /// Starts each row with one beam in use, whose targets are its row of `row_targets`.
+    fn new(row_targets: &Rows, beams: usize, group_len: usize) -> Self {
         let all_beams = row_targets.count() * beams;
         let mut states = Self {
-            targets: Rows::zeros(all_beams, span.within.width()),
-            next_targets: Rows::zeros(all_beams, span.within.width()),
+            targets: Rows::zeros(all_beams, row_targets.width()),
+            next_targets: Rows::zeros(all_beams, row_targets.width()),
             errors: Rows::zeros(all_beams, group_len),
             losses: vec![f32::INFINITY; all_beams],
         };
         for (row, targets) in row_targets.rows().enumerate() {
             let first_beam = row * beams;
             states.losses[first_beam] = 0.0;
-            states.targets.row_mut(first_beam)[..span.positions.len()]
-                .copy_from_slice(&targets[span.positions.clone()]);
+            states.targets.row_mut(first_beam).copy_from_slice(targets);
         }
         states
     }
 }
 
 impl BeamSearch<'_> {
-    /// Returns the encoded blocks for `weights`, which are [rows, columns].
-    pub fn quantize(&self, weights: &Rows) -> Vec<u8> {
-        let layout = self.codec.layout;
-        let mut bytes = vec![0; layout.bytes_for(weights.len())];
-        let has_super_blocks = layout.block_len > layout.group_len;
-        let mut blocks = if has_super_blocks {
-            self.choose_super_block_scales(weights, &mut bytes)
-        } else {
-            vec![Codes::default(); weights.len() / layout.block_len]
-        };
-        match layout.group_len {
-            16 => self.round_all_spans::<16>(weights, &mut blocks),
-            _ => self.round_all_spans::<32>(weights, &mut blocks),
+    /// Starts the rounding of `weights`, which are [rows, columns], with the columns in their own order.
+    pub fn begin(&self, weights: &Rows) -> Vec<RoundedRow> {
+        let importance = self.feedback.costs_by_column();
+        let layout = self.grids.codec.layout;
+        let mut super_blocks = self.grids.choose_super_blocks(weights, &importance).into_iter();
+        let mut rows = Vec::new();
+        for _ in 0..weights.count() {
+            rows.push(RoundedRow {
+                super_blocks: super_blocks.by_ref().take(weights.width() / layout.block_len).collect(),
+                groups: Vec::with_capacity(weights.width() / layout.group_len),
+                loss: 0.0,
+            });
         }
-        for (codes, block) in blocks.iter().zip(bytes.chunks_exact_mut(layout.block_bytes)) {
-            self.codec.pack(codes, block);
+        rows
+    }
+
+    /// Rounds the next `span` of `rows`, and writes `weight − rounded value` to `errors`. `weights` and `errors` are
+    /// [rows, span length], and `targets` are padded like the span's coefficients.
+    pub fn round_span(&self, span: &Span, weights: View, targets: &Rows, rows: &mut [RoundedRow], errors: &mut [f32]) {
+        let group_len = self.grids.codec.layout.group_len;
+        let history = match group_len {
+            16 => self.search_span::<16>(span, weights, targets, rows),
+            _ => self.search_span::<32>(span, weights, targets, rows),
+        };
+        let all_beams = rows.len() * self.beams;
+        for (index, (row, errors)) in rows
+            .iter_mut()
+            .zip(errors.chunks_exact_mut(weights.columns()))
+            .enumerate()
+        {
+            // Beams are sorted by their loss, so after the last group the best one is the first. It is traced back.
+            let first_group = row.groups.len();
+            let mut beam = 0;
+            for beams_of_group in history.chunks_exact(all_beams).rev() {
+                let rounded = beams_of_group[index * self.beams + beam];
+                row.groups.push(rounded);
+                beam = rounded.parent as usize;
+            }
+            row.groups[first_group..].reverse();
+
+            let groups = weights
+                .row(index)
+                .chunks_exact(group_len)
+                .zip(errors.chunks_exact_mut(group_len));
+            for (rounded, (weights, errors)) in row.groups[first_group..].iter().zip(groups) {
+                rounded.write_errors(weights, errors);
+            }
+        }
+    }
+
+    /// Returns the encoded blocks of `rows`, all of whose spans have been rounded.
+    pub fn pack(&self, rows: &[RoundedRow]) -> Vec<u8> {
+        let layout = self.grids.codec.layout;
+        let order = &self.feedback.order;
+        let row_bytes = layout.bytes_for(order.len());
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        let mut blocks = vec![Codes::default(); order.len() / layout.block_len];
+        for (row, bytes) in rows.iter().zip(bytes.chunks_exact_mut(row_bytes)) {
+            blocks[..row.super_blocks.len()].clone_from_slice(&row.super_blocks);
+            for (rounded, columns) in row.groups.iter().zip(order.chunks_exact(layout.group_len)) {
+                let block = &mut blocks[columns[0] / layout.block_len];
+                let block_start = columns[0] / layout.block_len * layout.block_len;
+                let group = (columns[0] - block_start) / layout.group_len;
+                self.grids.adopt(block, group, rounded.scale, rounded.minimum);
+                for (column, level) in columns.iter().zip(rounded.levels) {
+                    block.levels[column - block_start] = level;
+                }
+            }
+            for (codes, block) in blocks.iter().zip(bytes.chunks_exact_mut(layout.block_bytes)) {
+                self.grids.pack(codes, block);
+            }
         }
         bytes
     }
 
-    /// Returns unpacked super-blocks whose `d` and `dmin` are final, and whose other contents the search will replace.
-    ///
-    /// In a K-quant or IQ4_XS, each group's scale and minimum are small multiples of `d` and `dmin`. The groups of a
-    /// super-block are rounded far apart in time, so those two are fixed first, by the type's usual encoder.
-    fn choose_super_block_scales(&self, weights: &Rows, scratch: &mut [u8]) -> Vec<Codes> {
-        let importance = self.feedback.costs_by_column();
-        self.codec.encode(Isa::best(), weights, Some(&importance), scratch);
-        self.codec.layout.rescale(scratch, SUPER_BLOCK_HEADROOM);
-        scratch
-            .chunks_exact(self.codec.layout.block_bytes)
-            .map(|block| self.codec.unpack(block))
-            .collect()
-    }
-
-    /// Rounds `weights` span by span, in groups of `N`, and stores the scales and levels in `blocks`.
-    fn round_all_spans<const N: usize>(&self, weights: &Rows, blocks: &mut [Codes]) {
-        let (rows, columns) = (weights.count(), weights.width());
-        let mut ordered_weights = Rows::scratch(rows, columns);
-        for (ordered_row, row) in ordered_weights.rows_mut().zip(weights.rows()) {
-            for (ordered, &column) in ordered_row.iter_mut().zip(&self.feedback.order) {
-                *ordered = row[column];
-            }
-        }
-        let mut targets = ordered_weights.clone();
-        for span in &self.feedback.spans {
-            let history = self.search_span::<N>(span, &ordered_weights, &targets, blocks);
-            let errors = self.commit_best_beams(span, &history, &ordered_weights, blocks);
-            let later_positions = span.positions.end..columns;
-            span.beyond
-                .multiply_add(errors.view(), targets.view_mut().part(0..rows, later_positions));
-        }
-    }
-
-    /// Runs the beam search over one span. `weights` and `row_targets` are [rows, positions].
+    /// Runs the beam search over one span, in groups of `N`, and adds the loss of each row's best beam to that row's.
     ///
     /// Returns the history of the search, [groups of the span, rows, beams]: how each beam rounded each group.
     fn search_span<const N: usize>(
         &self,
         span: &Span,
-        weights: &Rows,
+        weights: View,
         row_targets: &Rows,
-        blocks: &[Codes],
-    ) -> Vec<RoundedGroup<N>> {
+        rows: &mut [RoundedRow],
+    ) -> Vec<RoundedGroup> {
         let isa = Isa::best();
+        let block_len = self.grids.codec.layout.block_len;
+        let no_super_block = Codes::default();
         let beams = self.beams;
-        let all_beams = weights.count() * beams;
-        let mut states = BeamStates::new(span, row_targets, beams, N);
+        let all_beams = rows.len() * beams;
+        let mut states = BeamStates::new(row_targets, beams, N);
         let mut history = Vec::with_capacity(all_beams * span.positions.len() / N);
         // These two buffers are reused for every group of every row.
         let mut trials_by_beam: Vec<Trials> = (0..beams).map(|_| Trials::default()).collect();
@@ -181,9 +213,12 @@ impl BeamSearch<'_> {
             let group_feedback: [[f32; N]; N] =
                 from_fn(|to| from_fn(|from| span.within.row(offset + from)[offset + to]));
 
-            for (row, row_weights) in weights.rows().enumerate() {
-                let group_weights = &row_weights[position..][..N];
-                let block = &blocks[(row * row_weights.len() + first_column) / self.codec.layout.block_len];
+            for (row, decided) in rows.iter().enumerate() {
+                let group_weights = &weights.row(row)[group.clone()];
+                let block = decided
+                    .super_blocks
+                    .get(first_column / block_len)
+                    .unwrap_or(&no_super_block);
                 let first_beam = row * beams;
 
                 // Round the group on every grid, for each beam that is in use. The first beam always counts as in use.
@@ -196,13 +231,14 @@ impl BeamSearch<'_> {
                         feedback: group_feedback.as_flattened(),
                         costs,
                     };
-                    self.grid.try_all(isa, block, &rounding, trials);
+                    self.grids
+                        .try_all(block, first_column % block_len / N, &rounding, trials);
                 }
 
                 // The best continuations become the row's beams.
                 select_continuations(&trials_by_beam[..beams_in_use], &states.losses[first_beam..], &mut best);
                 for (beam, &Continuation { loss, parent, trial }) in (first_beam..).zip(&best) {
-                    let rounded = RoundedGroup::from_trial(&trials_by_beam[parent], parent, trial);
+                    let rounded = RoundedGroup::from_trial::<N>(&trials_by_beam[parent], parent, trial);
                     rounded.write_errors(group_weights, states.errors.row_mut(beam));
                     history.push(rounded);
                     states.losses[beam] = loss;
@@ -220,63 +256,34 @@ impl BeamSearch<'_> {
                 states.targets.view_mut().part(0..all_beams, remaining),
             );
         }
-        history
-    }
-
-    /// Traces each row's best beam back through `history`, and stores its scales and levels in `blocks`. Returns its
-    /// errors, [rows, span length]. `weights` are [rows, positions].
-    fn commit_best_beams<const N: usize>(
-        &self,
-        span: &Span,
-        history: &[RoundedGroup<N>],
-        weights: &Rows,
-        blocks: &mut [Codes],
-    ) -> Rows {
-        let block_len = self.codec.layout.block_len;
-        let mut errors = Rows::scratch(weights.count(), span.positions.len());
-        let group_starts = span.positions.clone().step_by(N);
-        let groups = group_starts.zip(history.chunks_exact(weights.count() * self.beams));
-        for (row, row_blocks) in blocks.chunks_exact_mut(weights.width() / block_len).enumerate() {
-            // Beams are sorted by their loss, so after the last group the best one is the first.
-            let mut beam = 0;
-            for (position, all_beams) in groups.clone().rev() {
-                let rounded = all_beams[row * self.beams + beam];
-                let columns = &self.feedback.order[position..position + N];
-                let block = &mut row_blocks[columns[0] / block_len];
-                let block_start = columns[0] / block_len * block_len;
-                let group_in_block = (columns[0] - block_start) / N;
-                self.grid.adopt(block, group_in_block, rounded.scale, rounded.minimum);
-                for (column, level) in columns.iter().zip(rounded.levels) {
-                    block.levels[column - block_start] = level;
-                }
-                rounded.write_errors(
-                    &weights.row(row)[position..],
-                    &mut errors.row_mut(row)[position - span.positions.start..],
-                );
-                beam = rounded.parent;
-            }
+        for (row, losses) in rows.iter_mut().zip(states.losses.chunks_exact(beams)) {
+            row.loss += losses[0];
         }
-        errors
+        history
     }
 }
 
-impl<const N: usize> RoundedGroup<N> {
-    /// Copies trial number `trial` out of the `trials` of beam `parent`.
-    fn from_trial(trials: &Trials, parent: usize, trial: usize) -> Self {
+impl RoundedGroup {
+    /// Copies trial number `trial` out of the `trials` of beam `parent`, for a group of `N` weights.
+    fn from_trial<const N: usize>(trials: &Trials, parent: usize, trial: usize) -> Self {
         // Adding 1.5·2²³ to a small whole number leaves that number in the low bits of the float.
         const TO_INTEGER: f32 = 12_582_912.0;
-        let levels = from_fn(|k| (trials.levels[k][trial] + TO_INTEGER).to_bits() as i8);
+        let mut levels = [0; MAX_GROUP_LEN];
+        for (level, by_trial) in levels[..N].iter_mut().zip(&trials.levels) {
+            *level = (by_trial[trial] + TO_INTEGER).to_bits() as i8;
+        }
         Self {
-            parent,
+            parent: parent as u32,
             scale: trials.scales[trial],
             minimum: trials.minimums[trial],
             levels,
         }
     }
 
-    /// Writes `weight − rounded value` for the first `N` of `weights` to the first `N` of `errors`.
+    /// Writes `weight − rounded value` for each of the group's `weights` to `errors`.
+    #[inline]
     fn write_errors(&self, weights: &[f32], errors: &mut [f32]) {
-        for ((error, weight), level) in errors[..N].iter_mut().zip(&weights[..N]).zip(self.levels) {
+        for ((error, weight), level) in errors.iter_mut().zip(weights).zip(self.levels) {
             *error = weight - (self.scale * f32::from(level) + self.minimum);
         }
     }

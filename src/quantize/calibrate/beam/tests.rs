@@ -1,9 +1,13 @@
 //! Checks the beam search, on Q4_0, against exhaustive search and direct solves in f64.
 
-use super::super::feedback::FactoredHessian;
+use ggmill_kernels::Grid;
+
+use super::super::block_rounder::round_block;
+use super::super::feedback::{FactoredHessian, Grouping};
 use super::super::reference::{
     DampedHessian, Matrix, best_remaining_weights, dot, noise, permuted, quadratic_cost, solve, trailing_block,
 };
+use super::super::row_feedback::RowFeedback;
 use super::*;
 use crate::gguf::TensorType;
 use crate::ops::Pool;
@@ -33,7 +37,7 @@ impl Problem {
         let pool = Pool::new(1);
         let mut random = fastrand::Rng::with_seed(0);
         let damped = DampedHessian::random(&mut random, columns);
-        let factored = FactoredHessian::new(&pool, &damped.hessian, &damped.diagonal, GROUP_LEN).unwrap();
+        let factored = FactoredHessian::new(&pool, &damped.hessian, &damped.diagonal, Grouping::of(TYPE)).unwrap();
         let feedback = factored.into_feedback(&pool, None);
         Self {
             weights: noise(&mut random, rows, columns),
@@ -45,12 +49,16 @@ impl Problem {
     /// Runs the code under test. Returns the blocks, and the values that they decode to.
     fn quantize(&self, beams: usize) -> (Vec<u8>, Rows) {
         let search = BeamSearch {
-            codec: TYPE.codec(),
-            grid: q4_0_grid(),
+            grids: &Grids::of(TYPE).unwrap(),
             feedback: &self.feedback,
             beams,
         };
-        let bytes = search.quantize(&self.weights);
+        let bytes = search.pack(&round_block(
+            &Pool::new(1),
+            &search,
+            &RowFeedback::none(self.weights.count()),
+            self.weights.clone(),
+        ));
         let mut rounded = self.weights.clone();
         TYPE.decode(&bytes, &mut rounded);
         (bytes, rounded)

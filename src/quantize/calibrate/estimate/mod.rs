@@ -29,12 +29,15 @@ pub(crate) struct Cost {
     /// The number of calibration tokens.
     pub tokens: usize,
     pub time: Duration,
+    /// The further time that choosing a mix of types takes beforehand.
+    pub pricing_time: Duration,
     /// The peak memory, in bytes.
     pub memory: u64,
 }
 
-/// Estimates the cost of calibrating all `plans` in one run, without writing anything.
-pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings) -> Result<Cost> {
+/// Estimates the cost of calibrating all `plans` in one run, without writing anything. `priced_tokens` is the number of
+/// tokens on which a mix of types is chosen first, or 0 if the types are known.
+pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings, priced_tokens: usize) -> Result<Cost> {
     let original = StreamedModel::new(source)?;
     let workload = Workload::new(&original, &Dataset::new(&original, settings)?, settings, plans.len());
     let smallest_plan = plans
@@ -58,11 +61,14 @@ pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings) -> Res
 
     let everything = RemainingWork {
         samples: workload.samples,
+        backward_pass: true,
         first_layer: 0,
     };
+    let times = workload.measure_unit_times(&Pool::like_rayon(), &original, &quantized, smallest_plan);
     Ok(Cost {
         tokens: workload.tokens,
-        time: workload.duration(&Pool::like_rayon(), &original, &quantized, smallest_plan, everything),
+        time: workload.duration(&times, everything),
+        pricing_time: workload.pricing_duration(&times, priced_tokens),
         memory: workload.peak_memory(smallest_plan),
     })
 }

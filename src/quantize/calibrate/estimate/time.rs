@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use ggmill_kernels::{STRIP, TOKEN_TILE};
 
 use super::super::beam::{BeamSearch, beam_width};
+use super::super::block_rounder::round_block;
 use super::super::cholesky::CholeskyFactor;
 use super::super::feedback::FactoredHessian;
+use super::super::grids::Grids;
 use super::super::held_out::HELD_OUT_SAMPLES;
-use super::super::matrix::grid_for;
+use super::super::row_feedback::RowFeedback;
 use super::{SiteShape, Workload};
 use crate::engine::{Layer, StreamedModel};
 use crate::ops::{Pool, Rows};
@@ -35,12 +37,14 @@ const TIMED_ROW_LEN: usize = 256;
 pub(crate) struct RemainingWork {
     /// The number of samples that have yet to be generated.
     pub samples: usize,
+    /// Whether the backward pass has yet to run.
+    pub backward_pass: bool,
     /// The first layer that has yet to be calibrated.
     pub first_layer: usize,
 }
 
 /// The measured seconds for one operation of each kind, when all threads are at work.
-struct UnitTimes {
+pub(crate) struct UnitTimes {
     /// The time of a multiply-add on packed 12-bit panels, as in Hessians, error feedback and the original's forward
     /// pass.
     packed_product: f64,
@@ -56,22 +60,12 @@ struct UnitTimes {
 }
 
 impl Workload<'_> {
-    /// Benchmarks this machine for a moment, and returns the time that the `remaining` work should take.
-    ///
-    /// `quantized` is the model that generates the samples, and `plan` is its plan. Only its first matrix is used.
-    pub fn duration(
-        &self,
-        pool: &Pool,
-        original: &StreamedModel,
-        quantized: &StreamedModel,
-        plan: &Plan,
-        remaining: RemainingWork,
-    ) -> Duration {
-        let times = self.measure_unit_times(pool, original, quantized, plan);
+    /// Returns the time that the `remaining` work should take.
+    pub fn duration(&self, times: &UnitTimes, remaining: RemainingWork) -> Duration {
         let outputs = self.outputs as f64;
 
         let remaining_sites = self.sites_by_layer().skip(remaining.first_layer).flatten();
-        let layer_seconds: f64 = remaining_sites.map(|site| self.site_seconds(&site, &times)).sum();
+        let layer_seconds: f64 = remaining_sites.map(|site| self.site_seconds(&site, times)).sum();
 
         // A forward pass takes one multiply-add per token for each active weight.
         let output_matrix_weights = (self.hyperparameters.width * self.hyperparameters.vocabulary) as f64;
@@ -90,8 +84,39 @@ impl Workload<'_> {
         // The embedding and the output matrix are counted with one beam each.
         let vocabulary_seconds = outputs * 2.0 * output_matrix_weights * times.beam_search;
 
-        let seconds = UNCOUNTED_SLOWDOWN * (layer_seconds + sampling_seconds + evaluation_seconds + vocabulary_seconds);
+        let backward_seconds = if remaining.backward_pass {
+            self.backward_seconds(times, self.tokens)
+        } else {
+            0.0
+        };
+
+        let seconds = UNCOUNTED_SLOWDOWN
+            * (layer_seconds + backward_seconds + sampling_seconds + evaluation_seconds + vocabulary_seconds);
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
+    }
+
+    /// Returns the time that pricing the types on `tokens` tokens should take.
+    pub fn pricing_duration(&self, times: &UnitTimes, tokens: usize) -> Duration {
+        // Besides the backward pass, there is a forward pass for the importance matrix, and one for probing the embedding.
+        let mut seconds = self.backward_seconds(times, tokens);
+        for site in self.sites_by_layer().flatten() {
+            let products = tokens as f64 * site.columns * (site.columns / 2.0 + 2.0 * site.active_copies * site.rows);
+            seconds += products * times.packed_product + site.columns.powi(3) / 6.0 * times.float_product;
+        }
+        Duration::try_from_secs_f64(UNCOUNTED_SLOWDOWN * seconds).unwrap_or_default()
+    }
+
+    /// The seconds that a backward pass over `tokens` tokens takes, with the forward pass before it.
+    fn backward_seconds(&self, times: &UnitTimes, tokens: usize) -> f64 {
+        let width = self.hyperparameters.width as f64;
+        // Each matrix multiplies a token going forward, mostly once more, and going back. Its output's Hessian has
+        // blocks as tall as the model is wide, of which half is computed.
+        let all_sites = self.sites_by_layer().flatten();
+        let packed_products: f64 = all_sites
+            .map(|site| site.active_copies * site.rows * (3.0 * site.columns + width / 2.0))
+            .sum();
+        let logit_products = width * self.hyperparameters.vocabulary as f64;
+        tokens as f64 * (packed_products + 2.0 * logit_products) * times.packed_product
     }
 
     /// The seconds that one site takes: the original's product with it, and its calibration for every output.
@@ -115,7 +140,9 @@ impl Workload<'_> {
     }
 
     /// Runs a short benchmark of each kind of operation.
-    fn measure_unit_times(
+    ///
+    /// `quantized` is the model that generates the samples, and `plan` is its plan. Only its first matrix is used.
+    pub fn measure_unit_times(
         &self,
         pool: &Pool,
         original: &StreamedModel,
@@ -150,19 +177,25 @@ impl Workload<'_> {
     /// rounded by it. Returns 0 if there is no such tensor.
     fn time_beam_search(&self, pool: &Pool, plan: &Plan, random: &mut fastrand::Rng) -> f64 {
         for tensor in plan.tensors.iter().rev() {
-            let Some(grid) = grid_for(tensor) else { continue };
+            let Some(grids) = Grids::of(tensor.ty) else { continue };
             let weights = random_rows(random, STRIP, TIMED_ROW_LEN);
             // `None` means that the columns are not rescaled.
             let feedback = FactoredHessian::diagonal(vec![1.0; TIMED_ROW_LEN]).into_feedback(pool, None);
             let search = BeamSearch {
-                codec: tensor.ty.codec(),
-                grid,
+                grids: &grids,
                 feedback: &feedback,
-                beams: self.max_beams,
+                beams: if grids.gains_from_beams() { self.max_beams } else { 1 },
             };
             let threads = rayon::current_num_threads();
             return seconds_per_operation(threads * weights.len() * self.max_beams, || {
-                pool.for_each(0..threads, |_| drop(search.quantize(&weights)))
+                pool.for_each(0..threads, |_| {
+                    drop(round_block(
+                        &Pool::single_threaded(),
+                        &search,
+                        &RowFeedback::none(STRIP),
+                        weights.clone(),
+                    ))
+                })
             });
         }
         0.0
