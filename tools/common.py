@@ -76,13 +76,18 @@ def toy(folder: Path, config: str, settings: Mapping[str, object]) -> Path:
     return folder
 
 
-def smol(size: str) -> Path:
-    """Return the path of SmolLM2 of this size in F16, converting it on first use."""
+def converted(hub_name: str, name: str) -> Path:
+    """Return the path of a model of the Hub in F16, converting it on first use."""
     WORK.mkdir(parents=True, exist_ok=True)
-    path = WORK / f"smol-{size}-F16.gguf"
+    path = WORK / f"{name}-F16.gguf"
     if not path.exists():
-        run(GGMILL, "convert", f"HuggingFaceTB/SmolLM2-{size}-Instruct", "--outtype", "f16", "--outfile", path)
+        run(GGMILL, "convert", hub_name, "--outtype", "f16", "--outfile", path)
     return path
+
+
+def smol(size: str) -> Path:
+    """Return the path of SmolLM2 of this size in F16."""
+    return converted(f"HuggingFaceTB/SmolLM2-{size}-Instruct", f"smol-{size}")
 
 
 def generated(name: str, config: str, settings: Mapping[str, object]) -> Path:

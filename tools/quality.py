@@ -1,6 +1,6 @@
-"""Measure calibration, and print the tables of docs/calibration.md: `make quality`.
+"""Measure calibration, and print the table of docs/calibration.md: `make quality`.
 
-Usage: quality.py [--prose FILE] [--chunks N] [PART]...
+Usage: quality.py [--prose FILE] [--chunks N] [--effort EFFORT] [CASE]...
 
 No text here is one that calibration sees or was tuned on. All of it takes hours on two cores, so each file and figure
 is kept in target/models, and reused.
@@ -8,15 +8,20 @@ is kept in target/models, and reused.
 
 import argparse
 import json
+import statistics
 import sysconfig
 from pathlib import Path
 
-from common import GGMILL, cost, generated, llama, peer_divergence, print_header, print_row, run, shape, smol
+from common import GGMILL, ROOT, converted, cost, llama, peer_divergence, print_header, print_row, run, smol
 
 # From Debian's fortunes-de package: German sayings and quotations.
 GERMAN = Path("/usr/share/games/fortunes/de/zitate")
-SIZES = ["135M", "360M", "1.7B"]
-LADDER = ["Q4_0", "Q4_K_M", "Q6_K"]
+CONVERSATIONS = ROOT / "src/evaluate/built_in_chats.jsonl"
+# Models by the names that a case gives them. Any other name is a size of SmolLM2.
+OTHER_MODELS = {"granite": "ibm-granite/granite-4.0-350m", "3B": "HuggingFaceTB/SmolLM3-3B"}
+# With Q4_0, both files have that preset's types. With any other, ours is the best mix of that size, and llama-quantize
+# gets an importance matrix.
+CASES = ["135M:Q4_0", "360M:Q4_0", "granite:Q4_K_M", "1.7B:Q4_K_M", "1.7B:Q3_K_M", "1.7B:Q2_K", "3B:Q4_K_M"]
 
 
 def texts(prose: Path) -> dict[str, str]:
@@ -39,12 +44,14 @@ def derived_path(original: Path, name: str) -> Path:
     return original.with_name(original.name.replace("F16.gguf", name))
 
 
-def calibrate(original: Path, kinds: list[str]) -> tuple[Path, list[float]]:
-    """Return the calibrated file (a folder, for several types), with the seconds and peak MiB that it took."""
-    output = derived_path(original, f"{kinds[0]}-calibrated.gguf" if len(kinds) == 1 else "ladder")
+def calibrate(original: Path, kind: str, effort: str) -> tuple[Path, list[float]]:
+    """Return the calibrated file, with the seconds and peak MiB that it took."""
+    output = derived_path(original, f"{kind}-{effort}.gguf")
     record = output.with_name(f"{output.name}.cost")
     if not record.exists():
-        record.write_text(json.dumps(cost(GGMILL, "quantize", "--calibrate", original, output, ",".join(kinds))))
+        target = [kind] if kind == "Q4_0" else ["--target-size", kind]
+        flags = ["--calibrate", "--calibration-effort", effort]
+        record.write_text(json.dumps(cost(GGMILL, "quantize", *flags, original, output, *target)))
     return output, json.loads(record.read_text())
 
 
@@ -70,76 +77,49 @@ def mean_kld(model: Path, logits: Path) -> float:
     return float(json.loads(record.read_text()))
 
 
-def compare(label: str, original: Path, models: list[Path], all_texts: dict[str, str], chunks: int) -> None:
-    """Print a row of KL divergences for each text. llama-quantize's model comes first in `models`."""
-    for name, text in all_texts.items():
-        file, logits = derived_path(original, "text"), derived_path(original, f"{name}-{chunks}.logits")
-        file.write_text(text[: 8000 * chunks])
-        cached_output(
-            logits, llama("perplexity"), "-m", original, "-f", file, "--chunks", chunks, "--kl-divergence-base", logits
-        )
-        peer, ours = (mean_kld(model, logits) for model in models)
-        print_row(label, name, f"{peer:.4f}", f"{ours:.4f}", f"{ours / peer:.2f}")
+def text_divergences(original: Path, models: list[Path], name: str, text: str, chunks: int) -> list[float]:
+    """Return each model's mean KL divergence on a text, by llama-perplexity."""
+    file, logits = derived_path(original, "text"), derived_path(original, f"{name}-{chunks}.logits")
+    file.write_text(text[: 8000 * chunks])
+    cached_output(
+        logits, llama("perplexity"), "-m", original, "-f", file, "--chunks", chunks, "--kl-divergence-base", logits
+    )
+    return [mean_kld(model, logits) for model in models]
 
 
-def sizes(arguments: argparse.Namespace) -> None:
-    """Compare files made for a target size with llama-quantize's presets of that size."""
-    english, code, _ = texts(arguments.prose).values()
-    original = smol("1.7B")
-    print_header("At the size of", "Text", "llama-quantize", "Target size", "Ratio")
-    for name, flags, kinds in [
-        ("sized", [], ["Q3_K_M", "IQ4_XS"]),
-        ("sized-calibrated", ["--calibrate"], ["Q2_K", "Q3_K_M", "Q4_K_M"]),
-    ]:
-        peers = [peer_file(original, kind, english[len(english) // 2 :]) for kind in kinds]
-        limits, folder = [str(peer.stat().st_size) for peer in peers], derived_path(original, name)
-        cached_output(folder, GGMILL, "quantize", *flags, "--target-size", ",".join(limits), original, folder)
-        for kind, peer, limit in zip(kinds, peers, limits, strict=True):
-            models = [peer, next(folder.glob(f"*-{limit}.gguf"))]
-            compare(" ".join([kind, *flags]), original, models, {"English": english, "Code": code}, arguments.chunks)
+def chat_divergences(original: Path, models: list[Path]) -> list[float]:
+    """Return each model's mean KL divergence on the built-in conversations, which llama-perplexity cannot read."""
+    printed = run(GGMILL, "validate", *models, "--base", original, "-f", CONVERSATIONS, "--json")
+    report, _ = json.JSONDecoder().raw_decode(printed)
+    return [model["kld_mean"] for model in report["models"]]
 
 
-def divergence(arguments: argparse.Namespace) -> None:
-    """Compare the KL divergence of calibrated files with that of llama-quantize's."""
+def measure(case: str, arguments: argparse.Namespace) -> None:
+    """Print the row of one case, which is a model and a preset with a colon between them."""
+    name, kind = case.split(":")
+    original = converted(OTHER_MODELS[name], name) if name in OTHER_MODELS else smol(name)
     all_texts = texts(arguments.prose)
     never_scored = all_texts["English"][len(all_texts["English"]) // 2 :]
-    cases = [(size, "Q4_0", None) for size in SIZES]
-    print_header("Model", "Text", "llama-quantize", "Calibrated", "Ratio")
-    for size, kind, imatrix_text in [*cases, ("1.7B", "Q4_K_M", never_scored)]:
-        original = smol(size)
-        models = [peer_file(original, kind, imatrix_text), calibrate(original, [kind])[0]]
-        label = f"{size} {kind}" + (", the peer with an imatrix" if imatrix_text else "")
-        compare(label, original, models, all_texts, arguments.chunks)
+    calibrated, (seconds, peak) = calibrate(original, kind, arguments.effort)
+    models = [peer_file(original, kind, None if kind == "Q4_0" else never_scored), calibrated]
 
-
-def costs(_arguments: argparse.Namespace) -> None:
-    """Print the time and peak memory of calibrating models of several sizes."""
-    # Llama 3's 8B has 32 such layers. The vocabulary is cut in proportion, so that it keeps its share of the work.
-    two_layers = generated("two-layers", "llama", shape(4096, 14336, 2, 32, 8, 128, 131072 // 16))
-    print_header("Q4_0 of", "Time", "Peak memory")
-    for name, original in [*((size, smol(size)) for size in SIZES), ("Two layers of 8B's shape", two_layers)]:
-        _, (seconds, peak) = calibrate(original, ["Q4_0"])
-        print_row(name, f"{seconds:.0f} s", f"{peak:.0f} MiB")
-
-
-def ladder(_arguments: argparse.Namespace) -> None:
-    """Compare the time of calibrating several types in one run with that of separate runs."""
-    original = smol("135M")
-    apart = sum(calibrate(original, [kind])[1][0] for kind in LADDER)
-    _, (together, peak) = calibrate(original, LADDER)
-    print_header("135M", "In three runs", "In one", "Ratio", "Peak memory")
-    print_row(",".join(LADDER), f"{apart:.0f} s", f"{together:.0f} s", f"{together / apart:.2f}", f"{peak:.0f} MiB")
+    pairs = [text_divergences(original, models, *text, arguments.chunks) for text in all_texts.items()]
+    pairs.append(chat_divergences(original, models))
+    cells = [f"{ours:.4f} / {peer:.4f}" for peer, ours in pairs]
+    ratio = statistics.geometric_mean(ours / peer for peer, ours in pairs)
+    print_row(case, *cells, f"{ratio:.2f}", f"{seconds:.0f} s", f"{peak:.0f} MiB")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (costs, ladder, divergence, sizes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prose", type=Path, default=Path("wiki.test.raw"), help="WikiText-2's test split")
     parser.add_argument("--chunks", type=int, default=8)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--effort", choices=["fast", "default", "best"], default="default")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     arguments = parser.parse_args()
-    for name in arguments.parts or parts:
-        parts[name](arguments)
+    print_header("Case", "English", "Code", "German", "Chats", "Ratio", "Time", "Peak memory")
+    for case in arguments.cases or CASES:
+        measure(case, arguments)
 
 
 if __name__ == "__main__":

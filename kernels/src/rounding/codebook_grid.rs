@@ -104,9 +104,9 @@ impl CodebookGrid {
             let mut importance: [f32; 8] = from_fn(|j| rounding.costs[first + j]);
             for j in 0..8 {
                 let errors = aims[j].map(|aim| rounding.weights[first + j] - aim);
-                for k in j + 1..8 {
+                for (k, aims) in aims.iter_mut().enumerate().skip(j + 1) {
                     let coefficient = feedback(first + j, first + k);
-                    add_scaled(&mut aims[k], coefficient, &errors);
+                    add_scaled(aims, coefficient, &errors);
                     importance[j] += rounding.costs[first + k] * coefficient * coefficient;
                 }
             }

@@ -19,6 +19,7 @@ use crate::common::progress::{Progress, Unit};
 use crate::common::ranges::split_range;
 use crate::engine::{BackwardPass, DifferentiableLayer, GradientObserver, Layer, NoObserver, StreamedModel};
 use crate::ops::{Pool, Rows, Softmax};
+use crate::sys::atomic;
 use crate::tokenizer::Token;
 
 /// Sequences go through a layer in batches that end once they have this many tokens, which bounds the memory of a step.
@@ -54,6 +55,13 @@ impl Backprop<'_> {
     /// Shows `observer` the gradients of every layer. `stage` names the work in the progress display.
     pub fn run(&self, observer: &mut dyn LayerObserver, stage: &str, progress: &dyn Progress) -> Result<()> {
         let (original, layer_count) = (self.original, self.original.layer_count());
+        // Most layers have two steps, each of which saves the residual stream in two bytes for each number.
+        let floats = self.sequences.iter().map(Vec::len).sum::<usize>() * original.model.hyperparameters.width;
+        atomic::check_free_space(
+            &self.scratch_folder.join("activations"),
+            (4 * layer_count * floats) as u64,
+        )?;
+
         let batches = into_batches(self.sequences);
         let mut sessions = Vec::new();
         for batch in &batches {

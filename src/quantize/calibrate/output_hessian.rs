@@ -25,6 +25,9 @@ use crate::common::ranges::split_range;
 use crate::engine::{GradientObserver, Layer};
 use crate::ops::{Linear, Pool, Rows};
 
+/// The number of rows in a block of a matrix that has more rows than the model is wide. Those are mostly the gate and up
+/// matrices, whose outputs pass separate activations and are barely correlated. Any other matrix is one block.
+pub(super) const TALL_MATRIX_BLOCK_LEN: usize = 256;
 /// Each token's gradient is shortened to the length that this fraction of the tokens stay within. A few tokens would
 /// otherwise make up most of G.
 const CLIPPING_QUANTILE: f32 = 0.98;
@@ -62,11 +65,16 @@ impl OutputHessians {
     /// Returns the blocks for `layer`, all zero.
     pub fn zeros(layer: &Layer) -> Self {
         let matrices = layer.dense_matrices();
-        // The first matrix reads the residual stream. A matrix that writes to it gets one whole block.
+        // The first matrix reads the residual stream.
         let model_width = matrices[0].columns;
         let mut blocks = Vec::new();
         for matrix in matrices {
-            for rows in split_range(matrix.first_row..matrix.first_row + matrix.rows(), model_width) {
+            let block_len = if matrix.rows() > model_width {
+                TALL_MATRIX_BLOCK_LEN
+            } else {
+                matrix.rows()
+            };
+            for rows in split_range(matrix.first_row..matrix.first_row + matrix.rows(), block_len) {
                 blocks.push(OutputHessian {
                     name: matrix.name.clone(),
                     hessian: Hessian::zeros(rows.len()),

@@ -1,7 +1,8 @@
 //! Estimates the peak memory of a calibration from the model's shapes.
 //!
 //! The job has two phases, which do not overlap: generating the samples, which needs KV caches and the smallest
-//! quantized model, and calibrating the layers, which needs the activations of all tokens and one layer at a time.
+//! quantized model, and calibrating the layers, which needs the activations of all tokens and one layer at a time. The
+//! backward pass between them takes only a few tokens through a layer at once, and is not counted.
 //!
 //! A session holds one sequence's tokens and its states, which are each layer's KV cache or recurrent state.
 
@@ -77,10 +78,17 @@ impl Workload<'_> {
         // [width, columns].
         let statistics_floats = most_columns * (most_columns + width as f64);
 
+        // Half of each block of the outputs' Hessians is stored. The block of rows that is being rounded has its weights,
+        // its targets, and about half as much for its codes.
+        let output_hessians = sites
+            .iter()
+            .map(|site| site.rows * site.output_block_len(width as f64) / 2.0);
+        let rounding_floats = output_hessians.sum::<f64>() + 2.5 * width as f64 * most_columns;
+
         // A weight is allowed four bytes for the original, which is both mapped and packed, and one for each output.
         let weights: f64 = sites.iter().map(|site| site.copies * site.rows * site.columns).sum();
         let bytes_per_weight = (4 + self.outputs) as f64;
 
-        size_of::<f32>() as f64 * (activation_floats + statistics_floats) + bytes_per_weight * weights
+        size_of::<f32>() as f64 * (activation_floats + statistics_floats + rounding_floats) + bytes_per_weight * weights
     }
 }

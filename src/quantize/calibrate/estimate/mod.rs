@@ -15,6 +15,7 @@ use std::time::Duration;
 use super::Settings;
 use super::dataset::Dataset;
 use super::held_out::HELD_OUT_SAMPLES;
+use super::output_hessian::TALL_MATRIX_BLOCK_LEN;
 use crate::arch::{self, Hyperparameters};
 use crate::common::error::Result;
 use crate::engine::StreamedModel;
@@ -121,6 +122,18 @@ struct SiteShape {
     active_copies: f64,
     /// How many copies of the site the layer has: the number of experts, or 1.
     copies: f64,
+}
+
+impl SiteShape {
+    /// About how many rows a block of the Hessian of the site's outputs has, in a model of this `width`.
+    fn output_block_len(&self, width: f64) -> f64 {
+        // Q, K and V are a block each, and together have at most three times as many rows as the model is wide.
+        if self.rows > 3.0 * width {
+            TALL_MATRIX_BLOCK_LEN as f64
+        } else {
+            width
+        }
+    }
 }
 
 /// Lists the sites of `layer`, in a model whose residual stream has `width` channels. The first is the input of the

@@ -109,12 +109,13 @@ impl Workload<'_> {
     /// The seconds that a backward pass over `tokens` tokens takes, with the forward pass before it.
     fn backward_seconds(&self, times: &UnitTimes, tokens: usize) -> f64 {
         let width = self.hyperparameters.width as f64;
-        // Each matrix multiplies a token going forward, mostly once more, and going back. Its output's Hessian has
-        // blocks as tall as the model is wide, of which half is computed.
-        let all_sites = self.sites_by_layer().flatten();
-        let packed_products: f64 = all_sites
-            .map(|site| site.active_copies * site.rows * (3.0 * site.columns + width / 2.0))
-            .sum();
+        let mut packed_products = 0.0;
+        for site in self.sites_by_layer().flatten() {
+            // A matrix multiplies each token going forward, mostly once more, and going back. Half of each block of its
+            // output's Hessian is computed.
+            let per_row = 3.0 * site.columns + site.output_block_len(width) / 2.0;
+            packed_products += site.active_copies * site.rows * per_row;
+        }
         let logit_products = width * self.hyperparameters.vocabulary as f64;
         tokens as f64 * (packed_products + 2.0 * logit_products) * times.packed_product
     }
