@@ -95,14 +95,14 @@ fn lost_merges_are_a_fault_even_without_the_original() {
 #[test]
 fn an_override_that_breaks_the_tokenizer_is_refused_as_an_edit_is() {
     let sandbox = Sandbox::llama();
-    for broken in [
-        "tokenizer.ggml.eos_token_id=int:99999",
-        "tokenizer.chat_template=str:hello",
+    for (key, ty, value) in [
+        ("tokenizer.ggml.eos_token_id", "int", "99999"),
+        ("tokenizer.chat_template", "str", "hello"),
     ] {
-        let command = format!("quantize toy q.gguf Q4_0 --override-kv {broken}");
+        let command = format!("quantize toy q.gguf Q4_0 --override-kv {key}={ty}:{value}");
         sandbox.refuses(1, &command, &["after this change", "--force"]);
         sandbox.ok(&format!("{command} --force"));
-        assert_eq!(sandbox.run("check q.gguf").status, 3);
+        assert_eq!(sandbox.key("q.gguf", key).unwrap(), value);
     }
 }
 
