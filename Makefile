@@ -23,8 +23,9 @@ ARM_CPUS = cortex-a72:neon neoverse-n1:dotprod $(SVE)16:i8mm
 # SVE is tested at 128, 256 and 512 bits. The longer two run only the tests of products.
 SVE = max,sve-default-vector-length=
 SVE_BYTES = 32 64
-# Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most.
-ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack::
+# Whole jobs are slow under emulation, so only these run: all kernels, and what depends on them most. The
+# backward pass has no kernel of its own.
+ARM_TESTS = tests::formats tests::tiles best_instruction_set gguf:: ops:: engine:: cholesky:: repack:: --skip backward::
 # All three CPUs have the same encoders, so only the first runs these.
 ARM_ENCODER_TESTS = hard_to_round
 

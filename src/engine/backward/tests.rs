@@ -9,8 +9,8 @@ use crate::source::Tensor;
 use crate::tokenizer::Token;
 use crate::toy;
 
-/// The size of a step, relative to the weights. Smaller ones drown in the rounding of the KV cache to F16.
-const STEP: f32 = 0.01;
+/// The change in the loss that a step aims at. Rounding the KV cache to F16 adds noise of a few hundredths.
+const WANTED_CHANGE: f64 = 1.0;
 
 fn noise(random: &mut fastrand::Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| 12f32.sqrt() * (random.f32() - 0.5)).collect()
@@ -109,21 +109,23 @@ impl Problem {
         gradients
     }
 
-    /// Moves each tensor that `is_checked` selects in a random direction, by `step` times the size of its weights, and
-    /// compares the change in the loss with the gradient's prediction. Returns the number of tensors.
-    fn check(&self, family: &str, source: &Source, step: f32, is_checked: impl Fn(&str) -> bool) -> usize {
+    /// Moves each tensor that `is_checked` selects in a random direction, and compares the change in the loss with
+    /// the gradient's prediction. `steps` bounds the move, relative to the weights. Returns the number of tensors.
+    fn check(&self, family: &str, source: &Source, steps: [f64; 2], is_checked: impl Fn(&str) -> bool) -> usize {
         let mut random = fastrand::Rng::with_seed(1);
         let mut gradients = self.weight_gradients(source).by_tensor;
         gradients.retain(|name, _| is_checked(name));
         for (name, gradient) in &gradients {
             let tensor = source.tensor(name).unwrap();
             let weights = tensor.values(0..tensor.row_count());
-            let factor = step * (dot(&weights, &weights) / weights.len() as f64).sqrt() as f32;
+            let [least, most] = steps.map(|step| step * (dot(&weights, &weights) / weights.len() as f64).sqrt());
+            // The slope along a random direction is typically as large as the gradient is long.
+            let typical_slope = dot(gradient, gradient).sqrt();
+            let factor = (WANTED_CHANGE / typical_slope).clamp(least, most) as f32;
             let direction = noise(&mut random, weights.len());
             let [up, down] = [factor, -factor].map(|factor| self.loss_after_step(source, name, &direction, factor));
             let measured = (up - down) / f64::from(2.0 * factor);
-            // The slope along a random direction is typically as large as the gradient is long.
-            let error = (measured - dot(gradient, &direction)).abs() / dot(gradient, gradient).sqrt();
+            let error = (measured - dot(gradient, &direction)).abs() / typical_slope;
             assert!(
                 error < 0.1,
                 "{family}, {name}: off by {error:.3} of the gradient's length"
@@ -137,6 +139,8 @@ impl Problem {
 fn with_toy(family: &str, change: impl Fn(&mut serde_json::Value), check: impl FnOnce(&Source, usize)) {
     let folder = tempfile::tempdir().unwrap();
     let mut config = toy::config(family);
+    // Some CPUs round the activations to BF16 for weights of that type, which would drown the differences.
+    config["torch_dtype"] = "float32".into();
     change(&mut config);
     toy::checkpoint::write(&config, folder.path()).unwrap();
     let source = Source::open(folder.path(), &()).unwrap();
@@ -171,7 +175,7 @@ fn every_matrix_of_every_family_gets_the_gradient_that_finite_differences_give()
             let matrices = source.tensors.iter().filter(is_matrix);
             let count = matrices.filter(|tensor| !tensor.name.contains("conv1d") && !tensor.name.contains(".conv."));
             assert!(
-                problem.check(family, source, STEP, |_| true) >= count.count(),
+                problem.check(family, source, [0.01, 0.1], |_| true) >= count.count(),
                 "{family}"
             );
         });
@@ -188,7 +192,7 @@ fn the_weights_of_a_few_chosen_experts_are_differentiated() {
                 // No KV cache comes after the last router, so the step can be too small to change the choice of experts.
                 let last_layer = format!("blk.{}.ffn", source.hyperparameters().unwrap().layers.len() - 1);
                 let problem = Problem::new(&mut fastrand::Rng::with_seed(0), &[8], width);
-                assert!(problem.check(family, source, STEP / 10.0, |name| name.starts_with(&last_layer)) >= 3);
+                assert!(problem.check(family, source, [0.001, 0.001], |name| name.starts_with(&last_layer)) >= 3);
             },
         );
     }
