@@ -115,6 +115,11 @@ impl Hyperparameters {
         }
     }
 
+    /// Whether any layer after layer `index` reads the state of layer `owner`.
+    pub fn is_state_read_after(&self, owner: usize, index: usize) -> bool {
+        (index + 1..self.layers.len()).any(|later| self.state_layer(later) == owner)
+    }
+
     /// Returns the index of the last layer that writes a KV cache or a recurrent state. The layers after it store
     /// nothing, so prefill needs to run them only on the tokens whose logits are wanted.
     pub fn last_layer_with_state(&self) -> usize {

@@ -265,8 +265,7 @@ impl<'a> Pass<'a> {
     pub fn release_states(&mut self, index: usize) {
         let hyperparameters = &self.model.hyperparameters;
         for finished in 0..=index {
-            let mut later_layers = index + 1..hyperparameters.layers.len();
-            if !later_layers.any(|later| hyperparameters.state_layer(later) == finished) {
+            if !hyperparameters.is_state_read_after(finished, index) {
                 self.batch.release_state(finished);
             }
         }
@@ -275,8 +274,7 @@ impl<'a> Pass<'a> {
     /// Frees the state of layer `index`, unless a later layer shares it. A backward pass meets that layer first, and
     /// needs the state then.
     pub fn release_unshared_state(&mut self, index: usize) {
-        let hyperparameters = &self.model.hyperparameters;
-        if !(index + 1..hyperparameters.layers.len()).any(|later| hyperparameters.state_layer(later) == index) {
+        if !self.model.hyperparameters.is_state_read_after(index, index) {
             self.batch.release_state(index);
         }
     }

@@ -97,6 +97,18 @@ impl ModelTokenizer<'_> {
         }
     }
 
+    /// Lists, for a message, the tokens that are in only one of two sets. Returns `None` if the sets are equal.
+    fn list_tokens_in_only_one(&self, a: &BTreeSet<Token>, b: &BTreeSet<Token>) -> Option<String> {
+        if a == b {
+            return None;
+        }
+        let tokens: Vec<String> = a
+            .symmetric_difference(b)
+            .map(|&id| self.describe_token(Some(id)))
+            .collect();
+        Some(text::abbreviated_list(&tokens))
+    }
+
     fn eos(&self) -> Option<Token> {
         self.metadata.optional(&token_key("eos")).ok().flatten()
     }
@@ -228,39 +240,20 @@ fn compare_end_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<D
 
     let model_ends: BTreeSet<Token> = model.tokenizer.vocabulary.ends.iter().copied().collect();
     let base_ends: BTreeSet<Token> = base.tokenizer.vocabulary.ends.iter().copied().collect();
-    let in_only_one: Vec<String> = model_ends
-        .symmetric_difference(&base_ends)
-        .map(|&id| base.describe_token(Some(id)))
-        .collect();
-    if in_only_one.is_empty() {
-        return None;
-    }
+    let tokens = base.list_tokens_in_only_one(&model_ends, &base_ends)?;
     Some(Difference {
         part: Part::EndToken,
-        detail: format!(
-            "only one of the two ends a reply at token {}",
-            text::abbreviated_list(&in_only_one)
-        ),
+        detail: format!("only one of the two ends a reply at token {tokens}"),
         changes_ids: false,
     })
 }
 
 /// Compares the tokens that are never sampled. Scoring reads the logits as they are, so it cannot notice these.
 fn compare_suppressed_tokens(base: &ModelTokenizer, model: &ModelTokenizer) -> Option<Difference> {
-    let (model_tokens, base_tokens) = (model.suppressed(), base.suppressed());
-    let in_only_one: Vec<String> = model_tokens
-        .symmetric_difference(&base_tokens)
-        .map(|&id| base.describe_token(Some(id)))
-        .collect();
-    if in_only_one.is_empty() {
-        return None;
-    }
+    let tokens = base.list_tokens_in_only_one(&model.suppressed(), &base.suppressed())?;
     Some(Difference {
         part: Part::SuppressedTokens,
-        detail: format!(
-            "only one of the two can write token {}",
-            text::abbreviated_list(&in_only_one)
-        ),
+        detail: format!("only one of the two can write token {tokens}"),
         changes_ids: false,
     })
 }

@@ -103,8 +103,12 @@ impl OutputHessians {
         buffers
     }
 
+    /// Whether `matrix` has any blocks. Experts and routers have none.
+    pub fn covers(&self, matrix: &Linear) -> bool {
+        self.blocks.iter().any(|block| block.name == matrix.name)
+    }
+
     /// Adds some tokens' gradients of the output of `matrix`, [tokens, rows], each times its entry of `token_weights`.
-    /// It does nothing for a matrix that has no blocks.
     pub fn add(&mut self, pool: &Pool, matrix: &Linear, gradients: &Rows, token_weights: &[f32]) {
         let all_rows = matrix.first_row..matrix.first_row + matrix.rows();
         for block in &mut self.blocks {
@@ -160,6 +164,9 @@ pub(super) struct Recorder<'a> {
 
 impl GradientObserver for Recorder<'_> {
     fn observe(&mut self, matrices: &[&Linear], _input: &Rows, gradients: &[Rows]) {
+        if !self.current.covers(matrices[0]) {
+            return;
+        }
         for (matrix, gradients) in matrices.iter().zip(gradients) {
             self.current.add(
                 self.pool,

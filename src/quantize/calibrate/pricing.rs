@@ -12,7 +12,7 @@
 //! `E·H·Eᵀ` comes from really rounding a few rows with error feedback, and the factor of G says how much of that the
 //! feedback between rows will cancel.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use ggmill_kernels::Isa;
@@ -70,7 +70,7 @@ pub(crate) fn price(
         original,
         request,
         output_hessians: OutputHessians::default(),
-        sites: Vec::new(),
+        sites: BTreeMap::new(),
         prices: Prices::new(),
     };
     let backprop = Backprop {
@@ -86,8 +86,6 @@ pub(crate) fn price(
 
 /// The statistics of the matrices that share one input.
 struct Site {
-    /// The names of their tensors, each once.
-    names: Vec<String>,
     /// H of this file's header.
     hessian: Hessian,
     /// `Σₜ |gₜ|²`, where gₜ has the gradients of all the matrices.
@@ -101,18 +99,14 @@ struct Pricer<'a> {
     original: &'a StreamedModel<'a>,
     request: &'a PriceRequest<'a>,
     output_hessians: OutputHessians,
-    sites: Vec<Site>,
+    /// The current layer's sites, by the names of their tensors.
+    sites: BTreeMap<Vec<String>, Site>,
     prices: Prices,
 }
 
 impl GradientObserver for Pricer<'_> {
     fn observe(&mut self, matrices: &[&Linear], input: &Rows, gradients: &[Rows]) {
-        if !self
-            .output_hessians
-            .blocks
-            .iter()
-            .any(|block| block.name == matrices[0].name)
-        {
+        if !self.output_hessians.covers(matrices[0]) {
             return;
         }
         let mut energies = vec![0.0; input.count()];
@@ -126,20 +120,11 @@ impl GradientObserver for Pricer<'_> {
 
         let mut names: Vec<String> = matrices.iter().map(|matrix| matrix.name.clone()).collect();
         names.dedup();
-        let index = self
-            .sites
-            .iter()
-            .position(|site| site.names == names)
-            .unwrap_or(self.sites.len());
-        if index == self.sites.len() {
-            self.sites.push(Site {
-                names,
-                hessian: Hessian::zeros(input.width()),
-                gradient_energy: 0.0,
-                tokens: 0,
-            });
-        }
-        let site = &mut self.sites[index];
+        let site = self.sites.entry(names).or_insert_with(|| Site {
+            hessian: Hessian::zeros(input.width()),
+            gradient_energy: 0.0,
+            tokens: 0,
+        });
         let token_weights: Vec<f32> = energies.iter().copied().map(f32::sqrt).collect();
         site.hessian.add(self.pool, input.view(), &token_weights);
         site.gradient_energy += energies.iter().copied().map(f64::from).sum::<f64>();
@@ -153,18 +138,18 @@ impl LayerObserver for Pricer<'_> {
     }
 
     fn end_layer(&mut self, _index: usize) -> Result<()> {
-        for site in std::mem::take(&mut self.sites) {
-            self.price_site(&site);
+        for (names, site) in std::mem::take(&mut self.sites) {
+            self.price_site(&names, &site);
         }
         Ok(())
     }
 }
 
 impl Pricer<'_> {
-    /// Prices the requested tensors of `site`.
-    fn price_site(&mut self, site: &Site) {
+    /// Prices those of the tensors `names`, which share `site`, that were requested.
+    fn price_site(&mut self, names: &[String], site: &Site) {
         let mut tensors = Vec::new();
-        for name in &site.names {
+        for name in names {
             if let Some(types) = self.request.types.get(name.as_str())
                 && let Some(tensor) = self.original.source.tensor(name)
             {
@@ -248,9 +233,9 @@ fn sample_rows(tensor: &Tensor) -> Rows {
 
 /// Rounds each row of `sample` to `ty` as calibration would, and returns its loss.
 fn row_losses(ty: TensorType, sample: &Rows, feedback: &ErrorFeedback) -> Vec<f32> {
-    let mut bytes = vec![0; ty.bytes_for(sample.len())];
     let Some(grids) = Grids::of(ty) else {
         // A float type is only converted.
+        let mut bytes = vec![0; ty.bytes_for(sample.len())];
         let mut rounded = sample.clone();
         ty.encode(sample, None, &mut bytes);
         ty.decode(&bytes, &mut rounded);
