@@ -9,7 +9,7 @@ use std::path::Path;
 use minijinja::value::Serde;
 use serde_json::{Map, Value as Json, json};
 
-use super::{Message, sandbox};
+use super::{Message, python, sandbox};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{self, Error, InFile, Refusal};
 use crate::common::setting::Setting;
@@ -57,6 +57,13 @@ impl ChatTemplate {
     /// Loads the default template from a model's metadata. Returns `None` if the model has no template.
     pub fn of(metadata: &Metadata) -> Result<Option<Self>, String> {
         Self::for_variables(metadata, Map::new())
+    }
+
+    /// Loads the default template for text that must be the same on every day, so it is always told the same date.
+    /// Returns `None` if the model has no template, or a broken one.
+    pub fn with_fixed_date(metadata: &Metadata) -> Option<Self> {
+        let variables = Map::from_iter([(python::FIXED_DATE_VARIABLE.into(), json!(true))]);
+        Self::for_variables(metadata, variables).ok()?
     }
 
     /// Loads a template from a model's metadata, to be rendered with the extra `variables`. If those include `tools`

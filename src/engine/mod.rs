@@ -43,7 +43,7 @@ use crate::ops::Pool;
 use crate::source::Source;
 use crate::sys::mapped;
 use crate::tokenizer::Tokenizer;
-pub(crate) use backward::{BackwardPass, DifferentiableLayer, GradientObserver};
+pub(crate) use backward::{BackwardPass, DifferentiableLayer, GradientObserver, Product};
 pub(crate) use conversation::{Conversation, Reply};
 pub use footprint::MemoryToRun;
 pub(crate) use footprint::RunSettings;

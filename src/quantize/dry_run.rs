@@ -39,10 +39,10 @@ pub(super) fn announce_cost(
     settings: &Settings,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let cost = calibrate::cost(source, &search.outlines(), settings, search.measured_tokens()?)?;
+    let cost = calibrate::cost(source, &search.outlines(), settings, /* is_priced */ true)?;
     progress.note(&format!(
         "the whole job would take roughly {} and {} of memory; this dry run now measures the tensors, for roughly {} of that",
-        text::duration(cost.time + cost.pricing_time),
+        text::duration(cost.time),
         text::size(cost.memory),
         text::duration(cost.pricing_time)
     ));
@@ -53,7 +53,7 @@ pub(super) fn announce_cost(
 pub(super) fn report(
     source: &Source,
     outputs: &[(Recipe, PathBuf)],
-    run_settings: RunSettings,
+    options: &Options,
     calibration: Option<&Settings>,
     progress: &dyn Progress,
 ) -> Result<Report> {
@@ -66,11 +66,11 @@ pub(super) fn report(
     for (recipe, path) in outputs {
         report
             .outputs
-            .push(report_output(source, recipe, path, run_settings, progress)?);
+            .push(report_output(source, recipe, path, options.run_settings(), progress)?);
     }
     if let Some(settings) = calibration {
         let plans: Vec<_> = outputs.iter().map(|(recipe, _)| &recipe.plan).collect();
-        let cost = calibrate::cost(source, &plans, settings, /* priced_tokens */ 0)?;
+        let cost = calibrate::cost(source, &plans, settings, options.has_size_targets())?;
         report.calibration = Some(CalibrationCost {
             tokens: cost.tokens,
             seconds: cost.time.as_secs(),

@@ -66,6 +66,9 @@ struct Job<'a> {
     recipe_options: RecipeOptions,
     /// The calibration's settings, if the job calibrates.
     calibration: Option<Settings>,
+    /// The journal from which an interrupted calibration resumes, once it is open. It must be kept until the outputs have
+    /// been renamed.
+    journal: Option<Journal>,
     /// The validation with its texts already tokenized, if the job validates.
     validation: Option<Validation<'a>>,
     /// The folder that receives the outputs, if there are several targets.
@@ -121,6 +124,7 @@ impl<'a> Job<'a> {
             options,
             recipe_options,
             calibration,
+            journal: None,
             validation,
             output_folder,
             output_paths,
@@ -147,14 +151,13 @@ impl<'a> Job<'a> {
         let recipes = self.make_recipes(source, self.progress)?;
         let mut outputs: Vec<(Recipe, PathBuf)> = recipes.into_iter().zip(self.output_paths.clone()).collect();
         if is_dry_run {
-            let run_settings = self.options.run_settings();
-            return dry_run::report(source, &outputs, run_settings, self.calibration.as_ref(), self.progress);
+            return dry_run::report(source, &outputs, self.options, self.calibration.as_ref(), self.progress);
         }
-        let (staged, journal) = match &self.calibration {
-            Some(settings) => self.stage_calibrated(source, &mut outputs, settings)?,
-            None => (self.stage_uncalibrated(&outputs)?, None),
+        let staged = match self.calibration.take() {
+            Some(settings) => self.stage_calibrated(source, &mut outputs, &settings)?,
+            None => self.stage_uncalibrated(&outputs)?,
         };
-        self.finish(source, &outputs, staged, journal)
+        self.finish(source, &outputs, staged)
     }
 
     /// Runs every check that needs only the model's headers, so that a bad option or output path does not waste a
@@ -175,17 +178,15 @@ impl<'a> Job<'a> {
         let mut recipes = Vec::new();
         if self.options.has_size_targets() {
             let search = self.prepare_size_search(source, &recipe_options, progress)?;
-            if self.options.dry_run
-                && let Some(settings) = &self.calibration
-            {
-                dry_run::announce_cost(source, &search, settings, progress)?;
+            match &self.calibration {
+                Some(settings) if self.options.dry_run => dry_run::announce_cost(source, &search, settings, progress)?,
+                Some(settings) => {
+                    let paths = &self.output_paths;
+                    self.journal = Some(calibrate::open_journal(source, settings, &paths[0], paths.len())?);
+                }
+                None => {}
             }
-            // The system's folder for temporary files is often in memory, but a dry run may not write anywhere else.
-            let scratch_folder = match self.output_paths[0].parent() {
-                Some(folder) if !self.options.dry_run => Path::new(".").join(folder),
-                _ => std::env::temp_dir(),
-            };
-            recipes = search.run(&scratch_folder, progress)?;
+            recipes = search.run(self.calibration.as_ref(), self.journal.as_mut(), progress)?;
         } else {
             for target in &self.options.targets {
                 if let Target::Type(file_type) = target {
@@ -274,19 +275,18 @@ impl<'a> Job<'a> {
         Ok(files)
     }
 
-    /// Calibrates all outputs together, and writes them under temporary names. Also returns the calibration's journal,
-    /// from which an interrupted job resumes. It must be kept until the outputs have been renamed.
+    /// Calibrates all outputs together, and writes them under temporary names.
     fn stage_calibrated(
-        &self,
+        &mut self,
         source: &Source,
         outputs: &mut [(Recipe, PathBuf)],
         settings: &Settings,
-    ) -> Result<(Vec<StagedOutput>, Option<Journal>)> {
+    ) -> Result<Vec<StagedOutput>> {
         let outputs = outputs.iter_mut().map(|(recipe, path)| calibrate::Output {
             plan: &mut recipe.plan,
             path,
         });
-        let (results, journal) = calibrate::stage(source, outputs.collect(), settings, self.progress)?;
+        let results = calibrate::stage(source, outputs.collect(), settings, &mut self.journal, self.progress)?;
         let mut staged = Vec::new();
         for result in results {
             staged.push(StagedOutput {
@@ -294,7 +294,7 @@ impl<'a> Job<'a> {
                 files: result.files,
             });
         }
-        Ok((staged, journal))
+        Ok(staged)
     }
 
     /// Quantizes each output without calibration, and writes it under a temporary name.
@@ -321,13 +321,7 @@ impl<'a> Job<'a> {
     }
 
     /// Validates the staged outputs, renames them to their final paths, and writes the side files.
-    fn finish(
-        &mut self,
-        source: &Source,
-        outputs: &[(Recipe, PathBuf)],
-        staged: Vec<StagedOutput>,
-        journal: Option<Journal>,
-    ) -> Result<Report> {
+    fn finish(&mut self, source: &Source, outputs: &[(Recipe, PathBuf)], staged: Vec<StagedOutput>) -> Result<Report> {
         // An existing file is replaced only by one that has passed, so in that case validation comes first. Otherwise
         // the new files are renamed first, so that they are not lost if the validation is interrupted.
         let mut validation_report = None;
@@ -349,7 +343,7 @@ impl<'a> Job<'a> {
                 .is_some_and(|report| !report.models[index].passed);
             output_reports.push(self.commit(source, recipe, path, output, has_failed)?);
         }
-        if let Some(journal) = journal {
+        if let Some(journal) = self.journal.take() {
             journal.discard();
         }
 

@@ -110,23 +110,14 @@ fn random_text_token(tokenizer: &Tokenizer, random: &mut fastrand::Rng) -> Token
 fn chat_prefix(source: &Source, tokenizer: &Tokenizer) -> Option<Vec<Token>> {
     /// A message that no template contains, so that it can be found in the rendered text.
     const PLACEHOLDER: &str = "Zebra";
-    let Ok(Some(template)) = ChatTemplate::of(&source.metadata) else {
-        return None;
-    };
-    let rendered = template
+    let rendered = ChatTemplate::with_fixed_date(&source.metadata)?
         .render(
             tokenizer,
             &[Message::new("user", PLACEHOLDER)],
             /* add_generation_prompt */ true,
         )
         .ok()?;
-    let (mut prefix, _) = rendered.split_once(PLACEHOLDER)?;
-
-    // A date in the system message would make the samples differ from day to day, so only the user's turn is kept.
-    let template_source: String = source.metadata.required(ChatTemplate::KEY).ok()?;
-    if template_source.contains("strftime_now") {
-        prefix = &prefix[prefix.rfind("user")?..];
-    }
+    let (prefix, _) = rendered.split_once(PLACEHOLDER)?;
     // A long prefix loses its start, so that about half of the sample is left to generate.
     let tokens = tokenizer.encode_with_bos(prefix, Controls::AsTokens);
     Some(tokens[tokens.len().saturating_sub(SAMPLE_LEN / 2)..].into())

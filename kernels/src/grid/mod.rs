@@ -113,11 +113,10 @@ impl Grid {
     /// Fills `trials.scales` with candidates for a format that has no minimum.
     fn propose_symmetric(&self, peak_range: [f32; 2], block: &Codes, targets: &[f32], trials: &mut Trials) {
         let peak = peak(targets);
-        // In IQ4_XS, so few integer scales lie within the range that half of the trials cover them. The other half take
-        // the opposite sign, which gives new grids because the levels are not symmetric.
-        let trials_per_sign = match (self.levels, self.storage) {
-            (Levels::Iq4, ScaleStorage::SubScales(_)) => TRIALS / 2,
-            _ => TRIALS,
+        // The levels of IQ4_NL and IQ4_XS are not symmetric, so a scale of the opposite sign gives a really new grid.
+        let trials_per_sign = match self.levels {
+            Levels::Iq4 => TRIALS / 2,
+            Levels::Uniform(..) => TRIALS,
         };
         let signed_peak = |trial: usize| if trial < trials_per_sign { -peak } else { peak };
         trials.scales =

@@ -26,6 +26,9 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 pub(super) use operators::{is_operator, replace_operators};
 
+/// If a template is given this variable as true, `strftime_now` tells it a fixed date in place of today's.
+pub(super) const FIXED_DATE_VARIABLE: &str = "ggmill_fixed_date";
+
 /// Adds Python's methods, printing, filters, operators, tests and global functions to `environment`.
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(methods::call_method);
@@ -56,6 +59,9 @@ pub(super) fn install(environment: &mut Environment) {
         // The five bytes of a directive such as `%255d` can produce 255 bytes of output.
         const MAX_EXPANSION: usize = 64;
         fuel::require_fuel_for(state, format.len().saturating_mul(MAX_EXPANSION))?;
+        if state.lookup(FIXED_DATE_VARIABLE).is_some_and(|flag| flag.is_true()) {
+            return strftime(format, DateTime::constant(2025, 6, 1, 12, 0, 0, 0));
+        }
         strftime(format, jiff::ZonedDateTime::now().datetime())
     });
 }

@@ -25,9 +25,18 @@ use crate::source::Source;
 
 /// Sees the gradient at the output of each weight matrix, much like a backward hook in PyTorch.
 pub(crate) trait GradientObserver {
-    /// Is called with `matrices` that multiplied the same `input`, `[tokens, columns]`, and with the gradient of each
-    /// one's output, `[tokens, rows]`. An expert has only the tokens that were routed to it.
-    fn observe(&mut self, matrices: &[&Linear], input: &Rows, gradients: &[Rows]);
+    /// Is called with `products` that multiplied the same `input`, `[tokens, columns]`. An expert has only the tokens that
+    /// were routed to it.
+    fn observe(&mut self, input: &Rows, products: &[Product]);
+}
+
+/// One matrix's product with its input, with the gradients on both sides.
+pub(crate) struct Product<'a> {
+    pub matrix: &'a Linear,
+    /// The gradient of the output. `[tokens, rows]`
+    pub d_output: &'a Rows,
+    /// This matrix's part of the gradient of the input. `[tokens, columns]`
+    pub d_input: &'a Rows,
 }
 
 /// A layer, with a transposed copy of each of its matrices.
@@ -65,10 +74,24 @@ impl Backprop<'_> {
 
     /// Shows the observer the `gradients` of `matrices`, and returns the gradient of the `input` that they share.
     pub fn through(&mut self, matrices: &[&Linear], input: &Rows, gradients: &[Rows]) -> Rows {
-        self.observer.observe(matrices, input, gradients);
-        let mut d_input = self.input_gradient(matrices[0], &gradients[0]);
-        for (matrix, gradient) in matrices.iter().zip(gradients).skip(1) {
-            d_input.add(self.pool, &self.input_gradient(matrix, gradient));
+        let pairs = || matrices.iter().zip(gradients);
+        let parts: Vec<Rows> = pairs()
+            .map(|(matrix, d_output)| self.input_gradient(matrix, d_output))
+            .collect();
+        let mut products = Vec::new();
+        for ((matrix, d_output), d_input) in pairs().zip(&parts) {
+            products.push(Product {
+                matrix,
+                d_output,
+                d_input,
+            });
+        }
+        self.observer.observe(input, &products);
+
+        let mut parts = parts.into_iter();
+        let mut d_input = parts.next().expect("there is a matrix");
+        for part in parts {
+            d_input.add(self.pool, &part);
         }
         d_input
     }
@@ -145,8 +168,13 @@ impl<'a> BackwardPass<'a> {
             projection.apply(pool, &mixer.mix(pool, input.clone(), intermediate, &pass.batch))
         });
         let d_mixed = backprop.input_gradient(projection, &d_output);
-        let gradients = mixer.backward(pool, &input, d_mixed, &mut self.forward.batch);
-        backprop.observer.observe(&[projection], &gradients.mixed, &[d_output]);
+        let gradients = mixer.backward(pool, &input, d_mixed.clone(), &mut self.forward.batch);
+        let product = Product {
+            matrix: projection,
+            d_output: &d_output,
+            d_input: &d_mixed,
+        };
+        backprop.observer.observe(&gradients.mixed, &[product]);
         self.forward.batch.release_state(layer.index);
 
         let mut d_input = backprop.through(&mixer.input_projections(), &input, &gradients.d_projections);

@@ -27,11 +27,11 @@ struct WeightGradients<'a> {
 }
 
 impl GradientObserver for WeightGradients<'_> {
-    fn observe(&mut self, matrices: &[&Linear], input: &Rows, gradients: &[Rows]) {
-        for (matrix, gradient) in matrices.iter().zip(gradients) {
+    fn observe(&mut self, input: &Rows, products: &[Product]) {
+        for Product { matrix, d_output, .. } in products {
             let len = self.source.tensor(&matrix.name).unwrap().weight_count();
             let sums = self.by_tensor.entry(matrix.name.clone()).or_insert(vec![0.0; len]);
-            let (input, gradient) = (input.transposed(), gradient.transposed());
+            let (input, gradient) = (input.transposed(), d_output.transposed());
             let rows = sums[matrix.first_row * matrix.columns..].chunks_exact_mut(matrix.columns);
             for (sums, d_output) in rows.zip(gradient.rows()) {
                 for (sum, x) in sums.iter_mut().zip(input.rows()) {

@@ -6,7 +6,7 @@
 use ggmill_kernels::Isa;
 
 use super::{FeedForward, Mlp};
-use crate::engine::backward::Backprop;
+use crate::engine::backward::{Backprop, Product};
 use crate::engine::observer::NoObserver;
 use crate::ops::{GatedActivation, Rows, add_assign, scale};
 
@@ -33,8 +33,13 @@ impl Mlp {
                 .map_or(0.0, |bias| isa.dot(bias, d_output.row(token)));
             isa.dot(hidden.row(token), d_hidden.row(token)) + from_bias
         });
-        backprop.observer.observe(&[&self.down], &hidden, &[d_output]);
-        drop((hidden, d_hidden));
+        let product = Product {
+            matrix: &self.down,
+            d_output: &d_output,
+            d_input: &d_hidden,
+        };
+        backprop.observer.observe(&hidden, &[product]);
+        drop((hidden, d_hidden, d_output));
         (
             backprop.through(&[&self.gate, &self.up], input, &[gate, up]),
             output_products,

@@ -6,7 +6,6 @@
 //! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
 //! output tensor's `origin` is the tensor of the source model from which it is made.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -19,7 +18,8 @@ use crate::common::progress::{Progress, Unit};
 use crate::engine::StreamedModel;
 use crate::gguf::alignment;
 use crate::ops::Pool;
-use crate::quantize::calibrate::pricing::{self, PriceRequest, Prices};
+use crate::quantize::calibrate::pricing::{self, Prices};
+use crate::quantize::calibrate::{Journal, Settings};
 use crate::quantize::chooser::Choice;
 use crate::quantize::{Calibration, Recipe, RecipeOptions, Target, corpus, importance, mix};
 use crate::tokenizer::{Token, Tokenizer};
@@ -29,6 +29,8 @@ use crate::write::{OutputTensor, Plan};
 const CALIBRATION_KEYS_BYTES: u64 = 512;
 /// The number of tokens from each document of the built-in corpus on which the tensors are measured.
 const TOKENS_PER_DOCUMENT: usize = 192;
+/// The number of tokens that the importance matrix is collected on.
+pub(crate) const MEASURED_TOKENS: usize = 30 * TOKENS_PER_DOCUMENT;
 
 /// A tensor whose type the search chooses.
 struct UndecidedTensor {
@@ -131,7 +133,8 @@ impl DraftRecipe {
         &mut self,
         original: &StreamedModel,
         options: &RecipeOptions,
-        scratch_folder: &Path,
+        calibration: Option<&Settings>,
+        journal: Option<&mut Journal>,
         progress: &dyn Progress,
     ) -> Result<()> {
         let source = original.source;
@@ -153,19 +156,13 @@ impl DraftRecipe {
         }
 
         let mut prices = Prices::new();
-        if self.will_calibrate {
-            let mut types = HashMap::new();
+        if let Some(settings) = calibration {
+            let mut request = pricing::Request::new();
             for tensor in &self.undecided {
                 let candidates = tensor.candidates.iter().map(|candidate| candidate.ty);
-                types.insert(tensors[tensor.index].name.as_str(), candidates.collect());
+                request.insert(tensors[tensor.index].name.as_str(), candidates.collect());
             }
-            let request = PriceRequest {
-                types,
-                texts: &texts,
-                rescales_channels: self.will_rescale,
-                scratch_folder,
-            };
-            prices = pricing::price(&pool, original, &request, progress)?;
+            prices = pricing::price(&pool, original, settings, &request, journal, progress)?;
         }
         let mut unpriced = Vec::new();
         for tensor in &mut self.undecided {
@@ -176,6 +173,9 @@ impl DraftRecipe {
             for (candidate, divergence) in tensor.candidates.iter_mut().zip(divergences) {
                 candidate.divergence = divergence;
             }
+        }
+        if unpriced.is_empty() {
+            return Ok(());
         }
 
         let probes: Vec<&OutputTensor> = unpriced.iter().map(|tensor| &tensors[tensor.index]).collect();
@@ -220,11 +220,13 @@ impl DraftRecipe {
 }
 
 /// Returns the tokens on which the tensors are measured.
-pub(super) fn measuring_texts(original: &StreamedModel) -> Result<Vec<Vec<Token>>> {
+fn measuring_texts(original: &StreamedModel) -> Result<Vec<Vec<Token>>> {
     let source = original.source;
     let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
     let text_len = TOKENS_PER_DOCUMENT.min(original.model.hyperparameters.context).max(2);
-    Ok(corpus::document_prefixes(&tokenizer, text_len))
+    let mut texts = corpus::document_prefixes(&tokenizer, text_len);
+    texts.truncate(MEASURED_TOKENS / TOKENS_PER_DOCUMENT);
+    Ok(texts)
 }
 
 /// Fills in the divergence of each of a tensor's `candidates`. `probe` is that tensor in its probe type, which was

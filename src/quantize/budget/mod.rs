@@ -29,8 +29,7 @@ mod limit;
 mod row_sample;
 mod sensitivity;
 
-use std::path::Path;
-
+use super::calibrate::{Journal, Settings};
 use super::{FileType, Options, Recipe, RecipeOptions, Target};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
@@ -39,6 +38,7 @@ use crate::gguf::TensorType;
 use crate::source::Source;
 use crate::write::Plan;
 use draft::DraftRecipe;
+pub(super) use draft::MEASURED_TOKENS;
 
 /// One target of the job, with the range of sizes that its file may have. Sizes count all shards together.
 struct Budget<'a> {
@@ -98,11 +98,6 @@ impl<'a> MixSearch<'a> {
         self.budgets.iter().map(|budget| &budget.smallest_recipe.plan).collect()
     }
 
-    /// The number of tokens on which the tensors will be measured.
-    pub fn measured_tokens(&self) -> Result<usize> {
-        Ok(draft::measuring_texts(&self.original)?.iter().map(Vec::len).sum())
-    }
-
     /// An upper bound on the disk space that all the files will take together.
     pub fn max_total_bytes(&self) -> Result<u64> {
         let mut total = 0;
@@ -114,11 +109,17 @@ impl<'a> MixSearch<'a> {
         Ok(total)
     }
 
-    /// Measures every tensor, and returns the best recipe for each target. A large temporary file may be put in
-    /// `scratch_folder`.
-    pub fn run(mut self, scratch_folder: &Path, progress: &dyn Progress) -> Result<Vec<Recipe>> {
+    /// Measures every tensor, and returns the best recipe for each target. If the files will be calibrated,
+    /// `calibration` has the settings for that, and `journal` keeps what calibration can use again.
+    pub fn run(
+        mut self,
+        calibration: Option<&Settings>,
+        journal: Option<&mut Journal>,
+        progress: &dyn Progress,
+    ) -> Result<Vec<Recipe>> {
         let (source, options) = (self.original.source, self.recipe_options);
-        self.draft.measure(&self.original, options, scratch_folder, progress)?;
+        self.draft
+            .measure(&self.original, options, calibration, journal, progress)?;
         let user_sets_file_type = options.key_overrides.iter().any(|change| change.key == FileType::KEY);
         let mut recipes = Vec::new();
         for budget in &self.budgets {

@@ -8,6 +8,7 @@
 //!
 //! The residual stream before each step waits in a temporary file, so memory does not grow with the number of layers.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
@@ -38,6 +39,11 @@ pub(super) trait LayerObserver: GradientObserver {
     fn begin_layer(&mut self, layer: &Layer);
     /// Is called after the last gradient of layer `index`.
     fn end_layer(&mut self, index: usize) -> Result<()>;
+    /// Is called with some tokens' final `hidden` states and their `gradients`, before any layer. Each has in `logit_energies` the sum over
+    /// its logits of the squared gradient, times the squared length of that row of the output matrix.
+    fn observe_outputs(&mut self, hidden: &Rows, gradients: &Rows, logit_energies: &[f32]);
+    /// Is called with some tokens' `embeddings` and their `gradients`, before the end of layer 0.
+    fn observe_embeddings(&mut self, embeddings: &Rows, gradients: &Rows);
 }
 
 /// The inputs of a backward pass through a whole model.
@@ -95,7 +101,9 @@ impl Backprop<'_> {
         let mut backward_passes = Vec::new();
         for (pass, batch) in passes.into_iter().zip(&batches) {
             backward_passes.push(BackwardPass::begin(pass, |hidden| {
-                self.loss_gradient(batch, hidden, &mut random)
+                let (gradient, logit_energies) = self.loss_gradient(batch, hidden, &mut random);
+                observer.observe_outputs(hidden, &gradient, &logit_energies);
+                gradient
             }));
             progress.step(0)?;
         }
@@ -105,9 +113,12 @@ impl Backprop<'_> {
             let layer = DifferentiableLayer::new(original.source, original.packed_layer(index));
             observer.begin_layer(&layer.layer);
             for pass in backward_passes.iter_mut().rev() {
-                for &step in layer.layer.steps().iter().rev() {
+                for (position, &step) in layer.layer.steps().iter().enumerate().rev() {
                     let residual = checkpoints.pop(pass.gradient().count(), pass.gradient().width())?;
                     pass.step(&layer, step, &residual, observer)?;
+                    if index == 0 && position == 0 {
+                        observer.observe_embeddings(&residual, pass.gradient());
+                    }
                 }
             }
             drop(layer);
@@ -121,8 +132,8 @@ impl Backprop<'_> {
     }
 
     /// Draws labels for the final `hidden` states of `sequences`, and returns the gradient of the loss with respect to
-    /// those states.
-    fn loss_gradient(&self, sequences: &[Vec<Token>], hidden: &Rows, random: &mut fastrand::Rng) -> Rows {
+    /// those states. With it come the energies that [`LayerObserver::observe_outputs`] describes.
+    fn loss_gradient(&self, sequences: &[Vec<Token>], hidden: &Rows, random: &mut fastrand::Rng) -> (Rows, Vec<f32>) {
         let model = &self.original.model;
         let hyperparameters = &model.hyperparameters;
         let output_matrix = self.original.output_tensor();
@@ -133,32 +144,42 @@ impl Backprop<'_> {
         }
 
         let mut gradient = Rows::zeros(hidden.count(), hidden.width());
+        let mut energies = vec![0.0; hidden.count()];
         for tokens in split_range(0..hidden.count(), TOKENS_PER_LOGIT_BATCH) {
             let logits = model.logits(self.pool, &hidden.select(tokens.clone()));
+            let results = gradient.rows_mut().zip(&mut energies).skip(tokens.start);
             let mut tasks = Vec::new();
-            for (row, (logits, token)) in gradient.rows_mut().skip(tokens.start).zip(logits.rows().zip(tokens)) {
+            for (result, (logits, token)) in results.zip(logits.rows().zip(tokens)) {
                 if is_scored[token] {
-                    tasks.push((row, logits, random.fork()));
+                    tasks.push((result, logits, random.fork()));
                 }
             }
-            self.pool.for_each(tasks, |(row, logits, mut random)| {
-                for (label, sign) in draw_labels(logits, &mut random)
-                    .into_iter()
-                    .zip([1.0, -1.0].into_iter().cycle())
-                {
+            self.pool.for_each(tasks, |((row, energy), logits, mut random)| {
+                for (label, signed_count) in signed_counts(draw_labels(logits, &mut random)) {
                     // The derivative of the soft cap, `cap·tanh(z/cap)`, can be read from its result.
                     let cap_slope = hyperparameters
                         .logit_cap
                         .map_or(1.0, |cap| 1.0 - (logits[label] / cap).powi(2));
-                    let factor = sign * cap_slope * hyperparameters.logit_scale / (LABELS as f32).sqrt();
-                    for (sum, weight) in row.iter_mut().zip(output_matrix.values(label..label + 1)) {
+                    let factor = signed_count * cap_slope * hyperparameters.logit_scale / (LABELS as f32).sqrt();
+                    let weights = output_matrix.values(label..label + 1);
+                    *energy += factor * factor * Isa::best().dot(&weights, &weights);
+                    for (sum, weight) in row.iter_mut().zip(weights) {
                         *sum += factor * weight;
                     }
                 }
             });
         }
-        gradient
+        (gradient, energies)
     }
+}
+
+/// Gives `labels` alternating signs, and returns the sum of the signs of each different one.
+fn signed_counts(labels: [usize; LABELS]) -> BTreeMap<usize, f32> {
+    let mut counts = BTreeMap::new();
+    for (label, sign) in labels.into_iter().zip([1.0, -1.0].into_iter().cycle()) {
+        *counts.entry(label).or_default() += sign;
+    }
+    counts
 }
 
 /// Draws [`LABELS`] tokens independently from the softmax of `logits`.
@@ -257,7 +278,8 @@ mod tests {
         let mut mean_square = 0.0;
         for _ in 0..DRAWS {
             let labels = draw_labels(&probabilities.map(f32::ln), &mut random);
-            let sum: f32 = labels.chunks(2).map(|pair| changes[pair[0]] - changes[pair[1]]).sum();
+            let counts = signed_counts(labels);
+            let sum: f32 = counts.iter().map(|(&label, count)| count * changes[label]).sum();
             mean_square += sum * sum / (LABELS * DRAWS) as f32;
         }
         assert!(

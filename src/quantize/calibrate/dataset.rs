@@ -15,8 +15,6 @@ use crate::tokenizer::{Token, Tokenizer};
 
 /// The number of tokens in a calibration sequence, unless the model's context is shorter.
 const SEQUENCE_LEN: usize = 512;
-/// The number of tokens that calibration aims to have for each column of the widest matrix.
-const TOKENS_PER_COLUMN: usize = 2;
 /// The largest fraction of the tokens that may come from the built-in corpus.
 const MAX_CORPUS_FRACTION: f32 = 0.75;
 /// The weight of a sequence's first token, where the others have 1. That token is an attention sink: most heads attend
@@ -25,10 +23,12 @@ const FIRST_TOKEN_WEIGHT: f32 = 6.0;
 /// The factor on the weights of the user's conversations. They tend to be narrow, and so crowd into a few directions of
 /// each Hessian. At full weight they take precision from all other text, for little gain of their own.
 const RECORD_WEIGHT: f32 = 0.5;
+
 /// The calibration data, apart from the samples that the model has yet to generate.
 pub(super) struct Dataset {
-    /// The sequences from the built-in corpus, followed by those from the user's text.
-    sequences: Vec<Vec<Token>>,
+    /// The sequences from the built-in corpus, followed by those from the user's text. The backward pass reads only
+    /// these, since a target size needs its results before there is a quantized model to write samples.
+    pub sequences: Vec<Vec<Token>>,
     /// How many of the last sequences are the user's records, such as conversations.
     record_count: usize,
     sequence_len: usize,
@@ -46,9 +46,9 @@ impl Dataset {
         let wanted_tokens = wanted_token_count(hyperparameters, settings);
 
         // The corpus gives a multiple of `SAMPLE_LEN` tokens, so that whole samples make up the rest.
-        let mut sequences = corpus::document_prefixes(&tokenizer, sequence_len);
+        let mut sequences = corpus::with_conversations(&source.metadata, &tokenizer, sequence_len);
         let available: usize = sequences.iter().map(Vec::len).sum();
-        let allowed = (MAX_CORPUS_FRACTION * wanted_tokens as f32) as usize;
+        let allowed = SAMPLE_LEN.max((MAX_CORPUS_FRACTION * wanted_tokens as f32) as usize);
         let corpus_tokens = available.min(allowed) / SAMPLE_LEN * SAMPLE_LEN;
         truncate_to_total(&mut sequences, corpus_tokens);
 
@@ -113,7 +113,7 @@ fn wanted_token_count(hyperparameters: &Hyperparameters, settings: &Settings) ->
             let [_, mixer_output_columns] = layer.mixer_widths(hyperparameters.width);
             most_columns = most_columns.max(layer.dense_width).max(mixer_output_columns);
         }
-        TOKENS_PER_COLUMN * most_columns
+        settings.tokens_per_column * most_columns
     };
     enough.clamp(min_tokens, max_tokens).next_multiple_of(SAMPLE_LEN)
 }

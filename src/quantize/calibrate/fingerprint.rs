@@ -13,7 +13,7 @@ use crate::gguf::Layout;
 use crate::source::{Source, Tensor};
 
 /// The revision of the calibration method. Raise it with every change to the method or to the journal's records.
-const REVISION: u32 = 4;
+const REVISION: u32 = 5;
 
 /// A SHA-256 digest that identifies a job, or one tensor of its source.
 pub(super) type Fingerprint = [u8; 32];
@@ -32,11 +32,10 @@ fn of_tensor(tensor: &Tensor) -> Fingerprint {
     hasher.finalize().into()
 }
 
-/// Hashes the program's version, the instruction set, the settings, the source model, and the GGUF header of each
-/// output.
+/// Hashes the program's version, the instruction set, the settings, and the source model.
 ///
 /// This reads every weight, since neither a file's name nor its date tells one fine-tune from the next.
-pub(super) fn of_job(source: &Source, outputs: &[Output], settings: &Settings) -> Result<Fingerprint> {
+pub(super) fn of_inputs(source: &Source, settings: &Settings) -> Fingerprint {
     let program = (env!("CARGO_PKG_VERSION"), REVISION, Isa::best().name());
     let mut hasher = Sha256::new_with_prefix(format!("{program:?} {settings:?}"));
 
@@ -46,7 +45,12 @@ pub(super) fn of_job(source: &Source, outputs: &[Output], settings: &Settings) -
     }
     let tensor_digests: Vec<Fingerprint> = source.tensors.par_iter().map(of_tensor).collect();
     hasher.update(tensor_digests.concat());
+    hasher.finalize().into()
+}
 
+/// Hashes the GGUF header of each output.
+pub(super) fn of_outputs(outputs: &[Output]) -> Result<Fingerprint> {
+    let mut hasher = Sha256::new();
     for Output { plan, path } in outputs {
         for shard in plan.shards(path)? {
             hasher.update(&shard.layout.header);

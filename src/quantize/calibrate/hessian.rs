@@ -126,6 +126,12 @@ impl Hessian {
         diagonal
     }
 
+    /// The share of the damped diagonal's sum that is not damping. A cost under the damped matrix, times this, is what
+    /// can be expected on other tokens.
+    pub fn undamped_share(&self, strength: f32) -> f32 {
+        self.diagonal().iter().sum::<f32>() / self.damped_diagonal(strength).iter().sum::<f32>()
+    }
+
     /// Returns what to add to each diagonal entry, so that chance correlations in the calibration tokens are not
     /// trusted too far: `strength·(Hⱼⱼ + median of the diagonal)/2`.
     ///

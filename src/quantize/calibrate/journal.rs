@@ -4,8 +4,10 @@
 //!
 //! | File | Contents |
 //! |---|---|
-//! | `samples` | The tokens that were sampled from the model |
 //! | `hessians-N` | The Hessians of the outputs of layer N's matrices, from the backward pass |
+//! | `hessian` | The Hessian of the token embedding, from the same pass |
+//! | `prices` | What each type would cost each tensor, if the job has a target size |
+//! | `samples` | The tokens that were sampled from the model |
 //! | `tensors-N` | The finished tensors of layer N, for each output in turn |
 //! | `state-N` | What later layers need, such as the residual streams after layer N. Only the newest is kept |
 //! | `lock` | Nothing. It is locked while a process uses the folder |
@@ -13,6 +15,9 @@
 //! Each record ends in a SHA-256 digest of the job's fingerprint, the record's name and its contents. A record that is
 //! truncated, damaged or from another job is therefore never used, and records need no temporary names. `layerwise.rs`
 //! decides what a layer's records hold.
+//!
+//! The backward pass comes before the outputs' types are known, so the fingerprint of the first three kinds of record
+//! covers only the job's inputs. That of the others covers its outputs too.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -30,10 +35,20 @@ use crate::tokenizer::Token;
 
 // These are the names of the journal's files. A prefix is followed by the index of a layer.
 const SAMPLES: &str = "samples";
+const EMBEDDING_HESSIAN: &str = "hessian";
+const PRICES: &str = "prices";
 const LOCK: &str = "lock";
 const HESSIANS_PREFIX: &str = "hessians-";
 const TENSORS_PREFIX: &str = "tensors-";
 const STATE_PREFIX: &str = "state-";
+/// The records that depend only on the job's inputs, and those that depend on its outputs too.
+const INPUT_RECORDS: [&str; 3] = [HESSIANS_PREFIX, EMBEDDING_HESSIAN, PRICES];
+const OUTPUT_RECORDS: [&str; 3] = [SAMPLES, TENSORS_PREFIX, STATE_PREFIX];
+
+/// Whether the record `name` is of one of the `kinds`, once the index of its layer is taken away.
+fn is_one_of(kinds: &[&str], name: &str) -> bool {
+    kinds.contains(&name.trim_end_matches(|c: char| c.is_ascii_digit()))
+}
 
 fn hessians_name(layer: usize) -> String {
     format!("{HESSIANS_PREFIX}{layer}")
@@ -50,8 +65,10 @@ fn state_name(layer: usize) -> String {
 /// An open journal. Dropping it keeps the records for a later run, and [`Journal::discard`] deletes them.
 pub(crate) struct Journal {
     folder: PathBuf,
-    /// Identifies the job. Records that were written with another fingerprint fail their digest.
-    fingerprint: Fingerprint,
+    /// Identifies the job's inputs. Records that were written with another fingerprint fail their digest.
+    inputs: Fingerprint,
+    /// Identifies its outputs, once [`Journal::resume`] has been called.
+    outputs: Fingerprint,
     /// The number of layers that an earlier run had finished when the journal was opened.
     finished_layers: usize,
     /// The thread that flushes the last layer's records to the disk, while the next layer is calibrated.
@@ -93,35 +110,37 @@ impl RecordReader {
 }
 
 impl Journal {
-    /// Opens the journal of `output`. Records from an earlier run of the same job are kept, and any others are deleted.
-    pub(super) fn open(output: &Path, fingerprint: Fingerprint, progress: &dyn Progress) -> Result<Self> {
-        let folder = output.with_added_extension("ggmill-resume");
+    /// Opens the journal of `output`, for a job whose inputs have the fingerprint `inputs`.
+    pub(super) fn open(output: &Path, inputs: Fingerprint) -> Result<Self> {
         let mut journal = Self {
-            folder,
-            fingerprint,
+            folder: output.with_added_extension("ggmill-resume"),
+            inputs,
+            outputs: Fingerprint::default(),
             finished_layers: 0,
             sync_thread: None,
             lock: None,
         };
-        if !journal.folder.exists() {
-            return Ok(journal);
+        if journal.folder.exists() {
+            journal.create_folder()?;
         }
-        journal.create_and_lock()?;
+        Ok(journal)
+    }
 
-        let folder = journal.folder.display().to_string();
-        if journal.samples().is_some() {
-            journal.finished_layers = journal.count_finished_layers();
+    /// Keeps the samples and the layers that an earlier run made for the same `outputs`, and deletes any others.
+    pub(super) fn resume(&mut self, outputs: Fingerprint, progress: &dyn Progress) {
+        self.outputs = outputs;
+        let folder = self.folder.display().to_string();
+        if self.samples().is_some() {
+            self.finished_layers = self.count_finished_layers();
             progress.note(&format!(
                 "resuming from {folder}, which has the samples and {} finished layers",
-                journal.finished_layers
+                self.finished_layers
             ));
-        } else {
+        } else if self.delete_records(&OUTPUT_RECORDS) > 0 {
             progress.note(&format!(
                 "{folder} is from other inputs or settings, or is damaged; starting over"
             ));
-            journal.delete_records();
         }
-        Ok(journal)
     }
 
     /// Counts the layers that need not be calibrated again: the last of them must have a valid state, and it and all
@@ -132,10 +151,10 @@ impl Journal {
         last_with_state.map_or(0, |last| last + 1)
     }
 
-    /// Creates the folder and locks it against other processes, unless that has been done already.
-    fn create_and_lock(&mut self) -> Result<()> {
+    /// Creates the folder and locks it against other processes, unless that has been done already, and returns it.
+    pub(super) fn create_folder(&mut self) -> Result<&Path> {
         if self.lock.is_some() {
-            return Ok(());
+            return Ok(&self.folder);
         }
         fs::create_dir_all(&self.folder).io_context("create the folder", &self.folder)?;
         let lock = File::create(self.folder.join(LOCK)).io_context("write", &self.folder)?;
@@ -147,7 +166,7 @@ impl Journal {
             ));
         }
         self.lock = Some(lock);
-        Ok(())
+        Ok(&self.folder)
     }
 
     /// The number of layers that an earlier run finished, which is also the index of the layer to resume at.
@@ -157,19 +176,23 @@ impl Journal {
 
     /// Starts the digest of the record `name`. The caller adds the contents.
     fn hasher(&self, name: &str) -> Sha256 {
-        Sha256::new_with_prefix(self.fingerprint).chain_update(name)
+        let mut hasher = Sha256::new_with_prefix(self.inputs);
+        if is_one_of(&OUTPUT_RECORDS, name) {
+            hasher.update(self.outputs);
+        }
+        hasher.chain_update(name)
     }
 
     /// Writes the record `name`, which holds all `parts` and then the digest. Returns the file and its path, so that
     /// the caller can flush it to the disk.
-    fn write(&self, name: &str, parts: &[&[u8]]) -> Result<(File, PathBuf)> {
+    fn write(&self, name: &str, parts: &[impl AsRef<[u8]> + Sync]) -> Result<(File, PathBuf)> {
         let path = self.folder.join(name);
         // There is usually no older record to remove. If one cannot be removed, creating the file reports that.
         let _ = fs::remove_file(&path);
         let mut file = File::create_new(&path).io_context("create", &path)?;
         let (digest, written) = rayon::join(
             || parts.iter().fold(self.hasher(name), Sha256::chain_update).finalize(),
-            || parts.iter().try_for_each(|part| file.write_all(part)),
+            || parts.iter().try_for_each(|part| file.write_all(part.as_ref())),
         );
         written.io_context("write", &path)?;
         file.write_all(&digest).io_context("write", &path)?;
@@ -194,16 +217,16 @@ impl Journal {
         Some(bytemuck::pod_collect_to_vec(&record.bytes))
     }
 
-    /// Saves the concatenated samples, which are the first record of every journal.
+    /// Saves the concatenated samples, which come before any finished layer.
     pub(super) fn save_samples(&mut self, tokens: &[Token]) -> Result<()> {
-        self.create_and_lock()?;
-        let (file, path) = self.write(SAMPLES, &[bytemuck::cast_slice(tokens)])?;
+        self.create_folder()?;
+        let (file, path) = self.write(SAMPLES, &[bytemuck::cast_slice::<_, u8>(tokens)])?;
         sync::to_disk(&file).io_context("write", &path)
     }
 
     /// Saves the Hessians of the outputs of `layer`. They are not flushed, since a run that finds them damaged only has
     /// to repeat the backward pass.
-    pub(super) fn save_output_hessians(&mut self, layer: usize, parts: &[&[u8]]) -> Result<()> {
+    pub(super) fn save_output_hessians(&mut self, layer: usize, parts: &[&mut [u8]]) -> Result<()> {
         self.write(&hessians_name(layer), parts)?;
         Ok(())
     }
@@ -213,9 +236,26 @@ impl Journal {
         self.read(&hessians_name(layer))
     }
 
-    /// The journal's folder, which exists once the samples have been saved.
-    pub(super) fn folder(&self) -> &Path {
-        &self.folder
+    /// Saves the Hessian of the token embedding, which is not flushed either.
+    pub(super) fn save_embedding_hessian(&mut self, parts: &[&mut [u8]]) -> Result<()> {
+        self.write(EMBEDDING_HESSIAN, parts)?;
+        Ok(())
+    }
+
+    /// Reads what [`Journal::save_embedding_hessian`] was given.
+    pub(super) fn embedding_hessian(&self) -> Result<RecordReader> {
+        self.read(EMBEDDING_HESSIAN)
+    }
+
+    /// Saves the prices of a target size's types. Like the Hessians, they are not flushed.
+    pub(super) fn save_prices(&mut self, contents: &[u8]) -> Result<()> {
+        self.write(PRICES, &[contents])?;
+        Ok(())
+    }
+
+    /// Reads what [`Journal::save_prices`] was given, or returns `None` if there is no valid record of it.
+    pub(super) fn prices(&self) -> Option<Bytes> {
+        Some(self.read(PRICES).ok()?.bytes)
     }
 
     /// Reads the `tensors` that [`Journal::save_layer`] was given for `layer`.
@@ -259,29 +299,27 @@ impl Journal {
         }
     }
 
-    /// Deletes all records, and leaves any other file in the folder alone. Errors are ignored, since nothing is being
-    /// kept, and a record that stays is harmless.
-    fn delete_records(&mut self) {
+    /// Deletes all records of these `kinds`, and returns their number. Any other file in the folder is left alone. Errors
+    /// are ignored, since nothing is being kept, and a record that stays is harmless.
+    fn delete_records(&mut self, kinds: &[&str]) -> usize {
         let _ = self.wait_for_sync();
-        let Ok(entries) = fs::read_dir(&self.folder) else {
-            return;
-        };
-        for entry in entries.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            let without_layer = name.trim_end_matches(|c: char| c.is_ascii_digit());
-            if [SAMPLES, HESSIANS_PREFIX, TENSORS_PREFIX, STATE_PREFIX].contains(&without_layer) {
+        let mut count = 0;
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            if is_one_of(kinds, &entry.file_name().to_string_lossy()) {
                 let _ = fs::remove_file(entry.path());
+                count += 1;
             }
         }
+        count
     }
 
     /// The entry point for fuzzing. It writes a journal in `folder` whose records all hold `contents`, followed by the
     /// right digests if `has_digests` is set, and then reads it back. Returns whether the records were accepted.
     #[cfg(any(test, fuzzing))]
     pub fn try_records(folder: &Path, contents: &[u8], has_digests: bool) -> Result<bool> {
-        let open = || Self::open(&folder.join("output"), Fingerprint::default(), &());
+        let open = || Self::open(&folder.join("output"), Fingerprint::default());
         let mut journal = open()?;
-        journal.create_and_lock()?;
+        journal.create_folder()?;
         for name in [SAMPLES.into(), tensors_name(0), state_name(0)] {
             if has_digests {
                 journal.write(&name, &[contents])?;
@@ -291,7 +329,8 @@ impl Journal {
             }
         }
         drop(journal);
-        let journal = open()?;
+        let mut journal = open()?;
+        journal.resume(Fingerprint::default(), &());
         let mut record = journal.state(0)?;
         // The same bytes serve as arbitrary lengths to read.
         for &len in contents {
@@ -302,7 +341,8 @@ impl Journal {
 
     /// Deletes the journal. Call this once the outputs have their final names.
     pub fn discard(mut self) {
-        self.delete_records();
+        self.delete_records(&OUTPUT_RECORDS);
+        self.delete_records(&INPUT_RECORDS);
     }
 }
 

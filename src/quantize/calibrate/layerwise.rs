@@ -16,6 +16,7 @@ use std::time::Instant;
 use super::journal::Journal;
 use super::model_calibrator::{MatrixCounts, ModelCalibrator};
 use super::output_hessian::OutputHessians;
+use super::vocabulary_hessian::VocabularyHessian;
 use crate::common::error::Result;
 use crate::common::progress::{Progress, Unit};
 use crate::common::text;
@@ -68,9 +69,11 @@ pub(super) fn calibrate(
     progress: &dyn Progress,
 ) -> Result<Vec<MatrixCounts>> {
     // The embeddings come first, so that the layers can compensate for their errors.
-    for QuantizedModel { streamed, calibrator } in &mut quantized {
-        calibrator.quantize_embeddings(streamed.model.is_tied())?;
+    let embedding_hessian = VocabularyHessian::load(journal, original.model.hyperparameters.width)?;
+    for model in &mut quantized {
+        model.calibrator.quantize_embeddings(&embedding_hessian)?;
     }
+    drop(embedding_hessian);
 
     let mut original_sessions = original.sessions(sequences)?;
     let mut quantized_sessions = Vec::new();

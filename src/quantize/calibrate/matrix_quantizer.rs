@@ -27,6 +27,7 @@ use super::matrix::PlannedMatrix;
 use super::output_hessian::{OutputHessian, OutputHessians};
 use super::rescale::{self, ChannelLayout};
 use super::row_feedback::RowFeedback;
+use super::vocabulary_hessian::VocabularyHessian;
 use crate::common::error::Result;
 use crate::common::ranges::split_range;
 use crate::ops::{Pool, Rows};
@@ -34,9 +35,6 @@ use crate::write::StagedWriter;
 
 /// The strength of the Hessian's damping when tokens are plentiful; see [`Hessian::damping`].
 const BASE_DAMPING: f32 = 0.04;
-/// The further damping of an output matrix that is also the embedding. It is high because each single weight of an
-/// embedding must stay close to the original.
-const TIED_EXTRA_DAMPING: f32 = 0.96;
 /// This times the number of columns per token is added to the base damping. It was chosen on layers of SmolLM2-1.7B, by
 /// their error on other texts; from 2 to 4 does about as well.
 const SCARCITY_DAMPING: f32 = 2.5;
@@ -55,8 +53,6 @@ pub(super) struct SharedInput<'a> {
     pub drift: Option<Drift<'a>>,
     /// The Hessians of the outputs of the current layer's matrices.
     pub output_hessians: &'a OutputHessians,
-    /// Whether the matrix is an output matrix that is also the token embedding.
-    pub is_tied: bool,
 }
 
 /// Why matrices got no error feedback, but only rounding that is weighted by the Hessian's diagonal.
@@ -118,11 +114,7 @@ impl MatrixQuantizer<'_> {
             return Ok(outcome);
         };
         let (hessian, correction) = self.hessian_and_correction(input, first_matrix);
-        let mut strength = damping_strength(hessian.size, input.activations.count());
-        if input.is_tied {
-            strength += TIED_EXTRA_DAMPING;
-        }
-        let diagonal = hessian.damped_diagonal(strength);
+        let diagonal = hessian.damped_diagonal(damping_strength(hessian.size, input.activations.count()));
 
         // The order of rounding depends on the type's groups, so each kind needs its own factorisation. The first
         // decides the channel scales.
@@ -133,7 +125,6 @@ impl MatrixQuantizer<'_> {
                 .extract_if(.., |matrix| Grouping::of(matrix.tensor.ty) == grouping)
                 .collect();
             let (factored, beams) = match self.factor(&hessian, &diagonal, input, grouping) {
-                Ok(factored) if input.is_tied => (factored, 1),
                 Ok(factored) => (factored, beam_width(hessian.size, self.max_beams)),
                 Err(fallback) => {
                     outcome.fallback.get_or_insert(fallback);
@@ -161,15 +152,24 @@ impl MatrixQuantizer<'_> {
         Ok(outcome)
     }
 
-    /// Quantizes an embedding whose rows are only looked up. It has no input, so all columns count alike, and each
-    /// group gets the grid with the least squared error.
-    pub fn quantize_embedding(&self, embedding: &PlannedMatrix) -> Result<()> {
-        let identity = FactoredHessian::diagonal(vec![1.0; embedding.columns()]);
+    /// Quantizes an embedding. With no `hessian`, or one that does not factor, all columns count alike.
+    pub fn quantize_embedding(&self, embedding: &PlannedMatrix, hessian: Option<&VocabularyHessian>) -> Result<()> {
+        let factored = hessian.and_then(|vocabulary| {
+            let strength = damping_strength(embedding.columns(), vocabulary.uses());
+            let diagonal = vocabulary.hessian.damped_diagonal(strength);
+            FactoredHessian::new(
+                self.pool,
+                &vocabulary.hessian,
+                &diagonal,
+                Grouping::of(embedding.tensor.ty),
+            )
+        });
+        let factored = factored.unwrap_or_else(|| FactoredHessian::diagonal(vec![1.0; embedding.columns()]));
         let row_quantizer = RowQuantizer {
             correction: None,
             channel_scales: None,
             // `None` means that the columns are not rescaled.
-            feedback: identity.into_feedback(self.pool, None),
+            feedback: factored.into_feedback(self.pool, None),
             output_hessians: &OutputHessians::default(),
             beams: 1,
         };

@@ -10,7 +10,7 @@
 //! |---|---|---|
 //! | Run the steps below in order | `pipeline` | |
 //! | Choose the calibration tokens | `dataset` | |
-//! | Accumulate the Hessian of each matrix's output, by a backward pass | `backprop`, `output_hessian` | K-FAC |
+//! | Accumulate the Hessian of each matrix's output, and of the embedding, by a backward pass | `backprop`, `recorder`, `output_hessian`, `vocabulary_hessian` | K-FAC |
 //! | Run the original and the quantized models layer by layer | `layerwise`, `model_calibrator` | |
 //! | Quantize the matrices that share an input, by the next four steps | `matrix_quantizer` | |
 //! | Accumulate the Hessian of that input | `hessian` | GPTQ |
@@ -46,10 +46,12 @@ pub(super) mod options;
 mod output_hessian;
 mod pipeline;
 pub(super) mod pricing;
+mod recorder;
 #[cfg(test)]
 mod reference;
 mod rescale;
 mod row_feedback;
+mod vocabulary_hessian;
 
 use std::path::Path;
 
@@ -66,6 +68,7 @@ pub(crate) use estimate::cost;
 pub(crate) use journal::Journal;
 use matrix::{grid_for, is_calibratable};
 use model_calibrator::MatrixCounts;
+pub(super) use pipeline::open_journal;
 pub(super) use rescale::{column_energies, optimal_scales};
 
 /// The value of `quantize.calibration.method` in a file whose weights were kept on their grid, with no search.
@@ -83,6 +86,8 @@ pub(crate) struct Settings {
     /// The minimum and the maximum number of calibration tokens, not counting the user's own text. Models with wider
     /// matrices get more tokens.
     pub tokens: [usize; 2],
+    /// Between those limits, the number of tokens for each column of the widest matrix.
+    pub tokens_per_column: usize,
     /// The width of the beam search for short rows. Longer rows get fewer beams.
     pub beams: usize,
     /// The user's own calibration text, which is used in addition to the built-in corpus and the model's samples.
@@ -187,13 +192,15 @@ fn check_types(outputs: &[Output]) -> Result<()> {
 
 /// Calibrates all `outputs`, and writes them under temporary names. The results are in the order of `outputs`.
 ///
-/// If a search ran, its journal is returned too. The caller should discard it once the files have their final names.
+/// If a search runs and there is no `journal` yet, one is opened there. The caller should discard it once the files have
+/// their final names.
 pub(crate) fn stage(
     source: &Source,
     mut outputs: Vec<Output>,
     settings: &Settings,
+    journal: &mut Option<Journal>,
     progress: &dyn Progress,
-) -> Result<(Vec<CalibratedOutput>, Option<Journal>)> {
+) -> Result<Vec<CalibratedOutput>> {
     check_types(&outputs)?;
     let mut hidden_grids = Vec::new();
     let mut to_search = Vec::new();
@@ -204,12 +211,14 @@ pub(crate) fn stage(
         }
     }
 
-    let (results, journal) = if to_search.is_empty() {
-        (Vec::new(), None)
-    } else {
-        let (results, journal) = pipeline::run(source, &mut to_search, settings, progress)?;
-        (results, Some(journal))
-    };
+    let mut results = Vec::new();
+    if let Some(first) = to_search.first() {
+        let journal = match journal {
+            Some(journal) => journal,
+            None => journal.insert(open_journal(source, settings, first.path, to_search.len())?),
+        };
+        results = pipeline::run(source, &mut to_search, settings, journal, progress)?;
+    }
 
     let mut results = results.into_iter();
     let mut finished = Vec::new();
@@ -232,5 +241,5 @@ pub(crate) fn stage(
             search,
         });
     }
-    Ok((finished, journal))
+    Ok(finished)
 }

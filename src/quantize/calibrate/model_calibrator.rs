@@ -19,6 +19,7 @@ use super::matrix::PlannedMatrix;
 use super::matrix_quantizer::{Fallback, MatrixQuantizer, SharedInput};
 use super::output_hessian::OutputHessians;
 use super::rescale::ChannelLayout;
+use super::vocabulary_hessian::VocabularyHessian;
 use crate::common::error::Result;
 use crate::engine::{Norm, Observer, Producer, Role, Site};
 use crate::gguf::TensorType;
@@ -133,17 +134,13 @@ impl<'a> ModelCalibrator<'a> {
         }
     }
 
-    /// Quantizes the embeddings that are only looked up. A token embedding that is tied to the output matrix is left
-    /// for the end of the pass, where it is calibrated as that matrix.
-    pub fn quantize_embeddings(&mut self, output_is_tied: bool) -> Result<()> {
-        for tensor in &self.plan.tensors {
-            let is_output_matrix = output_is_tied && tensor.name == "token_embd.weight";
-            if !is_embedding(&tensor.name) || is_output_matrix {
-                continue;
-            }
+    /// Quantizes the token embedding by its `hessian`, and any per-layer embedding by plain squared error.
+    pub fn quantize_embeddings(&mut self, hessian: &VocabularyHessian) -> Result<()> {
+        for tensor in self.plan.tensors.iter().filter(|tensor| is_embedding(&tensor.name)) {
             let embedding = self.matrix_by_name(&tensor.name, 0..tensor.origin.row_count());
             if embedding.is_calibratable() {
-                self.quantizer.quantize_embedding(&embedding)?;
+                let hessian = (tensor.name == "token_embd.weight").then_some(hessian);
+                self.quantizer.quantize_embedding(&embedding, hessian)?;
                 self.counts.matrices += 1;
             }
         }
@@ -217,10 +214,12 @@ impl<'a> ModelCalibrator<'a> {
     /// Calibrates the matrices of `site` on `input`, [tokens, columns]. If that rescales their columns, both `input`
     /// and the weights that produced it are divided by the same scales.
     fn calibrate_site(&mut self, site: &Site, input: &mut Rows, original: OriginalStep) -> Result<()> {
-        // A tied output matrix gets neither drift correction nor rescaling, which would change the embedding too.
-        let is_tied = is_embedding(&site.matrices[0].name);
-        let drift = if is_tied { None } else { drift_at(site, input, original) };
-        let channels = if self.rescales_channels && !is_tied {
+        // A tied output matrix has been quantized as the embedding.
+        if is_embedding(&site.matrices[0].name) {
+            return Ok(());
+        }
+        let drift = drift_at(site, input, original);
+        let channels = if self.rescales_channels {
             self.rescalable_channels(site)
         } else {
             None
@@ -232,7 +231,6 @@ impl<'a> ModelCalibrator<'a> {
             token_weights: &self.token_weights_at(site, original),
             drift,
             output_hessians: original.output_hessians,
-            is_tied,
         };
         let outcome = self.quantizer.quantize(&matrices, &shared_input, channels)?;
 

@@ -19,10 +19,10 @@ const MAX_RECORD_LEN: usize = 2048;
 pub enum Effort {
     /// Uses 4,096 tokens and up to 2 beams, and takes a fraction of the default's time.
     Fast,
-    /// Uses from 9,216 to 16,384 tokens, two for each column of the widest matrix, and up to 8 beams.
+    /// Uses from 16,384 to 24,576 tokens, three for each column of the widest matrix, and up to 8 beams.
     #[default]
     Default,
-    /// Uses from 24,576 to 32,768 tokens and up to 16 beams, and takes about three times as long as the default.
+    /// Uses from 32,768 to 49,152 tokens and up to 16 beams, and takes about twice as long as the default.
     Best,
 }
 
@@ -84,10 +84,10 @@ impl Calibration {
                 "calibration takes {least} to {most} tokens, not {count}"
             )));
         }
-        let (token_range, beams) = match self.effort {
-            Effort::Fast => ([4096, 4096], 2),
-            Effort::Default => ([9216, 16384], 8),
-            Effort::Best => ([24576, 32768], 16),
+        let (token_range, tokens_per_column, beams) = match self.effort {
+            Effort::Fast => ([4096, 4096], 1, 2),
+            Effort::Default => ([16384, 24576], 3, 8),
+            Effort::Best => ([32768, 49152], 6, 16),
         };
         let tokens = self.tokens.map_or(token_range, |count| [count, count]);
         let mut text = None;
@@ -98,6 +98,7 @@ impl Calibration {
         }
         Ok(Settings {
             tokens,
+            tokens_per_column,
             beams,
             text,
             seed: self.seed,

@@ -15,14 +15,13 @@ use std::ops::Range;
 
 use ggmill_kernels::Isa;
 
-use super::backprop::LayerObserver;
 use super::hessian::Hessian;
 use super::journal::Journal;
 use super::matrix::PlannedMatrix;
 use super::row_feedback::RowFeedback;
 use crate::common::error::Result;
 use crate::common::ranges::split_range;
-use crate::engine::{GradientObserver, Layer};
+use crate::engine::Layer;
 use crate::ops::{Linear, Pool, Rows};
 
 /// The number of rows in a block of a matrix that has more rows than the model is wide. Those are mostly the gate and up
@@ -86,7 +85,12 @@ impl OutputHessians {
         Self { blocks }
     }
 
-    /// Reads the blocks that a [`Recorder`] saved for `layer`, which has the number `index`.
+    /// Saves the blocks of layer number `index`, until that layer is rounded.
+    pub fn save(&mut self, journal: &mut Journal, index: usize) -> Result<()> {
+        journal.save_output_hessians(index, &self.buffers_mut())
+    }
+
+    /// Reads the blocks that were saved for `layer`, which has the number `index`.
     pub fn load(journal: &Journal, index: usize, layer: &Layer) -> Result<Self> {
         let mut hessians = Self::zeros(layer);
         journal.output_hessians(index)?.fill(hessians.buffers_mut())?;
@@ -151,42 +155,5 @@ impl Clipping {
             factors: factors.collect(),
             lengths,
         }
-    }
-}
-
-/// Accumulates each layer's blocks during the backward pass, and saves them in the journal until that layer is rounded.
-pub(super) struct Recorder<'a> {
-    pub pool: &'a Pool,
-    pub journal: &'a mut Journal,
-    /// The blocks of the layer that the backward pass is in.
-    pub current: OutputHessians,
-}
-
-impl GradientObserver for Recorder<'_> {
-    fn observe(&mut self, matrices: &[&Linear], _input: &Rows, gradients: &[Rows]) {
-        if !self.current.covers(matrices[0]) {
-            return;
-        }
-        for (matrix, gradients) in matrices.iter().zip(gradients) {
-            self.current.add(
-                self.pool,
-                matrix,
-                gradients,
-                &Clipping::of(self.pool, gradients).factors,
-            );
-        }
-    }
-}
-
-impl LayerObserver for Recorder<'_> {
-    fn begin_layer(&mut self, layer: &Layer) {
-        self.current = OutputHessians::zeros(layer);
-    }
-
-    fn end_layer(&mut self, index: usize) -> Result<()> {
-        let mut finished = std::mem::take(&mut self.current);
-        let buffers = finished.buffers_mut();
-        let parts: Vec<&[u8]> = buffers.iter().map(|buffer| &**buffer).collect();
-        self.journal.save_output_hessians(index, &parts)
     }
 }

@@ -3,11 +3,14 @@
 //! 1. Write each output with plain rounding, under a temporary name, and map it as a model.
 //! 2. Generate samples with the smallest of those models, or take them from the journal of an interrupted run.
 //! 3. Measure each model's KL divergence from the original on a few held-out samples.
-//! 4. Find the Hessian of each matrix's output by a backward pass, unless the journal has them.
+//! 4. Find the Hessian of each matrix's output by a backward pass, unless the journal has them, as it does after
+//!    the search for a target size.
 //! 5. Calibrate the layers, which overwrites the outputs' tensors in place.
 //! 6. Measure the divergences again, and keep only the outputs that got better.
 //!
 //! The beam search rounds a row while it keeps several candidate roundings; their number is the beam width.
+
+use std::path::Path;
 
 use super::backprop::Backprop;
 use super::dataset::Dataset;
@@ -17,7 +20,7 @@ use super::journal::Journal;
 use super::layerwise::{self, QuantizedModel};
 use super::matrix_quantizer::MatrixQuantizer;
 use super::model_calibrator::ModelCalibrator;
-use super::output_hessian::{OutputHessians, Recorder};
+use super::recorder::Recorder;
 use super::{Output, SearchOutcome, Settings, fingerprint};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
@@ -47,7 +50,20 @@ pub(super) struct SearchResult {
     pub outcome: SearchOutcome,
 }
 
-/// Calibrates `outputs`, and returns a result for each of them, with the journal.
+/// Refuses a calibration of `output_count` files that cannot fit in memory, and otherwise opens the journal of the first
+/// of them, which is `first_output`.
+pub(crate) fn open_journal(
+    source: &Source,
+    settings: &Settings,
+    first_output: &Path,
+    output_count: usize,
+) -> Result<Journal> {
+    let original = StreamedModel::new(source)?;
+    Workload::new(&original, &Dataset::new(&original, settings)?, settings, output_count).check_memory()?;
+    Journal::open(first_output, fingerprint::of_inputs(source, settings))
+}
+
+/// Calibrates `outputs`, and returns a result for each of them.
 ///
 /// The calibration settings are recorded in each plan's metadata. An output that calibration did not help gets its
 /// earlier metadata back, so that the caller can write it with plain rounding.
@@ -55,8 +71,9 @@ pub(super) fn run(
     source: &Source,
     outputs: &mut [Output],
     settings: &Settings,
+    journal: &mut Journal,
     progress: &dyn Progress,
-) -> Result<(Vec<SearchResult>, Journal)> {
+) -> Result<Vec<SearchResult>> {
     let original = StreamedModel::new(source)?;
     let dataset = Dataset::new(&original, settings)?;
     let mut plain_metadata = Vec::new();
@@ -64,13 +81,13 @@ pub(super) fn run(
         plain_metadata.push(output.plan.metadata.clone());
         record_settings(&mut output.plan.metadata, settings, dataset.token_count());
     }
-    let (results, journal) = calibrate_outputs(&original, outputs, dataset, settings, progress)?;
+    let results = calibrate_outputs(&original, outputs, dataset, settings, journal, progress)?;
     for (index, metadata) in plain_metadata.into_iter().enumerate() {
         if results[index].files.is_none() {
             outputs[index].plan.metadata = metadata;
         }
     }
-    Ok((results, journal))
+    Ok(results)
 }
 
 /// Adds the keys that say how a file was calibrated.
@@ -87,8 +104,9 @@ fn calibrate_outputs(
     outputs: &[Output],
     dataset: Dataset,
     settings: &Settings,
+    journal: &mut Journal,
     progress: &dyn Progress,
-) -> Result<(Vec<SearchResult>, Journal)> {
+) -> Result<Vec<SearchResult>> {
     let pool = Pool::like_rayon();
     let workload = Workload::new(original, &dataset, settings, outputs.len());
     // The smallest of the plainly rounded models generates the samples, since it is the fastest.
@@ -96,9 +114,7 @@ fn calibrate_outputs(
         .min_by_key(|&index| outputs[index].plan.tensor_bytes())
         .unwrap_or(0);
     let smallest_plan = &*outputs[smallest].plan;
-    workload.check_memory()?;
-    let fingerprint = fingerprint::of_job(original.source, outputs, settings)?;
-    let mut journal = Journal::open(outputs[0].path, fingerprint, progress)?;
+    journal.resume(fingerprint::of_outputs(outputs)?, progress);
 
     // Step 1: write the outputs with plain rounding, and map them.
     let staged = write_plainly(outputs, progress)?;
@@ -111,7 +127,8 @@ fn calibrate_outputs(
     // Tell the user what the rest will take.
     let saved_samples = journal.samples();
     let mut unfinished_layers = journal.finished_layers()..original.layer_count();
-    let has_output_hessians = unfinished_layers.all(|layer| journal.output_hessians(layer).is_ok());
+    let has_output_hessians =
+        journal.embedding_hessian().is_ok() && unfinished_layers.all(|layer| journal.output_hessians(layer).is_ok());
     let remaining = RemainingWork {
         samples: if saved_samples.is_some() { 0 } else { workload.samples },
         backward_pass: !has_output_hessians,
@@ -150,25 +167,21 @@ fn calibrate_outputs(
     let plain_divergences = evaluator.divergences(&models)?;
 
     // Step 4: run the backward pass.
-    let (sequences, token_weights) = dataset.into_sequences(calibration_samples);
     if !has_output_hessians {
-        let scratch_folder = journal.folder().to_owned();
+        let scratch_folder = journal.create_folder()?.to_owned();
         let backprop = Backprop {
             pool: &pool,
             original,
-            sequences: &sequences,
+            sequences: &dataset.sequences,
             seed: settings.seed,
             scratch_folder: &scratch_folder,
         };
-        let mut recorder = Recorder {
-            pool: &pool,
-            journal: &mut journal,
-            current: OutputHessians::default(),
-        };
+        let mut recorder = Recorder::new(&pool, original, Some(journal));
         backprop.run(&mut recorder, "Backward pass", progress)?;
     }
 
     // Step 5: calibrate.
+    let (sequences, token_weights) = dataset.into_sequences(calibration_samples);
     let mut quantized = Vec::new();
     for (index, output) in outputs.iter().enumerate() {
         let quantizer = MatrixQuantizer {
@@ -181,7 +194,7 @@ fn calibrate_outputs(
             calibrator: ModelCalibrator::new(quantizer, output.plan, &token_weights, !settings.keep_channels),
         });
     }
-    let counts = layerwise::calibrate(&pool, original, quantized, &sequences, &mut journal, progress)?;
+    let counts = layerwise::calibrate(&pool, original, quantized, &sequences, journal, progress)?;
     mapped::check_unchanged(&original.source.files)?;
 
     // Step 6: measure the calibrated models, and keep those that are better.
@@ -201,7 +214,7 @@ fn calibrate_outputs(
         let files = if outcome.helped() { Some(output.files) } else { None };
         results.push(SearchResult { files, outcome });
     }
-    Ok((results, journal))
+    Ok(results)
 }
 
 /// Writes every output with plain rounding, under a temporary name. All the files are created before any is filled, so

@@ -16,7 +16,7 @@ use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
 use crate::dataset::{self, Encoder, Input, Limits};
-use crate::engine::{Observer, Session, Site, StreamedModel};
+use crate::engine::{Layer, Observer, Session, Site, StreamedModel};
 use crate::gguf::{Metadata, Value, ValueType};
 use crate::ops::{Pool, Rows};
 use crate::quantize::samples::{self, SAMPLE_LEN};
@@ -86,10 +86,11 @@ impl Observer for ActivationCollector<'_> {
 }
 
 /// Runs the model over `chunks`, and returns the totals of each weight tensor in the order of their names. The output
-/// matrix is among them only if `include_output` is true.
+/// matrix is among them only if `include_output` is true. `load_layer` gives the layer of an index.
 fn sum_squared_activations(
     pool: &Pool,
     model: &StreamedModel,
+    load_layer: &dyn Fn(usize) -> Layer,
     chunks: &[Vec<Token>],
     include_output: bool,
     progress: &dyn Progress,
@@ -106,7 +107,7 @@ fn sum_squared_activations(
         let mut sessions = model.sessions(batch)?;
         let mut pass = model.begin(pool, &mut sessions, batch);
         for layer in 0..layer_count {
-            pass.layer(&model.layer(layer), &mut collector);
+            pass.layer(&load_layer(layer), &mut collector);
             model.release(&mut pass, layer);
             progress.step(1)?;
         }
@@ -140,7 +141,9 @@ pub(crate) fn collect_in_memory(
 ) -> Result<Imatrix> {
     let model_path = &model.source.path;
     let mut entries = BTreeMap::new();
-    for mut tensor in sum_squared_activations(pool, model, chunks, true, progress)? {
+    // These sums need not be llama-imatrix's, so the layers take their faster form.
+    for mut tensor in sum_squared_activations(pool, model, &|index| model.packed_layer(index), chunks, true, progress)?
+    {
         // An embedding has sums only if it is tied to the output. They describe only its use as the output matrix,
         // while looking up a token needs every column to be accurate, so no column is allowed to fall below the median.
         if tensor.name == "token_embd.weight" {
@@ -255,7 +258,8 @@ pub(super) fn collect_as_gguf(
 
     let file = Arc::<Path>::from(&*source.path);
     let mut tensors = Vec::new();
-    for weight in sum_squared_activations(&pool, &streamed, &chunks, include_output, progress)? {
+    let load_layer = |index| streamed.layer(index);
+    for weight in sum_squared_activations(&pool, &streamed, &load_layer, &chunks, include_output, progress)? {
         let expert_count = weight.token_counts.len();
         let columns = weight.sums.len() / expert_count;
         tensors.push(Tensor::from_values(

@@ -29,16 +29,17 @@ pub(super) use time::RemainingWork;
 pub(crate) struct Cost {
     /// The number of calibration tokens.
     pub tokens: usize,
+    /// The time of the whole job.
     pub time: Duration,
-    /// The further time that choosing a mix of types takes beforehand.
+    /// The part of that time in which a target size's types are priced.
     pub pricing_time: Duration,
     /// The peak memory, in bytes.
     pub memory: u64,
 }
 
-/// Estimates the cost of calibrating all `plans` in one run, without writing anything. `priced_tokens` is the number of
-/// tokens on which a mix of types is chosen first, or 0 if the types are known.
-pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings, priced_tokens: usize) -> Result<Cost> {
+/// Estimates the cost of calibrating all `plans` in one run, without writing anything. `is_priced` says that the job
+/// first chooses their types, for a target size.
+pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings, is_priced: bool) -> Result<Cost> {
     let original = StreamedModel::new(source)?;
     let workload = Workload::new(&original, &Dataset::new(&original, settings)?, settings, plans.len());
     let smallest_plan = plans
@@ -62,14 +63,20 @@ pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings, priced
 
     let everything = RemainingWork {
         samples: workload.samples,
-        backward_pass: true,
+        // Pricing includes the backward pass.
+        backward_pass: !is_priced,
         first_layer: 0,
     };
     let times = workload.measure_unit_times(&Pool::like_rayon(), &original, &quantized, smallest_plan);
+    let pricing_time = if is_priced {
+        workload.pricing_duration(&times)
+    } else {
+        Duration::ZERO
+    };
     Ok(Cost {
         tokens: workload.tokens,
-        time: workload.duration(&times, everything),
-        pricing_time: workload.pricing_duration(&times, priced_tokens),
+        time: workload.duration(&times, everything) + pricing_time,
+        pricing_time,
         memory: workload.peak_memory(smallest_plan),
     })
 }
@@ -79,6 +86,8 @@ pub(super) struct Workload<'a> {
     hyperparameters: &'a Hyperparameters,
     /// The number of calibration tokens.
     pub tokens: usize,
+    /// The number of those that the backward pass reads.
+    backward_tokens: usize,
     /// The number of samples that the model generates, including the held-out ones.
     pub samples: usize,
     /// The width of the beam search for short rows.
@@ -92,6 +101,7 @@ impl<'a> Workload<'a> {
         Self {
             hyperparameters: &original.model.hyperparameters,
             tokens: dataset.token_count(),
+            backward_tokens: dataset.sequences.iter().map(Vec::len).sum(),
             samples: dataset.sample_count + HELD_OUT_SAMPLES,
             max_beams: settings.beams,
             outputs,

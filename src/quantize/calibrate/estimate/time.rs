@@ -19,6 +19,7 @@ use super::super::row_feedback::RowFeedback;
 use super::{SiteShape, Workload};
 use crate::engine::{Layer, StreamedModel};
 use crate::ops::{Pool, Rows};
+use crate::quantize::budget::MEASURED_TOKENS;
 use crate::quantize::samples::SAMPLE_LEN;
 use crate::write::Plan;
 
@@ -85,7 +86,7 @@ impl Workload<'_> {
         let vocabulary_seconds = outputs * 2.0 * output_matrix_weights * times.beam_search;
 
         let backward_seconds = if remaining.backward_pass {
-            self.backward_seconds(times, self.tokens)
+            self.backward_seconds(times)
         } else {
             0.0
         };
@@ -95,19 +96,19 @@ impl Workload<'_> {
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
-    /// Returns the time that pricing the types on `tokens` tokens should take.
-    pub fn pricing_duration(&self, times: &UnitTimes, tokens: usize) -> Duration {
-        // Besides the backward pass, there is a forward pass for the importance matrix, and one for probing the embedding.
-        let mut seconds = self.backward_seconds(times, tokens);
+    /// Returns the time that pricing the types should take, with its backward pass.
+    pub fn pricing_duration(&self, times: &UnitTimes) -> Duration {
+        let mut seconds = self.backward_seconds(times);
         for site in self.sites_by_layer().flatten() {
-            let products = tokens as f64 * site.columns * (site.columns / 2.0 + 2.0 * site.active_copies * site.rows);
-            seconds += products * times.packed_product + site.columns.powi(3) / 6.0 * times.float_product;
+            let hessian = self.backward_tokens as f64 * site.columns * site.columns / 2.0;
+            let importance = MEASURED_TOKENS as f64 * site.active_copies * site.rows * site.columns;
+            seconds += (hessian + importance) * times.packed_product + site.columns.powi(3) / 6.0 * times.float_product;
         }
         Duration::try_from_secs_f64(UNCOUNTED_SLOWDOWN * seconds).unwrap_or_default()
     }
 
-    /// The seconds that a backward pass over `tokens` tokens takes, with the forward pass before it.
-    fn backward_seconds(&self, times: &UnitTimes, tokens: usize) -> f64 {
+    /// The seconds that the backward pass takes, with the forward pass before it.
+    fn backward_seconds(&self, times: &UnitTimes) -> f64 {
         let width = self.hyperparameters.width as f64;
         let mut packed_products = 0.0;
         for site in self.sites_by_layer().flatten() {
@@ -117,7 +118,7 @@ impl Workload<'_> {
             packed_products += site.active_copies * site.rows * per_row;
         }
         let logit_products = width * self.hyperparameters.vocabulary as f64;
-        tokens as f64 * (packed_products + 2.0 * logit_products) * times.packed_product
+        self.backward_tokens as f64 * (packed_products + 2.0 * logit_products) * times.packed_product
     }
 
     /// The seconds that one site takes: the original's product with it, and its calibration for every output.
