@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo dist test-windows lint-macos test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality families server golden
+.PHONY: demo dist test-windows lint-macos test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality blame families server golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -96,6 +96,10 @@ low-bit: programs
 quality: programs
 	tools/peers.sh cli
 	python3 tools/quality.py $(PARTS)
+
+blame: programs
+	tools/peers.sh cli
+	python3 tools/blame.py $(PARTS)
 
 families: programs
 	tools/peers.sh cli torch

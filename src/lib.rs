@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`quantize`] | `convert`, `quantize`, `imatrix` |
 //! | [`evaluate`] | `validate`, `perplexity` |
+//! | [`blame`] | `blame`, `mend` |
 //! | [`inspect`] | `inspect`, `check`, `diff`, `hash` |
 //! | [`rewrite`] | `edit`, `split`, `merge`, `repack` |
 //! | [`generate`] | `run`, `chat` |
@@ -38,6 +39,8 @@ pub mod robustness;
 
 #[cfg(feature = "server")]
 pub mod server;
+
+pub mod blame;
 
 pub mod rewrite;
 

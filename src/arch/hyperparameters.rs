@@ -47,6 +47,21 @@ pub(crate) struct Hyperparameters {
 }
 
 impl Hyperparameters {
+    /// Whether the same weights give the same logits with these and with `other`, which are of the same family. The
+    /// length of the context does not count, since it only says how far the model was trained.
+    pub fn computes_same_as(&self, other: &Self) -> bool {
+        let factors = |of: &Self| {
+            let scales = [
+                of.embedding_scale,
+                of.residual_scale,
+                of.attention_temperature_scale,
+                of.logit_scale,
+            ];
+            (of.epsilon, scales, of.logit_cap)
+        };
+        self.layers == other.layers && factors(self) == factors(other)
+    }
+
     /// Reads and checks the hyperparameters of a model whose metadata includes its vocabulary.
     pub fn read(metadata: &Metadata) -> Result<Self, String> {
         if let Ok(Some(general_type)) = metadata.optional::<String>("general.type")

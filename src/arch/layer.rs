@@ -7,7 +7,7 @@
 use super::{Keys, Rope};
 
 /// The structure of one decoder layer.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Layer {
     pub mixer: Mixer,
     /// The intermediate width of the dense feed-forward block or shared expert, which every token passes through. It is
@@ -21,7 +21,7 @@ pub(crate) struct Layer {
 }
 
 /// The token mixer: the part of a layer that carries information from earlier tokens to the current one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Mixer {
     Attention(Attention),
     DeltaNet(DeltaNet),
@@ -33,7 +33,7 @@ pub(crate) enum Mixer {
 }
 
 /// The dimensions and options of a layer's grouped-query attention.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Attention {
     /// The number of query heads.
     pub heads: usize,
@@ -65,7 +65,7 @@ pub(crate) enum AttentionGate {
 
 /// The dimensions of a Gated DeltaNet (Yang et al., arXiv 2412.06464), a form of linear attention. Instead of a KV
 /// cache, each value head keeps a `[head_dim, head_dim]` state matrix that maps keys to values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct DeltaNet {
     /// The number of key heads, which is also the number of query heads.
     pub key_heads: usize,
@@ -78,7 +78,7 @@ pub(crate) struct DeltaNet {
 }
 
 /// The dimensions of the routed experts of a mixture-of-experts layer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Experts {
     /// The number of experts in the layer.
     pub count: usize,

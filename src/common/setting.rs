@@ -10,6 +10,8 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Setting {
+    /// Sets how many bytes a mended file may grow by.
+    AddSize,
     /// Accepts tensors that are quantized already.
     AllowRequantize,
     /// Accepts a model whose token ids differ from the original's.
@@ -98,6 +100,7 @@ impl Setting {
     /// Returns the option's name in the `ggmill` program, and then its name for a caller of the library.
     fn names(self) -> (&'static str, &'static str) {
         match self {
+            Self::AddSize => ("--add-size", "the option `add_size`"),
             Self::AllowRequantize => ("--allow-requantize", "the option `allow_requantize`"),
             Self::AllowTokenizerMismatch => ("--allow-tokenizer-mismatch", "the option `allow_tokenizer_mismatch`"),
             Self::AlreadyMerged => ("--already-merged", "the option `already_merged`"),

@@ -55,7 +55,7 @@ pub(super) fn packed_from_rows(tensor: &Tensor, rows: Range<usize>) -> Linear {
 }
 
 /// Builds a layer like [`packed_from_rows`], but with the transpose of those rows as its weights.
-pub(super) fn packed_transpose(tensor: &Tensor, rows: Range<usize>) -> Linear {
+pub(crate) fn packed_transpose(tensor: &Tensor, rows: Range<usize>) -> Linear {
     let values = tensor.values(rows.clone());
     tensor.release(rows.clone());
     let matrix = View::new(&values, tensor.row_len());
@@ -65,6 +65,19 @@ pub(super) fn packed_transpose(tensor: &Tensor, rows: Range<usize>) -> Linear {
         .into_par_iter()
         .map(|columns| Isa::best().pack_columns(matrix.part(0..rows.len(), columns), &ones));
     from_packed(Packed(panels.collect()), tensor.row_len(), rows.len())
+}
+
+/// Builds a layer like [`packed_from_rows`], whose weights are `rows` of `tensor` minus the same rows of `other`.
+pub(crate) fn packed_difference(tensor: &Tensor, other: &Tensor, rows: Range<usize>) -> Linear {
+    let strips: Vec<Range<usize>> = ranges::split_range(rows.clone(), STRIP).collect();
+    let panels = strips.into_par_iter().map(|strip| {
+        let mut values = tensor.values(strip.clone());
+        for (value, subtracted) in values.iter_mut().zip(other.values(strip)) {
+            *value -= subtracted;
+        }
+        Isa::best().pack_rows(View::new(&values, tensor.row_len()))
+    });
+    from_packed(Packed(panels.collect()), rows.len(), tensor.row_len())
 }
 
 /// Wraps packed weights of the shape `[rows, columns]` as a layer.

@@ -7,7 +7,7 @@
 //!   server's scheduler decodes many at once.
 //! - A [`StreamedModel`] loads one layer at a time, and an [`Observer`] watches the inputs of its matrices.
 //!   Quantization uses these two for importance matrices and calibration.
-//! - A [`BackwardPass`] takes a gradient back through the layers, for calibration.
+//! - A [`ModelBackprop`] takes a gradient back through the layers, for calibration and for `blame`.
 
 mod backward;
 mod conversation;
@@ -43,12 +43,13 @@ use crate::ops::Pool;
 use crate::source::Source;
 use crate::sys::mapped;
 use crate::tokenizer::Tokenizer;
-pub(crate) use backward::{BackwardPass, DifferentiableLayer, GradientObserver, Product};
+pub(crate) use backward::{GradientObserver, LayerObserver, ModelBackprop, Product};
 pub(crate) use conversation::{Conversation, Reply};
 pub use footprint::MemoryToRun;
 pub(crate) use footprint::RunSettings;
 pub(crate) use forward::{Pass, SequenceInput, Step};
 pub(crate) use layer::Layer;
+pub(crate) use linear::{packed_difference, packed_transpose};
 pub(crate) use logprobs::Logprobs;
 pub(crate) use model::Model;
 pub(crate) use norm::Norm;

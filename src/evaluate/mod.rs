@@ -36,6 +36,7 @@ pub(crate) use scorer::score_states;
 pub use speed::Speed;
 pub use statistics::{Estimate, Figures};
 pub use table::Table;
+pub(crate) use tokenizers::check_same_vocabulary;
 pub use tokenizers::{Difference, Part};
 pub(crate) use validation::Validation;
 

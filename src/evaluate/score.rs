@@ -63,7 +63,7 @@ impl<'a> Prediction<'a> {
 
     /// Returns the sum over the vocabulary of `p * (ln p - ln q)`, where `p` is a token's probability under `base` and
     /// `q` is its probability under this prediction.
-    fn kl_divergence_from(&self, base: &Self) -> f64 {
+    pub fn kl_divergence_from(&self, base: &Self) -> f64 {
         let mut log_ratios = [0.0; SUM_CHUNK_LEN];
         let mut sum = 0.0;
         let logit_chunks = base.logits.chunks(SUM_CHUNK_LEN).zip(self.logits.chunks(SUM_CHUNK_LEN));

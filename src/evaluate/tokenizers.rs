@@ -64,7 +64,7 @@ pub struct Difference {
 }
 
 /// Fails unless every token id means the same in both models. Otherwise their logits cannot be compared at all.
-pub(super) fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
+pub(crate) fn check_same_vocabulary(base: &Source, model: &Source) -> Result<()> {
     const KEY: &str = "tokenizer.ggml.tokens";
     if base.metadata.tokens() == model.metadata.tokens() {
         return Ok(());

@@ -17,7 +17,7 @@ use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::common::setting::Setting;
 use crate::common::text;
-use crate::dataset::{Dataset, Encoder, Example, Input, Limits, Portion};
+use crate::dataset::{Dataset, Encoder, Example, Input, Limits, Portion, Sequence};
 use crate::engine::{Model, RunSettings};
 use crate::source::Source;
 use crate::sys::mapped;
@@ -183,6 +183,12 @@ impl<'a> Validation<'a> {
         &self.datasets[..self.infos.iter().filter(|info| info.counts_overall).count()]
     }
 
+    /// Returns the sequences that count in the overall figures, and that have a token to score.
+    pub fn scored_sequences(&self) -> Vec<&Sequence> {
+        let sequences = self.overall_datasets().iter().flat_map(Dataset::sequences);
+        sequences.filter(|sequence| !sequence.scored.is_empty()).collect()
+    }
+
     /// Takes the prompts for comparing replies evenly from the user's conversations, or else from the built-in ones.
     fn choose_prompts(&mut self, base: &Source, limits: Limits, progress: &dyn Progress) -> Result<()> {
         let wanted = self.options.replies;
@@ -305,7 +311,7 @@ impl<'a> Validation<'a> {
     }
 
     /// Lists how `model` handles the user's texts and conversations differently from `base`.
-    fn tokenizer_differences(&self, base: &Source, model: &Source) -> Vec<Difference> {
+    pub fn tokenizer_differences(&self, base: &Source, model: &Source) -> Vec<Difference> {
         let mut texts = Vec::new();
         let mut conversations = Vec::new();
         for dataset in self.overall_datasets() {

@@ -23,7 +23,7 @@ use crate::evaluate::{self, Rendering, Validation};
 use crate::source::{Source, shards};
 use crate::sys::atomic;
 use crate::write::report::WrittenFile;
-use crate::write::{OutputKind, OverwriteGuard, Plan, Sharding, StagedFiles};
+use crate::write::{OutputKind, OverwriteGuard, Plan, Sharding, StagedFiles, would_replace_files};
 
 /// The name of the table for a model card, which a validated job with several targets writes into its output folder.
 const MODEL_CARD_TABLE: &str = "validation.md";
@@ -421,11 +421,4 @@ fn rejected_path(output: &Path) -> PathBuf {
         Some(extension) if extension.eq_ignore_ascii_case("gguf") => output.with_extension("rejected.gguf"),
         _ => output.with_added_extension("rejected"),
     }
-}
-
-/// Returns whether a file that is not empty exists at any of `paths`.
-fn would_replace_files(paths: &[PathBuf]) -> bool {
-    paths
-        .iter()
-        .any(|path| path.metadata().is_ok_and(|file| file.len() > 0))
 }

@@ -69,7 +69,7 @@ const UNQUANTIZED_TIME_MIX_KINDS: &[&str] = &[
 
 /// Returns whether llama-quantize quantizes this tensor at all. Vectors, biases and the tensors listed above keep their
 /// type.
-pub(super) fn is_quantizable(tensor: &Tensor) -> bool {
+pub(crate) fn is_quantizable(tensor: &Tensor) -> bool {
     let name = &tensor.name;
     tensor.trimmed_shape().len() >= 2
         && name.ends_with("weight")
@@ -103,7 +103,7 @@ fn is_value_matrix(name: &str) -> bool {
 
 /// Returns the type to use instead of `ty` for a tensor whose `row_len` is not a multiple of the block size of `ty`.
 /// Each format names its own fallback, and F16 is used if that does not fit either.
-pub(super) fn fallback_type(ty: T, row_len: usize) -> T {
+pub(crate) fn fallback_type(ty: T, row_len: usize) -> T {
     if let Some(encoder) = ty.encoder()
         && let Ok(fallback) = encoder.substitute.parse::<T>()
         && fallback.fits(row_len)
@@ -120,7 +120,7 @@ fn uses_more_bits(index: usize, count: usize) -> bool {
 }
 
 /// Returns whether llama-quantize refuses to quantize the tensor `name` to `ty` without an importance matrix.
-pub(super) fn needs_importance(file_type: F, name: &str, ty: T) -> bool {
+pub(crate) fn needs_importance(file_type: F, name: &str, ty: T) -> bool {
     let has_very_few_bits =
         matches!(ty, T::IQ2_XXS | T::IQ2_XS | T::IQ2_S | T::IQ3_XXS) || (ty == T::Q2_K && file_type == F::Q2_K_S);
     has_very_few_bits && !is_embedding(name) && name != "output.weight"

@@ -26,6 +26,7 @@ mod ternary;
 
 pub use crate::engine::MemoryToRun;
 pub use crate::gguf::file_type::FileType;
+pub(crate) use budget::best_upgrades;
 pub use calibrate::options::{Calibration, Effort};
 pub use convert::{ConvertOptions, convert, convert_with};
 pub(crate) use convert::{conversion, default_float_type};
@@ -33,6 +34,7 @@ pub use dry_run::{TypeList, TypeSize, list_types};
 pub(crate) use importance::Imatrix;
 pub use importance::{ImatrixFormat, ImatrixOptions, ImatrixReport, imatrix};
 pub use job::quantize;
+pub(crate) use mix::{fallback_type, is_quantizable, needs_importance};
 pub use options::Options;
 pub use overrides::{KeyOverride, TypeRule, writable_type};
 pub(crate) use recipe::{Recipe, RecipeOptions};

@@ -43,7 +43,7 @@ pub struct TypeRule {
 
 impl TypeRule {
     /// Returns the name of the rule in messages and reports, which is the option followed by the user's text.
-    pub(super) fn name(&self) -> Diagnostic {
+    pub(crate) fn name(&self) -> Diagnostic {
         diagnostic![Setting::TensorType, format!(" {}", self.as_given)]
     }
 }

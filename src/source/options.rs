@@ -25,6 +25,12 @@ pub enum Needs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PreTokenizer(pub(in crate::source) &'static str);
 
+impl std::fmt::Display for PreTokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.0)
+    }
+}
+
 impl FromStr for PreTokenizer {
     type Err = Error;
 

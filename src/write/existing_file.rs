@@ -19,6 +19,8 @@ use crate::sys::bytes::Bytes;
 /// The prefix of the metadata key that records the target size of a file that was quantized to a size, and not to a
 /// file type. An example is `quantize.target.bits_per_weight`.
 pub(crate) const TARGET_KEY_PREFIX: &str = "quantize.target.";
+/// The metadata key that marks a file in which `mend` has made some tensors again.
+pub(crate) const MENDED_KEY: &str = "quantize.mended";
 
 /// Parses only the header of a GGUF file, so that even a truncated file is recognised.
 fn read_header(path: &Path) -> Option<Gguf> {
@@ -52,12 +54,14 @@ fn trimmed(mut shape: &[usize]) -> &[usize] {
     shape
 }
 
-/// Returns whether two files have the same architecture, name, kind of content, and file type or target size.
+/// Returns whether two files have the same architecture, name, kind of content, and file type or target size, and
+/// whether both or neither have been mended.
 fn has_same_identity(old: &Metadata, new: &Metadata) -> bool {
     old.get("general.architecture") == new.get("general.architecture")
         && old.get("general.name") == new.get("general.name")
         && general_type(old) == general_type(new)
         && target_or_file_type(old) == target_or_file_type(new)
+        && old.get(MENDED_KEY).is_some() == new.get(MENDED_KEY).is_some()
 }
 
 /// Returns whether the shards at `paths` look like the output of an earlier run of the job that made `plan`.

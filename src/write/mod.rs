@@ -20,7 +20,7 @@ mod swapped_arguments;
 mod writer;
 
 pub(crate) use exact_grid::OnGrid;
-pub(crate) use existing_file::TARGET_KEY_PREFIX;
-pub(crate) use overwrite::{OutputKind, OverwriteGuard};
+pub(crate) use existing_file::{MENDED_KEY, TARGET_KEY_PREFIX};
+pub(crate) use overwrite::{OutputKind, OverwriteGuard, would_replace_files};
 pub(crate) use plan::{Importance, OutputTensor, Plan, Shard, Sharding};
 pub(crate) use writer::{StagedFiles, StagedWriter};

@@ -185,6 +185,11 @@ impl<'a> OverwriteGuard<'a> {
     }
 }
 
+/// Returns whether a file that is not empty exists at any of `paths`.
+pub(crate) fn would_replace_files(paths: &[PathBuf]) -> bool {
+    !nonempty_files(paths).is_empty()
+}
+
 /// Returns those of `paths` at which a file exists, each with its current state. An empty file, such as `mktemp`
 /// leaves, holds nothing that could be lost, so it is left out.
 fn nonempty_files(paths: &[PathBuf]) -> Vec<(PathBuf, FileState)> {

@@ -64,6 +64,14 @@ fn a_preset_names_the_size_of_its_file() {
     }
 }
 
+/// Sums the divergences that a dry run gives for its tensors.
+fn predicted_divergence(dry_run: &str) -> f64 {
+    let prices = dry_run.split("adds a KLD of ").skip(1);
+    prices
+        .map(|rest| rest.split([';', '\n']).next().unwrap().parse::<f64>().unwrap())
+        .sum()
+}
+
 #[test]
 fn a_calibrated_mix_has_about_the_divergence_that_its_prices_predict() {
     let sandbox = Sandbox::with("llama", wide());
@@ -76,10 +84,7 @@ fn a_calibrated_mix_has_about_the_divergence_that_its_prices_predict() {
     );
     let dry_run = sandbox.ok(&format!("{mix} --dry-run"));
     assert!(dry_run.err.find("would take roughly").unwrap() < dry_run.err.find("went back through").unwrap());
-    let prices = dry_run.out.split("adds a KLD of ").skip(1);
-    let predicted: f64 = prices
-        .map(|rest| rest.split([';', '\n']).next().unwrap().parse::<f64>().unwrap())
-        .sum();
+    let predicted = predicted_divergence(&dry_run.out);
 
     sandbox.ok(&mix);
     let found = divergences(&sandbox, "mixed.gguf preset.gguf");
@@ -88,6 +93,29 @@ fn a_calibrated_mix_has_about_the_divergence_that_its_prices_predict() {
         (0.6..1.6).contains(&(found[0] / predicted)),
         "{found:?}, for {predicted}"
     );
+}
+
+#[test]
+fn the_prices_of_the_embedding_and_the_output_matrix_are_about_what_they_cause() {
+    for is_tied in [false, true] {
+        let mut settings = wide();
+        settings["tie_word_embeddings"] = is_tied.into();
+        let sandbox = Sandbox::with("llama", settings);
+        // The layers stay exact, and the limit leaves the others about four bits.
+        let command = "quantize --calibrate --calibration-effort fast --tensor-type blk=f16 toy.gguf";
+        sandbox.ok("quantize --tensor-type blk=f16 --pure toy.gguf preset.gguf Q4_0");
+        let mix = format!(
+            "{command} mixed.gguf --target-size {}",
+            sandbox.read("preset.gguf").len()
+        );
+        let predicted = predicted_divergence(&sandbox.ok(&format!("{mix} --dry-run")).out);
+        sandbox.ok(&mix);
+        let found = divergences(&sandbox, "mixed.gguf")[0];
+        assert!(
+            (0.6..1.6).contains(&(found / predicted)),
+            "{is_tied}: {found}, for {predicted}"
+        );
+    }
 }
 
 #[test]

@@ -194,21 +194,31 @@ fn the_effort_sets_the_tokens_and_the_search() {
 }
 
 #[test]
-fn the_embedding_comes_closer_to_its_weights() {
-    let sandbox = Sandbox::llama();
-    let error = |command: &str| {
-        sandbox.ok(&format!("{command} --pure toy.gguf out.gguf Q4_0"));
-        sandbox.ok("diff toy.gguf out.gguf --json").json()["tensors"]["token_embd.weight"]["error"]["rms"]
-            .as_f64()
-            .unwrap()
-    };
-    assert!(error(QUICK) < 0.97 * error("quantize"));
+fn an_embedding_alone_comes_closer_whether_or_not_it_is_tied() {
+    for is_tied in [false, true] {
+        let sandbox = Sandbox::with("llama", json!({"tie_word_embeddings": is_tied}));
+        let ratio = divergence_ratio(&sandbox, "Q8_0 --token-embedding-type q4_0");
+        assert!(ratio < 0.9, "{is_tied}: {ratio}");
+    }
+}
 
-    let tied = Sandbox::with("llama", json!({"tie_word_embeddings": true}));
-    assert_mentions(
-        &tied.ok(&format!("{QUICK} toy.gguf out.gguf Q4_0")).out,
-        &["Calibrated 15 matrices"],
-    );
+#[test]
+fn a_template_that_prints_the_time_does_not_change_the_bytes() {
+    let sandbox = Sandbox::llama();
+    let turns = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    sandbox.write("clock.jinja", format!("{{{{ strftime_now('%S.%f') }}}} {turns}"));
+    sandbox.ok("edit toy.gguf --chat-template-file clock.jinja");
+    sandbox.write("other.jinja", format!("Hello {turns}"));
+    sandbox.ok("edit toy.gguf other.gguf --chat-template-file other.jinja");
+    let tensors = |source: &str| {
+        sandbox.ok(&format!(
+            "quantize -y --calibrate --calibration-effort fast {source} out.gguf Q4_0"
+        ));
+        sandbox.tensors("out.gguf")
+    };
+    let first = tensors("toy.gguf");
+    assert!(tensors("toy.gguf") == first);
+    assert!(tensors("other.gguf") != first);
 }
 
 #[test]

@@ -166,7 +166,6 @@ fn each_stage_can_be_cancelled_and_leaves_the_older_file() {
     assert!(calibration.keep_channels);
     calibration.effort = Effort::Fast;
     let mut options = Options::for_size(99_000);
-    options.calibration = Some(calibration);
     options.overwrite = true;
     sandbox.write("out.gguf", "older");
     for stage in [
@@ -174,10 +173,15 @@ fn each_stage_can_be_cancelled_and_leaves_the_older_file() {
         "Measuring tensors",
         "Scoring tensors",
         "Comparing types",
+        "Pricing tensors",
         "Rounding plainly",
         "Sampling text",
         "Calibrating layers",
     ] {
+        // A job that calibrates prices the tensors, and does not measure them one by one.
+        if stage == "Pricing tensors" {
+            options.calibration = Some(calibration.clone());
+        }
         let result = quantize(
             &source,
             sandbox.path("out.gguf"),

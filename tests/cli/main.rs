@@ -4,6 +4,7 @@
 
 mod adapters;
 mod as_used;
+mod blame;
 mod budget;
 mod calibrate;
 mod chat;

@@ -57,6 +57,18 @@ fn the_same_command_goes_on_and_gives_the_same_bytes() {
 }
 
 #[test]
+fn a_target_size_takes_one_backward_pass_and_keeps_its_prices() {
+    let sandbox = Sandbox::with("llama", json!({"num_hidden_layers": 10}));
+    let command = COMMAND.replace("Q4_0", "--target-size Q5_0");
+    let log = sandbox.ok(&command.replace("out.gguf", "whole.gguf")).err;
+    assert_eq!(log.matches("went back through layer 1 of").count(), 1, "{log}");
+    stop_after(&sandbox, &command, 1, Signal::KILL);
+    let log = sandbox.ok(&command).err;
+    assert!(log.contains("resuming") && !log.contains("went back"), "{log}");
+    assert!(sandbox.read("out.gguf") == sandbox.read("whole.gguf") && !sandbox.path(JOURNAL).exists());
+}
+
+#[test]
 fn caches_that_later_layers_share_are_saved_too() {
     let sandbox = Sandbox::with("gemma4", json!({}));
     let layers = sandbox

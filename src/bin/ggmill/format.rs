@@ -32,6 +32,15 @@ macro_rules! row {
 }
 pub(super) use row;
 
+/// Formats a ggmill command with these `words`, quoted so that it can be pasted into a shell.
+pub(super) fn command(words: &[String]) -> String {
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    let joined = quoter
+        .join(words.iter().map(String::as_str))
+        .expect("every character is allowed");
+    printable(&format!("ggmill {joined}"))
+}
+
 /// Formats a number of weights in millions or billions, such as "134.5 M".
 pub(super) fn quantity(count: u64) -> String {
     match count as f64 {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use ggmill::{Needs, PreTokenizer, Source, SourceOptions};
+use ggmill::{Needs, PreTokenizer, Setting, Source, SourceOptions};
 
 use crate::failure::Result;
 use crate::terminal::TerminalProgress;
@@ -106,6 +106,30 @@ impl Loading {
         options.already_merged = self.already_merged;
         options.allow_tokenizer_mismatch = self.allow_tokenizer_mismatch;
         options
+    }
+
+    /// Returns these flags as words, for a command that is suggested to the user.
+    pub fn words(&self) -> Vec<String> {
+        let mut words = Vec::new();
+        for (path, scale) in self.options().adapters {
+            words.extend(["--lora-scaled".into(), format!("{}:{scale}", path.display())]);
+        }
+        if let Some(path) = &self.base_model {
+            words.extend(["--base-model".into(), path.display().to_string()]);
+        }
+        if let Some(name) = self.pre_tokenizer {
+            words.extend(["--pre-tokenizer".into(), name.to_string()]);
+        }
+        for (is_given, setting) in [
+            (self.already_merged, Setting::AlreadyMerged),
+            (self.drop_extra_tokens, Setting::DropExtraTokens),
+            (self.allow_tokenizer_mismatch, Setting::AllowTokenizerMismatch),
+        ] {
+            if is_given {
+                words.push(setting.flag().into());
+            }
+        }
+        words
     }
 
     /// Opens the model at `path`, with the adapters that the flags name.

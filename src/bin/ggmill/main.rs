@@ -3,6 +3,7 @@
 
 mod arguments;
 mod bench;
+mod blame;
 mod chat;
 mod check;
 mod completions;
@@ -17,6 +18,7 @@ mod imatrix;
 mod inspect;
 mod llama_flags;
 mod loading;
+mod mend;
 mod options;
 mod perplexity;
 mod quantize;
@@ -88,6 +90,8 @@ enum Command {
     Inspect(inspect::Args),
     Perplexity(perplexity::Args),
     Validate(validate::Args),
+    Blame(blame::Args),
+    Mend(mend::Args),
     Run(run::Args),
     Chat(chat::Args),
     #[cfg(feature = "server")]
@@ -113,6 +117,8 @@ impl Command {
             Self::Inspect(args) => args.run(),
             Self::Perplexity(args) => args.run(),
             Self::Validate(args) => args.run(),
+            Self::Blame(args) => args.run(),
+            Self::Mend(args) => args.run(),
             Self::Run(args) => args.run(),
             Self::Chat(args) => args.run(),
             #[cfg(feature = "server")]

@@ -95,7 +95,7 @@ pub(super) struct Validating {
 }
 
 /// Parses the value of `--plot`. Insisting on `.svg` keeps a model whose name slipped in here from being replaced.
-fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
+pub(super) fn svg_path(name: &str) -> Result<PathBuf, &'static str> {
     if !name.to_lowercase().ends_with(".svg") {
         return Err("the plot is an SVG, so its name must end in .svg");
     }
@@ -158,6 +158,35 @@ impl Scoring {
         options.parse_special = self.parse_special();
         options.chunks = self.chunks.and_then(|chunks| usize::try_from(chunks).ok());
         Ok(options)
+    }
+
+    /// Returns the options for a job that by default scores only some chunks, and so must be told to score all.
+    pub fn limited_options(&self) -> Result<evaluate::Options> {
+        let mut options = self.options()?;
+        if self.chunks == Some(-1) {
+            options.chunks = Some(i32::MAX as usize);
+        }
+        Ok(options)
+    }
+
+    /// Returns the flags that name files and cut them as words, for a command that is suggested to the user.
+    pub fn words(&self) -> Vec<String> {
+        let mut words = Vec::new();
+        for file in &self.text.file {
+            words.extend(["-f".into(), file.display().to_string()]);
+        }
+        if let Some(tokens) = self.context {
+            words.extend(["-c".into(), tokens.to_string()]);
+        }
+        if let Some(chunks) = self.chunks {
+            words.extend(["--chunks".into(), chunks.to_string()]);
+        }
+        match self.parse_special() {
+            Some(true) => words.push("--parse-special".into()),
+            Some(false) => words.push("--no-parse-special".into()),
+            None => {}
+        }
+        words
     }
 }
 

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use ggmill::Source;
-use ggmill::evaluate::{self, Report};
+use ggmill::evaluate::{self, Failure, Report};
 use ggmill::text::printable;
 
 use crate::Outcome;
 use crate::failure::Result;
-use crate::format::table;
+use crate::format::{command, row, table};
 use crate::loading::Loading;
 use crate::options::{Compute, Consent, Scoring, Validating, several_files};
 use crate::reply_comparison;
@@ -62,6 +62,25 @@ fn failures(report: &Report) -> Vec<String> {
     lines
 }
 
+/// Points to `blame` for the first model that is too far from the base, which was opened with the flags `loading`.
+fn pointer_to_blame(report: &Report, loading: &Loading) -> Option<String> {
+    let has_nothing_to_ship = report.advice.as_ref().is_some_and(|advice| advice.ship.is_none());
+    let too_far = report.models.iter().find(|comparison| {
+        let is_about_weights = |failure: &Failure| !matches!(failure, Failure::TokenIds { .. });
+        comparison.failures.iter().any(is_about_weights) || (comparison.passed && has_nothing_to_ship)
+    })?;
+    let words = row![
+        "blame",
+        too_far.model.path.display(),
+        "--base",
+        report.base.path.display()
+    ];
+    Some(format!(
+        "to see which tensors do the harm, run: {}",
+        command(&[words, loading.words()].concat())
+    ))
+}
+
 /// Formats the report for a terminal: the table, how the replies differ, a sentence on each model, and the advice.
 pub(super) fn text(report: &Report) -> String {
     let cells = report.table();
@@ -111,6 +130,9 @@ impl Args {
             }
         } else {
             terminal::show(text(&report))?;
+        }
+        if let Some(pointer) = pointer_to_blame(&report, &self.loading) {
+            terminal::note(&pointer);
         }
         Ok(Outcome::passed_if(report.passed()))
     }

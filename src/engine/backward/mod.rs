@@ -1,6 +1,6 @@
 //! The backward pass: the gradient of a loss with respect to the output of every weight matrix.
 //!
-//! Calibration learns from it which errors the model's predictions care about. No weight's gradient is computed.
+//! Calibration and `blame` learn from it which errors the predictions care about. No weight's gradient is computed.
 //!
 //! As with gradient checkpointing in PyTorch, the forward pass keeps nothing. The caller saves the residual stream
 //! before each step, wherever it likes, and hands it back when the gradient reaches that step, which then computes its
@@ -11,6 +11,7 @@
 
 #[cfg(test)]
 mod tests;
+mod whole_model;
 
 use std::collections::HashMap;
 
@@ -22,6 +23,7 @@ use super::observer::NoObserver;
 use crate::common::error::Result;
 use crate::ops::{GatedActivation, Linear, Pool, Rows};
 use crate::source::Source;
+pub(crate) use whole_model::{LayerObserver, ModelBackprop};
 
 /// Sees the gradient at the output of each weight matrix, much like a backward hook in PyTorch.
 pub(crate) trait GradientObserver {
@@ -40,7 +42,7 @@ pub(crate) struct Product<'a> {
 }
 
 /// A layer, with a transposed copy of each of its matrices.
-pub(crate) struct DifferentiableLayer {
+struct DifferentiableLayer {
     pub layer: Layer,
     /// The transposes, by the name of each matrix's tensor and its first row there.
     transposes: HashMap<(String, usize), Linear>,
@@ -98,7 +100,7 @@ impl Backprop<'_> {
 }
 
 /// A gradient on its way from the last layer to the first, for the tokens of one forward pass.
-pub(crate) struct BackwardPass<'a> {
+struct BackwardPass<'a> {
     /// The forward pass, which still has the layout of the batch, and the KV caches that several layers share.
     forward: Pass<'a>,
     /// The gradient of the residual stream. `[T, E]`

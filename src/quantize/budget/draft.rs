@@ -220,7 +220,7 @@ impl DraftRecipe {
 }
 
 /// Returns the tokens on which the tensors are measured.
-fn measuring_texts(original: &StreamedModel) -> Result<Vec<Vec<Token>>> {
+pub(super) fn measuring_texts(original: &StreamedModel) -> Result<Vec<Vec<Token>>> {
     let source = original.source;
     let tokenizer = Tokenizer::new(&source.metadata).in_file(&source.path)?;
     let text_len = TOKENS_PER_DOCUMENT.min(original.model.hyperparameters.context).max(2);

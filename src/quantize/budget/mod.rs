@@ -28,6 +28,7 @@ mod knapsack;
 mod limit;
 mod row_sample;
 mod sensitivity;
+mod upgrade;
 
 use super::calibrate::{Journal, Settings};
 use super::{FileType, Options, Recipe, RecipeOptions, Target};
@@ -39,6 +40,7 @@ use crate::source::Source;
 use crate::write::Plan;
 use draft::DraftRecipe;
 pub(super) use draft::MEASURED_TOKENS;
+pub(crate) use upgrade::best_upgrades;
 
 /// One target of the job, with the range of sizes that its file may have. Sizes count all shards together.
 struct Budget<'a> {

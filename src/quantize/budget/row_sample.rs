@@ -8,6 +8,7 @@
 
 use crate::gguf::TensorType;
 use crate::quantize::calibrate;
+use crate::source::Tensor;
 use crate::write::OutputTensor;
 use crate::write::refine::refine;
 
@@ -33,6 +34,8 @@ pub(super) struct RowSample {
 
 /// One row of a [`RowSample`].
 struct SampledRow {
+    /// The row's number in the tensor.
+    index: usize,
     weights: Vec<f32>,
     /// The importance of each column, if the importance matrix covers the tensor. It differs from expert to expert.
     importance: Option<Vec<f32>>,
@@ -48,7 +51,11 @@ impl RowSample {
             let weights = origin.values(row..row + 1);
             origin.release(row..row + 1);
             let importance = tensor.importance_of(row / origin.matrix_rows());
-            rows.push(SampledRow { weights, importance });
+            rows.push(SampledRow {
+                index: row,
+                weights,
+                importance,
+            });
         }
         // A tensor that is stored transposed cannot release its pages row by row.
         origin.release(0..origin.row_count());
@@ -74,14 +81,39 @@ impl RowSample {
 
     /// Rounds the sample to `ty`, and returns `Σ importance·(weight − rounded)²`.
     pub fn weighted_squared_error(&self, ty: TensorType, method: RoundingMethod) -> f64 {
-        self.rows.iter().map(|row| row.weighted_squared_error(ty, method)).sum()
+        let [weighted, _] = self.squared_errors(ty, method);
+        weighted
+    }
+
+    /// Rounds the sample to `ty`, and returns its squared error with the importance, and without.
+    pub fn squared_errors(&self, ty: TensorType, method: RoundingMethod) -> [f64; 2] {
+        self.distances(|row| row.rounded(ty, method))
+    }
+
+    /// Returns the same two errors for the values of `rounded`, which is another form of the same tensor.
+    pub fn squared_errors_of(&self, rounded: &Tensor) -> [f64; 2] {
+        self.distances(|row| rounded.values(row.index..row.index + 1))
+    }
+
+    /// Sums the squared errors of the values that `rounded` gives for each row. Without an importance matrix, every column
+    /// counts as 1 in both sums.
+    fn distances(&self, rounded: impl Fn(&SampledRow) -> Vec<f32>) -> [f64; 2] {
+        let (mut weighted, mut plain) = (0.0, 0.0);
+        for row in &self.rows {
+            for (column, (weight, value)) in row.weights.iter().zip(rounded(row)).enumerate() {
+                let importance = row.importance.as_ref().map_or(1.0, |importance| importance[column]);
+                let square = f64::from(weight - value).powi(2);
+                weighted += f64::from(importance) * square;
+                plain += square;
+            }
+        }
+        [weighted, plain]
     }
 }
 
 impl SampledRow {
-    /// This row's part of [`RowSample::weighted_squared_error`]. Without an importance matrix, every column counts as
-    /// 1.
-    fn weighted_squared_error(&self, ty: TensorType, method: RoundingMethod) -> f64 {
+    /// Returns the values that the row has in the type `ty`.
+    fn rounded(&self, ty: TensorType, method: RoundingMethod) -> Vec<f32> {
         let importance = self.importance.as_deref();
         let mut bytes = vec![0; ty.bytes_for(self.weights.len())];
         ty.encode(&self.weights, importance, &mut bytes);
@@ -92,12 +124,6 @@ impl SampledRow {
         }
         let mut rounded = vec![0.0; self.weights.len()];
         ty.decode(&bytes, &mut rounded);
-
-        let mut total = 0.0;
-        for (column, (weight, rounded)) in self.weights.iter().zip(&rounded).enumerate() {
-            let column_importance = importance.map_or(1.0, |importance| importance[column]);
-            total += f64::from(column_importance) * f64::from(weight - rounded).powi(2);
-        }
-        total
+        rounded
     }
 }

@@ -10,7 +10,7 @@
 //! |---|---|---|
 //! | Run the steps below in order | `pipeline` | |
 //! | Choose the calibration tokens | `dataset` | |
-//! | Accumulate the Hessian of each matrix's output, and of the embedding, by a backward pass | `backprop`, `recorder`, `output_hessian`, `vocabulary_hessian` | K-FAC |
+//! | Accumulate the Hessian of each matrix's output, and of the embedding, by a backward pass | `fisher_loss`, `recorder`, `output_hessian`, `vocabulary_hessian` | K-FAC |
 //! | Run the original and the quantized models layer by layer | `layerwise`, `model_calibrator` | |
 //! | Quantize the matrices that share an input, by the next four steps | `matrix_quantizer` | |
 //! | Accumulate the Hessian of that input | `hessian` | GPTQ |
@@ -25,7 +25,6 @@
 //! A *grid* is the set of values `scale·level + minimum` that a group of weights can take. Weights that already lie on
 //! a grid of their type, as after quantization-aware training, are stored exactly, and skip all these steps.
 
-mod backprop;
 mod beam;
 mod block_rounder;
 mod cholesky;
@@ -34,6 +33,7 @@ mod drift;
 mod estimate;
 mod feedback;
 mod fingerprint;
+mod fisher_loss;
 mod grids;
 mod held_out;
 mod hessian;

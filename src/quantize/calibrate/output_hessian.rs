@@ -1,6 +1,6 @@
 //! Accumulates, for each weight matrix, the Hessian of the model's KL divergence with respect to that matrix's output.
 //!
-//! With gₜ for the gradient that `backprop.rs` gives at the output for token t, it is
+//! With gₜ for the gradient of the loss in `fisher_loss.rs` at the output for token t, it is
 //!
 //! ```text
 //! G = Σₜ gₜ·gₜᵀ        [rows, rows]

@@ -12,7 +12,6 @@
 
 use std::path::Path;
 
-use super::backprop::Backprop;
 use super::dataset::Dataset;
 use super::estimate::{RemainingWork, Workload};
 use super::held_out::{HELD_OUT_SAMPLES, HeldOutEvaluator};
@@ -25,7 +24,7 @@ use super::{Output, SearchOutcome, Settings, fingerprint};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::common::text;
-use crate::engine::StreamedModel;
+use crate::engine::{ModelBackprop, StreamedModel};
 use crate::evaluate::Estimate;
 use crate::gguf::Metadata;
 use crate::ops::Pool;
@@ -169,14 +168,13 @@ fn calibrate_outputs(
     // Step 4: run the backward pass.
     if !has_output_hessians {
         let scratch_folder = journal.create_folder()?.to_owned();
-        let backprop = Backprop {
+        let backprop = ModelBackprop {
             pool: &pool,
-            original,
+            streamed: original,
             sequences: &dataset.sequences,
-            seed: settings.seed,
             scratch_folder: &scratch_folder,
         };
-        let mut recorder = Recorder::new(&pool, original, Some(journal));
+        let mut recorder = Recorder::new(&pool, original, settings.seed, Some(journal));
         backprop.run(&mut recorder, "Backward pass", progress)?;
     }
 

@@ -1,34 +1,48 @@
 //! Follows the backward pass, and saves in the journal the Hessians that rounding will need: those of each layer's
 //! outputs (`output_hessian.rs`), and that of the token embedding (`vocabulary_hessian.rs`).
 
-use super::backprop::LayerObserver;
+use super::fisher_loss::FisherLoss;
 use super::journal::Journal;
 use super::output_hessian::{Clipping, OutputHessians};
 use super::vocabulary_hessian::VocabularyHessian;
 use crate::common::error::Result;
-use crate::engine::{GradientObserver, Layer, Product, StreamedModel};
+use crate::engine::{GradientObserver, Layer, LayerObserver, Product, StreamedModel};
 use crate::ops::{Pool, Rows};
+use crate::tokenizer::Token;
 
 pub(super) struct Recorder<'a> {
     pool: &'a Pool,
     /// A dry run has no journal, and saves nothing.
     pub journal: Option<&'a mut Journal>,
-    /// Whether the embedding is the output matrix too.
-    is_tied: bool,
+    loss: FisherLoss<'a>,
     /// The Hessians of the layer that the backward pass is in.
     pub layer: OutputHessians,
     pub embedding: VocabularyHessian,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(pool: &'a Pool, original: &StreamedModel, journal: Option<&'a mut Journal>) -> Self {
+    /// `seed` is for drawing the labels of the loss.
+    pub fn new(pool: &'a Pool, original: &'a StreamedModel, seed: u64, journal: Option<&'a mut Journal>) -> Self {
         Self {
             pool,
             journal,
-            is_tied: original.model.is_tied(),
+            loss: FisherLoss {
+                pool,
+                original,
+                random: fastrand::Rng::with_seed(seed),
+            },
             layer: OutputHessians::default(),
             embedding: VocabularyHessian::zeros(original.model.hyperparameters.width),
         }
+    }
+
+    /// Adds the final `hidden` states of `sequences`, and returns what [`FisherLoss::gradient`] gives for them.
+    pub fn record_outputs(&mut self, sequences: &[Vec<Token>], hidden: &Rows) -> (Rows, Vec<f32>) {
+        let (gradient, logit_energies) = self.loss.gradient(sequences, hidden);
+        if self.loss.original.model.is_tied() {
+            self.embedding.add_outputs(self.pool, hidden, &logit_energies);
+        }
+        (gradient, logit_energies)
     }
 
     /// Adds the gradients of `product`, and returns how they were clipped, or `None` if its matrix gets no Hessian.
@@ -52,10 +66,9 @@ impl GradientObserver for Recorder<'_> {
 }
 
 impl LayerObserver for Recorder<'_> {
-    fn observe_outputs(&mut self, hidden: &Rows, _gradients: &Rows, logit_energies: &[f32]) {
-        if self.is_tied {
-            self.embedding.add_outputs(self.pool, hidden, logit_energies);
-        }
+    fn loss_gradient(&mut self, sequences: &[Vec<Token>], hidden: &Rows) -> Rows {
+        let (gradient, _) = self.record_outputs(sequences, hidden);
+        gradient
     }
 
     fn begin_layer(&mut self, layer: &Layer) {

@@ -20,7 +20,6 @@ use std::collections::BTreeMap;
 
 use ggmill_kernels::Isa;
 
-use super::backprop::{Backprop, LayerObserver};
 use super::dataset::Dataset;
 use super::feedback::{FactoredHessian, Grouping};
 use super::hessian::Hessian;
@@ -31,10 +30,11 @@ use super::vocabulary_hessian::VocabularyHessian;
 use super::{Journal, Settings, rescale};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
-use crate::engine::{GradientObserver, Layer, Product, StreamedModel};
+use crate::engine::{GradientObserver, Layer, LayerObserver, ModelBackprop, Product, StreamedModel};
 use crate::gguf::TensorType;
 use crate::ops::{Pool, Rows};
 use crate::source::Tensor;
+use crate::tokenizer::Token;
 use activations::ActivationDamage;
 use sample::RowSample;
 
@@ -78,11 +78,10 @@ pub(crate) fn price(
         None => std::env::temp_dir(),
     };
     let dataset = Dataset::new(original, settings)?;
-    let backprop = Backprop {
+    let backprop = ModelBackprop {
         pool,
-        original,
+        streamed: original,
         sequences: &dataset.sequences,
-        seed: settings.seed,
         scratch_folder: &scratch_folder,
     };
     let mut pricer = Pricer {
@@ -90,7 +89,7 @@ pub(crate) fn price(
         original,
         request,
         rescales_channels: !settings.keep_channels,
-        recorder: Recorder::new(pool, original, journal),
+        recorder: Recorder::new(pool, original, settings.seed, journal),
         sites: BTreeMap::new(),
         output_matrix: VocabularyHessian::zeros(original.model.hyperparameters.width),
         activation_damages: BTreeMap::new(),
@@ -174,14 +173,15 @@ impl LayerObserver for Pricer<'_> {
         self.recorder.end_layer(index)
     }
 
-    fn observe_outputs(&mut self, hidden: &Rows, gradients: &Rows, logit_energies: &[f32]) {
+    fn loss_gradient(&mut self, sequences: &[Vec<Token>], hidden: &Rows) -> Rows {
+        let (gradient, logit_energies) = self.recorder.record_outputs(sequences, hidden);
         let name = self.original.output_tensor().name.clone();
         let damage = self.activation_damages.entry(name).or_default();
-        damage.add(self.pool, hidden, gradients, &vec![1.0; hidden.count()]);
-        self.recorder.observe_outputs(hidden, gradients, logit_energies);
+        damage.add(self.pool, hidden, &gradient, &vec![1.0; hidden.count()]);
         if !self.original.model.is_tied() {
-            self.output_matrix.add_outputs(self.pool, hidden, logit_energies);
+            self.output_matrix.add_outputs(self.pool, hidden, &logit_energies);
         }
+        gradient
     }
 
     fn observe_embeddings(&mut self, embeddings: &Rows, gradients: &Rows) {
