@@ -11,6 +11,7 @@ use super::{gradient, keys, tolerance};
 use crate::arch::layer_of;
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
+use crate::engine::Model;
 use crate::source::Source;
 use crate::write::OutputTensor;
 
@@ -63,13 +64,10 @@ pub(super) fn corrections(tensors: &[TensorFinding]) -> Vec<OutputTensor> {
         .collect()
 }
 
-/// Whether the model has no chance of running with this tensor.
-fn is_fatal(finding: &TensorFinding) -> bool {
-    finding.pair.current.trimmed_shape() != finding.pair.original.trimmed_shape()
-        || finding
-            .fault
-            .as_ref()
-            .is_some_and(|fault| fault.kind == FaultKind::NotFinite)
+/// Whether `model` has a chance of running, given what was found in its `tensors`.
+fn can_run(model: &Source, tensors: &[TensorFinding]) -> bool {
+    let mut faults = tensors.iter().filter_map(|finding| finding.fault.as_ref());
+    Model::without_layers(model).is_ok() && faults.all(|fault| fault.kind != FaultKind::NotFinite)
 }
 
 /// Examines the model of `pair`.
@@ -87,10 +85,11 @@ pub(super) fn analyse<'a>(pair: &Pair<'a>, reference: &Reference, progress: &dyn
         )?);
     }
     let measure = |source: &Source| Ok::<_, Error>(reference.divergences(&[source], "Scoring", progress)?[0]);
-    let kld_mean = if tensors.iter().any(is_fatal) {
-        None
-    } else {
+    // With no mistake to explain it, whatever keeps the model from running is an error.
+    let kld_mean = if corrected.is_none() || can_run(model, &tensors) {
         measure(model)?
+    } else {
+        None
     };
     let kld_without_faults = corrected.as_ref().map(measure).transpose()?.flatten();
 
@@ -101,7 +100,7 @@ pub(super) fn analyse<'a>(pair: &Pair<'a>, reference: &Reference, progress: &dyn
                 let metadata = keys::with_restored(&model.metadata, std::slice::from_ref(key));
                 // A key that acts together with another may be invalid alone.
                 let restored = with_replacements(model, metadata, &[])?;
-                if restored.hyperparameters().is_ok() {
+                if Model::without_layers(&restored).is_ok() {
                     key.kld_removed = measure(&restored)?.map(|remaining| kld - remaining);
                 }
             }

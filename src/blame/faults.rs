@@ -21,6 +21,8 @@ const MAX_DECODED_WEIGHTS: usize = 1 << 28;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FaultKind {
+    /// The base has it, and the model does not.
+    Missing,
     /// It holds NaN or infinity.
     NotFinite,
     /// Its rows and columns are exchanged.
@@ -61,7 +63,18 @@ impl Fault {
 /// Returns the mistake in a tensor of `models`, or `None` if it was merely rounded. `is_plain` says that most of
 /// the model's tensors are plainly rounded.
 pub(super) fn diagnose(pair: TensorPair, models: &Pair, is_plain: bool) -> Option<Fault> {
-    let TensorPair { current, original } = pair;
+    let TensorPair {
+        current,
+        original,
+        is_missing,
+    } = pair;
+    if is_missing {
+        // Some files hold a tied embedding twice, and lose nothing without the copy.
+        let embedding = models.base.tensor("token_embd.weight");
+        let is_copy =
+            original.name == "output.weight" && embedding.is_some_and(|other| *sample(other) == *sample(original));
+        return (!is_copy).then(|| Fault::new(FaultKind::Missing, "is missing"));
+    }
     let (shape, original_shape) = (current.trimmed_shape(), original.trimmed_shape());
     if shape != original_shape {
         if shape.iter().rev().eq(&original_shape) {
@@ -97,12 +110,18 @@ pub(super) fn diagnose(pair: TensorPair, models: &Pair, is_plain: bool) -> Optio
     let total_energy: f32 = rows.iter().map(|(_, energy)| energy).sum();
     let error = (rows.iter().map(|(error, _)| error).sum::<f32>() / total_energy.max(f32::MIN_POSITIVE)).sqrt();
     // A single row's error varies more than the whole tensor's, and a short row may have the error of a usual one.
-    let row_limit = (2.0 * tolerance.limit).min(tolerance.limit.max(0.95));
-    let is_wrong =
-        |&(error, energy): &(f32, f32)| error > row_limit.powi(2) * energy.max(total_energy / rows.len() as f32);
-    let wrong_rows: Vec<usize> = (0..rows.len()).filter(|&row| is_wrong(&rows[row])).collect();
-    // Calibration moves the rows that matter least furthest.
-    if error <= tolerance.limit && (wrong_rows.is_empty() || models.model.is_calibrated()) {
+    let mut row_limit = (2.0 * tolerance.limit).min(tolerance.limit.max(0.95));
+    if models.model.is_calibrated() {
+        // Calibration moves the rows that matter least very far, so only one that holds other values is wrong.
+        row_limit = 1.2;
+    }
+    let mean_energy = total_energy / rows.len() as f32;
+    let is_wrong = |(error, energy): (f32, f32)| {
+        let is_zeroed = error == energy && energy > 0.1 * mean_energy;
+        is_zeroed || error > row_limit.powi(2) * energy.max(mean_energy)
+    };
+    let wrong_rows: Vec<usize> = (0..rows.len()).filter(|&row| is_wrong(rows[row])).collect();
+    if error <= tolerance.limit && wrong_rows.is_empty() {
         if is_plain && tolerance.exceeds_plain_rounding() {
             let figures = tolerance.describe(tolerance.sampled_error, current.ty);
             let detail = format!("seems to be from another fine-tune: {figures}");
@@ -121,11 +140,11 @@ pub(super) fn diagnose(pair: TensorPair, models: &Pair, is_plain: bool) -> Optio
     }
     if !wrong_rows.is_empty() && wrong_rows.len() <= rows.len() / 4 {
         let detail = format!(
-            "is damaged: {} of its {} rows, from row {} on, have an error far beyond {}'s",
+            "is damaged: its error is far beyond {}'s in {} of its {} rows, from row {} on",
+            current.ty,
             wrong_rows.len(),
             rows.len(),
-            wrong_rows[0],
-            current.ty
+            wrong_rows[0]
         );
         return Some(Fault::new(FaultKind::ExcessError, detail));
     }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::pair::{self, Pair, with_replacements};
 use super::reference::Reference;
-use super::{analysis, tolerance, with_limited_chunks};
+use super::{analysis, keys, tolerance, with_limited_chunks};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
@@ -14,15 +14,15 @@ use crate::common::setting::Setting;
 use crate::common::{json, text};
 use crate::engine::Model;
 use crate::evaluate::{self, Validation};
-use crate::gguf::{FileType, TensorType, alignment};
-use crate::quantize::{TypeRule, best_upgrades, fallback_type, is_quantizable, needs_importance};
+use crate::gguf::{TensorType, alignment};
+use crate::quantize::{TypeRule, best_upgrades, fallback_type, is_quantizable};
 use crate::source::Source;
 use crate::sys::atomic;
 use crate::write::report::Written;
 use crate::write::{MENDED_KEY, OutputKind, OutputTensor, OverwriteGuard, Plan, would_replace_files};
 
-/// The most bytes by which [`MENDED_KEY`] grows the header.
-const KEY_BYTES: u64 = 64;
+/// The most bytes by which [`MENDED_KEY`] grows the header, when it records a size.
+const KEY_BYTES: u64 = 96;
 
 /// The options of [`mend`]. Exactly one of `tensor_types` and `add_size` must be set.
 #[derive(Clone, Debug, Default)]
@@ -48,7 +48,7 @@ pub struct MendOptions {
 pub struct MendedTensor {
     /// The tensor's name.
     pub name: String,
-    /// The type that it had.
+    /// The type that it had. For a tensor that was missing, it is the same as `to`.
     #[serde(serialize_with = "json::displayed")]
     pub from: TensorType,
     /// The type that it has now.
@@ -63,7 +63,7 @@ pub struct MendedTensor {
 pub enum MendOutcome {
     /// The file was written.
     Written,
-    /// The mended model was further from the base than before, so nothing was written.
+    /// The mended model was further from the base than before, or could not run, so nothing was written.
     Worse,
     /// The mended model failed its validation, so the file that was already at the output path stays.
     KeptOlder,
@@ -120,7 +120,7 @@ pub fn mend(
     pair::check_comparable(model, base)?;
     let inputs = [&*model.files, &base.files, &options.scoring.files].concat();
     let mut guard = OverwriteGuard::new(&inputs, options.overwrite, progress);
-    let outline = plan_with(model, base, Vec::new());
+    let outline = plan_with(model, base, options, Vec::new());
     guard.check(OutputKind::Model(&outline), &outline.paths(output)?)?;
     let side_files = if options.validate {
         options.scoring.side_files()?
@@ -141,6 +141,11 @@ pub fn mend(
     let mut validation = None;
     if is_measured || options.validate {
         validation = Some(Validation::new(base, &scoring, None, progress)?);
+    } else if !scoring.inputs().is_empty() {
+        progress.advise(&diagnostic![
+            "the text is not used, since this mend is measured only with ",
+            Setting::Validate
+        ]);
     }
 
     let (model, base) = (&*model.with_weights(progress)?, &*base.with_weights(progress)?);
@@ -156,17 +161,14 @@ pub fn mend(
     };
     let mut tensors = Vec::new();
     for tensor in &remade {
-        let from = model
-            .tensor(&tensor.name)
-            .expect("only the model's tensors are made again")
-            .ty;
+        let from = model.tensor(&tensor.name).map_or(tensor.ty, |old| old.ty);
         tensors.push(MendedTensor {
             name: tensor.name.clone(),
             from,
             to: tensor.ty,
         });
     }
-    let plan = plan_with(model, base, remade);
+    let plan = plan_with(model, base, options, remade);
     let written = Written::new(&plan, output)?;
     atomic::check_free_space(output, written.bytes)?;
     let staged = plan.stage(output, "Mending", progress)?;
@@ -213,16 +215,26 @@ pub fn mend(
     Ok(report)
 }
 
-/// Plans a copy of `model` in which each of `remade` takes the place of the tensor of its name.
-fn plan_with(model: &Source, base: &Source, remade: Vec<OutputTensor>) -> Plan {
+/// Plans a copy of `model` in which each of `remade` takes the place of the tensor of its name, or is added.
+fn plan_with(model: &Source, base: &Source, options: &MendOptions, remade: Vec<OutputTensor>) -> Plan {
     let mut plan = Plan::same_files_as(model);
     plan.inputs.extend_from_slice(&base.files);
-    plan.metadata.replace(MENDED_KEY, true);
+    let rules: Vec<&str> = options.tensor_types.iter().map(|rule| &*rule.as_given).collect();
+    let request = options
+        .add_size
+        .map_or(rules.join(" "), |bytes| format!("{bytes} bytes more"));
+    plan.metadata.replace(MENDED_KEY, request);
     for mut tensor in remade {
-        if let Some(planned) = plan.tensors.iter_mut().find(|planned| planned.name == tensor.name) {
-            tensor.origin.shard = planned.origin.shard;
-            tensor.shape = tensor.origin.trimmed_shape();
-            *planned = tensor;
+        tensor.shape = tensor.origin.trimmed_shape();
+        match plan.tensors.iter_mut().find(|planned| planned.name == tensor.name) {
+            Some(planned) => {
+                tensor.origin.shard = planned.origin.shard;
+                *planned = tensor;
+            }
+            None => {
+                tensor.origin.shard = model.shard_count() - 1;
+                plan.tensors.push(tensor);
+            }
         }
     }
     plan
@@ -264,13 +276,20 @@ fn tensors_by_rules(pair: &Pair, rules: &[TypeRule], progress: &dyn Progress) ->
             ty = fallback_type(ty, row_len);
             substituted.push(format!("{name} gets {ty}"));
         }
-        // The file type matters only for Q2_K_S, whose rule is about a whole file.
-        if ty != tensor.current.ty && (needs_importance(FileType::Q8_0, name, ty) || ty.is_ternary()) {
-            let message = diagnostic![
-                rule.name(),
-                format!(" would ruin {name}, since {ty} cannot be rounded to plainly")
-            ];
-            return Err(refusal(Refusal::NeedsImportance, message));
+        if ty == tensor.current.ty.plain() {
+            // A repacked tensor keeps its layout.
+            ty = tensor.current.ty;
+        }
+        if tensor.needs_importance(ty) || (ty.is_ternary() && ty != tensor.current.ty) {
+            let problem = format!(" would ruin {name}: plain rounding is too coarse for {ty}, so choose a larger type");
+            return Err(refusal(Refusal::NeedsImportance, diagnostic![rule.name(), problem]));
+        }
+        if tensor.original.ty.is_quantized() && tensor.remade(ty).byte_len() > tensor.original.byte_len() {
+            let problem = format!(
+                " would gain nothing: the base has {name} only in {}",
+                tensor.original.ty
+            );
+            return Err(refusal(Refusal::AlreadyQuantized, diagnostic![rule.name(), problem]));
         }
         remade.push(tensor.remade(ty));
     }
@@ -291,6 +310,13 @@ fn tensors_by_size(
     progress: &dyn Progress,
 ) -> Result<Vec<OutputTensor>> {
     let model = pair.model;
+    if let Some(key) = keys::changed_keys(pair)?.first() {
+        let problem = format!(
+            "its key {} changes what it computes; `ggmill blame` says how to put that right first",
+            key.key
+        );
+        return Err(Error::file(&model.path, problem));
+    }
     let mut findings = analysis::find_faults(pair);
     let mut remade = analysis::corrections(&findings);
     findings.retain(|finding| finding.fault.is_none());

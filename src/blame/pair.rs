@@ -1,15 +1,13 @@
 //! Pairs each tensor of a model with its original in the base, and builds copies of the model in which some are restored.
 
-use std::collections::HashMap;
-
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::evaluate::check_same_vocabulary;
-use crate::gguf::{Metadata, TensorType};
-use crate::quantize::is_quantizable;
+use crate::gguf::{FileType, Metadata, TensorType};
+use crate::quantize::{is_quantizable, needs_importance};
 use crate::source::{Source, Tensor};
 use crate::write::OutputTensor;
 
@@ -55,8 +53,10 @@ pub(super) fn check_comparable(model: &Source, base: &Source) -> Result<()> {
 /// A tensor of the model, with its original.
 #[derive(Clone, Copy)]
 pub(super) struct TensorPair<'a> {
+    /// The model's tensor. If that is missing, the original stands in for it.
     pub current: &'a Tensor,
     pub original: &'a Tensor,
+    pub is_missing: bool,
 }
 
 impl TensorPair<'_> {
@@ -68,10 +68,23 @@ impl TensorPair<'_> {
         }
     }
 
+    /// Whether rounding the tensor to `ty` without an importance matrix would ruin it.
+    pub fn needs_importance(self, ty: TensorType) -> bool {
+        // The file type matters only for Q2_K_S, whose rule is about a whole file.
+        needs_importance(FileType::Q8_0, &self.current.name, ty)
+    }
+
+    /// The bytes that the tensor takes in the model.
+    pub fn byte_len(self) -> u64 {
+        if self.is_missing { 0 } else { self.current.byte_len() }
+    }
+
     /// The type that the tensor has, if it can be made again in that, and otherwise a type that loses almost nothing.
     pub fn own_type(self) -> TensorType {
         let types = [self.current.ty, RESTORED_TYPE, TensorType::F32];
-        let is_usable = |ty: &TensorType| ty.plain().encoder().is_some() && ty.fits(self.original.row_len());
+        let is_usable = |ty: &TensorType| {
+            ty.plain().encoder().is_some() && ty.fits(self.original.row_len()) && !self.needs_importance(*ty)
+        };
         types.into_iter().find(is_usable).expect("F32 fits every row")
     }
 
@@ -97,12 +110,12 @@ impl TensorPair<'_> {
 pub(super) struct Pair<'a> {
     pub model: &'a Source,
     pub base: &'a Source,
-    /// The model's tensors that the base has too, in the model's order.
+    /// The model's tensors that the base has too, in the model's order, followed by those that it lacks.
     pub tensors: Vec<TensorPair<'a>>,
 }
 
 impl<'a> Pair<'a> {
-    /// Pairs the tensors, and tells the user of any that only one side has.
+    /// Pairs the tensors, and tells the user of any that cannot be compared.
     pub fn new(model: &'a Source, base: &'a Source, progress: &dyn Progress) -> Result<Self> {
         let mut tensors = Vec::new();
         let mut unpaired = Vec::new();
@@ -117,36 +130,44 @@ impl<'a> Pair<'a> {
             match base.tensor(&current.name).or(tied) {
                 Some(original) => {
                     original.check_readable()?;
-                    tensors.push(TensorPair { current, original });
+                    tensors.push(TensorPair {
+                        current,
+                        original,
+                        is_missing: false,
+                    });
                 }
                 None => unpaired.push(&current.name),
             }
         }
-        let mut missing: Vec<&String> = base.tensors.iter().map(|tensor| &tensor.name).collect();
-        missing.retain(|name| model.tensor(name).is_none());
-        for (names, has, lacks) in [(unpaired, model, base), (missing, base, model)] {
-            if !names.is_empty() {
-                progress.note(&format!(
-                    "{} has tensors that {} lacks, which cannot be compared: {}",
-                    has.path.display(),
-                    lacks.path.display(),
-                    text::abbreviated_list(&names)
-                ));
+        if unpaired.is_empty() {
+            let hyperparameters = base.hyperparameters()?;
+            for original in &base.tensors {
+                if model.tensor(&original.name).is_none() && !hyperparameters.is_mtp_tensor(&original.name) {
+                    original.check_readable()?;
+                    tensors.push(TensorPair {
+                        current: original,
+                        original,
+                        is_missing: true,
+                    });
+                }
             }
+        } else {
+            // These may hold what the model seems to lack, as a fused QKV does, so nothing is then called missing.
+            let list = text::abbreviated_list(&unpaired);
+            progress.note(&format!(
+                "the base lacks these tensors, so they are not compared: {list}"
+            ));
         }
         Ok(Self { model, base, tensors })
     }
 }
 
-/// Returns `source` with other `metadata`, and with each of `replacements` in place of the tensor of its name.
+/// Returns `source` with other `metadata`, and with each of `replacements` in place of the tensor of its name, or added.
 pub(super) fn with_replacements(source: &Source, metadata: Metadata, replacements: &[OutputTensor]) -> Result<Source> {
-    let by_name: HashMap<&str, &OutputTensor> = replacements.iter().map(|tensor| (&*tensor.name, tensor)).collect();
-    let mut tensors = Vec::new();
-    for tensor in &source.tensors {
-        tensors.push(match by_name.get(&*tensor.name) {
-            Some(replacement) => replacement.in_memory()?,
-            None => tensor.clone(),
-        });
+    let mut tensors = source.tensors.clone();
+    for replacement in replacements {
+        tensors.retain(|tensor| tensor.name != replacement.name);
+        tensors.push(replacement.in_memory()?);
     }
     Source::new(&source.path, metadata, tensors, Vec::new())
 }

@@ -148,7 +148,11 @@ fn describe(finding: &TensorFinding) -> BlamedTensor {
         kld_removed: finding.kld_removed,
         measured: finding.is_measured,
         kld_estimated: finding.kld_estimated,
-        bytes_to_restore: finding.pair.restored().byte_len().saturating_sub(current.byte_len()),
+        bytes_to_restore: finding
+            .pair
+            .restored()
+            .byte_len()
+            .saturating_sub(finding.pair.byte_len()),
         fault: finding.fault.as_ref().map(|fault| fault.kind),
         fault_detail: finding.fault.as_ref().map(|fault| fault.detail.clone()),
     }
@@ -194,13 +198,13 @@ fn advise(pair: &Pair, findings: &Findings, tensors: &[BlamedTensor]) -> Advice 
             let pattern = regex::escape(&finding.pair.current.name).replace("\\.", ".");
             advice
                 .tensor_types
-                .push(format!("^{pattern}$={}", finding.pair.own_type()));
+                .push(format!("^{pattern}$={}", finding.pair.own_type().plain()));
         }
         advice.text = format!("Make {} again from the base.", text::count(faulty.len(), "tensor"));
     } else if !findings.keys.is_empty() {
         advice.text = "No tensor holds a mistake, so put the keys right first.".into();
     } else if tensors.is_empty() {
-        advice.text = "No tensor holds a mistake, and none has fewer bits than Q8_0.".into();
+        advice.text = "No tensor holds a mistake, and none has fewer bits than both Q8_0 and the base's.".into();
     } else if pair.model.is_calibrated() {
         advice.text = "No tensor holds a mistake. A calibrated file gains more from calibrating again at a larger size than from mending.".into();
     } else {

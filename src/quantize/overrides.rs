@@ -38,7 +38,7 @@ pub struct TypeRule {
     pub(crate) pattern: Regex,
     pub(crate) ty: TensorType,
     /// The rule as the user wrote it.
-    as_given: String,
+    pub(crate) as_given: String,
 }
 
 impl TypeRule {

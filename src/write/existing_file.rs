@@ -19,7 +19,7 @@ use crate::sys::bytes::Bytes;
 /// The prefix of the metadata key that records the target size of a file that was quantized to a size, and not to a
 /// file type. An example is `quantize.target.bits_per_weight`.
 pub(crate) const TARGET_KEY_PREFIX: &str = "quantize.target.";
-/// The metadata key that marks a file in which `mend` has made some tensors again.
+/// The metadata key that records what the latest `mend` of a file was asked to do.
 pub(crate) const MENDED_KEY: &str = "quantize.mended";
 
 /// Parses only the header of a GGUF file, so that even a truncated file is recognised.
@@ -55,13 +55,13 @@ fn trimmed(mut shape: &[usize]) -> &[usize] {
 }
 
 /// Returns whether two files have the same architecture, name, kind of content, and file type or target size, and
-/// whether both or neither have been mended.
+/// whether any mend of them was the same.
 fn has_same_identity(old: &Metadata, new: &Metadata) -> bool {
     old.get("general.architecture") == new.get("general.architecture")
         && old.get("general.name") == new.get("general.name")
         && general_type(old) == general_type(new)
         && target_or_file_type(old) == target_or_file_type(new)
-        && old.get(MENDED_KEY).is_some() == new.get(MENDED_KEY).is_some()
+        && old.get(MENDED_KEY) == new.get(MENDED_KEY)
 }
 
 /// Returns whether the shards at `paths` look like the output of an earlier run of the job that made `plan`.

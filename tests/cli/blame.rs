@@ -197,6 +197,7 @@ fn each_kind_of_mistake_is_named_and_the_advice_undoes_it() {
     }
     follow_advice(&sandbox, "bad.gguf");
     assert!(sandbox.tensors("bad-mended.gguf") == sandbox.tensors("sound.gguf"));
+    sandbox.remove("bad-mended.gguf");
 
     // Converters for Gemma must add 1 to each norm, and others must not.
     plant(&sandbox, "model.norm.weight", &|values, _| {
@@ -211,11 +212,7 @@ fn each_kind_of_mistake_is_named_and_the_advice_undoes_it() {
 fn a_file_that_cannot_run_is_still_blamed_and_mended() {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize toy.gguf sound.gguf Q4_0");
-    let mut bytes = sandbox.read("sound.gguf");
-    let blocks = sandbox.gguf("sound.gguf").tensor_data(PLANTED[1]).unwrap().to_vec();
-    let start = bytes.windows(blocks.len()).position(|window| window == blocks).unwrap();
-    bytes[start..start + 2].copy_from_slice(&half::f16::NAN.to_le_bytes());
-    sandbox.write("bad.gguf", bytes);
+    damage(&sandbox, "sound.gguf", &half::f16::NAN.to_le_bytes());
 
     let report = blame(&sandbox, "bad.gguf");
     assert_eq!(faults(&report), [[PLANTED[1], "not_finite"]]);
@@ -240,8 +237,47 @@ fn only_a_key_that_changes_the_function_is_named() {
     assert_eq!(key["key"], "llama.rope.freq_base");
     let (before, sound) = (divergence(&sandbox, "bad.gguf"), divergence(&sandbox, "sound.gguf"));
     assert!((key["kld_removed"].as_f64().unwrap() / (before - sound) - 1.0).abs() < 1e-3);
+    sandbox.refuses(
+        1,
+        &format!("mend bad.gguf x.gguf {SCORING} --add-size 1M"),
+        &["llama.rope.freq_base"],
+    );
     follow_advice(&sandbox, "bad.gguf");
     assert_eq!(divergence(&sandbox, "bad.gguf"), sound);
+
+    sandbox.ok("edit bad.gguf --force --set llama.attention.head_count_kv=1");
+    let report = blame(&sandbox, "bad.gguf");
+    assert!(report["kld_mean"].is_null() && report["keys"][0]["key"] == "llama.attention.head_count_kv");
+}
+
+#[test]
+fn a_missing_tensor_is_named_and_added() {
+    let sandbox = Sandbox::llama();
+    sandbox.edit_stored(|tensors| tensors.retain(|tensor| tensor.0 != "lm_head.weight"));
+    sandbox.edit_json("toy/config.json", |config| config["tie_word_embeddings"] = true.into());
+    sandbox.ok("quantize toy bad.gguf Q8_0");
+    assert_eq!(faults(&blame(&sandbox, "bad.gguf")), [["output.weight", "missing"]]);
+    follow_advice(&sandbox, "bad.gguf");
+    assert!(divergence(&sandbox, "bad-mended.gguf") < 0.1 * divergence(&sandbox, "bad.gguf"));
+}
+
+/// Copies `sound` to `bad.gguf`, with the start of the planted tensor overwritten by `bytes`.
+fn damage(sandbox: &Sandbox, sound: &str, bytes: &[u8]) {
+    let mut file = sandbox.read(sound);
+    let blocks = sandbox.gguf(sound).tensor_data(PLANTED[1]).unwrap().to_vec();
+    let start = file.windows(blocks.len()).position(|window| window == blocks).unwrap();
+    file[start..start + bytes.len()].copy_from_slice(bytes);
+    sandbox.write("bad.gguf", file);
+}
+
+#[test]
+fn a_repacked_file_is_mended_in_its_own_layout() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy.gguf plain.gguf Q4_0");
+    sandbox.ok("repack plain.gguf sound.gguf --layout 8x8");
+    damage(&sandbox, "sound.gguf", &half::f16::NAN.to_le_bytes());
+    follow_advice(&sandbox, "bad.gguf");
+    assert!(sandbox.tensors("bad-mended.gguf") == sandbox.tensors("sound.gguf"));
 }
 
 #[test]
@@ -258,11 +294,21 @@ fn rules_give_the_bytes_of_quantizing_again_and_keep_the_shards() {
     sandbox.ok("merge new-00001-of-00002.gguf merged.gguf");
     assert!(sandbox.tensors("merged.gguf") == sandbox.tensors("expected.gguf"));
 
-    // An earlier mend is replaced, but not by a file that fails its gate, and no other file is.
-    sandbox.ok("mend plain.gguf out.gguf --base toy --tensor-type attn_v=Q8_0");
+    // The same mend is replaced, but not by a file that fails its gate, and no other file is.
+    sandbox.ok(&format!("mend plain.gguf out.gguf --base toy {rules}"));
+    sandbox.refuses(
+        1,
+        "mend plain.gguf out.gguf --base toy --tensor-type attn_v=Q8_0",
+        &["--yes"],
+    );
+    sandbox.refuses(
+        1,
+        "mend plain.gguf x.gguf --base plain.gguf --tensor-type attn_v=Q8_0",
+        &["gain nothing"],
+    );
     let before = sandbox.read("out.gguf");
     let gated = sandbox.run(&format!(
-        "mend plain.gguf out.gguf {SCORING} {rules} --validate --max-kld 0"
+        "mend plain.gguf out.gguf -y {SCORING} --tensor-type ffn=Q8_0 --validate --max-kld 0"
     ));
     assert!(gated.status == 3 && sandbox.read("out.gguf") == before, "{}", gated.out);
     sandbox.refuses(
@@ -289,6 +335,9 @@ fn a_calibrated_file_has_no_mistakes_and_is_never_made_worse() {
     let calibrate = "quantize --calibrate --calibration-tokens 1024 toy.gguf";
     sandbox.ok(&format!("{calibrate} calibrated.gguf Q4_0"));
     assert_eq!(faults(&blame(&sandbox, "calibrated.gguf")).len(), 0);
+    // These are the two blocks of one row.
+    damage(&sandbox, "calibrated.gguf", &[0; 36]);
+    assert_eq!(faults(&blame(&sandbox, "bad.gguf")), [[PLANTED[1], "excess_error"]]);
     let worse = sandbox.run(&format!(
         "mend calibrated.gguf out.gguf {SCORING} --tensor-type blk=Q4_0"
     ));

@@ -133,7 +133,11 @@ impl Args {
     fn mend_command(&self, advice: &blame::Advice) -> Option<String> {
         // A Hub name is no place to write to, so the output then goes into the current folder.
         let name = self.model.file_name()?.to_string_lossy().replace(':', "-");
-        let name = format!("{}-mended.gguf", name.strip_suffix(".gguf").unwrap_or(&name));
+        let stem = name.strip_suffix(".gguf").unwrap_or(&name);
+        let name = format!(
+            "{}-mended.gguf",
+            stem.rsplit_once("-00001-of-").map_or(stem, |(prefix, _)| prefix)
+        );
         let output = if self.model.exists() {
             self.model.with_file_name(name)
         } else {

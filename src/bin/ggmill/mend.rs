@@ -39,7 +39,7 @@ pub(super) struct Args {
     /// Make the tensors whose names match a regular expression again, in this type; the first rule that matches wins
     #[arg(long, value_name = "PATTERN=TYPE")]
     tensor_type: Vec<TypeRule>,
-    /// Choose the tensors and types that make the best use of this many more bytes, such as 20M, and put any mistake right
+    /// Choose the tensors and types that make the best use of this many more bytes, such as 20M, and correct any tensor that holds a mistake
     #[arg(long, value_name = "SIZE", value_parser = decimal_size)]
     add_size: Option<u64>,
     #[command(flatten)]
@@ -90,6 +90,9 @@ fn text(report: &MendReport) -> String {
     }
     let output = printable(&report.written.files[0].path.to_string_lossy());
     match report.outcome {
+        MendOutcome::Worse if report.kld_after.is_none() => {
+            lines.push("FAILED: the model would not run, so nothing was written.".into())
+        }
         MendOutcome::Worse => lines.push("FAILED: the file would get worse, so nothing was written.".into()),
         MendOutcome::KeptOlder => lines.push(format!("Nothing was written, and {output} stays as it was.")),
         _ => {}

@@ -172,7 +172,8 @@ impl Scoring {
     /// Returns the flags that name files and cut them as words, for a command that is suggested to the user.
     pub fn words(&self) -> Vec<String> {
         let mut words = Vec::new();
-        for file in &self.text.file {
+        // Standard input has been used up.
+        for file in self.text.file.iter().filter(|file| file.as_os_str() != "-") {
             words.extend(["-f".into(), file.display().to_string()]);
         }
         if let Some(tokens) = self.context {

@@ -62,8 +62,8 @@ fn failures(report: &Report) -> Vec<String> {
     lines
 }
 
-/// Points to `blame` for the first model that is too far from the base, which was opened with the flags `loading`.
-fn pointer_to_blame(report: &Report, loading: &Loading) -> Option<String> {
+/// Points to `blame` for the first model that is too far from the base. The command repeats the given flags.
+pub(super) fn pointer_to_blame(report: &Report, scoring: &Scoring, loading: &Loading) -> Option<String> {
     let has_nothing_to_ship = report.advice.as_ref().is_some_and(|advice| advice.ship.is_none());
     let too_far = report.models.iter().find(|comparison| {
         let is_about_weights = |failure: &Failure| !matches!(failure, Failure::TokenIds { .. });
@@ -77,7 +77,7 @@ fn pointer_to_blame(report: &Report, loading: &Loading) -> Option<String> {
     ];
     Some(format!(
         "to see which tensors do the harm, run: {}",
-        command(&[words, loading.words()].concat())
+        command(&[words, scoring.words(), loading.words()].concat())
     ))
 }
 
@@ -131,7 +131,7 @@ impl Args {
         } else {
             terminal::show(text(&report))?;
         }
-        if let Some(pointer) = pointer_to_blame(&report, &self.loading) {
+        if let Some(pointer) = pointer_to_blame(&report, &self.scoring, &self.loading) {
             terminal::note(&pointer);
         }
         Ok(Outcome::passed_if(report.passed()))

@@ -66,7 +66,7 @@ pub(crate) fn best_upgrades(
     Ok(upgrades.into_iter().map(|(tensor, _)| tensor).collect())
 }
 
-/// Lists the tensor as it is, followed by each larger type that `remade` could have.
+/// Lists the tensor as it is, followed by each larger type that `remade` could have, short of its original's size.
 fn larger_types(&(current, _, divergence): &Damage, remade: &OutputTensor, alignment: u64) -> Vec<Candidate> {
     let sample = RowSample::of(remade);
     let [weighted_now, plain_now] = sample
@@ -79,7 +79,7 @@ fn larger_types(&(current, _, divergence): &Damage, remade: &OutputTensor, align
     };
     let mut list = vec![as_it_is];
     for mut candidate in candidates::for_tensor(remade, /* for_arclight */ false, alignment) {
-        if candidate.bytes > as_it_is.bytes && !candidate.ty.is_float() {
+        if candidate.bytes > as_it_is.bytes && candidate.bytes < remade.origin.byte_len() {
             let [weighted, plain] = sample.squared_errors(candidate.ty, RoundingMethod::Refined);
             let ratio = (1.0 - UNWEIGHTED_SHARE) * weighted / weighted_now + UNWEIGHTED_SHARE * plain / plain_now;
             candidate.divergence = (divergence * ratio).min(f64::MAX);

@@ -14,7 +14,7 @@ use crate::failure::Result;
 use crate::loading::Loading;
 use crate::options::{Cache, Compute, Consent, Scoring, Validating, decimal_size, several_files};
 use crate::terminal::{self, JsonFlag, TerminalProgress};
-use crate::{Outcome, wrong_usage};
+use crate::{Outcome, validate, wrong_usage};
 use positional::Positional;
 
 /// Quantize a GGUF or a checkpoint
@@ -223,6 +223,14 @@ impl Args {
                     older.display()
                 ));
             }
+        }
+        // A rejected file is not at the path that its validation names.
+        if !report.passed()
+            && report.outputs.iter().all(|output| output.kept_older.is_none())
+            && let Some(validation) = &report.validation
+            && let Some(pointer) = validate::pointer_to_blame(validation, &self.scoring, &self.loading)
+        {
+            terminal::note(&pointer);
         }
         Ok(Outcome::passed_if(report.passed()))
     }
