@@ -8,6 +8,7 @@ import json
 import random
 import re
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ def originals() -> dict[str, Path]:
     return {"SmolLM2-360M": smol("360M"), "Granite 4.0 350M": converted(OTHER_MODELS["granite"], "granite")}
 
 
-def report(*command: object) -> Any:
+def report(*command: object) -> dict[str, Any]:
     """Run a ggmill command, and return its JSON."""
-    return json.JSONDecoder().raw_decode(run(GGMILL, *command, "--json"))[0]
+    found, _ = json.JSONDecoder().raw_decode(run(GGMILL, *command, "--json"))
+    return dict(found)
 
 
 def ranks(values: list[float]) -> list[int]:
@@ -38,7 +40,10 @@ def compare_ranks(name: str, original: Path, kind: str, prose: Path) -> None:
     """Print how well the estimates for one file agree with really restoring each tensor, and how long they take."""
     model = quantized(original, kind)
     scoring = ["--base", original, "-f", prose, "--chunks", CHUNKS]
+    began = time.perf_counter()
     blamed = report("blame", model, *scoring)
+    blaming = time.perf_counter() - began
+    validating, _ = cost(GGMILL, "validate", model, *scoring)
     estimated = [tensor for tensor in blamed["tensors"] if tensor["kld_estimated"] is not None]
     estimated.sort(key=lambda tensor: -tensor["kld_estimated"])
     chosen = estimated[:10] + random.Random(0).sample(estimated[10:], RANDOM_TENSORS)
@@ -51,14 +56,14 @@ def compare_ranks(name: str, original: Path, kind: str, prose: Path) -> None:
         path.unlink()
 
     correlation = statistics.correlation(ranks([tensor["kld_estimated"] for tensor in chosen]), ranks(removed))
-    (blaming, _), (validating, _) = (cost(GGMILL, command, model, *scoring) for command in ["blame", "validate"])
     print_row(name, kind, f"{correlation:.2f}", f"{blaming:.0f} s", f"{blaming / validating:.1f}")
 
 
 def compare_gain(name: str, original: Path, prose: Path) -> None:
     """Print what 3% more bytes gain in llama-quantize's Q4_0, on other texts than the one that chose the tensors."""
     plain, mended = peer_file(original, "Q4_0", None), derived_path(original, "Q4_0-mended.gguf")
-    seconds, _ = cost(GGMILL, "mend", plain, mended, "--base", original, f"--add-size={plain.stat().st_size * 3 // 100}B")
+    added = plain.stat().st_size * 3 // 100
+    seconds, _ = cost(GGMILL, "mend", plain, mended, "--base", original, f"--add-size={added}B")
     pairs = [text_divergences(original, [plain, mended], *text, CHUNKS) for text in texts(prose).items()]
     ratio = statistics.geometric_mean(after / before for before, after in pairs)
     print_row(name, *(f"{after:.4f} / {before:.4f}" for before, after in pairs), f"{ratio:.2f}", f"{seconds:.0f} s")
