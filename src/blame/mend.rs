@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::pair::{self, Pair, with_replacements};
 use super::reference::Reference;
-use super::{analysis, keys, tolerance, with_limited_chunks};
+use super::{analysis, chunk_limit, keys, tolerance, with_limited_chunks};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
@@ -133,10 +133,11 @@ pub fn mend(
     // A rule that matches nothing is found here, before any download.
     tensors_by_rules(&Pair::new(model, base, &())?, &options.tensor_types, &())?;
     let is_measured = options.add_size.is_some() || model.is_calibrated();
-    let scoring = if is_measured {
-        with_limited_chunks(&options.scoring)
-    } else {
+    // A gate must see the whole text, as it does in `validate`.
+    let scoring = if options.validate {
         options.scoring.clone()
+    } else {
+        with_limited_chunks(&options.scoring)
     };
     let mut validation = None;
     if is_measured || options.validate {
@@ -153,7 +154,8 @@ pub fn mend(
     check_same_origin(&pair)?;
     let mut reference = None;
     if is_measured && let Some(validation) = &validation {
-        reference = Some(Reference::new(base, validation.scored_sequences(), progress)?);
+        let sequences = validation.scored_sequences(chunk_limit(&scoring));
+        reference = Some(Reference::new(base, sequences, progress)?);
     }
     let remade = match (options.add_size, &reference) {
         (Some(bytes), Some(reference)) => tensors_by_size(&pair, bytes, reference, progress)?,

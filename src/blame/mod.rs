@@ -42,10 +42,15 @@ pub struct Options {
     pub overwrite: bool,
 }
 
-/// Returns `scoring` with a limit on its chunks, since the base's states for all of them are held in memory.
+/// Returns how many chunks or records of each text are measured on. The base's states for all of them are held in memory.
+fn chunk_limit(scoring: &evaluate::Options) -> usize {
+    scoring.chunks.unwrap_or(DEFAULT_CHUNKS)
+}
+
+/// Returns `scoring`, changed so that no more of a text is read than [`chunk_limit`] allows.
 fn with_limited_chunks(scoring: &evaluate::Options) -> evaluate::Options {
     evaluate::Options {
-        chunks: scoring.chunks.or(Some(DEFAULT_CHUNKS)),
+        chunks: Some(chunk_limit(scoring)),
         ..scoring.clone()
     }
 }
@@ -64,7 +69,7 @@ pub fn blame(model: &Source, base: &Source, options: &Options, progress: &dyn Pr
     // Models on the Hub are downloaded only here, after everything else has been checked.
     let (model, base) = (model.with_weights(progress)?, base.with_weights(progress)?);
     let pair = pair::Pair::new(&model, &base, progress)?;
-    let reference = reference::Reference::new(&base, validation.scored_sequences(), progress)?;
+    let reference = reference::Reference::new(&base, validation.scored_sequences(chunk_limit(&scoring)), progress)?;
     let findings = analysis::analyse(&pair, &reference, progress)?;
     mapped::check_unchanged(&[&*model.files, &base.files].concat())?;
 

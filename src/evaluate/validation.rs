@@ -183,10 +183,16 @@ impl<'a> Validation<'a> {
         &self.datasets[..self.infos.iter().filter(|info| info.counts_overall).count()]
     }
 
-    /// Returns the sequences that count in the overall figures, and that have a token to score.
-    pub fn scored_sequences(&self) -> Vec<&Sequence> {
-        let sequences = self.overall_datasets().iter().flat_map(Dataset::sequences);
-        sequences.filter(|sequence| !sequence.scored.is_empty()).collect()
+    /// Returns the sequences that count in the overall figures, and that have a token to score. They come from the first
+    /// `max_examples` chunks or records of each text.
+    pub fn scored_sequences(&self, max_examples: usize) -> Vec<&Sequence> {
+        let mut sequences = Vec::new();
+        for dataset in self.overall_datasets() {
+            for example in dataset.examples.iter().take(max_examples) {
+                sequences.extend(example.sequences.iter().filter(|sequence| !sequence.scored.is_empty()));
+            }
+        }
+        sequences
     }
 
     /// Takes the prompts for comparing replies evenly from the user's conversations, or else from the built-in ones.

@@ -417,3 +417,15 @@ fn conversations_are_scored_as_validate_scores_them() {
         .map(|sum| sum["kld_removed"].as_f64().unwrap());
     assert!((0.5..1.6).contains(&(removed.sum::<f64>() / kld)), "{blamed}");
 }
+
+#[test]
+fn the_validation_of_a_mend_reads_as_much_text_as_validate_does() {
+    let sandbox = Sandbox::llama();
+    sandbox.ok("quantize toy.gguf q.gguf Q4_0");
+    sandbox.write("text.txt", &include_str!("../../src/evaluate/built_in.txt")[..2000]);
+    let scoring = "--base toy.gguf -f text.txt -c 32 --json";
+    let mended = sandbox.ok(&format!("mend q.gguf out.gguf --add-size 4K --validate {scoring}"));
+    let validated = sandbox.ok(&format!("validate out.gguf {scoring}")).json();
+    assert!(validated["chunks"].as_u64().unwrap() > 16);
+    assert_eq!(mended.json()["validation"]["chunks"], validated["chunks"]);
+}
