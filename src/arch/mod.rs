@@ -72,6 +72,9 @@ pub(crate) struct Family {
     pub requires_biases: bool,
     /// Whether the token embedding may stand in for a missing output matrix (tied embeddings).
     pub may_tie_output: bool,
+    /// Whether llama.cpp multiplies the product of each matrix in a layer by a tensor `STEM.scale`, if there is one.
+    /// NVFP4 keeps its global scale there.
+    pub global_scales: bool,
 
     // The tokenizer.
     /// The names that llama.cpp's converter writes to `tokenizer.ggml.pre` for this family. They break the tie when
@@ -164,6 +167,7 @@ impl Family {
         biases: &["attn_q", "attn_k", "attn_v", "attn_qkv"],
         requires_biases: false,
         may_tie_output: true,
+        global_scales: false,
 
         pre_tokenizers: &[],
         uses_character_bpe: false,

@@ -9,7 +9,7 @@
 
 use std::collections::HashMap;
 
-use super::{Attention, AttentionGate, DeltaNet, DenseBlockRole, Experts, Hyperparameters, Layer, Mixer};
+use super::{Attention, AttentionGate, DeltaNet, DenseBlockRole, Experts, Family, Hyperparameters, Layer, Mixer};
 
 /// Maps the tensor names that most checkpoints use to GGUF stems. Both are given without `.weight` or `.bias`.
 ///
@@ -115,7 +115,7 @@ impl TensorListBuilder<'_> {
         self.add_required(&format!("{stem}.weight"), shape);
     }
 
-    /// Adds a required matrix or stack of matrices, and its bias if the family allows one.
+    /// Adds a required matrix or stack of matrices, and its bias and global scale if the family allows those.
     fn add_linear(&mut self, stem: &str, shape: &[usize]) {
         self.add_linear_required_if(true, stem, shape);
     }
@@ -126,6 +126,9 @@ impl TensorListBuilder<'_> {
         self.add(&format!("{stem}.weight"), shape, required);
         if family.biases.contains(&stem) {
             self.add(&format!("{stem}.bias"), &shape[1..], family.requires_biases);
+        }
+        if family.takes_global_scale(&format!("{}{stem}", self.prefix)) {
+            self.add_optional(&format!("{stem}.scale"), shape.get(2..).unwrap_or_default());
         }
     }
 
@@ -233,15 +236,15 @@ impl TensorListBuilder<'_> {
     /// Adds the tensors of a Gated DeltaNet. GGUF gives most of them the `ssm_` prefix of state-space models.
     fn add_delta_net(&mut self, net: &DeltaNet) {
         let width = self.hyperparameters.width;
-        self.add_weight("attn_qkv", &[width, net.channels()]);
-        self.add_weight("attn_gate", &[width, net.value_width()]);
-        self.add_weight("ssm_alpha", &[width, net.value_heads]);
-        self.add_weight("ssm_beta", &[width, net.value_heads]);
+        self.add_linear("attn_qkv", &[width, net.channels()]);
+        self.add_linear("attn_gate", &[width, net.value_width()]);
+        self.add_linear("ssm_alpha", &[width, net.value_heads]);
+        self.add_linear("ssm_beta", &[width, net.value_heads]);
         self.add_weight("ssm_conv1d", &[net.kernel_size, net.channels()]);
         self.add_required("ssm_a", &[net.value_heads]);
         self.add_required("ssm_dt.bias", &[net.value_heads]);
         self.add_weight("ssm_norm", &[net.head_dim]);
-        self.add_weight("ssm_out", &[net.value_width(), width]);
+        self.add_linear("ssm_out", &[net.value_width(), width]);
     }
 
     /// Adds the gate, up and down matrices of a feed-forward block, with `suffix` after each stem. With an
@@ -282,6 +285,13 @@ impl TensorListBuilder<'_> {
                 }
             }
         }
+    }
+}
+
+impl Family {
+    /// Whether the matrix `name` may have a tensor beside it by which llama.cpp multiplies its product.
+    pub fn takes_global_scale(&self, name: &str) -> bool {
+        self.global_scales && layer_of(name).is_some_and(|(_, rest)| !rest.starts_with("ffn_gate_inp"))
     }
 }
 

@@ -26,6 +26,7 @@ pub(super) fn check_comparable(model: &Source, base: &Source) -> Result<()> {
         return Err(Error::refused(Refusal::Rescaled, &rescaled.path, message));
     }
     let outline = |source: &Source| -> Result<String> {
+        source.refuse_global_scales("comparing tensors")?;
         let hyperparameters = source.hyperparameters()?;
         let architecture = source.metadata.architecture().unwrap_or_default();
         let layers = text::count(hyperparameters.layers.len(), "layer");

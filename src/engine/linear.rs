@@ -141,6 +141,7 @@ fn from_bytes(ty: TensorType, columns: usize, bytes: Bytes) -> Linear {
         codec: ty.codec(),
         columns,
         bytes,
+        scale: None,
         bias: None,
         loras: Vec::new(),
         packed: None,

@@ -20,6 +20,8 @@ pub(super) struct TensorLoader<'a> {
     prefix: String,
     /// The epsilon of the model's norms.
     epsilon: f32,
+    /// Whether a tensor `{stem}.scale` is a factor on the matrix `{stem}.weight`.
+    has_global_scales: bool,
     /// Whether matrices are copied into the packed, 12-bit form that is fastest for very many tokens.
     pub packs_matrices: bool,
 }
@@ -35,6 +37,7 @@ impl<'a> TensorLoader<'a> {
             source,
             prefix,
             epsilon: hyperparameters.epsilon,
+            has_global_scales: hyperparameters.family.global_scales,
             packs_matrices: false,
         }
     }
@@ -132,7 +135,12 @@ impl<'a> TensorLoader<'a> {
         } else {
             linear::from_rows(tensor, rows.clone())
         };
+        let scale = match self.optional_vector(&format!("{stem}.scale")) {
+            Some(scales) if self.has_global_scales => Some(scales[matrix]),
+            _ => None,
+        };
         Linear {
+            scale,
             name: tensor.name.clone(),
             first_row: rows.start,
             bias,

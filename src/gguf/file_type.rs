@@ -160,8 +160,11 @@ impl FileType {
 
     /// Returns the `general.file_type` that llama.cpp gives to a file whose tensors are mostly of type `base`.
     pub(crate) fn id_for(base: TensorType) -> Option<u32> {
-        let file_type: Self = base.to_string().parse().ok()?;
-        file_type.id()
+        let name = base.to_string();
+        if let Some((id, _)) = UNWRITABLE_TYPES.iter().find(|(_, unwritable)| *unwritable == name) {
+            return Some(*id);
+        }
+        name.parse::<Self>().ok()?.id()
     }
 
     /// Whether `word` is the name or id of a file type, even of one that ggmill cannot write.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::common::error::{InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::{Gguf, Layout, TensorInfo};
-use crate::quantize::{conversion, default_float_type};
+use crate::quantize::conversion;
 use crate::source::{Source, SourceOptions, Tensor, shards};
 use crate::sys::bytes::Bytes;
 use crate::write::Plan;
@@ -67,7 +67,7 @@ impl ModelHeaders {
     /// own, so it gets the one that converting it would write.
     fn from_source(source: &Source) -> Result<Self> {
         let files = if source.is_checkpoint {
-            let plan = conversion(source, default_float_type(source), /* force */ false)?.plan;
+            let plan = conversion(source, None, /* force */ false)?.plan;
             vec![planned_header(&plan, &source.path)?]
         } else if source.tensors.iter().any(Tensor::is_patched) {
             vec![planned_header(&Plan::copy_of(source), &source.path)?]

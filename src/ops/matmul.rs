@@ -39,6 +39,8 @@ pub(crate) struct Linear {
     pub columns: usize,
     /// The encoded weights. `[rows, columns]`
     pub bytes: Bytes,
+    /// A factor on all the weights, such as NVFP4's global scale.
+    pub scale: Option<f32>,
     pub bias: Option<Vec<f32>>,
     /// The adapters whose outputs are added to that of the matrix.
     pub loras: Vec<Lora>,
@@ -270,6 +272,11 @@ impl<'a> Operands<'a> {
     fn compute_tile(&self, tokens: Range<usize>, first_row: usize, out: &mut ViewMut) {
         let rows = out.columns();
         self.multiply_weights(tokens.clone(), first_row, out.part(0..tokens.len(), 0..rows));
+        if let Some(factor) = self.weights.scale {
+            for token in 0..tokens.len() {
+                super::scale(out.row(token), factor);
+            }
+        }
 
         for (lora, hidden) in self.weights.loras.iter().zip(&self.lora_hidden) {
             let up_projection = Operands {

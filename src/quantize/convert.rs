@@ -12,13 +12,13 @@ use super::mix::is_embedding;
 use super::recipe::QUANTIZATION_VERSION;
 use super::report::OutputReport;
 use super::{FileType, Recipe, dry_run, lora_adapter, target, ternary};
-use crate::arch::stays_f32;
+use crate::arch::{Family, stays_f32};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::engine::RunSettings;
-use crate::gguf::TensorType;
+use crate::gguf::{TensorType, TypeShare};
 use crate::source::Source;
 use crate::write::{OutputKind, OutputTensor, OverwriteGuard, Plan};
 
@@ -27,7 +27,8 @@ use crate::write::{OutputKind, OutputTensor, OverwriteGuard, Plan};
 #[non_exhaustive]
 pub struct ConvertOptions {
     /// The type of the matrices: F32, F16, BF16, Q8_0 or TQ2_0. The default is the checkpoint's own 16-bit type, and
-    /// for an adapter F32.
+    /// for an adapter F32. A quantized checkpoint's matrices stay quantized wherever a GGUF type holds their values
+    /// exactly, unless a float type is asked for.
     pub file_type: Option<FileType>,
     /// Writes only the source's LoRA adapters, in llama.cpp's GGUF adapter format, instead of merging them into the
     /// model.
@@ -56,6 +57,10 @@ impl ConvertOptions {
         let file_type = self.file_type_for(source);
         if self.adapter_only {
             target::file_name_for_model(source, &format!("{file_type}-LoRA"))
+        } else if let Some(kept) = most_common_kept_type(&tensors_to_convert(source, self.file_type))
+            && kept != TensorType::MXFP4
+        {
+            target::default_path(source, &kept)
         } else {
             target::default_path(source, &file_type)
         }
@@ -95,7 +100,7 @@ pub fn convert_with(
     if options.adapter_only {
         return convert_adapter(source, output, options, &mut guard, progress);
     }
-    let mut recipe = conversion(source, file_type, options.force)?;
+    let mut recipe = conversion(source, options.file_type, options.force)?;
     if options.dry_run {
         return dry_run::report_output(source, &recipe, output, RunSettings::default(), progress);
     }
@@ -103,7 +108,7 @@ pub fn convert_with(
     // download.
     guard.check(OutputKind::Model(&recipe.plan), &[output.into()])?;
     if !source.has_weights {
-        recipe = conversion(&*source.with_weights(progress)?, file_type, options.force)?;
+        recipe = conversion(&*source.with_weights(progress)?, options.file_type, options.force)?;
     }
     guard.write(OutputKind::Model(&recipe.plan), &recipe.plan, output, "Converting")?;
     OutputReport::new(source, &recipe, output)
@@ -140,7 +145,7 @@ fn convert_adapter(
 
 /// Returns the 16-bit file type that matches the source. It is BF16 if the first 16-bit matrix is BF16, and otherwise
 /// F16.
-pub(crate) fn default_float_type(source: &Source) -> FileType {
+fn default_float_type(source: &Source) -> FileType {
     let first_16_bit_matrix = source
         .tensors
         .iter()
@@ -151,29 +156,59 @@ pub(crate) fn default_float_type(source: &Source) -> FileType {
     }
 }
 
-/// Builds the recipe for converting `source` to `file_type`. With `force`, it does not check that the weights suit a
-/// ternary type.
-pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> Result<Recipe> {
+/// Lists the tensors to write. Each has the quantized type that it keeps, or else a float type that is yet to be replaced.
+fn tensors_to_convert(source: &Source, asked_for: Option<FileType>) -> Vec<OutputTensor> {
+    let wants_floats = matches!(asked_for, Some(FileType::F32 | FileType::F16 | FileType::BF16));
+    let family = source.metadata.architecture().and_then(|name| Family::named(&name));
+    let mut tensors = Vec::new();
+    for tensor in &source.tensors {
+        // gpt-oss was trained in MXFP4, so floats would only make its experts larger.
+        let is_dequantized = tensor.is_patched() || (wants_floats && tensor.ty != TensorType::MXFP4);
+        if is_dequantized {
+            tensors.push(OutputTensor::new(tensor, TensorType::F32));
+        } else if family
+            .as_ref()
+            .is_ok_and(|family| family.takes_global_scale(&tensor.name))
+            && let Some(parts) = tensor.split_global_scale()
+        {
+            tensors.extend(parts.iter().map(|part| OutputTensor::new(part, part.ty)));
+        } else {
+            tensors.push(OutputTensor::new(tensor, tensor.ty));
+        }
+    }
+    tensors
+}
+
+/// Returns the quantized type that most of `tensors` keep, if any keeps one.
+fn most_common_kept_type(tensors: &[OutputTensor]) -> Option<TensorType> {
+    let kept = tensors.iter().filter(|tensor| tensor.ty.is_quantized());
+    let shares = TypeShare::tally(kept.map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len())));
+    shares.first()?.name.parse().ok()
+}
+
+/// Builds the recipe for converting `source` to the type that was `asked_for`, or else to its own. With `force`, it does
+/// not check that the weights suit a ternary type.
+pub(crate) fn conversion(source: &Source, asked_for: Option<FileType>, force: bool) -> Result<Recipe> {
     let already_quantized = || {
         let message = diagnostic!["it is already quantized; use ", Setting::Requantize];
         Error::refused(Refusal::AlreadyQuantized, &source.path, message)
     };
-    // The only quantized tensors that a checkpoint can have are MXFP4 experts. They are kept, and name the file's type.
-    let recorded_file_type = if source.tensors.iter().all(|tensor| tensor.ty.is_float()) {
-        file_type
-    } else if source.is_checkpoint {
-        FileType::MXFP4_MOE
-    } else {
+    if !source.is_checkpoint && !source.tensors.iter().all(|tensor| tensor.ty.is_float()) {
         return Err(already_quantized());
-    };
-    let (file_type_id, _) = recorded_file_type.id_and_base().ok_or_else(already_quantized)?;
-    let (_, base_type) = file_type.id_and_base().ok_or_else(already_quantized)?;
-
+    }
+    let file_type = asked_for.unwrap_or_else(|| default_float_type(source));
+    let (own_id, base_type) = file_type.id_and_base().ok_or_else(already_quantized)?;
     let mut plan = Plan {
+        tensors: tensors_to_convert(source, asked_for),
         checks_copies_for_nan: true,
         ..Plan::copy_of(source)
     };
-    plan.metadata.set(FileType::KEY, file_type_id);
+    // Tensors that stay quantized give the file its type.
+    let kept_id = match most_common_kept_type(&plan.tensors) {
+        Some(TensorType::MXFP4) => FileType::MXFP4_MOE.id_and_base().map(|(id, _)| id),
+        kept => kept.and_then(FileType::id_for),
+    };
+    plan.metadata.set(FileType::KEY, kept_id.unwrap_or(own_id));
     plan.metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     let mut choices = Vec::new();
     for tensor in &mut plan.tensors {
@@ -184,19 +219,21 @@ pub(crate) fn conversion(source: &Source, file_type: FileType, force: bool) -> R
     if !force {
         ternary::check(&plan.tensors)?;
     }
-    Ok(Recipe {
+    let recipe = Recipe {
         plan,
         choices,
         repacked: None,
-    })
+    };
+    recipe.check_no_requantization(source, Setting::Requantize)?;
+    Ok(recipe)
 }
 
 /// Returns the type that llama.cpp's converter gives `tensor` when it is asked for `base_type`, and the reason for it.
 fn choose_type(tensor: &OutputTensor, base_type: TensorType) -> (TensorType, Choice) {
     let name = &tensor.name;
     let mut instead_of = None;
-    let (ty, rule) = if tensor.origin.ty == TensorType::MXFP4 {
-        (TensorType::MXFP4, "kept as released")
+    let (ty, rule) = if tensor.ty.is_quantized() {
+        (tensor.ty, "kept as released")
     } else if stays_f32(name, &tensor.shape) {
         (TensorType::F32, "never quantized")
     } else if base_type == TensorType::TQ2_0 && (is_embedding(name) || name == "output.weight") {

@@ -83,6 +83,9 @@ impl<'a> Job<'a> {
     /// Reads and checks every input except the weights, so that none of them can fail the job after hours of work.
     fn new(source: &Source, output: &'a Path, options: &'a Options, progress: &'a dyn Progress) -> Result<Self> {
         options.check()?;
+        if options.calibration.is_some() || options.has_size_targets() {
+            source.refuse_global_scales("calibration or a target size")?;
+        }
         let mut calibrated_on = options.calibration.as_ref().and_then(Calibration::input);
         let mut validation = None;
         if let Some(validation_options) = &options.validation {

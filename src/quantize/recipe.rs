@@ -17,7 +17,7 @@ use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
 use crate::gguf::{Metadata, TensorType};
-use crate::source::Source;
+use crate::source::{Source, Tensor};
 use crate::write::{OutputTensor, Plan, Sharding, TARGET_KEY_PREFIX, compatibility, repack};
 
 /// The value of `general.quantization_version` that llama.cpp writes for the current block formats.
@@ -225,7 +225,7 @@ impl Recipe {
     /// unless the options allow that.
     pub(super) fn check(&self, source: &Source, options: &RecipeOptions) -> Result<()> {
         if !options.allow_requantize {
-            self.check_no_requantization()?;
+            self.check_no_requantization(source, Setting::AllowRequantize)?;
         }
         if options.strict {
             self.check_no_substitutions(source)?;
@@ -236,26 +236,27 @@ impl Recipe {
         Ok(())
     }
 
-    /// Fails if a tensor that is already quantized would be quantized again.
-    fn check_no_requantization(&self) -> Result<()> {
-        let requantized = self
-            .plan
-            .tensors
-            .iter()
-            .find(|tensor| tensor.origin.ty.is_quantized() && tensor.is_reencoded());
-        let Some(OutputTensor { origin, .. }) = requantized else {
-            return Ok(());
-        };
-        let advice = match origin.ty {
-            TensorType::MXFP4 => "choose MXFP4_MOE, which keeps it",
-            _ => "start from the original",
-        };
-        let problem = format!(
-            "it is already {}, and rounding twice loses quality; {advice}, or give ",
-            origin.ty
-        );
-        let message = diagnostic![problem, Setting::AllowRequantize];
-        Err(origin.refusal(Refusal::AlreadyQuantized, message))
+    /// Fails if a tensor that is already quantized would be quantized again. The message names `remedy`.
+    pub(super) fn check_no_requantization(&self, source: &Source, remedy: Setting) -> Result<()> {
+        let merges_adapter = source.tensors.iter().any(Tensor::is_patched);
+        for tensor in &self.plan.tensors {
+            let origin = &tensor.origin;
+            let Some(scheme) = origin.quantized_as() else { continue };
+            // A checkpoint's weights lose nothing in a float type, and a model that an adapter was trained on has no other
+            // original. llama-quantize asks for consent all the same, and so does ggmill for a type of GGUF's own.
+            let is_gguf_type = !origin.is_packed() || origin.ty == TensorType::MXFP4;
+            if !tensor.is_reencoded() || (!is_gguf_type && (merges_adapter || tensor.ty.is_float())) {
+                continue;
+            }
+            let advice = match origin.ty {
+                TensorType::MXFP4 => "choose MXFP4_MOE, which keeps it",
+                _ if origin.is_packed() => "convert it, which keeps its values",
+                _ => "start from the original",
+            };
+            let problem = format!("it is already {scheme}, and rounding twice loses quality; {advice}, or give ");
+            return Err(origin.refusal(Refusal::AlreadyQuantized, diagnostic![problem, remedy]));
+        }
+        Ok(())
     }
 
     /// Fails if any tensor got a fallback type because of its row length.

@@ -25,7 +25,7 @@ mod tests;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use crate::arch::Hyperparameters;
+use crate::arch::{Family, Hyperparameters};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
@@ -158,6 +158,20 @@ impl Source {
         for tensor in self.layer_tensors(layer) {
             tensor.release(0..tensor.row_count());
         }
+    }
+
+    /// Fails if some matrix has a factor in a tensor of its own, as NVFP4's have. Such a model runs, but `job` takes a
+    /// matrix's values for its weights.
+    pub(crate) fn refuse_global_scales(&self, job: &str) -> Result<()> {
+        let applies_scales = self.metadata.architecture().and_then(|name| Family::named(&name));
+        if applies_scales.is_ok_and(|family| family.global_scales)
+            && let Some(scale) = self.tensors.iter().find(|tensor| tensor.name.ends_with(".scale"))
+        {
+            return Err(scale.error(format!(
+                "{job} does not work on matrices with such a factor; use the checkpoint that the file was made from"
+            )));
+        }
+        Ok(())
     }
 
     /// Whether ggmill quantized this model with calibration.

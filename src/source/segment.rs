@@ -4,30 +4,23 @@
 //! and has them decode those rows to `f32`. Slicing only adjusts offsets, and reads no weights.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::checkpoint::fp8::Fp8Scales;
+use super::checkpoint::quantized::PackedMatrix;
 use crate::gguf::TensorType;
 use crate::sys::bytes::Bytes;
-
-/// The number of weights that share one scale in MXFP4.
-pub(super) const MXFP4_BLOCK_LEN: usize = 32;
-/// The bytes that the 4-bit codes of one MXFP4 block take.
-pub(super) const MXFP4_CODE_BYTES: usize = MXFP4_BLOCK_LEN / 2;
 
 /// How the bytes of a [`Segment`] represent its rows.
 #[derive(Clone)]
 pub(super) enum Encoding {
     /// The rows follow one another in a GGUF type.
     Plain(TensorType),
-    /// Each byte is an FP8 value, which is multiplied by the scale of its block.
-    Fp8(Fp8Scales),
-    /// The bytes are MXFP4 codes as a checkpoint stores them, with two neighbouring weights in each byte.
-    Mxfp4 {
-        /// One byte for each block of codes, holding its scale.
-        scales: Bytes,
-        /// The number of weights in a row.
+    /// The bytes are all the codes of a quantized checkpoint's matrix, and row `i` of the segment is its row
+    /// `first_row + i · stride`.
+    Packed {
+        matrix: Arc<dyn PackedMatrix>,
         row_len: usize,
-        /// Row `i` of the segment is the stored row `i · stride`.
+        first_row: usize,
         stride: usize,
     },
     /// The bytes are a whole matrix of floats, and row `i` of the segment is its column `first_column + i · stride`.
@@ -47,11 +40,11 @@ pub(super) struct Segment {
     pub encoding: Encoding,
 }
 
-/// Slices `rows` out of `bytes`, in which each row takes `row_bytes`. The range is clamped to the bytes that there are.
-fn slice_rows(bytes: &Bytes, rows: Range<usize>, row_bytes: usize) -> Bytes {
-    let start = bytes.len().min(rows.start * row_bytes);
-    let end = bytes.len().min(rows.end * row_bytes);
-    bytes.slice(start..end)
+/// Yields `count` rows from `first_row` on, `stride` apart, as ranges of consecutive rows.
+fn strided_runs(first_row: usize, stride: usize, count: usize) -> impl Iterator<Item = Range<usize>> {
+    let run_len = if stride == 1 { count.max(1) } else { 1 };
+    let starts = (0..count).step_by(run_len).map(move |row| first_row + row * stride);
+    starts.map(move |start| start..start + run_len)
 }
 
 impl Segment {
@@ -59,14 +52,13 @@ impl Segment {
     pub fn rows(&self, rows: Range<usize>, row_len: usize) -> Self {
         let mut encoding = self.encoding.clone();
         let bytes = match &mut encoding {
-            Encoding::Plain(ty) => slice_rows(&self.bytes, rows, ty.bytes_for(row_len)),
-            Encoding::Fp8(scales) => {
-                *scales = scales.skip_rows(rows.start);
-                slice_rows(&self.bytes, rows, row_len)
+            Encoding::Plain(ty) => {
+                let row_bytes = ty.bytes_for(row_len);
+                self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes)
             }
-            Encoding::Mxfp4 { scales, stride, .. } => {
-                *scales = slice_rows(scales, rows.clone(), *stride * row_len / MXFP4_BLOCK_LEN);
-                slice_rows(&self.bytes, rows, *stride * row_len / 2)
+            Encoding::Packed { first_row, stride, .. } => {
+                *first_row += rows.start * *stride;
+                self.bytes.clone()
             }
             Encoding::Transposed {
                 first_column, stride, ..
@@ -92,48 +84,55 @@ impl Segment {
     /// Returns a view of the rows `first`, `first + step`, `first + 2 · step` and so on, like `rows[first::step]` in
     /// NumPy. The segment must be in one of the encodings that have a stride.
     pub fn strided_rows(&self, first: usize, step: usize, row_len: usize) -> Self {
-        // No segment has more rows than bytes, so this range reaches its end.
-        let mut segment = self.rows(first..self.bytes.len(), row_len);
-        if let Encoding::Mxfp4 { stride, .. } | Encoding::Transposed { stride, .. } = &mut segment.encoding {
+        // Those encodings do not record where a view ends.
+        let mut segment = self.rows(first..first, row_len);
+        if let Encoding::Packed { stride, .. } | Encoding::Transposed { stride, .. } = &mut segment.encoding {
             *stride *= step;
         }
         segment
     }
 
-    /// Repacks a checkpoint's MXFP4 rows into GGUF's blocks, which loses nothing. It returns `None` for other
-    /// encodings.
-    ///
-    /// A GGUF block is the scale and then 16 bytes, of which byte `j` has code `j` in its low half and code `j + 16` in
-    /// its high half.
-    pub fn to_mxfp4_blocks(&self) -> Option<Vec<u8>> {
-        let Encoding::Mxfp4 {
-            scales,
-            row_len,
-            stride,
-        } = &self.encoding
-        else {
-            return None;
-        };
-        let code_rows = self.bytes.chunks(row_len / 2);
-        let scale_rows = scales.chunks(row_len / MXFP4_BLOCK_LEN);
-        let mut blocks = Vec::new();
-        for (row_codes, row_scales) in code_rows.zip(scale_rows).step_by(*stride) {
-            let (code_blocks, _) = row_codes.as_chunks::<MXFP4_CODE_BYTES>();
-            for (codes, &scale) in code_blocks.iter().zip(row_scales) {
-                let code = |index: usize| (codes[index / 2] >> (index % 2 * 4)) & 0x0f;
-                blocks.push(scale);
-                blocks.extend((0..MXFP4_CODE_BYTES).map(|j| code(j) | (code(j + MXFP4_CODE_BYTES) << 4)));
-            }
+    /// Returns the matrix of a quantized checkpoint that the segment is a view of, if it is one.
+    pub fn packed_matrix(&self) -> Option<&Arc<dyn PackedMatrix>> {
+        match &self.encoding {
+            Encoding::Packed { matrix, .. } => Some(matrix),
+            _ => None,
         }
-        Some(blocks)
+    }
+
+    /// Appends the segment's `row_count` rows to `blocks`, in the quantized GGUF type that holds them exactly.
+    pub fn append_blocks(&self, row_count: usize, blocks: &mut Vec<u8>) {
+        let Encoding::Packed {
+            ref matrix,
+            first_row,
+            stride,
+            ..
+        } = self.encoding
+        else {
+            return blocks.extend_from_slice(&self.bytes);
+        };
+        for rows in strided_runs(first_row, stride, row_count) {
+            matrix.append_blocks(rows, blocks);
+        }
     }
 
     /// Decodes the segment's rows into `values`, which must have room for exactly those rows.
     pub fn decode(&self, values: &mut [f32]) {
         match self.encoding {
             Encoding::Plain(ty) => ty.decode(&self.bytes, values),
-            Encoding::Fp8(ref scales) => scales.decode(&self.bytes, values),
-            Encoding::Mxfp4 { .. } => TensorType::MXFP4.decode(&self.to_mxfp4_blocks().unwrap_or_default(), values),
+            Encoding::Packed {
+                ref matrix,
+                row_len,
+                first_row,
+                stride,
+            } => {
+                let mut filled = 0;
+                for rows in strided_runs(first_row, stride, values.len() / row_len) {
+                    let len = rows.len() * row_len;
+                    matrix.decode(rows, &mut values[filled..][..len]);
+                    filled += len;
+                }
+            }
             Encoding::Transposed {
                 ty,
                 stored_columns,
@@ -171,8 +170,18 @@ impl Segment {
                     return;
                 }
             }
-            Encoding::Mxfp4 { ref scales, .. } => scales.release(),
-            Encoding::Plain(_) | Encoding::Fp8(_) => {}
+            Encoding::Packed {
+                ref matrix,
+                first_row,
+                stride,
+                ..
+            } => {
+                if let Some(last) = row_count.checked_sub(1) {
+                    matrix.release(first_row..first_row + last * stride + 1);
+                }
+                return;
+            }
+            Encoding::Plain(_) => {}
         }
         self.bytes.release();
     }

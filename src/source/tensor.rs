@@ -1,7 +1,7 @@
 //! One tensor of a [`Source`](super::Source), as a lazy view of the bytes in a mapped file.
 //!
 //! Callers read a tensor by ranges of rows, either as `f32` values or in the bytes of its GGUF type. Whatever a
-//! checkpoint's tensor needs to become a GGUF tensor is done during that read: dequantizing FP8, gathering experts,
+//! checkpoint's tensor needs to become a GGUF tensor is done during that read: dequantizing, gathering experts,
 //! permuting rows or columns, and applying adapters. So memory use does not grow with the size of the tensor.
 
 use std::ops::Range;
@@ -145,6 +145,58 @@ impl Tensor {
         }
     }
 
+    /// Returns the bytes that a checkpoint's tensor has in its file, before it is joined to or stacked with any other.
+    #[inline]
+    pub(super) fn stored_bytes(&self) -> &Bytes {
+        &self.segments[0].bytes
+    }
+
+    /// Whether the tensor comes from a quantized checkpoint.
+    pub fn is_packed(&self) -> bool {
+        self.segments.iter().all(|segment| segment.packed_matrix().is_some())
+    }
+
+    /// Names the type or the scheme to which the weights have been rounded, if rounding them again needs consent.
+    pub fn quantized_as(&self) -> Option<String> {
+        match self.segments[0].packed_matrix() {
+            Some(matrix) => matrix.lossy_scheme().map(String::from),
+            None if self.ty.is_quantized() => Some(self.ty.to_string()),
+            None => None,
+        }
+    }
+
+    /// Splits a checkpoint's NVFP4 tensor into the two that hold it exactly in GGUF: its blocks, and `NAME.scale`, which
+    /// has a factor for each of its matrices. It returns `None` if there are no such two.
+    pub fn split_global_scale(&self) -> Option<[Self; 2]> {
+        if self.is_patched() || !self.keeps_blocks_whole(TensorType::NVFP4) {
+            return None;
+        }
+        let mut blocks = Self {
+            ty: TensorType::NVFP4,
+            ..self.clone()
+        };
+        let mut scales = Vec::new();
+        for segment in &mut blocks.segments {
+            let Encoding::Packed { matrix, .. } = &mut segment.encoding else {
+                return None;
+            };
+            let (unscaled, scale) = matrix.without_global_scale()?;
+            *matrix = unscaled;
+            scales.push(scale);
+        }
+        // A stack has one segment for each expert. The segments of any other tensor are parts of one matrix.
+        scales.resize(self.row_count() / self.matrix_rows(), scales[0]);
+        let name = format!("{}.scale", self.name.trim_end_matches(".weight"));
+        let scales = Self::from_values(&name, &[scales.len()], &scales, self.file.clone());
+        Some([blocks, scales])
+    }
+
+    /// Whether any permutation of the columns moves only whole blocks of the type `ty`.
+    pub(super) fn keeps_blocks_whole(&self, ty: TensorType) -> bool {
+        let group_count = self.column_group_order.as_ref().map_or(1, |order| order.len());
+        ty.fits(self.row_len() / group_count)
+    }
+
     /// Returns all values without copying, if they are stored as aligned F32 and need no conversion.
     pub fn as_floats(&self) -> Option<&[f32]> {
         if self.ty != TensorType::F32 {
@@ -271,16 +323,20 @@ impl Tensor {
     pub fn encoded_rows(&self, rows: Range<usize>) -> Bytes {
         if let Some((run, run_len)) = self.stored_runs(rows.clone()).next()
             && run_len == rows.len()
+            && self.needs_no_conversion(&run)
         {
-            if self.needs_no_conversion(&run) {
-                return run.bytes;
+            return run.bytes;
+        }
+        if self.is_packed() && self.ty.is_quantized() && !self.is_patched() {
+            let mut blocks = Vec::new();
+            for (run, run_len) in self.stored_runs(rows.clone()) {
+                run.append_blocks(run_len, &mut blocks);
             }
-            if !self.is_patched()
-                && let Some(blocks) = run.to_mxfp4_blocks()
-            {
-                self.release(rows);
-                return blocks.into();
+            if let Some(order) = &self.column_group_order {
+                permute_column_groups(&mut blocks, self.ty.bytes_for(self.row_len()), order);
             }
+            self.release(rows);
+            return blocks.into();
         }
         let mut bytes = vec![0; self.ty.bytes_for(rows.len() * self.row_len())];
         // `None` means that there is no importance matrix.
@@ -315,7 +371,8 @@ impl Tensor {
         }
         if let Some(head_dim) = self.rope_permutation_head_dim {
             let whole_heads = round_outward(&rows, head_dim);
-            self.segments[0].rows(whole_heads, self.row_len()).bytes.release();
+            let row_count = whole_heads.len();
+            self.segments[0].rows(whole_heads, self.row_len()).release(row_count);
         } else {
             for (run, run_len) in self.stored_runs(rows) {
                 run.release(run_len);
@@ -334,7 +391,7 @@ fn row_before_rope_permutation(row: usize, head_dim: usize) -> usize {
 }
 
 /// Reorders equal groups of columns in each row of `values`, so that group `i` becomes what group `order[i]` was.
-fn permute_column_groups(values: &mut [f32], row_len: usize, order: &[usize]) {
+fn permute_column_groups<T: Copy>(values: &mut [T], row_len: usize, order: &[usize]) {
     let group_len = row_len / order.len();
     for row in values.chunks_exact_mut(row_len) {
         let stored = row.to_vec();

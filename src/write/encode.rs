@@ -169,15 +169,17 @@ fn convert_rows<'a>(tensor: &OutputTensor, rows: Range<usize>, buffers: &'a mut 
         buffers.bytes.resize(piece_bytes, 0);
     }
     let output = &mut buffers.bytes[..piece_bytes];
+    if ty.is_quantized() && !tensor.is_reencoded() {
+        // The source already has the right numbers, and only their order changes.
+        ty.layout()
+            .interleave(row_len, &origin.plain_rows(rows.clone()), output);
+        origin.release(rows);
+        return Ok(output);
+    }
 
     let batch_rows = rows_holding(BATCH_WEIGHTS, tensor);
     let importance = tensor.importance_of(rows.start / origin.matrix_rows());
     for (batch, bytes) in split_range(rows.clone(), batch_rows).zip(output.chunks_mut(batch_rows * row_bytes)) {
-        if ty.is_quantized() && !tensor.is_reencoded() {
-            // The source already has the right blocks, and only their order changes.
-            ty.layout().interleave(row_len, &origin.plain_rows(batch), bytes);
-            continue;
-        }
         encode_batch(tensor, batch, importance.as_deref(), &mut buffers.values, bytes)?;
         if ty.is_interleaved() {
             let plain_blocks = bytes.to_vec();

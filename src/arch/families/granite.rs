@@ -32,6 +32,7 @@ pub(super) const GRANITE: Family = Family {
     pre_tokenizers: &["dbrx", "refact"],
     convert,
     read_own_keys,
+    global_scales: false,
     ..LLAMA
 };
 

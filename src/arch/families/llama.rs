@@ -58,6 +58,7 @@ pub(super) const LLAMA: Family = Family {
         "ffn_up",
         "ffn_down",
     ],
+    global_scales: true,
     rope_pairs: RopePairs::Adjacent,
     rope_divisors: true,
     reorders_qk: true,

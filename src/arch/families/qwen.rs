@@ -28,6 +28,7 @@ pub(super) const QWEN3: Family = Family {
         r#"{"hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32, "head_dim": 128,
         "num_attention_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}"#,
     )],
+    global_scales: true,
     qk_norm: true,
     convert,
     ..Family::PLAIN

@@ -39,6 +39,7 @@ pub(super) const QWEN35: Family = Family {
         ("~.mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
     ],
     biases: &[],
+    global_scales: true,
     feed_forward_norm: "post_attention_norm",
     zero_centered_norms: true,
     partial_rope: true,

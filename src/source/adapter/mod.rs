@@ -147,6 +147,7 @@ impl<'a> Adapter<'a> {
             ];
             return Err(Error::refused(Refusal::Rescaled, &model.path, message));
         }
+        model.refuse_global_scales("an adapter")?;
         let mut edits = self.edits_for(model, progress)?;
         if edits.is_empty() {
             return Err(Error::file(&self.path, "the adapter has no weights for the text model"));

@@ -10,13 +10,13 @@ use crate::gguf::TensorType;
 use crate::source::Tensor;
 use crate::sys::bytes::Bytes;
 
-/// Stands for any dtype that no text model's weights have, such as `int64`. It is an error only if the tensor is used.
+/// Stands for any dtype that no text model's weights have, such as `bool`. It is an error only if the tensor is used.
 pub(super) const UNSUPPORTED: TensorType = TensorType::from_id(u32::MAX);
 
 /// Stands for `float64`, which [`new_tensor`] converts to F32 in memory. Only small, hand-made checkpoints have it.
 pub(super) const F64: TensorType = TensorType::from_id(u32::MAX - 1);
 
-/// Stands for `uint8`, which is of use only for the codes and scales of MXFP4.
+/// Stands for `uint8`, which is of use only for the codes and scales of quantized matrices.
 pub(super) const U8: TensorType = TensorType::from_id(u32::MAX - 16);
 
 /// Wraps the bytes of a checkpoint's tensor, whose dimensions `torch_shape` gives in PyTorch's order. An [`F64`] tensor

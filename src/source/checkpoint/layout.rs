@@ -103,6 +103,9 @@ pub(in crate::source) fn permute_columns(hyperparameters: &Hyperparameters, gguf
         && tensor.row_len() == net.value_width()
     {
         tensor.column_group_order = Some(value_head_order(net).collect());
+        if !tensor.keeps_blocks_whole(tensor.ty) {
+            tensor.ty = TensorType::F32;
+        }
     }
 }
 

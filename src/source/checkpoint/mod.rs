@@ -7,7 +7,7 @@
 //! | Step | Modules |
 //! |---|---|
 //! | Finding and parsing the weight files | `weight_files`, `safetensors`, `torch`, `pickle`, `zip`, `dtype` |
-//! | Joining quantized weights to their scales | `fp8`, `mxfp4` |
+//! | Joining quantized weights to their scales | `quantized` |
 //! | Renaming, stacking, splitting and permuting tensors | `tensor_names`, `layout` |
 //! | Reading the tokenizer | `tokenizer_files`, `tokenizer_json`, `sentencepiece`, `added_tokens` |
 //! | Writing its GGUF keys | `vocabulary`, `original_tokenizer`, `token_table`, `special_tokens`, `generation_settings` |
@@ -15,13 +15,12 @@
 
 mod added_tokens;
 mod dtype;
-pub(super) mod fp8;
 mod generation_settings;
 pub(super) mod layout;
 mod model_card;
-mod mxfp4;
 mod original_tokenizer;
 mod pickle;
+pub(super) mod quantized;
 mod safetensors;
 mod sentencepiece;
 pub(super) mod special_tokens;
@@ -97,7 +96,7 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
     let config = config.for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
     let config = config.with_defaults(family).in_file(&config_path)?;
-    let fp8_block_shape = fp8::read_block_shape(&config).in_file(&config_path)?;
+    let scheme = quantized::Scheme::read(folder, &config)?;
 
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", family.name);
@@ -108,7 +107,7 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
     let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
 
     let weights_name: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
-    let stored_tensors = weight_files::read_all(folder, weights_name.as_deref(), fp8_block_shape, progress)?;
+    let stored_tensors = weight_files::read_all(folder, weights_name.as_deref(), &scheme, progress)?;
     let left_out = tensor_names::non_text_component_sizes(&stored_tensors);
     let (adapter_tensors, model_tensors) = stored_tensors
         .into_iter()

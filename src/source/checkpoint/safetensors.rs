@@ -44,6 +44,9 @@ fn tensor_type(stored: Dtype) -> TensorType {
         Dtype::BF16 => TensorType::BF16,
         Dtype::F8_E4M3 => TensorType::F8_E4M3,
         Dtype::U8 => dtype::U8,
+        Dtype::I8 => TensorType::I8,
+        Dtype::I32 => TensorType::I32,
+        Dtype::I64 => TensorType::I64,
         _ => dtype::UNSUPPORTED,
     }
 }

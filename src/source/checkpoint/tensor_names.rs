@@ -30,6 +30,8 @@ const UNUSED_TENSOR_MARKERS: &[&str] = &[
     ".attention.bias",
     ".attention.masked_bias",
     ".input_scale",
+    ".input_global_scale",
+    ".input_zero_point",
     ".k_scale",
     ".v_scale",
     ".q_scale",
@@ -218,10 +220,7 @@ fn find_target(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Optio
         return Err(tensor.error(format!("a {} model has no such tensor", family.name)));
     };
 
-    let is_mxfp4_experts = tensor.ty == TensorType::MXFP4 && stems.ends_with("_exps") && suffix == ".weight";
-    if !(tensor.ty.is_float() || is_mxfp4_experts) || tensor.weight_count() == 0 {
-        return Err(tensor.error("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
-    }
+    check_holds_weights(tensor)?;
 
     // A GGUF name in the table may have a suffix of its own, and `ssm_a` is the one name that has none at all.
     let (stems, suffix) = if let Some(stems) = stems.strip_suffix(".bias") {
@@ -234,6 +233,14 @@ fn find_target(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Optio
         (stems, suffix)
     };
     Ok(Some((Target { layer, stems, suffix }, expert)))
+}
+
+/// Fails unless `tensor` holds floats, or has been joined to the scales that make floats of it.
+pub(super) fn check_holds_weights(tensor: &Tensor) -> Result<()> {
+    if !(tensor.ty.is_float() || tensor.is_packed()) || tensor.weight_count() == 0 {
+        return Err(tensor.error("it is empty, or of a type other than F64, F32, F16, BF16 and FP8"));
+    }
+    Ok(())
 }
 
 /// Returns the name that a tensor would have in a plain `…ForCausalLM` model of transformers.
@@ -280,8 +287,13 @@ fn stack_experts(mut by_expert: TensorsByExpert) -> Result<Tensor> {
     }
     // Each expert adds one segment, so the number of segments is the number that the next expert must have.
     for (number, expert) in by_expert {
-        if number != Some(stack.segments.len()) || expert.shape != stack.shape || expert.ty != stack.ty {
+        // In a quantized checkpoint, some experts may have an exact type that others lack.
+        let has_fitting_type = expert.ty == stack.ty || (expert.is_packed() && stack.is_packed());
+        if number != Some(stack.segments.len()) || expert.shape != stack.shape || !has_fitting_type {
             return Err(expert.error("the expert before it is missing, or has another shape or type"));
+        }
+        if expert.ty != stack.ty {
+            stack.ty = TensorType::F32;
         }
         stack.segments.extend(expert.segments);
     }

@@ -137,10 +137,12 @@ fn element_type(name: &str) -> Option<(TensorType, usize)> {
         "HalfStorage" | "float16" => (TensorType::F16, 2),
         "BFloat16Storage" | "bfloat16" => (TensorType::BF16, 2),
         "float8_e4m3fn" => (TensorType::F8_E4M3, 1),
-        "UntypedStorage" | "ByteStorage" | "CharStorage" | "BoolStorage" | "float8_e5m2" => (dtype::UNSUPPORTED, 1),
+        "ByteStorage" => (dtype::U8, 1),
+        "CharStorage" => (TensorType::I8, 1),
+        "UntypedStorage" | "BoolStorage" | "float8_e5m2" => (dtype::UNSUPPORTED, 1),
         "ShortStorage" => (dtype::UNSUPPORTED, 2),
-        "IntStorage" => (dtype::UNSUPPORTED, 4),
-        "LongStorage" => (dtype::UNSUPPORTED, 8),
+        "IntStorage" => (TensorType::I32, 4),
+        "LongStorage" => (TensorType::I64, 8),
         _ => return None,
     })
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::fp8::{self, BlockShape};
-use super::{mxfp4, safetensors, torch};
+use super::quantized::Scheme;
+use super::{safetensors, torch};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
@@ -34,13 +34,13 @@ fn may_hold_weights(name: &str) -> bool {
         || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
 }
 
-/// Lists all tensors of the checkpoint, sorted by name, with FP8 and MXFP4 weights joined to their scales.
+/// Lists all tensors of the checkpoint, sorted by name, with quantized weights joined to their scales.
 ///
 /// `configured_name` is the weight file or index that `transformers_weights` in config.json names, if it names one.
 pub(super) fn read_all(
     folder: &Folder,
     configured_name: Option<&str>,
-    fp8_block_shape: Option<BlockShape>,
+    scheme: &Scheme,
     progress: &dyn Progress,
 ) -> Result<Vec<Tensor>> {
     let tensors = match configured_name {
@@ -58,8 +58,7 @@ pub(super) fn read_all(
             return Err(duplicate.error("another of the checkpoint's files has it too"));
         }
     }
-    fp8::attach_scales(&mut by_name, fp8_block_shape)?;
-    mxfp4::attach_scales(&mut by_name)?;
+    scheme.join(&mut by_name)?;
     Ok(by_name.into_values().collect())
 }
 

@@ -4,16 +4,19 @@
 //! readers of safetensors, GGUF and PyTorch files can parse it, so a model is checked before its weights are
 //! downloaded.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use memmap2::MmapMut;
+use safetensors::SafeTensors;
 
 use super::download::Download;
 use crate::common::error::{IoContext, Result};
 use crate::common::progress::Progress;
+use crate::common::text;
 use crate::gguf::Gguf;
 use crate::gguf::cursor::CUT_SHORT;
-use crate::source::checkpoint::{torch, zip};
+use crate::source::checkpoint::{quantized, torch, zip};
 use crate::source::folder::MAX_SMALL_FILE_BYTES;
 use crate::sys::bytes::Bytes;
 use crate::sys::os;
@@ -23,6 +26,8 @@ use crate::sys::os;
 const PREFIX_BYTES: usize = 8;
 /// How much of a GGUF file is fetched before the first attempt to parse its header.
 const FIRST_GGUF_BYTES: usize = 8 << 10;
+/// The limit on a tensor that only describes a quantized matrix.
+const MAX_DESCRIPTION_BYTES: usize = 4 << 10;
 
 /// Fetches the header of the file `name`, and returns it in a buffer of the file's full length.
 ///
@@ -39,6 +44,7 @@ pub(super) fn fetch(download: &Download, name: &str, progress: &dyn Progress) ->
     file.fetch_range(0..PREFIX_BYTES)?;
     if name.ends_with(".safetensors") {
         file.fetch_safetensors_header()?;
+        file.fetch_shapes_of_packed_matrices()?;
     } else if file.bytes.starts_with(b"GGUF") {
         file.fetch_gguf_header()?;
     } else if file.bytes.starts_with(zip::LOCAL_HEADER_SIGNATURE) {
@@ -47,6 +53,11 @@ pub(super) fn fetch(download: &Download, name: &str, progress: &dyn Progress) ->
         return Ok(None);
     }
     Ok(Some(file.bytes.into()))
+}
+
+/// Removes the numbers of layers and experts from a tensor's name. A digit within a word, as in `w2`, stays.
+fn without_layer_numbers(name: &str) -> String {
+    name.split('.').filter(|part| part.parse::<usize>().is_err()).collect()
 }
 
 /// An image in memory of a file on the Hub, which is zeros except for the ranges that have been fetched.
@@ -72,6 +83,52 @@ impl SparseFile<'_> {
     fn fetch_safetensors_header(&mut self) -> Result<()> {
         let header_len = self.bytes.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
         self.fetch_range(PREFIX_BYTES..(header_len as usize).saturating_add(PREFIX_BYTES))
+    }
+
+    /// Fetches the small tensors in which some quantized checkpoints keep each matrix's shape.
+    ///
+    /// A model may have thousands. Matrices with the same role and size have the same shape, so only the shortest
+    /// description of each such kind is fetched, and it is copied over the others. JSON may end in spaces.
+    fn fetch_shapes_of_packed_matrices(&mut self) -> Result<()> {
+        // A damaged header is left to the parser, which reports it.
+        let header_len = self.bytes.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
+        let json = self
+            .bytes
+            .get(PREFIX_BYTES..)
+            .and_then(|rest| rest.get(..header_len as usize));
+        if json.is_none_or(|json| text::check_json_values(json, text::MAX_JSON_VALUES).is_err()) {
+            return Ok(());
+        }
+        let Ok((header_len, header)) = SafeTensors::read_metadata(&self.bytes) else {
+            return Ok(());
+        };
+        let data_start = PREFIX_BYTES + header_len;
+        let mut by_kind = HashMap::<_, Vec<Range<usize>>>::new();
+        for (name, info) in header.tensors() {
+            let (start, end) = info.data_offsets;
+            if let Some(codes_name) = quantized::codes_described_by(&name)
+                && end - start <= MAX_DESCRIPTION_BYTES
+            {
+                // If the codes are in another shard, the matrix is a kind of its own.
+                let kind = match header.info(&codes_name) {
+                    Some(codes) => (without_layer_numbers(&name), codes.shape.clone()),
+                    None => (name, Vec::new()),
+                };
+                by_kind
+                    .entry(kind)
+                    .or_default()
+                    .push(data_start + start..data_start + end);
+            }
+        }
+        for mut places in by_kind.into_values() {
+            places.sort_by_key(Range::len);
+            self.fetch_range(places[0].clone())?;
+            for place in &places[1..] {
+                self.bytes[place.clone()].fill(b' ');
+                self.bytes.copy_within(places[0].clone(), place.start);
+            }
+        }
+        Ok(())
     }
 
     /// Fetches the header of a GGUF file. Its length is not stored, so this fetches half as much again until it parses.
