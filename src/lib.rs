@@ -88,6 +88,6 @@ pub use common::progress::{Progress, Unit};
 pub use common::setting::Setting;
 pub use gguf::tensor_type::TensorType;
 pub use source::shards::without_later_shards;
-pub use source::{Needs, PreTokenizer, Source, SourceOptions};
+pub use source::{Needs, PartChoice, PreTokenizer, Source, SourceOptions};
 pub use write::compatibility::Runtime;
 pub use write::report::{Written, WrittenFile};

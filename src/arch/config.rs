@@ -11,8 +11,10 @@ use serde_json::{Map, Value as Json};
 use super::{Activation, Family, KeyWriter, SlidingLayers};
 
 /// The transformers classes that may wrap a text model of any family, and so do not identify one.
-const WRAPPER_CLASSES: [&str; 3] = [
+const WRAPPER_CLASSES: [&str; 5] = [
     "PeftModelForCausalLM",
+    "Idefics3ForConditionalGeneration",
+    "SmolVLMForConditionalGeneration",
     "Mistral3ForConditionalGeneration",
     "Lfm2VlForConditionalGeneration",
 ];
@@ -218,7 +220,7 @@ impl Config {
 
     /// Fills in the settings that the config leaves out, with the defaults that transformers would use. A null does not
     /// count as left out, except in [`NULL_MEANS_DEFAULT`]. An unknown `model_type` gets the family's first defaults.
-    pub fn with_defaults(mut self, family: &Family) -> Result<Self, String> {
+    pub fn with_defaults(self, family: &Family) -> Result<Self, String> {
         let model_type: Option<String> = self.optional("model_type")?;
         let Some(&(_, first_defaults)) = family.defaults.first() else {
             return Ok(self);
@@ -227,6 +229,11 @@ impl Config {
             Some(model_type) => family.defaults_for(&model_type).unwrap_or(first_defaults),
             None => first_defaults,
         };
+        Ok(self.with_default_settings(defaults))
+    }
+
+    /// Fills in the settings that the config leaves out from `defaults`, which is a JSON object.
+    pub(super) fn with_default_settings(mut self, defaults: &str) -> Self {
         let defaults: Map<String, Json> = serde_json::from_str(defaults).expect("the defaults are valid");
         for (key, value) in defaults {
             if NULL_MEANS_DEFAULT.contains(&key.as_str()) {
@@ -235,7 +242,7 @@ impl Config {
                 self.0.entry(key).or_insert(value);
             }
         }
-        Ok(self)
+        self
     }
 
     /// Writes the model's hyperparameters as GGUF keys: the common ones, then the family's own, then RoPE scaling.

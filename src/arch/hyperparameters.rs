@@ -4,7 +4,7 @@
 //! [`Family::read_own_keys`] then applies the rest. Sizes are checked as they are read, so the engine, the quantizer
 //! and the converter can allocate and index by them.
 
-use super::{Attention, Experts, Family, Keys, Layer, Mixer, Rope};
+use super::{Attention, Experts, Family, Keys, Layer, Mixer, Projector, Rope};
 use crate::gguf::Metadata;
 
 /// The longest context, in tokens, that is used unless the user asks for more. The KV cache for a model's full context
@@ -68,6 +68,9 @@ impl Hyperparameters {
             && general_type == "adapter"
         {
             return Err("it is an adapter, not a model".into());
+        }
+        if Projector::is_described_by(metadata) {
+            return Err("it is a projector for pictures or sound, and not a text model".into());
         }
         // An unknown family is reported first, since it may explain why there is no vocabulary.
         Family::named(&metadata.architecture()?)?;

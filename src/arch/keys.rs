@@ -115,7 +115,16 @@ pub(crate) struct KeyWriter<'a> {
     pub notes: Vec<String>,
 }
 
-impl KeyWriter<'_> {
+impl<'a> KeyWriter<'a> {
+    pub fn new(metadata: &'a mut Metadata, architecture: &'static str) -> Self {
+        Self {
+            metadata,
+            architecture,
+            rope_tensors: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
     /// Sets a key, and moves it to the end of the metadata.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(format!("{}.{key}", self.architecture), value);

@@ -15,6 +15,7 @@ mod families;
 mod hyperparameters;
 mod keys;
 mod layer;
+mod projectors;
 mod rope;
 mod rope_config;
 mod sliding_window;
@@ -25,6 +26,7 @@ pub use hyperparameters::CacheType;
 pub(crate) use hyperparameters::Hyperparameters;
 pub(crate) use keys::{KeyWriter, Keys};
 pub(crate) use layer::{Attention, AttentionGate, DeltaNet, Experts, Layer, Mixer};
+pub(crate) use projectors::{Projector, ProjectorFile, TensorChange, projector_type};
 pub(crate) use rope::{Rope, RopePairs, Yarn};
 use sliding_window::SlidingLayers;
 pub use tensors::layer_of;
@@ -75,6 +77,8 @@ pub(crate) struct Family {
     /// Whether llama.cpp multiplies the product of each matrix in a layer by a tensor `STEM.scale`, if there is one.
     /// NVFP4 keeps its global scale there.
     pub global_scales: bool,
+    /// Whether a checkpoint's block for multi-token prediction is converted, as the layer after the last.
+    pub has_mtp_block: bool,
 
     // The tokenizer.
     /// The names that llama.cpp's converter writes to `tokenizer.ggml.pre` for this family. They break the tie when
@@ -142,6 +146,9 @@ pub(crate) struct Family {
     /// Whether the checkpoint stores the experts' matrices transposed, with a column for each output, and with the
     /// columns of gate and up interleaved.
     pub transposes_experts: bool,
+    /// Whether some checkpoints store the experts' matrices transposed, with all of gate's columns before those of up.
+    /// Their shapes tell which.
+    pub may_transpose_experts: bool,
     /// The role of the dense block in a layer that also has routed experts.
     pub dense_block_role: DenseBlockRole,
 
@@ -168,6 +175,7 @@ impl Family {
         requires_biases: false,
         may_tie_output: true,
         global_scales: false,
+        has_mtp_block: false,
 
         pre_tokenizers: &[],
         uses_character_bpe: false,
@@ -196,6 +204,7 @@ impl Family {
         gate_in_up: false,
         fuses_experts: false,
         transposes_experts: false,
+        may_transpose_experts: false,
         dense_block_role: DenseBlockRole::Shared,
 
         convert: |_, _| Ok(()),

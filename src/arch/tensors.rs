@@ -70,10 +70,10 @@ pub(crate) fn without_trailing_ones(mut shape: &[usize]) -> &[usize] {
 }
 
 /// A tensor that a model must have, or may have.
-struct ExpectedTensor {
-    name: String,
-    shape: Vec<usize>,
-    required: bool,
+pub(super) struct ExpectedTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub required: bool,
 }
 
 /// Builds the list of a model's expected tensors, one part of the model at a time.
@@ -208,6 +208,19 @@ impl TensorListBuilder<'_> {
         }
     }
 
+    /// Adds the tensors of a multi-token prediction layer, which is built like `layer`.
+    fn add_mtp_layer(&mut self, index: usize, mut layer: Layer) {
+        let width = self.hyperparameters.width;
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.cache_layer = index;
+        }
+        self.add_layer(index, &layer);
+        self.add_linear("nextn.eh_proj", &[2 * width, width]);
+        self.add_weight("nextn.enorm", &[width]);
+        self.add_weight("nextn.hnorm", &[width]);
+        self.add_optional("nextn.shared_head_norm.weight", &[width]);
+    }
+
     /// Adds the tensors of attention. A layer that reads another layer's KV cache needs none for K and V.
     fn add_attention(&mut self, attention: &Attention, writes_cache: bool) {
         let &Hyperparameters { family, width, .. } = self.hyperparameters;
@@ -291,24 +304,20 @@ impl TensorListBuilder<'_> {
 impl Family {
     /// Whether the matrix `name` may have a tensor beside it by which llama.cpp multiplies its product.
     pub fn takes_global_scale(&self, name: &str) -> bool {
-        self.global_scales && layer_of(name).is_some_and(|(_, rest)| !rest.starts_with("ffn_gate_inp"))
+        let takes_one = |in_layer: &str| !in_layer.starts_with("ffn_gate_inp") && !in_layer.starts_with("nextn.");
+        self.global_scales && layer_of(name).is_some_and(|(_, in_layer)| takes_one(in_layer))
     }
 }
 
 impl Hyperparameters {
-    /// Lists every tensor that the model must or may have. `is_present` tells whether it has one of a given name.
-    fn expected_tensors(&self, is_present: impl Fn(&str) -> bool) -> Vec<ExpectedTensor> {
-        let mut builder = TensorListBuilder {
+    /// Starts a list of expected tensors. `is_present` tells whether the model has one of a given name.
+    fn tensor_list<'a>(&'a self, is_present: &'a dyn Fn(&str) -> bool) -> TensorListBuilder<'a> {
+        TensorListBuilder {
             hyperparameters: self,
-            is_present: &is_present,
+            is_present,
             prefix: String::new(),
             tensors: Vec::new(),
-        };
-        builder.add_global_tensors();
-        for (index, layer) in self.layers.iter().enumerate() {
-            builder.add_layer(index, layer);
         }
-        builder.tensors
     }
 
     /// Returns what follows `ffn_gate`, `ffn_up` and `ffn_down` in the names of the layer's dense feed-forward block:
@@ -320,26 +329,63 @@ impl Hyperparameters {
 
     /// Compares a model's tensors, each given as its name and shape, with those that the hyperparameters call for.
     /// Returns a message for each one that is missing, has the wrong shape or is unexpected. The tensors of multi-token
-    /// prediction layers are not checked.
+    /// prediction layers are left to [`Self::mtp_faults`].
     pub fn tensor_faults<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Vec<String> {
-        let mut unmatched: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_mtp_tensor(name)).collect();
-        let mut faults = Vec::new();
-        for ExpectedTensor { name, shape, required } in self.expected_tensors(|name| unmatched.contains_key(name)) {
-            match unmatched.remove(name.as_str()) {
-                None if required => faults.push(format!("tensor {name} is missing")),
-                Some(found) if without_trailing_ones(found) != without_trailing_ones(&shape) => {
-                    faults.push(format!(
-                        "tensor {name} has the shape {found:?}, but the model's settings call for {shape:?}"
-                    ));
-                }
-                _ => {}
+        let found: HashMap<_, _> = tensors.filter(|(name, _)| !self.is_mtp_tensor(name)).collect();
+        let is_present = |name: &str| found.contains_key(name);
+        let mut list = self.tensor_list(&is_present);
+        list.add_global_tensors();
+        for (index, layer) in self.layers.iter().enumerate() {
+            list.add_layer(index, layer);
+        }
+        compare_tensors(list.tensors, found.clone(), self.family.name)
+    }
+
+    /// Does the work of [`Self::tensor_faults`] for the multi-token prediction layers, each of which is like a layer with
+    /// full attention.
+    pub fn mtp_faults<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Vec<String> {
+        let mut found: HashMap<_, _> = tensors.filter(|(name, _)| self.is_mtp_tensor(name)).collect();
+        // A block may have an embedding and an output matrix of its own.
+        found.retain(|name, _| !name.contains(".nextn.embed_tokens.") && !name.contains(".nextn.shared_head_head."));
+        let is_present = |name: &str| found.contains_key(name);
+        let mut list = self.tensor_list(&is_present);
+        if let Some(pattern) = self.layers.iter().rfind(|layer| layer.attention().is_some()) {
+            for index in self.layers.len()..self.layers.len() + self.mtp_layers {
+                list.add_mtp_layer(index, pattern.clone());
             }
         }
-        let mut unexpected: Vec<_> = unmatched.into_keys().collect();
-        unexpected.sort_unstable();
-        for name in unexpected {
-            faults.push(format!("tensor {name} has no place in a {} model", self.family.name));
-        }
-        faults
+        compare_tensors(list.tensors, found.clone(), self.family.name)
     }
+
+    /// Whether `tensors` are those of a file that holds only the multi-token prediction layers, and what they share.
+    pub fn is_mtp_alone<'a>(&self, mut tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> bool {
+        self.mtp_layers > 0 && tensors.all(|(name, _)| layer_of(name).is_none() || self.is_mtp_tensor(name))
+    }
+}
+
+/// Returns a message for each tensor that is missing from `unmatched`, has the wrong shape there, or is not `expected` in a
+/// model of this `architecture`.
+pub(super) fn compare_tensors(
+    expected: Vec<ExpectedTensor>,
+    mut unmatched: HashMap<&str, &[usize]>,
+    architecture: &str,
+) -> Vec<String> {
+    let mut faults = Vec::new();
+    for ExpectedTensor { name, shape, required } in expected {
+        match unmatched.remove(name.as_str()) {
+            None if required => faults.push(format!("tensor {name} is missing")),
+            Some(found) if without_trailing_ones(found) != without_trailing_ones(&shape) => {
+                faults.push(format!(
+                    "tensor {name} has the shape {found:?}, but the model's settings call for {shape:?}"
+                ));
+            }
+            _ => {}
+        }
+    }
+    let mut unexpected: Vec<_> = unmatched.into_keys().collect();
+    unexpected.sort_unstable();
+    for name in unexpected {
+        faults.push(format!("tensor {name} has no place in a {architecture} model"));
+    }
+    faults
 }

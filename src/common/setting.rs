@@ -58,6 +58,10 @@ pub enum Setting {
     MaxPplRatio,
     /// Joins shards that seem to come from different files.
     MergeAnyway,
+    /// Takes only a checkpoint's projector.
+    Mmproj,
+    /// Takes only a model's block for multi-token prediction.
+    Mtp,
     /// Reads the spelling of a control token in a text as plain text.
     NoParseSpecial,
     /// Sets the tensor type of the output matrix.
@@ -127,6 +131,8 @@ impl Setting {
             Self::MaxKld => ("--max-kld", "the option `max_kld`"),
             Self::MaxPplRatio => ("--max-ppl-ratio", "the option `max_ppl_ratio`"),
             Self::MergeAnyway => ("`ggmill merge --force`", "`merge` with the option `force`"),
+            Self::Mmproj => ("--mmproj", "`mmproj` as `Alone`"),
+            Self::Mtp => ("--mtp", "`mtp` as `Alone`"),
             Self::NoParseSpecial => ("--no-parse-special", "`parse_special` as false"),
             Self::OutputType => ("--output-tensor-type", "the option `output_tensor_type`"),
             Self::Overwrite => ("--yes", "the option `overwrite`"),

@@ -23,6 +23,8 @@ pub struct CheckOptions {
     pub source: SourceOptions,
     /// If this is set, anything that would keep that runtime from loading the model is also a fault.
     pub runtime: Option<Runtime>,
+    /// A projector that is to serve the model. It is a fault if it does not fit.
+    pub mmproj: Option<PathBuf>,
 }
 
 /// The problems that [`check`] found in a model.
@@ -89,7 +91,13 @@ pub fn check(path: impl AsRef<Path>, options: &CheckOptions, progress: &dyn Prog
         needs: Needs::Weights,
         ..options.source.clone()
     };
-    let findings = Findings::for_model(path, &source_options, options.runtime, progress)?;
+    let findings = Findings::for_model(
+        path,
+        &source_options,
+        options.runtime,
+        options.mmproj.as_deref(),
+        progress,
+    )?;
     let mut faults = findings.faults;
     for objection in findings.objections {
         faults.push(describe_objection(path, objection));

@@ -9,8 +9,8 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::ModelHeaders;
-use crate::arch::{Family, Hyperparameters};
+use super::{ModelHeaders, ProjectorFit};
+use crate::arch::{Family, Hyperparameters, Projector};
 use crate::chat::checks::{TokenizerFindings, Warning};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
@@ -34,11 +34,12 @@ pub(crate) struct Findings {
 
 impl Findings {
     /// Runs every check on the model at `path`, which reads all of its weights. Damage to the file is reported as a
-    /// fault; the call fails only if the file cannot be read at all.
+    /// fault; the call fails only if the file cannot be read at all. A projector `mmproj` that does not fit is a fault too.
     pub fn for_model(
         path: &Path,
         options: &SourceOptions,
         runtime: Option<Runtime>,
+        mmproj: Option<&Path>,
         progress: &dyn Progress,
     ) -> Result<Self> {
         let headers = match ModelHeaders::open(path, options, progress) {
@@ -52,6 +53,15 @@ impl Findings {
             Err(error) => return Err(error),
         };
         let mut findings = Self::for_headers(&headers, runtime);
+        if let Some(projector) = mmproj {
+            let fit = ProjectorFit::new(&headers, projector, progress)?;
+            let list = if fit.fits {
+                &mut findings.notes
+            } else {
+                &mut findings.faults
+            };
+            list.push(fit.sentence());
+        }
         if headers.shard_errors.is_empty() {
             findings.check_weights(path, options);
         }
@@ -147,6 +157,15 @@ impl Findings {
                 return;
             }
         };
+        if let Some(file) = headers.as_projector() {
+            match Projector::of_metadata(metadata) {
+                Some(projector) => self.faults.extend(file.faults(projector)),
+                None => self.notes.push(
+                    "ggmill does not know this kind of projector, so its keys and tensors were not checked".into(),
+                ),
+            }
+            return;
+        }
         if Family::named(&name).is_err() {
             self.notes.push(format!(
                 "ggmill does not know the family {name}, so its keys and tensors were not checked"
@@ -155,8 +174,13 @@ impl Findings {
         }
         match Hyperparameters::read(metadata) {
             Ok(hyperparameters) => {
-                let shapes = headers.tensors().map(|tensor| (tensor.name(), tensor.shape()));
-                self.faults.extend(hyperparameters.tensor_faults(shapes));
+                if hyperparameters.is_mtp_alone(headers.shapes()) {
+                    self.notes
+                        .push("it holds only a block for multi-token prediction".into());
+                } else {
+                    self.faults.extend(hyperparameters.tensor_faults(headers.shapes()));
+                }
+                self.faults.extend(hyperparameters.mtp_faults(headers.shapes()));
             }
             Err(fault) => self.faults.push(fault),
         }

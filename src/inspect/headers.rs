@@ -63,6 +63,11 @@ impl ModelHeaders {
         self.shards.iter().flat_map(|shard| &shard.tensors)
     }
 
+    /// Returns each tensor's name and shape.
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensors().map(|tensor| (tensor.name(), tensor.shape()))
+    }
+
     /// Takes the headers from an open model. A checkpoint, or a model with adapters applied, has no GGUF header of its
     /// own, so it gets the one that converting it would write.
     fn from_source(source: &Source) -> Result<Self> {

@@ -8,6 +8,7 @@ mod diff;
 mod findings;
 mod hash;
 mod headers;
+mod projector;
 mod report;
 mod statistics;
 mod summary;
@@ -18,6 +19,7 @@ pub use diff::{DiffReport, KeyDifference, TensorDifference, TensorForm, ValueErr
 pub(crate) use findings::Findings;
 pub use hash::{FileDigests, HashOptions, HashReport, ManifestCheck, hash};
 pub(crate) use headers::ModelHeaders;
+pub use projector::{ProjectorFit, ProjectorSummary};
 pub use report::{InspectOptions, InspectReport, KeyEntry, TensorEntry, inspect};
 pub use statistics::{Statistics, statistics};
 pub use summary::{Memory, Summary};

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::Serialize;
 use serde::ser::SerializeMap;
 
-use super::{ModelHeaders, Summary};
+use super::{ModelHeaders, ProjectorFit, Summary};
 use crate::common::error::{Error, Result};
 use crate::common::json;
 use crate::common::progress::Progress;
@@ -31,6 +31,8 @@ pub struct InspectOptions {
     pub no_tensors: bool,
     /// Puts the elements of arrays in the report's JSON, which can make it megabytes long.
     pub array_values: bool,
+    /// A projector, of which the report then says whether it fits the model.
+    pub mmproj: Option<PathBuf>,
 }
 
 /// The headers of a model. For a checkpoint, they are the ones that converting it would write.
@@ -44,6 +46,9 @@ pub struct InspectReport {
     pub endian: &'static str,
     /// An overview of the whole model, which the filter does not affect.
     pub summary: Summary,
+    /// Whether the projector that the options name fits the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mmproj: Option<ProjectorFit>,
     /// The metadata, in the file's order. As in gguf-dump, it starts with three fields of the fixed header, under the
     /// keys `GGUF.version`, `GGUF.tensor_count` and `GGUF.kv_count`.
     pub metadata: IndexMap<String, KeyEntry>,
@@ -137,6 +142,7 @@ impl InspectReport {
             filename: headers.path.clone(),
             endian: "LITTLE",
             summary: Summary::new(headers, options.context),
+            mmproj: None,
             metadata: list_metadata(headers.first(), filter, options.array_values),
             tensors,
         }
@@ -213,5 +219,9 @@ pub fn inspect(path: impl AsRef<Path>, options: &InspectOptions, progress: &dyn 
         ..options.source.clone()
     };
     let headers = ModelHeaders::open(path.as_ref(), &source_options, progress)?;
-    Ok(InspectReport::new(&headers, filter.as_ref(), options))
+    let mut report = InspectReport::new(&headers, filter.as_ref(), options);
+    if let Some(projector) = &options.mmproj {
+        report.mmproj = Some(ProjectorFit::new(&headers, projector, progress)?);
+    }
+    Ok(report)
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::ModelHeaders;
+use super::{ModelHeaders, ProjectorSummary};
 use crate::arch::{Hyperparameters, Keys};
 use crate::chat::ChatTemplate;
 use crate::engine::Session;
@@ -46,6 +46,12 @@ pub struct Summary {
     pub bits_per_weight: f64,
     /// How much of the model each tensor type holds, largest first.
     pub types: Vec<TypeShare>,
+    /// What the file takes and gives, if it is a projector.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub projector: Option<ProjectorSummary>,
+    /// How many of the layers are for multi-token prediction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtp_layers: Option<usize>,
     /// The number of layers.
     pub layers: Option<usize>,
     /// The context length, in tokens, that the model was trained for.
@@ -87,6 +93,8 @@ impl Summary {
             tensor_bytes,
             bits_per_weight: 8.0 * tensor_bytes as f64 / parameters.max(1) as f64,
             types,
+            projector: ProjectorSummary::new(headers),
+            mtp_layers: hyperparameter(metadata, "nextn_predict_layers"),
             layers: hyperparameter(metadata, "block_count"),
             context_length: hyperparameter(metadata, "context_length"),
             tokenizer: string("tokenizer.ggml.model"),

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use super::RecipeOptions;
 use super::mix::{self, Mix, is_embedding};
+use crate::arch::Hyperparameters;
 use crate::common::diagnostic::{Diagnostic, diagnostic};
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
@@ -37,6 +38,8 @@ pub(super) struct Chooser<'a> {
     /// The type that the file type gives to most tensors. It is `None` for COPY, which keeps every tensor's type.
     base_type: Option<TensorType>,
     mix: Mix,
+    /// The model's hyperparameters, if its family is known.
+    hyperparameters: Option<Hyperparameters>,
     /// Holds the name of each explicit rule that has matched a tensor. The value says whether the rule has also decided
     /// some tensor's type, instead of always losing to a rule with higher priority.
     matched_rules: BTreeMap<Diagnostic, bool>,
@@ -59,6 +62,7 @@ impl<'a> Chooser<'a> {
             options,
             base_type,
             mix,
+            hyperparameters: Hyperparameters::with_vocabulary(&plan.metadata, 1).ok(),
             matched_rules: BTreeMap::new(),
         })
     }
@@ -100,11 +104,27 @@ impl<'a> Chooser<'a> {
         if base_type.is_float() {
             return (base_type, "base type".into());
         }
-        if self.options.pure {
-            return (base_type, Setting::Pure.into());
+        let (ty, rule) = if self.options.pure {
+            (base_type, Setting::Pure.into())
+        } else {
+            let (ty, rule) = self.mix.choose(name, tensor);
+            (ty, rule.into())
+        };
+        if self.would_spoil_draft(tensor, ty, base_type) {
+            return (mix::draft_type(tensor.row_len()), "multi-token prediction".into());
         }
-        let (ty, rule) = self.mix.choose(name, tensor);
-        (ty, rule.into())
+        (ty, rule)
+    }
+
+    /// Whether `tensor` belongs to a multi-token prediction block, and `ty` is good only with the importance data,
+    /// calibration or ternary training that the rest of the model has.
+    fn would_spoil_draft(&self, tensor: &Tensor, ty: TensorType, base_type: TensorType) -> bool {
+        let is_draft = |hyperparameters: &Hyperparameters| hyperparameters.is_mtp_tensor(&tensor.name);
+        let needs_importance = |ty| mix::needs_importance(self.options.file_type, &tensor.name, ty);
+        let is_below_4_bits = 8 * ty.block_bytes() < 4 * ty.block_len();
+        self.hyperparameters.as_ref().is_some_and(is_draft)
+            && is_below_4_bits
+            && (self.options.will_calibrate || ty.is_ternary() || needs_importance(ty) || needs_importance(base_type))
     }
 
     /// Records which explicit rules match the tensor `name`, and returns the type and the name of the one that wins.

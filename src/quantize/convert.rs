@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 
 use super::chooser::Choice;
 use super::mix::is_embedding;
+use super::projector::ProjectorOutput;
 use super::recipe::QUANTIZATION_VERSION;
 use super::report::OutputReport;
 use super::{FileType, Recipe, dry_run, lora_adapter, target, ternary};
-use crate::arch::{Family, stays_f32};
+use crate::arch::{Family, Projector, stays_f32};
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
@@ -82,7 +83,8 @@ pub fn convert(
     convert_with(source, output.as_ref(), &options, progress)
 }
 
-/// Writes `source` as llama.cpp's converter would. The file appears whole or not at all.
+/// Writes `source` as llama.cpp's converter would. The file appears whole or not at all. A multimodal
+/// checkpoint's projector is written beside it, unless the source was opened without that.
 pub fn convert_with(
     source: &Source,
     output: &Path,
@@ -100,18 +102,43 @@ pub fn convert_with(
     if options.adapter_only {
         return convert_adapter(source, output, options, &mut guard, progress);
     }
-    let mut recipe = conversion(source, options.file_type, options.force)?;
+    let plan_outputs = |source: &Source| {
+        let recipe = conversion(source, options.file_type, options.force)?;
+        let type_name = recipe
+            .plan
+            .metadata
+            .required(FileType::KEY)
+            .ok()
+            .and_then(FileType::name_of);
+        let projector = ProjectorOutput::new(source, Some(file_type), output, &type_name.unwrap_or_default())?;
+        Ok::<_, Error>((recipe, projector))
+    };
+    let (mut recipe, mut projector) = plan_outputs(source)?;
+    let mut report;
     if options.dry_run {
-        return dry_run::report_output(source, &recipe, output, RunSettings::default(), progress);
+        report = dry_run::report_output(source, &recipe, output, RunSettings::default(), progress)?;
+    } else {
+        // For a model on the Hub, only the headers have been fetched so far. Checking the outputs first can save the
+        // download.
+        guard.check(OutputKind::Model(&recipe.plan), &[output.into()])?;
+        if let Some(projector) = &projector {
+            projector.check(&mut guard)?;
+        }
+        if !source.has_weights {
+            (recipe, projector) = plan_outputs(&*source.with_weights(progress)?)?;
+        }
+        // Neither file gets its name before both are whole.
+        let staged_projector = projector.as_ref().map(|output| output.stage(progress)).transpose()?;
+        guard.write(OutputKind::Model(&recipe.plan), &recipe.plan, output, "Converting")?;
+        if let Some((projector, staged)) = projector.as_ref().zip(staged_projector) {
+            projector.commit(staged, &mut guard)?;
+        }
+        report = OutputReport::new(source, &recipe, output)?;
     }
-    // For a model on the Hub, only the headers have been fetched so far. Checking the output first can save the
-    // download.
-    guard.check(OutputKind::Model(&recipe.plan), &[output.into()])?;
-    if !source.has_weights {
-        recipe = conversion(&*source.with_weights(progress)?, options.file_type, options.force)?;
+    if let Some(projector) = &projector {
+        report.mmproj = Some(projector.report()?);
     }
-    guard.write(OutputKind::Model(&recipe.plan), &recipe.plan, output, "Converting")?;
-    OutputReport::new(source, &recipe, output)
+    Ok(report)
 }
 
 /// Writes the LoRA adapters of `source` as a GGUF adapter. The base model's weights are downloaded only if they are
@@ -210,9 +237,10 @@ pub(crate) fn conversion(source: &Source, asked_for: Option<FileType>, force: bo
     };
     plan.metadata.set(FileType::KEY, kept_id.unwrap_or(own_id));
     plan.metadata.set("general.quantization_version", QUANTIZATION_VERSION);
+    let projector = Projector::of_metadata(&source.metadata);
     let mut choices = Vec::new();
     for tensor in &mut plan.tensors {
-        let (ty, choice) = choose_type(tensor, base_type);
+        let (ty, choice) = choose_type(tensor, base_type, projector);
         tensor.ty = ty;
         choices.push(choice);
     }
@@ -229,11 +257,14 @@ pub(crate) fn conversion(source: &Source, asked_for: Option<FileType>, force: bo
 }
 
 /// Returns the type that llama.cpp's converter gives `tensor` when it is asked for `base_type`, and the reason for it.
-fn choose_type(tensor: &OutputTensor, base_type: TensorType) -> (TensorType, Choice) {
+/// `projector` is the kind of projector that the tensor belongs to, if it belongs to one.
+fn choose_type(tensor: &OutputTensor, base_type: TensorType, projector: Option<&Projector>) -> (TensorType, Choice) {
     let name = &tensor.name;
     let mut instead_of = None;
     let (ty, rule) = if tensor.ty.is_quantized() {
         (tensor.ty, "kept as released")
+    } else if let Some(ty) = projector.and_then(|projector| projector.fixed_type(name, base_type)) {
+        (ty, "never quantized")
     } else if stays_f32(name, &tensor.shape) {
         (TensorType::F32, "never quantized")
     } else if base_type == TensorType::TQ2_0 && (is_embedding(name) || name == "output.weight") {

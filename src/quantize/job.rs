@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 
 use super::budget::MixSearch;
 use super::calibrate::{self, Journal, Settings};
+use super::projector::{self, ProjectorOutput};
 use super::report::{CalibrationReport, OutputReport, Report};
 use super::target::{self, Target};
-use super::{Calibration, Options, Recipe, RecipeOptions, dry_run, overrides};
+use super::{Calibration, ConvertOptions, Options, Recipe, RecipeOptions, convert_with, dry_run, overrides};
 use crate::common::diagnostic::diagnostic;
-use crate::common::error::{IoContext, Result};
+use crate::common::error::{Error, IoContext, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::dataset::Portion;
@@ -35,13 +36,38 @@ const MODEL_CARD_PLOT: &str = "validation.svg";
 /// With one target, `output` is the file. With several, it is a folder, in which each file is named `NAME-TARGET.gguf`.
 /// A calibration that is cancelled or killed resumes from its last finished layer when the same job is run again.
 /// A file that fails its validation is not an error: the report says so, and [`Report::passed`] is then false.
+/// A multimodal checkpoint's projector is written beside the outputs, unless the source was opened without it.
 pub fn quantize(
     source: &Source,
     output: impl AsRef<Path>,
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Report> {
+    if source.is_checkpoint && source.is_projector() {
+        return quantize_projector(source, output.as_ref(), options, progress);
+    }
     Job::new(source, output.as_ref(), options, progress)?.run(source)
+}
+
+/// Writes only a checkpoint's projector, in the type that it would have beside a model of the options' type.
+fn quantize_projector(source: &Source, output: &Path, options: &Options, progress: &dyn Progress) -> Result<Report> {
+    let is_run = options.calibration.is_some() || options.validation.is_some();
+    let ([Target::Type(model_type)], false) = (&options.targets[..], is_run) else {
+        let message = diagnostic![Setting::Mmproj, " takes one type, and neither calibrates nor validates"];
+        return Err(Error::invalid_options(message));
+    };
+    let conversion = ConvertOptions {
+        file_type: Some(projector::file_type_for(source, Some(*model_type))),
+        dry_run: options.dry_run,
+        overwrite: options.overwrite,
+        ..ConvertOptions::default()
+    };
+    Ok(Report {
+        outputs: vec![convert_with(source, output, &conversion, progress)?],
+        validation: None,
+        calibration: None,
+        side_files: Vec::new(),
+    })
 }
 
 /// An output that has been written completely, but still has a temporary name.
@@ -139,6 +165,8 @@ impl<'a> Job<'a> {
     /// Runs the job. If `source` is a model on the Hub, only its headers may have been downloaded so far.
     fn run(mut self, source: &Source) -> Result<Report> {
         let is_dry_run = self.options.dry_run;
+        // This fails early if a file is in the projector's way.
+        self.projector(source)?;
         if !source.has_weights && !is_dry_run {
             self.check_before_download(source)?;
         }
@@ -153,14 +181,61 @@ impl<'a> Job<'a> {
 
         let recipes = self.make_recipes(source, self.progress)?;
         let mut outputs: Vec<(Recipe, PathBuf)> = recipes.into_iter().zip(self.output_paths.clone()).collect();
-        if is_dry_run {
-            return dry_run::report(source, &outputs, self.options, self.calibration.as_ref(), self.progress);
-        }
-        let staged = match self.calibration.take() {
-            Some(settings) => self.stage_calibrated(source, &mut outputs, &settings)?,
-            None => self.stage_uncalibrated(&outputs)?,
+        let projector = self.projector(source)?;
+        let mut report = if is_dry_run {
+            dry_run::report(source, &outputs, self.options, self.calibration.as_ref(), self.progress)?
+        } else {
+            self.write(source, &mut outputs, projector.as_ref())?
         };
-        self.finish(source, &outputs, staged)
+        if let Some(projector) = projector {
+            for output in report.outputs.iter_mut().filter(|output| output.kept_older.is_none()) {
+                output.mmproj = Some(projector.report()?);
+            }
+        }
+        Ok(report)
+    }
+
+    /// Plans the projector that goes beside the outputs, if `source` has one, and checks that it may be written.
+    fn projector(&mut self, source: &Source) -> Result<Option<ProjectorOutput>> {
+        let target = &self.options.targets[0];
+        let model_type = match target {
+            Target::Type(file_type) => Some(*file_type),
+            _ => None,
+        };
+        let projector = ProjectorOutput::new(source, model_type, &self.output_paths[0], &target.to_string())?;
+        if let Some(projector) = &projector
+            && !self.options.dry_run
+        {
+            self.create_output_folder()?;
+            projector.check(&mut self.guard)?;
+        }
+        Ok(projector)
+    }
+
+    fn create_output_folder(&self) -> Result<()> {
+        match self.output_folder {
+            Some(folder) => std::fs::create_dir_all(folder).io_context("create the folder", folder),
+            None => Ok(()),
+        }
+    }
+
+    /// Writes all files under temporary names, and then finishes the job.
+    fn write(
+        &mut self,
+        source: &Source,
+        outputs: &mut [(Recipe, PathBuf)],
+        projector: Option<&ProjectorOutput>,
+    ) -> Result<Report> {
+        // The projector comes first, so that a fault in it does not show only after hours of calibration.
+        let staged_projector = match projector {
+            Some(projector) => Some((projector, projector.stage(self.progress)?)),
+            None => None,
+        };
+        let staged = match self.calibration.take() {
+            Some(settings) => self.stage_calibrated(source, outputs, &settings)?,
+            None => self.stage_uncalibrated(outputs)?,
+        };
+        self.finish(source, outputs, staged, staged_projector)
     }
 
     /// Runs every check that needs only the model's headers, so that a bad option or output path does not waste a
@@ -229,9 +304,7 @@ impl<'a> Job<'a> {
         if self.options.dry_run {
             return Ok(());
         }
-        if let Some(folder) = self.output_folder {
-            std::fs::create_dir_all(folder).io_context("create the folder", folder)?;
-        }
+        self.create_output_folder()?;
         for (plan, path) in plans.iter().zip(&self.output_paths) {
             let mut shard_sets = vec![plan.paths(path)?];
             // The number of shards depends on the types, so any set of shards with this prefix may end up being
@@ -324,7 +397,13 @@ impl<'a> Job<'a> {
     }
 
     /// Validates the staged outputs, renames them to their final paths, and writes the side files.
-    fn finish(&mut self, source: &Source, outputs: &[(Recipe, PathBuf)], staged: Vec<StagedOutput>) -> Result<Report> {
+    fn finish(
+        &mut self,
+        source: &Source,
+        outputs: &[(Recipe, PathBuf)],
+        staged: Vec<StagedOutput>,
+        staged_projector: Option<(&ProjectorOutput, StagedFiles)>,
+    ) -> Result<Report> {
         // An existing file is replaced only by one that has passed, so in that case validation comes first. Otherwise
         // the new files are renamed first, so that they are not lost if the validation is interrupted.
         let mut validation_report = None;
@@ -345,6 +424,12 @@ impl<'a> Job<'a> {
                 .as_ref()
                 .is_some_and(|report| !report.models[index].passed);
             output_reports.push(self.commit(source, recipe, path, output, has_failed)?);
+        }
+        // An older model that stays also keeps its own projector.
+        if let Some((projector, files)) = staged_projector
+            && output_reports.iter().any(|report| report.kept_older.is_none())
+        {
+            projector.commit(files, &mut self.guard)?;
         }
         if let Some(journal) = self.journal.take() {
             journal.discard();

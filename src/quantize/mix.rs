@@ -113,6 +113,15 @@ pub(crate) fn fallback_type(ty: T, row_len: usize) -> T {
     T::F16
 }
 
+/// Returns the type for a matrix of a multi-token prediction block, where the model's own type would not do. No logit
+/// depends on the block, so it has no importance data and is never calibrated, and below 4 bits its drafts would suffer.
+pub(super) fn draft_type(row_len: usize) -> T {
+    [T::Q4_K, T::Q4_0]
+        .into_iter()
+        .find(|ty| ty.fits(row_len))
+        .unwrap_or(T::F16)
+}
+
 /// Returns whether layer `index` of `count` gets extra bits, as llama.cpp's `use_more_bits` does. That holds for the
 /// first and the last eighth of the layers, and for every third layer between them.
 fn uses_more_bits(index: usize, count: usize) -> bool {

@@ -17,6 +17,7 @@ mod lora_adapter;
 mod mix;
 mod options;
 mod overrides;
+mod projector;
 mod prune;
 mod recipe;
 mod report;
@@ -26,6 +27,7 @@ mod ternary;
 
 pub use crate::engine::MemoryToRun;
 pub use crate::gguf::file_type::FileType;
+pub use crate::source::LeftOut;
 pub(crate) use budget::best_upgrades;
 pub use calibrate::options::{Calibration, Effort};
 pub(crate) use convert::conversion;
@@ -38,7 +40,5 @@ pub(crate) use mix::{fallback_type, is_quantizable, needs_importance};
 pub use options::Options;
 pub use overrides::{KeyOverride, TypeRule, writable_type};
 pub(crate) use recipe::{Recipe, RecipeOptions};
-pub use report::{
-    CalibrationCost, CalibrationReport, DryRun, LeftOut, OutputReport, PlannedTensor, Report, Substitution,
-};
+pub use report::{CalibrationCost, CalibrationReport, DryRun, OutputReport, PlannedTensor, Report, Substitution};
 pub use target::{Size, Target};

@@ -6,7 +6,7 @@ use super::importance::Imatrix;
 use super::overrides::{KeyOverride, TypeRule, writable_type};
 use super::recipe::RecipeOptions;
 use super::target::{self, Target};
-use super::{Calibration, FileType};
+use super::{Calibration, FileType, projector};
 use crate::arch::CacheType;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Result};
@@ -128,6 +128,9 @@ impl Options {
     /// several targets, it is the current folder.
     pub fn default_output(&self, source: &Source) -> PathBuf {
         match &self.targets[..] {
+            [Target::Type(file_type)] if source.is_checkpoint && source.is_projector() => {
+                target::default_path(source, &projector::file_type_for(source, Some(*file_type)))
+            }
             [target] => target::default_path(source, target),
             _ => PathBuf::new(),
         }
@@ -253,6 +256,7 @@ impl Options {
             allow_requantize: self.allow_requantize,
             strict: self.strict,
             force: self.force,
+            will_calibrate: self.calibration.is_some(),
             is_provisional: self.calibration.is_some() || self.dry_run,
             for_arclight: self.runtime == Runtime::ArcLight,
             leave_output: self.leave_output_tensor,

@@ -36,6 +36,8 @@ pub(crate) struct RecipeOptions {
     pub strict: bool,
     /// Whether to skip the checks for ternary weights and for a missing importance matrix.
     pub force: bool,
+    /// Whether calibration follows.
+    pub will_calibrate: bool,
     /// Whether the tensors will not be quantized from this recipe alone, because calibration follows or nothing is
     /// written. No type then needs an importance matrix.
     pub is_provisional: bool,

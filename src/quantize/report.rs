@@ -14,7 +14,7 @@ use crate::common::json;
 use crate::engine::{MemoryToRun, RunSettings};
 use crate::evaluate;
 use crate::gguf::{TensorType, TypeShare};
-use crate::source::Source;
+use crate::source::{LeftOut, Source};
 use crate::write::repack::LayoutReport;
 use crate::write::report::{Written, WrittenFile};
 
@@ -61,8 +61,11 @@ pub struct OutputReport {
     pub source_bits_per_weight: f64,
     /// The fallback types that some tensors got because of their row lengths.
     pub substitutions: Vec<Substitution>,
-    /// The parts of the checkpoint that were not converted, because they are not part of its text model.
+    /// The parts of the checkpoint that were not converted.
     pub left_out: Vec<LeftOut>,
+    /// The projector that was written beside the model. All outputs of one job share it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mmproj: Option<Box<OutputReport>>,
     /// The kinds of text that get other token ids from this file than from the checkpoint's own tokenizer.
     pub tokenizer_differences: Vec<String>,
     /// The ids of the checkpoint's end tokens that do not end a reply of this file, since GGUF has keys for only three.
@@ -99,16 +102,6 @@ pub struct Substitution {
     pub tensors: Vec<String>,
     /// The total number of weights in those tensors.
     pub weights: u64,
-}
-
-/// A part of a checkpoint that is not in the output, such as a vision tower.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct LeftOut {
-    /// A description of the part.
-    pub part: String,
-    /// The part's size in the checkpoint.
-    pub bytes: u64,
 }
 
 /// The details of a file that would be written.
@@ -256,17 +249,13 @@ impl DryRun {
 
 impl OutputReport {
     /// Describes the model that `recipe` makes of `source` at the path `output`. The caller fills in the members that
-    /// concern adapters, calibration, validation and dry runs.
+    /// concern adapters, projectors, calibration, validation and dry runs.
     pub(super) fn new(source: &Source, recipe: &Recipe, output: &Path) -> Result<Self> {
         let plan = &recipe.plan;
         let sizes = plan
             .tensors
             .iter()
             .map(|tensor| (tensor.ty, tensor.origin.weight_count(), tensor.byte_len()));
-        let left_out = source.left_out.iter().map(|(&part, &bytes)| LeftOut {
-            part: part.into(),
-            bytes,
-        });
         Ok(Self {
             written: Written::new(plan, output)?,
             parameters: plan.weight_count() as u64,
@@ -275,7 +264,8 @@ impl OutputReport {
             source_bytes: source.file_bytes(),
             source_bits_per_weight: source.bits_per_weight(),
             substitutions: substitutions(recipe),
-            left_out: left_out.collect(),
+            left_out: source.left_out.clone(),
+            mmproj: None,
             tokenizer_differences: source.tokenizer_losses.differing_texts.clone(),
             lost_end_tokens: source.tokenizer_losses.end_tokens.clone(),
             adapted_tensors: None,

@@ -86,18 +86,20 @@ impl fmt::Display for Target {
 /// file. The folder of any other source may be a cache, so its output is [`file_name_for_model`] in the current folder.
 pub(super) fn default_path(source: &Source, suffix: &dyn fmt::Display) -> PathBuf {
     if source.path.is_file() {
-        source.path.with_file_name(format!("ggml-model-{suffix}.gguf"))
+        let prefix = source.file_name_prefix();
+        source.path.with_file_name(format!("{prefix}ggml-model-{suffix}.gguf"))
     } else {
         file_name_for_model(source, suffix)
     }
 }
 
 /// Returns `NAME-SUFFIX.gguf`, where NAME is the model's `general.name` with any unsafe characters replaced by hyphens.
+/// A part of a model has its prefix before that, such as `mmproj-`.
 pub(super) fn file_name_for_model(source: &Source, suffix: &dyn fmt::Display) -> PathBuf {
     let name: String = source
         .metadata
         .required("general.name")
         .unwrap_or_else(|_| "model".into());
     let name = name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-");
-    format!("{name}-{suffix}.gguf").into()
+    format!("{}{name}-{suffix}.gguf", source.file_name_prefix()).into()
 }

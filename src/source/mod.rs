@@ -15,6 +15,7 @@ mod folder;
 mod hub;
 mod open;
 mod options;
+mod parts;
 mod patch;
 mod segment;
 pub(crate) mod shards;
@@ -22,8 +23,9 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::arch::{Family, Hyperparameters};
 use crate::common::diagnostic::diagnostic;
@@ -33,6 +35,7 @@ use crate::common::setting::Setting;
 use crate::gguf::{FileType, Metadata};
 use crate::sys::bytes::Bytes;
 pub use options::{Needs, PreTokenizer, SourceOptions};
+pub use parts::{LeftOut, PartChoice};
 pub(crate) use patch::{Change, LowRank, Patch};
 pub(crate) use tensor::Tensor;
 
@@ -54,8 +57,10 @@ pub struct Source {
     pub(crate) has_weights: bool,
     /// Whether an adapter gave a model with tied embeddings a separate output matrix.
     pub(crate) was_untied: bool,
-    /// The components of a checkpoint that are not part of the text model, such as "vision", with their sizes in bytes.
-    pub(crate) left_out: BTreeMap<&'static str, u64>,
+    /// The components of a checkpoint that are neither in this model nor in its projector.
+    pub(crate) left_out: Vec<LeftOut>,
+    /// The projector of a multimodal checkpoint, which [`Self::projector`] completes.
+    projector: Option<Arc<Source>>,
     /// What the checkpoint's own tokenizer does and the GGUF vocabulary does not.
     pub(crate) tokenizer_losses: checkpoint::vocabulary::TokenizerLosses,
     /// The total size of `files`.
@@ -110,6 +115,10 @@ impl Source {
     /// Reads the model's hyperparameters from its metadata. The error says why ggmill cannot run the model.
     pub(crate) fn hyperparameters(&self) -> Result<Hyperparameters> {
         self.refuse_adapter()?;
+        if self.is_mtp_alone() {
+            let problem = "it holds only a block for multi-token prediction, which cannot run without its model";
+            return Err(Error::file(&self.path, problem));
+        }
         Hyperparameters::read(&self.metadata).in_file(&self.path)
     }
 
@@ -133,7 +142,8 @@ impl Source {
             shards: Vec::new(),
             has_weights: true,
             was_untied: false,
-            left_out: BTreeMap::new(),
+            left_out: Vec::new(),
+            projector: None,
             tokenizer_losses: Default::default(),
             file_bytes: 0,
             tensor_indices,

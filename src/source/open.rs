@@ -5,13 +5,14 @@
 //! it finds any error before the download. The second pass maps the downloaded files.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::adapter::{self, ADAPTER_CONFIG, Adapter};
+use super::checkpoint::projector::Towers;
 use super::checkpoint::{self, Checkpoint, TokenizerFiles, special_tokens, vocabulary};
 use super::folder::Folder;
 use super::hub::{Hub, HubName};
-use super::{Needs, Source, SourceOptions, Tensor, shards};
+use super::{Needs, PartChoice, Source, SourceOptions, Tensor, shards};
 use crate::arch::{Config, Hyperparameters};
 use crate::chat::ChatTemplate;
 use crate::common::diagnostic::diagnostic;
@@ -65,10 +66,11 @@ struct UnmergedModel<'a> {
     adapters: Vec<Adapter<'a>>,
 }
 
-/// What the conversion of the tokenizer needs from a checkpoint.
+/// What the conversion of the tokenizer and of the projector needs from a checkpoint.
 struct CheckpointFiles<'a> {
     folder: Folder<'a>,
     config: Config,
+    towers: Option<Towers>,
 }
 
 /// Collects the notes of the first pass, so that the user does not see them twice if a second pass follows.
@@ -147,7 +149,7 @@ impl<'a> Opener<'a> {
         }
         if checkpoint_files.is_none() && adapters.is_empty() {
             // A GGUF with no adapters is complete as it is.
-            return Ok(source);
+            return source.select_parts(self.options);
         }
         source.refuse_adapter()?;
 
@@ -170,10 +172,43 @@ impl<'a> Opener<'a> {
         }
         self.convert_tokenizer(&mut source, &folders, checkpoint_config, base_embedding_rows)?;
         check_tensors(&source.metadata, &source.tensors).in_file(path)?;
-
-        record_input_files(&mut source, &folders, &adapters);
         source.path = path.into();
-        Ok(source)
+        if let Some(towers) = checkpoint_files.as_ref().and_then(|files| files.towers.as_ref()) {
+            self.attach_projector(&mut source, towers, &folders, &adapters)?;
+        }
+        record_input_files(&mut source, &folders, &adapters);
+        source.select_parts(self.options)
+    }
+
+    /// Converts `towers`, with the changes that `adapters` make to them. The text model is whole without a projector, so
+    /// towers that cannot be converted are only left out.
+    fn attach_projector(
+        &self,
+        source: &mut Source,
+        towers: &Towers,
+        folders: &[&Folder],
+        adapters: &[Adapter],
+    ) -> Result<()> {
+        if self.options.mmproj == PartChoice::LeftOut || self.options.needs == Needs::Adapter {
+            return Ok(());
+        }
+        let converted = towers
+            .convert(source, folders, self.progress)
+            .and_then(|mut projector| {
+                for adapter in adapters {
+                    adapter.apply_to_projector(&mut projector, source)?;
+                }
+                Ok(projector)
+            });
+        match converted {
+            Ok(projector) => {
+                source.projector = Some(Arc::new(projector));
+                source.record_conversion(towers.projector.components, None);
+            }
+            Err(error @ Error::File { .. }) => source.record_conversion(towers.projector.components, Some(&error)),
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 
     /// Resolves a path or a Hub name. A path that exists is never taken for a Hub name.
@@ -295,6 +330,7 @@ impl<'a> Opener<'a> {
             source,
             config,
             adapter_tensors,
+            towers,
         } = checkpoint::read(&folder, self.progress)?;
         let has_adapter_config = folder.has(ADAPTER_CONFIG);
         let weights_are_unmerged = is_own_base || !adapter_tensors.is_empty();
@@ -335,7 +371,7 @@ impl<'a> Opener<'a> {
         }
         Ok(UnmergedModel {
             source,
-            checkpoint_files: Some(CheckpointFiles { folder, config }),
+            checkpoint_files: Some(CheckpointFiles { folder, config, towers }),
             adapters,
         })
     }

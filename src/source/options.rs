@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use super::PartChoice;
 use crate::common::error::{Error, Result};
 use crate::tokenizer::pre_tokenizer::Rule;
 
@@ -59,4 +60,9 @@ pub struct SourceOptions {
     pub already_merged: bool,
     /// Opens a checkpoint even if its GGUF vocabulary gives plain English other ids than its own tokenizer does.
     pub allow_tokenizer_mismatch: bool,
+    /// What becomes of a checkpoint's projector for pictures and sound. By default, converting and quantizing write it
+    /// beside the model.
+    pub mmproj: PartChoice,
+    /// What becomes of a block for multi-token prediction. By default it stays in the model.
+    pub mtp: PartChoice,
 }

@@ -164,9 +164,13 @@ impl Segment {
                 stride,
                 ..
             } => {
-                // Reading any rows touches all pages of the stored matrix, so only those in its last eighth drop them.
-                let end_column = first_column + row_count * stride;
-                if end_column < stored_columns - stored_columns / 8 {
+                // Reading any rows touches all pages of the stored matrix, so only those near its end drop them. Its two
+                // halves may be different tensors, which each have an end.
+                let half = stored_columns.div_ceil(2);
+                let last_column = (first_column + row_count * stride)
+                    .min(stored_columns)
+                    .saturating_sub(1);
+                if last_column % half < half - half.div_ceil(8) {
                     return;
                 }
             }

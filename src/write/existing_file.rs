@@ -174,6 +174,7 @@ pub(super) fn describe(path: &Path) -> String {
     let content = match &*general_type(&metadata) {
         "imatrix" => "a different importance matrix",
         "adapter" => "a different adapter",
+        "mmproj" => "a different projector",
         _ => "a different model",
     };
     let mut details = Vec::new();

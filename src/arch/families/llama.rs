@@ -13,6 +13,7 @@ pub(super) const LLAMA: Family = Family {
     classes: &[
         "LlamaForCausalLM",
         "LLaMAForCausalLM",
+        "VLlama3ForCausalLM",
         "MistralForCausalLM",
         "MixtralForCausalLM",
         "LlamaModel",

@@ -14,8 +14,11 @@ mod mistral3;
 mod phi3;
 mod qwen;
 mod qwen35;
+mod qwen3vl;
 mod smollm3;
 mod spark;
+
+pub(super) use qwen3vl::deepstack_layers;
 
 /// Every supported family, in the order in which error messages list them.
 pub(super) const ALL: &[super::Family] = &[
@@ -23,6 +26,8 @@ pub(super) const ALL: &[super::Family] = &[
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,
+    qwen3vl::QWEN3VL,
+    qwen3vl::QWEN3VL_MOE,
     qwen35::QWEN35,
     qwen35::QWEN35_MOE,
     ernie::ERNIE,

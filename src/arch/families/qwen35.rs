@@ -37,9 +37,14 @@ pub(super) const QWEN35: Family = Family {
         ("~.mlp.shared_expert.up_proj", "ffn_up_shexp"),
         ("~.mlp.shared_expert.down_proj", "ffn_down_shexp"),
         ("~.mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+        ("~.nextn.fc", "nextn.eh_proj"),
+        ("~.nextn.pre_fc_norm_embedding", "nextn.enorm"),
+        ("~.nextn.pre_fc_norm_hidden", "nextn.hnorm"),
+        ("~.nextn.norm", "nextn.shared_head_norm"),
     ],
     biases: &[],
     global_scales: true,
+    has_mtp_block: true,
     feed_forward_norm: "post_attention_norm",
     zero_centered_norms: true,
     partial_rope: true,
@@ -95,11 +100,12 @@ fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
 
 /// Writes the keys for multimodal RoPE (M-RoPE). Its three *sections* say how many of the rotated pairs of dimensions
 /// encode the position in time, in height and in width.
-fn write_mrope(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
+pub(super) fn write_mrope(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     let rope = config.rope_settings("full_attention")?;
     let dims = rope.rotary_dims(KeyWriter::check_len("head_dim", config.head_dim()?)?)?;
     let pairs = KeyWriter::check_len("the rotated part of a head", dims)? / 2;
-    // Only images need the checkpoint's own sections, so an even split replaces any that llama.cpp would misread.
+    // llama.cpp leaves some pairs unrotated if the sections are uneven. An even split keeps text exact, and for the released
+    // models it changes only the slowest pairs of a picture.
     let [time, height, width] = match rope.optional::<[u32; 3]>("mrope_section")? {
         Some(sections) if adds_up_to(sections, pairs) && rotates_every_pair(&sections, pairs as usize) => sections,
         _ => [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3],

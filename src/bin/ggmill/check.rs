@@ -24,6 +24,9 @@ pub(super) struct Args {
     /// Also say why this runtime would not load it, and how to mend that
     #[arg(long, value_parser = ["llama.cpp", "arclight"])]
     runtime: Option<String>,
+    /// Also say whether this projector fits the model
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     #[command(flatten)]
     json_flag: JsonFlag,
     #[command(flatten)]
@@ -64,6 +67,7 @@ impl Args {
         self.threads.apply()?;
         let mut options = CheckOptions::default();
         options.source = self.loading.options();
+        options.mmproj = self.mmproj.clone();
         options.runtime = match self.runtime.as_deref() {
             Some("arclight") => Some(Runtime::ArcLight),
             Some(_) => Some(Runtime::LlamaCpp),

@@ -7,7 +7,7 @@ use ggmill::{Needs, Source};
 
 use crate::Outcome;
 use crate::failure::Result;
-use crate::loading::Loading;
+use crate::loading::{Loading, Parts};
 use crate::options::{Consent, Threads};
 use crate::terminal::{JsonFlag, TerminalProgress};
 use crate::written::Summary;
@@ -23,11 +23,11 @@ pub(super) struct Args {
     /// The file to write [default: NAME-TYPE.gguf in the current folder]
     #[arg(short, long, alias = "output", value_name = "FILE")]
     outfile: Option<PathBuf>,
-    /// The type of the matrices; auto keeps the checkpoint's own 16-bit type. For others, use `ggmill quantize`
+    /// The type of the matrices; auto keeps the checkpoint's own 16-bit or quantized type. For others, use `ggmill quantize`
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = ["auto", "f32", "f16", "bf16", "q8_0", "tq2_0"])]
     outtype: String,
     /// Write the adapter alone, as llama.cpp's GGUF adapter; auto is then F32
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["mmproj", "mtp"])]
     adapter_only: bool,
     /// Write TQ2_0 even from weights that are not ternary
     #[arg(long)]
@@ -43,6 +43,8 @@ pub(super) struct Args {
     consent: Consent,
     #[command(flatten)]
     loading: Loading,
+    #[command(flatten)]
+    parts: Parts,
 }
 
 impl Args {
@@ -57,15 +59,16 @@ impl Args {
         options.dry_run = self.dry_run;
         options.overwrite = self.consent.yes;
 
-        let mut opening = self.loading.options();
+        let mut opening = self.parts.applied_to(self.loading.options());
         if self.adapter_only {
             opening.needs = Needs::Adapter;
         }
         let source = Source::open_with(&self.source, &opening, &TerminalProgress::default())?;
         let output = self.outfile.unwrap_or_else(|| options.default_output(&source));
         let report = convert_with(&source, &output, &options, &TerminalProgress::default())?;
-        self.json_flag
-            .show(Summary::of_output(&report, self.dry_run), &report)?;
+        let mut summary = Summary::of_output(&report, self.dry_run);
+        summary.add_projector(&report, self.dry_run);
+        self.json_flag.show(summary, &report)?;
         Ok(Outcome::Done)
     }
 }

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use ggmill::gguf::Value;
-use ggmill::inspect::{self, InspectOptions, InspectReport, Statistics, Summary, TensorEntry};
+use ggmill::inspect::{self, InspectOptions, InspectReport, ProjectorSummary, Statistics, Summary, TensorEntry};
 use ggmill::layer_of;
 use ggmill::text::{printable, size};
 use indexmap::IndexMap;
@@ -49,8 +49,25 @@ pub(super) struct Args {
     /// Read this tensor, and print statistics of its values
     #[arg(long, value_name = "TENSOR", conflicts_with = "filter")]
     stats: Option<String>,
+    /// Also say whether this projector fits the model
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["stats", "key"])]
+    mmproj: Option<PathBuf>,
     #[command(flatten)]
     loading: Loading,
+}
+
+fn describe_projector(projector: &ProjectorSummary) -> String {
+    let inputs = match (projector.has_vision, projector.has_audio) {
+        (true, true) => "pictures and sound",
+        (false, true) => "sound",
+        _ => "pictures",
+    };
+    let kind = projector.projector_type.as_deref().unwrap_or("unnamed");
+    let mut text = format!("{kind:.40}, for {inputs}");
+    if let Some(width) = projector.model_width {
+        text += &format!("; the text model must be {width} wide");
+    }
+    text
 }
 
 /// Formats the model's summary, followed by the table of its tensor types.
@@ -63,6 +80,15 @@ fn summary_table(summary: &Summary) -> String {
         (Some(family), Some(layers)) => rows.push(row!["Family", format!("{family}, {layers} layers")]),
         (Some(family), None) => rows.push(row!["Family", family]),
         (None, _) => {}
+    }
+    if let Some(layers @ 1..) = summary.mtp_layers {
+        rows.push(row![
+            "Drafts",
+            format!("{layers} of the layers, for multi-token prediction")
+        ]);
+    }
+    if let Some(projector) = &summary.projector {
+        rows.push(row!["Projector", describe_projector(projector)]);
     }
     let mut parameters = quantity(summary.parameters);
     if let Some(active) = summary.active_parameters {
@@ -79,10 +105,12 @@ fn summary_table(summary: &Summary) -> String {
         let tokens = summary.vocabulary_size.unwrap_or(0);
         rows.push(row!["Tokenizer", format!("{tokenizer}, {tokens} tokens")]);
     }
-    rows.push(row![
-        "Chat template",
-        if summary.has_chat_template { "yes" } else { "no" }
-    ]);
+    if summary.projector.is_none() {
+        rows.push(row![
+            "Chat template",
+            if summary.has_chat_template { "yes" } else { "no" }
+        ]);
+    }
     if let Some(memory) = &summary.memory {
         let (total, cache) = (size(memory.total_bytes), size(memory.kv_cache_bytes));
         let context = memory.context;
@@ -216,6 +244,9 @@ impl Args {
         if self.filter.is_none() {
             sections.push(summary_table(&report.summary));
         }
+        if let Some(fit) = &report.mmproj {
+            sections.push(printable(&format!("Fit: {}", fit.sentence())));
+        }
         if report.keys().next().is_some() {
             sections.push(key_table(report, self.all));
         }
@@ -256,6 +287,7 @@ impl Args {
         options.source = self.loading.options();
         options.context = self.context;
         options.filter = self.filter.as_ref().map(Regex::to_string);
+        options.mmproj = self.mmproj.clone();
         options.no_tensors = self.no_tensors;
         options.array_values = self.json_array;
         let report = inspect::inspect(&self.source, &options, &TerminalProgress::default())?;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use ggmill::{Needs, PreTokenizer, Setting, Source, SourceOptions};
+use ggmill::{Needs, PartChoice, PreTokenizer, Setting, Source, SourceOptions};
 
 use crate::failure::Result;
 use crate::terminal::TerminalProgress;
@@ -37,6 +37,38 @@ pub(super) struct Loading {
     /// Go on even if plain English gets other token ids than from the original's tokenizer
     #[arg(long, help_heading = "Source")]
     pub allow_tokenizer_mismatch: bool,
+}
+
+/// The flags that say which parts of a model are written.
+#[derive(clap::Args)]
+#[group(id = "parts")]
+pub(super) struct Parts {
+    /// Write only the projector for pictures and sound, which otherwise goes beside the model
+    #[arg(long, conflicts_with_all = ["no_mmproj", "mtp"], help_heading = "Parts")]
+    mmproj: bool,
+    /// Leave out the projector
+    #[arg(long, help_heading = "Parts")]
+    no_mmproj: bool,
+    /// Write only the block for multi-token prediction, which otherwise stays in the model
+    #[arg(long, conflicts_with = "no_mtp", help_heading = "Parts")]
+    mtp: bool,
+    /// Leave out that block
+    #[arg(long, help_heading = "Parts")]
+    no_mtp: bool,
+}
+
+impl Parts {
+    /// Returns `options`, with the choices that these flags make.
+    pub fn applied_to(&self, mut options: SourceOptions) -> SourceOptions {
+        let choice = |alone, left_out| match (alone, left_out) {
+            (true, _) => PartChoice::Alone,
+            (_, true) => PartChoice::LeftOut,
+            _ => PartChoice::Included,
+        };
+        options.mmproj = choice(self.mmproj, self.no_mmproj);
+        options.mtp = choice(self.mtp, self.no_mtp);
+        options
+    }
 }
 
 /// Parses the value of `--lora`. Commas separate several adapters, unless the whole value is an existing path.

@@ -63,10 +63,20 @@ impl Summary {
                 .left_out
                 .iter()
                 .map(|left| format!("{} ({})", left.part, size(left.bytes)));
+            let converted = if output.mmproj.is_some() {
+                " and its projector"
+            } else {
+                ""
+            };
             summary.add(format!(
-                "Only the text model; left out: {}",
+                "Only the text model{converted}; left out: {}",
                 parts.collect::<Vec<_>>().join(", ")
             ));
+        }
+        for left_out in &output.left_out {
+            if let Some(problem) = &left_out.problem {
+                summary.add(format!("Could not convert {}: {problem}", left_out.part));
+            }
         }
         for text in &output.tokenizer_differences {
             summary.add(format!("Other token ids than the original's for {text}"));
@@ -84,6 +94,18 @@ impl Summary {
             summary.add_dry_run(dry_run);
         }
         summary
+    }
+
+    /// Adds the file of the projector that goes with `output`, if there is one.
+    pub fn add_projector(&mut self, output: &OutputReport, is_dry_run: bool) {
+        if let Some(projector) = &output.mmproj {
+            self.0.extend(Self::of_files(&projector.written, is_dry_run).0);
+            self.add(format!(
+                "The projector: {} weights at {:.2} bits per weight; give it to llama.cpp as --mmproj",
+                quantity(projector.parameters),
+                projector.bits_per_weight
+            ));
+        }
     }
 
     /// Adds a detail on tensors that got another type than the one that was asked for.

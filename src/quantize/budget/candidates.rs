@@ -6,6 +6,7 @@
 
 use crate::arch::Hyperparameters;
 use crate::gguf::TensorType as T;
+use crate::quantize::mix;
 use crate::write::{OutputTensor, compatibility};
 
 /// Every type that the search considers. The smallest comes first, and among types of equal size, the fastest.
@@ -66,10 +67,8 @@ pub(super) fn unmeasured_type(tensor: &OutputTensor, hyperparameters: &Hyperpara
     if tensor.origin.ty == T::MXFP4 && !tensor.origin.is_patched() {
         return Some(T::MXFP4);
     }
-    // No logit depends on a draft (multi-token prediction) layer, so it cannot be measured, and gets a common type.
     if hyperparameters.is_mtp_tensor(&tensor.name) {
-        let row_len = tensor.origin.row_len();
-        return [T::Q4_K, T::Q4_0, T::F16].into_iter().find(|ty| ty.fits(row_len));
+        return Some(mix::draft_type(tensor.origin.row_len()));
     }
     None
 }

@@ -20,6 +20,7 @@ use super::matrix_quantizer::{Fallback, MatrixQuantizer, SharedInput};
 use super::output_hessian::OutputHessians;
 use super::rescale::ChannelLayout;
 use super::vocabulary_hessian::VocabularyHessian;
+use crate::arch::layer_of;
 use crate::common::error::Result;
 use crate::engine::{Norm, Observer, Producer, Role, Site};
 use crate::gguf::TensorType;
@@ -198,7 +199,10 @@ impl<'a> ModelCalibrator<'a> {
     /// Describes how the input channels of `site` can be rescaled. Returns `None` if the weights that produce the input
     /// cannot absorb the inverse scales.
     fn rescalable_channels(&self, site: &Site) -> Option<ChannelLayout> {
+        // A multi-token prediction block reads the output of the final norm too, and shares the output matrix.
+        let has_mtp_block = self.plan.tensors.iter().any(|tensor| tensor.name.contains(".nextn."));
         match site.producer {
+            Producer::Norm(norm) if has_mtp_block && layer_of(&norm.name).is_none() => None,
             Producer::Norm(norm) if self.matrix_by_name(&norm.name, 0..1).tensor.ty == TensorType::F32 => {
                 Some(ChannelLayout::INDEPENDENT)
             }

@@ -171,6 +171,23 @@ impl<'a> Adapter<'a> {
         Ok(())
     }
 
+    /// Attaches the changes that the adapter makes to the towers of `text_model` to the tensors of their `projector`.
+    pub fn apply_to_projector(&self, projector: &mut Source, text_model: &Source) -> Result<()> {
+        // A GGUF adapter holds only changes to a text model.
+        let AdapterWeights::Peft(peft) = &self.weights else {
+            return Ok(());
+        };
+        if self.strength != 0.0 {
+            for edit in peft
+                .edits(&text_model.hyperparameters()?, Some(&projector.metadata))?
+                .edits
+            {
+                self.apply_edit(projector, edit)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Converts the adapter's tensors to edits, for the architecture of `model`.
     fn edits_for(&self, model: &Source, progress: &dyn Progress) -> Result<Vec<Edit>> {
         // A checkpoint has no vocabulary yet, and no edit depends on its size, so 1 stands in for that.
@@ -178,7 +195,7 @@ impl<'a> Adapter<'a> {
         match &self.weights {
             AdapterWeights::Gguf(adapter) => gguf::read_edits(adapter, hyperparameters.family.name),
             AdapterWeights::Peft(peft) => {
-                let PeftEdits { edits, ignored_tensors } = peft.edits(&hyperparameters)?;
+                let PeftEdits { edits, ignored_tensors } = peft.edits(&hyperparameters, /* projector */ None)?;
                 if !ignored_tensors.is_empty() {
                     progress.note(&format!(
                         "{}: left out, as in PEFT, since {ADAPTER_CONFIG} does not call for them: {}",

@@ -13,10 +13,11 @@ use super::peft_config::PeftConfig;
 use super::{ADAPTER_CONFIG, Edit};
 use crate::arch::{Config, Hyperparameters};
 use crate::common::error::{Error, InFile, Result};
+use crate::gguf::Metadata;
 use crate::source::checkpoint::tensor_names::{self, ConvertedTensor};
-use crate::source::checkpoint::{layout, weight_files};
+use crate::source::checkpoint::{layout, projector, weight_files};
 use crate::source::folder::Folder;
-use crate::source::{Change, LowRank, Tensor};
+use crate::source::{Change, LowRank, Tensor, parts};
 
 /// How the path ends of a module that holds all experts of a layer as stacked parameters.
 const STACKED_EXPERTS_SUFFIX: &str = ".experts";
@@ -70,16 +71,22 @@ impl PeftAdapter {
         })
     }
 
-    /// Converts the adapter's tensors to edits of a model with these hyperparameters.
-    pub fn edits(&self, hyperparameters: &Hyperparameters) -> Result<PeftEdits> {
+    /// Converts the adapter's tensors to edits of a model with these hyperparameters. Given the metadata of that model's
+    /// `projector`, it returns the edits of the projector instead.
+    pub fn edits(&self, hyperparameters: &Hyperparameters, projector: Option<&Metadata>) -> Result<PeftEdits> {
         let mut edits = Vec::new();
         let mut ignored_tensors = Vec::new();
         for (path, tensors) in &self.modules {
+            let component = tensor_names::non_text_component(&format!("{path}."));
+            if projector.is_some() && !matches!(component, Some(parts::VISION | parts::AUDIO)) {
+                continue;
+            }
             let mut converter = ModuleConverter {
                 path: path.trim_end_matches(".base_layer"),
                 remaining: tensors.clone(),
                 config: &self.config,
                 hyperparameters,
+                projector,
                 edits: &mut edits,
             };
             ignored_tensors.extend(converter.remove_ignored_tensors()?);
@@ -145,6 +152,8 @@ struct ModuleConverter<'a> {
     remaining: ModuleTensors,
     config: &'a PeftConfig,
     hyperparameters: &'a Hyperparameters,
+    /// The metadata of the projector, if it is the projector that is edited.
+    projector: Option<&'a Metadata>,
     /// The list that the module's edits are appended to.
     edits: &'a mut Vec<Edit>,
 }
@@ -367,7 +376,14 @@ impl ModuleConverter<'_> {
     /// Renames, splits and permutes `tensor` as if it were the module's own `parameter`, which is `weight` or `bias`.
     fn convert_as(&self, tensor: Tensor, parameter: &str) -> Result<ConvertedTensor> {
         let name = format!("{}.{parameter}", self.path);
-        tensor_names::convert_one(self.hyperparameters, Tensor { name, ..tensor })
+        let tensor = Tensor { name, ..tensor };
+        match self.projector {
+            Some(metadata) => Ok(ConvertedTensor {
+                pieces: projector::convert_tensor(metadata, tensor)?,
+                expert: None,
+            }),
+            None => tensor_names::convert_one(self.hyperparameters, tensor),
+        }
     }
 
     /// Converts `tensor` as the module's `parameter`, and adds an edit for each GGUF tensor that it becomes. A fused

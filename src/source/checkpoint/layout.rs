@@ -61,7 +61,7 @@ impl Target {
             if stem == "ssm_a" {
                 // The checkpoint stores `A_log`, and GGUF stores A itself.
                 piece = map_values(&piece, |a_log| -a_log.exp());
-            } else if family.zero_centered_norms && stem.ends_with("_norm") && stem != "ssm_norm" {
+            } else if family.zero_centered_norms && stem.ends_with("norm") && stem != "ssm_norm" {
                 // This family's norms multiply by `1 + weight`, and GGUF stores that sum.
                 piece = map_values(&piece, |weight| weight + 1.0);
             }
@@ -140,7 +140,7 @@ fn reorder_value_heads(mut tensor: Tensor, net: DeltaNet, leading_heads: usize) 
 
 /// Marks the rows of Q or K to be permuted, so that the two dimensions that RoPE rotates together become adjacent. In
 /// the checkpoint they are half a head apart.
-fn permute_for_rope(mut tensor: Tensor, head_dim: usize) -> Result<Tensor> {
+pub(super) fn permute_for_rope(mut tensor: Tensor, head_dim: usize) -> Result<Tensor> {
     if !tensor.row_count().is_multiple_of(head_dim) || head_dim % 2 == 1 {
         return Err(tensor.error(format!(
             "its {} rows are not whole heads of an even size {head_dim}",
@@ -162,7 +162,7 @@ fn permute_matrix_or_vector(tensor: Tensor, permute: impl Fn(Tensor) -> Result<T
 }
 
 /// Returns an F32 copy of `tensor` in memory, with `function` applied to each value.
-fn map_values(tensor: &Tensor, function: impl Fn(f32) -> f32) -> Tensor {
+pub(super) fn map_values(tensor: &Tensor, function: impl Fn(f32) -> f32) -> Tensor {
     let values: Vec<f32> = tensor.values(0..tensor.row_count()).into_iter().map(function).collect();
     Tensor::from_values(&tensor.name, &tensor.shape, &values, tensor.file.clone())
 }
@@ -202,20 +202,37 @@ fn select_expert_outputs(stack: &Tensor, first: usize, step: usize, suffix: &str
             })
         }
         // Float weights have a column for each output, so each expert's matrix is transposed too.
-        [outputs, inputs, experts] if outputs.is_multiple_of(step) && stack.as_stored().is_some() => {
-            let mut segments = Vec::new();
-            for expert in 0..experts {
-                let matrix = stack.segments[0].rows(expert * inputs..(expert + 1) * inputs, outputs);
-                segments.push(matrix.transposed(stack.ty, outputs).strided_rows(first, step, inputs));
-            }
+        [outputs, inputs, experts] if outputs.is_multiple_of(step) => {
+            let transposed = transpose_experts(stack)?;
+            let segments = transposed.segments.iter();
             Some(Tensor {
                 shape: vec![inputs, outputs / step, experts],
-                segments,
-                ..stack.clone()
+                segments: segments
+                    .map(|matrix| matrix.strided_rows(first, step, inputs))
+                    .collect(),
+                ..transposed
             })
         }
         _ => None,
     }
+}
+
+/// Transposes each matrix in a stack of experts. It returns `None` unless that is a stack of floats.
+pub(super) fn transpose_experts(stack: &Tensor) -> Option<Tensor> {
+    let [columns, rows, experts] = stack.shape[..] else {
+        return None;
+    };
+    stack.as_stored()?;
+    let mut segments = Vec::new();
+    for expert in 0..experts {
+        let matrix = stack.segments[0].rows(expert * rows..(expert + 1) * rows, columns);
+        segments.push(matrix.transposed(stack.ty, columns));
+    }
+    Some(Tensor {
+        shape: vec![rows, columns, experts],
+        segments,
+        ..stack.clone()
+    })
 }
 
 /// Splits a fused tensor into consecutive ranges of rows, whose sizes are in the ratio of `proportions`. Each matrix in
@@ -232,6 +249,7 @@ fn split_rows(fused: Tensor, proportions: &[usize]) -> Result<Vec<Tensor>> {
         return Err(fused.error(format!("its {rows} rows do not divide as {proportions:?}")));
     }
     let matrix_count: usize = fused.shape.iter().skip(2).product();
+    let matrices_per_segment = matrix_count / fused.segments.len();
 
     let mut pieces = Vec::new();
     let mut first_row = 0;
@@ -241,8 +259,8 @@ fn split_rows(fused: Tensor, proportions: &[usize]) -> Result<Vec<Tensor>> {
         piece.shape[split_axis] = piece_rows;
         piece.segments = (0..matrix_count)
             .map(|matrix| {
-                let start = matrix * rows + first_row;
-                fused.segments[0].rows(start..start + piece_rows, row_len)
+                let start = matrix % matrices_per_segment * rows + first_row;
+                fused.segments[matrix / matrices_per_segment].rows(start..start + piece_rows, row_len)
             })
             .collect();
         pieces.push(piece);

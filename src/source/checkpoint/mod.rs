@@ -9,6 +9,7 @@
 //! | Finding and parsing the weight files | `weight_files`, `safetensors`, `torch`, `pickle`, `zip`, `dtype` |
 //! | Joining quantized weights to their scales | `quantized` |
 //! | Renaming, stacking, splitting and permuting tensors | `tensor_names`, `layout` |
+//! | The parts beside the text model | `projector`, `mtp` |
 //! | Reading the tokenizer | `tokenizer_files`, `tokenizer_json`, `sentencepiece`, `added_tokens` |
 //! | Writing its GGUF keys | `vocabulary`, `original_tokenizer`, `token_table`, `special_tokens`, `generation_settings` |
 //! | Comparing the result with the original tokenizer | `tokenizer_check` |
@@ -18,8 +19,10 @@ mod dtype;
 mod generation_settings;
 pub(super) mod layout;
 mod model_card;
+mod mtp;
 mod original_tokenizer;
 mod pickle;
+pub(super) mod projector;
 pub(super) mod quantized;
 mod safetensors;
 mod sentencepiece;
@@ -39,12 +42,13 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::folder::Folder;
-use super::{Source, Tensor};
-use crate::arch::{Config, Family, Hyperparameters, KeyWriter};
+use super::{Source, Tensor, parts};
+use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Projector};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
 pub(super) use model_card::name_from_path;
+use projector::Towers;
 use tensor_names::TensorsByTarget;
 pub(super) use tokenizer_files::{TokenizerFiles, default_chat_template};
 
@@ -77,6 +81,8 @@ pub(super) struct Checkpoint {
     pub config: Config,
     /// The tensors of a PEFT adapter that was saved among the model's own without being merged.
     pub adapter_tensors: Vec<Tensor>,
+    /// The vision tower and any audio tower, if they are of a known kind.
+    pub towers: Option<Towers>,
 }
 
 /// Whether the folder has a model of its own, as opposed to only an adapter for one.
@@ -87,13 +93,13 @@ pub(super) fn has_full_model(folder: &Folder) -> bool {
 /// Opens the checkpoint in `folder`, and checks that its config and its tensors agree.
 pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoint> {
     let config_path = folder.path(MODEL_CONFIG);
-    let Some(config) = folder.read_json::<Config>(MODEL_CONFIG)? else {
+    let Some(root_config) = folder.read_json::<Config>(MODEL_CONFIG)? else {
         return Err(Error::file(
             &folder.given_path,
             "not a checkpoint: it has no config.json",
         ));
     };
-    let config = config.for_text().in_file(&config_path)?;
+    let config = root_config.clone().for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
     let config = config.with_defaults(family).in_file(&config_path)?;
     let scheme = quantized::Scheme::read(folder, &config)?;
@@ -108,10 +114,16 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
 
     let weights_name: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;
     let stored_tensors = weight_files::read_all(folder, weights_name.as_deref(), &scheme, progress)?;
-    let left_out = tensor_names::non_text_component_sizes(&stored_tensors);
-    let (adapter_tensors, model_tensors) = stored_tensors
+    let left_out = tensor_names::non_text_components(&stored_tensors);
+    let (adapter_tensors, model_tensors): (_, Vec<_>) = stored_tensors
         .into_iter()
         .partition(|tensor| tensor_names::belongs_to_adapter(&tensor.name));
+    let mtp_tensors = tensor_names::tensors_of(&[parts::MTP], &model_tensors);
+    let towers = Projector::of_config(&root_config).map(|projector| Towers {
+        projector,
+        root_config,
+        tensors: tensor_names::tensors_of(projector.components, &model_tensors),
+    });
 
     let mut by_target = TensorsByTarget::new(family, model_tensors)?;
     let tie_word_embeddings = config.optional("tie_word_embeddings").in_file(&config_path)?;
@@ -123,15 +135,24 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
     check_k_eq_v_setting(&config, &hyperparameters, &tensors).in_file(&config_path)?;
     tensors.splice(..0, rope_tensors);
 
-    let source = Source {
+    let mut source = Source {
         left_out,
         is_checkpoint: true,
         ..Source::new(&folder.given_path, metadata, tensors, Vec::new())?
     };
+    if family.has_mtp_block && !mtp_tensors.is_empty() {
+        // The model is whole without the block, so a damaged one is only left out.
+        let with_block = mtp::with_block(&source, &hyperparameters, mtp_tensors);
+        if let Ok(whole) = &with_block {
+            source = whole.clone();
+        }
+        source.record_conversion(&[parts::MTP], with_block.as_ref().err());
+    }
     Ok(Checkpoint {
         source,
         config,
         adapter_tensors,
+        towers: towers.filter(|towers| !towers.tensors.is_empty()),
     })
 }
 
@@ -144,12 +165,7 @@ fn convert_config(
     metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<Vec<Tensor>> {
-    let mut keys = KeyWriter {
-        metadata,
-        architecture: family.name,
-        rope_tensors: Vec::new(),
-        notes: Vec::new(),
-    };
+    let mut keys = KeyWriter::new(metadata, family.name);
     config.write_keys(family, &mut keys).in_file(config_path)?;
     for note in &keys.notes {
         progress.note(&format!("{}: {note}", config_path.display()));

@@ -7,18 +7,22 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::{Target, permute_columns};
+use super::layout::{Target, permute_columns, transpose_experts};
 use crate::arch::{COMMON_NAMES, Family, Hyperparameters, file_order};
 use crate::common::error::Result;
 use crate::common::progress::Progress;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
+use crate::source::parts::{AUDIO, LeftOut, MTP, VISION};
 
 /// The components of a checkpoint that are not part of the text model, each with the substrings that mark its tensors.
 const NON_TEXT_COMPONENTS: &[(&str, &[&str])] = &[
-    ("vision", &["vision_", "vision.", "visual.", "projector.", "_vision"]),
-    ("audio", &["audio_", "audio.", "_audio"]),
-    ("multi-token prediction", &["model.mtp_", "mtp."]),
+    (
+        VISION,
+        &["vision_", "vision.", "visual.", "projector.", "connector.", "_vision"],
+    ),
+    (AUDIO, &["audio_", "audio.", "_audio"]),
+    (MTP, &["model.mtp_", "mtp."]),
 ];
 
 /// Substrings that mark tensors which are dropped without a report: buffers, heads that are only for training, and the
@@ -52,6 +56,7 @@ const NAME_REPLACEMENTS: &[(&str, &str)] = &[
     ("base_layer.", ""),
     ("original_module.", ""),
     ("language_model.", ""),
+    ("text_model.", ""),
     ("ernie.", "model."),
     ("model.model.", "model."),
     ("model.lm_head", "lm_head"),
@@ -127,11 +132,34 @@ impl TensorsByTarget {
         Ok(())
     }
 
+    /// Whether the experts are stacked with a column for each output. A square matrix does not show that, but the fused gate
+    /// and up projections and the down projection cannot both be square.
+    fn has_transposed_experts(&self, hyperparameters: &Hyperparameters) -> bool {
+        let Some(experts) = hyperparameters.layers.iter().find_map(|layer| layer.experts) else {
+            return false;
+        };
+        let is_transposed = |(target, by_expert): (&Target, &TensorsByExpert)| {
+            let inputs = match target.stems {
+                "ffn_down_exps" => experts.width,
+                "ffn_gate_exps+ffn_up_exps" => hyperparameters.width,
+                _ => return false,
+            };
+            by_expert.get(&None).is_some_and(|stack| stack.row_len() != inputs)
+        };
+        hyperparameters.family.may_transpose_experts && self.0.iter().any(is_transposed)
+    }
+
     /// Stacks the experts, gives each tensor its GGUF name and layout, and sorts them into the order of a GGUF file.
     pub fn into_gguf_tensors(self, hyperparameters: &Hyperparameters) -> Result<Vec<Tensor>> {
         let mut tensors = Vec::new();
+        let has_transposed_experts = self.has_transposed_experts(hyperparameters);
         for (target, by_expert) in self.0 {
-            tensors.extend(target.convert(stack_experts(by_expert)?, hyperparameters)?);
+            let mut tensor = stack_experts(by_expert)?;
+            if has_transposed_experts && target.stems.ends_with("_exps") {
+                tensor =
+                    transpose_experts(&tensor).ok_or_else(|| tensor.error("it is not a stack of float matrices"))?;
+            }
+            tensors.extend(target.convert(tensor, hyperparameters)?);
         }
         for tensor in &mut tensors {
             let name = tensor.name.clone();
@@ -178,19 +206,35 @@ pub(in crate::source) fn strip_wrapper_prefixes(mut name: &str) -> &str {
     name
 }
 
-/// Returns the size in bytes of each component that the conversion leaves out, such as "vision".
-pub(super) fn non_text_component_sizes(tensors: &[Tensor]) -> BTreeMap<&'static str, u64> {
+/// Lists the components that are not part of the text model, such as "vision", with their sizes.
+pub(super) fn non_text_components(tensors: &[Tensor]) -> Vec<LeftOut> {
     let mut sizes = BTreeMap::new();
     for tensor in tensors {
         if let Some(component) = non_text_component(&tensor.name) {
-            *sizes.entry(component).or_default() += tensor.segments[0].bytes.len() as u64;
+            *sizes.entry(component).or_default() += tensor.stored_bytes().len() as u64;
         }
     }
-    sizes
+    let left_out = sizes.into_iter().map(|(part, bytes)| LeftOut {
+        part: part.into(),
+        bytes,
+        problem: None,
+    });
+    left_out.collect()
+}
+
+/// Returns those of `tensors` that belong to one of `components`.
+pub(super) fn tensors_of(components: &[&str], tensors: &[Tensor]) -> Vec<Tensor> {
+    let belongs = |tensor: &&Tensor| non_text_component(&tensor.name).is_some_and(|own| components.contains(&own));
+    tensors.iter().filter(belongs).cloned().collect()
+}
+
+/// Whether the tensor `name` is dropped without a report.
+pub(super) fn is_unused(name: &str) -> bool {
+    UNUSED_TENSOR_MARKERS.iter().any(|marker| name.contains(marker))
 }
 
 /// Returns the component that the tensor `name` belongs to, unless that is the text model.
-fn non_text_component(name: &str) -> Option<&'static str> {
+pub(in crate::source) fn non_text_component(name: &str) -> Option<&'static str> {
     for (component, markers) in NON_TEXT_COMPONENTS {
         if markers.iter().any(|marker| name.contains(marker)) {
             return Some(component);
@@ -202,8 +246,7 @@ fn non_text_component(name: &str) -> Option<&'static str> {
 /// Finds what a tensor becomes in GGUF, and the number of its expert if it has one. It returns `None` for a tensor that
 /// the text model does not use.
 fn find_target(family: &Family, tensor: &Tensor) -> Result<Option<(Target, Option<usize>)>> {
-    let is_unused = UNUSED_TENSOR_MARKERS.iter().any(|marker| tensor.name.contains(marker));
-    if is_unused || non_text_component(&tensor.name).is_some() {
+    if is_unused(&tensor.name) || non_text_component(&tensor.name).is_some() {
         return Ok(None);
     }
 
@@ -244,7 +287,7 @@ pub(super) fn check_holds_weights(tensor: &Tensor) -> Result<()> {
 }
 
 /// Returns the name that a tensor would have in a plain `…ForCausalLM` model of transformers.
-fn normalize_name(name: &str) -> String {
+pub(super) fn normalize_name(name: &str) -> String {
     let mut name = strip_wrapper_prefixes(name).to_owned();
     for (from, to) in NAME_REPLACEMENTS {
         name = name.replace(from, to);

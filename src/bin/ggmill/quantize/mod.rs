@@ -8,10 +8,10 @@ mod targets;
 use std::path::PathBuf;
 
 use ggmill::quantize::{self, FileType, KeyOverride, Options, TypeRule, writable_type};
-use ggmill::{CacheType, Runtime, TensorType};
+use ggmill::{CacheType, Runtime, Source, TensorType};
 
 use crate::failure::Result;
-use crate::loading::Loading;
+use crate::loading::{Loading, Parts};
 use crate::options::{Cache, Compute, Consent, Scoring, Validating, decimal_size, several_files};
 use crate::terminal::{self, JsonFlag, TerminalProgress};
 use crate::{Outcome, validate, wrong_usage};
@@ -62,6 +62,8 @@ pub(super) struct Args {
     consent: Consent,
     #[command(flatten)]
     loading: Loading,
+    #[command(flatten)]
+    parts: Parts,
 
     #[command(flatten, next_help_heading = "Types")]
     sizes: targets::SizeFlags,
@@ -194,13 +196,18 @@ impl Args {
         Ok(options)
     }
 
+    fn open_source(&self) -> Result<Source> {
+        let options = self.parts.applied_to(self.loading.options());
+        Ok(Source::open_with(&self.source, &options, &TerminalProgress::default())?)
+    }
+
     pub fn run(mut self) -> Result<Outcome> {
         self.check_usage();
         let mut options = self.options()?;
         let sizes = self.sizes.targets();
         if self.dry_run && self.rest.is_empty() && sizes.is_empty() {
             self.compute.apply()?;
-            let list = quantize::list_types(&self.loading.open(&self.source)?, &options)?;
+            let list = quantize::list_types(&self.open_source()?, &options)?;
             self.json_flag.show(show::format_types(&list), &list)?;
             return Ok(Outcome::Done);
         }
@@ -210,7 +217,7 @@ impl Args {
         let nodes = self.compute.apply()?;
 
         // The job fetches the weights itself, once it has checked everything else.
-        let source = self.loading.open(&self.source)?;
+        let source = self.open_source()?;
         let output = words.output.unwrap_or_else(|| options.default_output(&source));
         let report = nodes.install(|| quantize::quantize(&source, output, &options, &TerminalProgress::default()))?;
         self.json_flag

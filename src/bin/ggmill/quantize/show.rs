@@ -11,8 +11,13 @@ use crate::written::{self, Summary};
 /// plots.
 pub(super) fn format_report(report: &Report, is_dry_run: bool) -> String {
     let mut parts = Vec::new();
-    for output in &report.outputs {
-        parts.push(Summary::of_output(output, is_dry_run).to_string());
+    let last_with_projector = report.outputs.iter().rposition(|output| output.mmproj.is_some());
+    for (index, output) in report.outputs.iter().enumerate() {
+        let mut summary = Summary::of_output(output, is_dry_run);
+        if Some(index) == last_with_projector {
+            summary.add_projector(output, is_dry_run);
+        }
+        parts.push(summary.to_string());
     }
     if let Some(cost) = &report.calibration {
         parts.push(written::calibration_cost(cost));
