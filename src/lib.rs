@@ -11,6 +11,7 @@
 //! | [`inspect`] | `inspect`, `check`, `diff`, `hash` |
 //! | [`rewrite`] | `edit`, `split`, `merge`, `repack` |
 //! | [`generate`] | `run`, `chat` |
+//! | [`embed`](mod@embed) | `embed`, and `validate` for embedding models |
 //! | [`tokenize`], [`bench`](mod@bench), `server` | `tokenize`, `bench`, `serve` |
 //!
 //! [`gguf`] reads any GGUF file. Jobs use as many threads as the current rayon pool has, and tell a [`Progress`] how far
@@ -47,6 +48,8 @@ pub mod rewrite;
 pub mod inspect;
 
 pub mod quantize;
+
+pub mod embed;
 
 pub mod cpu;
 pub mod signals;

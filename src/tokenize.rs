@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
+use crate::arch::Bert;
 use crate::common::error::{InFile, Result};
 use crate::source::Source;
 use crate::tokenizer::{Controls, Token, Tokenizer};
@@ -11,7 +12,7 @@ use crate::tokenizer::{Controls, Token, Tokenizer};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// Begins with BOS if the vocabulary asks for it. This is the default.
+    /// Begins with BOS if the vocabulary asks for it, and for a BERT model also ends with its EOS. This is the default.
     pub add_bos: bool,
     /// Reads the spelling of a control token as that token, and not as plain text. This is the default.
     pub parse_special: bool,
@@ -98,6 +99,9 @@ pub fn tokenize(model: &Source, text: &str, options: &Options) -> Result<Tokens>
         && let Some(bos) = tokenizer.bos_to_add()
     {
         ids.insert(0, bos);
+    }
+    if options.add_bos && Bert::is_described_by(&model.metadata) {
+        ids.extend(tokenizer.eos_to_add());
     }
     Ok(Tokens::new(&tokenizer, ids))
 }

@@ -209,6 +209,7 @@ impl Config {
         };
         if let Ok(by_model_type) = by_model_type
             && by_model_type.name != by_class.name
+            && by_class.defaults_for(&self.required::<String>("model_type")?).is_none()
         {
             return Err(format!(
                 "architectures names a {} model, but model_type a {} one; correct one of them",
@@ -248,7 +249,9 @@ impl Config {
     /// Writes the model's hyperparameters as GGUF keys: the common ones, then the family's own, then RoPE scaling.
     pub fn write_keys(&self, family: &Family, keys: &mut KeyWriter) -> Result<(), String> {
         self.write_common_keys(keys)?;
-        self.ensure_value("is_causal", true)?;
+        if family.is_causal {
+            self.ensure_value("is_causal", true)?;
+        }
         self.note_unknown_model_type(family, keys)?;
         // "swish" is another name for SiLU.
         if family.activation == Activation::Silu && self.optional::<String>("hidden_act")?.as_deref() != Some("swish") {

@@ -4,7 +4,7 @@
 //! [`Family::read_own_keys`] then applies the rest. Sizes are checked as they are read, so the engine, the quantizer
 //! and the converter can allocate and index by them.
 
-use super::{Attention, Experts, Family, Keys, Layer, Mixer, Projector, Rope};
+use super::{Attention, Bert, Experts, Family, Head, Keys, Layer, Mixer, Projector, Rope};
 use crate::gguf::Metadata;
 
 /// The longest context, in tokens, that is used unless the user asks for more. The KV cache for a model's full context
@@ -44,9 +44,15 @@ pub(crate) struct Hyperparameters {
     pub cache_types: [CacheType; 2],
     /// The soft cap on the final logits, which become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f32>,
+    /// What follows the last layer if the model embeds or reranks.
+    pub head: Head,
 }
 
 impl Hyperparameters {
+    /// Says why a job that needs a language model cannot take an encoder.
+    pub const ONLY_EMBEDS: &str = "it is an embedding model or a reranker, and predicts no tokens; it can be quantized to a \
+        type without calibration, validated, and run with `embed`";
+
     /// Whether the same weights give the same logits with these and with `other`, which are of the same family. The
     /// length of the context does not count, since it only says how far the model was trained.
     pub fn computes_same_as(&self, other: &Self) -> bool {
@@ -69,22 +75,30 @@ impl Hyperparameters {
         {
             return Err("it is an adapter, not a model".into());
         }
-        if Projector::is_described_by(metadata) {
-            return Err("it is a projector for pictures or sound, and not a text model".into());
-        }
         // An unknown family is reported first, since it may explain why there is no vocabulary.
-        Family::named(&metadata.architecture()?)?;
+        Self::family_of(metadata)?;
         let Some(tokens) = metadata.tokens() else {
             return Err("key tokenizer.ggml.tokens is missing, or is not an array".into());
         };
         Self::with_vocabulary(metadata, tokens.len())
     }
 
+    /// Finds a model's family. For a model that ggmill knows but that is no decoder, the error says what it is.
+    fn family_of(metadata: &Metadata) -> Result<&'static Family, String> {
+        if Projector::is_described_by(metadata) {
+            return Err("it is a projector for pictures or sound, and not a text model".into());
+        }
+        if Bert::is_described_by(metadata) {
+            return Err(Self::ONLY_EMBEDS.into());
+        }
+        Family::named(&metadata.architecture()?)
+    }
+
     /// Reads and checks the hyperparameters with a given vocabulary size. Conversion needs them before it has written
     /// the tokens to the metadata.
     pub fn with_vocabulary(metadata: &Metadata, vocabulary: usize) -> Result<Self, String> {
         let keys = Keys::new(metadata)?;
-        let family = Family::named(&keys.architecture)?;
+        let family = Self::family_of(metadata)?;
         let context = keys.required("context_length")?;
         let mut hyperparameters = Self {
             family,
@@ -104,6 +118,7 @@ impl Hyperparameters {
             layer_input_width: 0,
             cache_types: Default::default(),
             logit_cap: None,
+            head: Head::read(metadata)?,
         };
         if hyperparameters.vocabulary == 0 || hyperparameters.context == 0 {
             return Err("the vocabulary or the context length is empty".into());

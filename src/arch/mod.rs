@@ -10,7 +10,9 @@
 //! Throughout this module, a *setting* is an entry of a Hugging Face config.json, and a *key* is an entry of GGUF
 //! metadata. A tensor's *stem* is its GGUF name without the `blk.N.` prefix and the `.weight` or `.bias` suffix.
 
+mod bert;
 mod config;
+mod embedding;
 mod families;
 mod hyperparameters;
 mod keys;
@@ -21,7 +23,10 @@ mod rope_config;
 mod sliding_window;
 mod tensors;
 
+pub(crate) use bert::Bert;
 pub(crate) use config::Config;
+pub use embedding::Pooling;
+pub(crate) use embedding::{DENSE_STEMS, Head, PromptedReranker};
 pub use hyperparameters::CacheType;
 pub(crate) use hyperparameters::Hyperparameters;
 pub(crate) use keys::{KeyWriter, Keys};
@@ -31,6 +36,18 @@ pub(crate) use rope::{Rope, RopePairs, Yarn};
 use sliding_window::SlidingLayers;
 pub use tensors::layer_of;
 pub(crate) use tensors::{COMMON_NAMES, file_order, stays_f32, without_trailing_ones};
+
+/// Returns a message for each tensor of a model that is missing, has the wrong shape or is unexpected. It fails if the
+/// metadata does not describe a model that ggmill knows.
+pub(crate) fn tensor_faults<'a>(
+    metadata: &crate::gguf::Metadata,
+    shapes: impl Iterator<Item = (&'a str, &'a [usize])>,
+) -> Result<Vec<String>, String> {
+    if Bert::is_described_by(metadata) {
+        return Ok(Bert::read(metadata)?.tensor_faults(shapes));
+    }
+    Ok(Hyperparameters::read(metadata)?.tensor_faults(shapes))
+}
 
 /// How a gated feed-forward block combines the outputs of its gate and up projections.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -125,6 +142,8 @@ pub(crate) struct Family {
     pub ignores_yarn_truncate: bool,
 
     // Attention.
+    /// Whether a token sees only the tokens before it. If not, the model can only embed texts.
+    pub is_causal: bool,
     /// Whether a full-attention layer that has no V matrix uses its K matrix for the values too.
     pub keys_as_values: bool,
     /// The sigmoid gate on the output of attention, if the family has one.
@@ -151,6 +170,12 @@ pub(crate) struct Family {
     pub may_transpose_experts: bool,
     /// The role of the dense block in a layer that also has routed experts.
     pub dense_block_role: DenseBlockRole,
+
+    // Embedding and reranking.
+    /// The number of dense layers that llama.cpp can apply after the pooling.
+    pub dense_layer_count: usize,
+    /// The family's rerankers, if their checkpoints look like its language models.
+    pub reranker: Option<PromptedReranker>,
 
     // Hooks for whatever the fields above cannot describe.
     /// Runs during conversion, after the common keys are written. It writes the family's own keys, or refuses a
@@ -195,6 +220,7 @@ impl Family {
         has_yarn_keys: false,
         ignores_yarn_truncate: false,
 
+        is_causal: true,
         keys_as_values: false,
         attention_gate: None,
         sinks: false,
@@ -206,6 +232,9 @@ impl Family {
         transposes_experts: false,
         may_transpose_experts: false,
         dense_block_role: DenseBlockRole::Shared,
+
+        dense_layer_count: 0,
+        reranker: None,
 
         convert: |_, _| Ok(()),
         recurrent_mixer: |_, _| Ok(None),
@@ -219,7 +248,7 @@ impl Family {
         }
         let known: Vec<_> = families::ALL.iter().map(|family| family.name).collect();
         Err(format!(
-            "unknown model family {wanted_name:?}; ggmill converts and runs {}",
+            "unknown model family {wanted_name:?}; ggmill converts and runs bert, {}",
             known.join(", ")
         ))
     }

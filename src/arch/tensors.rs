@@ -54,10 +54,18 @@ pub(crate) fn file_order(name: &str) -> (Option<usize>, String) {
     (layer_of(name).map(|(layer, _)| layer), name.into())
 }
 
-/// Whether conversion keeps a tensor in F32, whatever the output type. That holds for vectors, norms, expert routers
-/// and convolution kernels, because llama.cpp aborts on some of them in any other type.
+/// Whether conversion keeps a tensor in F32, whatever the output type. That holds for vectors, norms, expert routers,
+/// convolution kernels, BERT's small tables and a classifier, because llama.cpp aborts on some of them in any other type.
 pub(crate) fn stays_f32(name: &str, shape: &[usize]) -> bool {
-    const NAME_PARTS: [&str; 4] = ["_norm.weight", "ffn_gate_inp", "ssm_conv1d", "shortconv.conv."];
+    const NAME_PARTS: [&str; 7] = [
+        "_norm.weight",
+        "ffn_gate_inp",
+        "ssm_conv1d",
+        "shortconv.conv.",
+        "position_embd",
+        "token_types",
+        "cls.output",
+    ];
     shape.len() < 2 || !name.ends_with(".weight") || NAME_PARTS.iter().any(|part| name.contains(part))
 }
 
@@ -71,9 +79,26 @@ pub(crate) fn without_trailing_ones(mut shape: &[usize]) -> &[usize] {
 
 /// A tensor that a model must have, or may have.
 pub(super) struct ExpectedTensor {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub required: bool,
+    name: String,
+    shape: Vec<usize>,
+    required: bool,
+}
+
+impl ExpectedTensor {
+    pub fn required(name: &str, shape: &[usize]) -> Self {
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            required: true,
+        }
+    }
+
+    pub fn optional(name: &str, shape: &[usize]) -> Self {
+        Self {
+            required: false,
+            ..Self::required(name, shape)
+        }
+    }
 }
 
 /// Builds the list of a model's expected tensors, one part of the model at a time.
@@ -335,6 +360,7 @@ impl Hyperparameters {
         let is_present = |name: &str| found.contains_key(name);
         let mut list = self.tensor_list(&is_present);
         list.add_global_tensors();
+        list.tensors.extend(self.head.expected_tensors(self.width));
         for (index, layer) in self.layers.iter().enumerate() {
             list.add_layer(index, layer);
         }

@@ -58,6 +58,10 @@ pub enum Setting {
     MaxPplRatio,
     /// Joins shards that seem to come from different files.
     MergeAnyway,
+    /// Sets the lowest agreement of rankings with which an embedding model or a reranker passes validation.
+    MinAgreement,
+    /// Sets the lowest mean cosine to the original's embeddings with which a model passes validation.
+    MinCosine,
     /// Takes only a checkpoint's projector.
     Mmproj,
     /// Takes only a model's block for multi-token prediction.
@@ -72,12 +76,16 @@ pub enum Setting {
     ParseSpecial,
     /// Undoes the interleaving of a repacked file.
     PlainLayout,
+    /// Says how the states of a text's tokens become one vector.
+    Pooling,
     /// Names the pre-tokenizer of a checkpoint whose own is not recognised.
     PreTokenizer,
     /// Lists the layers to remove from a model.
     PruneLayers,
     /// Gives every matrix the file type's base tensor type, instead of a mix of types.
     Pure,
+    /// Gives the query that texts are scored against.
+    Query,
     /// Removes a metadata key. In a message, the key's name follows this option.
     RemoveKey,
     /// Quantizes a quantized model again, which converting never does.
@@ -131,6 +139,8 @@ impl Setting {
             Self::MaxKld => ("--max-kld", "the option `max_kld`"),
             Self::MaxPplRatio => ("--max-ppl-ratio", "the option `max_ppl_ratio`"),
             Self::MergeAnyway => ("`ggmill merge --force`", "`merge` with the option `force`"),
+            Self::MinAgreement => ("--min-agreement", "the option `min_agreement`"),
+            Self::MinCosine => ("--min-cosine", "the option `min_cosine`"),
             Self::Mmproj => ("--mmproj", "`mmproj` as `Alone`"),
             Self::Mtp => ("--mtp", "`mtp` as `Alone`"),
             Self::NoParseSpecial => ("--no-parse-special", "`parse_special` as false"),
@@ -138,9 +148,11 @@ impl Setting {
             Self::Overwrite => ("--yes", "the option `overwrite`"),
             Self::ParseSpecial => ("--parse-special", "`parse_special` as true"),
             Self::PlainLayout => ("`ggmill repack --layout plain`", "repacking it to the plain layout"),
+            Self::Pooling => ("--pooling", "the option `pooling`"),
             Self::PreTokenizer => ("--pre-tokenizer", "the option `pre_tokenizer`"),
             Self::PruneLayers => ("--prune-layers", "the option `prune_layers`"),
             Self::Pure => ("--pure", "the option `pure`"),
+            Self::Query => ("--query", "a query"),
             Self::RemoveKey => ("--remove", "a removal of"),
             Self::Requantize => (
                 "`ggmill quantize --allow-requantize`",

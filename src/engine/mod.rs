@@ -7,11 +7,13 @@
 //!   server's scheduler decodes many at once.
 //! - A [`StreamedModel`] loads one layer at a time, and an [`Observer`] watches the inputs of its matrices.
 //!   Quantization uses these two for importance matrices and calibration.
+//! - An [`Encoder`] runs an embedding model or a reranker on whole texts.
 //! - A [`ModelBackprop`] takes a gradient back through the layers, for calibration and for `blame`.
 
 mod backward;
 mod conversation;
 pub(crate) mod decoder;
+mod encoder;
 mod feed_forward;
 mod footprint;
 mod forward;
@@ -45,6 +47,7 @@ use crate::sys::mapped;
 use crate::tokenizer::Tokenizer;
 pub(crate) use backward::{GradientObserver, LayerObserver, ModelBackprop, Product};
 pub(crate) use conversation::{Conversation, Reply};
+pub(crate) use encoder::{Encoder, Input};
 pub use footprint::MemoryToRun;
 pub(crate) use footprint::RunSettings;
 pub(crate) use forward::{Pass, SequenceInput, Step};

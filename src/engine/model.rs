@@ -58,7 +58,16 @@ struct PerLayerEmbedding {
 impl Model {
     /// Checks `source`, and loads all its layers. If NUMA nodes are installed, the matrices are spread over them.
     pub fn load(source: &Source) -> Result<Self> {
-        let mut model = Self::without_layers(source)?;
+        Self::load_as(source, source.hyperparameters()?)
+    }
+
+    /// Loads a model as [`Self::load`] does, but also one that is not causal. That must get each text in a single pass.
+    pub(super) fn load_for_whole_texts(source: &Source) -> Result<Self> {
+        Self::load_as(source, Hyperparameters::read(&source.metadata).in_file(&source.path)?)
+    }
+
+    fn load_as(source: &Source, hyperparameters: Hyperparameters) -> Result<Self> {
+        let mut model = Self::load_outer_weights(source, hyperparameters)?;
         model.layers = (0..model.hyperparameters.layers.len())
             .map(|index| Layer::load(source, &model.hyperparameters, index))
             .collect();
@@ -72,7 +81,10 @@ impl Model {
 
     /// Checks all of `source`, but loads only the weights outside the layers.
     pub fn without_layers(source: &Source) -> Result<Self> {
-        let hyperparameters = source.hyperparameters()?;
+        Self::load_outer_weights(source, source.hyperparameters()?)
+    }
+
+    fn load_outer_weights(source: &Source, hyperparameters: Hyperparameters) -> Result<Self> {
         check_tensors(source, &hyperparameters)?;
         let loader = TensorLoader::new(source, &hyperparameters, None);
         let per_layer_embedding = if hyperparameters.layer_input_width > 0 {

@@ -29,6 +29,14 @@ pub(super) struct TensorLoader<'a> {
 impl<'a> TensorLoader<'a> {
     /// Returns a loader for the tensors of `layer`, or, if that is `None`, for those outside the layers.
     pub fn new(source: &'a Source, hyperparameters: &Hyperparameters, layer: Option<usize>) -> Self {
+        Self {
+            has_global_scales: hyperparameters.family.global_scales,
+            ..Self::with_epsilon(source, hyperparameters.epsilon, layer)
+        }
+    }
+
+    /// Returns a loader as [`Self::new`] does, for a model that is of no decoder family.
+    pub fn with_epsilon(source: &'a Source, epsilon: f32, layer: Option<usize>) -> Self {
         let prefix = match layer {
             Some(layer) => format!("blk.{layer}."),
             None => String::new(),
@@ -36,8 +44,8 @@ impl<'a> TensorLoader<'a> {
         Self {
             source,
             prefix,
-            epsilon: hyperparameters.epsilon,
-            has_global_scales: hyperparameters.family.global_scales,
+            epsilon,
+            has_global_scales: false,
             packs_matrices: false,
         }
     }

@@ -5,7 +5,7 @@ use crate::common::error::Result;
 use crate::dataset::{Dataset, Encoder, Input, Limits};
 
 /// A few thousand tokens of prose, dialogue, code and several languages.
-pub(super) const TEXT: &str = include_str!("built_in.txt");
+pub(crate) const TEXT: &str = include_str!("built_in.txt");
 /// A dozen short conversations, one on each line.
 const CONVERSATIONS: &str = include_str!("built_in_chats.jsonl");
 /// Prompts that have short answers. Some ask for JSON, and some offer a tool.

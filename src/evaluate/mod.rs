@@ -27,6 +27,7 @@ use crate::common::progress::Progress;
 use crate::source::Source;
 use crate::write::{OutputKind, OverwriteGuard};
 pub use advice::Advice;
+pub(crate) use built_in::TEXT as BUILT_IN_TEXT;
 pub use options::Options;
 pub(crate) use options::Rendering;
 pub use replies::{DifferingReply, Replies, StillValid};

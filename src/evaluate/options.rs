@@ -38,6 +38,10 @@ pub struct Options {
     pub max_kld: Option<f64>,
     /// A model fails if its perplexity divided by the base's is above this threshold on any text.
     pub max_ppl_ratio: Option<f64>,
+    /// An embedding model fails if the mean cosine between its embeddings and the base's is below this threshold.
+    pub min_cosine: Option<f64>,
+    /// An embedding model or a reranker fails if the share of the base's best matches that it finds is below this threshold.
+    pub min_agreement: Option<f64>,
     /// Lets a model pass even if it turns text or conversations into other token ids than the base does.
     pub allow_tokenizer_mismatch: bool,
     /// The path of an SVG file in which to plot file size against KL divergence.
@@ -63,6 +67,8 @@ impl Default for Options {
             cache_types: Default::default(),
             max_kld: None,
             max_ppl_ratio: None,
+            min_cosine: None,
+            min_agreement: None,
             allow_tokenizer_mismatch: false,
             plot: None,
             markdown_file: None,

@@ -22,6 +22,21 @@ pub struct Table {
     pub caption: String,
 }
 
+impl Table {
+    /// Formats the table and its caption as Markdown.
+    pub(crate) fn markdown(&self) -> String {
+        let mut lines = Vec::new();
+        for row in &self.rows {
+            let cells: Vec<String> = row.iter().map(|cell| markdown_text(cell)).collect();
+            lines.push(format!("| {} |", cells.join(" | ")));
+        }
+        let delimiter_row = self.alignment.replace('r', " --: |").replace('l', " --- |");
+        lines.insert(1, format!("|{delimiter_row}"));
+        lines.extend([String::new(), markdown_text(&self.caption)]);
+        lines.join("\n")
+    }
+}
+
 /// The titles of the columns that come before those for single texts.
 const LEADING_TITLES: [&str; 8] = [
     "Model",
@@ -217,15 +232,7 @@ impl Report {
 
     /// Returns the table, its caption and the advice as Markdown, ready for a model card.
     pub fn markdown(&self) -> String {
-        let table = self.build_table(&|path| self.public_name(path));
-        let mut lines = Vec::new();
-        for row in &table.rows {
-            let cells: Vec<String> = row.iter().map(|cell| markdown_text(cell)).collect();
-            lines.push(format!("| {} |", cells.join(" | ")));
-        }
-        let delimiter_row = table.alignment.replace('r', " --: |").replace('l', " --- |");
-        lines.insert(1, format!("|{delimiter_row}"));
-        lines.extend([String::new(), markdown_text(&table.caption)]);
+        let mut lines = vec![self.build_table(&|path| self.public_name(path)).markdown()];
         if let Some(advice) = &self.advice {
             lines.extend([String::new(), markdown_text(&advice.public_text)]);
         }

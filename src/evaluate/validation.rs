@@ -99,6 +99,16 @@ impl<'a> Validation<'a> {
         if options.max_kld.is_some_and(f64::is_nan) || options.max_ppl_ratio.is_some_and(f64::is_nan) {
             return Err(Error::Request("a gate must be a number".into()));
         }
+        if options.min_cosine.is_some() || options.min_agreement.is_some() {
+            let message = diagnostic![
+                "it is judged as a language model, so ",
+                Setting::MinCosine,
+                " and ",
+                Setting::MinAgreement,
+                " do not apply"
+            ];
+            return Err(Error::refused(Refusal::InvalidOptions, &base.path, message));
+        }
         // This fails early if ggmill cannot run the base model.
         let hyperparameters = Model::without_layers(base)?.hyperparameters;
         let limits = Limits {

@@ -335,6 +335,7 @@ macro_rules! from_value {
 }
 
 from_value! {
+    u8: "a byte", |value: &Value| value.as_integer().filter(|number| (-128..256).contains(number)).map(|byte| byte as u8);
     u32: "a whole number below 2^32", |value: &Value| value.as_integer()?.try_into().ok();
     usize: "a whole number below 2^32", |value| u32::from_value(value).map(|number| number as usize);
     f32: "a FLOAT32", |value: &Value| if let Value::F32(number) = *value { Some(number) } else { None };

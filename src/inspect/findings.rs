@@ -10,7 +10,7 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::{ModelHeaders, ProjectorFit};
-use crate::arch::{Family, Hyperparameters, Projector};
+use crate::arch::{Bert, Family, Hyperparameters, Projector, tensor_faults};
 use crate::chat::checks::{TokenizerFindings, Warning};
 use crate::common::error::{Error, Result};
 use crate::common::progress::Progress;
@@ -164,6 +164,11 @@ impl Findings {
                     "ggmill does not know this kind of projector, so its keys and tensors were not checked".into(),
                 ),
             }
+            return;
+        }
+        if Bert::is_described_by(metadata) {
+            self.faults
+                .extend(tensor_faults(metadata, headers.shapes()).unwrap_or_else(|fault| vec![fault]));
             return;
         }
         if Family::named(&name).is_err() {

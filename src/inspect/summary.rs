@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::{ModelHeaders, ProjectorSummary};
-use crate::arch::{Hyperparameters, Keys};
+use crate::arch::{Hyperparameters, Keys, Pooling};
 use crate::chat::ChatTemplate;
 use crate::engine::Session;
 use crate::gguf::{FileType, Metadata, TensorInfo, TypeShare};
@@ -49,6 +49,9 @@ pub struct Summary {
     /// What the file takes and gives, if it is a projector.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub projector: Option<ProjectorSummary>,
+    /// How the model makes one vector of a text, if it is an embedding model or a reranker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pooling: Option<Pooling>,
     /// How many of the layers are for multi-token prediction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mtp_layers: Option<usize>,
@@ -94,6 +97,7 @@ impl Summary {
             bits_per_weight: 8.0 * tensor_bytes as f64 / parameters.max(1) as f64,
             types,
             projector: ProjectorSummary::new(headers),
+            pooling: Pooling::of(metadata),
             mtp_layers: hyperparameter(metadata, "nextn_predict_layers"),
             layers: hyperparameter(metadata, "block_count"),
             context_length: hyperparameter(metadata, "context_length"),

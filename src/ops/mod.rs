@@ -7,6 +7,7 @@
 
 mod attention;
 mod backward;
+mod bidirectional;
 mod convolution;
 mod delta_rule;
 mod kv_cache;
@@ -22,6 +23,7 @@ mod tests;
 
 pub(crate) use attention::{AttentionOptions, AttentionSequence, attend};
 pub(crate) use backward::{attend_backward, causal_conv1d_backward, gated_delta_rule_backward};
+pub(crate) use bidirectional::BidirectionalAttention;
 pub(crate) use convolution::causal_conv1d;
 #[cfg(feature = "server")]
 pub(crate) use delta_rule::CHUNK as DELTA_CHUNK;

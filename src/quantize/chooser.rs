@@ -11,7 +11,7 @@ use std::path::Path;
 
 use super::RecipeOptions;
 use super::mix::{self, Mix, is_embedding};
-use crate::arch::Hyperparameters;
+use crate::arch::{Head, Hyperparameters};
 use crate::common::diagnostic::{Diagnostic, diagnostic};
 use crate::common::error::{Error, Refusal, Result};
 use crate::common::progress::Progress;
@@ -110,6 +110,9 @@ impl<'a> Chooser<'a> {
             let (ty, rule) = self.mix.choose(name, tensor);
             (ty, rule.into())
         };
+        if self.options.will_calibrate && Head::has_tensor(name) {
+            return (TensorType::F16, "not calibrated".into());
+        }
         if self.would_spoil_draft(tensor, ty, base_type) {
             return (mix::draft_type(tensor.row_len()), "multi-token prediction".into());
         }

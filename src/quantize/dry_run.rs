@@ -57,12 +57,7 @@ pub(super) fn report(
     calibration: Option<&Settings>,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let mut report = Report {
-        outputs: Vec::new(),
-        validation: None,
-        calibration: None,
-        side_files: Vec::new(),
-    };
+    let mut report = Report::new(Vec::new());
     for (recipe, path) in outputs {
         report
             .outputs

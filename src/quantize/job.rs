@@ -20,6 +20,7 @@ use crate::common::error::{Error, IoContext, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::dataset::Portion;
+use crate::embed;
 use crate::evaluate::{self, Rendering, Validation};
 use crate::source::{Source, shards};
 use crate::sys::atomic;
@@ -62,12 +63,7 @@ fn quantize_projector(source: &Source, output: &Path, options: &Options, progres
         overwrite: options.overwrite,
         ..ConvertOptions::default()
     };
-    Ok(Report {
-        outputs: vec![convert_with(source, output, &conversion, progress)?],
-        validation: None,
-        calibration: None,
-        side_files: Vec::new(),
-    })
+    Ok(Report::new(vec![convert_with(source, output, &conversion, progress)?]))
 }
 
 /// An output that has been written completely, but still has a temporary name.
@@ -85,6 +81,12 @@ enum TensorTypes {
     NotChosenYet,
 }
 
+/// A validation whose texts have been read, of the kind that suits the model.
+enum Judge<'a> {
+    LanguageModel(Box<Validation<'a>>),
+    EmbeddingModel(embed::Validation<'a>),
+}
+
 /// The state of one call of [`quantize`].
 struct Job<'a> {
     options: &'a Options,
@@ -96,7 +98,7 @@ struct Job<'a> {
     /// been renamed.
     journal: Option<Journal>,
     /// The validation with its texts already tokenized, if the job validates.
-    validation: Option<Validation<'a>>,
+    validation: Option<Judge<'a>>,
     /// The folder that receives the outputs, if there are several targets.
     output_folder: Option<&'a Path>,
     /// The output path of each target, in the order of the targets.
@@ -115,12 +117,12 @@ impl<'a> Job<'a> {
         let mut calibrated_on = options.calibration.as_ref().and_then(Calibration::input);
         let mut validation = None;
         if let Some(validation_options) = &options.validation {
-            validation = Some(Validation::new(
-                source,
-                validation_options,
-                calibrated_on.as_ref(),
-                progress,
-            )?);
+            validation = Some(if embed::is_judged_by_embeddings(source, validation_options) {
+                Judge::EmbeddingModel(embed::Validation::new(source, validation_options)?)
+            } else {
+                let validation = Validation::new(source, validation_options, calibrated_on.as_ref(), progress)?;
+                Judge::LanguageModel(Box::new(validation))
+            });
             if let Some(input) = &mut calibrated_on
                 && validation_options
                     .inputs()
@@ -332,12 +334,18 @@ impl<'a> Job<'a> {
         let Some(validation) = &self.options.validation else {
             return false;
         };
-        validation.max_kld.is_some() || validation.max_ppl_ratio.is_some() || !self.options.key_overrides.is_empty()
+        let gates = [
+            validation.max_kld,
+            validation.max_ppl_ratio,
+            validation.min_cosine,
+            validation.min_agreement,
+        ];
+        gates.iter().any(Option::is_some) || !self.options.key_overrides.is_empty()
     }
 
     /// Returns the paths of the table and the plots that are written after validation.
     fn side_files(&self) -> Result<Vec<(PathBuf, Rendering)>> {
-        let Some(validation) = &self.options.validation else {
+        let (Some(validation), Some(Judge::LanguageModel(_))) = (&self.options.validation, &self.validation) else {
             return Ok(Vec::new());
         };
         let mut files = Vec::new();
@@ -406,28 +414,24 @@ impl<'a> Job<'a> {
     ) -> Result<Report> {
         // An existing file is replaced only by one that has passed, so in that case validation comes first. Otherwise
         // the new files are renamed first, so that they are not lost if the validation is interrupted.
-        let mut validation_report = None;
-        if let Some(validation) = &self.validation
-            && staged.iter().any(|output| would_replace_files(&output.files.paths))
-        {
+        let mut report = Report::new(Vec::new());
+        let validates_first = staged.iter().any(|output| would_replace_files(&output.files.paths));
+        if self.validation.is_some() && validates_first {
             let mut models = Vec::new();
             for output in &staged {
                 models.push(output.files.as_source()?);
             }
-            validation_report = Some(self.validate(validation, source, &models)?);
+            self.validate(source, &models, &mut report)?;
         }
 
-        let mut output_reports = Vec::new();
         for (index, output) in staged.into_iter().enumerate() {
             let (recipe, path) = &outputs[index];
-            let has_failed = validation_report
-                .as_ref()
-                .is_some_and(|report| !report.models[index].passed);
-            output_reports.push(self.commit(source, recipe, path, output, has_failed)?);
+            let committed = self.commit(source, recipe, path, output, report.has_failed(index))?;
+            report.outputs.push(committed);
         }
         // An older model that stays also keeps its own projector.
         if let Some((projector, files)) = staged_projector
-            && output_reports.iter().any(|report| report.kept_older.is_none())
+            && report.outputs.iter().any(|output| output.kept_older.is_none())
         {
             projector.commit(files, &mut self.guard)?;
         }
@@ -435,32 +439,32 @@ impl<'a> Job<'a> {
             journal.discard();
         }
 
-        if let Some(validation) = &self.validation
-            && validation_report.is_none()
-        {
+        if self.validation.is_some() && !validates_first {
             let mut models = Vec::new();
-            for report in &output_reports {
-                models.push(shards::open(&report.written.files[0].path)?);
+            for output in &report.outputs {
+                models.push(shards::open(&output.written.files[0].path)?);
             }
-            validation_report = Some(self.validate(validation, source, &models)?);
+            self.validate(source, &models, &mut report)?;
         }
-
-        let side_files = match &validation_report {
-            Some(report) => self.write_side_files(report)?,
-            None => Vec::new(),
-        };
-        Ok(Report {
-            outputs: output_reports,
-            validation: validation_report,
-            calibration: None,
-            side_files,
-        })
+        if let Some(validation) = &report.validation {
+            report.side_files = self.write_side_files(validation)?;
+        }
+        Ok(report)
     }
 
-    /// Compares the quantized `models` with the `source` that they were made from.
-    fn validate(&self, validation: &Validation, source: &Source, models: &[Source]) -> Result<evaluate::Report> {
+    /// Compares the quantized `models` with the `source` that they were made from, and adds the result to `report`.
+    fn validate(&self, source: &Source, models: &[Source], report: &mut Report) -> Result<()> {
         let models: Vec<&Source> = models.iter().collect();
-        validation.run(source, &models, self.progress)
+        match &self.validation {
+            Some(Judge::LanguageModel(validation)) => {
+                report.validation = Some(validation.run(source, &models, self.progress)?);
+            }
+            Some(Judge::EmbeddingModel(validation)) => {
+                report.embedding_validation = Some(validation.run(source, &models, self.progress)?);
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     /// Renames one staged output to `path`. If it has failed validation and would replace an existing file, it is

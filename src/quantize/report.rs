@@ -12,11 +12,11 @@ use crate::common::diagnostic::Diagnostic;
 use crate::common::error::Result;
 use crate::common::json;
 use crate::engine::{MemoryToRun, RunSettings};
-use crate::evaluate;
 use crate::gguf::{TensorType, TypeShare};
 use crate::source::{LeftOut, Source};
 use crate::write::repack::LayoutReport;
 use crate::write::report::{Written, WrittenFile};
+use crate::{embed, evaluate};
 
 /// The result of [`quantize`](super::quantize()).
 #[derive(Clone, Debug, Serialize)]
@@ -27,6 +27,9 @@ pub struct Report {
     /// The comparison of the outputs with the source, if validation was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub validation: Option<evaluate::Report>,
+    /// The same for an embedding model or a reranker. At most one of the two is set, and JSON calls either `validation`.
+    #[serde(rename = "validation", skip_serializing_if = "Option::is_none")]
+    pub embedding_validation: Option<embed::ValidationReport>,
     /// The estimated cost of calibrating on this machine, for a dry run with calibration.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationCost>,
@@ -36,9 +39,31 @@ pub struct Report {
 }
 
 impl Report {
+    /// Starts the report of a job that has these outputs, and has measured nothing.
+    pub(super) fn new(outputs: Vec<OutputReport>) -> Self {
+        Self {
+            outputs,
+            validation: None,
+            embedding_validation: None,
+            calibration: None,
+            side_files: Vec::new(),
+        }
+    }
+
+    /// Returns whether the output with this index has been validated, and has failed.
+    pub(super) fn has_failed(&self, index: usize) -> bool {
+        self.validation
+            .as_ref()
+            .is_some_and(|report| !report.models[index].passed)
+            || self
+                .embedding_validation
+                .as_ref()
+                .is_some_and(|report| !report.models[index].passed)
+    }
+
     /// Returns whether every output passed its validation. It returns true if there was no validation.
     pub fn passed(&self) -> bool {
-        self.validation.as_ref().is_none_or(evaluate::Report::passed)
+        !(0..self.outputs.len()).any(|index| self.has_failed(index))
     }
 }
 

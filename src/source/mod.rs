@@ -112,14 +112,19 @@ impl Source {
         Ok(())
     }
 
-    /// Reads the model's hyperparameters from its metadata. The error says why ggmill cannot run the model.
+    /// Reads the model's hyperparameters from its metadata. The error says why ggmill cannot run it as a
+    /// language model.
     pub(crate) fn hyperparameters(&self) -> Result<Hyperparameters> {
         self.refuse_adapter()?;
         if self.is_mtp_alone() {
             let problem = "it holds only a block for multi-token prediction, which cannot run without its model";
             return Err(Error::file(&self.path, problem));
         }
-        Hyperparameters::read(&self.metadata).in_file(&self.path)
+        let hyperparameters = Hyperparameters::read(&self.metadata).in_file(&self.path)?;
+        if !hyperparameters.family.is_causal {
+            return Err(Error::file(&self.path, Hyperparameters::ONLY_EMBEDS));
+        }
+        Ok(hyperparameters)
     }
 
     /// Builds a source from its parts. It fails if two tensors have the same name.

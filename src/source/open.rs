@@ -9,18 +9,17 @@ use std::sync::{Arc, Mutex};
 
 use super::adapter::{self, ADAPTER_CONFIG, Adapter};
 use super::checkpoint::projector::Towers;
-use super::checkpoint::{self, Checkpoint, TokenizerFiles, special_tokens, vocabulary};
+use super::checkpoint::{self, Checkpoint, TokenizerFiles, embedding_head, special_tokens, vocabulary};
 use super::folder::Folder;
 use super::hub::{Hub, HubName};
-use super::{Needs, PartChoice, Source, SourceOptions, Tensor, shards};
-use crate::arch::{Config, Hyperparameters};
+use super::{Needs, PartChoice, Source, SourceOptions, shards};
+use crate::arch::{Config, tensor_faults};
 use crate::chat::ChatTemplate;
 use crate::common::diagnostic::diagnostic;
 use crate::common::error::{Error, InFile, Refusal, Result};
 use crate::common::progress::Progress;
 use crate::common::setting::Setting;
 use crate::common::text;
-use crate::gguf::Metadata;
 use crate::sys::bytes::Bytes;
 
 /// An adapter's base may be another adapter. A chain that is longer than this is taken for a cycle.
@@ -171,7 +170,12 @@ impl<'a> Opener<'a> {
             checkpoint_config = Some(&files.config);
         }
         self.convert_tokenizer(&mut source, &folders, checkpoint_config, base_embedding_rows)?;
-        check_tensors(&source.metadata, &source.tensors).in_file(path)?;
+        check_tensors(&source).in_file(path)?;
+        if let Some(files) = &checkpoint_files
+            && self.options.needs != Needs::Adapter
+        {
+            embedding_head::add_prompted_reranker(&mut source, &files.folder)?;
+        }
         source.path = path.into();
         if let Some(towers) = checkpoint_files.as_ref().and_then(|files| files.towers.as_ref()) {
             self.attach_projector(&mut source, towers, &folders, &adapters)?;
@@ -483,9 +487,8 @@ fn embedding_rows(source: &Source) -> Result<usize> {
 }
 
 /// Checks that the tensors are those that the hyperparameters call for, with the right shapes.
-fn check_tensors(metadata: &Metadata, tensors: &[Tensor]) -> Result<(), String> {
-    let shapes = tensors.iter().map(|tensor| (&*tensor.name, &*tensor.shape));
-    let problems = Hyperparameters::read(metadata)?.tensor_faults(shapes);
+fn check_tensors(source: &Source) -> Result<(), String> {
+    let problems = tensor_faults(&source.metadata, source.shapes())?;
     if problems.is_empty() {
         Ok(())
     } else {

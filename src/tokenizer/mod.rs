@@ -1,11 +1,13 @@
 //! Converts text to token ids and back, with the vocabulary in a model's GGUF metadata, and with llama.cpp's results.
 //!
-//! Three values of `tokenizer.ggml.model` are supported: `llama` is SentencePiece (Kudo and Richardson, arXiv
+//! Language models have one of three values of `tokenizer.ggml.model`: `llama` is SentencePiece (Kudo and Richardson, arXiv
 //! 1808.06226), `gpt2` is byte-level BPE, and `gemma4` is BPE over characters. Encoding has three steps:
 //!
 //! 1. Special tokens, such as `<|im_start|>`, are cut out of the text.
 //! 2. For BPE, the text between them is split into pieces, roughly words, by the patterns in `pre_tokenizer.rs`.
 //! 3. The characters of each piece are merged into tokens by the loop in `merge.rs`.
+//!
+//! BERT models have `bert`, which is `wordpiece.rs`, or `t5`, which is `unigram.rs`. Those take the place of steps 2 and 3.
 
 pub(crate) mod alphabet;
 mod merge;
@@ -16,13 +18,17 @@ pub(crate) mod pre_tokenizer;
 mod suppressed;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unigram;
 mod vocabulary;
+mod wordpiece;
 
 use rustc_hash::FxHashMap;
 
 use crate::gguf::Metadata;
 use merge::{Merge, Merger};
 use pre_tokenizer::PreTokenizer;
+use unigram::Unigram;
+use wordpiece::WordPiece;
 
 pub(crate) use suppressed::{SUPPRESS_TOKENS_KEY, suppressed_tokens};
 pub(crate) use vocabulary::{END_TEXTS, Kind, Vocabulary, token_key};
@@ -57,6 +63,8 @@ enum TokenizerType {
     SentencePiece,
     ByteLevelBpe(&'static pre_tokenizer::Rule),
     CharacterBpe,
+    WordPiece,
+    Unigram,
     /// ggmill lacks this tokenizer or its pre-tokenizer, though the file may be sound. The message says which.
     Unsupported(String),
 }
@@ -74,8 +82,10 @@ impl TokenizerType {
                 }
             }
             "gemma4" => Self::CharacterBpe,
+            "bert" => Self::WordPiece,
+            "t5" => Self::Unigram,
             other => Self::Unsupported(format!(
-                "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2 and gemma4"
+                "the tokenizer model {other:?} is not supported; ggmill has llama, gpt2, gemma4, bert and t5"
             )),
         })
     }
@@ -101,6 +111,8 @@ enum Algorithm {
         merges: Merges,
         pre_tokenizer: PreTokenizer,
     },
+    WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 /// A model's tokenizer, which encodes text and decodes tokens.
@@ -112,6 +124,8 @@ pub(crate) struct Tokenizer {
     special_tokens: Vec<Token>,
     /// Whether most special tokens strip the whitespace after them, as Phi-3's do.
     is_phi3: bool,
+    /// The token that an embedding model expects after every text.
+    eos_to_add: Option<Token>,
 }
 
 /// A part of a text that has been split at its special tokens.
@@ -120,10 +134,18 @@ enum Fragment<'a> {
     Special(Token),
 }
 
+/// Finds the token for text that a vocabulary cannot spell. If the metadata names none, it is `usual_text`.
+fn unknown_token(vocabulary: &Vocabulary, usual_text: &str) -> Result<Token, String> {
+    let id = vocabulary.role("unknown").or(vocabulary.id(usual_text));
+    id.ok_or_else(|| format!("key {} is missing", token_key("unknown")))
+}
+
 impl Tokenizer {
     /// Builds the tokenizer from the `tokenizer.ggml.*` keys of a model's metadata.
     pub fn new(metadata: &Metadata) -> Result<Self, String> {
         let mut vocabulary = Vocabulary::read(metadata)?;
+        let adds_eos = metadata.optional("tokenizer.ggml.add_eos_token") == Ok(Some(true));
+        let mut eos_to_add = vocabulary.role("eos").filter(|_| adds_eos);
         let algorithm = match TokenizerType::read(metadata)? {
             TokenizerType::SentencePiece => {
                 let mut scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
@@ -152,6 +174,18 @@ impl Tokenizer {
                     pre_tokenizer: PreTokenizer::new(&pre_tokenizer::SPLIT_AT_NEWLINES),
                 }
             }
+            TokenizerType::WordPiece => {
+                // A text always has [CLS] before it and [SEP] after it. Older files name neither.
+                vocabulary.adds_bos = Some(true);
+                vocabulary.bos = vocabulary.id("[CLS]").or(vocabulary.bos);
+                eos_to_add = vocabulary.role("seperator").or(vocabulary.id("[SEP]"));
+                Algorithm::WordPiece(WordPiece::new(metadata, unknown_token(&vocabulary, "[UNK]")?)?)
+            }
+            TokenizerType::Unigram => Algorithm::Unigram(Unigram::new(
+                metadata,
+                &vocabulary,
+                unknown_token(&vocabulary, "<unk>")?,
+            )?),
             TokenizerType::Unsupported(reason) => return Err(reason),
         };
         let mut special_tokens: Vec<_> = (0..vocabulary.len() as Token)
@@ -164,6 +198,7 @@ impl Tokenizer {
             vocabulary,
             algorithm,
             special_tokens,
+            eos_to_add,
         })
     }
 
@@ -183,6 +218,15 @@ impl Tokenizer {
         } else {
             None
         }
+    }
+
+    /// Returns the token that goes after every text that is embedded, if the model expects one.
+    pub fn eos_to_add(&self) -> Option<Token> {
+        self.eos_to_add
+    }
+
+    pub fn is_wordpiece(&self) -> bool {
+        matches!(self.algorithm, Algorithm::WordPiece(_))
     }
 
     /// Returns the special token that is spelled `text`, if there is one. Under [`Controls::AsTokens`], such a text
@@ -333,6 +377,8 @@ impl Tokenizer {
                 let text = format!("{prefix}{text}").replace(' ', SPACE_MARK);
                 self.encode_sentencepiece(&text, scores, merger, tokens);
             }
+            Algorithm::WordPiece(wordpiece) => wordpiece.encode(text, &self.vocabulary, tokens),
+            Algorithm::Unigram(unigram) => unigram.encode(text, &self.vocabulary, tokens),
         }
     }
 
@@ -381,9 +427,7 @@ impl Tokenizer {
             },
             Kind::Normal => match self.algorithm {
                 Algorithm::ByteLevelBpe { .. } => alphabet::to_bytes(text),
-                Algorithm::SentencePiece { .. } | Algorithm::CharacterBpe { .. } => {
-                    text.replace(SPACE_MARK, " ").into()
-                }
+                _ => text.replace(SPACE_MARK, " ").into(),
             },
         }
     }

@@ -235,6 +235,12 @@ impl Vocabulary {
         Ok(merges)
     }
 
+    /// Returns the token that has the role `name`, such as `eos`.
+    pub fn role(&self, name: &str) -> Option<Token> {
+        let &(_, id) = self.roles.iter().find(|(role, _)| *role == name)?;
+        Some(id)
+    }
+
     /// The number of tokens.
     pub fn len(&self) -> usize {
         self.texts.len()

@@ -235,6 +235,37 @@ fn row_operations_match() {
     });
 }
 
+/// Integrates the density of the standard normal distribution up to `x`, by the midpoint rule.
+fn normal_distribution(x: f32) -> f64 {
+    const STEPS: u32 = 2000;
+    let step = f64::from(x.clamp(-8.0, 8.0)) / f64::from(STEPS);
+    let densities = (0..STEPS).map(|index| (-0.5 * ((f64::from(index) + 0.5) * step).powi(2)).exp());
+    0.5 + densities.sum::<f64>() * step / std::f64::consts::TAU.sqrt()
+}
+
+#[test]
+fn an_encoders_row_operations_match() {
+    for_seeds(12, |random| {
+        let len = random.usize(1..80);
+        let range = if random.bool() { 3.0 } else { 30.0 };
+        let x: Vec<_> = noise(random, len).iter().map(|x| x * range + 1.0).collect();
+        let [weight, bias] = [(); 2].map(|()| noise(random, len));
+        let mean = x.iter().sum::<f32>() / len as f32;
+        let deviation = (x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / len as f32 + 0.5).sqrt();
+        let expected_gelu: Vec<f64> = x.iter().map(|&x| f64::from(x) * normal_distribution(x)).collect();
+        for isa in Isa::available() {
+            let [mut normed, mut gelu] = [(); 2].map(|()| x.clone());
+            isa.layer_norm(&mut normed, &weight, &bias, 0.5);
+            isa.gelu(&mut gelu);
+            for at in 0..len {
+                let expected = (x[at] - mean) / deviation * weight[at] + bias[at];
+                assert!((normed[at] - expected).abs() < 2e-5, "{}", isa.name());
+                assert!((f64::from(gelu[at]) - expected_gelu[at]).abs() < 5e-6, "{}", isa.name());
+            }
+        }
+    });
+}
+
 #[test]
 fn panels_multiply_to_about_12_bits_and_never_overflow() {
     for_seeds(12, |random| {

@@ -1,4 +1,4 @@
-//! Kernels that work along one row of f32: the dot product, RMSNorm, gated activations and the steps of softmax. The
+//! Kernels that work along one row of f32: the dot product, norms, activations and the steps of softmax. The
 //! dequantization of a Q8_0 KV cache is here too.
 //!
 //! Each is a method of [`Isa`], which the root crate's engine and its `ops` module call. A row of the f32 kernels may
@@ -83,6 +83,49 @@ impl Isa {
                 *x = *x * inv_rms * weight;
             }
         })
+    }
+
+    /// Applies LayerNorm in place: `x = weight ⊙ (x − mean(x)) / sqrt(variance(x) + epsilon) + bias`.
+    pub fn layer_norm(self, x: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
+        #[inline(always)]
+        fn apply<S: Simd>(s: S, x: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
+            let mut sum = s.splat(0.0);
+            for at in (0..x.len()).step_by(S::LANES) {
+                sum = s.add(sum, load_padded(s, x, at, 0.0));
+            }
+            let mean = s.sum(sum) / x.len() as f32;
+            for x in x.iter_mut() {
+                *x -= mean;
+            }
+            let inv_deviation = 1.0 / (dot(s, x, x) / x.len() as f32 + epsilon).sqrt();
+            for ((x, weight), bias) in x.iter_mut().zip(weight).zip(bias) {
+                *x = *x * inv_deviation * weight + bias;
+            }
+        }
+        assert!(x.len() == weight.len() && x.len() == bias.len());
+        with_simd!(self, |s| apply(s, x, weight, bias, epsilon))
+    }
+
+    /// Applies the exact GELU in place: `x = x·Φ(x)`, where Φ is the distribution function of the standard normal.
+    pub fn gelu(self, x: &mut [f32]) {
+        #[inline(always)]
+        fn apply<S: Simd>(s: S, x: &mut [f32]) {
+            for at in (0..x.len()).step_by(S::LANES) {
+                let z = load_padded(s, x, at, 0.0);
+                let magnitude = s.abs(z);
+                // Formula 26.2.17 of Abramowitz and Stegun gives the tail 1 − Φ(|z|) to 7.5·10⁻⁸, as the density times a
+                // polynomial in t.
+                let t = s.div(s.splat(1.0), s.mul_add(magnitude, s.splat(0.231_641_9), s.splat(1.0)));
+                let mut polynomial = s.splat(1.330_274_5);
+                for coefficient in [-1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_54] {
+                    polynomial = s.mul_add(polynomial, t, s.splat(coefficient));
+                }
+                let density = s.mul(exp(s, s.mul(s.mul(z, z), s.splat(-0.5))), s.splat(0.398_942_3));
+                let tail = s.mul(s.mul(polynomial, t), density);
+                store_clipped(s, s.sub(s.max(s.splat(0.0), z), s.mul(magnitude, tail)), x, at);
+            }
+        }
+        with_simd!(self, |s| apply(s, x))
     }
 
     /// Applies a gated activation in place: `gate = gate·sigmoid(linear·gate + cubic·gate³) ⊙ up`. Both SiLU and the

@@ -39,12 +39,34 @@ pub(super) const GEMMA3: Family = Family {
     ..Family::PLAIN
 };
 
+/// EmbeddingGemma, in which each token attends in both directions, and a sliding window reaches half its size each way.
+pub(super) const GEMMA_EMBEDDING: Family = Family {
+    name: "gemma-embedding",
+    classes: &["Gemma3TextModel"],
+    is_causal: false,
+    dense_layer_count: 2,
+    convert: convert_embedding,
+    ..GEMMA3
+};
+
+fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
+    config.ensure_value("use_bidirectional_attention", false)?;
+    convert_layers(config, keys)
+}
+
+fn convert_embedding(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
+    if !config.is_true("use_bidirectional_attention")? {
+        return Err("use_bidirectional_attention is not true, and GGUF has no causal Gemma3TextModel".into());
+    }
+    keys.set("attention.causal", false);
+    convert_layers(config, keys)
+}
+
 /// Writes the keys for the logit soft cap and the sliding layers, and refuses the settings that llama.cpp does not
 /// read.
-fn convert(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
+fn convert_layers(config: &Config, keys: &mut KeyWriter) -> Result<(), String> {
     config.ensure_value("hidden_activation", "gelu_pytorch_tanh")?;
     config.ensure_value("attention_bias", false)?;
-    config.ensure_value("use_bidirectional_attention", false)?;
     config.ensure_value("attn_logit_softcapping", serde_json::Value::Null)?;
     let scalar_in_llama_cpp = if config.required::<usize>("num_hidden_layers")? == LAYERS_OF_27B {
         config.hidden_size_per_head()?

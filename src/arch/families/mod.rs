@@ -35,6 +35,7 @@ pub(super) const ALL: &[super::Family] = &[
     maple::MAPLE,
     spark::SPARK,
     gemma3::GEMMA3,
+    gemma3::GEMMA_EMBEDDING,
     gemma4::GEMMA4,
     gpt_oss::GPT_OSS,
     mistral3::MISTRAL3,

@@ -3,7 +3,13 @@
 //! These need no GGUF keys beyond the common ones, so their `convert` hooks only deal with the config.json settings
 //! that GGUF cannot express; see [`Family`].
 
-use crate::arch::{Config, Family, KeyWriter};
+use crate::arch::{Config, Family, KeyWriter, PromptedReranker};
+
+/// The prompt that Qwen3-Reranker was trained with, with its default instruction.
+const RERANKER_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and \
+    the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a \
+    web search query, retrieve relevant passages that answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n\
+    <|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 /// Qwen2 and Qwen2.5, which have biases on Q, K and V.
 pub(super) const QWEN2: Family = Family {
@@ -30,6 +36,11 @@ pub(super) const QWEN3: Family = Family {
     )],
     global_scales: true,
     qk_norm: true,
+    reranker: Some(PromptedReranker {
+        name: "Qwen3-Reranker",
+        answers: ["yes", "no"],
+        template: RERANKER_PROMPT,
+    }),
     convert,
     ..Family::PLAIN
 };
@@ -44,6 +55,7 @@ pub(super) const QWEN3_MOE: Family = Family {
         "num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096, "moe_intermediate_size": 768,
         "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false}"#,
     )],
+    reranker: None,
     convert: convert_experts,
     ..QWEN3
 };

@@ -14,6 +14,7 @@ pub(super) const QWEN3VL: Family = Family {
         "num_attention_heads": 32, "max_position_embeddings": 128000, "rope_theta": 5e5}"#,
     )],
     global_scales: false,
+    reranker: None,
     convert,
     ..QWEN3
 };

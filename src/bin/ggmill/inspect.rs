@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
+use ggmill::embed::Pooling;
 use ggmill::gguf::Value;
 use ggmill::inspect::{self, InspectOptions, InspectReport, ProjectorSummary, Statistics, Summary, TensorEntry};
 use ggmill::layer_of;
@@ -86,6 +87,13 @@ fn summary_table(summary: &Summary) -> String {
             "Drafts",
             format!("{layers} of the layers, for multi-token prediction")
         ]);
+    }
+    match summary.pooling {
+        Some(Pooling::Rank) => rows.push(row!["Use", "reranking"]),
+        Some(Pooling::Cls) => rows.push(row!["Use", "embedding, by the first token"]),
+        Some(Pooling::Last) => rows.push(row!["Use", "embedding, by the last token"]),
+        Some(_) => rows.push(row!["Use", "embedding, by the mean of all tokens"]),
+        None => {}
     }
     if let Some(projector) = &summary.projector {
         rows.push(row!["Projector", describe_projector(projector)]);

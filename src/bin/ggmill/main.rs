@@ -10,6 +10,7 @@ mod completions;
 mod convert;
 mod diff;
 mod edit;
+mod embed;
 mod failure;
 mod format;
 mod generating;
@@ -94,6 +95,7 @@ enum Command {
     Mend(mend::Args),
     Run(run::Args),
     Chat(chat::Args),
+    Embed(embed::Args),
     #[cfg(feature = "server")]
     Serve(serve::Args),
     Bench(bench::Args),
@@ -121,6 +123,7 @@ impl Command {
             Self::Mend(args) => args.run(),
             Self::Run(args) => args.run(),
             Self::Chat(args) => args.run(),
+            Self::Embed(args) => args.run(),
             #[cfg(feature = "server")]
             Self::Serve(args) => args.run(),
             Self::Bench(args) => args.run(),

@@ -26,7 +26,7 @@ const SHOWN_TENSORS: usize = 12;
     ggmill mend smol.gguf mended.gguf --base smol-f16.gguf --tensor-type blk.11.ffn_down=Q8_0",
     mut_arg("file", several_files),
     group(clap::ArgGroup::new("what").args(["tensor_type", "add_size"]).required(true)),
-    group(clap::ArgGroup::new("judging").args(["max_kld", "max_ppl_ratio", "replies", "speed", "markdown_file", "plot"]).multiple(true).requires("validate"))
+    group(clap::ArgGroup::new("judging").args(["max_kld", "max_ppl_ratio", "min_cosine", "min_agreement", "replies", "speed", "markdown_file", "plot"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
     /// The GGUF file to mend, or the first shard of one

@@ -77,6 +77,12 @@ pub(super) struct Validating {
     /// Exit with 3 if the perplexity, over the base's, is above this
     #[arg(long, value_name = "X", value_parser = non_negative::<f64>)]
     max_ppl_ratio: Option<f64>,
+    /// For an embedding model, exit with 3 if the mean cosine with the base's embeddings is below this
+    #[arg(long, value_name = "X", value_parser = share)]
+    min_cosine: Option<f64>,
+    /// For an embedding model or a reranker, exit with 3 if it finds less than this share of the base's best matches
+    #[arg(long, value_name = "X", value_parser = share)]
+    min_agreement: Option<f64>,
     /// Also compare greedy replies to this many prompts, from the conversations or built in
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     replies: Option<u32>,
@@ -107,6 +113,8 @@ impl Validating {
     pub fn apply_to(&self, options: &mut evaluate::Options) {
         options.max_kld = self.max_kld;
         options.max_ppl_ratio = self.max_ppl_ratio;
+        options.min_cosine = self.min_cosine;
+        options.min_agreement = self.min_agreement;
         options.replies = self.replies.unwrap_or(0) as usize;
         if let Some(tokens) = self.predict {
             options.max_reply_tokens = tokens as usize;
@@ -197,6 +205,12 @@ pub(super) fn non_negative<T: std::str::FromStr + Into<f64> + Copy>(text: &str) 
         .ok()
         .filter(|&number: &T| (0.0..f64::INFINITY).contains(&number.into()))
         .ok_or("expected a number, 0 or more")
+}
+
+/// Parses a number from 0 to 1.
+fn share(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..=1.0).contains(number));
+    number.ok_or("expected a number from 0 to 1")
 }
 
 /// Makes a parser of numbers in `range`.

@@ -11,10 +11,10 @@ use crate::failure::Result;
 use crate::format::{command, row, table};
 use crate::loading::Loading;
 use crate::options::{Compute, Consent, Scoring, Validating, several_files};
-use crate::reply_comparison;
 use crate::terminal::{self, TerminalProgress};
+use crate::{embed, reply_comparison};
 
-/// Compare quantized models with their original: perplexity, KL divergence and agreement
+/// Compare quantized models with their original: perplexity, KL divergence and agreement; or cosines and rankings
 #[derive(clap::Args)]
 #[command(
     after_help = "Without -f or -p, a built-in text and built-in conversations are used. Exits with 3 if a gate fails, or if a model gets other token ids than the base.\n\n\
@@ -106,6 +106,22 @@ pub(super) fn text(report: &Report) -> String {
 }
 
 impl Args {
+    /// Compares embedding models or rerankers, and prints the result.
+    fn run_for_embeddings(&self, base: &Source, models: &[&Source], options: &evaluate::Options) -> Result<Outcome> {
+        let report = ggmill::embed::validate(base, models, options, &TerminalProgress::default())?;
+        if self.json {
+            terminal::show_json(&report)?;
+        } else if self.markdown {
+            terminal::show(report.markdown())?;
+            for line in embed::validation_failures(&report) {
+                terminal::print_stderr(&line);
+            }
+        } else {
+            terminal::show(embed::validation_text(&report))?;
+        }
+        Ok(Outcome::passed_if(report.passed()))
+    }
+
     pub fn run(self) -> Result<Outcome> {
         let nodes = self.compute.apply()?;
         let mut options = self.scoring.options()?;
@@ -119,6 +135,9 @@ impl Args {
         }
         let models: Vec<&Source> = models.iter().collect();
         let base = self.loading.open(&self.base)?;
+        if ggmill::embed::is_judged_by_embeddings(&base, &options) {
+            return self.run_for_embeddings(&base, &models, &options);
+        }
         let report = nodes.install(|| evaluate::validate(&base, &models, &options, &TerminalProgress::default()))?;
         if self.json {
             terminal::show_json(&report)?;

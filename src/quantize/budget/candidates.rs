@@ -4,7 +4,7 @@
 //! A target size is a limit on the file, such as `--target-size` sets, for which a type is chosen for each tensor. An
 //! output tensor's `origin` is the tensor of the source model from which it is made.
 
-use crate::arch::Hyperparameters;
+use crate::arch::{Head, Hyperparameters};
 use crate::gguf::TensorType as T;
 use crate::quantize::mix;
 use crate::write::{OutputTensor, compatibility};
@@ -66,6 +66,10 @@ pub(super) fn unmeasured_type(tensor: &OutputTensor, hyperparameters: &Hyperpara
     // Experts that were released in MXFP4 are kept as they are.
     if tensor.origin.ty == T::MXFP4 && !tensor.origin.is_patched() {
         return Some(T::MXFP4);
+    }
+    // No logit depends on the head of a reranker or on a block for multi-token prediction, so they cannot be measured.
+    if Head::has_tensor(&tensor.name) {
+        return Some(T::F16);
     }
     if hyperparameters.is_mtp_tensor(&tensor.name) {
         return Some(mix::draft_type(tensor.origin.row_len()));

@@ -66,6 +66,7 @@ pub(super) fn write(
         ));
     }
     let sources = TokenIdSources {
+        appended_token: adds_bos_eos.and_then(|adds| adds.eos_id),
         tokenizer_config: settings,
         model_config: files.config,
         generation_config: &generation_config,

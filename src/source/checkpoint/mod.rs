@@ -10,12 +10,16 @@
 //! | Joining quantized weights to their scales | `quantized` |
 //! | Renaming, stacking, splitting and permuting tensors | `tensor_names`, `layout` |
 //! | The parts beside the text model | `projector`, `mtp` |
+//! | Embedding models and rerankers | `bert`, `embedding_head`, `encoder_vocabulary` |
 //! | Reading the tokenizer | `tokenizer_files`, `tokenizer_json`, `sentencepiece`, `added_tokens` |
 //! | Writing its GGUF keys | `vocabulary`, `original_tokenizer`, `token_table`, `special_tokens`, `generation_settings` |
 //! | Comparing the result with the original tokenizer | `tokenizer_check` |
 
 mod added_tokens;
+mod bert;
 mod dtype;
+pub(super) mod embedding_head;
+mod encoder_vocabulary;
 mod generation_settings;
 pub(super) mod layout;
 mod model_card;
@@ -43,10 +47,11 @@ use serde::Deserialize;
 
 use super::folder::Folder;
 use super::{Source, Tensor, parts};
-use crate::arch::{Config, Family, Hyperparameters, KeyWriter, Projector};
+use crate::arch::{Bert, Config, Family, Hyperparameters, KeyWriter, Projector};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::gguf::Metadata;
+use embedding_head::Modules;
 pub(super) use model_card::name_from_path;
 use projector::Towers;
 use tensor_names::TensorsByTarget;
@@ -99,16 +104,23 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
             "not a checkpoint: it has no config.json",
         ));
     };
+    if Bert::is_configured_by(&root_config) {
+        return Ok(Checkpoint {
+            source: bert::read(folder, &root_config, progress)?,
+            config: root_config,
+            adapter_tensors: Vec::new(),
+            towers: None,
+        });
+    }
     let config = root_config.clone().for_text().in_file(&config_path)?;
     let family = config.family().in_file(&config_path)?;
     let config = config.with_defaults(family).in_file(&config_path)?;
     let scheme = quantized::Scheme::read(folder, &config)?;
 
-    let mut metadata = Metadata::default();
-    metadata.set("general.architecture", family.name);
-    metadata.set("general.type", "model");
-    model_card::write_metadata(folder, &mut metadata, progress);
+    let mut metadata = general_metadata(folder, family.name, progress);
     let rope_tensors = convert_config(&config, &config_path, family, &mut metadata, progress)?;
+    let modules = read_modules(folder, family, progress)?;
+    modules.head.write(&mut KeyWriter::new(&mut metadata, family.name));
     // The size of the vocabulary is not known yet, and no tensor's layout depends on it, so 1 stands in for it.
     let hyperparameters = Hyperparameters::with_vocabulary(&metadata, 1).in_file(&config_path)?;
 
@@ -126,14 +138,18 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
     });
 
     let mut by_target = TensorsByTarget::new(family, model_tensors)?;
-    let tie_word_embeddings = config.optional("tie_word_embeddings").in_file(&config_path)?;
+    let mut tie_word_embeddings = config.optional("tie_word_embeddings").in_file(&config_path)?;
+    if modules.head.pooling.is_some() && tie_word_embeddings == Some(false) {
+        // An embedding model is saved without the output matrix that its config speaks of.
+        tie_word_embeddings = None;
+    }
     by_target
         .resolve_tied_embeddings(tie_word_embeddings, progress)
         .in_file(&folder.given_path)?;
     let mut tensors = by_target.into_gguf_tensors(&hyperparameters)?;
     check_bias_settings(&config, &tensors).in_file(&config_path)?;
     check_k_eq_v_setting(&config, &hyperparameters, &tensors).in_file(&config_path)?;
-    tensors.splice(..0, rope_tensors);
+    tensors.splice(..0, modules.tensors.into_iter().chain(rope_tensors));
 
     let mut source = Source {
         left_out,
@@ -154,6 +170,29 @@ pub(super) fn read(folder: &Folder, progress: &dyn Progress) -> Result<Checkpoin
         adapter_tensors,
         towers: towers.filter(|towers| !towers.tensors.is_empty()),
     })
+}
+
+/// Starts the metadata of a model of this `architecture`, with what its card says.
+fn general_metadata(folder: &Folder, architecture: &str, progress: &dyn Progress) -> Metadata {
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", architecture);
+    metadata.set("general.type", "model");
+    model_card::write_metadata(folder, &mut metadata, progress);
+    metadata
+}
+
+/// Reads the pooling and the dense layers of an embedding model. If GGUF cannot express them, a causal model is still a
+/// language model, and converts as one.
+fn read_modules(folder: &Folder, family: &Family, progress: &dyn Progress) -> Result<Modules> {
+    match Modules::read(folder, family.dense_layer_count, progress) {
+        Err(error @ Error::File { .. }) if family.is_causal => {
+            progress.note(&format!(
+                "it converts as a language model, and not for embedding: {error}"
+            ));
+            Ok(Modules::default())
+        }
+        result => result,
+    }
 }
 
 /// Writes the hyperparameters in `config` as GGUF keys. Some kinds of RoPE scaling have no keys, and are stored as

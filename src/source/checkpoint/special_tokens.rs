@@ -34,6 +34,8 @@ const EXTRA_END_ROLES: [&str; 2] = ["eot", "eom"];
 pub(super) struct AddsBosEos {
     pub bos: bool,
     pub eos: bool,
+    /// The token that is put after a text, if the tokenizer names it. In Qwen3-Embedding it is not the settings' EOS.
+    pub eos_id: Option<Token>,
 }
 
 impl AddsBosEos {
@@ -43,6 +45,7 @@ impl AddsBosEos {
         Some(Self {
             bos: flag("tokenizer.ggml.add_bos_token")?,
             eos: flag("tokenizer.ggml.add_eos_token").unwrap_or(false),
+            eos_id: None,
         })
     }
 }
@@ -127,6 +130,8 @@ fn rebuilds_post_processor(model_config: &Config, settings: &Json, metadata: &Me
 
 /// The files that name special tokens, in order of precedence.
 pub(super) struct TokenIdSources<'a> {
+    /// This is the token that tokenizer.json puts after every text, if it puts one there.
+    pub appended_token: Option<Token>,
     /// This names a token by its text, as in `eos_token`.
     pub tokenizer_config: &'a Json,
     /// This and `generation_config` give an id or a list of ids, as in `eos_token_id`.
@@ -141,6 +146,9 @@ impl TokenIdSources<'_> {
     fn ids_for(&self, role: &str, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
         let vocabulary = &tokenizer.vocabulary;
         let mut ids = Vec::new();
+        if role == "eos" {
+            ids.extend(self.appended_token.filter(|&id| (id as usize) < vocabulary.len()));
+        }
         if let Some(text) = token_text(&self.tokenizer_config[format!("{role}_token")])
             && let Some(id) = vocabulary.id(text)
         {

@@ -300,7 +300,7 @@ pub(super) fn normalize_name(name: &str) -> String {
 }
 
 /// If `name` has `prefix` followed by a number, replaces both by `placeholder` and returns the number.
-fn replace_number(name: &mut String, prefix: &str, placeholder: &str) -> Option<usize> {
+pub(super) fn replace_number(name: &mut String, prefix: &str, placeholder: &str) -> Option<usize> {
     let start = name.find(prefix)?;
     let digits = name[start + prefix.len()..].split('.').next()?;
     let number = digits.parse().ok()?;

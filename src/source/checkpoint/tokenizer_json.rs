@@ -164,15 +164,22 @@ impl<'a> TokenizerJson<'a> {
     pub fn adds_bos_eos(&self) -> Option<AddsBosEos> {
         let steps = self.post_processor_steps();
         // A `TemplateProcessing` step has, as `single`, the template for one text: special tokens around a `Sequence`.
-        if let Some(template) = steps.iter().find_map(|step| step["single"].as_array()) {
+        if let Some((step, template)) = steps.iter().find_map(|step| Some((step, step["single"].as_array()?))) {
+            let last_name = template.last().and_then(|item| item["SpecialToken"]["id"].as_str());
+            let last_id = last_name.and_then(|name| step["special_tokens"][name]["ids"][0].as_u64());
             let is_special_token = |item: &Json| item.get("SpecialToken").is_some();
             return Some(AddsBosEos {
                 bos: template.first().is_some_and(is_special_token),
                 eos: template.last().is_some_and(is_special_token),
+                eos_id: last_id.and_then(|id| id.try_into().ok()),
             });
         }
         if steps.iter().any(|step| step["type"] == "ByteLevel") {
-            return Some(AddsBosEos { bos: false, eos: false });
+            return Some(AddsBosEos {
+                bos: false,
+                eos: false,
+                eos_id: None,
+            });
         }
         None
     }
@@ -235,7 +242,7 @@ impl<'a> TokenizerJson<'a> {
 
 /// Lists the steps of a stage of the pipeline. A stage is null, one step, or a `Sequence` that has further stages in
 /// its member `sequence_key`.
-fn flatten_steps<'a>(stage: &'a Json, sequence_key: &str) -> Vec<&'a Json> {
+pub(super) fn flatten_steps<'a>(stage: &'a Json, sequence_key: &str) -> Vec<&'a Json> {
     if let Some(sequence) = stage[sequence_key].as_array() {
         sequence
             .iter()

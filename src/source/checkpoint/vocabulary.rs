@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use serde_json::Value as Json;
 
 use super::added_tokens;
+use super::encoder_vocabulary;
 use super::generation_settings;
 use super::original_tokenizer::{JsonFile, OriginalTokenizer};
 use super::special_tokens::AddsBosEos;
 use super::tokenizer_check::{self, Differences, Reference};
 use super::tokenizer_files::{GENERATION_CONFIG, TOKENIZER_CONFIG, TokenizerFiles, read_chat_templates};
-use crate::arch::Family;
+use crate::arch::{Bert, Family};
 use crate::common::error::{Error, InFile, Result};
 use crate::common::progress::Progress;
 use crate::common::text;
@@ -53,6 +54,9 @@ pub(in crate::source) fn convert(
     metadata: &mut Metadata,
     progress: &dyn Progress,
 ) -> Result<TokenizerLosses> {
+    if Bert::is_described_by(metadata) {
+        return encoder_vocabulary::convert(files, embedding_rows, options, metadata, progress);
+    }
     for key in VOCABULARY_KEYS {
         metadata.remove(key);
     }

@@ -20,7 +20,7 @@ use crate::source::folder::Folder;
 
 /// The standard name for a single weight file in each format, in order of preference. A sharded checkpoint has an index
 /// instead, whose name is the same with `.index.json` appended.
-const STANDARD_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
+pub(super) const STANDARD_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
 /// Whether the top level of `folder` has any file that may hold a model's weights.
 pub(super) fn has_weights(folder: &Folder) -> bool {

@@ -27,7 +27,7 @@ use positional::Positional;
         Example:\n  ggmill quantize --validate HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_0",
     mut_arg("file", several_files),
     mut_arg("context", |arg| arg.value_parser(clap::value_parser!(u32)).help("With --dry-run or --target-memory, the context to run with; 0 is the model's own. Else the tokens in a chunk [default: 512]")),
-    group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio", "replies", "speed", "markdown_file", "plot"]).multiple(true).requires("validate"))
+    group(clap::ArgGroup::new("judging").args(["file", "prompt", "chunks", "max_kld", "max_ppl_ratio", "min_cosine", "min_agreement", "replies", "speed", "markdown_file", "plot"]).multiple(true).requires("validate"))
 )]
 pub(super) struct Args {
     /// A GGUF file, or the folder or Hub name of a checkpoint or a PEFT adapter

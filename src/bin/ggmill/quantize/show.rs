@@ -4,8 +4,8 @@ use ggmill::quantize::{Report, TypeList};
 use ggmill::text::{printable, size};
 
 use crate::format::{row, table};
-use crate::validate;
 use crate::written::{self, Summary};
+use crate::{embed, validate};
 
 /// Formats the outputs, any calibration cost and validation, and the side files, which are validation's tables and
 /// plots.
@@ -24,6 +24,9 @@ pub(super) fn format_report(report: &Report, is_dry_run: bool) -> String {
     }
     if let Some(validation) = &report.validation {
         parts.push(format!("\n{}", validate::text(validation)));
+    }
+    if let Some(validation) = &report.embedding_validation {
+        parts.push(format!("\n{}", embed::validation_text(validation)));
     }
     for file in &report.side_files {
         parts.push(printable(&format!("Wrote {}", file.path.display())));

@@ -10,6 +10,7 @@
 //!
 //! T is the number of tokens, H the number of query heads, G the number of KV heads, D the dimension of a head, and E
 //! the model's width. The norms, RoPE and the gate are each optional. `forward.rs` applies the output projection.
+//! In a model that is not causal, each text comes whole, and there is no cache.
 //!
 //! A channel is one element of a token's activation vector, and so one column of the matrix that reads it.
 
@@ -20,11 +21,12 @@ use crate::arch::{self, AttentionGate, Hyperparameters, RopePairs};
 use crate::engine::norm::Norm;
 use crate::engine::observer::Producer;
 use crate::engine::tensor_loader::TensorLoader;
-use crate::ops::{self, AttentionOptions, AttentionSequence, Linear, Matmul, Pool, Rows};
+use crate::ops::{self, AttentionOptions, AttentionSequence, BidirectionalAttention, Linear, Matmul, Pool, Rows};
 
 /// The weights and settings of one attention layer.
 pub(super) struct Attention {
     shape: arch::Attention,
+    is_causal: bool,
     rope_pairs: RopePairs,
     /// The projections Q, K and V, in that order. V is absent if the keys also serve as values. Both K and V are absent
     /// in a layer that reads the KV cache of an earlier one.
@@ -77,6 +79,7 @@ impl Attention {
         };
         Self {
             shape,
+            is_causal: family.is_causal,
             rope_pairs: family.rope_pairs,
             qkv: load_qkv(loader, &shape, if has_own_cache { 3 } else { 1 }),
             query_norm: loader.optional_norm("attn_q_norm"),
@@ -119,6 +122,26 @@ impl Attention {
         }
         self.append_to_caches(pool, &keys, &values, batch);
         queries
+    }
+
+    /// Applies the norms and RoPE to the result of [`Self::project`], and attends in both directions within each sequence.
+    /// Returns the outputs of all heads. `[T, H·D]`
+    fn attend_to_whole_texts(&self, pool: &Pool, mut projected: Vec<Rows>, batch: &mut Batch) -> Rows {
+        let [queries, keys, values] = &mut projected[..] else {
+            unreachable!("no family that attends in both directions shares keys or values")
+        };
+        let head_dim = self.shape.head_dim;
+        self.norm_and_rope(pool, queries, head_dim, self.query_norm.as_ref(), batch);
+        self.norm_and_rope(pool, keys, head_dim, self.key_norm.as_ref(), batch);
+        let attention = BidirectionalAttention {
+            queries,
+            keys,
+            values,
+            head_dim,
+            scale: self.shape.score_scale,
+            reach: self.shape.window.map(|window| window / 2),
+        };
+        attention.attend(pool, &batch.sequence_lens())
     }
 
     /// Returns the queries alone, and the output gates if the layer has any.
@@ -231,13 +254,19 @@ impl Mixer for Attention {
     }
 
     /// Computes Q, K and V, and appends K and V to the cache. Returns the queries, with any gates that are interleaved
-    /// with them.
+    /// with them. A model that is not causal has no cache, so all its attention is done here.
     fn update_state(&self, pool: &Pool, input: &Rows, batch: &mut Batch) -> Rows {
+        if !self.is_causal {
+            return self.attend_to_whole_texts(pool, self.project(pool, input), batch);
+        }
         self.rotate_and_cache(pool, self.project(pool, input), batch)
     }
 
     /// Attends to the cache, and applies any output gates. Returns the outputs of all heads, side by side. `[T, H·D]`
     fn mix(&self, pool: &Pool, input: Rows, queries: Rows, batch: &Batch) -> Rows {
+        if !self.is_causal {
+            return queries;
+        }
         let (queries, gates) = self.queries_and_gates(pool, &input, queries);
         let mut heads = ops::attend(pool, &queries, &self.cached_sequences(batch), self.options());
         if let Some(gates) = gates {
