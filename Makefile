@@ -1,7 +1,7 @@
 CARGO ?= cargo
 PEERS = $(or $(GGMILL_PEERS),$(HOME)/.cache/ggmill-peers)
 
-.PHONY: demo dist test-windows lint-macos test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality blame families server golden
+.PHONY: demo dist test-windows lint-macos test test-real test-arm test-install fuzz arm-loops lint lint-arm lint-python programs bench low-bit quality blame families quantized projectors mtp embeddings embedding-speed server golden
 
 # The main job: fetch a small model, quantize it, and judge the result against the original.
 demo:
@@ -104,6 +104,14 @@ blame: programs
 families: programs
 	tools/peers.sh cli torch
 	$(PEERS)/torch/bin/python tools/families.py $(PARTS)
+
+quantized projectors mtp embeddings: programs
+	tools/peers.sh cli torch
+	$(PEERS)/torch/bin/python tools/$@.py $(PARTS)
+
+embedding-speed: programs
+	tools/peers.sh native
+	$(PEERS)/native/bin/python tools/embedding_speed.py $(PARTS)
 
 server: programs
 	tools/peers.sh torch

@@ -57,8 +57,8 @@ fn settings_that_cannot_be_converted_are_refused_by_name() {
         ),
         (
             "quantization_config",
-            json!({"quant_method": "gptq"}),
-            "quantized with gptq",
+            json!({"quant_method": "aqlm"}),
+            "quantized with aqlm",
         ),
         ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
         ("hidden_act", json!("relu"), "hidden_act"),

@@ -101,6 +101,20 @@ impl Fixture {
 }
 
 #[test]
+fn a_quantized_checkpoint_is_planned_before_its_weights_are_fetched() {
+    for scheme in ["nf4", "gptq", "gptq-act-order", "awq", "packed", "nvfp4"] {
+        let (sandbox, _) = crate::quantized_sources::quantized_toy(scheme);
+        sandbox.ok("convert toy -o toy.gguf");
+        let fixture = Fixture::of(sandbox, "toy");
+        let [local, remote] =
+            ["toy", "mill/toy"].map(|source| fixture.ok(&format!("convert --dry-run {source}"), &[]).out);
+        assert_eq!(remote, local, "{scheme}");
+        assert!(fixture.hub.sent(WEIGHTS) < 4000, "{scheme}");
+        fixture.converts("mill/toy", &[]);
+    }
+}
+
+#[test]
 fn a_model_lands_in_huggingface_hubs_cache_and_then_works_offline() {
     let fixture = Fixture::new();
     let offline = [("HF_HUB_OFFLINE", "1")];

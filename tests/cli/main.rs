@@ -13,6 +13,7 @@ mod convert;
 mod deciding;
 mod deployment;
 mod diagnosing;
+mod embed;
 mod evaluate;
 mod families;
 mod fine_tunes;
@@ -30,7 +31,9 @@ mod mock_hub;
 #[cfg(unix)]
 mod outputs;
 mod overwriting;
+mod parts;
 mod quantize;
+mod quantized_sources;
 mod real_model;
 mod repack;
 #[cfg(unix)]

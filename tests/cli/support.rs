@@ -113,12 +113,19 @@ impl Sandbox {
 
     /// Copies the adapter `testdata/golden/fine_tunes/{name}` into `folder`.
     pub fn copy_adapter(&self, name: &str, folder: &str) {
+        self.copy_golden_folder(&format!("fine_tunes/{name}"), folder);
+    }
+
+    /// Copies the files and folders in `testdata/golden/{name}` into `folder`.
+    pub fn copy_golden_folder(&self, name: &str, folder: &str) {
         std::fs::create_dir_all(self.path(folder)).unwrap();
-        for file in std::fs::read_dir(format!("testdata/golden/fine_tunes/{name}"))
-            .unwrap()
-            .flatten()
-        {
-            std::fs::copy(file.path(), self.path(folder).join(file.file_name())).unwrap();
+        for entry in std::fs::read_dir(format!("testdata/golden/{name}")).unwrap().flatten() {
+            let entry_name = entry.file_name().into_string().unwrap();
+            if entry.path().is_dir() {
+                self.copy_golden_folder(&format!("{name}/{entry_name}"), &format!("{folder}/{entry_name}"));
+            } else {
+                std::fs::copy(entry.path(), self.path(folder).join(entry_name)).unwrap();
+            }
         }
     }
 

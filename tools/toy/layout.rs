@@ -309,5 +309,15 @@ pub fn tensors(config: &Json) -> Vec<(String, Vec<usize>)> {
         layout.prefix = format!("model.layers.{layer}.");
         layout.layer(layer);
     }
+    if config["mtp_num_hidden_layers"] == 1 {
+        // The block for multi-token prediction has a layer like the last one, which has full attention.
+        layout.prefix = "mtp.layers.0.".into();
+        layout.layer(layers - 1);
+        layout.prefix = "mtp.".into();
+        layout.weight("fc", &[width, 2 * width]);
+        for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
+            layout.weight(norm, &[width]);
+        }
+    }
     layout.tensors
 }
