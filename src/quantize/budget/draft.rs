@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use super::candidates::{self, Candidate};
 use super::row_sample::{RoundingMethod, RowSample};
 use super::{Budget, knapsack, limit, sensitivity};
+use crate::arch::Hyperparameters;
 use crate::common::error::{InFile, Result};
 use crate::common::progress::{Progress, Unit};
 use crate::engine::StreamedModel;
@@ -30,7 +31,7 @@ const CALIBRATION_KEYS_BYTES: u64 = 512;
 /// The number of tokens from each document of the built-in corpus on which the tensors are measured.
 const TOKENS_PER_DOCUMENT: usize = 192;
 /// The number of tokens that the importance matrix is collected on.
-pub(crate) const MEASURED_TOKENS: usize = 30 * TOKENS_PER_DOCUMENT;
+const MEASURED_TOKENS: usize = 30 * TOKENS_PER_DOCUMENT;
 
 /// A tensor whose type the search chooses.
 struct UndecidedTensor {
@@ -139,7 +140,8 @@ impl DraftRecipe {
     ) -> Result<()> {
         let source = original.source;
         let pool = Pool::like_rayon();
-        let texts = measuring_texts(original)?;
+        let mut texts = measuring_texts(original)?;
+        texts.truncate(measured_tokens(&original.model.hyperparameters, calibration) / TOKENS_PER_DOCUMENT);
 
         let tensors = &mut self.recipe.plan.tensors;
         for undecided in &self.undecided {
@@ -216,6 +218,18 @@ impl DraftRecipe {
         for tensor in &self.undecided {
             plan.tensors[tensor.index].is_refined = !self.will_calibrate;
         }
+    }
+}
+
+/// Returns the most tokens on which the tensors are measured.
+///
+/// Calibration prices a dense model by itself, and needs them only for the importance data of the plain rounding that it
+/// starts from. So a short calibration does not spend more on them than on its own pass.
+pub(crate) fn measured_tokens(hyperparameters: &Hyperparameters, calibration: Option<&Settings>) -> usize {
+    let is_dense = hyperparameters.layers.iter().all(|layer| layer.experts.is_none());
+    match calibration {
+        Some(settings) if is_dense => (settings.tokens[0] * 3 / 8).clamp(TOKENS_PER_DOCUMENT, MEASURED_TOKENS),
+        _ => MEASURED_TOKENS,
     }
 }
 

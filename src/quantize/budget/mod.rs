@@ -39,7 +39,7 @@ use crate::gguf::TensorType;
 use crate::source::Source;
 use crate::write::Plan;
 use draft::DraftRecipe;
-pub(super) use draft::MEASURED_TOKENS;
+pub(super) use draft::measured_tokens;
 pub(crate) use upgrade::best_upgrades;
 
 /// One target of the job, with the range of sizes that its file may have. Sizes count all shards together.

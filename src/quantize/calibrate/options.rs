@@ -17,7 +17,7 @@ const MAX_RECORD_LEN: usize = 2048;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
-    /// Uses 4,096 tokens and up to 2 beams, and takes a fraction of the default's time.
+    /// Uses 2,048 tokens and one beam, and takes a fraction of the default's time.
     Fast,
     /// Uses from 16,384 to 24,576 tokens, three for each column of the widest matrix, and up to 8 beams.
     #[default]
@@ -85,7 +85,7 @@ impl Calibration {
             )));
         }
         let (token_range, tokens_per_column, beams) = match self.effort {
-            Effort::Fast => ([4096, 4096], 1, 2),
+            Effort::Fast => ([2048, 2048], 1, 1),
             Effort::Default => ([16384, 24576], 3, 8),
             Effort::Best => ([32768, 49152], 6, 16),
         };

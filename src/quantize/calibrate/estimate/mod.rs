@@ -20,6 +20,7 @@ use crate::arch::{self, Hyperparameters};
 use crate::common::error::Result;
 use crate::engine::StreamedModel;
 use crate::ops::Pool;
+use crate::quantize::budget::measured_tokens;
 use crate::quantize::samples;
 use crate::source::Source;
 use crate::write::Plan;
@@ -69,7 +70,7 @@ pub(crate) fn cost(source: &Source, plans: &[&Plan], settings: &Settings, is_pri
     };
     let times = workload.measure_unit_times(&Pool::like_rayon(), &original, &quantized, smallest_plan);
     let pricing_time = if is_priced {
-        workload.pricing_duration(&times)
+        workload.pricing_duration(&times, measured_tokens(&original.model.hyperparameters, Some(settings)))
     } else {
         Duration::ZERO
     };

@@ -19,7 +19,6 @@ use super::super::row_feedback::RowFeedback;
 use super::{SiteShape, Workload};
 use crate::engine::{Layer, StreamedModel};
 use crate::ops::{Pool, Rows};
-use crate::quantize::budget::MEASURED_TOKENS;
 use crate::quantize::samples::SAMPLE_LEN;
 use crate::write::Plan;
 
@@ -96,12 +95,13 @@ impl Workload<'_> {
         Duration::try_from_secs_f64(seconds).unwrap_or_default()
     }
 
-    /// Returns the time that pricing the types should take, with its backward pass.
-    pub fn pricing_duration(&self, times: &UnitTimes) -> Duration {
+    /// Returns the time that pricing the types should take, with its backward pass and with importance data from
+    /// `measured_tokens` tokens.
+    pub fn pricing_duration(&self, times: &UnitTimes, measured_tokens: usize) -> Duration {
         let mut seconds = self.backward_seconds(times);
         for site in self.sites_by_layer().flatten() {
             let hessian = self.backward_tokens as f64 * site.columns * site.columns / 2.0;
-            let importance = MEASURED_TOKENS as f64 * site.active_copies * site.rows * site.columns;
+            let importance = measured_tokens as f64 * site.active_copies * site.rows * site.columns;
             seconds += (hessian + importance) * times.packed_product + site.columns.powi(3) / 6.0 * times.float_product;
         }
         Duration::try_from_secs_f64(UNCOUNTED_SLOWDOWN * seconds).unwrap_or_default()
