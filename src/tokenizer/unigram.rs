@@ -86,7 +86,8 @@ impl Unigram {
         for (start, character) in text.char_indices() {
             let score_before = best[start].map_or(0.0, |step| step.score);
             let character_end = start + character.len_utf8();
-            for end in character_end..=text.len().min(character_end + self.longest_token) {
+            let candidates = best[character_end..].iter_mut().take(self.longest_token + 1);
+            for (end, best_step) in (character_end..).zip(candidates) {
                 let id = text.get(start..end).and_then(|piece| vocabulary.id(piece));
                 let (token, score) = match id {
                     Some(id) if vocabulary.kind(id) == Kind::Normal => (id, f64::from(self.scores[id as usize])),
@@ -94,8 +95,8 @@ impl Unigram {
                     _ => continue,
                 };
                 let score = score_before + score;
-                if best[end].is_none_or(|other| score > other.score) {
-                    best[end] = Some(Step { score, token, start });
+                if best_step.is_none_or(|other| score > other.score) {
+                    *best_step = Some(Step { score, token, start });
                 }
             }
         }
