@@ -32,13 +32,15 @@ PROSE = BUILT_IN_TEXT.read_text()
 QUERY = "What does the miller grind?"
 TEXTS = [
     "The miller doesn't grind wheat on Sundays; it's the 3rd rule (of 12)!",
-    "Déjà vu: naïve café, Größe, señor, Ελληνικά, русский язык, cafe\u0301",
-    "日本語のテキスト、中文句子。 한국어 문장",
+    "Déjà vu: naïve café, Größe, señor, Ελληνικά, русский язык",
+    "日本語のテキスト、中文句子。",
     "Rockets 🚀 and smiles 🙂, \ufb01ne \uff21 x\u00b2\u2026 a\u200bb",
     "  Runs   of\twhite space ",
-    "x" * 120,
+    "cafe\u0301 한국어 문장 " + "x" * 120,
     " ".join(PROSE[:4000].split()),
 ]
+# llama.cpp's WordPiece differs from BERT's on combining accents, Hangul, and words of over 100 letters.
+HARD_TEXT = 5
 EMBEDDING_MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "intfloat/e5-small-v2",
@@ -167,8 +169,8 @@ def ours(model: Path, *flags: object) -> dict[str, Any]:
     return dict(json.loads(run(GGMILL, "embed", "-q", "-m", model, *texts, "--json", *flags)))
 
 
-def lowest_cosine(found: list[list[float]], expected: list[list[float]]) -> str:
-    return f"{(numpy.array(found) * numpy.array(expected)).sum(1).min():.6f}"
+def cosines(found: list[list[float]], expected: list[list[float]]) -> list[float]:
+    return list((numpy.array(found) * numpy.array(expected)).sum(1))
 
 
 def check_embeddings(name: str, source: Path | str, scratch: Path) -> list[list[float]]:
@@ -185,26 +187,32 @@ def check_embeddings(name: str, source: Path | str, scratch: Path) -> list[list[
             ids = server.ok("/tokenize", {"content": text, "add_special": True})["tokens"]
             ids = ids if len(ids) < limit else ids[: min(limit, 511) - 1] + ids[-1:]
             peer.append(server.ok("/v1/embeddings", {"input": ids})["data"][0]["embedding"])
-    print(numpy.round((numpy.array(peer) * numpy.array(expected)).sum(1), 5), file=sys.stderr)
-    print_row(name, lowest_cosine(ours(model)["embeddings"], expected), lowest_cosine(peer, expected))
+    in_peer = cosines(peer, expected)
+    hard = in_peer.pop(HARD_TEXT)
+    lowest = min(cosines(ours(model)["embeddings"], expected))
+    print_row(name, f"{lowest:.6f}", f"{min(in_peer):.6f}; {hard:.6f} on the hard text")
     return expected
 
 
 def check_scores(name: str, source: Path | str, scratch: Path) -> list[float]:
     """Print the largest difference from the original's scores, in ggmill and in llama.cpp. Return those scores."""
     if name.startswith("qwen3"):
-        expected = prompted_scores(Path(source), TEXTS)
+        expected = without_types = prompted_scores(Path(source), TEXTS)
     else:
         original = CrossEncoder(str(source), activation_fn=torch.nn.Identity(), model_kwargs={"dtype": torch.float32})
         expected = original.predict([(QUERY, text) for text in TEXTS]).tolist()
+        pairs = [original.tokenizer(QUERY, text, return_tensors="pt")["input_ids"] for text in TEXTS[:HARD_TEXT]]
+        without_types = [float(original.model(ids).logits) for ids in pairs]
     model = scratch / "F32.gguf"
     run(GGMILL, "convert", "-y", source, "--outtype", "f32", "-o", model)
     with serving_by_peer(model, "--reranking", "-ub", 1024, "-b", 1024, "-c", 1024, "-np", 1) as server:
-        results = server.ok("/v1/rerank", {"query": QUERY, "documents": TEXTS[:5]})["results"]
-    peer_gap = max(abs(result["relevance_score"] - expected[result["index"]]) for result in results)
-    print(results, expected, file=sys.stderr)
+        results = server.ok("/v1/rerank", {"query": QUERY, "documents": TEXTS[:HARD_TEXT]})["results"]
+    peer_gaps = [
+        max(abs(result["relevance_score"] - scores[result["index"]]) for result in results)
+        for scores in [expected, without_types]
+    ]
     gap = numpy.abs(numpy.array(ours(model, "--query", QUERY)["scores"]) - expected).max()
-    print_row(f"{name}, as a score's difference", f"{gap:.5f}", f"{peer_gap:.5f}")
+    print_row(f"{name}, as a score's difference", f"{gap:.5f}", "{:.5f}; {:.5f} with no token types".format(*peer_gaps))
     return list(expected)
 
 

@@ -22,6 +22,7 @@ import transformers
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.gemma4 import modeling_gemma4
 
 from common import GGMILL, ROOT, llama, print_header, print_row, run
 from families import scatter
@@ -37,26 +38,29 @@ TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "nu
 QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 96, "depth": 3, "num_heads": 2, "out_hidden_size": 64}
 QWEN_TOWER |= {"num_position_embeddings": 64}
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+# llama.cpp aborts if DeepStack feeds the last layer, which it does in no released model.
+QWEN_TEXT = {"rope_parameters": QWEN_ROPE, "num_hidden_layers": 3}
 QWEN = {"image_token_id": PICTURE, "video_token_id": VIDEO, "vision_start_token_id": 9, "vision_end_token_id": 10}
 DEEPSTACK = {**QWEN, "vision_config": {**QWEN_TOWER, "deepstack_visual_indexes": [0, 2]}}
 GEMMA4_TOWER = {**TOWER, "head_dim": 32, "num_key_value_heads": 2, "position_embedding_size": 64}
 GEMMA4 = {"image_token_id": PICTURE, "audio_token_id": SOUND, "video_token_id": VIDEO}
 AUDIO_TOWER = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96}
 WITH_AUDIO = {**GEMMA4, "vision_config": {**GEMMA4_TOWER, "use_clipped_linears": True}, "audio_config": AUDIO_TOWER}
+BIDIRECTIONAL = {"sliding_window": 512, "use_bidirectional_attention": "vision"}
 # Each case's model type, its text model's toy with the changes to that, and its other settings.
 CASES: dict[str, tuple[str, str, dict[str, Any], dict[str, Any]]] = {
     "gemma3": ("gemma3", "gemma3", {"sliding_window": 512}, {
         "vision_config": {**TOWER, "image_size": 128, "patch_size": PATCH}, "mm_tokens_per_image": 16,
         "image_token_index": PICTURE}),
-    "qwen3vl": ("qwen3_vl", "qwen3", {"rope_parameters": QWEN_ROPE, "num_hidden_layers": 3}, DEEPSTACK),
-    "qwen3vlmoe": ("qwen3_vl_moe", "qwen3moe", {"rope_parameters": QWEN_ROPE, "head_dim": 32}, DEEPSTACK),
+    "qwen3vl": ("qwen3_vl", "qwen3", QWEN_TEXT, DEEPSTACK),
+    "qwen3vlmoe": ("qwen3_vl_moe", "qwen3moe", {**QWEN_TEXT, "head_dim": 32}, DEEPSTACK),
     "qwen35": ("qwen3_5", "qwen35", {}, {**QWEN, "vision_config": QWEN_TOWER}),
     "mistral3": ("mistral3", "mistral", {"sliding_window": None}, {
         "vision_config": {**TOWER, "head_dim": 32, "image_size": 256, "patch_size": PATCH, "hidden_act": "silu"},
         "image_token_index": PICTURE}),
-    "gemma4": ("gemma4", "gemma4", {}, WITH_AUDIO),
+    "gemma4": ("gemma4", "gemma4", BIDIRECTIONAL, WITH_AUDIO),
     "gemma4, sound": ("gemma4", "gemma4", {}, WITH_AUDIO),
-    "gemma4 as 31B": ("gemma4", "gemma4-moe", {"sliding_window": 512, "use_bidirectional_attention": "vision"}, {
+    "gemma4 as 31B": ("gemma4", "gemma4-moe", BIDIRECTIONAL, {
         **GEMMA4, "vision_config": {**GEMMA4_TOWER, "standardize": True}}),
 }  # fmt: skip
 # What llama.cpp puts before and after the embeddings of a picture or a sound.
@@ -70,8 +74,11 @@ FRAMES = {
 
 
 def write_tokenizer(folder: Path) -> Tokenizer:
-    """Write a vocabulary of bytes that has every family's tokens for pictures and sounds."""
-    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]
+    """Write a vocabulary with every family's tokens for pictures and sounds.
+
+    It has only ASCII, since llama-server fails on a random reply that is not UTF-8.
+    """
+    tokens = [*SPECIAL, *map(chr, [*range(33, 127), *range(256, 289)]), "th"]
     tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, [("t", "h")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.add_special_tokens(SPECIAL)
@@ -89,7 +96,7 @@ def write_checkpoint(folder: Path, case: str) -> Any:  # noqa: ANN401
     tied = text.get("tie_word_embeddings", False)
     config = transformers.AutoConfig.for_model(model_type, text_config=text, tie_word_embeddings=tied, **settings)
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa").eval()
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     for name, weights in model.state_dict().items():
         if name.endswith(("put_min", "put_max")):
             weights.fill_(-2.0 if name.endswith("min") else 2.5)
@@ -97,6 +104,8 @@ def write_checkpoint(folder: Path, case: str) -> Any:  # noqa: ANN401
             weights.normal_(std=weights[0].numel() ** -0.5)
         elif weights.is_floating_point():
             scatter(name, weights)
+            # Gemma 4 does not scale its attention scores, so random ones would magnify llama.cpp's rounding to F16.
+            weights.mul_(32**-0.5 if "vision_tower" in name and "q_norm" in name else 1)
     model.save_pretrained(folder)
     statistics = {"do_normalize": False} if model_type == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(statistics))
@@ -143,6 +152,20 @@ def sound() -> tuple[bytes, list[int], dict[str, torch.Tensor]]:
     return file.getvalue(), [SOUND] * int(features["input_features_mask"][0, ::4].sum()), dict(features)
 
 
+def use_peers_gemma4_masks() -> None:
+    """Let a picture's tokens see each other in all of Gemma 4's layers, and not only in the sliding ones.
+
+    Build 9222 of llama.cpp does that by mistake, whatever the file says. Later builds follow transformers.
+    """
+    create_masks = modeling_gemma4.create_masks_for_vision_model
+
+    def same_in_all_layers(*arguments: object, **keywords: object) -> dict[str, object]:
+        masks = create_masks(*arguments, **keywords)
+        return dict.fromkeys(masks, masks["sliding_attention"])
+
+    modeling_gemma4.create_masks_for_vision_model = same_in_all_layers
+
+
 def check_tiny(scratch: Path, case: str) -> dict[str, Any]:
     """Print how llama.cpp's reply differs from transformers'. Return the checkpoint's config and shapes."""
     folder = scratch / "checkpoint"
@@ -162,13 +185,11 @@ def check_tiny(scratch: Path, case: str) -> dict[str, Any]:
     flags = ["--mmproj", scratch / "mmproj-tiny-F32.gguf", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 1024]
     with serving_by_peer(scratch / "tiny.gguf", *flags, "--no-jinja", "--chat-template", "chatml") as server:
         text = f"See {server.get('/props')['media_marker']} now"
-        request = {"prompt": {"prompt_string": text, "multimodal_data": [base64.b64encode(media).decode()]}}
-        # The bytes of a random reply are no UTF-8, which only a streamed reply tolerates.
-        request |= {"n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 5, "return_tokens": True}  # type: ignore[dict-item]
-        reply = server.ok("/completion", request)
+        prompt = {"prompt_string": text, "multimodal_data": [base64.b64encode(media).decode()]}
+        sampling = {"n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 5, "return_tokens": True}
+        reply = server.ok("/completion", {"prompt": prompt, **sampling})
     expected_ids = expected.sequences[0, ids.shape[1] :].tolist()
     same = next((index for index, (a, b) in enumerate(zip(reply["tokens"], expected_ids, strict=False)) if a != b), None)
-    print(reply["tokens"], expected_ids, reply["tokens_evaluated"], ids.shape, file=sys.stderr)
     first = reply["completion_probabilities"][0]["top_logprobs"]
     logprobs = expected.logits[0][0].log_softmax(-1)
     gap = max(abs(entry["logprob"] - float(logprobs[entry["id"]])) for entry in first)
@@ -180,8 +201,9 @@ def check_tiny(scratch: Path, case: str) -> dict[str, Any]:
 
 def check_smolvlm(scratch: Path) -> None:
     """Print the description of a drawing by transformers, and by llama-mtmd-cli with ggmill's files."""
-    drawing = Image.new("RGB", (512, 512), "white")
-    ImageDraw.Draw(drawing).ellipse((120, 120, 392, 392), "red")
+    # A wide picture is cut into 4 tiles, where a square one would give 16.
+    drawing = Image.new("RGB", (2048, 512), "white")
+    ImageDraw.Draw(drawing).ellipse((820, 56, 1220, 456), "red")
     drawing.save(scratch / "drawing.png")
     question = "What shape and colour is this?"
 
@@ -196,12 +218,14 @@ def check_smolvlm(scratch: Path) -> None:
         run(GGMILL, "convert", SMOLVLM, "--outtype", kind, "-o", scratch / f"smol-{kind}.gguf")
         files = ["-m", scratch / f"smol-{kind}.gguf", "--mmproj", scratch / f"mmproj-smol-{kind}.gguf"]
         flags = ["--image", scratch / "drawing.png", "-p", question, "--temp", 0, "-n", 24, "--no-warmup"]
-        printed = run(llama("mtmd-cli"), *files, *flags)
+        # This build has no SIMD code, and without BLAS takes minutes for each tile.
+        printed = run("env", "MTMD_BACKEND_DEVICE=BLAS", llama("mtmd-cli"), *files, *flags, "-fa", "off")
         print_row(f"SmolVLM in {kind}", re.split(r"\n+", printed.strip())[0].strip(), "")
 
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
+    use_peers_gemma4_masks()
     print_header("Case", "Greedy tokens", "Largest difference in the first log-probabilities")
     golden = {}
     for case in [word for word in sys.argv[1:] if word != "--golden"] or [*CASES, "SmolVLM"]:

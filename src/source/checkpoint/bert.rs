@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::embedding_head::Modules;
+use super::embedding_head::{Modules, read_max_tokens};
 use super::quantized::Scheme;
 use super::{MODEL_CONFIG, general_metadata, tensor_names, weight_files};
 use crate::arch::{Bert, Config, KeyWriter, Pooling, file_order, stays_f32};
@@ -29,9 +29,15 @@ pub(super) fn read(folder: &Folder, config: &Config, progress: &dyn Progress) ->
     if has_classifier {
         head.pooling = Some(Pooling::Rank);
         head.labels = read_labels(config).in_file(&config_path)?;
+        if config.optional::<u32>("type_vocab_size").in_file(&config_path)? != Some(1) {
+            progress
+                .note("llama.cpp does not tell this reranker where the document starts, so its scores are wrong there");
+        }
     }
     // This is what sentence-transformers gives an encoder that has no settings for it.
     head.pooling.get_or_insert(Pooling::Mean);
+    // A checkpoint without sentence-transformers' modules has its limit too.
+    head.max_tokens = read_max_tokens(folder)?;
     head.write(&mut keys);
 
     let weights_name: Option<String> = config.optional("transformers_weights").in_file(&config_path)?;

@@ -135,7 +135,7 @@ fn read_pooling(folder: &Folder, path: &str) -> Result<Pooling> {
 }
 
 /// Reads the length to which sentence-transformers cuts a text. A tokenizer with no limit has a huge number for it.
-fn read_max_tokens(folder: &Folder) -> Result<Option<usize>> {
+pub(super) fn read_max_tokens(folder: &Folder) -> Result<Option<usize>> {
     for (name, setting) in [
         (TRANSFORMER_CONFIG, "max_seq_length"),
         (TOKENIZER_CONFIG, "model_max_length"),
