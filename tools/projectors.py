@@ -104,8 +104,6 @@ def write_checkpoint(folder: Path, case: str) -> Any:  # noqa: ANN401
             weights.normal_(std=weights[0].numel() ** -0.5)
         elif weights.is_floating_point():
             scatter(name, weights)
-            # Gemma 4 does not scale its attention scores, so random ones would magnify llama.cpp's rounding to F16.
-            weights.mul_(32**-0.5 if "vision_tower" in name and "q_norm" in name else 1)
     model.save_pretrained(folder)
     statistics = {"do_normalize": False} if model_type == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(statistics))
@@ -152,17 +150,26 @@ def sound() -> tuple[bytes, list[int], dict[str, torch.Tensor]]:
     return file.getvalue(), [SOUND] * int(features["input_features_mask"][0, ::4].sum()), dict(features)
 
 
-def use_peers_gemma4_masks() -> None:
-    """Let a picture's tokens see each other in all of Gemma 4's layers, and not only in the sliding ones.
+def follow_peers_gemma4() -> None:
+    """Give transformers the two mistakes that llama.cpp's build 9222 makes on Gemma 4's pictures, and later builds do not.
 
-    Build 9222 of llama.cpp does that by mistake, whatever the file says. Later builds follow transformers.
+    A picture's tokens see each other in every layer, and are normalized after their projection and not before it.
     """
+    embedder = modeling_gemma4.Gemma4MultimodalEmbedder
+    forward = embedder.forward
+
+    def norm_last(self: Any, inputs_embeds: torch.Tensor) -> torch.Tensor:  # noqa: ANN401
+        if inputs_embeds.shape[-1] == AUDIO_TOWER["output_proj_dims"]:
+            return forward(self, inputs_embeds)
+        return self.embedding_pre_projection_norm(self.embedding_projection(inputs_embeds))
+
     create_masks = modeling_gemma4.create_masks_for_vision_model
 
     def same_in_all_layers(*arguments: object, **keywords: object) -> dict[str, object]:
         masks = create_masks(*arguments, **keywords)
         return dict.fromkeys(masks, masks["sliding_attention"])
 
+    embedder.forward = norm_last
     modeling_gemma4.create_masks_for_vision_model = same_in_all_layers
 
 
@@ -225,7 +232,7 @@ def check_smolvlm(scratch: Path) -> None:
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    use_peers_gemma4_masks()
+    follow_peers_gemma4()
     print_header("Case", "Greedy tokens", "Largest difference in the first log-probabilities")
     golden = {}
     for case in [word for word in sys.argv[1:] if word != "--golden"] or [*CASES, "SmolVLM"]:

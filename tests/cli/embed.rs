@@ -172,7 +172,7 @@ fn an_encoder_is_refused_where_a_language_model_is_needed_and_the_reverse() {
         let sandbox = with_model(name);
         for command in [
             "run -m toy.gguf -p hi",
-            "perplexity -m toy.gguf",
+            "perplexity -m toy.gguf -f texts.txt",
             "quantize toy.gguf Q4_0 --calibrate",
         ] {
             sandbox.refuses(1, command, &["toy.gguf", "predicts no tokens"]);

@@ -206,17 +206,8 @@ fn a_projector_for_another_model_does_not_fit() {
 #[test]
 fn an_adapter_on_the_tower_is_merged_into_the_projector() {
     let sandbox = converted_multimodal("gemma3");
-    std::fs::create_dir(sandbox.path("adapter")).unwrap();
-    let config = json!({"peft_type": "LORA", "r": 1, "lora_alpha": 2, "target_modules": ["q_proj"], "base_model_name_or_path": "toy"});
-    sandbox.write("adapter/adapter_config.json", config.to_string());
-    let mut factors = Vec::new();
-    for module in ["vision_tower.vision_model.encoder.layers.1", "language_model.layers.0"] {
-        for (factor, shape) in [("A", vec![1, 64]), ("B", vec![64, 1])] {
-            let name = format!("base_model.model.model.{module}.self_attn.q_proj.lora_{factor}.weight");
-            factors.push((name, Dtype::F32, shape, 0.5f32.to_le_bytes().repeat(64)));
-        }
-    }
-    sandbox.store("adapter/adapter_model.safetensors", &factors);
+    let layers = ["vision_tower.vision_model.encoder.layers.1", "language_model.layers.0"];
+    sandbox.constant_adapter(&layers.map(|layer| format!("model.{layer}.self_attn.q_proj")), [64, 64]);
     sandbox.ok("convert adapter --outtype f32 -o tuned.gguf");
     let name = "v.blk.1.attn_q.weight";
     let expected: Vec<f32> = converted(&sandbox, PROJECTOR, name).iter().map(|x| x + 0.5).collect();
@@ -235,7 +226,7 @@ fn with_mtp(family: &str, mut settings: Json) -> Sandbox {
 
 #[test]
 fn the_prediction_block_is_kept_and_changes_no_logit() {
-    for family in ["qwen35", "qwen35moe"] {
+    for (family, block) in [("qwen35", "blk.4."), ("qwen35moe", "blk.3.")] {
         let sandbox = with_mtp(family, json!({}));
         assert_eq!(
             sandbox
@@ -252,7 +243,7 @@ fn the_prediction_block_is_kept_and_changes_no_logit() {
 
         sandbox.ok("convert toy --mtp");
         let mut expected = sandbox.tensors("toy.gguf");
-        expected.retain(|(name, _)| !name.starts_with("blk.") || name.starts_with("blk.4."));
+        expected.retain(|(name, _)| !name.starts_with("blk.") || name.starts_with(block));
         assert!(sandbox.tensors("mtp-toy-BF16.gguf") == expected);
         sandbox.ok("check mtp-toy-BF16.gguf");
         sandbox.refuses(1, "run -m mtp-toy-BF16.gguf -p hi", &["only a block"]);

@@ -114,7 +114,7 @@ fn rounding_again_needs_consent_unless_an_adapter_is_merged() {
     sandbox.ok("quantize toy floats.gguf F16");
     sandbox.ok("quantize toy out.gguf Q4_0 --allow-requantize");
 
-    sandbox.copy_adapter("lora", "adapter");
+    sandbox.constant_adapter(&[LAYER[0].into()], [32, 64]);
     sandbox.ok("quantize adapter --base-model toy merged.gguf Q8_0");
     sandbox.ok("quantize adapter --base-model unpacked.gguf expected.gguf Q8_0");
     assert!(sandbox.tensors("merged.gguf") == sandbox.tensors("expected.gguf"));

@@ -116,6 +116,24 @@ impl Sandbox {
         self.copy_golden_folder(&format!("fine_tunes/{name}"), folder);
     }
 
+    /// Writes `adapter`, a LoRA adapter for `toy` that adds 0.5 to each weight of `modules`, which have the shape given.
+    pub fn constant_adapter(&self, modules: &[String], [rows, columns]: [usize; 2]) {
+        std::fs::create_dir(self.path("adapter")).unwrap();
+        let config = serde_json::json!({
+            "peft_type": "LORA", "r": 1, "lora_alpha": 2, "target_modules": ["q_proj", "k_proj"], "base_model_name_or_path": "toy"
+        });
+        self.write("adapter/adapter_config.json", config.to_string());
+        let mut factors = Vec::new();
+        for module in modules {
+            for (factor, shape) in [("A", [1, columns]), ("B", [rows, 1])] {
+                let name = format!("base_model.model.{module}.lora_{factor}.weight");
+                let bytes = 0.5f32.to_le_bytes().repeat(shape[0] * shape[1]);
+                factors.push((name, safetensors::Dtype::F32, shape.to_vec(), bytes));
+            }
+        }
+        self.store("adapter/adapter_model.safetensors", &factors);
+    }
+
     /// Copies the files and folders in `testdata/golden/{name}` into `folder`.
     pub fn copy_golden_folder(&self, name: &str, folder: &str) {
         std::fs::create_dir_all(self.path(folder)).unwrap();

@@ -310,9 +310,10 @@ pub fn tensors(config: &Json) -> Vec<(String, Vec<usize>)> {
         layout.layer(layer);
     }
     if config["mtp_num_hidden_layers"] == 1 {
-        // The block for multi-token prediction has a layer like the last one, which has full attention.
+        // The block for multi-token prediction has a layer with full attention.
         layout.prefix = "mtp.layers.0.".into();
-        layout.layer(layers - 1);
+        let is_full = |&layer: &usize| config["layer_types"][layer] == "full_attention";
+        layout.layer((0..layers).find(is_full).unwrap_or(0));
         layout.prefix = "mtp.".into();
         layout.weight("fc", &[width, 2 * width]);
         for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
