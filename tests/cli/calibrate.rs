@@ -187,8 +187,8 @@ fn weights_on_a_grid_that_plain_rounding_misses_are_kept_exactly() {
 fn the_effort_sets_the_tokens_and_the_search() {
     let sandbox = Sandbox::llama();
     sandbox.ok("quantize --calibrate --calibration-effort fast toy fast.gguf Q4_0");
-    assert_eq!(sandbox.key("fast.gguf", "quantize.calibration.tokens").unwrap(), "4096");
-    sandbox.ok("quantize --calibrate --calibration-effort best --calibration-tokens 4096 toy best.gguf Q4_0");
+    assert_eq!(sandbox.key("fast.gguf", "quantize.calibration.tokens").unwrap(), "2048");
+    sandbox.ok("quantize --calibrate --calibration-effort best --calibration-tokens 2048 toy best.gguf Q4_0");
     assert!(sandbox.tensors("best.gguf") != sandbox.tensors("fast.gguf"));
     sandbox.refuses(2, "quantize --calibration-effort best toy Q4_0", &["--calibrate"]);
 }

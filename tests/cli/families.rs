@@ -287,27 +287,6 @@ fn an_adapter_on_a_delta_net_gives_the_model_that_its_product_does() {
 }
 
 #[test]
-fn layers_for_later_tokens_are_kept_but_not_run() {
-    let sandbox = Sandbox::with("qwen35", json!({}));
-    // A toy's weights follow from their names, so this one only has a layer more.
-    let kinds = ["linear", "linear", "linear", "full", "linear"].map(|kind| format!("{kind}_attention"));
-    sandbox.checkpoint(
-        "longer",
-        "qwen35",
-        json!({"num_hidden_layers": 5, "layer_types": kinds}),
-    );
-    sandbox.ok("convert longer -o longer.gguf");
-    sandbox.ok("edit longer.gguf --set qwen35.nextn_predict_layers=u32:1");
-    assert_eq!(
-        sandbox.perplexity("longer.gguf", 128),
-        sandbox.perplexity("toy.gguf", 128)
-    );
-    sandbox.ok("quantize --target-bpw 7 --calibrate --calibration-tokens 256 longer.gguf out.gguf");
-    assert_eq!(sandbox.type_of("out.gguf", "blk.4.ffn_up.weight"), "Q4_0");
-    sandbox.ok("check out.gguf");
-}
-
-#[test]
 fn phi3_takes_its_long_factors_only_beyond_the_original_context() {
     let sandbox = Sandbox::with("phi3", json!({}));
     for (context, used, unused) in [

@@ -113,7 +113,7 @@ fn wanted_token_count(hyperparameters: &Hyperparameters, settings: &Settings) ->
             let [_, mixer_output_columns] = layer.mixer_widths(hyperparameters.width);
             most_columns = most_columns.max(layer.dense_width).max(mixer_output_columns);
         }
-        settings.tokens_per_column * most_columns
+        (settings.tokens_per_column * most_columns as f32) as usize
     };
     enough.clamp(min_tokens, max_tokens).next_multiple_of(SAMPLE_LEN)
 }

@@ -11,9 +11,6 @@ use crate::ops::{Pool, Rows};
 use crate::quantize::samples::SAMPLE_LEN;
 use crate::tokenizer::Token;
 
-/// The number of extra samples that the model generates for this evaluation.
-pub(super) const HELD_OUT_SAMPLES: usize = 8;
-
 /// Compares models with the original on fixed samples. The original's layers are run only once, when this is created.
 pub(super) struct HeldOutEvaluator<'a> {
     pool: &'a Pool,

@@ -87,9 +87,11 @@ pub(crate) struct Settings {
     /// matrices get more tokens.
     pub tokens: [usize; 2],
     /// Between those limits, the number of tokens for each column of the widest matrix.
-    pub tokens_per_column: usize,
+    pub tokens_per_column: f32,
     /// The width of the beam search for short rows. Longer rows get fewer beams.
     pub beams: usize,
+    /// The number of extra samples that the model generates, on which the result is compared with plain rounding.
+    pub held_out_samples: usize,
     /// The user's own calibration text, which is used in addition to the built-in corpus and the model's samples.
     pub text: Option<CalibrationText>,
     /// The seed for sampling text from the model.

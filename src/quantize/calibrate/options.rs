@@ -17,7 +17,7 @@ const MAX_RECORD_LEN: usize = 2048;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
-    /// Uses 2,048 tokens and one beam, and takes a fraction of the default's time.
+    /// Uses from 2,048 to 8,192 tokens, one for every four columns of the widest matrix, and one beam.
     Fast,
     /// Uses from 16,384 to 24,576 tokens, three for each column of the widest matrix, and up to 8 beams.
     #[default]
@@ -84,10 +84,11 @@ impl Calibration {
                 "calibration takes {least} to {most} tokens, not {count}"
             )));
         }
-        let (token_range, tokens_per_column, beams) = match self.effort {
-            Effort::Fast => ([2048, 2048], 1, 1),
-            Effort::Default => ([16384, 24576], 3, 8),
-            Effort::Best => ([32768, 49152], 6, 16),
+        let (token_range, tokens_per_column, beams, held_out_samples) = match self.effort {
+            // With fewer tokens for each column, a matrix would get no error feedback.
+            Effort::Fast => ([2048, 8192], 0.25, 1, 4),
+            Effort::Default => ([16384, 24576], 3.0, 8, 8),
+            Effort::Best => ([32768, 49152], 6.0, 16, 8),
         };
         let tokens = self.tokens.map_or(token_range, |count| [count, count]);
         let mut text = None;
@@ -100,6 +101,7 @@ impl Calibration {
             tokens,
             tokens_per_column,
             beams,
+            held_out_samples,
             text,
             seed: self.seed,
             keep_channels: self.keep_channels,

@@ -14,7 +14,7 @@ use std::path::Path;
 
 use super::dataset::Dataset;
 use super::estimate::{RemainingWork, Workload};
-use super::held_out::{HELD_OUT_SAMPLES, HeldOutEvaluator};
+use super::held_out::HeldOutEvaluator;
 use super::journal::Journal;
 use super::layerwise::{self, QuantizedModel};
 use super::matrix_quantizer::MatrixQuantizer;
@@ -159,7 +159,7 @@ fn calibrate_outputs(
             samples
         }
     };
-    let (held_out_samples, calibration_samples) = samples.split_at(HELD_OUT_SAMPLES);
+    let (held_out_samples, calibration_samples) = samples.split_at(settings.held_out_samples);
 
     // Step 3: measure plain rounding.
     let evaluator = HeldOutEvaluator::new(&pool, original, held_out_samples)?;

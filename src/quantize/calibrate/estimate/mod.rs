@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use super::Settings;
 use super::dataset::Dataset;
-use super::held_out::HELD_OUT_SAMPLES;
 use super::output_hessian::TALL_MATRIX_BLOCK_LEN;
 use crate::arch::{self, Hyperparameters};
 use crate::common::error::Result;
@@ -91,6 +90,7 @@ pub(super) struct Workload<'a> {
     backward_tokens: usize,
     /// The number of samples that the model generates, including the held-out ones.
     pub samples: usize,
+    held_out_samples: usize,
     /// The width of the beam search for short rows.
     max_beams: usize,
     /// The number of quantized models that are calibrated together.
@@ -103,7 +103,8 @@ impl<'a> Workload<'a> {
             hyperparameters: &original.model.hyperparameters,
             tokens: dataset.token_count(),
             backward_tokens: dataset.sequences.iter().map(Vec::len).sum(),
-            samples: dataset.sample_count + HELD_OUT_SAMPLES,
+            samples: dataset.sample_count + settings.held_out_samples,
+            held_out_samples: settings.held_out_samples,
             max_beams: settings.beams,
             outputs,
         }

@@ -14,7 +14,6 @@ use super::super::block_rounder::round_block;
 use super::super::cholesky::CholeskyFactor;
 use super::super::feedback::FactoredHessian;
 use super::super::grids::Grids;
-use super::super::held_out::HELD_OUT_SAMPLES;
 use super::super::row_feedback::RowFeedback;
 use super::{SiteShape, Workload};
 use crate::engine::{Layer, StreamedModel};
@@ -77,7 +76,7 @@ impl Workload<'_> {
         let sampling_seconds = (remaining.samples * SAMPLE_LEN) as f64 * active_weights * times.decode_product;
 
         // The held-out samples are scored twice: before calibration, and after it.
-        let held_out_tokens = (HELD_OUT_SAMPLES * SAMPLE_LEN) as f64;
+        let held_out_tokens = (self.held_out_samples * SAMPLE_LEN) as f64;
         let evaluation_seconds =
             held_out_tokens * active_weights * 2.0 * (times.packed_product + outputs * times.prefill_product);
 
