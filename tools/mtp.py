@@ -46,7 +46,8 @@ def main() -> None:
             run(GGMILL, "quantize", checkpoint, block, "Q8_0", "--mtp")
             for flags in ["F16", "Q4_K_M", "IQ3_XS --calibrate --calibration-tokens 512"]:
                 run(GGMILL, "quantize", "-y", checkpoint, whole, *flags.split())
-                run(GGMILL, "quantize", "-y", whole, plain, "COPY", "--no-mtp")
+                plain.unlink(missing_ok=True)
+                run(GGMILL, "quantize", whole, plain, "COPY", "--no-mtp")
                 same = [str(a == b) for a, b in zip(logits(whole), logits(plain), strict=True)]
                 print_row(family, flags, ", ".join(same), drafted_tokens(whole), drafted_tokens(plain, "-md", block))
 

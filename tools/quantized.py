@@ -8,9 +8,10 @@ peer    runs the files that keep their weights exactly in llama.cpp, beside thei
 """
 
 import json
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -154,32 +155,34 @@ def quantize_checkpoint(folder: Path, scheme: str) -> None:
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
 
 
-def measure_memory(scratch: Path) -> None:
+def measure_memory(scratch: Path, schemes: Sequence[str] = ("nf4", "gptq", "awq", "packed", "nvfp4")) -> None:
     print_header("Scheme", "convert", "Peak memory")
-    for scheme in ["nf4", "gptq", "awq", "packed", "nvfp4"]:
+    for scheme in schemes:
         folder = toy(scratch / scheme, "llama", shape(4096, 14336, 2, 32, 8, 128, 320))
         quantize_checkpoint(folder, scheme)
         # A child's peak memory starts from that of its parent, which holds PyTorch. So a small one starts it.
         program = "import common, sys; print(common.cost(*sys.argv[1:]))"
-        command = [GGMILL, "convert", "-y", folder, "-o", scratch / "out.gguf"]
+        command = [GGMILL, "convert", folder, "-o", folder / "out.gguf"]
         seconds, peak = json.loads(run("env", "-C", ROOT / "tools", sys.executable, "-c", program, *command))
         print_row(scheme, f"{seconds:.1f} s", f"{peak:.0f} MiB")
+        shutil.rmtree(folder)
 
 
 def compare_in_peer(scratch: Path) -> None:
-    """Print each kept file's perplexity over that of its F32 conversion. A lost scale would change it severalfold."""
+    """Print each kept file's perplexity over that of its F32 conversion. A lost scale changes it by several percent."""
     print_header("Family", "Scheme", "Type", "ggmill", "llama.cpp")
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 64, "torch_dtype": "float32"}
+    sizes: dict[str, object] = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 64, "head_dim": 64}
+    sizes |= {"torch_dtype": "float32"}
     net = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_expert_intermediate_size": 64}
-    cases = [("llama", "gptq"), ("llama", "awq"), ("phi3", "packed"), ("qwen2", "nvfp4")]
+    cases = [("llama", "gptq"), ("llama", "awq"), ("qwen3", "packed"), ("qwen2", "nvfp4")]
     cases += [(family, "nvfp4") for family in ["llama", "mistral3", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]]
     scoring = ["-f", BUILT_IN_TEXT, "-c", 256, "--chunks", 2]
     for family, scheme in cases:
-        folder = toy(scratch / family, family, {**sizes, **net, "head_dim": 64} if "35" in family else sizes)
+        folder = toy(scratch / f"{family}-{scheme}", family, {**sizes, **net} if "35" in family else sizes)
         quantize_checkpoint(folder, scheme)
-        kept, floats = scratch / "kept.gguf", scratch / "F32.gguf"
-        report, _ = json.JSONDecoder().raw_decode(run(GGMILL, "convert", "-y", folder, "-o", kept, "--json"))
-        run(GGMILL, "convert", "-y", folder, "-o", floats, "--outtype", "f32")
+        kept, floats = folder / "kept.gguf", folder / "F32.gguf"
+        report, _ = json.JSONDecoder().raw_decode(run(GGMILL, "convert", folder, "-o", kept, "--json"))
+        run(GGMILL, "convert", folder, "-o", floats, "--outtype", "f32")
         ours = json.loads(run(GGMILL, "perplexity", "-q", "-m", kept, *scoring, "--json"))["perplexity"]
         expected = peer_perplexity("-m", floats, *scoring)
         ratios = [ours / expected, peer_perplexity("-m", kept, *scoring) / expected]

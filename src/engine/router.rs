@@ -55,7 +55,10 @@ impl Router {
             projection: loader.matrix("ffn_gate_inp"),
             norm,
             selection_bias: loader.optional_vector("exp_probs_b.bias"),
-            expert_scales: loader.optional_vector("ffn_down_exps.scale"),
+            // Where any matrix can have a scale, the experts' matrices apply their own.
+            expert_scales: loader
+                .optional_vector("ffn_down_exps.scale")
+                .filter(|_| !loader.has_global_scales),
             top_k: experts.used,
             shared_expert_gate: loader.optional_matrix("ffn_gate_inp_shexp"),
         }

@@ -21,7 +21,7 @@ pub(super) struct TensorLoader<'a> {
     /// The epsilon of the model's norms.
     epsilon: f32,
     /// Whether a tensor `{stem}.scale` is a factor on the matrix `{stem}.weight`.
-    has_global_scales: bool,
+    pub has_global_scales: bool,
     /// Whether matrices are copied into the packed, 12-bit form that is fastest for very many tokens.
     pub packs_matrices: bool,
 }

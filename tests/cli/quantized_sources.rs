@@ -27,25 +27,32 @@ const SCHEMES: [(&str, &str); 11] = [
 
 /// Returns a sandbox in which `toy` has one layer in `scheme`, and `unpacked.gguf` has the library's values for that.
 pub fn quantized_toy(scheme: &str) -> (Sandbox, Dtype) {
+    with_quantized_layers("llama", json!({}), LAYER[0], scheme)
+}
+
+/// Does the same for any family's toy, and for all layers whose names end in `ending`.
+fn with_quantized_layers(family: &str, sizes: serde_json::Value, ending: &str, scheme: &str) -> (Sandbox, Dtype) {
     let sandbox = Sandbox::new();
-    sandbox.checkpoint("toy", "llama", json!({}));
+    sandbox.checkpoint("toy", family, sizes);
     let mut parts = sandbox.stored_in(&format!(
         "{}/testdata/golden/quantized/{scheme}.safetensors",
         env!("CARGO_MANIFEST_DIR")
     ));
-    let unpacked = parts.remove(parts.iter().position(|part| part.0 == "unpacked").unwrap());
-    let dtype = unpacked.1;
-    let weight = format!("{}.weight", LAYER[0]);
+    let (_, dtype, shape, bytes) = parts.remove(parts.iter().position(|part| part.0 == "unpacked").unwrap());
+    let is_quantized = |name: &str| name.ends_with(&format!("{ending}.weight"));
     sandbox.edit_stored(|tensors| {
-        *tensors.iter_mut().find(|tensor| tensor.0 == weight).unwrap() =
-            (weight.clone(), dtype, unpacked.2, unpacked.3);
+        for tensor in tensors.iter_mut().filter(|tensor| is_quantized(&tensor.0)) {
+            *tensor = (tensor.0.clone(), dtype, shape.clone(), bytes.clone());
+        }
     });
     sandbox.ok("convert toy --outtype f32 -o unpacked.gguf");
 
     sandbox.edit_stored(|tensors| {
-        tensors.retain(|tensor| tensor.0 != weight);
-        for (part, dtype, shape, bytes) in parts {
-            tensors.push((format!("{}.{part}", LAYER[0]), dtype, shape, bytes));
+        let replaced: Vec<_> = tensors.extract_if(.., |tensor| is_quantized(&tensor.0)).collect();
+        for (name, ..) in replaced {
+            for (part, dtype, shape, bytes) in parts.clone() {
+                tensors.push((name.replace("weight", &part), dtype, shape, bytes));
+            }
         }
     });
     let settings = golden("quantized/configs.json")[scheme].take();
@@ -99,6 +106,18 @@ fn convert_keeps_the_values_exactly_where_a_type_holds_them() {
         let ratio = sandbox.perplexity("kept.gguf", 128) / sandbox.perplexity("unpacked.gguf", 128);
         assert!((ratio - 1.0).abs() < 0.01, "{scheme}: {ratio}");
     }
+}
+
+#[test]
+fn an_experts_global_scale_is_applied_once() {
+    let sizes = json!({"hidden_size": 32, "moe_intermediate_size": 64});
+    let (sandbox, _) = with_quantized_layers("qwen3moe", sizes, "down_proj", "nvfp4");
+    sandbox.ok("convert toy -o kept.gguf");
+    assert_eq!(sandbox.type_of("kept.gguf", "blk.0.ffn_down_exps.weight"), "NVFP4");
+    let report = sandbox
+        .ok("validate kept.gguf --base unpacked.gguf --chunks 1 --json")
+        .json();
+    assert!(report["models"][0]["kld_mean"].as_f64().unwrap() < 0.005, "{report}");
 }
 
 #[test]
