@@ -158,7 +158,11 @@ impl<'a> Validation<'a> {
         }
         let mut texts = Vec::new();
         for content in &contents {
-            let lines: Vec<&str> = content.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+            let lines: Vec<&str> = content
+                .split(['\n', '\r'])
+                .map(str::trim)
+                .filter(|line| !line.is_empty())
+                .collect();
             let sample = spread(&lines, options.chunks.unwrap_or(DEFAULT_TEXTS_PER_FILE));
             texts.extend(sample.into_iter().map(String::from));
         }

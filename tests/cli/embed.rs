@@ -102,7 +102,7 @@ fn a_quantized_embedding_depends_on_neither_its_batch_nor_the_threads() {
     let sandbox = with_model("bert-embedding");
     sandbox.ok("quantize toy q8.gguf Q8_0");
     let alone = sandbox.ok("embed -m q8.gguf -p mill -t 1").out;
-    sandbox.write("saved.txt", "\u{feff}the river\r\n\r\nmill\r\n\r\n");
+    sandbox.write("saved.txt", "\u{feff}the river\r\n\rmill\r\n\r\n");
     let lines = sandbox.ok("embed -m q8.gguf -f saved.txt -t 3").out;
     assert_eq!(lines.lines().count(), 3);
     assert_eq!(lines.lines().last(), alone.lines().next());

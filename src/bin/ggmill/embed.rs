@@ -80,7 +80,7 @@ impl Args {
         if let Some(path) = &self.file {
             contents = read_text(path)?;
             // An empty line among the others stays a text, so that the results line up with the file.
-            texts.extend(contents.trim_end().lines());
+            texts.extend(contents.trim_end().split_terminator(['\n', '\r']));
             if texts.is_empty() {
                 return Err(Failure(format!("{}: it has no text", path.display())));
             }
