@@ -30,7 +30,7 @@ Timer = Callable[[], float]
 
 
 def llama_timer(model: Path, texts: list[list[int]], batch_tokens: int) -> Timer:
-    """Return a function that runs all texts in batches of at most `batch_tokens`, and gives the seconds in llama.cpp."""
+    """Return a function that gives llama.cpp's seconds for all texts, in batches of at most `batch_tokens`."""
     loaded = llama_cpp.llama_model_load_from_file(bytes(model), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx = settings.n_batch = settings.n_ubatch = batch_tokens

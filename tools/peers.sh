@@ -19,7 +19,10 @@ for peer; do
     elif [ "$peer" = torch ]; then
         micromamba create --yes --quiet --prefix "$home" --channel conda-forge python=3.12 pytorch-cpu pip
         "$home/bin/pip" install --quiet transformers peft sentencepiece protobuf accelerate openai 'lm-eval[api]' \
-            pillow sentence-transformers bitsandbytes compressed-tensors autoawq gptqmodel
+            pillow sentence-transformers bitsandbytes loguru
+        # These would replace PyTorch by a build for GPUs, which packing weights does not need.
+        "$home/bin/pip" install --quiet --no-deps compressed-tensors autoawq zstandard \
+            gptqmodel torchao defuser device-smi logbar pypcre tokenicer
     else
         echo "$0: no peer is called $peer" >&2
         exit 2

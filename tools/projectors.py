@@ -31,7 +31,9 @@ from serving import serving_by_peer
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS = 8
 PATCH = 16
-MARKERS = "<start_of_image> <end_of_image> <|vision_start|> <|vision_end|> [IMG_END] <|image> <image|> <|audio> <audio|>"
+MARKERS = (
+    "<start_of_image> <end_of_image> <|vision_start|> <|vision_end|> [IMG_END] <|image> <image|> <|audio> <audio|>"
+)
 SPECIAL = ["<|pad|>", "<|bos|>", "<|eos|>", "<|picture|>", "<|sound|>", "<|video|>", "[IMG_BREAK]", *MARKERS.split()]
 PICTURE, SOUND, VIDEO, BREAK = range(3, 7)
 TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -105,7 +107,9 @@ def write_checkpoint(folder: Path, case: str) -> Any:  # noqa: ANN401
         elif weights.is_floating_point():
             scatter(name, weights)
     model.save_pretrained(folder)
-    statistics = {"do_normalize": False} if model_type == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    statistics = (
+        {"do_normalize": False} if model_type == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    )
     (folder / "preprocessor_config.json").write_text(json.dumps(statistics))
     return model
 
@@ -151,7 +155,7 @@ def sound() -> tuple[bytes, list[int], dict[str, torch.Tensor]]:
 
 
 def follow_peers_gemma4() -> None:
-    """Give transformers the two mistakes that llama.cpp's build 9222 makes on Gemma 4's pictures, and later builds do not.
+    """Give transformers the two mistakes that llama.cpp's build 9222 makes on Gemma 4's pictures.
 
     A picture's tokens see each other in every layer, and are normalized after their projection and not before it.
     """
@@ -196,7 +200,9 @@ def check_tiny(scratch: Path, case: str) -> dict[str, Any]:
         sampling = {"n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 5, "return_tokens": True}
         reply = server.ok("/completion", {"prompt": prompt, **sampling})
     expected_ids = expected.sequences[0, ids.shape[1] :].tolist()
-    same = next((index for index, (a, b) in enumerate(zip(reply["tokens"], expected_ids, strict=False)) if a != b), None)
+    same = next(
+        (index for index, (a, b) in enumerate(zip(reply["tokens"], expected_ids, strict=False)) if a != b), None
+    )
     first = reply["completion_probabilities"][0]["top_logprobs"]
     logprobs = expected.logits[0][0].log_softmax(-1)
     gap = max(abs(entry["logprob"] - float(logprobs[entry["id"]])) for entry in first)

@@ -11,7 +11,7 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +141,7 @@ def write_golden() -> None:
 
 
 def quantize_checkpoint(folder: Path, scheme: str) -> None:
-    """Replace each projection of the checkpoint in `folder` by its form in `scheme`. Equal shapes share their weights."""
+    """Replace each projection of the checkpoint in `folder` by its form in `scheme`. Equal shapes share weights."""
     tensors = load_file(folder / "model.safetensors")
     packed: dict[torch.Size, Packed] = {}
     for name in [name for name in tensors if "proj" in name and name.endswith(".weight")]:
@@ -155,9 +155,9 @@ def quantize_checkpoint(folder: Path, scheme: str) -> None:
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
 
 
-def measure_memory(scratch: Path, schemes: Sequence[str] = ("nf4", "gptq", "awq", "packed", "nvfp4")) -> None:
+def measure_memory(scratch: Path) -> None:
     print_header("Scheme", "convert", "Peak memory")
-    for scheme in schemes:
+    for scheme in ["nf4", "gptq", "awq", "packed", "nvfp4"]:
         folder = toy(scratch / scheme, "llama", shape(4096, 14336, 2, 32, 8, 128, 320))
         quantize_checkpoint(folder, scheme)
         # A child's peak memory starts from that of its parent, which holds PyTorch. So a small one starts it.
@@ -171,7 +171,12 @@ def measure_memory(scratch: Path, schemes: Sequence[str] = ("nf4", "gptq", "awq"
 def compare_in_peer(scratch: Path) -> None:
     """Print each kept file's perplexity over that of its F32 conversion. A lost scale changes it by several percent."""
     print_header("Family", "Scheme", "Type", "ggmill", "llama.cpp")
-    sizes: dict[str, object] = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 64, "head_dim": 64}
+    sizes: dict[str, object] = {
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "moe_intermediate_size": 64,
+        "head_dim": 64,
+    }
     sizes |= {"torch_dtype": "float32"}
     net = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_expert_intermediate_size": 64}
     cases = [("llama", "gptq"), ("llama", "awq"), ("qwen3", "packed"), ("qwen2", "nvfp4")]
