@@ -212,7 +212,7 @@ fn a_template_that_prints_the_time_does_not_change_the_bytes() {
     sandbox.ok("edit toy.gguf other.gguf --chat-template-file other.jinja");
     let tensors = |source: &str| {
         sandbox.ok(&format!(
-            "quantize -y --calibrate --calibration-effort fast {source} out.gguf Q4_0"
+            "quantize -y --calibrate --calibration-effort fast --calibration-tokens 4096 {source} out.gguf Q4_0"
         ));
         sandbox.tensors("out.gguf")
     };

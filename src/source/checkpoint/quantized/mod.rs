@@ -152,6 +152,7 @@ impl Scheme {
 
 /// If the tensor `name` holds the shape of a packed matrix, returns the name of the tensor with that matrix's codes. A
 /// model cannot be checked without these few bytes, so they are fetched with a file's header.
+#[cfg(feature = "hub")]
 pub(in crate::source) fn codes_described_by(name: &str) -> Option<String> {
     if let Some((weight, _)) = name.split_once(".quant_state.") {
         return Some(weight.into());
