@@ -88,8 +88,8 @@ def main() -> None:
     file = WORK / "sentences.txt"
     file.write_text("\n".join(sentences))
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
-    texts = [encoding.ids for encoding in tokenizer.encode_batch(sentences)]
+    # This tokenizer pads with the id 0.
+    texts = [[token for token in tokenizer.encode(text).ids if token != 0] for text in sentences]
 
     timers: dict[str, Timer] = {
         "ggmill": lambda: cost(GGMILL, "embed", "-m", model, "-f", file, "-t", THREADS, "--json")[0],
