@@ -18,7 +18,6 @@ import llama_cpp
 import numpy
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from common import GGMILL, WORK, converted, cost, print_header, print_row, quantized
 
@@ -87,9 +86,8 @@ def main() -> None:
     model = quantized(converted(MODEL, "MiniLM"), "Q8_0")
     file = WORK / "sentences.txt"
     file.write_text("\n".join(sentences))
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    # This tokenizer pads with the id 0.
-    texts = [[token for token in tokenizer.encode(text).ids if token != 0] for text in sentences]
+    tokenizer = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
+    texts = [tokenizer.tokenize(text.encode()) for text in sentences]
 
     timers: dict[str, Timer] = {
         "ggmill": lambda: cost(GGMILL, "embed", "-m", model, "-f", file, "-t", THREADS, "--json")[0],

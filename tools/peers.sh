@@ -15,7 +15,7 @@ for peer; do
         # llama.cpp compiled for this CPU, for inference speed, logits and token ids.
         python3 -m venv "$home"
         CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" "$home/bin/pip" install --quiet llama-cpp-python==0.3.38 gguf==0.19.0
-        "$home/bin/pip" install --quiet onnxruntime tokenizers
+        "$home/bin/pip" install --quiet onnxruntime huggingface_hub
     elif [ "$peer" = torch ]; then
         micromamba create --yes --quiet --prefix "$home" --channel conda-forge python=3.12 pytorch-cpu pip
         "$home/bin/pip" install --quiet transformers peft sentencepiece protobuf accelerate openai 'lm-eval[api]' \
