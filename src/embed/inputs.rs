@@ -15,7 +15,7 @@ pub(super) struct InputBuilder {
     /// The prompt of a reranker that is a language model, cut into what comes before the document and what comes after.
     prompt: Option<(String, String)>,
     /// The most tokens in an input, with the special ones.
-    max_tokens: usize,
+    pub max_tokens: usize,
 }
 
 /// An input, and whether any of its text was cut off.

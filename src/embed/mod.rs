@@ -91,7 +91,6 @@ pub struct Embedder {
     encoder: Encoder,
     inputs: InputBuilder,
     pooling: Pooling,
-    max_tokens: usize,
     pool: Pool,
     path: PathBuf,
     /// The files that the weights are mapped from.
@@ -134,7 +133,6 @@ impl Embedder {
             inputs: InputBuilder::new(&model.metadata, max_tokens).in_file(&model.path)?,
             encoder,
             pooling,
-            max_tokens,
             pool: Pool::like_rayon(),
             path: model.path.clone(),
             files: model.files.clone(),
@@ -202,7 +200,7 @@ impl Embedder {
             scores: Vec::new(),
             tokens: inputs.iter().map(|input| input.tokens.len()).sum(),
             cut: (0..texts.len()).filter(|&index| were_cut[index]).collect(),
-            context: self.max_tokens,
+            context: self.inputs.max_tokens,
         };
         progress.begin("Embedding", texts.len() as u64, Unit::Steps);
         for batch in Encoder::batches(&inputs) {

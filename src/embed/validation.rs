@@ -193,7 +193,7 @@ impl<'a> Validation<'a> {
         let top_matches = TOP_MATCHES.min(expected.scores[0].len() / 2);
         // Another converter's file lacks the original's limit, so all models get the base's.
         let options = super::Options {
-            context: Some(original.max_tokens),
+            context: Some(original.inputs.max_tokens),
             ..options
         };
 

@@ -59,9 +59,7 @@ impl Settings {
         let rows = NIBBLE_OF_OUTPUT.len() * words;
         check_matrix(&scales, FLOAT_TYPES, [group_count, rows])?;
         check_matrix(&zeros, &[TensorType::I32], [group_count, words])?;
-        let Some(groups) = integers::consecutive_groups(columns, group_count, &[self.group_size]) else {
-            return Err(codes.error(format!("its {columns} inputs do not fit its {group_count} groups")));
-        };
+        let groups = integers::column_groups(&codes, /* list */ None, columns, group_count, &[self.group_size])?;
         let shape = Shape {
             rows,
             bits: 4,

@@ -127,13 +127,7 @@ impl Settings {
             check_matrix(zeros, &[TensorType::I32], [(rows * bits).div_ceil(32), group_count])?;
         }
         let group_list = module.optional("weight_g_idx");
-        let groups = match &group_list {
-            Some(list) => integers::listed_groups(list, columns, group_count),
-            None => integers::consecutive_groups(columns, group_count, &self.group_sizes),
-        };
-        let Some(groups) = groups else {
-            return Err(codes.error(format!("its {columns} inputs do not fit its {group_count} groups")));
-        };
+        let groups = integers::column_groups(&codes, group_list.as_ref(), columns, group_count, &self.group_sizes)?;
         let shape = Shape {
             rows,
             bits,

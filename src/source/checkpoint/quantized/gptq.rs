@@ -71,13 +71,8 @@ impl Settings {
             return Err(zeros.error(format!("it does not hold {rows} zero points of 2, 3, 4 or 8 bits")));
         };
         let columns = 32 * code_words / bits;
-        let groups = match module.optional("g_idx") {
-            Some(list) => integers::listed_groups(&list, columns, group_count),
-            None => integers::consecutive_groups(columns, group_count, &[self.group_size]),
-        };
-        let Some(groups) = groups else {
-            return Err(codes.error(format!("its {columns} inputs do not fit its {group_count} groups")));
-        };
+        let group_list = module.optional("g_idx");
+        let groups = integers::column_groups(&codes, group_list.as_ref(), columns, group_count, &[self.group_size])?;
         drop_empty_bias(module);
 
         let shape = Shape {

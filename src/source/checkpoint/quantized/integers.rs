@@ -11,6 +11,7 @@ use ggmill_kernels::Codes;
 use half::{bf16, f16};
 
 use super::{PackedMatrix, packed_tensor};
+use crate::common::error::Result;
 use crate::common::ranges::split_range;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
@@ -52,9 +53,24 @@ pub(super) struct Shape {
     pub has_scattered_groups: bool,
 }
 
+/// Returns the group of each of the `columns` of `codes`, from the tensor `list` if the layer has one.
+pub(super) fn column_groups(
+    codes: &Tensor,
+    list: Option<&Tensor>,
+    columns: usize,
+    group_count: usize,
+    group_sizes: &[i64],
+) -> Result<Vec<u32>> {
+    let groups = match list {
+        Some(list) => listed_groups(list, columns, group_count),
+        None => consecutive_groups(columns, group_count, group_sizes),
+    };
+    groups.ok_or_else(|| codes.error(format!("its {columns} inputs do not fit its {group_count} groups")))
+}
+
 /// Assigns consecutive `columns` to `group_count` groups. The last group may be short, so its size is taken from the
 /// config's `group_sizes` and not from the counts. It returns `None` if none of those gives that many groups.
-pub(super) fn consecutive_groups(columns: usize, group_count: usize, group_sizes: &[i64]) -> Option<Vec<u32>> {
+fn consecutive_groups(columns: usize, group_count: usize, group_sizes: &[i64]) -> Option<Vec<u32>> {
     let sizes = group_sizes.iter().filter_map(|&size| usize::try_from(size).ok());
     let mut fitting = sizes
         .chain([columns])
@@ -65,7 +81,7 @@ pub(super) fn consecutive_groups(columns: usize, group_count: usize, group_sizes
 
 /// Reads the group of each column from a tensor such as GPTQ's `g_idx`. It returns `None` if that does not name one of
 /// `group_count` groups for each of `columns`.
-pub(super) fn listed_groups(list: &Tensor, columns: usize, group_count: usize) -> Option<Vec<u32>> {
+fn listed_groups(list: &Tensor, columns: usize, group_count: usize) -> Option<Vec<u32>> {
     let (words, _) = list.stored_bytes().as_chunks();
     let groups: Vec<u32> = words.iter().map(|&word| u32::from_le_bytes(word)).collect();
     list.stored_bytes().release();

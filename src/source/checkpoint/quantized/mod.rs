@@ -266,6 +266,18 @@ fn packed_tensor(codes: &Tensor, shape: Vec<usize>, matrix: Arc<dyn PackedMatrix
     }
 }
 
+/// Reads one of the 4-bit codes in `group`, where each byte holds two neighbours, with the first in its low half.
+#[inline]
+fn fp4_code(group: &[u8], index: usize) -> u8 {
+    (group[index / 2] >> (index % 2 * 4)) & 0x0f
+}
+
+/// Appends the `N` bytes of such a `group` in GGUF's order, where byte `j` has code `j` in its low half and code `j + N`
+/// in its high half.
+fn append_fp4_codes<const N: usize>(group: &[u8; N], blocks: &mut Vec<u8>) {
+    blocks.extend((0..N).map(|j| fp4_code(group, j) | (fp4_code(group, j + N) << 4)));
+}
+
 /// Drops the mapped pages of `rows`, in a tensor that stores `row_count` rows one after another.
 fn release_rows(tensor: &Tensor, rows: &Range<usize>, row_count: usize) {
     let bytes = tensor.stored_bytes();

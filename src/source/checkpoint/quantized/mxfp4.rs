@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{PackedMatrix, Tensors, packed_tensor, release_rows};
+use super::{PackedMatrix, Tensors, append_fp4_codes, packed_tensor, release_rows};
 use crate::common::error::Result;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
@@ -72,16 +72,14 @@ impl PackedMatrix for Mxfp4Matrix {
         TensorType::MXFP4.decode(&blocks, values);
     }
 
-    /// A GGUF block is the scale and then 16 bytes, of which byte `j` has code `j` in its low half and code `j + 16` in
-    /// its high half.
+    /// A GGUF block is the scale and then the codes.
     fn append_blocks(&self, rows: Range<usize>, blocks: &mut Vec<u8>) {
         let blocks_per_row = self.scales.row_len();
         let (code_blocks, _) = self.codes.stored_bytes().as_chunks::<CODE_BYTES>();
         let scales: &[u8] = self.scales.stored_bytes();
         for block in rows.start * blocks_per_row..rows.end * blocks_per_row {
-            let code = |index: usize| (code_blocks[block][index / 2] >> (index % 2 * 4)) & 0x0f;
             blocks.push(scales[block]);
-            blocks.extend((0..CODE_BYTES).map(|j| code(j) | (code(j + CODE_BYTES) << 4)));
+            append_fp4_codes(&code_blocks[block], blocks);
         }
     }
 

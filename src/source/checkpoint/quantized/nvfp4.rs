@@ -7,7 +7,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::fp8::E4M3_VALUES;
-use super::{Module, PackedMatrix, Tensors, check_matrix, floats, matrix_shape, packed_tensor, release_rows};
+use super::{
+    Module, PackedMatrix, Tensors, append_fp4_codes, check_matrix, floats, fp4_code, matrix_shape, packed_tensor,
+    release_rows,
+};
 use crate::common::error::Result;
 use crate::gguf::TensorType;
 use crate::source::Tensor;
@@ -68,10 +71,6 @@ impl Nvfp4Matrix {
     }
 }
 
-fn code_at(group: &[u8; GROUP_BYTES], index: usize) -> u8 {
-    (group[index / 2] >> (index % 2 * 4)) & 0x0f
-}
-
 impl PackedMatrix for Nvfp4Matrix {
     fn lossy_scheme(&self) -> Option<&'static str> {
         Some("NVFP4")
@@ -90,19 +89,18 @@ impl PackedMatrix for Nvfp4Matrix {
         for ((group, &scale), group_values) in codes.iter().zip(scales).zip(values.chunks_exact_mut(GROUP_LEN)) {
             let scale = e4m3_values[usize::from(scale)] * self.global_scale.unwrap_or(1.0);
             for (index, value) in group_values.iter_mut().enumerate() {
-                *value = E2M1_VALUES[usize::from(code_at(group, index))] * scale;
+                *value = E2M1_VALUES[usize::from(fp4_code(group, index))] * scale;
             }
         }
     }
 
-    /// A GGUF block is the scales of four groups, and then their codes. Byte `j` of a group has code `j` in its low half
-    /// and code `j + 8` in its high half.
+    /// A GGUF block is the scales of four groups, and then their codes.
     fn append_blocks(&self, rows: Range<usize>, blocks: &mut Vec<u8>) {
         let (codes, scales) = self.groups(rows);
         for (block_codes, block_scales) in codes.chunks(GROUPS_PER_BLOCK).zip(scales.chunks(GROUPS_PER_BLOCK)) {
             blocks.extend_from_slice(block_scales);
             for group in block_codes {
-                blocks.extend((0..GROUP_BYTES).map(|j| code_at(group, j) | (code_at(group, j + GROUP_BYTES) << 4)));
+                append_fp4_codes(group, blocks);
             }
         }
     }
